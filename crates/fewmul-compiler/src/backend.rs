@@ -1,0 +1,103 @@
+//! What the compiler asks of a device.
+
+use std::time::Duration;
+
+use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, TypedGraph};
+
+use crate::{Alternative, Step, Template};
+
+/// Why a plan could not be built or run.
+#[derive(Debug)]
+pub enum Failure {
+    /// A node is at fault.
+    Graph(GraphError),
+    /// An allocation of this many bytes failed.
+    OutOfMemory(usize),
+}
+
+impl From<GraphError> for Failure {
+    fn from(error: GraphError) -> Self {
+        Self::Graph(error)
+    }
+}
+
+/// One way to run a match.
+#[derive(Clone, Debug)]
+pub struct Candidate<C> {
+    /// The algorithm's name, which starts with its family.
+    pub algorithm: String,
+    /// The estimated time of one run.
+    pub seconds: f64,
+    /// The scratch memory that it needs while it runs.
+    pub workspace_bytes: usize,
+    /// The size of its weights in the form that it reads them.
+    pub weight_bytes: usize,
+    /// Whatever the back end needs to lower it.
+    pub choice: C,
+}
+
+/// A back end's answer for one match.
+#[derive(Clone, Debug)]
+pub struct Offer<C> {
+    /// The ways to run it. With none, the match is not used.
+    pub candidates: Vec<Candidate<C>>,
+    /// Algorithms that a user might expect here, and why they do not apply.
+    pub declined: Vec<Alternative>,
+}
+
+impl<C> Default for Offer<C> {
+    fn default() -> Self {
+        Self { candidates: Vec::new(), declined: Vec::new() }
+    }
+}
+
+/// A device's templates, costs and code generation.
+pub trait Backend {
+    /// Carries a candidate's details from [`Self::offer`] to [`Self::lower`].
+    type Choice: Clone;
+
+    /// The device's name.
+    fn device(&self) -> &'static str;
+
+    /// Why the device does not run this node, which then goes to the reference interpreter.
+    fn declines(&self, graph: &TypedGraph, node: NodeId) -> Option<String>;
+
+    /// The chains of operators that it may run as one step. A single node is always a match.
+    fn templates(&self) -> &[Template];
+
+    /// The ways to run a match. There is at least one for a single node that is not declined.
+    fn offer(&self, graph: &TypedGraph, nodes: &[NodeId]) -> Offer<Self::Choice>;
+
+    /// Prepares `steps`, which cover `graph`, to be run in that order.
+    fn lower(
+        &self,
+        graph: &TypedGraph,
+        steps: &[Step<Self::Choice>],
+    ) -> Result<Box<dyn Executable>, Failure>;
+}
+
+/// Tells an observer that a step has just run.
+pub struct StepEvent<'a> {
+    /// The step's position in its segment.
+    pub index: usize,
+    /// How long it took.
+    pub elapsed: Duration,
+    /// Fetches its result.
+    pub result: &'a dyn Fn() -> Tensor,
+}
+
+/// A segment that is ready to run, for the input types that it was lowered for.
+pub trait Executable: Send + Sync {
+    /// Runs every step, and returns the graph's outputs.
+    fn run(
+        &self,
+        inputs: &[TensorView],
+        observer: Option<&mut dyn FnMut(StepEvent)>,
+    ) -> Result<Vec<Tensor>, Failure>;
+
+    /// The memory that a run works in, besides its inputs, outputs and weights.
+    fn arena_bytes(&self) -> usize;
+
+    /// The memory of the weights that it reads. Those that steps share count once.
+    fn weight_bytes(&self) -> usize;
+}

@@ -1,0 +1,26 @@
+//! The part of the compiler that every back end shares.
+//!
+//! [`rewrite`] simplifies a graph once. [`stages`] cuts it where a shape depends on data. For each
+//! set of input shapes, [`Plan::build`] cuts a stage where the device changes, matches a
+//! [`Backend`]'s templates, and searches for the cheapest cover.
+//!
+//! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
+
+mod backend;
+pub mod memory;
+mod plan;
+mod report;
+mod rewrite;
+mod search;
+mod sequence;
+mod stage;
+mod template;
+
+pub use backend::{Backend, Candidate, Executable, Failure, Offer, StepEvent};
+pub use plan::{Plan, Segment};
+pub use report::{Alternative, StepReport};
+pub use rewrite::rewrite;
+pub use search::Step;
+pub use sequence::Sequence;
+pub use stage::{Stage, stages};
+pub use template::{Link, Template};

@@ -1,0 +1,146 @@
+//! A stage compiled for one set of shapes.
+
+use std::time::Instant;
+
+use fewmul_ir::{NodeId, Subgraph, Tensor, TensorView, TypedGraph, reference};
+
+use crate::{Alternative, Backend, Executable, Failure, Sequence, StepEvent, StepReport, search};
+
+/// Static segments that run one after another, cut where the device changes.
+pub struct Plan {
+    /// The segments.
+    pub segments: Sequence<Segment>,
+}
+
+/// A part of a plan that runs on one device.
+pub struct Segment {
+    /// What it computes.
+    pub graph: TypedGraph,
+    /// Each step's nodes, and the report on it.
+    pub steps: Vec<(Vec<NodeId>, StepReport)>,
+    /// The code that runs it.
+    pub executable: Box<dyn Executable>,
+}
+
+impl Plan {
+    /// Plans `graph` for `backend`, leaving what that declines to the reference interpreter.
+    ///
+    /// Where an algorithm whose name starts with `preferred` applies, no other is chosen.
+    pub fn build<B: Backend>(
+        backend: &B,
+        graph: &TypedGraph,
+        preferred: Option<&str>,
+    ) -> Result<Self, Failure> {
+        let decline = |id| Some(Alternative::new(backend.device(), backend.declines(graph, id)?));
+        let nodes: Vec<_> = graph.operations().map(|(id, _)| (id, decline(id))).collect();
+        let use_counts = graph.use_counts();
+        let mut segments = Vec::new();
+        for group in nodes.chunk_by(|a, b| a.1.is_none() && b.1.is_none()) {
+            let members: Vec<_> = group.iter().map(|(id, _)| *id).collect();
+            let Subgraph { graph, inputs, outputs } = graph.extract(&members, &use_counts);
+            let segment = match &group[0].1 {
+                Some(declined) => Segment::interpreted(graph, vec![declined.clone()]),
+                None => Segment::compiled(backend, graph, preferred)?,
+            };
+            segments.push(Subgraph { graph: segment, inputs, outputs });
+        }
+        Ok(Self { segments: Sequence::new(graph, segments) })
+    }
+
+    /// Plans every node for the reference interpreter.
+    pub fn reference(graph: &TypedGraph) -> Self {
+        let use_counts = graph.use_counts();
+        let segment = |(id, _)| {
+            let Subgraph { graph, inputs, outputs } = graph.extract(&[id], &use_counts);
+            Subgraph { graph: Segment::interpreted(graph, Vec::new()), inputs, outputs }
+        };
+        Self { segments: Sequence::new(graph, graph.operations().map(segment).collect()) }
+    }
+
+    /// Runs the plan, on inputs of the types that it was built for.
+    pub fn run(&self, inputs: &[TensorView]) -> Result<Vec<Tensor>, Failure> {
+        self.segments.run(inputs, |segment, inputs| segment.executable.run(inputs, None))
+    }
+
+    /// The reports on all the steps, in order.
+    pub fn steps(&self) -> impl Iterator<Item = &StepReport> {
+        self.segments.parts().flat_map(|segment| &segment.steps).map(|(_, report)| report)
+    }
+}
+
+impl Segment {
+    fn compiled<B: Backend>(
+        backend: &B,
+        graph: TypedGraph,
+        preferred: Option<&str>,
+    ) -> Result<Self, Failure> {
+        let steps = search::cheapest_cover(backend, &graph, preferred);
+        let executable = backend.lower(&graph, &steps)?;
+        let describe = |step: search::Step<_>| {
+            let report = StepReport {
+                workspace_bytes: step.candidate.workspace_bytes,
+                weight_bytes: step.candidate.weight_bytes,
+                estimated_seconds: Some(step.candidate.seconds),
+                declined: step.declined,
+                ..report(&graph, &step.nodes, backend.device(), &step.candidate.algorithm)
+            };
+            (step.nodes, report)
+        };
+        Ok(Self { steps: steps.into_iter().map(describe).collect(), graph, executable })
+    }
+
+    /// `graph` has one operation, so that an observer sees each on its own.
+    fn interpreted(graph: TypedGraph, declined: Vec<Alternative>) -> Self {
+        let nodes: Vec<_> = graph.operations().map(|(id, _)| id).collect();
+        let executable = Box::new(Interpreter(graph.clone()));
+        let report = StepReport {
+            weight_bytes: executable.weight_bytes(),
+            declined,
+            ..report(&graph, &nodes, "reference", "reference")
+        };
+        Self { graph, steps: vec![(nodes, report)], executable }
+    }
+}
+
+fn report(graph: &TypedGraph, nodes: &[NodeId], device: &str, algorithm: &str) -> StepReport {
+    let mut names: Vec<_> = nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();
+    names.dedup();
+    StepReport {
+        nodes: names,
+        operators: nodes.iter().map(|&id| graph[id].op.name().to_owned()).collect(),
+        shape: graph.shape(nodes[nodes.len() - 1]).to_vec(),
+        device: device.to_owned(),
+        algorithm: algorithm.to_owned(),
+        workspace_bytes: 0,
+        weight_bytes: 0,
+        estimated_seconds: None,
+        declined: Vec::new(),
+    }
+}
+
+struct Interpreter(TypedGraph);
+
+impl Executable for Interpreter {
+    fn run(
+        &self,
+        inputs: &[TensorView],
+        observer: Option<&mut dyn FnMut(StepEvent)>,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let start = Instant::now();
+        let outputs = reference::run(&self.0, inputs)?;
+        if let Some(observer) = observer {
+            let result = &|| outputs[0].clone();
+            observer(StepEvent { index: 0, elapsed: start.elapsed(), result });
+        }
+        Ok(outputs)
+    }
+
+    fn arena_bytes(&self) -> usize {
+        0
+    }
+
+    fn weight_bytes(&self) -> usize {
+        let constants = self.0.nodes().filter(|(id, _)| self.0.constant(*id).is_some());
+        constants.map(|(id, _)| self.0.ty(id).bytes()).sum()
+    }
+}

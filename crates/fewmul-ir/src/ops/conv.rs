@@ -1,0 +1,184 @@
+//! Convolution and its adjoint.
+
+use std::ops::RangeInclusive;
+
+use super::{Axis, Operands, Operator, Padding, Window, window::tap_offsets};
+use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices};
+
+/// Cross-correlation of `[N, C, ...]` with weights `[K, C / groups, ...]`, plus an optional bias.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conv {
+    /// How the kernel slides.
+    pub window: Window,
+    /// How many independent parts the channels form.
+    pub groups: usize,
+}
+
+impl Conv {
+    /// The geometry of each spatial axis.
+    pub fn axes(&self, inputs: Operands) -> Result<Vec<Axis>, Fault> {
+        let (x, w) = image_and_weights(inputs, self.groups)?;
+        self.window.slide(&x[2..], &w[2..], false)
+    }
+}
+
+impl Operator for Conv {
+    fn name(&self) -> &'static str {
+        "Conv"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=3
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let axes = self.axes(inputs)?;
+        let w = inputs.shape(1);
+        let sizes = axes.iter().map(|axis| axis.windows);
+        result_type(inputs, w[1].saturating_mul(self.groups), w[0], sizes)
+    }
+
+    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
+        let axes = self.axes(inputs)?;
+        let (x, w) = (inputs.values::<f32>(0)?, inputs.values::<f32>(1)?);
+        let (channels, filters) = (inputs.shape(1)[1], shape[1] / self.groups);
+        let (x_plane, y_plane) = (plane(inputs.shape(0)), plane(shape));
+        let mut y = biased_output(inputs, shape)?;
+        for (at, window) in map_indices(&shape[2..], <[_]>::to_vec).iter().enumerate() {
+            let taps = tap_offsets(&axes, window);
+            // A part is one group of one image.
+            for (part, x) in x.chunks(channels * x_plane).enumerate() {
+                let patch: Vec<f64> = (x.chunks(x_plane))
+                    .flat_map(|x| taps.iter().map(|tap| tap.map_or(0.0, |at| x[at].into())))
+                    .collect();
+                let w = w.chunks(patch.len()).skip(part % self.groups * filters).take(filters);
+                for (k, w) in w.enumerate() {
+                    let sum: f64 = patch.iter().zip(w).map(|(x, &w)| x * f64::from(w)).sum();
+                    y[(part * filters + k) * y_plane + at] += sum;
+                }
+            }
+        }
+        Tensor::new(shape, y.into_iter().map(|sum| sum as f32).collect())
+    }
+}
+
+/// The adjoint of [`Conv`], with weights `[C, K / groups, ...]` and an optional bias.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConvTranspose {
+    /// How the kernel slides over the output.
+    pub window: Window,
+    /// How many independent parts the channels form.
+    pub groups: usize,
+    /// Extra positions after each axis. Empty means none.
+    pub output_padding: Vec<usize>,
+    /// The output's spatial sizes, from which the pads follow. Empty leaves them to `window`.
+    pub output_sizes: Vec<usize>,
+}
+
+impl ConvTranspose {
+    /// The geometry of each spatial axis.
+    pub fn axes(&self, inputs: Operands) -> Result<Vec<Axis>, Fault> {
+        let (x, w) = image_and_weights(inputs, self.groups)?;
+        let mut axes = self.window.attributes(&w[2..])?;
+        for (name, list) in
+            [("output padding", &self.output_padding), ("output shape", &self.output_sizes)]
+        {
+            let fits = list.is_empty() || list.len() == axes.len();
+            require!(fits, Shape, "the {name} {list:?} does not suit an input of {x:?}");
+            Type::new(DType::F32, list.clone())?;
+        }
+        let same = !matches!(self.window.padding, Padding::Explicit(_));
+        for (i, axis) in axes.iter_mut().enumerate() {
+            axis.windows = x[2 + i];
+            require!(axis.windows > 0, Shape, "the map {:?} is empty", &x[2..]);
+            let extra = self.output_padding.get(i).unwrap_or(&0);
+            let full = ((axis.windows - 1) * axis.stride + axis.span() + extra) as isize;
+            let wanted = self.output_sizes.get(i).copied();
+            if let Some(size) = wanted.or(same.then_some(axis.windows * axis.stride)) {
+                axis.pads = self.window.split(full - size as isize);
+            }
+            let size = full - axis.pads[0] - axis.pads[1];
+            require!(size > 0, Shape, "the padding leaves nothing of the output");
+            axis.size = size as usize;
+        }
+        Ok(axes)
+    }
+}
+
+impl Operator for ConvTranspose {
+    fn name(&self) -> &'static str {
+        "ConvTranspose"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=3
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let axes = self.axes(inputs)?;
+        let w = inputs.shape(1);
+        let sizes = axes.iter().map(|axis| axis.size);
+        result_type(inputs, w[0], w[1].saturating_mul(self.groups), sizes)
+    }
+
+    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
+        let axes = self.axes(inputs)?;
+        let (x, w) = (inputs.values::<f32>(0)?, inputs.values::<f32>(1)?);
+        let (channels, filters) = (inputs.shape(0)[1], inputs.shape(1)[1]);
+        let (x_plane, y_plane) = (plane(inputs.shape(0)), plane(shape));
+        let mut y = biased_output(inputs, shape)?;
+        for (at, window) in map_indices(&inputs.shape(0)[2..], <[_]>::to_vec).iter().enumerate() {
+            let taps = tap_offsets(&axes, window);
+            for (image_channel, x) in x.chunks(x_plane).enumerate() {
+                let part = image_channel / (channels / self.groups);
+                let w = w.chunks(taps.len()).skip(image_channel % channels * filters).take(filters);
+                for (w, y) in w.zip(y[part * filters * y_plane..].chunks_mut(y_plane)) {
+                    for (tap, &w) in taps.iter().zip(w) {
+                        if let Some(to) = *tap {
+                            y[to] += f64::from(x[at]) * f64::from(w);
+                        }
+                    }
+                }
+            }
+        }
+        Tensor::new(shape, y.into_iter().map(|sum| sum as f32).collect())
+    }
+}
+
+fn plane(shape: &[usize]) -> usize {
+    shape[2..].iter().product()
+}
+
+fn image_and_weights(inputs: Operands<'_>, groups: usize) -> Result<(&[usize], &[usize]), Fault> {
+    inputs.expect_all(DType::F32)?;
+    let (x, w) = (inputs.shape(0), inputs.shape(1));
+    let fits = x.len() == w.len() && x.len() > 2 && !w.contains(&0);
+    require!(fits, Shape, "weights of shape {w:?} do not suit an input of {x:?}");
+    let even = groups > 0 && w[0].is_multiple_of(groups);
+    require!(even, Shape, "{} channels cannot be split into {groups} groups", w[0]);
+    Ok((x, w))
+}
+
+fn result_type(
+    inputs: Operands,
+    channels: usize,
+    filters: usize,
+    sizes: impl Iterator<Item = usize>,
+) -> Result<Type, Fault> {
+    let x = inputs.shape(0);
+    require!(
+        x[1] == channels,
+        Shape,
+        "the input has {} channels, the weights need {channels}",
+        x[1]
+    );
+    let fits = !inputs.has(2) || inputs.shape(2) == [filters];
+    require!(fits, Shape, "a bias of shape {:?} does not suit {filters} channels", inputs.shape(2));
+    Type::new(DType::F32, [x[0], filters].into_iter().chain(sizes).collect::<Vec<_>>())
+}
+
+/// The output's sums, holding only the bias so far.
+fn biased_output(inputs: Operands, shape: &[usize]) -> Result<Vec<f64>, Fault> {
+    let bias = inputs.has(2).then(|| inputs.values::<f32>(2)).transpose()?;
+    Ok(map_indices(shape, |index| bias.map_or(0.0, |bias| bias[index[1]].into())))
+}

@@ -1,0 +1,162 @@
+//! The geometry that convolution and pooling share.
+
+use crate::{Fault, error::require, index};
+
+/// The largest stride, dilation or pad. With the limit on tensor size, no position overflows.
+const MAX_STEP: usize = 1 << 24;
+
+/// How the input's edges are extended.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Padding {
+    /// The amounts before and after each spatial axis. An empty list means none.
+    Explicit(Vec<[usize; 2]>),
+    /// Enough that only the stride changes the size. An odd unit goes after the axis.
+    SameUpper,
+    /// The same, but an odd unit goes before the axis.
+    SameLower,
+}
+
+impl Default for Padding {
+    fn default() -> Self {
+        Self::Explicit(Vec::new())
+    }
+}
+
+/// How a kernel slides over the spatial axes. An empty list means 1 on every axis.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Window {
+    /// The distance between neighbouring windows.
+    pub strides: Vec<usize>,
+    /// The distance between a window's taps.
+    pub dilations: Vec<usize>,
+    /// The padding.
+    pub padding: Padding,
+}
+
+/// A window on one axis of known size.
+///
+/// Window `w` has tap `t` at `w * stride + t * dilation - pads[0]`. A transposed convolution is
+/// the adjoint: its input has the windows, and its output the positions.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Axis {
+    /// The number of positions.
+    pub size: usize,
+    /// The number of windows.
+    pub windows: usize,
+    /// The taps in a window.
+    pub kernel: usize,
+    /// The distance between neighbouring windows.
+    pub stride: usize,
+    /// The distance between a window's taps.
+    pub dilation: usize,
+    /// The padding before and after. Only a transposed convolution's can be negative.
+    pub pads: [isize; 2],
+}
+
+impl Axis {
+    /// An axis of one position, for lifting a problem to more dimensions.
+    pub const UNIT: Self =
+        Self { size: 1, windows: 1, kernel: 1, stride: 1, dilation: 1, pads: [0; 2] };
+
+    /// The distance from a window's first tap to just past its last.
+    pub fn span(&self) -> usize {
+        (self.kernel - 1) * self.dilation + 1
+    }
+
+    /// Where a tap lies, which may be in the padding.
+    #[inline]
+    pub fn position(&self, window: usize, tap: usize) -> isize {
+        (window * self.stride + tap * self.dilation) as isize - self.pads[0]
+    }
+
+    /// Where a tap lies, unless that is in the padding.
+    #[inline]
+    pub fn inside(&self, window: usize, tap: usize) -> Option<usize> {
+        usize::try_from(self.position(window, tap)).ok().filter(|&at| at < self.size)
+    }
+
+    /// How many of a window's taps count towards an average.
+    pub fn counted_taps(&self, window: usize, count_padding: bool) -> usize {
+        let [before, after] = if count_padding { self.pads } else { [0; 2] };
+        let counted = -before..self.size as isize + after;
+        (0..self.kernel).filter(|&tap| counted.contains(&self.position(window, tap))).count()
+    }
+}
+
+/// For each tap of `window`, its row-major position among the positions, if inside.
+pub(super) fn tap_offsets(axes: &[Axis], window: &[usize]) -> Vec<Option<usize>> {
+    let kernel: Vec<_> = axes.iter().map(|axis| axis.kernel).collect();
+    index::map_indices(&kernel, |tap| {
+        let mut each = axes.iter().zip(window).zip(tap);
+        each.try_fold(0, |at, ((axis, &w), &t)| Some(at * axis.size + axis.inside(w, t)?))
+    })
+}
+
+impl Window {
+    /// One axis for each size of `kernel`, with only the attributes filled in.
+    pub(super) fn attributes(&self, kernel: &[usize]) -> Result<Vec<Axis>, Fault> {
+        let rank = kernel.len();
+        require!((1..=3).contains(&rank), Shape, "{rank} spatial axes; 1 to 3 are supported");
+        let no_pads = Vec::new();
+        let pads = if let Padding::Explicit(pads) = &self.padding { pads } else { &no_pads };
+        for (name, count) in [
+            ("strides", self.strides.len()),
+            ("dilations", self.dilations.len()),
+            ("pads", pads.len()),
+        ] {
+            let fits = count == 0 || count == rank;
+            require!(fits, Shape, "{name} are given for {count} axes, but there are {rank}");
+        }
+        for (name, values) in
+            [("kernel sizes", kernel), ("strides", &self.strides), ("dilations", &self.dilations)]
+        {
+            let fits = values.iter().all(|value| (1..=MAX_STEP).contains(value));
+            require!(fits, Value, "{name} {values:?} must be between 1 and {MAX_STEP}");
+        }
+        let fits = pads.as_flattened().iter().all(|&pad| pad <= MAX_STEP);
+        require!(fits, Value, "pads {pads:?} must be at most {MAX_STEP}");
+        let axis = |(i, &kernel): (usize, &usize)| Axis {
+            kernel,
+            stride: *self.strides.get(i).unwrap_or(&1),
+            dilation: *self.dilations.get(i).unwrap_or(&1),
+            pads: pads.get(i).map_or([0; 2], |pads| pads.map(|pad| pad as isize)),
+            ..Axis::UNIT
+        };
+        Ok(kernel.iter().enumerate().map(axis).collect())
+    }
+
+    /// Shares `total` units of automatic padding between an axis's two ends.
+    pub(super) fn split(&self, total: isize) -> [isize; 2] {
+        let half = total.div_euclid(2);
+        if self.padding == Padding::SameUpper { [half, total - half] } else { [total - half, half] }
+    }
+
+    /// Slides `kernel` over `sizes`. With `ceil`, a last window may hang over the padded edge.
+    pub(super) fn slide(
+        &self,
+        sizes: &[usize],
+        kernel: &[usize],
+        ceil: bool,
+    ) -> Result<Vec<Axis>, Fault> {
+        let fits = sizes.len() == kernel.len();
+        require!(fits, Shape, "a kernel of {kernel:?} does not suit a map of {sizes:?}");
+        let mut axes = self.attributes(kernel)?;
+        for (axis, &size) in axes.iter_mut().zip(sizes) {
+            require!(size > 0, Shape, "the map {sizes:?} is empty");
+            axis.size = size;
+            if !matches!(self.padding, Padding::Explicit(_)) {
+                let needed = (size.div_ceil(axis.stride) - 1) * axis.stride + axis.span();
+                axis.pads = self.split(needed.saturating_sub(size) as isize);
+            }
+            let overhang = if ceil { axis.stride - 1 } else { 0 };
+            let room = size + (axis.pads[0] + axis.pads[1]) as usize + overhang;
+            let fits = room >= axis.span();
+            require!(fits, Shape, "the map {sizes:?} is too small for a kernel of {kernel:?}");
+            axis.windows = (room - axis.span()) / axis.stride + 1;
+            if ceil && axis.position(axis.windows - 1, 0) >= size as isize {
+                axis.windows -= 1;
+            }
+        }
+        Ok(axes)
+    }
+}

@@ -1,0 +1,74 @@
+//! The slow, obvious interpreter that judges every back end. Its sums are in float64.
+
+use crate::{
+    Graph, GraphError, Node, Op, Tensor, TensorView, Type,
+    ops::{Operand, Operands},
+};
+
+/// The type of an operation's result, and its value too if `operands` says enough.
+pub(crate) fn fold(node: &Node, operands: Operands) -> Result<(Type, Option<Tensor>), GraphError> {
+    let operator = node.op.operator().expect("inputs and constants are not evaluated");
+    let ty = operator.infer(operands).map_err(|fault| node.error(fault))?;
+    let known = !operator.reads_values() || operands.0.iter().all(|input| input.value.is_some());
+    let value = known.then(|| operator.evaluate(operands, &ty.shape)).transpose();
+    Ok((ty, value.map_err(|fault| node.error(fault))?))
+}
+
+/// Evaluates one operation of a verified graph.
+pub fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
+    let types: Vec<Type> = inputs.iter().map(|&input| input.into()).collect();
+    let operands: Vec<_> =
+        types.iter().zip(inputs).map(|(ty, &value)| Operand { ty, value: Some(value) }).collect();
+    Ok(fold(node, Operands(&operands))?.1.expect("every operand has a value"))
+}
+
+/// Evaluates a whole graph.
+///
+/// # Panics
+/// If there are fewer `inputs` than the graph has.
+pub fn run(graph: &Graph, inputs: &[TensorView]) -> Result<Vec<Tensor>, GraphError> {
+    graph.verify()?;
+    let mut inputs = inputs.iter();
+    let mut uses_left = graph.use_counts();
+    let mut values: Vec<Option<Tensor>> = Vec::new();
+    fn live(value: &Option<Tensor>) -> &Tensor {
+        value.as_ref().expect("a value is dropped only after its last use")
+    }
+    for (_, node) in graph.nodes() {
+        let value = match &node.op {
+            Op::Input => inputs.next().expect("one tensor for each input").to_tensor(),
+            Op::Constant(tensor) => tensor.clone(),
+            _ => {
+                let operands = node.inputs.iter().map(|id| live(&values[id.index()]).view());
+                evaluate(node, &operands.collect::<Vec<_>>())?
+            }
+        };
+        values.push(Some(value));
+        for input in &node.inputs {
+            uses_left[input.index()] -= 1;
+            if uses_left[input.index()] == 0 {
+                values[input.index()] = None;
+            }
+        }
+    }
+    Ok(graph.outputs().iter().map(|output| live(&values[output.node.index()]).clone()).collect())
+}
+
+/// The L2 distance from `expected` to `found`, relative to the norm of `expected`.
+///
+/// It is infinite if the types differ, or if NaNs or infinities are not in the same places.
+pub fn relative_error(found: TensorView, expected: TensorView) -> f64 {
+    if Type::from(found) != Type::from(expected) {
+        return f64::INFINITY;
+    }
+    let (mut distance, mut norm) = (0.0, 0.0);
+    for (found, expected) in found.floats().zip(expected.floats()) {
+        if found.is_finite() && expected.is_finite() {
+            distance += (found - expected).powi(2);
+            norm += expected.powi(2);
+        } else if found != expected && !(found.is_nan() && expected.is_nan()) {
+            return f64::INFINITY;
+        }
+    }
+    if distance == 0.0 { 0.0 } else { (distance / norm).sqrt() }
+}

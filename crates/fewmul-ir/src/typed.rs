@@ -1,0 +1,94 @@
+//! The graph once its input shapes are known.
+
+use std::ops::Deref;
+
+use crate::{
+    Graph, GraphError, Node, NodeId, Op, Subgraph, Type,
+    ops::{Operand, Operands},
+    reference,
+};
+
+/// A verified [`Graph`] with a type for every node, and with its shape arithmetic done.
+#[derive(Clone, Debug)]
+pub struct TypedGraph {
+    graph: Graph,
+    types: Vec<Type>,
+}
+
+impl TypedGraph {
+    /// Infers every type from those of the inputs, and evaluates whatever the shapes decide.
+    ///
+    /// # Panics
+    /// If `inputs` does not have one entry for each input of `graph`.
+    pub fn infer(graph: &Graph, inputs: &[Operand]) -> Result<Self, GraphError> {
+        graph.verify()?;
+        assert_eq!(inputs.len(), graph.inputs().count(), "one operand for each input");
+        let mut inputs = inputs.iter();
+        let mut typed = Self { graph: Graph::default(), types: Vec::new() };
+        let mut places: Vec<NodeId> = Vec::new();
+        for (_, node) in graph.nodes() {
+            let mut node = node.clone();
+            node.inputs.iter_mut().for_each(|input| *input = places[input.index()]);
+            let (ty, value) = match &node.op {
+                Op::Input => {
+                    let input = inputs.next().expect("counted above");
+                    (input.ty.clone(), input.value.map(|value| value.to_tensor()))
+                }
+                Op::Constant(tensor) => (tensor.view().into(), None),
+                _ => typed.with_operands(&node, |operands| reference::fold(&node, operands))?,
+            };
+            // A node whose value is known is followed by a constant, which its users see instead.
+            let constant = value.map(|value| node.as_leaf(Op::Constant(value)));
+            let place = typed.push(node, ty.clone());
+            places.push(constant.map_or(place, |constant| typed.push(constant, ty)));
+        }
+        for output in graph.outputs() {
+            typed.graph.add_output(&output.name, places[output.node.index()]);
+        }
+        let (graph, origins) = typed.graph.prune_with_origins();
+        Ok(Self::with_types(graph, &origins, &typed.types))
+    }
+
+    fn push(&mut self, node: Node, ty: Type) -> NodeId {
+        self.types.push(ty);
+        self.graph.push(node)
+    }
+
+    fn with_types(graph: Graph, origins: &[NodeId], types: &[Type]) -> Self {
+        Self { graph, types: origins.iter().map(|id| types[id.index()].clone()).collect() }
+    }
+
+    /// The type of a node's result.
+    pub fn ty(&self, id: NodeId) -> &Type {
+        &self.types[id.index()]
+    }
+
+    /// The shape of a node's result.
+    pub fn shape(&self, id: NodeId) -> &[usize] {
+        &self.ty(id).shape
+    }
+
+    /// Calls `f` on what is known of the operands of `node`.
+    pub fn with_operands<T>(&self, node: &Node, f: impl FnOnce(Operands) -> T) -> T {
+        let known = |&id: &NodeId| Operand {
+            ty: self.ty(id),
+            value: self.constant(id).map(|tensor| tensor.view()),
+        };
+        f(Operands(&node.inputs.iter().map(known).collect::<Vec<_>>()))
+    }
+
+    /// As [`Graph::extract`].
+    pub fn extract(&self, members: &[NodeId], use_counts: &[usize]) -> Subgraph<Self> {
+        let (part, origins) = self.graph.extract_with_origins(members, use_counts);
+        let graph = Self::with_types(part.graph, &origins, &self.types);
+        Subgraph { graph, inputs: part.inputs, outputs: part.outputs }
+    }
+}
+
+impl Deref for TypedGraph {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}

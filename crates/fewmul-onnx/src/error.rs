@@ -1,0 +1,57 @@
+use std::{fmt, io, path::PathBuf};
+
+use fewmul_ir::GraphError;
+
+/// Why a model could not be imported.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ImportError {
+    /// The bytes are something else, or are cut short.
+    #[error("not an ONNX model, or a damaged one ({0})")]
+    NotOnnx(String),
+    /// The model is valid, but uses what fewmul does not run.
+    #[error("the model uses what fewmul does not support:{}", list(.0))]
+    Unsupported(Vec<Unsupported>),
+    /// The model breaks ONNX's rules.
+    #[error("invalid model: {0}")]
+    Invalid(String),
+    /// A node has the wrong operands.
+    #[error("invalid model: {0}")]
+    Graph(#[from] GraphError),
+    /// A file of external weights could not be read.
+    #[error("cannot read the weights file '{}': {cause}", path.display())]
+    WeightsFile {
+        /// Where the file was looked for.
+        path: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
+}
+
+/// One part of a model that fewmul does not run.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Unsupported {
+    /// Which part, as in `node 'up1' (Resize, opset 13)`.
+    pub subject: String,
+    /// What about it is not supported.
+    pub reason: String,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.subject, self.reason)
+    }
+}
+
+fn list(parts: &[Unsupported]) -> String {
+    parts.iter().map(|part| format!("\n  {part}")).collect()
+}
+
+/// Why one node or tensor was not imported. The caller knows which it was.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    Unsupported(String),
+    Invalid(String),
+    WeightsFile(PathBuf, io::Error),
+}

@@ -1,0 +1,13 @@
+//! Reads ONNX files into the IR. Opsets and ONNX's many spellings end here.
+//!
+//! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
+
+mod attributes;
+mod error;
+mod import;
+mod operators;
+mod proto;
+mod tensor;
+
+pub use error::{ImportError, Unsupported};
+pub use import::import;

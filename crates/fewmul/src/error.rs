@@ -1,0 +1,59 @@
+use std::{io, path::PathBuf};
+
+use fewmul_compiler::Failure;
+use fewmul_ir::{Fault, GraphError};
+use fewmul_onnx::ImportError;
+
+/// Everything that can go wrong. Each message is complete, and includes its cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's file could not be read.
+    #[error("cannot read '{}': {cause}", path.display())]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The model is not ONNX, is invalid, or uses what fewmul does not support.
+    #[error("{}{cause}", path.as_ref().map(|p| format!("'{}': ", p.display())).unwrap_or_default())]
+    Model {
+        /// The file, if the model came from one.
+        path: Option<PathBuf>,
+        /// What is wrong with it.
+        cause: ImportError,
+    },
+    /// An input is missing, unknown, or of the wrong type or shape.
+    #[error("input '{name}' {problem}")]
+    Input {
+        /// The input's name.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A node cannot work on the shapes or values that reach it.
+    #[error(transparent)]
+    Node(#[from] GraphError),
+    /// A tensor's shape or type does not match its values.
+    #[error(transparent)]
+    Tensor(#[from] Fault),
+    /// An option has a value that is not possible.
+    #[error("{0}")]
+    Option(String),
+    /// The system refused an allocation.
+    #[error("out of memory: could not allocate {bytes} bytes")]
+    OutOfMemory {
+        /// The size of the allocation.
+        bytes: usize,
+    },
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Graph(error) => Self::Node(error),
+            Failure::OutOfMemory(bytes) => Self::OutOfMemory { bytes },
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Looks inside a session: what it chose, where the time goes, and whether each step is right.
+
+use std::{collections::HashMap, time::Duration};
+
+use fewmul_compiler::{Failure, Segment, StepEvent, StepReport};
+use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
+use serde::Serialize;
+
+use crate::{Error, Session};
+
+/// The relative L2 error that one fp32 step may have against the reference.
+pub const LAYER_TOLERANCE: f64 = 2e-5;
+
+/// The relative L2 error that an fp32 network's output may have against the reference.
+pub const NETWORK_TOLERANCE: f64 = 1e-4;
+
+/// How a session runs its model.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The steps, in order.
+    pub steps: Vec<StepReport>,
+    /// The size of the weights in the form that the steps read them.
+    pub weight_bytes: usize,
+    /// The memory that a run works in: activations and scratch.
+    pub arena_bytes: usize,
+    /// The threads that share the work.
+    pub threads: usize,
+    /// The CPU's vector level, such as `avx2`, if the CPU's kernels are used.
+    pub vector_level: Option<String>,
+    /// The nodes that have no plan yet, because their shapes are not known.
+    pub unplanned_nodes: Vec<String>,
+}
+
+impl Session {
+    /// Describes the plan that was last run or [prepared](Self::prepare).
+    pub fn explain(&self) -> Explanation {
+        let mut explanation = Explanation { threads: self.threads, ..Explanation::default() };
+        for cache in self.stages.parts() {
+            let Some(plan) = cache.latest() else {
+                let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());
+                explanation.unplanned_nodes.extend(names);
+                continue;
+            };
+            explanation.steps.extend(plan.steps().cloned());
+            for Segment { executable, .. } in plan.segments.parts() {
+                explanation.weight_bytes += executable.weight_bytes();
+                explanation.arena_bytes = explanation.arena_bytes.max(executable.arena_bytes());
+            }
+        }
+        explanation.unplanned_nodes.dedup();
+        explanation
+    }
+
+    /// Runs the model, and tells `on_step` how long each step took.
+    pub fn profile(
+        &self,
+        inputs: &[(&str, TensorView)],
+        mut on_step: impl FnMut(&StepReport, Duration),
+    ) -> Result<Vec<Tensor>, Error> {
+        self.run_segments(inputs, |segment, inputs| {
+            let mut observer =
+                |event: StepEvent| on_step(&segment.steps[event.index].1, event.elapsed);
+            segment.executable.run(inputs, Some(&mut observer))
+        })
+    }
+
+    /// Runs the model, and tells `on_step` each step's [relative error](crate::relative_error).
+    ///
+    /// The reference recomputes each step from the operands that the step really had. So fusion
+    /// stays on, and an error shows at the step that makes it, and not at those after it.
+    pub fn check(
+        &self,
+        inputs: &[(&str, TensorView)],
+        mut on_step: impl FnMut(&StepReport, f64),
+    ) -> Result<Vec<Tensor>, Error> {
+        self.run_segments(inputs, |segment, inputs| {
+            let mut checker = Checker::new(segment, inputs);
+            let mut outcome = Ok(());
+            let mut observer = |event: StepEvent| {
+                let (nodes, report) = &segment.steps[event.index];
+                if outcome.is_ok() {
+                    outcome = checker.error_of(nodes, (event.result)()).map(|e| on_step(report, e));
+                }
+            };
+            let outputs = segment.executable.run(inputs, Some(&mut observer))?;
+            outcome?;
+            Ok(outputs)
+        })
+    }
+
+    fn run_segments(
+        &self,
+        inputs: &[(&str, TensorView)],
+        mut run_segment: impl FnMut(&Segment, &[TensorView]) -> Result<Vec<Tensor>, Failure>,
+    ) -> Result<Vec<Tensor>, Error> {
+        self.run_plans(inputs, |plan, inputs| plan.segments.run(inputs, &mut run_segment))
+    }
+}
+
+/// Follows one segment, and keeps the results that later steps will need.
+struct Checker<'a> {
+    segment: &'a Segment,
+    values: HashMap<NodeId, Tensor>,
+    use_counts: Vec<usize>,
+    uses_left: Vec<usize>,
+}
+
+impl<'a> Checker<'a> {
+    fn new(segment: &'a Segment, inputs: &[TensorView]) -> Self {
+        let values = segment.graph.inputs().zip(inputs.iter().map(|input| input.to_tensor()));
+        let use_counts = segment.graph.use_counts();
+        Self { segment, values: values.collect(), uses_left: use_counts.clone(), use_counts }
+    }
+
+    fn error_of(&mut self, nodes: &[NodeId], result: Tensor) -> Result<f64, GraphError> {
+        let graph = &self.segment.graph;
+        let step = graph.extract(nodes, &self.use_counts);
+        let operands: Vec<_> = step.inputs.iter().map(|id| self.values[id].view()).collect();
+        let expected = reference::run(&step.graph, &operands)?;
+        let error = reference::relative_error(result.view(), expected[0].view());
+
+        self.values.insert(step.outputs[0], result);
+        for operand in nodes.iter().flat_map(|&id| &graph[id].inputs) {
+            self.uses_left[operand.index()] -= 1;
+            if self.uses_left[operand.index()] == 0 {
+                self.values.remove(operand);
+            }
+        }
+        Ok(error)
+    }
+}

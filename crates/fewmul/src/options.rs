@@ -1,0 +1,127 @@
+use std::{fmt, num::NonZero, str::FromStr, thread};
+
+use crate::Error;
+
+/// More threads than any machine has cores. A larger request is a mistake.
+const MAX_THREADS: usize = 1024;
+
+/// Declares an enum that is parsed from and written as a name.
+macro_rules! named_choices {
+    ($(#[$doc:meta])* $name:ident $what:literal { $($(#[$meta:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$meta])* $variant,)*
+        }
+
+        impl $name {
+            /// Every name that [`FromStr`] accepts.
+            pub const NAMES: &[&str] = &[$($text),*];
+
+            /// The name that the command and the Python package use.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text {
+                    $($text => Ok(Self::$variant),)*
+                    _ => Err(Error::Option(format!(
+                        "unknown {} '{text}'; choose from {}", $what, Self::NAMES.join(", ")
+                    ))),
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str(self.name())
+            }
+        }
+    };
+}
+
+named_choices! {
+    /// Where a model runs.
+    Device "device" {
+        /// Vector kernels on this machine's cores.
+        #[default]
+        Cpu = "cpu",
+        /// The slow interpreter with float64 sums, on the graph as the file has it.
+        Reference = "reference",
+    }
+}
+
+named_choices! {
+    /// The number format that kernels compute in.
+    Precision "precision" {
+        /// Single precision.
+        #[default]
+        Fp32 = "fp32",
+    }
+}
+
+named_choices! {
+    /// The convolution algorithm. A layer that the choice does not apply to picks its own.
+    Algorithm "algorithm" {
+        /// Whatever the cost model finds fastest, layer by layer.
+        #[default]
+        Auto = "auto",
+        /// Never Winograd.
+        Direct = "direct",
+        /// Winograd, with the tile that the cost model finds fastest.
+        Winograd = "winograd",
+        /// Winograd F(2×2, 3×3).
+        WinogradF2 = "winograd-f2",
+        /// Winograd F(4×4, 3×3).
+        WinogradF4 = "winograd-f4",
+        /// Winograd F(6×6, 3×3).
+        WinogradF6 = "winograd-f6",
+    }
+}
+
+/// How a [`Session`](crate::Session) compiles and runs its model.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub(crate) device: Device,
+    pub(crate) algorithm: Algorithm,
+    threads: usize,
+}
+
+impl Options {
+    /// Sets the device. The default is the CPU.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Sets the number of threads, the caller's included. The default, 0, is one for each core that
+    /// the process may use.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Sets the convolution algorithm. The default lets the cost model choose.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// Sets the precision. Every device computes in fp32, which is the default.
+    pub fn precision(self, precision: Precision) -> Self {
+        match precision {
+            Precision::Fp32 => self,
+        }
+    }
+
+    pub(crate) fn thread_count(&self) -> Result<usize, Error> {
+        match self.threads {
+            0 => Ok(thread::available_parallelism().map_or(1, NonZero::get)),
+            count @ ..=MAX_THREADS => Ok(count),
+            count => Err(Error::Option(format!("{count} threads; the most is {MAX_THREADS}"))),
+        }
+    }
+}
