@@ -1,0 +1,63 @@
+"""What the benchmark runs: each case's name, model file and inputs. Needs no PyTorch."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+Array = NDArray[np.float32]
+
+BENCHES = Path(__file__).resolve().parent
+OUTPUT = BENCHES.parent / "target" / "bench"
+
+SHAPES = {
+    "vgg16": (1, 3, 224, 224),
+    "resnet18": (1, 3, 224, 224),
+    "resnet50": (1, 3, 224, 224),
+    "googlenet": (1, 3, 224, 224),
+    "mobilenet_v2": (1, 3, 224, 224),
+    "csrnet": (1, 3, 384, 512),
+    "dlinknet34": (1, 3, 512, 512),
+    "dilated_layer": (1, 512, 48, 64),
+}
+PRETRAINED = ("resnet18", "resnet50")
+INPUT_NAME = "input"
+
+# All ship inside scikit-image's wheel, so nothing is downloaded.
+PHOTOGRAPHS = ("chelsea", "coffee", "astronaut", "rocket", "hubble_deep_field", "retina", "camera")
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def photograph(name: str, height: int, width: int) -> Array:
+    """A photograph cropped to fit and normalised as for ImageNet, as [1, 3, height, width]."""
+    picture = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
+    pixels = np.array(ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC))
+    values = (pixels / 255 - IMAGENET_MEAN) / IMAGENET_STD
+    return np.ascontiguousarray(values.transpose(2, 0, 1)[None], dtype=np.float32)
+
+
+def sample_input(case: str, index: int) -> Array:
+    """Photographs where they fit, because a global average makes all noise look alike."""
+    _, channels, height, width = SHAPES[case]
+    if channels == 3:
+        return photograph(PHOTOGRAPHS[index], height, width)
+    return np.random.default_rng(index).standard_normal(SHAPES[case], dtype=np.float32)
+
+
+def model_path(case: str, torchscript: bool = False) -> Path:
+    return OUTPUT / ("models-torchscript" if torchscript else "models") / f"{case}.onnx"
+
+
+def export_missing(cases: Sequence[str], torchscript: bool = False) -> None:
+    """Export in another process, so that PyTorch's threads never run beside a timed engine."""
+    missing = [case for case in cases if not model_path(case, torchscript).exists()]
+    if missing:
+        flags = ["--torchscript"] if torchscript else []
+        command = [sys.executable, str(BENCHES / "networks.py"), *flags, *missing]
+        subprocess.run(command, check=True, stdout=sys.stderr)

@@ -1,0 +1,85 @@
+"""Convert ONNX files for the peers that have formats of their own, and cache the results."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.metadata import distribution, version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+# MNN's own command wraps this call in usage reporting.
+MNN_CONVERTER = "import sys, _tools; _tools.mnnconvert(sys.argv)"
+
+
+def to_ncnn(model: Path, shape: Sequence[int]) -> tuple[Path, Path]:
+    """The paths of ncnn's layer list and weights."""
+    folder = cache_folder(model, "pnnx")
+    param, weights = folder / f"{model.stem}.param", folder / f"{model.stem}.bin"
+    if is_stale(param, model):
+        # pnnx leaves several more copies of the model beside its input.
+        with TemporaryDirectory(dir=folder) as name:
+            scratch = Path(name)
+            (scratch / "model.onnx").symlink_to(model)
+            pnnx = str(distribution("pnnx").locate_file("pnnx/pnnx"))
+            sizes = ",".join(map(str, shape))
+            command = [pnnx, "model.onnx", f"inputshape=[{sizes}]", "fp16=0"]
+            run_converter(command, scratch / "model.ncnn.bin")
+            (scratch / "model.ncnn.bin").replace(weights)
+            param.write_text(with_shape_hints(scratch / "model.ncnn.param", weights, shape))
+    return param, weights
+
+
+def with_shape_hints(param: Path, weights: Path, shape: Sequence[int]) -> str:
+    """The layer list with each layer's output shapes, found by running it once.
+
+    Without them ncnn picks its Winograd tile from the channel counts alone.
+    """
+    import ncnn
+    import numpy as np
+
+    net = ncnn.Net()
+    net.opt.lightmode = False  # Keeps every intermediate result.
+    if net.load_param(str(param)) or net.load_model(str(weights)):
+        raise RuntimeError(f"ncnn cannot load {param}")
+    magic, counts, *layers = param.read_text().splitlines()
+    lines = [magic, counts]
+    with net.create_extractor() as extractor:
+        zeros = np.zeros(shape[1:], np.float32)
+        extractor.input("in0", ncnn.Mat(zeros).clone())
+        for layer in layers:
+            _kind, _name, inputs, outputs, *rest = layer.split()
+            blobs = [extractor.extract(name)[1] for name in rest[int(inputs) :][: int(outputs)]]
+            hints = [number for blob in blobs for number in (blob.dims, blob.w, blob.h, blob.c)]
+            # The key -23330 means "parameter 30, an array", and the array's length comes first.
+            lines.append(f"{layer} -23330={len(hints)},{','.join(map(str, hints))}")
+    return "\n".join(lines) + "\n"
+
+
+def to_mnn(model: Path) -> Path:
+    folder = cache_folder(model, "mnn")
+    converted = folder / f"{model.stem}.mnn"
+    if is_stale(converted, model):
+        with TemporaryDirectory(dir=folder) as name:
+            partial = Path(name) / "model.mnn"
+            flags = ["-f", "ONNX", "--modelFile", str(model), "--MNNModel", str(partial)]
+            run_converter([sys.executable, "-c", MNN_CONVERTER, *flags], partial)
+            partial.replace(converted)
+    return converted
+
+
+def cache_folder(model: Path, converter: str) -> Path:
+    folder = model.parent / f"{converter}-{version(converter)}"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def is_stale(converted: Path, model: Path) -> bool:
+    return not converted.exists() or converted.stat().st_mtime < model.stat().st_mtime
+
+
+def run_converter(command: Sequence[str], product: Path) -> None:
+    """Run in `product`'s folder. A converter may fail and still exit with 0, so look for it."""
+    done = subprocess.run(command, cwd=product.parent, capture_output=True, text=True)
+    if done.returncode or not product.exists():
+        last_words = " ".join((done.stdout + done.stderr).splitlines()[-3:])
+        raise RuntimeError(f"conversion failed with status {done.returncode}: {last_words}")

@@ -1,0 +1,106 @@
+"""One adapter for each engine, set up for its best fp32 speed.
+
+An adapter loads a model and returns a function from an NCHW array to an NCHW array, so every
+engine pays for its own changes of layout. The result may be a view that the next call overwrites.
+Imports are lazy, so that a missing engine does not stop the others.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from cases import INPUT_NAME, Array
+from convert import to_mnn, to_ncnn
+
+# ONNX Runtime reports usage unless this is set before it loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+Shape = tuple[int, ...]
+Runner = Callable[[Array], Array]
+
+
+def load_fewmul(model: Path, shape: Shape, threads: int) -> Runner:
+    import fewmul
+
+    session = fewmul.InferenceSession(str(model), threads=threads)
+    return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
+
+
+def load_onnxruntime(model: Path, shape: Shape, threads: int) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
+
+
+def load_openvino(model: Path, shape: Shape, threads: int) -> Runner:
+    import openvino
+
+    config = {
+        "PERFORMANCE_HINT": "LATENCY",
+        # The default is bf16 wherever the CPU has it.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
+    return lambda array: cast(Array, request.infer(array, share_inputs=True, share_outputs=True)[0])
+
+
+def load_ncnn(model: Path, shape: Shape, threads: int) -> Runner:
+    import ncnn
+
+    param, weights = to_ncnn(model, shape)
+    net = ncnn.Net()
+    # Set before loading, because weights are packed for one thread count and precision.
+    net.opt.num_threads = threads
+    net.opt.use_vulkan_compute = False
+    for option in dir(net.opt):
+        if option.startswith(("use_fp16", "use_bf16")):
+            setattr(net.opt, option, False)
+    if net.load_param(str(param)) or net.load_model(str(weights)):
+        raise RuntimeError(f"ncnn cannot load {param}")
+
+    def run(array: Array) -> Array:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(array[0]))
+            status, output = extractor.extract("out0")
+        if status:
+            raise RuntimeError(f"ncnn returned {status}")
+        return np.asarray(output)[None]
+
+    return run
+
+
+def load_mnn(model: Path, shape: Shape, threads: int) -> Runner:
+    import MNN
+
+    interpreter = MNN.Interpreter(str(to_mnn(model)))
+    config = {"backend": "CPU", "numThread": threads, "precision": "high"}
+    session = interpreter.createSession(config)
+    source, sink = interpreter.getSessionInput(session), interpreter.getSessionOutput(session)
+    nchw = MNN.Tensor_DimensionType_Caffe
+    result = MNN.Tensor(sink.getShape(), MNN.Halide_Type_Float, nchw)
+
+    def run(array: Array) -> Array:
+        source.copyFrom(MNN.Tensor(shape, MNN.Halide_Type_Float, array, nchw))
+        if status := interpreter.runSession(session):
+            raise RuntimeError(f"MNN returned {status}")
+        sink.copyToHostTensor(result)
+        return cast(Array, result.getNumpyData())
+
+    return run
+
+
+# Each key is also the name of the engine's Python distribution.
+ENGINES: dict[str, Callable[[Path, Shape, int], Runner]] = {
+    "fewmul": load_fewmul,
+    "onnxruntime": load_onnxruntime,
+    "openvino": load_openvino,
+    "ncnn": load_ncnn,
+    "mnn": load_mnn,
+}
