@@ -1,0 +1,113 @@
+//! Ranks a classifier's scores, and names the classes.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use fewmul::Tensor;
+
+use crate::error::{Error, Result};
+
+/// An output that holds a row of class scores for each item of a batch.
+pub struct Scores<'a> {
+    values: &'a [f32],
+    classes: usize,
+}
+
+impl<'a> Scores<'a> {
+    /// Takes `[classes]`, `[batch, classes]`, and the latter with further axes of size 1.
+    pub fn of(tensor: &'a Tensor) -> Option<Self> {
+        let classes = match tensor.shape() {
+            [classes] => *classes,
+            [_batch, rest @ ..] if rest.iter().filter(|&&size| size != 1).count() <= 1 => {
+                rest.iter().product()
+            }
+            _ => return None,
+        };
+        (classes > 1).then_some(Self { values: tensor.values().ok()?, classes })
+    }
+
+    pub fn is_one_row(&self) -> bool {
+        self.values.len() == self.classes
+    }
+
+    /// The highest scores as they are, since without labels they need not be a classifier's.
+    pub fn top_indices(&self, count: usize) -> impl Iterator<Item = String> {
+        let line = |index: usize| format!("{index:>6}  {:?}", self.values[index]);
+        ranking(self.values, count).into_iter().map(line)
+    }
+}
+
+/// The indices of the `count` highest scores. Equal scores keep their order.
+fn ranking(scores: &[f32], count: usize) -> Vec<usize> {
+    let mut indices: Vec<_> = (0..scores.len()).collect();
+    indices.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    indices.truncate(count);
+    indices
+}
+
+/// The softmax of `scores`, unless the model has applied it already.
+fn probabilities(scores: &[f32]) -> Vec<f64> {
+    let scores = scores.iter().map(|&score| f64::from(score));
+    let is_distribution = scores.clone().all(|score| score >= 0.0)
+        && (scores.clone().sum::<f64>() - 1.0).abs() < 1e-3;
+    if is_distribution {
+        return scores.collect();
+    }
+    let highest = scores.clone().fold(f64::NEG_INFINITY, f64::max);
+    let weights = scores.map(|score| (score - highest).exp());
+    let total: f64 = weights.clone().sum();
+    weights.map(|weight| weight / total).collect()
+}
+
+/// The names of the classes, in the order of the scores.
+pub struct Labels {
+    path: PathBuf,
+    names: Vec<String>,
+}
+
+impl Labels {
+    /// Reads one name from each line that is not blank.
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = fs::read(path).map_err(|cause| Error::read(path, cause))?;
+        let text =
+            decode(&bytes).ok_or_else(|| Error::read(path, "it is not UTF-8 or UTF-16 text"))?;
+        let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim);
+        let names = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
+        Ok(Self { path: path.into(), names })
+    }
+
+    /// The likeliest classes, from the first output that has a score for each label.
+    pub fn top_classes(&self, outputs: &[Tensor], count: usize) -> Result<Vec<String>> {
+        let candidates: Vec<_> = outputs.iter().filter_map(Scores::of).collect();
+        let Some(scores) = candidates.iter().find(|s| s.classes == self.names.len()) else {
+            let found = match candidates.first() {
+                Some(scores) => format!("the model scores {} classes", scores.classes),
+                None => "no output of the model is a vector of scores".to_owned(),
+            };
+            let (path, labels) = (self.path.display(), self.names.len());
+            return Err(Error::Usage(format!("'{path}' has {labels} labels, but {found}")));
+        };
+        let mut lines = Vec::new();
+        for (item, row) in scores.values.chunks(scores.classes).enumerate() {
+            let item = if scores.is_one_row() { String::new() } else { format!("[{item}] ") };
+            let probabilities = probabilities(row);
+            lines.extend(ranking(row, count).into_iter().map(|class| {
+                let percent = 100.0 * probabilities[class];
+                format!("{item}{percent:6.2}%  {class:>5}  {}", self.names[class])
+            }));
+        }
+        Ok(lines)
+    }
+}
+
+/// UTF-16 is what PowerShell writes. It is known by its byte order mark.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes.to_vec()).ok().filter(|text| !text.contains('\0')),
+    };
+    String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+}

@@ -1,0 +1,172 @@
+//! `fewmul bench`
+
+use std::{
+    num::NonZero,
+    time::{Duration, Instant},
+};
+
+use fewmul::{Session, StepReport, TensorView};
+use serde::Serialize;
+
+use crate::{
+    console,
+    error::Result,
+    model::{ModelArguments, views},
+    text::{self, Table},
+};
+
+/// Long enough for caches to fill and for the cores to reach their working clock.
+const WARM_UP: Duration = Duration::from_millis(300);
+
+/// Without `--runs`, timing lasts about this long, within these counts.
+const DEFAULT_SECONDS: f64 = 2.0;
+const DEFAULT_RUNS: (usize, usize) = (5, 1000);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// Also time each step, in runs of their own
+    #[arg(long)]
+    profile: bool,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+    /// The number of timed runs [default: as many as take two seconds, from 5 to 1000]
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZero<usize>>,
+}
+
+#[derive(Serialize)]
+struct Timings {
+    device: &'static str,
+    threads: usize,
+    vector_level: Option<String>,
+    /// Reading the file, planning, and packing the weights.
+    load_seconds: f64,
+    first_run_seconds: f64,
+    warm_up_runs: usize,
+    runs: usize,
+    median_seconds: f64,
+    min_seconds: f64,
+    p90_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    steps: Option<Vec<StepTiming>>,
+}
+
+#[derive(Serialize)]
+struct StepTiming {
+    #[serde(flatten)]
+    step: StepReport,
+    median_seconds: f64,
+}
+
+pub fn bench(arguments: &Arguments) -> Result<()> {
+    let timings = measure(arguments)?;
+    if arguments.json {
+        return console::print_json(&timings);
+    }
+    if let Some(steps) = &timings.steps {
+        console::print(format_args!("{}\n", profile_table(steps).render()))?;
+    }
+    let Timings { device, threads, warm_up_runs, runs, .. } = timings;
+    let vectors = timings.vector_level.map(|level| format!(", {level}")).unwrap_or_default();
+    let lines = [
+        format!("device     {device}{vectors}"),
+        format!("threads    {threads}"),
+        format!("load       {}", text::duration(timings.load_seconds)),
+        format!("first run  {}", text::duration(timings.first_run_seconds)),
+        format!("runs       {runs}, after {warm_up_runs} to warm up"),
+        format!("median     {}", text::duration(timings.median_seconds)),
+        format!("min        {}", text::duration(timings.min_seconds)),
+        format!("p90        {}", text::duration(timings.p90_seconds)),
+    ];
+    console::print(lines.join("\n"))
+}
+
+fn measure(arguments: &Arguments) -> Result<Timings> {
+    let start = Instant::now();
+    let model = arguments.model.load()?;
+    model.prepare()?;
+    let load_seconds = start.elapsed().as_secs_f64();
+
+    let feeds = model.sample_feeds()?;
+    let (session, inputs) = (&model.session, views(&feeds));
+    let time_run = || -> Result<f64> {
+        let start = Instant::now();
+        session.run(&inputs)?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let start = Instant::now();
+    let first_run_seconds = time_run()?;
+    let (mut latest, mut warm_up_runs) = (first_run_seconds, 1);
+    while start.elapsed() < WARM_UP {
+        latest = time_run()?;
+        warm_up_runs += 1;
+    }
+
+    let by_time = ((DEFAULT_SECONDS / latest) as usize).clamp(DEFAULT_RUNS.0, DEFAULT_RUNS.1);
+    let runs = arguments.runs.map_or(by_time, NonZero::get);
+    let mut seconds = (0..runs).map(|_| time_run()).collect::<Result<Vec<_>>>()?;
+    let explanation = session.explain();
+    Ok(Timings {
+        device: arguments.model.device.name(),
+        threads: explanation.threads,
+        vector_level: explanation.vector_level,
+        load_seconds,
+        first_run_seconds,
+        warm_up_runs,
+        runs,
+        median_seconds: quantile(&mut seconds, 0.5),
+        min_seconds: quantile(&mut seconds, 0.0),
+        p90_seconds: quantile(&mut seconds, 0.9),
+        steps: arguments.profile.then(|| profile(session, &inputs, runs)).transpose()?,
+    })
+}
+
+fn profile(
+    session: &Session,
+    inputs: &[(&str, TensorView)],
+    runs: usize,
+) -> Result<Vec<StepTiming>> {
+    // The same inputs give the same steps, in the same order.
+    let mut steps: Vec<(StepReport, Vec<f64>)> = Vec::new();
+    for _ in 0..runs {
+        let mut index = 0;
+        session.profile(inputs, |step, elapsed| {
+            if index == steps.len() {
+                steps.push((step.clone(), Vec::new()));
+            }
+            steps[index].1.push(elapsed.as_secs_f64());
+            index += 1;
+        })?;
+    }
+    let timing = |(step, mut seconds): (_, Vec<_>)| StepTiming {
+        step,
+        median_seconds: quantile(&mut seconds, 0.5),
+    };
+    Ok(steps.into_iter().map(timing).collect())
+}
+
+fn profile_table(steps: &[StepTiming]) -> Table {
+    let total: f64 = steps.iter().map(|timing| timing.median_seconds).sum();
+    let columns = [">median", ">share", ">estimate", "nodes"];
+    let mut table = Table::new(text::STEP_COLUMNS.into_iter().chain(columns));
+    for (index, StepTiming { step, median_seconds }) in steps.iter().enumerate() {
+        table.add_row(text::step_cells(index, step).into_iter().chain([
+            text::duration(*median_seconds),
+            format!("{:.1}%", 100.0 * median_seconds / total),
+            text::estimate(step),
+            step.nodes.join(", "),
+        ]));
+    }
+    table
+}
+
+/// Interpolates between neighbours, as NumPy does. There is at least one sample.
+fn quantile(samples: &mut [f64], fraction: f64) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    let position = fraction * (samples.len() - 1) as f64;
+    let (below, above) = (samples[position.floor() as usize], samples[position.ceil() as usize]);
+    below + (above - below) * position.fract()
+}

@@ -1,0 +1,103 @@
+//! `fewmul check`
+
+use std::path::PathBuf;
+
+use fewmul::{Device, LAYER_TOLERANCE, NETWORK_TOLERANCE, Session, relative_error};
+
+use crate::{
+    console::{self, Progress},
+    error::{Error, Result},
+    inputs,
+    model::{Feeds, ModelArguments, views},
+    picture::{Preparation, PreparationFlags},
+    text::{self, Table},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// Inputs, as for `run` [default: sample data]
+    #[arg(value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    preparation: PreparationFlags,
+}
+
+pub fn check(arguments: &Arguments) -> Result<()> {
+    let model = arguments.model.load()?;
+    let reference = arguments.model.open_on(Device::Reference)?;
+    let mut tally = Tally::default();
+    if arguments.inputs.is_empty() {
+        let tables = compare(&model.session, &reference, &model.sample_feeds()?, &mut tally)?;
+        console::print(tables)?;
+    } else {
+        let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
+        for job in inputs::jobs(&arguments.inputs, model.session.inputs())? {
+            let feeds = job.load(&model, &preparation)?.feeds;
+            let tables = compare(&model.session, &reference, &feeds, &mut tally);
+            console::print(format_args!("{}\n{}", job.name(), tables.map_err(|e| job.blame(e))?))?;
+        }
+    }
+    let Tally { compared, mismatches } = tally;
+    let limits = format!("{LAYER_TOLERANCE:e} for a step, {NETWORK_TOLERANCE:e} for an output");
+    match mismatches {
+        0 => console::print(format_args!("all {compared} results match the reference ({limits})")),
+        _ => Err(Error::Failed(format!(
+            "{mismatches} of {compared} results differ from the reference ({limits})"
+        ))),
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    compared: usize,
+    mismatches: usize,
+}
+
+impl Tally {
+    /// Counts a comparison, and returns its cells: the error and the verdict.
+    fn judge(&mut self, error: f64, tolerance: f64) -> [String; 2] {
+        let matches = error <= tolerance;
+        self.compared += 1;
+        self.mismatches += usize::from(!matches);
+        [format!("{error:.1e}"), if matches { "ok" } else { "MISMATCH" }.to_owned()]
+    }
+}
+
+/// Returns a table of the steps and one of the outputs.
+///
+/// The steps are judged on the rewritten graph, so only the outputs can show a wrong rewrite.
+fn compare(
+    session: &Session,
+    reference: &Session,
+    feeds: &Feeds,
+    tally: &mut Tally,
+) -> Result<String, fewmul::Error> {
+    let inputs = views(feeds);
+    let shapes: Vec<_> = inputs.iter().map(|(name, tensor)| (*name, tensor.shape())).collect();
+    session.prepare(&shapes)?;
+    reference.prepare(&shapes)?;
+    let progress = Progress::new(session.explain().steps.len() + reference.explain().steps.len());
+
+    let mut steps =
+        Table::new(text::STEP_COLUMNS.into_iter().chain([">error", "verdict", "nodes"]));
+    let mut index = 0;
+    let found = session.check(&inputs, |step, error| {
+        let nodes = step.nodes.join(", ");
+        progress.advance(format_args!("step {nodes}"));
+        let verdict = tally.judge(error, LAYER_TOLERANCE);
+        steps.add_row(text::step_cells(index, step).into_iter().chain(verdict).chain([nodes]));
+        index += 1;
+    })?;
+    let expected = reference.profile(&inputs, |step, _| {
+        progress.advance(format_args!("reference {}", step.nodes.join(", ")));
+    })?;
+
+    let mut outputs = Table::new(["output", "shape", ">error", "verdict"]);
+    for ((port, found), expected) in session.outputs().iter().zip(&found).zip(&expected) {
+        let verdict = tally.judge(relative_error(found.view(), expected.view()), NETWORK_TOLERANCE);
+        outputs.add_row([port.name.clone(), text::shape(found.shape())].into_iter().chain(verdict));
+    }
+    Ok(format!("{}\n\n{}\n", steps.render(), outputs.render()))
+}

@@ -1,0 +1,6 @@
+//! One module for each command: its arguments, and what it does.
+
+pub mod bench;
+pub mod check;
+pub mod explain;
+pub mod run;

@@ -1,0 +1,59 @@
+//! The `fewmul` command. `docs/command.md` describes it for users.
+
+mod arrays;
+mod classes;
+mod commands;
+mod console;
+mod destination;
+mod error;
+mod inputs;
+mod model;
+mod picture;
+mod text;
+
+use std::{io::ErrorKind, panic, process::ExitCode};
+
+use clap::Parser;
+
+use crate::{
+    commands::{bench, check, explain, run},
+    error::Error,
+};
+
+/// Runs convolutional networks with fewer multiplications.
+#[derive(Parser)]
+#[command(name = "fewmul", version)]
+enum Command {
+    /// Run a model on pictures, folders, .npy or .npz files
+    Run(run::Arguments),
+    /// Time a model on sample data
+    Bench(bench::Arguments),
+    /// Show each step's device and algorithm, and what was declined
+    Explain(explain::Arguments),
+    /// Compare each step and each output with the reference interpreter
+    Check(check::Arguments),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    // Even a bug, here or in a decoder, ends in one message and a documented exit status.
+    panic::set_hook(Box::new(|bug| {
+        console::report(&Error::Failed(format!("internal error: {bug}").replace('\n', " ")));
+    }));
+    let outcome = panic::catch_unwind(|| match &command {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Bench(arguments) => bench::bench(arguments),
+        Command::Explain(arguments) => explain::explain(arguments),
+        Command::Check(arguments) => check::check(arguments),
+    });
+    match outcome {
+        Ok(Ok(())) => ExitCode::SUCCESS,
+        // A reader such as `head` has seen enough, and wants no message.
+        Ok(Err(Error::Stdout(cause))) if cause.kind() == ErrorKind::BrokenPipe => ExitCode::FAILURE,
+        Ok(Err(error)) => {
+            console::report(&error);
+            error.exit_code()
+        }
+        Err(_reported) => ExitCode::FAILURE,
+    }
+}

@@ -1,0 +1,141 @@
+//! The arguments that every command shares, and the model that they load.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use fewmul::{Algorithm, Device, Options, Port, Precision, Session, Tensor, TensorView};
+
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct ModelArguments {
+    /// An ONNX file
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    /// Where the model runs
+    #[arg(long, default_value_t, value_parser = one_of::<Device>(Device::NAMES))]
+    pub device: Device,
+    /// The number of threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// An input's shape. NAME is optional if the model has one input; repeat the flag for several
+    #[arg(long = "shape", value_name = "NAME=1,3,224,224", value_parser = parse_shape)]
+    shapes: Vec<(Option<String>, Vec<usize>)>,
+    /// The number format to compute in
+    #[arg(long, default_value_t, value_parser = one_of::<Precision>(Precision::NAMES))]
+    precision: Precision,
+    /// The convolution algorithm, for the layers that it applies to
+    #[arg(long, default_value_t, value_parser = one_of::<Algorithm>(Algorithm::NAMES))]
+    algorithm: Algorithm,
+}
+
+/// Parses one of the library's choices, and lists them in the help.
+fn one_of<T>(names: &'static [&'static str]) -> impl TypedValueParser<Value = T>
+where
+    T: std::str::FromStr<Err = fewmul::Error> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(names).try_map(|name| name.parse())
+}
+
+fn parse_shape(text: &str) -> Result<(Option<String>, Vec<usize>), &'static str> {
+    let (name, sizes) = match text.rsplit_once('=') {
+        Some((name, sizes)) => (Some(name.to_owned()), sizes),
+        None => (None, text),
+    };
+    let sizes: Result<_, _> = sizes.split([',', 'x']).map(|size| size.trim().parse()).collect();
+    Ok((name, sizes.map_err(|_| "expected sizes such as 1,3,224,224")?))
+}
+
+impl ModelArguments {
+    pub fn load(&self) -> Result<Model> {
+        let session = self.open_on(self.device)?;
+        let mut shapes: Vec<(String, Vec<usize>)> = Vec::new();
+        for (name, shape) in &self.shapes {
+            let port = match (name, session.inputs()) {
+                (Some(name), ports) => find_input(ports, name)?,
+                (None, [only]) => only,
+                (None, ports) => {
+                    let known = list_inputs(ports);
+                    return Err(Error::Usage(format!("--shape needs NAME= in front; {known}")));
+                }
+            };
+            let name = port.name.clone();
+            if shapes.iter().any(|(other, _)| *other == name) {
+                return Err(Error::Usage(format!("--shape is given twice for '{name}'")));
+            }
+            if !port.accepts(shape) {
+                let problem = format!("must be {port}, but --shape says {shape:?}");
+                return Err(fewmul::Error::Input { name, problem }.into());
+            }
+            shapes.push((name, shape.clone()));
+        }
+        Ok(Model { session, shapes })
+    }
+
+    pub fn open_on(&self, device: Device) -> Result<Session> {
+        let options = Options::default()
+            .device(device)
+            .threads(self.threads.unwrap_or(0))
+            .precision(self.precision)
+            .algorithm(self.algorithm);
+        Ok(Session::open(&self.path, &options)?)
+    }
+}
+
+/// A session, and the shapes that the user gave for its inputs.
+pub struct Model {
+    pub session: Session,
+    shapes: Vec<(String, Vec<usize>)>,
+}
+
+/// A tensor for each input's name.
+pub type Feeds = Vec<(String, Tensor)>;
+
+pub fn views(feeds: &Feeds) -> Vec<(&str, TensorView<'_>)> {
+    feeds.iter().map(|(name, tensor)| (name.as_str(), tensor.view())).collect()
+}
+
+impl Model {
+    /// What `--shape` says about an input.
+    pub fn given_shape(&self, name: &str) -> Option<&[usize]> {
+        self.shapes.iter().find(|(other, _)| other == name).map(|(_, shape)| shape.as_slice())
+    }
+
+    /// Plans for the given shapes.
+    pub fn prepare(&self) -> Result<()> {
+        self.with_shapes(Session::prepare)
+    }
+
+    /// Sample data of the given shapes.
+    pub fn sample_feeds(&self) -> Result<Feeds> {
+        let names = self.session.inputs().iter().map(|port| port.name.clone());
+        Ok(names.zip(self.with_shapes(Session::sample_inputs)?).collect())
+    }
+
+    fn with_shapes<T>(
+        &self,
+        call: impl FnOnce(&Session, &[(&str, &[usize])]) -> Result<T, fewmul::Error>,
+    ) -> Result<T> {
+        let shapes: Vec<_> = self.shapes.iter().map(|(name, s)| (&name[..], &s[..])).collect();
+        call(&self.session, &shapes).map_err(|error| match &error {
+            fewmul::Error::Input { name, .. } if self.given_shape(name).is_none() => {
+                Error::Usage(format!("{error}; add --shape {name}=SIZE,SIZE,..."))
+            }
+            _ => error.into(),
+        })
+    }
+}
+
+pub fn find_input<'a>(ports: &'a [Port], name: &str) -> Result<&'a Port> {
+    let unknown = || Error::Usage(format!("there is no input '{name}'; {}", list_inputs(ports)));
+    ports.iter().find(|port| port.name == name).ok_or_else(unknown)
+}
+
+/// Says what the model takes, to end a message with.
+pub fn list_inputs(ports: &[Port]) -> String {
+    let ports: Vec<_> = ports.iter().map(|port| format!("'{}' ({port})", port.name)).collect();
+    match ports.is_empty() {
+        true => "the model has no inputs".to_owned(),
+        false => format!("the model takes {}", ports.join(", ")),
+    }
+}

@@ -1,0 +1,106 @@
+//! How a picture lies in a tensor.
+
+use fewmul::{DType, Dim, Port};
+
+use super::MAX_PIXELS;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub width: usize,
+    pub height: usize,
+    /// 1 or 3.
+    pub channels: usize,
+    /// Whether the model or the user sets a size. If not, the picture goes in whole.
+    pub(super) is_resized: bool,
+    channels_last: bool,
+    has_batch_axis: bool,
+}
+
+impl Layout {
+    /// The layout in which `port` takes a picture whose own width and height are `size`.
+    pub fn for_input(port: &Port, given: Option<&[usize]>, size: (u32, u32)) -> Result<Self> {
+        let fixed = |dim: &Dim| if let Dim::Fixed(size) = dim { Some(*size) } else { None };
+        let axes = match (given, &port.shape) {
+            (Some(shape), _) => shape.iter().copied().map(Some).collect(),
+            (None, Some(dims)) => dims.iter().map(fixed).collect(),
+            (None, None) => vec![None; 4],
+        };
+        let layout = Self::of_axes(&axes, (size.0 as usize, size.1 as usize));
+        layout.filter(|_| port.dtype == DType::F32).ok_or_else(|| {
+            let shape = given.map(|shape| format!(" with --shape {shape:?}")).unwrap_or_default();
+            Error::Usage(format!(
+                "input '{}' is {port}{shape}, but a picture needs float32, a batch of 1, \
+                 1 or 3 channels, and 1 to {MAX_PIXELS} pixels",
+                port.name
+            ))
+        })
+    }
+
+    /// The layout of a result, if it can be shown as one picture.
+    pub fn for_output(shape: &[usize]) -> Option<Self> {
+        let channel_axis = (shape.len() == 2).then_some(1);
+        let axes: Vec<_> =
+            channel_axis.into_iter().chain(shape.iter().copied()).map(Some).collect();
+        // One row or column of numbers is a vector, such as a classifier's scores.
+        let is_vector =
+            |layout: &Self| layout.channels == 1 && layout.width.min(layout.height) == 1;
+        Self::of_axes(&axes, (1, 1)).filter(|layout| !is_vector(layout))
+    }
+
+    /// A free axis is `None`, and follows the picture's own size.
+    fn of_axes(axes: &[Option<usize>], (own_width, own_height): (usize, usize)) -> Option<Self> {
+        let (has_batch_axis, axes) = match *axes {
+            [None | Some(1), a, b, c] => (true, [a, b, c]),
+            [a, b, c] => (false, [a, b, c]),
+            _ => return None,
+        };
+        let (channels, channels_last, height, width) = match axes {
+            [Some(channels @ (1 | 3)), height, width] => (channels, false, height, width),
+            [height, width, Some(channels @ (1 | 3))] => (channels, true, height, width),
+            // Among three axes, a free first one is the batch of a model for grey pictures.
+            [None, height, width] => (if has_batch_axis { 3 } else { 1 }, false, height, width),
+            _ => return None,
+        };
+        let scaled = |size: usize, times: usize, over: usize| {
+            ((size as f64 * times as f64 / over as f64).round() as usize).max(1)
+        };
+        let is_resized = width.is_some() || height.is_some();
+        let (width, height) = match (width, height) {
+            (Some(width), Some(height)) => (width, height),
+            (Some(width), None) => (width, scaled(own_height, width, own_width)),
+            (None, Some(height)) => (scaled(own_width, height, own_height), height),
+            (None, None) => (own_width, own_height),
+        };
+        let fits = (1..=MAX_PIXELS).contains(&(width.saturating_mul(height) as u64));
+        fits.then_some(Self { width, height, channels, is_resized, channels_last, has_batch_axis })
+    }
+
+    /// Whether this result looks like a map of `input`, rather than like a table of boxes or scores.
+    pub fn is_map_of(&self, input: &Self) -> bool {
+        let aspect = |layout: &Self| layout.width as f64 / layout.height as f64;
+        let same_size = (self.width, self.height) == (input.width, input.height);
+        let alike = (0.5..=2.0).contains(&(aspect(self) / aspect(input)));
+        same_size || (self.has_batch_axis && self.width > 1 && self.height > 1 && alike)
+    }
+
+    pub fn shape(&self) -> Vec<usize> {
+        let axes = match self.channels_last {
+            true => [self.height, self.width, self.channels],
+            false => [self.channels, self.height, self.width],
+        };
+        self.has_batch_axis.then_some(1).into_iter().chain(axes).collect()
+    }
+
+    pub fn pixels(&self) -> usize {
+        self.width * self.height
+    }
+
+    /// Where a channel of a pixel is among the tensor's values. Pixels count row by row.
+    pub fn offset(&self, pixel: usize, channel: usize) -> usize {
+        match self.channels_last {
+            true => pixel * self.channels + channel,
+            false => channel * self.pixels() + pixel,
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! How a model wants its pictures: flags first, then the model's metadata, then defaults.
+
+use std::{collections::BTreeMap, sync::Once};
+
+use clap::ValueEnum;
+
+use super::Layout;
+use crate::{
+    console,
+    error::{Error, Result},
+};
+
+const KEY_PREFIX: &str = "fewmul.";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum ChannelOrder {
+    Rgb,
+    Bgr,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Fit {
+    Stretch,
+    Crop,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Filter {
+    Bilinear,
+    Bicubic,
+}
+
+/// A number for each channel, in the order that the model sees them.
+type PerChannel = [f32; 3];
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Pictures (each flag overrides the model's metadata fewmul.FLAG)")]
+pub struct PreparationFlags {
+    /// Divide pixels, which run from 0 to 255, by this [default: 255]
+    #[arg(long, value_name = "X", value_parser = parse_positive)]
+    divisor: Option<f32>,
+    /// Then subtract this: one number, or three [default: 0]
+    #[arg(long, value_name = "X[,X,X]", value_parser = parse_mean, allow_hyphen_values = true)]
+    mean: Option<PerChannel>,
+    /// Then divide by this: one number, or three [default: 1]
+    #[arg(long, value_name = "X[,X,X]", value_parser = parse_std)]
+    std: Option<PerChannel>,
+    /// The order of the model's channels [default: rgb]
+    #[arg(long, value_name = "ORDER", ignore_case = true)]
+    channels: Option<ChannelOrder>,
+    /// How a picture is brought to the model's size [default: stretch]
+    #[arg(long, ignore_case = true)]
+    fit: Option<Fit>,
+    /// Resize to the model's size divided by this, then crop the centre [default: 1]
+    #[arg(long, alias = "crop_fraction", value_name = "X", value_parser = parse_fraction)]
+    crop_fraction: Option<f64>,
+    /// The filter to resize with [default: bilinear]
+    #[arg(long, ignore_case = true)]
+    filter: Option<Filter>,
+}
+
+pub struct Preparation {
+    divisor: f32,
+    mean: PerChannel,
+    std: PerChannel,
+    pub(super) channels: ChannelOrder,
+    /// `None` stretches the picture instead.
+    pub(super) crop_fraction: Option<f64>,
+    pub(super) filter: Filter,
+    /// Present if neither the user nor the model has said anything.
+    announcement: Option<Once>,
+}
+
+impl Preparation {
+    pub fn new(flags: &PreparationFlags, metadata: &BTreeMap<String, String>) -> Result<Self> {
+        // A fraction asks for a crop, unless a source of the same or a higher rank says otherwise.
+        let fit_flag = flags.fit.or(flags.crop_fraction.map(|_| Fit::Crop));
+        let fraction = setting(flags.crop_fraction, metadata, "crop_fraction", parse_fraction)?;
+        let crop_fraction = match setting(fit_flag, metadata, "fit", parse_choice)? {
+            Some(Fit::Stretch) => None,
+            Some(Fit::Crop) => fraction.or(Some(1.0)),
+            None => fraction,
+        };
+        let all_defaults = *flags == PreparationFlags::default()
+            && !metadata.keys().any(|key| key.starts_with(KEY_PREFIX));
+        Ok(Self {
+            divisor: setting(flags.divisor, metadata, "divisor", parse_positive)?.unwrap_or(255.0),
+            mean: setting(flags.mean, metadata, "mean", parse_mean)?.unwrap_or([0.0; 3]),
+            std: setting(flags.std, metadata, "std", parse_std)?.unwrap_or([1.0; 3]),
+            channels: setting(flags.channels, metadata, "channels", parse_choice)?
+                .unwrap_or(ChannelOrder::Rgb),
+            filter: setting(flags.filter, metadata, "filter", parse_choice)?
+                .unwrap_or(Filter::Bilinear),
+            crop_fraction,
+            announcement: all_defaults.then(Once::new),
+        })
+    }
+
+    /// A wrong normalisation gives a plausible wrong answer, so a guess is said aloud, once.
+    pub fn announce_defaults(&self) {
+        if let Some(once) = &self.announcement {
+            once.call_once(|| {
+                console::note(
+                    "note: the model does not say how to prepare pictures; \
+                     using --divisor 255 --mean 0 --std 1 --channels rgb --fit stretch",
+                );
+            });
+        }
+    }
+
+    /// A grey picture cannot have a mean for each colour.
+    pub(super) fn suits(&self, layout: &Layout) -> bool {
+        layout.channels == 3 || (self.mean == [self.mean[0]; 3] && self.std == [self.std[0]; 3])
+    }
+
+    pub fn check_channels(&self, layout: &Layout) -> Result<()> {
+        let problem = "the model takes one channel, so the mean and std must be one number each";
+        if self.suits(layout) { Ok(()) } else { Err(Error::Usage(problem.to_owned())) }
+    }
+
+    /// From a level between 0 and 255 to what the model sees.
+    pub(super) fn normalise(&self, level: f32, channel: usize) -> f32 {
+        (level / self.divisor - self.mean[channel]) / self.std[channel]
+    }
+
+    pub(super) fn denormalise(&self, value: f32, channel: usize) -> f32 {
+        (value * self.std[channel] + self.mean[channel]) * self.divisor
+    }
+}
+
+/// The flag if it is given, and otherwise the metadata `fewmul.{name}`.
+pub fn setting<T>(
+    flag: Option<T>,
+    metadata: &BTreeMap<String, String>,
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>> {
+    let key = format!("{KEY_PREFIX}{name}");
+    match (flag, metadata.get(&key)) {
+        (None, Some(value)) => parse(value.trim()).map(Some).map_err(|cause| Error::Metadata {
+            key,
+            value: value.clone(),
+            cause,
+        }),
+        (flag, _) => Ok(flag),
+    }
+}
+
+pub fn parse_choice<T: ValueEnum>(text: &str) -> Result<T, String> {
+    T::from_str(text, true).map_err(|_| {
+        let values = T::value_variants().iter().filter_map(T::to_possible_value);
+        let names: Vec<_> = values.map(|value| value.get_name().to_owned()).collect();
+        format!("expected {}", names.join(" or "))
+    })
+}
+
+fn parse_finite(text: &str) -> Result<f32, String> {
+    let number = text.trim().parse().ok().filter(|number: &f32| number.is_finite());
+    number.ok_or_else(|| format!("'{text}' is not a number"))
+}
+
+fn parse_positive(text: &str) -> Result<f32, String> {
+    let number = parse_finite(text)?;
+    if number > 0.0 { Ok(number) } else { Err(format!("'{text}' is not above 0")) }
+}
+
+fn parse_fraction(text: &str) -> Result<f64, String> {
+    let fraction = text.parse().ok().filter(|fraction| (0.01..=1.0).contains(fraction));
+    fraction.ok_or_else(|| "expected a number from 0.01 to 1".to_owned())
+}
+
+fn parse_mean(text: &str) -> Result<PerChannel, String> {
+    per_channel(text.split(',').map(parse_finite).collect::<Result<_, _>>()?)
+}
+
+fn parse_std(text: &str) -> Result<PerChannel, String> {
+    per_channel(text.split(',').map(parse_positive).collect::<Result<_, _>>()?)
+}
+
+fn per_channel(numbers: Vec<f32>) -> Result<PerChannel, String> {
+    match numbers[..] {
+        [all] => Ok([all; 3]),
+        [first, second, third] => Ok([first, second, third]),
+        _ => Err("expected one number, or three with commas between".to_owned()),
+    }
+}
