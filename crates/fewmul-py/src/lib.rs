@@ -1,0 +1,16 @@
+//! `fewmul._native`, which `python/fewmul` wraps. Keep `python/fewmul/_native.pyi` in step.
+//!
+//! This crate is internal to fewmul's Python package and may change in any release.
+
+mod arrays;
+mod error;
+mod session;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{error::Error, session::Session};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,139 @@
+//! A session as Python sees it. `run` checks its own arguments, to keep each call short.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use fewmul::{Dim, Options, Port};
+use pyo3::{
+    prelude::*,
+    pybacked::PyBackedStr,
+    types::{PyBytes, PyMapping},
+};
+
+use crate::{
+    arrays::{Input, into_array},
+    error::{error, without_gil, wrong_type},
+};
+
+/// A name, NumPy's name for the element type, and the axes if their number is known.
+type Declaration = (String, String, Option<Vec<Axis>>);
+
+#[derive(IntoPyObject)]
+enum Axis {
+    Size(usize),
+    Name(Option<String>),
+}
+
+#[pyclass(frozen, module = "fewmul._native")]
+pub struct Session(fewmul::Session);
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(
+        model: &Bound<PyAny>,
+        device: Option<&str>,
+        threads: usize,
+        precision: Option<&str>,
+        algorithm: Option<&str>,
+    ) -> PyResult<Self> {
+        fn choice<T: Default + std::str::FromStr<Err = fewmul::Error>>(
+            name: Option<&str>,
+        ) -> PyResult<T> {
+            name.map_or(Ok(T::default()), str::parse).map_err(error)
+        }
+        let options = Options::default()
+            .device(choice(device)?)
+            .threads(threads)
+            .precision(choice(precision)?)
+            .algorithm(choice(algorithm)?);
+        let session = if let Ok(bytes) = model.cast::<PyBytes>() {
+            let bytes = bytes.as_bytes();
+            without_gil(model.py(), || fewmul::Session::from_bytes(bytes, &options))
+        } else {
+            let path = model.extract::<PathBuf>();
+            let path = path.map_err(|_| wrong_type("the model", "a path or bytes", model))?;
+            without_gil(model.py(), || fewmul::Session::open(path, &options))
+        };
+        session.map(Self)
+    }
+
+    fn inputs(&self) -> Vec<Declaration> {
+        self.0.inputs().iter().map(declaration).collect()
+    }
+
+    fn outputs(&self) -> Vec<Declaration> {
+        self.0.outputs().iter().map(declaration).collect()
+    }
+
+    fn metadata(&self) -> BTreeMap<String, String> {
+        self.0.metadata().clone()
+    }
+
+    fn run<'py>(
+        &self,
+        output_names: &Bound<'py, PyAny>,
+        feed: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let wanted = self.output_positions(output_names)?;
+        let inputs = self.read_feed(feed)?;
+        let views = inputs.iter().map(|(name, input)| Ok((*name, input.view()?)));
+        let views = views.collect::<PyResult<Vec<_>>>()?;
+        let mut outputs = without_gil(feed.py(), || self.0.run(&views))?;
+        if !wanted.is_empty() {
+            // The full list is dropped here, which leaves each clone the only owner of its memory.
+            outputs = wanted.into_iter().map(|at| outputs[at].clone()).collect();
+        }
+        outputs.into_iter().map(|tensor| into_array(feed.py(), tensor)).collect()
+    }
+
+    fn prepare(&self, py: Python, shapes: BTreeMap<String, Vec<usize>>) -> PyResult<()> {
+        let shapes: Vec<_> = shapes.iter().map(|(name, shape)| (&name[..], &shape[..])).collect();
+        without_gil(py, || self.0.prepare(&shapes))
+    }
+
+    fn explain_json(&self, py: Python) -> PyResult<String> {
+        // This waits for any thread that is planning.
+        serde_json::to_string(&without_gil(py, || Ok(self.0.explain()))?).map_err(error)
+    }
+}
+
+impl Session {
+    /// Empty for `None`, which like an empty list asks for every output.
+    fn output_positions(&self, names: &Bound<PyAny>) -> PyResult<Vec<usize>> {
+        let list = names.extract::<Option<Vec<PyBackedStr>>>();
+        let list = list.map_err(|_| wrong_type("output_names", "a list of str, or None", names))?;
+        list.iter().flatten().map(|name| position(self.0.outputs(), "output", name)).collect()
+    }
+
+    fn read_feed<'py>(&self, feed: &Bound<'py, PyAny>) -> PyResult<Vec<(&str, Input<'py>)>> {
+        let mapping = feed.cast::<PyMapping>();
+        let mapping = mapping.map_err(|_| wrong_type("input_feed", "a dict of arrays", feed))?;
+        let read = |item: Bound<'py, PyAny>| {
+            let (key, value): (Bound<PyAny>, Bound<PyAny>) = item.extract()?;
+            let name =
+                key.extract::<&str>().map_err(|_| wrong_type("an input's name", "str", &key))?;
+            let port = &self.0.inputs()[position(self.0.inputs(), "input", name)?];
+            Ok((port.name.as_str(), Input::new(port, &value)?))
+        };
+        mapping.items()?.iter().map(read).collect()
+    }
+}
+
+fn position(ports: &[Port], kind: &str, name: &str) -> PyResult<usize> {
+    ports.iter().position(|port| port.name == name).ok_or_else(|| {
+        let known: Vec<_> = ports.iter().map(|port| format!("'{}'", port.name)).collect();
+        error(format!(
+            "{kind} '{name}' is not in the model, whose {kind}s are {}",
+            known.join(", ")
+        ))
+    })
+}
+
+fn declaration(port: &Port) -> Declaration {
+    let axis = |dim: &Dim| match dim {
+        Dim::Fixed(size) => Axis::Size(*size),
+        Dim::Free(name) => Axis::Name(name.clone()),
+    };
+    let axes = port.shape.as_ref().map(|dims| dims.iter().map(axis).collect());
+    (port.name.clone(), port.dtype.to_string(), axes)
+}

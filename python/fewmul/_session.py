@@ -1,0 +1,146 @@
+"""The inference session, and what it says about its model."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from os import PathLike
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from fewmul import _native
+from fewmul._native import Error
+from fewmul._options import CPU_PROVIDER, Provider, RunOptions, SessionOptions, choose_provider
+
+# Where ONNX's name for an element type is not NumPy's.
+_ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as the model declares it."""
+
+    name: str
+    type: str
+    """In ONNX Runtime's spelling, such as `tensor(float)`."""
+    shape: list[int | str | None]
+    """A free size is its name, or None. The list is empty if the model declares no shape."""
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What the model's file says about the model."""
+
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """A model that is ready to run, from any number of threads.
+
+    Args:
+        path_or_bytes: An ONNX file, or its content.
+        sess_options: Its `intra_op_num_threads` is the default for `threads`.
+        providers: An order of preference. One that is not available gives a warning.
+        provider_options: Ignored.
+        device: "cpu" or "reference". A demand, which overrides `providers`.
+        threads: The number of threads. The default, or 0, is one for each core.
+        precision: "fp32".
+        algorithm: The convolution algorithm, such as "direct" or "winograd". The default, "auto",
+            lets the cost model choose for each layer.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | PathLike[str] | bytes | bytearray | memoryview,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        device: str | None = None,
+        threads: int | None = None,
+        precision: str | None = None,
+        algorithm: str | None = None,
+    ) -> None:
+        for name, value in ("device", device), ("precision", precision), ("algorithm", algorithm):
+            if not isinstance(value, str | None):
+                raise Error(f"{name} must be str or None, not {value!r}")
+        if isinstance(path_or_bytes, bytearray | memoryview):
+            path_or_bytes = bytes(path_or_bytes)
+        self._provider = choose_provider(providers) if device is None else CPU_PROVIDER
+        threads = _thread_count(threads, sess_options)
+        self._session = _native.Session(path_or_bytes, device, threads, precision, algorithm)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: RunOptions | None = None,
+    ) -> list[NDArray[Any]]:
+        """Runs the model, and returns the named outputs, or all of them for None.
+
+        Other Python threads run meanwhile, and must not write to the input arrays.
+        """
+        return self._session.run(output_names, input_feed)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs to feed. Weights that the file lists as inputs are not among them."""
+        return [_node_arg(*declared) for declared in self._session.inputs()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order that `run` returns them."""
+        return [_node_arg(*declared) for declared in self._session.outputs()]
+
+    def get_providers(self) -> list[str]:
+        """The provider that the session runs on."""
+        return [self._provider]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """The model's free-form properties."""
+        return ModelMetadata(self._session.metadata())
+
+    def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
+        """Describes the plan, as `fewmul explain --json` does.
+
+        It is the plan for `shapes`, which maps input names to sizes, or else the last one run.
+        Before any run, a free batch size is 1, and other free sizes leave `steps` empty.
+        """
+        if shapes is not None:
+            self._session.prepare(_shape_lists(shapes))
+        elif not self._explanation()["steps"]:
+            with contextlib.suppress(Error):
+                self._session.prepare({})
+        return self._explanation()
+
+    def _explanation(self) -> dict[str, Any]:
+        explanation: dict[str, Any] = json.loads(self._session.explain_json())
+        return explanation
+
+
+def _node_arg(name: str, dtype: str, shape: list[int | str | None] | None) -> NodeArg:
+    return NodeArg(name, f"tensor({_ONNX_TYPE_NAMES.get(dtype, dtype)})", shape or [])
+
+
+def _count(subject: str, value: object) -> int:
+    if isinstance(value, Integral) and 0 <= int(value) <= sys.maxsize:
+        return int(value)
+    raise Error(f"{subject} must be a whole number that is 0 or more, not {value!r}")
+
+
+def _thread_count(threads: int | None, options: SessionOptions | None) -> int:
+    # The test is for the attribute, so that ONNX Runtime's own SessionOptions passes too.
+    if options is not None and not hasattr(options, "intra_op_num_threads"):
+        raise Error(f"sess_options must be SessionOptions or None, not {options!r}")
+    if threads is not None:
+        return _count("threads", threads)
+    return 0 if options is None else _count("intra_op_num_threads", options.intra_op_num_threads)
+
+
+def _shape_lists(shapes: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
+    if not isinstance(shapes, Mapping) or not all(
+        isinstance(name, str) and isinstance(shape, Sequence) for name, shape in shapes.items()
+    ):
+        raise Error(f"shapes must be a dict from input names to lists of sizes, not {shapes!r}")
+    return {name: [_count("a size", size) for size in shape] for name, shape in shapes.items()}
