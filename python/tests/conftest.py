@@ -1,0 +1,21 @@
+"""Fixtures that all the tests share. `scripts/test python` builds what they run."""
+
+import pytest
+
+from builder import Net
+
+pytest.register_assert_rewrite("command")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Each test has an empty current folder."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def conv_model(tmp_path):
+    """The path of a convolution and a ReLU, from x0[batch, 8, 12, 12] to relu1, and its feeds."""
+    net = Net()
+    x = net.input(1, 8, 12, 12, dims=["batch", 8, 12, 12])
+    return net.save(tmp_path / "conv.onnx", net.op("Relu", net.same(x, 8, 16))), net.feeds

@@ -1,0 +1,191 @@
+"""Pictures into and out of `fewmul run`. Pillow is the judge."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from builder import F32, Net
+from command import DENOISE, call, echo_model, fed, refusal
+
+FREE = "batch", 3, "height", "width"
+FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
+
+@pytest.fixture
+def photo():
+    """Part of a photograph, 150 by 101, also saved as photo.png."""
+    picture = Image.open(DENOISE / "original.png").convert("RGB").crop((40, 30, 190, 131))
+    picture.save("photo.png")
+    return picture
+
+
+def levels(picture):
+    """As NCHW, from 0 to 255."""
+    return np.atleast_3d(np.asarray(picture, F32)).transpose(2, 0, 1)[None]
+
+
+def assert_resized_alike(actual, expected):
+    # Pillow rounds to 8 bits after each of its two passes.
+    np.testing.assert_allclose(actual * 255, levels(expected), atol=1.25)
+
+
+def test_the_denoiser_gains_6_db():
+    def psnr(path):
+        error = levels(Image.open(path)) - levels(Image.open(DENOISE / "original.png"))
+        return 10 * np.log10(255**2 / np.mean(error**2))
+
+    done = call("run", DENOISE / "denoiser.onnx", DENOISE / "noisy.png", "-o", "clean.png")
+    assert (done.stdout, done.stderr) == ("wrote clean.png\n", "")
+    assert psnr("clean.png") >= psnr(DENOISE / "noisy.png") + 6
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("size", [(32, 48), (200, 170)])
+def test_stretching(photo, name, size):
+    actual = fed(echo_model(1, 3, size[1], size[0]), "photo.png", "--filter", name)
+    assert_resized_alike(actual, photo.resize(size, FILTERS[name]))
+
+
+@pytest.mark.parametrize("upright", [False, True])
+@pytest.mark.parametrize("fraction", [0.875, 0.95, 1])
+def test_cropping_as_timm_does(photo, fraction, upright):
+    if upright:
+        photo = photo.transpose(Image.Transpose.TRANSPOSE)
+        photo.save("photo.png")
+    short = int(56 / fraction)
+    size = [int(short * side / min(photo.size)) for side in photo.size]
+    left, top = (round((side - 56) / 2) for side in size)
+    expected = photo.resize(size, FILTERS["bicubic"]).crop((left, top, left + 56, top + 56))
+    model = echo_model(1, 3, 56, 56, fit="crop", crop_fraction=str(fraction), filter="bicubic")
+    assert_resized_alike(fed(model, "photo.png"), expected)
+
+
+def test_free_sizes_follow_the_picture_unless_a_shape_is_given(photo):
+    model = echo_model(*FREE, crop_fraction="0.5")
+    np.testing.assert_array_equal(fed(model, "photo.png"), levels(photo) / 255)
+    actual = fed(model, "photo.png", "--shape", "1,3,20,30", "--fit", "stretch")
+    assert_resized_alike(actual, photo.resize((30, 20), FILTERS["bilinear"]))
+    assert fed(echo_model(1, 3, 32, "width"), "photo.png").shape == (1, 3, 32, 48)
+
+
+def test_channels_last_and_grey(photo):
+    actual = fed(echo_model(1, None, None, 3), "photo.png")
+    np.testing.assert_array_equal(actual[0], np.asarray(photo, F32) / 255)
+    actual = fed(echo_model(1, 1, None, None), "photo.png")
+    np.testing.assert_allclose(actual * 255, levels(photo.convert("L")), atol=0.51)
+
+
+def test_flags_override_metadata(photo):
+    model = echo_model(*FREE, divisor="2", mean="1, 2, 3", std="4", channels="BGR")
+    mean = F32([1, 2, 3])[:, None, None]
+    actual = fed(model, "photo.png")
+    np.testing.assert_allclose(actual, (levels(photo)[:, ::-1] / 2 - mean) / 4, atol=1e-5)
+    actual = fed(model, "photo.png", "--mean", "-1", "--channels", "rgb")
+    np.testing.assert_allclose(actual, (levels(photo) / 2 + 1) / 4, atol=1e-5)
+
+
+def test_a_guessed_preparation_is_announced_once(photo):
+    model = echo_model(*FREE)
+    assert call("run", model, "photo.png", "photo.png").stderr.count("--mean 0 --std 1") == 1
+    assert call("run", model, "photo.png", "--mean", "0").stderr == ""
+    assert call("run", echo_model(*FREE, std="1"), "photo.png").stderr == ""
+
+
+def test_settings_that_cannot_work_are_named(photo):
+    message = refusal("run", echo_model(*FREE, fit="pad"), "photo.png")
+    assert message == "the model's metadata has fewmul.fit='pad': expected stretch or crop"
+    message = refusal("run", echo_model(1, 1, 8, 8), "photo.png", "--mean", "1,2,3", status=2)
+    assert "takes one channel" in message
+    assert "1 or 3 channels" in refusal("run", echo_model(1, 4, 8, 8), "photo.png", status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("grey.png", "L", {}),
+        ("one-bit.png", "1", {}),
+        ("palette.png", "P", {}),
+        ("alpha.PNG", "RGBA", {}),
+        ("baseline.jpg", "RGB", {"subsampling": 0}),
+        ("progressive.JPEG", "RGB", {"subsampling": 0, "progressive": True}),
+        ("cmyk.jpg", "CMYK", {}),
+        ("lossless.webp", "RGB", {"lossless": True}),
+        ("plain.bmp", "RGB", {}),
+        ("lzw.tif", "RGB", {"compression": "tiff_lzw"}),
+        ("misnamed.dat", "RGB", {"format": "png"}),
+    ],
+)
+def test_files_as_people_have_them(photo, name, mode, options):
+    photo.convert(mode).save(name, **options)
+    # JPEG leaves its decoders some freedom in rounding.
+    tolerance = 4 if Image.open(name).format == "JPEG" else 1e-3
+    expected = levels(Image.open(name).convert("RGB"))
+    np.testing.assert_allclose(fed(echo_model(*FREE), name) * 255, expected, atol=tolerance)
+
+
+def test_16_bits_are_kept():
+    deep = np.random.default_rng(0).integers(0, 65536, (9, 7), np.uint16)
+    Image.fromarray(deep).save("deep.png")
+    actual = fed(echo_model(1, 1, None, None), "deep.png")
+    np.testing.assert_allclose(actual[0, 0] * 65535, deep, atol=0.1)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(photo, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    photo.save("turned.jpg", exif=exif, subsampling=0)
+    upright = ImageOps.exif_transpose(Image.open("turned.jpg"))
+    np.testing.assert_allclose(fed(echo_model(*FREE), "turned.jpg") * 255, levels(upright), atol=4)
+
+
+@pytest.mark.parametrize("extension", ["png", "jpg", "webp", "bmp", "tiff"])
+def test_a_truncated_picture_is_refused(photo, extension):
+    path = Path(f"cut.{extension}")
+    photo.save(path)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    assert refusal("run", echo_model(*FREE), path).startswith(f"cannot read '{path}'")
+
+
+@pytest.mark.parametrize("dims", [FREE, (1, None, None, 3)])
+@pytest.mark.parametrize("name", ["out.png", "out.BMP", "out.tif", "out.webp"])
+def test_writing_undoes_the_normalisation(photo, name, dims):
+    model = echo_model(*dims, mean="0.4,0.5,0.6", std="0.2,0.3,0.4", channels="bgr")
+    call("run", model, "photo.png", "-o", name)
+    np.testing.assert_array_equal(Image.open(name), photo)
+    assert os.stat(name).st_mode == os.stat("photo.png").st_mode
+
+
+def test_a_picture_gets_a_name_if_none_is_given(photo):
+    model = echo_model(*FREE)
+    assert "min" in call("run", model, "photo.png", "--output-kind", "tensor").stdout
+    assert sorted(os.listdir()) == ["echo.onnx", "photo.png"]
+    assert call("run", model, "photo.png").stdout == "wrote photo-identity0.png\n"
+    np.testing.assert_array_equal(Image.open("photo-identity0.png"), photo)
+
+
+@pytest.mark.parametrize("scale", [0.5, 40])
+def test_a_map_is_stretched_only_if_it_leaves_0_to_1(photo, scale):
+    net = Net()
+    red = net.const(np.reshape([scale, 0, 0], (1, 3, 1, 1)))
+    net.save("red.onnx", net.op("Conv", net.input(1, 3, 1, 1, dims=FREE), red))
+    call("run", "red.onnx", "photo.png", "-o", "map.png")
+    red = levels(photo)[0, 0]
+    expected = red * scale if scale < 1 else 255 * (red - red.min()) / np.ptp(red)
+    np.testing.assert_allclose(Image.open("map.png"), expected, atol=0.51)
+
+
+def test_a_table_of_boxes_is_not_taken_for_a_picture(photo):
+    net = Net()
+    net.save("boxes.onnx", net.op("Reshape", net.input(1, 3, 8, 8), net.ints(1, 1, -1, 4)))
+    assert "float32[1, 1, 48, 4]" in call("run", "boxes.onnx", "photo.png").stdout
+
+
+def test_scores_cannot_be_written_as_a_picture(photo):
+    net = Net()
+    net.save("flat.onnx", net.op("Flatten", net.input(1, 3, 8, 8)))
+    message = refusal("run", "flat.onnx", "photo.png", "-o", "out.png", status=2)
+    assert "(1x192) is not one picture" in message
