@@ -35,7 +35,9 @@ pub struct Explanation {
 impl Session {
     /// Describes the plan that was last run or [prepared](Self::prepare).
     pub fn explain(&self) -> Explanation {
-        let mut explanation = Explanation { threads: self.threads, ..Explanation::default() };
+        let vector_level = self.cpu.as_ref().map(|cpu| cpu.level().name().to_owned());
+        let mut explanation =
+            Explanation { threads: self.threads, vector_level, ..Explanation::default() };
         for cache in self.stages.parts() {
             let Some(plan) = cache.latest() else {
                 let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());

@@ -1,4 +1,6 @@
-use std::{fmt, num::NonZero, str::FromStr, thread};
+use std::{env, fmt, num::NonZero, str::FromStr, thread};
+
+use fewmul_cpu::Level;
 
 use crate::Error;
 
@@ -124,4 +126,18 @@ impl Options {
             count => Err(Error::Option(format!("{count} threads; the most is {MAX_THREADS}"))),
         }
     }
+}
+
+/// The fastest vector level of this machine, unless the environment names another.
+pub(crate) fn vector_level() -> Result<Level, Error> {
+    const VARIABLE: &str = "FEWMUL_VECTOR_LEVEL";
+    let levels = Level::available();
+    let Some(name) = env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
+        return Ok(levels[0]);
+    };
+    levels.iter().copied().find(|level| name == level.name()).ok_or_else(|| {
+        let names: Vec<_> = levels.iter().map(|level| level.name()).collect();
+        let (name, names) = (name.display(), names.join(", "));
+        Error::Option(format!("{VARIABLE} is '{name}', but this machine runs only {names}"))
+    })
 }

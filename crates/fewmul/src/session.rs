@@ -1,9 +1,10 @@
 use std::{collections::BTreeMap, fmt, fs, path::Path};
 
 use fewmul_compiler::{Failure, Plan, Sequence};
+use fewmul_cpu::Cpu;
 use fewmul_ir::{Dim, Port, Tensor, TensorView, Type, TypedGraph};
 
-use crate::{Algorithm, Device, Error, Options, cache::PlanCache};
+use crate::{Algorithm, Device, Error, Options, cache::PlanCache, options::vector_level};
 
 /// A model that is ready to run.
 ///
@@ -15,6 +16,8 @@ pub struct Session {
     metadata: BTreeMap<String, String>,
     pub(crate) stages: Sequence<PlanCache>,
     pub(crate) threads: usize,
+    /// Without it, everything runs on the reference interpreter.
+    pub(crate) cpu: Option<Cpu>,
     algorithm: Algorithm,
 }
 
@@ -35,16 +38,18 @@ impl Session {
         let threads = options.thread_count()?;
         let model = fewmul_onnx::import(bytes, path.and_then(Path::parent))
             .map_err(|cause| Error::Model { path: path.map(Path::to_path_buf), cause })?;
-        let mut graph = model.graph;
-        if options.device != Device::Reference {
+        let (mut graph, mut cpu) = (model.graph, None);
+        if options.device == Device::Cpu {
             graph = fewmul_compiler::rewrite(&graph)?;
+            cpu = Some(Cpu::new(vector_level()?.checked(), threads));
         }
         let session = Self {
             stages: fewmul_compiler::stages(&graph).map(PlanCache::new),
             inputs: model.inputs,
             outputs: model.outputs,
             metadata: model.metadata,
-            threads,
+            threads: if cpu.is_some() { threads } else { 1 },
+            cpu,
             algorithm: options.algorithm,
         };
         if session.inputs.iter().all(|port| port.fixed_shape().is_some()) {
@@ -112,8 +117,11 @@ impl Session {
     }
 
     fn build_plan(&self, graph: &TypedGraph) -> Result<Plan, Failure> {
-        let _preferred = (self.algorithm != Algorithm::Auto).then(|| self.algorithm.name());
-        Ok(Plan::reference(graph))
+        let preferred = (self.algorithm != Algorithm::Auto).then(|| self.algorithm.name());
+        match &self.cpu {
+            Some(cpu) => Plan::build(cpu, graph, preferred),
+            None => Ok(Plan::reference(graph)),
+        }
     }
 
     fn input_types(&self, shapes: &[(&str, &[usize])]) -> Result<Vec<Type>, Error> {

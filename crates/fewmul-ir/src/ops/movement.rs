@@ -280,7 +280,8 @@ impl Pad {
         2 + usize::from(self.has_value)
     }
 
-    fn resolve(&self, inputs: Operands) -> Result<Vec<[i64; 2]>, Fault> {
+    /// The amounts before and after each axis of the operand.
+    pub fn resolve(&self, inputs: Operands) -> Result<Vec<[i64; 2]>, Fault> {
         let at = self.axes_operand();
         let axes = inputs.has(at).then(|| inputs.integers(at)).transpose()?;
         Self::amounts(inputs.shape(0).len(), &inputs.integers(1)?, axes.as_deref())

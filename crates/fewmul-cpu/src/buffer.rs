@@ -1,0 +1,43 @@
+//! Aligned memory for activations and packed weights.
+
+use fewmul_compiler::Failure;
+use memmap2::{MmapMut, MmapRaw};
+
+/// The floats in a cache line, which is also the widest vector.
+pub const LINE: usize = 16;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Floats that start on a page boundary, and that kernels read and write through pointers.
+pub struct Buffer {
+    map: MmapRaw,
+    start: usize,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn zeroed(len: usize) -> Result<Self, Failure> {
+        let bytes = len.saturating_mul(size_of::<f32>());
+        // Huge pages spare a streaming kernel most of its TLB misses, but need alignment. The slack
+        // is never touched, so it takes no memory.
+        let huge_bytes = bytes / HUGE_PAGE * HUGE_PAGE;
+        let slack = if huge_bytes > 0 { HUGE_PAGE } else { 0 };
+        let map = MmapMut::map_anon(bytes.saturating_add(slack));
+        let map = MmapRaw::from(map.map_err(|_| Failure::OutOfMemory(bytes))?);
+        let start = if huge_bytes > 0 { map.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
+        #[cfg(target_os = "linux")]
+        if huge_bytes > 0 {
+            // It is only advice: without huge pages we are slower and still right.
+            let _ = map.advise_range(memmap2::Advice::HugePage, start, huge_bytes);
+        }
+        Ok(Self { map, start, len })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn as_ptr(&self) -> *mut f32 {
+        self.map.as_mut_ptr().wrapping_add(self.start).cast()
+    }
+}

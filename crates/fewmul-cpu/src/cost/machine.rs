@@ -1,0 +1,72 @@
+//! The rates that the cost model assumes.
+//!
+//! They are typical of a recent x86 core, and only their ratios matter. Nothing is timed, so that a
+//! model gets the same plan, and the same result to the last bit, on every load.
+
+use crate::level::Registers;
+
+/// Seconds in a clock cycle.
+pub const CYCLE: f64 = 1.0 / 3.5e9;
+/// Seconds for one vector multiply-add, of which a core starts two in a cycle.
+pub const MULTIPLY: f64 = CYCLE / 2.0;
+/// Seconds to start a parallel job and wait for its end.
+pub const JOIN: f64 = 1.5e-6;
+
+/// Bytes a second from the shared cache to one core.
+const CACHE_RATE: f64 = 60e9;
+/// The part of the shared cache that a layer can count on.
+const SHARED_CACHE: f64 = 16e6;
+/// Bytes a second from main memory to one core.
+const MEMORY_RATE: f64 = 28e9;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    pub registers: Registers,
+    pub threads: usize,
+    /// The bytes of the largest cache that a core has to itself.
+    pub private_cache: f64,
+}
+
+impl Machine {
+    pub fn new(registers: Registers, threads: usize) -> Self {
+        Self { registers, threads, private_cache: private_cache().unwrap_or(512 << 10) as f64 }
+    }
+
+    /// Seconds to fetch `bytes` that are in no cache. More cores raise the rate, but slowly.
+    pub fn cold_read(&self, bytes: f64) -> f64 {
+        bytes / (MEMORY_RATE * (self.threads as f64).sqrt())
+    }
+
+    /// Seconds for all threads together to move `bytes` of a tensor of `size` that was used lately.
+    pub fn warm_read(&self, bytes: f64, size: f64) -> f64 {
+        let cached = (SHARED_CACHE / size).powi(2).min(1.0);
+        cached * bytes / (CACHE_RATE * self.threads as f64) + self.cold_read((1.0 - cached) * bytes)
+    }
+
+    /// The part of a working set of `bytes` that a core's own cache has lost by the time it is reused.
+    pub fn spilled(&self, bytes: f64) -> f64 {
+        (bytes / self.private_cache - 0.6).clamp(0.0, 1.0)
+    }
+
+    /// The share of the work that the busiest thread has, with `tasks` of equal size.
+    pub fn busiest_share(&self, tasks: usize) -> f64 {
+        tasks.div_ceil(self.threads) as f64 / tasks as f64
+    }
+}
+
+/// Seconds for arithmetic and memory traffic that run side by side, but not perfectly.
+pub fn overlapped(arithmetic: f64, traffic: f64) -> f64 {
+    arithmetic.max(traffic) + 0.25 * arithmetic.min(traffic)
+}
+
+#[cfg(target_arch = "x86_64")]
+fn private_cache() -> Option<usize> {
+    // Both AMD and Intel give the second-level cache's kibibytes in this leaf.
+    let kibibytes = std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16;
+    (kibibytes >= 128).then_some(kibibytes as usize * 1024)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn private_cache() -> Option<usize> {
+    None
+}

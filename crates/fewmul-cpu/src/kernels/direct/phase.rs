@@ -1,0 +1,130 @@
+//! Which inputs and weights each output pixel of a direct layer needs.
+//!
+//! A convolution is one phase. A transposed convolution has a phase for each output position modulo
+//! the stride: an ordinary convolution with just the taps that land there, so no zeros are stuffed.
+
+use std::ops::Range;
+
+use fewmul_ir::{index::map_indices, ops::Axis};
+
+use crate::geometry::Geometry;
+
+/// A phase on one axis. Its output `i` lies at `first_output + i * output_step`, and reads the
+/// input at `i * input_step` plus each tap's offset.
+#[derive(Clone, Debug)]
+pub struct Walk {
+    pub count: usize,
+    pub first_output: usize,
+    pub output_step: usize,
+    pub input_step: usize,
+    /// Each tap's index in the kernel, and its offset.
+    taps: Vec<(usize, isize)>,
+    /// The values of `i * input_step` for which no tap is in the padding.
+    pub interior: Range<isize>,
+}
+
+impl Walk {
+    fn all(axis: Axis, transposed: bool) -> Vec<Self> {
+        if !transposed {
+            let taps = (0..axis.kernel).map(|tap| (tap, axis.position(0, tap))).collect();
+            return vec![Self {
+                input_step: axis.stride,
+                ..Self::new(axis.windows, axis.size, taps)
+            }];
+        }
+        let stride = axis.stride as isize;
+        let phase = |first_output: usize| {
+            let reach = (0..axis.kernel).map(|t| (t, first_output as isize - axis.position(0, t)));
+            let taps = reach.filter(|(_, gap)| gap % stride == 0).map(|(t, gap)| (t, gap / stride));
+            let count = (axis.size - first_output).div_ceil(axis.stride);
+            Self {
+                first_output,
+                output_step: axis.stride,
+                ..Self::new(count, axis.windows, taps.collect())
+            }
+        };
+        (0..axis.stride.min(axis.size)).map(phase).collect()
+    }
+
+    fn new(count: usize, input_size: usize, taps: Vec<(usize, isize)>) -> Self {
+        let offsets = || taps.iter().map(|&(_, offset)| offset);
+        let interior =
+            -offsets().min().unwrap_or(0)..input_size as isize - offsets().max().unwrap_or(0);
+        Self { count, first_output: 0, output_step: 1, input_step: 1, taps, interior }
+    }
+}
+
+/// One pointer's worth of a window: a pixel, or a row of pixels where taps are merged.
+#[derive(Clone, Copy, Debug)]
+pub struct Tap {
+    /// Its offset on each axis.
+    pub offsets: [isize; 3],
+    /// The same, in pixels.
+    pub distance: isize,
+}
+
+/// A stretch of the inner dimension that is contiguous in both the input and the weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// An index into [`Phase::taps`].
+    pub tap: usize,
+    /// Its first float, counted from the tap's.
+    pub start: usize,
+    /// Its first row in a panel.
+    pub weight_row: usize,
+    pub depth: usize,
+}
+
+/// Output pixels on a regular grid that use the same taps.
+#[derive(Clone, Debug)]
+pub struct Phase {
+    pub walks: [Walk; 3],
+    pub taps: Vec<Tap>,
+    /// The inner dimension, in slices whose weights stay in cache. There is at least one.
+    pub slices: Vec<Vec<Run>>,
+    /// Over the whole batch.
+    pub pixels: usize,
+}
+
+impl Phase {
+    /// The phases of a layer, with at most `slice_depth` rows of weights in a slice.
+    pub fn all(geometry: &Geometry, slice_depth: usize) -> Vec<Self> {
+        let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed));
+        map_indices(&walks.each_ref().map(Vec::len), |at| {
+            Self::new(
+                geometry,
+                std::array::from_fn(|axis| walks[axis][at[axis]].clone()),
+                slice_depth,
+            )
+        })
+    }
+
+    fn new(geometry: &Geometry, walks: [Walk; 3], slice_depth: usize) -> Self {
+        let [_, height, width] = geometry.input_sizes().map(|size| size as isize);
+        let [_, kernel_height, kernel_width] = geometry.axes.map(|axis| axis.kernel);
+        let mut counts = walks.each_ref().map(|walk| walk.taps.len());
+        let merged = if geometry.merges_taps() { std::mem::replace(&mut counts[2], 1) } else { 1 };
+        let tap_depth = merged * geometry.channels;
+        let pieces = tap_depth.div_ceil(slice_depth);
+
+        let (mut taps, mut runs) = (Vec::new(), Vec::new());
+        map_indices(&counts, |at| {
+            let [(kz, z), (ky, y), (kx, x)] =
+                std::array::from_fn(|axis| walks[axis].taps[at[axis]]);
+            let first_row = ((kz * kernel_height + ky) * kernel_width + kx) * geometry.channels;
+            for piece in (0..pieces).map(|piece| crate::kernels::share(tap_depth, pieces, piece)) {
+                let (start, depth) = (piece.start, piece.len());
+                runs.push(Run { tap: taps.len(), start, weight_row: first_row + start, depth });
+            }
+            // A tap far in the padding may overflow here, and its distance is then never used.
+            let distance =
+                z.wrapping_mul(height).wrapping_add(y).wrapping_mul(width).wrapping_add(x);
+            taps.push(Tap { offsets: [z, y, x], distance });
+        });
+
+        let slice_count = runs.len().div_ceil((slice_depth / tap_depth).max(1)).max(1);
+        let slice = |index| runs[crate::kernels::share(runs.len(), slice_count, index)].to_vec();
+        let pixels = geometry.batch * walks.iter().map(|walk| walk.count).product::<usize>();
+        Self { slices: (0..slice_count).map(slice).collect(), walks, taps, pixels }
+    }
+}

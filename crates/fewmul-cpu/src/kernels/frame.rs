@@ -1,0 +1,153 @@
+//! Turns views into addresses for one run.
+
+use std::sync::Arc;
+
+use fewmul_compiler::Failure;
+use fewmul_ir::{Tensor, TensorView};
+
+use super::{Address, Kernel};
+use crate::{
+    Level,
+    buffer::{Buffer, LINE},
+    pool::Team,
+    view::View,
+    weights::Packed,
+};
+
+/// Scratch memory, in floats. Its contents are arbitrary when a kernel starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Scratch {
+    /// For each worker.
+    pub private: usize,
+    /// For all of them together.
+    pub shared: usize,
+}
+
+impl Scratch {
+    /// Room for either, in whole cache lines.
+    pub fn max(self, other: Self) -> Self {
+        let private = self.private.max(other.private).next_multiple_of(LINE);
+        Self { private, shared: self.shared.max(other.shared).next_multiple_of(LINE) }
+    }
+
+    pub fn total(self, threads: usize) -> usize {
+        self.private * threads + self.shared
+    }
+}
+
+/// Where a buffer lives.
+#[derive(Clone)]
+pub enum Storage {
+    Arena { offset: usize, len: usize },
+    Input(usize),
+    Output(usize),
+    Constant(Tensor),
+    Packed(Arc<Packed>),
+}
+
+/// The memory of an output, which is not cleared first because a kernel writes all of it.
+pub struct Output {
+    values: Vec<f32>,
+    address: Address,
+    len: usize,
+}
+
+impl Output {
+    pub fn allocate(len: usize) -> Result<Self, Failure> {
+        let mut values = Vec::new();
+        values.try_reserve_exact(len).map_err(|_| Failure::OutOfMemory(len * size_of::<f32>()))?;
+        Ok(Self { address: Address(values.as_mut_ptr()), values, len })
+    }
+
+    /// To be called once the program has run.
+    pub fn into_values(mut self) -> Vec<f32> {
+        // SAFETY: the capacity is there, and lowering gives every output a kernel that fills it.
+        unsafe { self.values.set_len(self.len) };
+        self.values
+    }
+}
+
+/// The memory of one run.
+#[derive(Clone, Copy, Default)]
+pub struct Memory<'a> {
+    /// Indexed by [`BufferId`](crate::view::BufferId).
+    pub buffers: &'a [Storage],
+    pub inputs: &'a [TensorView<'a>],
+    pub outputs: &'a [Output],
+    /// It starts with the scratch memory, so that each worker's stays in its cache.
+    pub arena: Option<&'a Buffer>,
+    pub scratch: Scratch,
+}
+
+/// What a kernel runs with.
+pub struct Frame<'a> {
+    pub level: Level,
+    pub team: &'a Team<'a>,
+    pub threads: usize,
+    pub memory: Memory<'a>,
+}
+
+/// Finds each worker's scratch memory.
+#[derive(Clone, Copy)]
+pub(super) struct ScratchAddresses {
+    pub shared: Address,
+    private: Address,
+    stride: usize,
+}
+
+impl ScratchAddresses {
+    pub fn private(self, worker: usize) -> Address {
+        Address(self.private.at(worker * self.stride))
+    }
+}
+
+impl Frame<'_> {
+    fn arena(&self, offset: usize, len: usize) -> *mut f32 {
+        let arena = self.memory.arena.filter(|arena| offset + len <= arena.len());
+        arena.expect("the arena holds what was planned").as_ptr().wrapping_add(offset)
+    }
+
+    /// The address of a view's first element.
+    pub(super) fn read(&self, view: &View) -> Address {
+        let of = |tensor: TensorView| {
+            let values = tensor.values::<f32>().expect("only fp32 nodes are lowered");
+            (values.as_ptr().cast_mut(), values.len())
+        };
+        let (start, len) = match &self.memory.buffers[view.buffer.0] {
+            Storage::Arena { offset, len } => (self.arena(*offset, *len), *len),
+            Storage::Input(i) => of(self.memory.inputs[*i]),
+            Storage::Output(i) => (self.memory.outputs[*i].address.0, self.memory.outputs[*i].len),
+            Storage::Constant(tensor) => of(tensor.view()),
+            Storage::Packed(packed) => (packed.buffer.as_ptr(), packed.buffer.len()),
+        };
+        let extent = view.extent();
+        assert!(extent.start >= 0 && extent.end <= len as isize, "{view:?} leaves its buffer");
+        Address(start.wrapping_add(view.offset))
+    }
+
+    /// As [`Self::read`], for a view that the kernel writes.
+    pub(super) fn write(&self, view: &View) -> Address {
+        let storage = &self.memory.buffers[view.buffer.0];
+        assert!(!matches!(storage, Storage::Input(_) | Storage::Constant(_)), "read-only buffer");
+        self.read(view)
+    }
+
+    pub(super) fn scratch(&self, kernel: &impl Kernel) -> ScratchAddresses {
+        let planned = self.memory.scratch;
+        assert_eq!(planned.max(kernel.scratch()), planned, "too little scratch memory");
+        let private = Address(self.arena(0, planned.total(self.threads)));
+        let shared = Address(private.at(planned.private * self.threads));
+        ScratchAddresses { shared, private, stride: planned.private }
+    }
+
+    /// Copies out a view that a kernel has written.
+    pub fn fetch(&self, view: &View) -> Tensor {
+        let address = self.read(view);
+        let values = fewmul_ir::index::map_indices(&view.shape, |index| {
+            let offset = index.iter().zip(&view.strides).map(|(&i, &stride)| i as isize * stride);
+            // SAFETY: `read` has checked the view, and no kernel is running.
+            unsafe { *address.at_signed(offset.sum()) }
+        });
+        Tensor::new(&*view.shape, values).expect("one value for each index")
+    }
+}

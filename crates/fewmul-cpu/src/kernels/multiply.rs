@@ -1,0 +1,146 @@
+//! The inner product that direct, dense and Winograd layers share.
+//!
+//! Lanes run along the output channels. Up to six rows of inputs are broadcast from wherever they
+//! lie, so activations are never packed. Weights are packed once, into panels a few vectors wide.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+
+use super::{
+    share,
+    simd::{Isa, Vector, prefetch},
+};
+use crate::{buffer::LINE, level::Registers};
+
+/// The most rows of one call.
+pub const ROWS: usize = 6;
+
+/// How a layer's filters are cut into panels of nearly equal width.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Panels {
+    pub filters: usize,
+    pub count: usize,
+    lanes: usize,
+}
+
+/// One of [`Panels`].
+#[derive(Clone, Copy, Debug)]
+pub struct Panel {
+    /// Its first filter.
+    pub start: usize,
+    /// The floats in a packed row: whole vectors, with zeros after the last filter.
+    pub width: usize,
+    pub filters: usize,
+}
+
+impl Panels {
+    pub fn new(filters: usize, Registers { lanes, panel_vectors }: Registers) -> Self {
+        Self { filters, lanes, count: filters.div_ceil(lanes * panel_vectors) }
+    }
+
+    /// The width of all the panels together.
+    pub fn padded(&self) -> usize {
+        self.filters.next_multiple_of(self.lanes)
+    }
+
+    pub fn widest(&self) -> usize {
+        self.filters.div_ceil(self.lanes).div_ceil(self.count) * self.lanes
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Panel {
+        let vectors = share(self.filters.div_ceil(self.lanes), self.count, index);
+        let (start, width) = (vectors.start * self.lanes, vectors.len() * self.lanes);
+        Panel { start, width, filters: width.min(self.filters - start) }
+    }
+}
+
+/// Cuts `rows` evenly into blocks of at most [`ROWS`]: a short last block would wait on latency.
+#[inline(always)]
+pub fn row_blocks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let blocks = rows.div_ceil(ROWS);
+    let (least, longer) = (rows / blocks.max(1), rows % blocks.max(1));
+    let start = move |block: usize| block * least + block.min(longer);
+    (0..blocks).map(move |block| start(block)..start(block + 1))
+}
+
+/// Fetches the next weights, at an even pace, while the current ones are used for several row blocks.
+/// At batch 1 they come from main memory, and would otherwise stall the first block.
+#[derive(Clone, Copy)]
+pub struct Lookahead {
+    next: *const f32,
+    /// Bytes for each row of weights that is used.
+    step: usize,
+}
+
+impl Lookahead {
+    #[inline(always)]
+    pub fn new(next: *const f32, width: usize, blocks: usize) -> Self {
+        Self { next, step: (width * size_of::<f32>()).div_ceil(blocks) }
+    }
+
+    #[inline(always)]
+    pub fn restart(&mut self, next: *const f32) {
+        self.next = next;
+    }
+}
+
+/// Adds the product of `R` rows and a panel of `V` vectors, both `depth` long, to `sums`.
+///
+/// # Safety
+/// Each row must be readable for `depth` floats, and `weights` for `depth * V` vectors.
+#[inline(always)]
+pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
+    simd: S,
+    sums: &mut [[Vector<S>; V]; R],
+    rows: [*const f32; R],
+    weights: *const f32,
+    depth: usize,
+    lookahead: &mut Lookahead,
+) {
+    for k in 0..depth {
+        let mut panel_row = [simd.splat(0.0); V];
+        for (v, vector) in panel_row.iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *vector = unsafe { simd.load(weights.add((k * V + v) * S::LANES)) };
+        }
+        prefetch(lookahead.next);
+        if V * S::LANES > 2 * LINE {
+            prefetch(lookahead.next.wrapping_add(LINE));
+        }
+        lookahead.next = lookahead.next.wrapping_byte_add(lookahead.step);
+        for (sums, row) in sums.iter_mut().zip(rows) {
+            // SAFETY: the caller's promise.
+            let x = simd.splat(unsafe { *row.add(k) });
+            for (sum, weight) in sums.iter_mut().zip(panel_row) {
+                *sum = x.mul_add(weight, *sum);
+            }
+        }
+    }
+}
+
+/// Calls `$kernel::<$S, R, V>$arguments` for a number of rows and of vectors known only at run time.
+macro_rules! with_block_size {
+    ($S:ident, $rows:expr, $vectors:expr, $kernel:ident $arguments:tt) => {
+        match $vectors {
+            1 => with_block_size!(@rows $S, $rows, 1, $kernel $arguments),
+            2 => with_block_size!(@rows $S, $rows, 2, $kernel $arguments),
+            3 if const { $S::PANEL_VECTORS >= 3 } => with_block_size!(@rows $S, $rows, 3, $kernel $arguments),
+            4 if const { $S::PANEL_VECTORS >= 4 } => with_block_size!(@rows $S, $rows, 4, $kernel $arguments),
+            _ => unreachable!("the panels were cut for another level"),
+        }
+    };
+    (@rows $S:ident, $rows:expr, $v:literal, $kernel:ident $arguments:tt) => {
+        match $rows {
+            6 => $kernel::<$S, 6, $v> $arguments,
+            5 => $kernel::<$S, 5, $v> $arguments,
+            4 => $kernel::<$S, 4, $v> $arguments,
+            3 => $kernel::<$S, 3, $v> $arguments,
+            2 => $kernel::<$S, 2, $v> $arguments,
+            1 => $kernel::<$S, 1, $v> $arguments,
+            _ => unreachable!("a block has one to six rows"),
+        }
+    };
+}
+pub(super) use with_block_size;

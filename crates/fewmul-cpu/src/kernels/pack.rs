@@ -1,0 +1,114 @@
+//! Rearranges weights into the order that a kernel reads them in.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+use fewmul_winograd::Transform;
+
+use super::{
+    Address, Frame, Kernel,
+    multiply::{Panel, Panels},
+    simd::Isa,
+};
+use crate::{buffer::LINE, level::with_simd, view::View};
+
+/// The channels of one task. That is a cache line of each filter even with one tap.
+const TASK_CHANNELS: usize = LINE;
+
+/// Packs `[group, filter, channel, tap]` as `[group][panel][tap][channel][filter]`. With a Winograd
+/// tile, points take the place of taps.
+pub struct Pack {
+    source: View,
+    panels: Panels,
+    /// The filter transform's rows, if there is one.
+    winograd: Option<Vec<[f32; 3]>>,
+    target: View,
+}
+
+impl Pack {
+    pub fn new(source: View, panels: Panels, tile: Option<usize>, target: View) -> Self {
+        let winograd = tile.map(|tile| {
+            let transform = Transform::new(tile, 3).expect("the tile is 2, 4 or 6");
+            let row = |point| [0, 1, 2].map(|tap| transform.filter.at(point, tap) as f32);
+            (0..transform.points()).map(row).collect()
+        });
+        assert!(source.shape[1] == panels.filters && (tile.is_none() || source.shape[3] == 9));
+        let rows = source.shape[2] * tile.map_or(source.shape[3], |tile| (tile + 2).pow(2));
+        assert_eq!(target.shape, [source.shape[0] * panels.padded() * rows]);
+        Self { source, panels, winograd, target }
+    }
+}
+
+impl Kernel for Pack {
+    fn views(&self) -> Vec<&View> {
+        vec![&self.source, &self.target]
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (source, target, level) =
+            (frame.read(&self.source), frame.write(&self.target), frame.level);
+        let (groups, channels) = (self.source.shape[0], self.source.shape[2]);
+        let rows = self.target.shape[0] / (groups * self.panels.padded());
+        let parts = channels.div_ceil(TASK_CHANNELS);
+        frame.team.run(groups * self.panels.count * parts, |index, _| {
+            let (first, index) = (index % parts * TASK_CHANNELS, index / parts);
+            let (group, panel) =
+                (index / self.panels.count, self.panels.get(index % self.panels.count));
+            let offset = group as isize * self.source.strides[0]
+                + panel.start as isize * self.source.strides[1];
+            let source = Address(source.at_signed(offset));
+            let target = Address(target.at((group * self.panels.padded() + panel.start) * rows));
+            let channels = first..channels.min(first + TASK_CHANNELS);
+            with_simd!(level, simd => pack(simd, self, panel, channels, source, target));
+        });
+    }
+}
+
+/// `source` and `target` are the panel's.
+#[simd]
+fn pack<S: Isa>(
+    simd: S,
+    pack: &Pack,
+    panel: Panel,
+    channels: std::ops::Range<usize>,
+    source: Address,
+    target: Address,
+) {
+    let (shape, strides) = (&pack.source.shape, &pack.source.strides);
+    for first in (0..panel.width).step_by(S::LANES) {
+        let filters = (panel.filters - first).min(S::LANES);
+        for channel in channels.clone() {
+            let start = first as isize * strides[1] + channel as isize * strides[2];
+            let weight = |filter: usize, tap: usize| {
+                let at = start + filter as isize * strides[1] + tap as isize * strides[3];
+                // SAFETY: the filter, channel and tap are within the source's shape.
+                if filter < filters { unsafe { *source.at_signed(at) } } else { 0.0 }
+            };
+            let place = |row: usize| target.at((row * shape[2] + channel) * panel.width + first);
+            let Some(g) = &pack.winograd else {
+                for tap in 0..shape[3] {
+                    // SAFETY: `Pack::new` has asserted the target's size, and tasks differ in channels.
+                    unsafe { simd.store(place(tap), S::f32s::from_fn(simd, |i| weight(i, tap))) };
+                }
+                continue;
+            };
+            let mut taps = [simd.splat(0.0); 9];
+            for (tap, vector) in taps.iter_mut().enumerate() {
+                *vector = S::f32s::from_fn(simd, |i| weight(i, tap));
+            }
+            // The points are in column-major order, in which the input transform produces them.
+            for (j, across) in g.iter().enumerate() {
+                let mut column = [simd.splat(0.0); 3];
+                for (value, row) in column.iter_mut().zip(taps.as_chunks::<3>().0) {
+                    *value =
+                        row[2].mul_add(across[2], row[1].mul_add(across[1], row[0] * across[0]));
+                }
+                for (i, down) in g.iter().enumerate() {
+                    let point =
+                        column[2].mul_add(down[2], column[1].mul_add(down[1], column[0] * down[0]));
+                    // SAFETY: as above.
+                    unsafe { simd.store(place(j * g.len() + i), point) };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! What the kernels need beyond `fearless_simd`: register counts, partial vectors, prefetching and
+//! the floating-point mode.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+use std::{marker::PhantomData, slice};
+
+use fearless_simd::{Fallback, prelude::*};
+
+pub type Vector<S> = <S as Simd>::f32s;
+
+/// A vector level, as the kernels see it.
+pub trait Isa: Simd {
+    const NAME: &str;
+    const LANES: usize = <Vector<Self>>::LEN;
+    /// Six rows of this many sums, one row of weights and one input fill the register file.
+    const PANEL_VECTORS: usize;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector<Self> {
+        <Vector<Self>>::splat(self, value)
+    }
+
+    /// # Safety
+    /// `from` must be readable for `LANES` floats.
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Vector<Self> {
+        // SAFETY: the caller's promise.
+        <Vector<Self>>::from_slice(self, unsafe { slice::from_raw_parts(from, Self::LANES) })
+    }
+
+    /// # Safety
+    /// `to` must be writable for `LANES` floats.
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: Vector<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(vector.as_slice().as_ptr(), Self::LANES) };
+    }
+
+    /// Loads `count` floats, and zeros after them.
+    ///
+    /// # Safety
+    /// `from` must be readable for `count` floats, which is less than `LANES`.
+    #[inline(always)]
+    unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
+        // SAFETY: the caller's promise.
+        <Vector<Self>>::from_fn(self, |i| if i < count { unsafe { *from.add(i) } } else { 0.0 })
+    }
+
+    /// # Safety
+    /// `to` must be writable for `count` floats, which is less than `LANES`.
+    #[inline(always)]
+    unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
+        for i in (0..Self::LANES).filter(|&i| i < count) {
+            // SAFETY: the caller's promise.
+            unsafe { to.add(i).write(vector[i]) };
+        }
+    }
+
+    /// Loads a whole vector, or what is left if `available` is less.
+    ///
+    /// # Safety
+    /// `from` must be readable for that many floats.
+    #[inline(always)]
+    unsafe fn load_up_to(self, from: *const f32, available: usize) -> Vector<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if available >= Self::LANES {
+                self.load(from)
+            } else {
+                self.load_partial(from, available)
+            }
+        }
+    }
+
+    /// Stores a whole vector, or what fits if `available` is less.
+    ///
+    /// # Safety
+    /// `to` must be writable for that many floats.
+    #[inline(always)]
+    unsafe fn store_up_to(self, to: *mut f32, available: usize, vector: Vector<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if available >= Self::LANES {
+                self.store(to, vector)
+            } else {
+                self.store_partial(to, available, vector)
+            }
+        }
+    }
+
+    /// Limits `x` to bounds that are not NaN. A NaN stays one.
+    ///
+    /// On x86 `max` and `min` then return their second operand, and on Arm the NaN.
+    #[inline(always)]
+    fn clamp(self, x: Vector<Self>, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
+        high.min(low.max(x))
+    }
+
+    /// The larger of two values, or NaN if either is.
+    #[inline(always)]
+    fn maximum(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+        (a.simd_gt(b) | a.is_nan()).select(a, b)
+    }
+}
+
+impl Isa for Fallback {
+    const NAME: &str = "portable";
+    const PANEL_VECTORS: usize = 2;
+
+    /// This level's `max` and `min` drop a NaN.
+    #[inline(always)]
+    fn clamp(self, x: Vector<Self>, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
+        let x = x.simd_lt(low).select(low, x);
+        x.simd_gt(high).select(high, x)
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Isa for fearless_simd::Neon {
+    const NAME: &str = "neon";
+    const PANEL_VECTORS: usize = 4;
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Isa for fearless_simd::Avx2 {
+    const NAME: &str = "avx2";
+    const PANEL_VECTORS: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
+        // SAFETY: the token proves AVX2, and masked lanes are not read.
+        unsafe { _mm256_maskload_ps(from, first_lanes(self, count)) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
+        // SAFETY: the token proves AVX2, and masked lanes are not written.
+        unsafe { _mm256_maskstore_ps(to, first_lanes(self, count), vector.into()) };
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_lanes(_: fearless_simd::Avx2, count: usize) -> __m256i {
+    // SAFETY: the token proves AVX2.
+    unsafe {
+        let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+        _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Isa for fearless_simd::Avx512 {
+    const NAME: &str = "avx512";
+    const PANEL_VECTORS: usize = 4;
+
+    #[inline(always)]
+    unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
+        // SAFETY: the token proves AVX-512, and masked lanes are not read.
+        unsafe { _mm512_maskz_loadu_ps((1 << count) - 1, from) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
+        // SAFETY: the token proves AVX-512, and masked lanes are not written.
+        unsafe { _mm512_mask_storeu_ps(to, (1 << count) - 1, vector.into()) };
+    }
+}
+
+/// Asks for a cache line that is needed soon. Any address is harmless.
+#[inline(always)]
+pub fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Treats subnormal numbers as zero on this thread until it is dropped.
+///
+/// Trained weights often hold some, and many processors take a hundred cycles over each.
+pub struct FlushSubnormals {
+    saved: u64,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl FlushSubnormals {
+    pub fn new() -> Self {
+        let saved = mode::get();
+        mode::set(saved | mode::FLUSH);
+        Self { saved, _this_thread: PhantomData }
+    }
+}
+
+impl Drop for FlushSubnormals {
+    fn drop(&mut self) {
+        mode::set(self.saved);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod mode {
+    use std::arch::asm;
+
+    /// MXCSR's flush-to-zero and denormals-are-zero bits.
+    pub const FLUSH: u64 = 0x8040;
+
+    pub fn get() -> u64 {
+        let mut mode = 0u32;
+        // SAFETY: this writes the four bytes of `mode` and nothing else.
+        unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut mode, options(nostack)) };
+        mode.into()
+    }
+
+    pub fn set(mode: u64) {
+        // SAFETY: callers change only the handling of subnormals, on which no address depends.
+        unsafe { asm!("ldmxcsr [{}]", in(reg) &(mode as u32), options(nostack)) };
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod mode {
+    use std::arch::asm;
+
+    /// FPCR's flush-to-zero bit.
+    pub const FLUSH: u64 = 1 << 24;
+
+    pub fn get() -> u64 {
+        let mode;
+        // SAFETY: reading the register has no effect.
+        unsafe { asm!("mrs {}, fpcr", out(reg) mode, options(nostack)) };
+        mode
+    }
+
+    pub fn set(mode: u64) {
+        // SAFETY: callers change only the handling of subnormals, on which no address depends.
+        unsafe { asm!("msr fpcr, {}", in(reg) mode, options(nostack)) };
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod mode {
+    pub const FLUSH: u64 = 0;
+
+    pub fn get() -> u64 {
+        0
+    }
+
+    pub fn set(_: u64) {}
+}

@@ -1,0 +1,234 @@
+//! Depthwise convolution and pooling: a window slides over each channel alone.
+//!
+//! Lanes run along the channels. Each output pixel has a list of the taps that are inside the map.
+//! Away from the left and right edges the list is the same for a whole row, and several pixels go
+//! through it together.
+
+use std::{ops::Range, slice};
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use super::{
+    Address, Frame, Kernel, Scratch, TASK_ELEMENTS,
+    epilogue::{Epilogue, Sink},
+    share,
+    simd::Isa,
+};
+use crate::{
+    geometry::Geometry,
+    level::with_simd,
+    view::{Pixels, View},
+};
+
+/// The pixels that share one load of the weights.
+const TOGETHER: usize = 4;
+
+/// What is made of a window.
+#[derive(Clone, Debug)]
+pub enum Combine {
+    /// A weighted sum. The weights are `[tap][channel]`.
+    Filter(View),
+    Max,
+    Mean {
+        count_padding: bool,
+    },
+}
+
+const FILTER: u8 = 0;
+const MAX: u8 = 1;
+const MEAN: u8 = 2;
+
+/// Offsets into the image and into the weights, in floats.
+#[derive(Clone, Copy)]
+struct Tap {
+    input: usize,
+    weight: usize,
+}
+
+pub struct Sliding {
+    geometry: Geometry,
+    input: Pixels,
+    combine: Combine,
+    epilogue: Epilogue,
+}
+
+impl Sliding {
+    /// `geometry` has a group for each channel.
+    pub fn new(geometry: Geometry, input: Pixels, combine: Combine, epilogue: Epilogue) -> Self {
+        assert!(!geometry.transposed);
+        input.assert_size(geometry.input_pixels(), geometry.groups);
+        epilogue.assert_size(geometry.output_pixels(), geometry.output_pixels(), geometry.groups);
+        if let Combine::Filter(weights) = &combine {
+            assert_eq!(weights.shape, [geometry.taps() * geometry.groups]);
+        }
+        Self { geometry, input, combine, epilogue }
+    }
+
+    pub fn scratch_for(geometry: &Geometry) -> Scratch {
+        let inside: usize = geometry.axes.iter().map(|axis| axis.kernel.min(axis.size)).product();
+        Scratch { private: inside * size_of::<Tap>() / size_of::<f32>(), shared: 0 }
+    }
+
+    fn weights(&self) -> Option<&View> {
+        if let Combine::Filter(weights) = &self.combine { Some(weights) } else { None }
+    }
+}
+
+impl Kernel for Sliding {
+    fn views(&self) -> Vec<&View> {
+        self.epilogue.views().chain([&self.input.view]).chain(self.weights()).collect()
+    }
+
+    fn scratch(&self) -> Scratch {
+        Self::scratch_for(&self.geometry)
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (input, sink) = (frame.read(&self.input.view), self.epilogue.bind(frame));
+        let weights = self.weights().map_or(input, |weights| frame.read(weights));
+        let (scratch, level) = (frame.scratch(self), frame.level);
+        let pixels = self.geometry.output_pixels();
+        let work = (pixels * self.geometry.groups).saturating_mul(self.geometry.taps()) / 4;
+        let tasks = work.div_ceil(TASK_ELEMENTS).min(16 * frame.threads).clamp(1, pixels);
+        frame.team.run(tasks, |index, worker| {
+            let job = Job { layer: self, input, weights, sink, taps: scratch.private(worker) };
+            let pixels = share(pixels, tasks, index);
+            with_simd!(level, simd => match self.combine {
+                Combine::Filter(_) => slide::<_, FILTER>(simd, &job, pixels),
+                Combine::Max => slide::<_, MAX>(simd, &job, pixels),
+                Combine::Mean { .. } => slide::<_, MEAN>(simd, &job, pixels),
+            });
+        });
+    }
+}
+
+struct Job<'a> {
+    layer: &'a Sliding,
+    input: Address,
+    weights: Address,
+    sink: Sink,
+    /// The worker's scratch memory.
+    taps: Address,
+}
+
+impl Job<'_> {
+    /// Lists the taps of one output pixel, in place of the previous list. For a mean, also gives the
+    /// factor that the sum needs.
+    fn list_taps(&self, pixel: usize) -> (usize, f32) {
+        let Geometry { axes, groups: channels, .. } = self.layer.geometry;
+        let [deep, down, across] = axes;
+        let (row, x) = (pixel / across.windows, pixel % across.windows);
+        let (plane, y) = (row / down.windows, row % down.windows);
+        let (image, z) = (plane / deep.windows, plane % deep.windows);
+        let mut count = 0;
+        for (i, z) in (0..deep.kernel).filter_map(|i| Some((i, deep.inside(z, i)?))) {
+            for (j, y) in (0..down.kernel).filter_map(|j| Some((j, down.inside(y, j)?))) {
+                for (k, x) in (0..across.kernel).filter_map(|k| Some((k, across.inside(x, k)?))) {
+                    let input = ((image * deep.size + z) * down.size + y) * across.size + x;
+                    let weight = (i * down.kernel + j) * across.kernel + k;
+                    let tap =
+                        Tap { input: input * self.layer.input.stride, weight: weight * channels };
+                    // SAFETY: the scratch memory has room for every tap that can be inside.
+                    unsafe { self.taps.at(0).cast::<Tap>().add(count).write(tap) };
+                    count += 1;
+                }
+            }
+        }
+        let divisor = match self.layer.combine {
+            Combine::Mean { count_padding: true } => {
+                axes.iter().zip([z, y, x]).map(|(axis, at)| axis.counted_taps(at, true)).product()
+            }
+            _ => count,
+        };
+        (count, 1.0 / divisor as f32)
+    }
+}
+
+#[simd]
+fn slide<S: Isa, const MODE: u8>(simd: S, job: &Job, pixels: Range<usize>) {
+    let across = job.layer.geometry.axes[2];
+    let step = across.stride * job.layer.input.stride;
+    // The windows that have no tap past the right edge.
+    let room =
+        (across.size + across.pads[0] as usize + across.stride).saturating_sub(across.span());
+    let interior_end = (room / across.stride).min(across.windows);
+    let mut pixel = pixels.start;
+    while pixel < pixels.end {
+        let x = pixel % across.windows;
+        let alike =
+            if across.position(x, 0) >= 0 && x < interior_end { interior_end - x } else { 1 };
+        let (first, end) = (pixel, pixels.end.min(pixel + alike));
+        let (count, factor) = job.list_taps(pixel);
+        // SAFETY: the list was just written, and its taps stay inside the row up to `end`.
+        unsafe {
+            let taps = slice::from_raw_parts(job.taps.at(0).cast::<Tap>(), count);
+            while pixel < end {
+                let input = job.input.at((pixel - first) * step);
+                if pixel + TOGETHER <= end {
+                    windows::<S, MODE, TOGETHER>(simd, job, taps, input, step, factor, pixel);
+                    pixel += TOGETHER;
+                } else {
+                    windows::<S, MODE, 1>(simd, job, taps, input, step, factor, pixel);
+                    pixel += 1;
+                }
+            }
+        }
+    }
+}
+
+/// Computes `P` neighbouring output pixels, whose inputs are `step` apart.
+#[inline(always)]
+unsafe fn windows<S: Isa, const MODE: u8, const P: usize>(
+    simd: S,
+    job: &Job,
+    taps: &[Tap],
+    input: *const f32,
+    step: usize,
+    factor: f32,
+    pixel: usize,
+) {
+    let (sink, weights, channels) = (job.sink, job.weights, job.layer.geometry.groups);
+    macro_rules! vector {
+        ($channel:expr, $count:expr) => {{
+            let start = if MODE == MAX {
+                simd.splat(f32::NEG_INFINITY)
+            } else {
+                sink.bias(simd, $channel, $count)
+            };
+            let mut totals = [start; P];
+            for tap in taps {
+                let weight = if MODE == FILTER {
+                    simd.load_up_to(weights.at(tap.weight + $channel), $count)
+                } else {
+                    start
+                };
+                for (p, total) in totals.iter_mut().enumerate() {
+                    let x = simd.load_up_to(input.add(tap.input + p * step + $channel), $count);
+                    *total = match MODE {
+                        FILTER => x.mul_add(weight, *total),
+                        MAX => simd.maximum(x, *total),
+                        _ => x + *total,
+                    };
+                }
+            }
+            for (p, total) in totals.into_iter().enumerate() {
+                let total = if MODE == MEAN { total * factor } else { total };
+                sink.emit(simd, total, pixel + p, $channel, $count);
+            }
+        }};
+    }
+    let whole = channels / S::LANES * S::LANES;
+    // SAFETY: the caller's promise, and the sizes that `Sliding::new` has asserted.
+    unsafe {
+        for channel in (0..whole).step_by(S::LANES) {
+            vector!(channel, S::LANES);
+        }
+        if whole < channels {
+            vector!(whole, channels - whole);
+        }
+        for p in 0..P {
+            sink.activate_stored(simd, pixel + p, 0, channels);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Copies between views whose innermost axes differ, such as into and out of channels-last.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use super::{Address, Frame, Kernel, TASK_ELEMENTS, matrix_offset, share, simd::Isa};
+use crate::{
+    buffer::LINE,
+    level::with_simd,
+    view::{View, simplify},
+};
+
+/// A task works on squares of this side, so that both views are touched in runs of several lines.
+const SIDE: usize = 64;
+
+pub struct Transpose {
+    /// The source is contiguous along the second-to-last axis, and the target along the last.
+    source: View,
+    target: View,
+}
+
+impl Transpose {
+    /// `None` unless the views are contiguous along different axes.
+    pub fn new(source: &View, target: &View) -> Option<Self> {
+        assert_eq!(source.shape, target.shape);
+        let mut views = [target.clone(), source.clone()];
+        simplify(&mut views);
+        let [target, source] = views;
+        let last = target.shape.len() - 1;
+        let axis = (0..last).find(|&axis| source.strides[axis] == 1 && source.shape[axis] > 1)?;
+        let order: Vec<_> = (0..last).filter(|&other| other != axis).chain([axis, last]).collect();
+        let crosses = target.strides[last] == 1 && source.strides[last].abs() > 1;
+        crosses.then(|| Self { source: source.permute(&order), target: target.permute(&order) })
+    }
+}
+
+impl Kernel for Transpose {
+    fn views(&self) -> Vec<&View> {
+        vec![&self.source, &self.target]
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (source, target, level) =
+            (frame.read(&self.source), frame.write(&self.target), frame.level);
+        let (shape, last) = (&self.target.shape, self.target.shape.len() - 1);
+        let (rows, columns) = (shape[last - 1], shape[last]);
+        let strides = [self.source.strides[last], self.target.strides[last - 1]];
+        let (down, across) = (rows.div_ceil(SIDE), columns.div_ceil(SIDE));
+        let squares = self.target.elements() / (rows * columns) * down * across;
+        let tasks = self.target.elements().div_ceil(TASK_ELEMENTS).min(squares);
+        frame.team.run(tasks, |index, _| {
+            for square in share(squares, tasks, index) {
+                let (matrix, square) = (square / (down * across), square % (down * across));
+                let (row, column) = (square / across * SIDE, square % across * SIDE);
+                let from = matrix_offset(&self.source, matrix)
+                    + row as isize
+                    + column as isize * strides[0];
+                let to = matrix_offset(&self.target, matrix)
+                    + row as isize * strides[1]
+                    + column as isize;
+                let ends = [Address(source.at_signed(from)), Address(target.at_signed(to))];
+                let size = [SIDE.min(rows - row), SIDE.min(columns - column)];
+                // SAFETY: the square lies within the shape that both views have, and is this task's.
+                with_simd!(level, simd => unsafe { transpose(simd, ends, strides, size) });
+            }
+        });
+    }
+}
+
+/// # Safety
+/// The source must have `columns` runs of `rows` floats, and the target `rows` runs of `columns`.
+#[simd]
+unsafe fn transpose<S: Isa>(simd: S, ends: [Address; 2], strides: [isize; 2], size: [usize; 2]) {
+    let ([source, target], [source_stride, target_stride], [rows, columns]) = (ends, strides, size);
+    for row in (0..rows).step_by(S::LANES) {
+        for column in (0..columns).step_by(S::LANES) {
+            let mut vectors = [simd.splat(0.0); LINE];
+            for (i, vector) in vectors.iter_mut().enumerate().take(S::LANES) {
+                if column + i < columns {
+                    let from =
+                        source.at_signed((column + i) as isize * source_stride + row as isize);
+                    // SAFETY: the caller's promise.
+                    *vector = unsafe { simd.load_up_to(from, rows - row) };
+                }
+            }
+            // A perfect shuffle, repeated once for each bit of a lane's index, swaps the two indices.
+            for _ in 0..S::LANES.ilog2() {
+                let before = vectors;
+                for i in 0..S::LANES / 2 {
+                    (vectors[2 * i], vectors[2 * i + 1]) =
+                        before[i].interleave(before[i + S::LANES / 2]);
+                }
+            }
+            for (i, &vector) in vectors.iter().enumerate().take(S::LANES) {
+                if row + i < rows {
+                    let to = target.at_signed((row + i) as isize * target_stride + column as isize);
+                    // SAFETY: the caller's promise.
+                    unsafe { simd.store_up_to(to, columns - column, vector) };
+                }
+            }
+        }
+    }
+}

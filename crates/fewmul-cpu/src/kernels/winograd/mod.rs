@@ -1,0 +1,322 @@
+//! Fused Winograd convolution for 3×3 filters at any dilation.
+//!
+//! Tiles go through in groups: transform the inputs, then for each panel of filters multiply at every
+//! point and transform back. Scratch memory depends on the group's size and not on the map's.
+
+mod tiles;
+mod transform;
+
+use std::ops::Range;
+
+use fearless_simd_macros::simd;
+use fewmul_winograd::{Tiling, Transform};
+
+use self::{tiles::Matrices, transform::Coefficients};
+use super::{
+    Address, Frame, Kernel, Scratch,
+    epilogue::{Epilogue, Sink},
+    multiply::{Lookahead, Panel, Panels, ROWS, accumulate, row_blocks, with_block_size},
+    share,
+    simd::Isa,
+};
+use crate::{
+    buffer::LINE,
+    geometry::Geometry,
+    level::with_simd,
+    view::{Pixels, View},
+};
+
+/// How a Winograd layer is cut into tasks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WinogradSchedule {
+    /// The outputs on each side of a tile: 2, 4 or 6.
+    pub tile: usize,
+    /// The parts that the tiles are cut into.
+    pub groups: usize,
+    /// With `None`, one thread takes a group through every stage, and reads all the weights for it.
+    /// Otherwise all threads transform a group together and then share out its panels, so that each
+    /// weight is read once; a panel's tiles are cut into this many tasks.
+    pub tasks_per_panel: Option<usize>,
+}
+
+/// A Winograd layer, apart from its operands.
+#[derive(Clone, Debug)]
+pub struct WinogradPlan {
+    geometry: Geometry,
+    panels: Panels,
+    schedule: WinogradSchedule,
+    /// Whether each 2×2 block of outputs is stored as its maximum.
+    pools: bool,
+    coefficients: Coefficients,
+    tilings: [Tiling; 2],
+    tile_counts: [usize; 2],
+}
+
+/// How `geometry`'s rows and columns are cut into tiles.
+pub fn tilings(geometry: &Geometry, tile: usize) -> [Tiling; 2] {
+    [1, 2].map(|i| geometry.axes[i]).map(|a| Tiling {
+        outputs: a.windows,
+        dilation: a.dilation,
+        tile,
+    })
+}
+
+impl WinogradPlan {
+    pub fn new(
+        geometry: Geometry,
+        panels: Panels,
+        schedule: WinogradSchedule,
+        pools: bool,
+    ) -> Self {
+        let [depth, down, across] = geometry.axes;
+        assert!(
+            geometry.groups == 1 && !geometry.transposed && depth == fewmul_ir::ops::Axis::UNIT
+        );
+        assert!(
+            [down, across]
+                .iter()
+                .all(|a| a.kernel == 3 && a.stride == 1 && (!pools || a.dilation == 1))
+        );
+        let transform = Transform::new(schedule.tile, 3).expect("the tile is 2, 4 or 6");
+        let tilings = tilings(&geometry, schedule.tile);
+        let (coefficients, tile_counts) =
+            (Coefficients::new(&transform), tilings.map(|t| t.count()));
+        Self { geometry, panels, schedule, pools, coefficients, tilings, tile_counts }
+    }
+
+    fn points(&self) -> usize {
+        (self.schedule.tile + 2).pow(2)
+    }
+
+    fn tiles(&self) -> usize {
+        self.geometry.batch * self.tile_counts[0] * self.tile_counts[1]
+    }
+
+    /// The floats from one point's matrix to the next. An odd number of cache lines keeps a tile's
+    /// points in different cache sets.
+    fn point_stride(rows: usize, row_stride: usize) -> usize {
+        ((rows * row_stride).div_ceil(LINE) | 1) * LINE
+    }
+
+    fn group_rows(&self) -> usize {
+        self.tiles().div_ceil(ROWS).div_ceil(self.schedule.groups) * ROWS
+    }
+
+    fn inputs(&self, start: Address) -> Matrices {
+        let row_stride = self.geometry.channels.next_multiple_of(LINE);
+        Matrices {
+            start,
+            row_stride,
+            point_stride: Self::point_stride(self.group_rows(), row_stride),
+        }
+    }
+
+    fn products(&self, start: Address) -> Matrices {
+        let tasks = self.schedule.tasks_per_panel.unwrap_or(1);
+        let rows = (self.group_rows() / ROWS).div_ceil(tasks) * ROWS;
+        let row_stride = self.panels.widest();
+        Matrices { start, row_stride, point_stride: Self::point_stride(rows, row_stride) }
+    }
+
+    /// The floats that the transformed inputs and the products take.
+    fn sizes(&self) -> [usize; 2] {
+        let nowhere = Address(std::ptr::null_mut());
+        [self.inputs(nowhere), self.products(nowhere)].map(|m| m.point_stride * self.points())
+    }
+
+    pub fn scratch(&self) -> Scratch {
+        let [inputs, products] = self.sizes();
+        match self.schedule.tasks_per_panel {
+            Some(_) => Scratch { private: products, shared: inputs },
+            None => Scratch { private: products + inputs, shared: 0 },
+        }
+    }
+}
+
+pub struct Winograd {
+    plan: WinogradPlan,
+    input: Pixels,
+    /// `[panel][point][channel][filter]`, which is the order that they are read in.
+    weights: View,
+    epilogue: Epilogue,
+    zeros: Vec<f32>,
+}
+
+impl Winograd {
+    pub fn new(plan: WinogradPlan, input: Pixels, weights: View, epilogue: Epilogue) -> Self {
+        let g = &plan.geometry;
+        let pooled = g.batch * (g.axes[1].windows / 2) * (g.axes[2].windows / 2);
+        let stored = if plan.pools { pooled } else { g.output_pixels() };
+        input.assert_size(g.input_pixels(), g.channels);
+        epilogue.assert_size(g.output_pixels(), stored, g.filters);
+        assert!(!plan.pools || epilogue.costly_activation().is_none());
+        assert_eq!(plan.panels.filters, g.filters);
+        assert_eq!(weights.shape, [plan.panels.padded() * plan.points() * g.channels]);
+        Self { zeros: vec![0.0; g.channels], plan, input, weights, epilogue }
+    }
+}
+
+/// A layer with addresses.
+struct Job<'a> {
+    layer: &'a Winograd,
+    input: Address,
+    weights: Address,
+    sink: Sink,
+}
+
+/// Part `index` of `tiles`, cut at whole blocks of rows.
+fn part(tiles: &Range<usize>, parts: usize, index: usize) -> Range<usize> {
+    let blocks = share(tiles.len().div_ceil(ROWS), parts, index);
+    let bound = |block: usize| tiles.end.min(tiles.start + block * ROWS);
+    bound(blocks.start)..bound(blocks.end)
+}
+
+impl Kernel for Winograd {
+    fn views(&self) -> Vec<&View> {
+        [&self.input.view, &self.weights].into_iter().chain(self.epilogue.views()).collect()
+    }
+
+    fn scratch(&self) -> Scratch {
+        self.plan.scratch()
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (plan, level, scratch) = (&self.plan, frame.level, frame.scratch(self));
+        let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
+        let job = &Job { layer: self, input, weights, sink: self.epilogue.bind(frame) };
+        let group = |index| part(&(0..plan.tiles()), plan.schedule.groups, index);
+
+        let Some(tasks_per_panel) = plan.schedule.tasks_per_panel else {
+            let [_, products_size] = plan.sizes();
+            return frame.team.run(plan.schedule.groups, |index, worker| {
+                let products = plan.products(scratch.private(worker));
+                let inputs = plan.inputs(Address(products.start.at(products_size)));
+                // SAFETY: the worker's scratch memory holds a group, and groups have different outputs.
+                with_simd!(level, simd => unsafe {
+                    job.gather(simd, group(index), inputs);
+                    for panel in 0..plan.panels.count {
+                        job.apply_panel(simd, group(index), panel, inputs, products);
+                    }
+                });
+            });
+        };
+        let inputs = plan.inputs(scratch.shared);
+        for tiles in (0..plan.schedule.groups).map(group) {
+            let rows_of = |part: &Range<usize>| inputs.skip_rows(part.start - tiles.start);
+            let gather_tasks = tiles.len().min(4 * frame.threads);
+            frame.team.run(gather_tasks, |index, _| {
+                let rows = share(tiles.len(), gather_tasks, index);
+                let part = tiles.start + rows.start..tiles.start + rows.end;
+                // SAFETY: the shared scratch memory holds a group, and tasks write different rows.
+                with_simd!(level, simd => unsafe { job.gather(simd, part.clone(), rows_of(&part)) });
+            });
+            frame.team.run(plan.panels.count * tasks_per_panel, |index, worker| {
+                let (panel, part) = (index / tasks_per_panel, part(&tiles, tasks_per_panel, index % tasks_per_panel));
+                let (inputs, products) = (rows_of(&part), plan.products(scratch.private(worker)));
+                // SAFETY: the inputs are complete, and tasks differ in their tiles or their channels.
+                with_simd!(level, simd => unsafe { job.apply_panel(simd, part, panel, inputs, products) });
+            });
+        }
+    }
+}
+
+impl Job<'_> {
+    /// # Safety
+    /// `inputs` must have a row for each of `tiles`.
+    unsafe fn gather<S: Isa>(&self, simd: S, tiles: Range<usize>, inputs: Matrices) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.layer.plan.schedule.tile {
+                2 => tiles::gather::<S, 4>(simd, self, tiles, inputs),
+                4 => tiles::gather::<S, 6>(simd, self, tiles, inputs),
+                _ => tiles::gather::<S, 8>(simd, self, tiles, inputs),
+            }
+        }
+    }
+
+    /// Computes and stores one panel's channels of `tiles`.
+    ///
+    /// # Safety
+    /// `inputs` must hold the transformed tiles, and `products` must have a row for each.
+    unsafe fn apply_panel<S: Isa>(
+        &self,
+        simd: S,
+        tiles: Range<usize>,
+        panel: usize,
+        inputs: Matrices,
+        products: Matrices,
+    ) {
+        if tiles.is_empty() {
+            return;
+        }
+        let plan = &self.layer.plan;
+        let (panel, depth) = (plan.panels.get(panel), plan.geometry.channels);
+        let Panel { start, width, .. } = panel;
+        let blocks = row_blocks(tiles.len());
+        let mut block = Block {
+            inputs: inputs.at(0, 0),
+            input_stride: inputs.row_stride,
+            weights: self.weights.at(start * plan.points() * depth),
+            depth,
+            products: products.at(0, 0),
+            product_stride: products.row_stride,
+            lookahead: Lookahead::new(self.weights.at(0), width, blocks.len()),
+        };
+        for point in 0..plan.points() {
+            block.lookahead.restart(block.weights.wrapping_add(width * depth));
+            for rows in blocks.clone() {
+                (block.inputs, block.products) =
+                    (inputs.at(point, rows.start), products.at(point, rows.start));
+                // SAFETY: the caller's promise, and the size that `Winograd::new` has asserted.
+                unsafe {
+                    with_block_size!(
+                        S,
+                        rows.len(),
+                        width / S::LANES,
+                        multiply_block(simd, &mut block)
+                    )
+                };
+            }
+            block.weights = block.weights.wrapping_add(width * depth);
+        }
+        // SAFETY: the products are complete now.
+        unsafe {
+            match plan.schedule.tile {
+                2 => tiles::scatter::<S, 4>(simd, self, tiles, panel, products),
+                4 => tiles::scatter::<S, 6>(simd, self, tiles, panel, products),
+                _ => tiles::scatter::<S, 8>(simd, self, tiles, panel, products),
+            }
+        }
+    }
+}
+
+/// A few tiles times one panel, at one point.
+struct Block {
+    inputs: *const f32,
+    input_stride: usize,
+    weights: *const f32,
+    depth: usize,
+    products: *mut f32,
+    product_stride: usize,
+    lookahead: Lookahead,
+}
+
+/// # Safety
+/// The block must have `R` rows, and a panel that is `V` vectors wide.
+#[simd]
+#[inline(never)]
+unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block: &mut Block) {
+    let rows = std::array::from_fn(|row| block.inputs.wrapping_add(row * block.input_stride));
+    let mut sums = [[simd.splat(0.0); V]; R];
+    let mut lookahead = block.lookahead;
+    // SAFETY: the caller's promise.
+    unsafe { accumulate(simd, &mut sums, rows, block.weights, block.depth, &mut lookahead) };
+    block.lookahead = lookahead;
+    let (products, stride) = (block.products, block.product_stride);
+    for (row, sums) in sums.iter().enumerate() {
+        for (v, &sum) in sums.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { simd.store(products.add(row * stride + v * S::LANES), sum) };
+        }
+    }
+}

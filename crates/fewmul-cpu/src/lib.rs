@@ -1,0 +1,20 @@
+//! The CPU back end: vector kernels, their costs, and the executor.
+//!
+//! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
+
+mod backend;
+mod buffer;
+mod cost;
+mod geometry;
+mod kernels;
+mod layer;
+mod level;
+mod lower;
+mod pool;
+mod program;
+mod self_check;
+mod view;
+mod weights;
+
+pub use backend::Cpu;
+pub use level::Level;

@@ -1,0 +1,134 @@
+//! Collects buffers and kernels, and plans their memory.
+
+use std::{collections::HashMap, sync::Arc};
+
+use fewmul_compiler::memory::{self, Request};
+
+use crate::{
+    buffer::LINE,
+    kernels::{Kernel, Scratch, Storage, elementwise::Elementwise, transpose::Transpose},
+    program::{Program, ProgramStep, Runtime},
+    view::{BufferId, Layout, View},
+    weights::Packed,
+};
+
+#[derive(Default)]
+pub struct Builder {
+    pub buffers: Vec<Storage>,
+    steps: Vec<ProgramStep>,
+    /// The kernels of the step that is being lowered.
+    pending: Vec<Box<dyn Kernel>>,
+    /// Copies made so far, so that several users of one tensor share them.
+    conversions: HashMap<(View, Layout), View>,
+    /// Packed weights, by their address.
+    packed: HashMap<usize, View>,
+}
+
+/// The fastest kernel that copies `source` to `target`.
+pub fn copy_kernel(source: &View, target: &View) -> Box<dyn Kernel> {
+    match Transpose::new(source, target) {
+        Some(transpose) => Box::new(transpose),
+        None => Box::new(Elementwise::new(source.clone(), Vec::new(), None, target.clone())),
+    }
+}
+
+impl Builder {
+    fn add(&mut self, storage: Storage, shape: &[usize], layout: Layout) -> View {
+        self.buffers.push(storage);
+        View::dense(BufferId(self.buffers.len() - 1), shape, layout)
+    }
+
+    /// Views memory that is not the arena's.
+    pub fn external(&mut self, storage: Storage, shape: &[usize]) -> View {
+        self.add(storage, shape, Layout::Plain)
+    }
+
+    /// Views packed weights. Layers that share them get the same buffer.
+    pub fn packed(&mut self, packed: Arc<Packed>) -> View {
+        let key = packed.buffer.as_ptr().addr();
+        if !self.packed.contains_key(&key) {
+            let shape = [packed.buffer.len()];
+            let view = self.external(Storage::Packed(packed), &shape);
+            self.packed.insert(key, view);
+        }
+        self.packed[&key].clone()
+    }
+
+    pub fn allocate(&mut self, shape: &[usize], layout: Layout) -> View {
+        self.add(Storage::Arena { offset: 0, len: shape.iter().product() }, shape, layout)
+    }
+
+    pub fn emit(&mut self, kernel: Box<dyn Kernel>) {
+        self.pending.push(kernel);
+    }
+
+    /// Copies `source` to `target`, unless it is there already.
+    pub fn copy(&mut self, source: &View, target: &View) {
+        if source != target {
+            self.emit(copy_kernel(source, target));
+        }
+    }
+
+    /// `view` if it has `layout`, or else a copy that has.
+    pub fn convert(&mut self, view: &View, layout: Layout) -> View {
+        if view.has(layout) { view.clone() } else { self.compact(view, layout) }
+    }
+
+    /// A copy of `view` in `layout`, without gaps.
+    pub fn compact(&mut self, view: &View, layout: Layout) -> View {
+        let key = (view.clone(), layout);
+        if let Some(copy) = self.conversions.get(&key) {
+            return copy.clone();
+        }
+        let copy = self.allocate(&view.shape, layout);
+        self.copy(view, &copy);
+        self.conversions.insert(key, copy.clone());
+        copy
+    }
+
+    /// The same elements under another shape, copied if strides cannot express it.
+    pub fn reshape(&mut self, view: &View, shape: &[usize]) -> View {
+        let reshaped =
+            view.reshape(shape).or_else(|| self.compact(view, Layout::Plain).reshape(shape));
+        reshaped.expect("a plain view takes any shape")
+    }
+
+    pub fn end_step(&mut self, result: View) {
+        self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), result });
+    }
+
+    pub fn finish(mut self, runtime: &Arc<Runtime>, output_shapes: Vec<Vec<usize>>) -> Program {
+        let mut scratch = Scratch::default();
+        let mut lifetimes = vec![None; self.buffers.len()];
+        let mut now = 0;
+        let mut touch =
+            |view: &View, now| lifetimes[view.buffer.0].get_or_insert([now; 2])[1] = now;
+        for step in &self.steps {
+            for kernel in &step.kernels {
+                now += 1;
+                scratch = scratch.max(kernel.scratch());
+                kernel.views().into_iter().for_each(|view| touch(view, now));
+            }
+            // An observer may fetch it.
+            touch(&step.result, now);
+        }
+
+        let request =
+            |(storage, lifetime): (&Storage, Option<[usize; 2]>)| match (storage, lifetime) {
+                (Storage::Arena { len, .. }, Some([first, last])) => {
+                    Request { size: len.next_multiple_of(LINE), live: first..=last }
+                }
+                _ => Request { size: 0, live: 0..=0 },
+            };
+        let placement =
+            memory::place(&Vec::from_iter(self.buffers.iter().zip(lifetimes).map(request)));
+        let start = scratch.total(runtime.pool.threads());
+        for (storage, placed) in self.buffers.iter_mut().zip(placement.offsets) {
+            if let Storage::Arena { offset, .. } = storage {
+                *offset = start + placed;
+            }
+        }
+        let (Self { steps, buffers, .. }, arena_len) = (self, start + placement.size);
+        Program { runtime: Arc::clone(runtime), steps, buffers, scratch, arena_len, output_shapes }
+    }
+}

@@ -1,0 +1,267 @@
+//! A fork-join pool for jobs that last microseconds.
+//!
+//! The caller works too. Each worker starts on its own contiguous share of the tasks, so that
+//! consecutive layers find their data in the same core's cache, and then helps the others. A job
+//! never waits for a worker that has not joined it, so a sleeping or preempted one costs only speed.
+
+#![allow(unsafe_code)]
+
+use std::{
+    cell::UnsafeCell,
+    hint, mem,
+    panic::{self, AssertUnwindSafe},
+    process,
+    sync::{
+        Arc, Mutex, MutexGuard, TryLockError,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use crate::kernels::simd::FlushSubnormals;
+
+/// How long a waiting thread keeps its core. This spans the gap between two layers.
+const SPIN: Duration = Duration::from_micros(50);
+/// How long an idle worker goes on offering its core to others before it sleeps.
+const LINGER: Duration = Duration::from_millis(1);
+
+// The state word holds the job's number, whether workers may join it, and how many have.
+const NEXT_JOB: u64 = 1 << 32;
+const OPEN: u64 = 1 << 31;
+const JOINED: u64 = OPEN - 1;
+
+/// Takes a task's index and the index of the worker that runs it.
+type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
+
+/// One worker's share of a job, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: AtomicUsize,
+}
+
+struct Shared {
+    state: AtomicU64,
+    task: UnsafeCell<&'static Task<'static>>,
+    shares: Box<[Share]>,
+    sleepers: AtomicUsize,
+    panicked: AtomicBool,
+    stop: AtomicBool,
+}
+
+// SAFETY: `task` is written only while no job is open and no worker has joined one, and is read only
+// by those that have joined.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    fn work(&self, task: &Task, worker: usize) {
+        let (before, after) = self.shares.split_at(worker);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            for share in after.iter().chain(before) {
+                let end = share.end.load(Relaxed);
+                let claim = || Some(share.next.fetch_add(1, Relaxed)).filter(|&index| index < end);
+                while let Some(index) = claim() {
+                    task(index, worker);
+                }
+            }
+        }));
+        if outcome.is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+
+    fn serve(&self, worker: usize) {
+        let _mode = FlushSubnormals::new();
+        let mut served = 0;
+        let mut idle_since = Instant::now();
+        while !self.stop.load(SeqCst) {
+            let state = self.state.load(SeqCst);
+            if state & OPEN != 0 && state / NEXT_JOB != served {
+                if self.state.compare_exchange(state, state + 1, SeqCst, Relaxed).is_ok() {
+                    // SAFETY: we have joined the open job, whose caller waits until we leave it.
+                    self.work(unsafe { *self.task.get() }, worker);
+                    self.state.fetch_sub(1, SeqCst);
+                    (served, idle_since) = (state / NEXT_JOB, Instant::now());
+                }
+            } else if idle_since.elapsed() < LINGER {
+                pause(idle_since);
+            } else {
+                self.sleepers.fetch_add(1, SeqCst);
+                if self.state.load(SeqCst) == state {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+                idle_since = Instant::now();
+            }
+        }
+    }
+}
+
+fn pause(waiting_since: Instant) {
+    if waiting_since.elapsed() < SPIN { hint::spin_loop() } else { thread::yield_now() }
+}
+
+struct Workers {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    /// A forked child inherits this structure, but not the threads.
+    process: u32,
+}
+
+impl Workers {
+    fn spawn(count: usize) -> Self {
+        let shared = Arc::new(Shared {
+            state: AtomicU64::new(0),
+            task: UnsafeCell::new(&|_, _| ()),
+            shares: (0..count).map(|_| Share::default()).collect(),
+            sleepers: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            stop: AtomicBool::new(false),
+        });
+        // If the system refuses a thread, the others take over its share.
+        let spawn = |worker| {
+            let shared = Arc::clone(&shared);
+            let builder = thread::Builder::new().name(format!("fewmul-{worker}"));
+            builder.spawn(move || shared.serve(worker)).ok()
+        };
+        Self { threads: (1..count).map_while(spawn).collect(), shared, process: process::id() }
+    }
+
+    fn wake(&self) {
+        self.threads.iter().for_each(|handle| handle.thread().unpark());
+    }
+
+    fn run(&self, tasks: usize, task: &Task) {
+        let shared = &*self.shared;
+        for (i, share) in shared.shares.iter().enumerate() {
+            share.next.store(tasks * i / shared.shares.len(), Relaxed);
+            share.end.store(tasks * (i + 1) / shared.shares.len(), Relaxed);
+        }
+        // SAFETY: no job is open, since a `Team` is neither shared nor re-entered. The borrow ends
+        // in time, because nothing below unwinds or returns until every worker has left the job.
+        unsafe { *shared.task.get() = mem::transmute::<&Task, &'static Task<'static>>(task) };
+        shared.state.fetch_add(NEXT_JOB | OPEN, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            self.wake();
+        }
+        shared.work(task, 0);
+        let waiting_since = Instant::now();
+        shared.state.fetch_and(!OPEN, SeqCst);
+        while shared.state.load(SeqCst) & JOINED != 0 {
+            pause(waiting_since);
+        }
+        assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        if self.process != process::id() {
+            // Even detaching a thread that this process never had can crash.
+            return mem::forget(mem::take(&mut self.threads));
+        }
+        self.shared.stop.store(true, SeqCst);
+        self.wake();
+        for handle in self.threads.drain(..) {
+            // Tasks' panics are caught and reported by `run`, so there is no error to pass on.
+            let _ = handle.join();
+        }
+    }
+}
+
+/// Threads that serve one caller at a time.
+pub struct Pool {
+    workers: Mutex<Workers>,
+    threads: usize,
+}
+
+impl Pool {
+    /// `threads` counts the caller.
+    pub fn new(threads: usize) -> Self {
+        Self { workers: Mutex::new(Workers::spawn(threads)), threads }
+    }
+
+    /// Workers' indices are below this.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Takes the workers. If another caller has them, the team is the caller alone: the cores are
+    /// busy then, and waiting would gain nothing.
+    pub fn team(&self) -> Team<'_> {
+        let mut workers = match self.workers.try_lock() {
+            Ok(workers) => Some(workers),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        };
+        if let Some(workers) = workers.as_mut().filter(|workers| workers.process != process::id()) {
+            **workers = Workers::spawn(self.threads);
+        }
+        Team { workers }
+    }
+}
+
+/// The calling thread and the workers that it holds.
+pub struct Team<'a> {
+    workers: Option<MutexGuard<'a, Workers>>,
+}
+
+impl Team<'_> {
+    /// Calls `task(index, worker)` for every index below `tasks`. Calls that overlap in time have
+    /// different workers. Tasks see subnormal numbers as zero.
+    pub fn run(&self, tasks: usize, task: impl Fn(usize, usize) + Sync) {
+        let _mode = FlushSubnormals::new();
+        match &self.workers {
+            Some(workers) if tasks > 1 && !workers.threads.is_empty() => workers.run(tasks, &task),
+            _ => (0..tasks).for_each(|index| task(index, 0)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_whoever_calls() {
+        let pool = Pool::new(3);
+        let caller = || {
+            for tasks in (0..200).chain([5000]) {
+                let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                pool.team().run(tasks, |index, worker| {
+                    assert!(worker < 3);
+                    runs[index].fetch_add(1, Relaxed);
+                });
+                assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+            }
+        };
+        thread::scope(|scope| {
+            [scope.spawn(caller), scope.spawn(caller)].map(|t| t.join().unwrap())
+        });
+    }
+
+    #[test]
+    fn sleeping_workers_wake_up() {
+        let pool = Pool::new(2);
+        thread::sleep(20 * LINGER);
+        let both = std::sync::Barrier::new(2);
+        let workers = AtomicUsize::new(0);
+        pool.team().run(2, |_, worker| {
+            both.wait();
+            workers.fetch_or(1 << worker, Relaxed);
+        });
+        assert_eq!(workers.load(Relaxed), 0b11);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_spares_the_pool() {
+        let pool = Pool::new(2);
+        let faulty = || pool.team().run(8, |index, _| assert_ne!(index, 7));
+        assert!(panic::catch_unwind(AssertUnwindSafe(faulty)).is_err());
+        let count = AtomicUsize::new(0);
+        pool.team().run(8, |_, _| _ = count.fetch_add(1, Relaxed));
+        assert_eq!(count.load(Relaxed), 8);
+    }
+}

@@ -1,0 +1,106 @@
+//! Runs a lowered segment.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use fewmul_compiler::{Executable, Failure, StepEvent};
+use fewmul_ir::{Tensor, TensorView};
+
+use crate::{
+    Level,
+    buffer::Buffer,
+    kernels::{Frame, Kernel, Memory, Output, Scratch, Storage},
+    pool::{Pool, Team},
+    view::View,
+};
+
+/// What all the programs of a session share.
+pub struct Runtime {
+    pub level: Level,
+    pub pool: Pool,
+    /// One for each run that has overlapped with others, as large as the largest plan that used it.
+    arenas: Mutex<Vec<Buffer>>,
+}
+
+impl Runtime {
+    pub fn new(level: Level, threads: usize) -> Self {
+        Self { level, pool: Pool::new(threads), arenas: Mutex::default() }
+    }
+
+    pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
+        Frame { level: self.level, team, threads: self.pool.threads(), memory }
+    }
+
+    fn arenas(&self) -> MutexGuard<'_, Vec<Buffer>> {
+        self.arenas.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {
+        let spare = self.arenas().pop().filter(|arena| arena.len() >= len);
+        spare.map_or_else(|| Buffer::zeroed(len), Ok)
+    }
+}
+
+/// The kernels of one step: its own, and the copies that bring its operands and result into shape.
+pub struct ProgramStep {
+    pub kernels: Vec<Box<dyn Kernel>>,
+    pub result: View,
+}
+
+pub struct Program {
+    pub runtime: Arc<Runtime>,
+    pub steps: Vec<ProgramStep>,
+    pub buffers: Vec<Storage>,
+    pub scratch: Scratch,
+    pub arena_len: usize,
+    pub output_shapes: Vec<Vec<usize>>,
+}
+
+impl Executable for Program {
+    fn run(
+        &self,
+        inputs: &[TensorView],
+        mut observer: Option<&mut dyn FnMut(StepEvent)>,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let outputs =
+            self.output_shapes.iter().map(|shape| Output::allocate(shape.iter().product()));
+        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+        let arena = self.runtime.take_arena(self.arena_len)?;
+        let (buffers, scratch) = (&self.buffers, self.scratch);
+        let memory = Memory { buffers, inputs, outputs: &outputs, arena: Some(&arena), scratch };
+        let team = self.runtime.pool.team();
+        let frame = self.runtime.frame(&team, memory);
+        for (index, step) in self.steps.iter().enumerate() {
+            let start = observer.is_some().then(Instant::now);
+            step.kernels.iter().for_each(|kernel| kernel.run(&frame));
+            if let (Some(observer), Some(start)) = (&mut observer, start) {
+                let result = &|| frame.fetch(&step.result);
+                observer(StepEvent { index, elapsed: start.elapsed(), result });
+            }
+        }
+        self.runtime.arenas().push(arena);
+        let tensor = |(output, shape): (Output, &Vec<usize>)| {
+            Tensor::new(&**shape, output.into_values()).expect("allocated for this shape")
+        };
+        Ok(outputs.into_iter().zip(&self.output_shapes).map(tensor).collect())
+    }
+
+    fn arena_bytes(&self) -> usize {
+        self.arena_len * size_of::<f32>()
+    }
+
+    fn weight_bytes(&self) -> usize {
+        let mut read = vec![false; self.buffers.len()];
+        let kernels = self.steps.iter().flat_map(|step| &step.kernels);
+        kernels.flat_map(|kernel| kernel.views()).for_each(|view| read[view.buffer.0] = true);
+        let len = |(storage, _): (&Storage, bool)| match storage {
+            Storage::Constant(tensor) => tensor.shape().iter().product(),
+            Storage::Packed(packed) => packed.buffer.len(),
+            _ => 0,
+        };
+        self.buffers.iter().zip(read).filter(|(_, read)| *read).map(len).sum::<usize>()
+            * size_of::<f32>()
+    }
+}

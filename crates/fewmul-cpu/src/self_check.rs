@@ -1,0 +1,136 @@
+//! Tries a vector level's kernels against the reference before they are trusted.
+//!
+//! No one machine can run every level, so the tests that a release has passed need not have covered
+//! this one. The check takes a few milliseconds, once in a process.
+
+use std::sync::OnceLock;
+
+use fewmul_compiler::{Failure, Plan};
+use fewmul_ir::{
+    DType, Graph, Tensor, TypedGraph,
+    ops::{
+        Activation, Binary, Conv, Operand, Padding, Pool, Reduce, ReduceAxes, Statistic, Window,
+    },
+    reference,
+};
+
+use crate::{Cpu, Level};
+
+const TOLERANCE: f64 = 1e-4;
+
+impl Level {
+    /// The fastest level that is no faster than this one and whose kernels give right answers here.
+    /// Each level that fails is reported on standard error.
+    pub fn checked(self) -> Self {
+        static SOUND: [OnceLock<bool>; 3] = [const { OnceLock::new() }; 3];
+        step_down(self, |rank, level| {
+            *SOUND[rank].get_or_init(|| warn_unless(is_sound(level), level))
+        })
+    }
+}
+
+fn warn_unless(sound: bool, level: Level) -> bool {
+    if !sound {
+        use std::io::Write;
+        let name = level.name();
+        // A closed standard error is no reason to fail.
+        let _ = writeln!(
+            std::io::stderr(),
+            "fewmul: warning: the {name} kernels give wrong results on this machine, so slower ones are used"
+        );
+    }
+    sound
+}
+
+/// `is_sound` also gets the level's place in [`Level::available`]. The last level runs on every
+/// machine, so the tests always cover it and it is not checked.
+fn step_down(fastest: Level, is_sound: impl Fn(usize, Level) -> bool) -> Level {
+    let mut levels = Level::available();
+    let portable = levels.pop().expect("the portable level is always there");
+    let mut allowed =
+        levels.into_iter().enumerate().skip_while(|(_, level)| level.name() != fastest.name());
+    allowed.find(|&(rank, level)| is_sound(rank, level)).map_or(portable, |(_, level)| level)
+}
+
+fn is_sound(level: Level) -> bool {
+    worst_error(level).is_ok_and(|error| error <= TOLERANCE)
+}
+
+fn sample(shape: &[usize], seed: u64) -> Tensor {
+    Tensor::sample(DType::F32, shape, seed).expect("the shape is small")
+}
+
+/// The largest error of any output, under any algorithm.
+fn worst_error(level: Level) -> Result<f64, Failure> {
+    let input = sample(&[1, 18, 5, 7], 0);
+    let graph = every_kernel();
+    let expected = reference::run(&graph, &[input.view()])?;
+    let typed = TypedGraph::infer(&graph, &[Operand { ty: &input.view().into(), value: None }])?;
+    let mut worst = 0f64;
+    for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6"] {
+        let found =
+            Plan::build(&Cpu::new(level, 1), &typed, Some(algorithm))?.run(&[input.view()])?;
+        let errors =
+            found.iter().zip(&expected).map(|(a, b)| reference::relative_error(a.view(), b.view()));
+        worst = errors.fold(worst, f64::max);
+    }
+    Ok(worst)
+}
+
+/// A small network that has every kernel, with whole and partial vectors and the widest panel.
+fn every_kernel() -> Graph {
+    let mut graph = Graph::default();
+    let x = graph.add_input("x");
+    let padded = Window { padding: Padding::SameUpper, ..Window::default() };
+    let conv = |graph: &mut Graph, x, shape: [usize; 4], groups| {
+        let operands = [&shape[..], &shape[..1]]
+            .map(|shape| graph.add_constant(sample(shape, shape.len() as u64)));
+        graph.add("conv", Conv { window: padded.clone(), groups }, &[x, operands[0], operands[1]])
+    };
+    let pool = |statistic, size, window| Pool {
+        statistic,
+        kernel: vec![size; 2],
+        window,
+        ceil: false,
+        count_padding: false,
+    };
+
+    let wide = conv(&mut graph, x, [61, 18, 3, 3], 1);
+    let wide = graph.add("relu", Activation::RELU, &[wide]);
+    let halve = pool(Statistic::Max, 2, Window { strides: vec![2; 2], ..Window::default() });
+    let halved = graph.add("halve", halve, &[wide]);
+    let depthwise = conv(&mut graph, x, [18, 1, 3, 3], 18);
+    let narrow = conv(&mut graph, depthwise, [18, 18, 1, 1], 1);
+    let sum = graph.add("residual", Binary::Add, &[narrow, depthwise]);
+    let mean = graph.add("mean", pool(Statistic::Mean, 3, padded.clone()), &[sum]);
+    let global =
+        Reduce { statistic: Statistic::Mean, keep_axes: true, default_axes: ReduceAxes::Spatial };
+    let gate = graph.add("global", global, &[x]);
+    let gate = graph.add("sigmoid", Activation::Sigmoid, &[gate]);
+    let gated = graph.add("gate", Binary::Mul, &[mean, gate]);
+    graph.add_output("halved", halved);
+    graph.add_output("gated", gated);
+    graph
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_level_here_passes() {
+        for level in Level::available() {
+            assert!(is_sound(level), "{}: {:?}", level.name(), worst_error(level));
+            assert_eq!(level.checked().name(), level.name());
+        }
+    }
+
+    #[test]
+    fn a_wrong_level_gives_way_to_the_next() {
+        let levels = Level::available();
+        for wrong in 0..levels.len() {
+            assert_eq!(step_down(levels[0], |rank, _| rank >= wrong).name(), levels[wrong].name());
+        }
+        assert_eq!(step_down(levels[0], |_, _| false).name(), "portable");
+    }
+}

@@ -1,0 +1,79 @@
+//! Packed weights, which the plans of a session share.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use fewmul_ir::Tensor;
+
+use crate::{buffer::Buffer, geometry::Geometry, kernels::multiply::Panels, view::View};
+
+/// An order that a kernel reads weights in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    /// Panels of the weights as they are.
+    Direct,
+    /// Panels of the weights transformed for this tile.
+    Winograd(usize),
+    /// One row of channels for each tap.
+    Depthwise,
+}
+
+impl Form {
+    /// The floats that a layer's weights take in this form.
+    pub fn size(self, geometry: &Geometry, panels: Panels) -> usize {
+        let rows = match self {
+            Self::Direct => geometry.taps(),
+            Self::Winograd(tile) => (tile + 2).pow(2),
+            Self::Depthwise => return geometry.groups * geometry.taps(),
+        };
+        geometry.groups * panels.padded() * rows * geometry.channels
+    }
+}
+
+/// A constant in one form.
+pub struct Packed {
+    pub buffer: Buffer,
+    pub form: Form,
+    /// The constant, and how the layer reads it. Holding it keeps its address from being reused.
+    pub source: (Tensor, Reading),
+}
+
+/// The sizes and strides of a constant's groups, filters, channels and taps.
+pub type Reading = (Vec<usize>, Vec<isize>);
+
+pub fn reading(view: &View) -> Reading {
+    (view.shape.clone(), view.strides.clone())
+}
+
+/// Finds the packed forms that some plan still holds. A form dies with the last plan that uses it.
+#[derive(Default)]
+pub struct WeightCache(Mutex<HashMap<usize, Vec<Weak<Packed>>>>);
+
+fn address(tensor: &Tensor) -> usize {
+    tensor.values::<f32>().map_or(0, |values| values.as_ptr().addr())
+}
+
+impl WeightCache {
+    pub fn forms(&self, tensor: &Tensor, reading: &Reading) -> Vec<Arc<Packed>> {
+        let entries = self.lock();
+        let alive = entries.get(&address(tensor)).into_iter().flatten().filter_map(Weak::upgrade);
+        alive.filter(|packed| packed.source.1 == *reading).collect()
+    }
+
+    pub fn insert(&self, packed: &Arc<Packed>) {
+        self.lock().entry(address(&packed.source.0)).or_default().push(Arc::downgrade(packed));
+    }
+
+    pub fn forget_unused(&self) {
+        self.lock().retain(|_, forms| {
+            forms.retain(|form| form.strong_count() > 0);
+            !forms.is_empty()
+        });
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<usize, Vec<Weak<Packed>>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

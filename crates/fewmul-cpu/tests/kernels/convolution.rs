@@ -1,0 +1,175 @@
+use fewmul_ir::{
+    Tensor,
+    ops::{Activation, Binary, Conv, ConvTranspose, MatMul, Padding, Pool, Statistic, Window},
+};
+use proptest::prelude::*;
+
+use crate::harness::*;
+
+const TILES: [Option<&str>; 3] = [Some("winograd-f2"), Some("winograd-f4"), Some("winograd-f6")];
+
+/// Groups, and the channels and filters in each.
+fn grouping() -> impl Strategy<Value = (usize, usize, usize)> {
+    prop_oneof![
+        3 => (Just(1), channels(), channels()),
+        1 => (2..5usize, 1..20usize, 1..20usize),
+        2 => (channels(), Just(1), Just(1)),
+    ]
+}
+
+fn halving() -> Pool {
+    let window = Window { strides: vec![2, 2], ..Window::default() };
+    Pool {
+        statistic: Statistic::Max,
+        kernel: vec![2, 2],
+        window,
+        ceil: false,
+        count_padding: false,
+    }
+}
+
+proptest! {
+    #![proptest_config(config(200))]
+
+    #[test]
+    fn direct_and_depthwise(
+        sides in sides(), (groups, channels, filters) in grouping(), batch in 1..3usize,
+        biased: bool, constant in prop::bool::weighted(0.8), setting in setting(),
+    ) {
+        let mut net = Net::default();
+        let x = net.layer_input(&shape(&[batch, groups * channels], &sides, |s| s.size), &setting);
+        let weights = net.weights(&shape(&[groups * filters, channels], &sides, |s| s.kernel), constant);
+        let operands = [x, weights, net.constant(&[groups * filters])];
+        let y = net.op(Conv { window: window(&sides), groups }, &operands[..2 + usize::from(biased)]);
+        prop_assume!(net.shape(y).is_some());
+        let y = net.epilogue(y, &setting);
+        net.layer_output(y, &setting);
+        for steps in net.check(&[Some("direct")], setting.threads) {
+            let step = steps.iter().find(|step| step.operators[0] == "Conv").unwrap();
+            let depthwise = groups > 1 && (channels, filters) == (1, 1);
+            let family = if depthwise { "depthwise" } else { "direct" };
+            prop_assert!(step.algorithm.starts_with(family));
+            let fused = usize::from(setting.residual) + usize::from(setting.activation.is_some());
+            prop_assert_eq!(step.operators.len(), 1 + fused);
+        }
+    }
+
+    #[test]
+    fn winograd(
+        sizes in [1..28usize, 1..28usize], pads in [[0..6usize, 0..6usize], [0..6usize, 0..6usize]],
+        dilations in prop_oneof![Just([1, 1]), [1..9usize, 1..9usize]],
+        channels in channels(), filters in channels(), batch in 1..3usize, pooled: bool,
+        constant in prop::bool::weighted(0.8), setting in setting(),
+    ) {
+        let mut net = Net::default();
+        let x = net.layer_input(&[batch, channels, sizes[0], sizes[1]], &setting);
+        let operands = [x, net.weights(&[filters, channels, 3, 3], constant), net.constant(&[filters])];
+        let padding = Padding::Explicit(pads.to_vec());
+        let window = Window { dilations: dilations.to_vec(), padding, ..Window::default() };
+        let y = net.op(Conv { window, groups: 1 }, &operands);
+        prop_assume!(net.shape(y).is_some());
+        let mut y = net.epilogue(y, &setting);
+        if pooled && net.shape(y).unwrap()[2..].iter().all(|&size| size > 1) {
+            y = net.op(halving(), &[y]);
+        }
+        net.layer_output(y, &setting);
+        for (steps, tile) in net.check(&TILES, setting.threads).iter().zip(TILES.iter().cycle()) {
+            prop_assert!(steps.iter().any(|step| Some(&*step.algorithm) == *tile));
+        }
+    }
+
+    #[test]
+    fn transposed(
+        sides in sides(), (groups, channels, filters) in grouping(), batch in 1..3usize,
+        extra in 0..3usize, constant in prop::bool::weighted(0.8), setting in setting(),
+    ) {
+        let mut net = Net::default();
+        let x = net.layer_input(&shape(&[batch, groups * channels], &sides, |s| s.size.div_ceil(2)), &setting);
+        let weights = net.weights(&shape(&[groups * channels, filters], &sides, |s| s.kernel), constant);
+        let operands = [x, weights, net.constant(&[groups * filters])];
+        let output_padding = sides.iter().map(|side| extra % side.stride).collect();
+        let op = ConvTranspose { window: window(&sides), groups, output_padding, output_sizes: vec![] };
+        let y = net.op(op, &operands);
+        prop_assume!(net.shape(y).is_some());
+        let y = net.epilogue(y, &setting);
+        net.layer_output(y, &setting);
+        net.check_on_cpu(setting.threads);
+    }
+
+    #[test]
+    fn dense(
+        rows in prop::collection::vec(1..9usize, 0..3), depth in prop_oneof![channels(), 200..700usize],
+        columns in channels(), transposed: bool, constant: bool, addend_rank in 0..4usize,
+        activation in activation(), threads in threads(),
+    ) {
+        let mut net = Net::default();
+        let x = net.input(&[&rows[..], &[depth]].concat());
+        let weights = net.weights(&if transposed { [columns, depth] } else { [depth, columns] }, constant);
+        let y = net.op(MatMul { transposed }, &[x, weights]);
+        let shape = net.shape(y).unwrap();
+        let addend = net.constant(&shape[shape.len().saturating_sub(addend_rank)..]);
+        let y = net.op(Binary::Add, &[y, addend]);
+        let y = activation.map_or(y, |activation| net.op(activation, &[y]));
+        net.output(y);
+        prop_assert!(net.check_on_cpu(threads).iter().all(|steps| steps.len() == 1));
+    }
+}
+
+/// The random layers are small. These are large enough for every kind of schedule.
+#[test]
+fn layers_that_outgrow_the_caches() {
+    for (channels, filters, size, threads) in
+        [(8, 8, 150, 2), (200, 330, 14, 2), (320, 70, 30, 3), (40, 130, 60, 16)]
+    {
+        let mut net = Net::default();
+        let x = net.input(&[1, channels, size, size + 1]);
+        let y = net.conv(x, channels, filters, 3);
+        let y = net.conv(y, filters, 300, 1);
+        net.output(y);
+        net.check(&[Some("direct"), TILES[0], TILES[1], TILES[2]], threads);
+    }
+}
+
+#[test]
+fn deep_layers_keep_the_promised_accuracy() {
+    for (channels, largest_tile) in [(512, "winograd-f6"), (8192, "winograd-f4")] {
+        let mut net = Net::default();
+        let x = net.input(&[1, channels, 12, 12]);
+        let y = net.conv(x, channels, 16, 3);
+        net.output(y);
+        for steps in
+            net.check(&[Some("winograd"), Some("winograd-f6"), Some(largest_tile)], 2).chunks(3)
+        {
+            assert_eq!(steps[2][0].algorithm, largest_tile);
+            assert!(channels == 512 || steps[1][0].algorithm != "winograd-f6");
+        }
+    }
+}
+
+#[test]
+fn pooling_fuses_into_winograd() {
+    let mut net = Net::default();
+    let x = net.input(&[1, 32, 25, 31]);
+    let y = net.conv(x, 32, 32, 3);
+    let y = net.op(Activation::RELU, &[y]);
+    let y = net.op(halving(), &[y]);
+    net.output(y);
+    for steps in net.check(&TILES, 2) {
+        assert_eq!(steps[0].operators, ["Conv", "Relu", "MaxPool"]);
+    }
+}
+
+#[test]
+fn nan_survives_a_fused_activation_and_pooling() {
+    for activation in [Activation::RELU, Activation::LeakyRelu(0.1), Activation::Sigmoid] {
+        let mut values = vec![0.25f32; 20 * 64];
+        values[9] = f32::NAN;
+        let mut net = Net::default();
+        let x = net.feed(Tensor::new([1, 20, 8, 8], values).unwrap());
+        let y = net.conv(x, 20, 20, 3);
+        let y = net.op(activation, &[y]);
+        let y = net.op(halving(), &[y]);
+        net.output(y);
+        net.check(&[Some("direct")], 1);
+    }
+}

@@ -1,0 +1,8 @@
+//! Holds every kernel to the reference, on seeded zero-mean data, at each vector level that the
+//! machine can run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer or another sweep.
+
+mod convolution;
+mod glue;
+mod harness;
+mod planning;
+mod pooling;

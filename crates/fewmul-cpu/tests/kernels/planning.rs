@@ -1,0 +1,181 @@
+//! What the compiler makes of whole graphs on the CPU.
+
+use std::collections::HashSet;
+
+use fewmul_compiler::{Plan, StepReport};
+use fewmul_cpu::{Cpu, Level};
+use fewmul_ir::{
+    DType, Tensor,
+    ops::{Activation, BatchNorm, Binary, Concat, Conv, ConvTranspose, Pad, Softmax, Window},
+};
+
+use crate::harness::*;
+
+fn operators(steps: &[StepReport]) -> Vec<String> {
+    steps.iter().map(|step| step.operators.join("+")).collect()
+}
+
+fn plan_for(cpu: &Cpu, net: &Net, shape: &[usize], algorithm: Option<&str>) -> Plan {
+    let input = Tensor::sample(DType::F32, shape, 0).unwrap();
+    Plan::build(cpu, &infer(&net.graph, &[input]).unwrap(), algorithm).unwrap()
+}
+
+fn one_layer(channels: usize) -> Net {
+    let mut net = Net::default();
+    let x = net.graph.add_input("x");
+    let y = net.conv(x, channels, channels, 3);
+    net.output(y);
+    net
+}
+
+#[test]
+fn padding_norm_and_clip_fold_into_the_convolution() {
+    for transposed in [false, true] {
+        let mut net = Net::default();
+        let x = net.input(&[1, 12, 9, 10]);
+        let y = if transposed {
+            let window = Window { strides: vec![2, 2], ..Window::default() };
+            let weights = net.weights(&[12, 6, 3, 3], true);
+            net.op(
+                ConvTranspose { window, groups: 3, output_padding: vec![], output_sizes: vec![] },
+                &[x, weights],
+            )
+        } else {
+            let amounts = net.integers(&[0, 0, 1, 0, 0, 0, 2, 3]);
+            let operands = [
+                net.op(Pad { has_value: false }, &[x, amounts]),
+                net.weights(&[18, 12, 3, 3], true),
+            ];
+            net.op(Conv { window: Window::default(), groups: 1 }, &operands)
+        };
+        let [scale, bias, mean, variance] = [(); 4].map(|()| net.constant(&[18]));
+        let variance = net.op(Activation::Sigmoid, &[variance]);
+        let mut y = net.op(BatchNorm { epsilon: 1e-2 }, &[y, scale, bias, mean, variance]);
+        for (operation, shape) in [(Binary::Mul, &[18, 1, 1][..]), (Binary::Add, &[1, 18, 1, 1])] {
+            let constant = net.constant(shape);
+            y = net.op(operation, &[constant, y]);
+        }
+        for (operation, bound) in [(Binary::Max, -1f32), (Binary::Min, 2.0)] {
+            let bound = net.graph.add_constant(Tensor::scalar(bound));
+            y = net.op(operation, &[y, bound]);
+        }
+        net.output(y);
+        for steps in net.check_on_cpu(2) {
+            assert_eq!(
+                operators(&steps),
+                [if transposed { "ConvTranspose+Clip" } else { "Conv+Clip" }]
+            );
+            assert_eq!(steps[0].nodes.len(), if transposed { 6 } else { 7 });
+        }
+    }
+}
+
+#[test]
+fn a_constant_along_the_width_is_not_taken_for_channels() {
+    let mut net = Net::default();
+    let x = net.input(&[1, 8, 8, 8]);
+    let operands = [net.conv(x, 8, 8, 3), net.constant(&[8])];
+    let y = net.op(Binary::Mul, &operands);
+    net.output(y);
+    assert_eq!(operators(&net.check_on_cpu(1)[0]), ["Conv", "Mul"]);
+}
+
+#[test]
+fn a_result_with_another_user_is_not_fused_away() {
+    let mut net = Net::default();
+    let x = net.input(&[1, 24, 12, 14]);
+    let first = net.conv(x, 24, 24, 3);
+    let y = net.op(Activation::RELU, &[first]);
+    let y = net.conv(y, 24, 24, 3);
+    let sum = net.op(Binary::Add, &[y, first]);
+    let y = net.op(Activation::RELU, &[sum]);
+    net.output(y);
+    net.output(sum);
+    assert_eq!(operators(&net.check_on_cpu(2)[0]), ["Conv", "Relu", "Conv+Add", "Relu"]);
+}
+
+#[test]
+fn one_of_two_branches_absorbs_their_sum() {
+    let mut net = Net::default();
+    let x = net.input(&[1, 16, 9, 9]);
+    let branches = [net.conv(x, 16, 32, 3), net.conv(x, 16, 32, 1)];
+    let y = net.op(Binary::Add, &branches);
+    let y = net.op(Activation::RELU, &[y]);
+    net.output(y);
+    assert_eq!(operators(&net.check_on_cpu(2)[0]), ["Conv", "Conv+Add+Relu"]);
+}
+
+#[test]
+fn nested_concatenations_share_their_operands() {
+    let mut net = Net::default();
+    let mut features = net.input(&[2, 5, 7, 6]);
+    for layer in 0..3 {
+        let new = net.conv(features, 5 + 9 * layer, 9, 3);
+        let twice = net.op(Concat(1), &[new, new]);
+        net.output(twice);
+        features = net.op(Concat(1), &[features, new]);
+    }
+    net.output(features);
+    net.check_on_cpu(2);
+}
+
+#[test]
+fn a_node_without_a_kernel_cuts_the_plan_and_says_why() {
+    let mut net = Net::default();
+    let x = net.input(&[1, 8, 5, 5]);
+    let first = net.conv(x, 8, 8, 3);
+    let y = net.op(Softmax { axis: 1, through_last: false }, &[first]);
+    let y = net.op(Binary::Mul, &[y, first]);
+    net.output(y);
+    let steps = &net.check(&[None], 2)[0];
+    assert_eq!(Vec::from_iter(steps.iter().map(|step| &step.device)), ["cpu", "reference", "cpu"]);
+    assert_eq!(steps[1].declined[0].reason, "no kernel for this operator");
+}
+
+#[test]
+fn weight_traffic_keeps_large_tiles_off_small_maps() {
+    let net = one_layer(512);
+    let algorithm = |size| {
+        let plan = plan_for(&Cpu::new(Level::available()[0], 2), &net, &[1, 512, size, size], None);
+        plan.steps().next().unwrap().algorithm.clone()
+    };
+    assert_eq!(algorithm(2), "direct");
+    assert_ne!(algorithm(6), "winograd-f6");
+    assert_eq!(algorithm(96), "winograd-f6");
+}
+
+#[test]
+fn scratch_memory_does_not_grow_with_the_map() {
+    let net = one_layer(64);
+    for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6"] {
+        let cpu = Cpu::new(Level::available()[0], 2);
+        let workspace = |size| {
+            let plan = plan_for(&cpu, &net, &[1, 64, size, size], Some(algorithm));
+            plan.steps().next().unwrap().workspace_bytes
+        };
+        assert!(workspace(600) <= workspace(150) * 3 / 2, "{algorithm}");
+    }
+}
+
+#[test]
+fn a_layer_keeps_at_most_two_packed_forms() {
+    let (net, cpu) = (one_layer(256), Cpu::new(Level::available()[0], 2));
+    let plans =
+        [1, 7, 14, 28, 96, 200].map(|size| plan_for(&cpu, &net, &[1, 256, size, size], None));
+    let forms: HashSet<_> =
+        plans.iter().flat_map(Plan::steps).map(|step| &step.algorithm).collect();
+    assert_eq!(forms.len(), 2, "{forms:?}");
+}
+
+#[test]
+fn a_deep_chain_reuses_its_buffers() {
+    let mut net = Net::default();
+    let mut y = net.graph.add_input("x");
+    for _ in 0..20 {
+        y = net.conv(y, 16, 16, 1);
+    }
+    net.output(y);
+    let plan = plan_for(&Cpu::new(Level::available()[0], 2), &net, &[1, 16, 64, 64], None);
+    let arena = plan.segments.parts().next().unwrap().executable.arena_bytes();
+    assert!(arena < 16 * 64 * 64 * 4 * 5 / 2, "{arena} bytes");
+}

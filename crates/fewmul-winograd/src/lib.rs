@@ -1,0 +1,10 @@
+//! Winograd's minimal filtering, apart from any device: exact transforms, their rounding error,
+//! and the tiling that makes a dilated convolution an ordinary one.
+//!
+//! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
+
+mod tiling;
+mod transform;
+
+pub use tiling::Tiling;
+pub use transform::{Matrix, Transform};
