@@ -11,9 +11,6 @@ use crate::error::Cause;
 pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 pub const NPZ_MAGIC: &[u8] = b"PK";
 
-/// The limit on any tensor. Here it is applied before the values are read.
-const MAX_ELEMENTS: u64 = u32::MAX as u64;
-
 /// Reads an array for `port`, in any byte order and either axis order.
 ///
 /// Floats of any width suit a float input, and integers an integer input. Nothing crosses between
@@ -21,8 +18,9 @@ const MAX_ELEMENTS: u64 = u32::MAX as u64;
 pub fn read_npy(reader: impl Read, port: &Port) -> Result<Tensor, Cause> {
     let file = NpyFile::new(reader)?;
     let count = file.shape().iter().try_fold(1u64, |count, &size| count.checked_mul(size.max(1)));
-    if count.is_none_or(|count| count > MAX_ELEMENTS) {
-        return Err(format!("the array is over the limit of {MAX_ELEMENTS} elements").into());
+    let limit = Tensor::MAX_ELEMENTS;
+    if count.is_none_or(|count| count > limit as u64) {
+        return Err(format!("the array is over the limit of {limit} elements").into());
     }
     let npyz::DType::Plain(stored) = file.dtype() else {
         return Err("the array holds records, not numbers".into());

@@ -8,7 +8,7 @@ use fewmul_ir::{DType, NodeId, Op, TypedGraph, ops::Binary};
 use crate::{
     Level,
     cost::{self, Machine},
-    kernels::{direct::DirectSchedule, winograd::WinogradSchedule},
+    kernels::{tasks::Split, winograd::WinogradSchedule},
     layer::{self, Fused},
     lower::lower,
     program::Runtime,
@@ -47,7 +47,7 @@ pub enum Choice {
 /// The kernel of a convolution, a matrix product or a pooling.
 #[derive(Clone, Copy, Debug)]
 pub enum Algorithm {
-    Direct(DirectSchedule),
+    Direct(Split),
     Winograd(WinogradSchedule),
     Depthwise,
     Pool,

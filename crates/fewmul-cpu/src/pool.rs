@@ -9,6 +9,7 @@
 use std::{
     cell::UnsafeCell,
     hint, mem,
+    ops::Range,
     panic::{self, AssertUnwindSafe},
     process,
     sync::{
@@ -19,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::kernels::simd::FlushSubnormals;
+use crate::kernels::{share, simd::FlushSubnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
 const SPIN: Duration = Duration::from_micros(50);
@@ -34,12 +35,28 @@ const JOINED: u64 = OPEN - 1;
 /// Takes a task's index and the index of the worker that runs it.
 type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
-/// One worker's share of a job, on a cache line of its own.
+/// The tasks that are left of one worker's share, on a cache line of its own. The first is in the
+/// low half of the word, and the end in the high half.
 #[derive(Default)]
 #[repr(align(128))]
-struct Share {
-    next: AtomicUsize,
-    end: AtomicUsize,
+struct Share(AtomicU64);
+
+impl Share {
+    fn set(&self, tasks: Range<usize>) {
+        let end = u32::try_from(tasks.end).expect("no tensor has as many elements");
+        self.0.store(u64::from(end) << 32 | tasks.start as u64, Relaxed);
+    }
+
+    /// The owner takes from the front and helpers from the back, so both stay with their own data.
+    fn take(&self, is_owner: bool) -> Option<usize> {
+        let bounds = |word: u64| (word as u32 as usize, (word >> 32) as usize);
+        let rest = |word: u64| {
+            let (first, end) = bounds(word);
+            (first < end).then(|| if is_owner { word + 1 } else { word - (1 << 32) })
+        };
+        let (first, end) = bounds(self.0.fetch_update(Relaxed, Relaxed, rest).ok()?);
+        Some(if is_owner { first } else { end - 1 })
+    }
 }
 
 struct Shared {
@@ -59,10 +76,8 @@ impl Shared {
     fn work(&self, task: &Task, worker: usize) {
         let (before, after) = self.shares.split_at(worker);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            for share in after.iter().chain(before) {
-                let end = share.end.load(Relaxed);
-                let claim = || Some(share.next.fetch_add(1, Relaxed)).filter(|&index| index < end);
-                while let Some(index) = claim() {
+            for (i, share) in after.iter().chain(before).enumerate() {
+                while let Some(index) = share.take(i == 0) {
                     task(index, worker);
                 }
             }
@@ -135,9 +150,8 @@ impl Workers {
 
     fn run(&self, tasks: usize, task: &Task) {
         let shared = &*self.shared;
-        for (i, share) in shared.shares.iter().enumerate() {
-            share.next.store(tasks * i / shared.shares.len(), Relaxed);
-            share.end.store(tasks * (i + 1) / shared.shares.len(), Relaxed);
+        for (i, own) in shared.shares.iter().enumerate() {
+            own.set(share(tasks, shared.shares.len(), i));
         }
         // SAFETY: no job is open, since a `Team` is neither shared nor re-entered. The borrow ends
         // in time, because nothing below unwinds or returns until every worker has left the job.

@@ -11,7 +11,7 @@ use fewmul_ir::{Tensor, TensorView};
 use crate::{
     Level,
     buffer::Buffer,
-    kernels::{Frame, Kernel, Memory, Output, Scratch, Storage},
+    kernels::{Frame, Kernel, Memory, Output, Storage},
     pool::{Pool, Team},
     view::View,
 };
@@ -53,7 +53,7 @@ pub struct Program {
     pub runtime: Arc<Runtime>,
     pub steps: Vec<ProgramStep>,
     pub buffers: Vec<Storage>,
-    pub scratch: Scratch,
+    pub scratch: usize,
     pub arena_len: usize,
     pub output_shapes: Vec<Vec<usize>>,
 }

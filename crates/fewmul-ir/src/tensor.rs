@@ -4,9 +4,6 @@ use std::{fmt, sync::Arc};
 
 use crate::{Fault, error::require};
 
-/// The most elements that one tensor may have. It keeps all index arithmetic far from overflow.
-const MAX_ELEMENTS: usize = u32::MAX as usize;
-
 /// A Rust type that a tensor can hold.
 pub trait Element: storage::Stored + Copy + Default + Send + Sync + 'static {
     /// The tag of this type.
@@ -143,12 +140,9 @@ impl fmt::Display for Type {
 fn check_size(shape: &[usize]) -> Result<(), Fault> {
     // An empty axis must not hide huge ones: their strides would still overflow.
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
-    let fits = count.is_some_and(|count| count <= MAX_ELEMENTS);
-    require!(
-        fits,
-        Shape,
-        "a tensor of shape {shape:?} is over the limit of {MAX_ELEMENTS} elements"
-    );
+    let limit = Tensor::MAX_ELEMENTS;
+    let fits = count.is_some_and(|count| count <= limit);
+    require!(fits, Shape, "a tensor of shape {shape:?} is over the limit of {limit} elements");
     Ok(())
 }
 
@@ -167,6 +161,9 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// The most elements that one tensor may have. It keeps index arithmetic far from overflow.
+    pub const MAX_ELEMENTS: usize = u32::MAX as usize;
+
     /// Takes `values` in row-major order. Fails if their number does not match `shape`.
     pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self, Fault> {
         let shape = shape.into();

@@ -6,7 +6,7 @@
 use crate::level::Registers;
 
 /// Seconds in a clock cycle.
-pub const CYCLE: f64 = 1.0 / 3.5e9;
+pub const CYCLE: f64 = 1.0 / 3e9;
 /// Seconds for one vector multiply-add, of which a core starts two in a cycle.
 pub const MULTIPLY: f64 = CYCLE / 2.0;
 /// Seconds to start a parallel job and wait for its end.
@@ -15,9 +15,7 @@ pub const JOIN: f64 = 1.5e-6;
 /// Bytes a second from the shared cache to one core.
 const CACHE_RATE: f64 = 60e9;
 /// The part of the shared cache that a layer can count on.
-const SHARED_CACHE: f64 = 16e6;
-/// Bytes a second from main memory to one core.
-const MEMORY_RATE: f64 = 28e9;
+const SHARED_CACHE: f64 = 20e6;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
@@ -34,18 +32,25 @@ impl Machine {
 
     /// Seconds to fetch `bytes` that are in no cache. More cores raise the rate, but slowly.
     pub fn cold_read(&self, bytes: f64) -> f64 {
-        bytes / (MEMORY_RATE * (self.threads as f64).sqrt())
+        // The processors with the widest vectors are also those with the newest memory.
+        let one_core = if self.registers.lanes >= 16 { 26e9 } else { 18e9 };
+        bytes / (one_core * (self.threads as f64).sqrt())
     }
 
     /// Seconds for all threads together to move `bytes` of a tensor of `size` that was used lately.
     pub fn warm_read(&self, bytes: f64, size: f64) -> f64 {
-        let cached = (SHARED_CACHE / size).powi(2).min(1.0);
+        let cached = 1.0 - self.evicted(size);
         cached * bytes / (CACHE_RATE * self.threads as f64) + self.cold_read((1.0 - cached) * bytes)
     }
 
     /// The part of a working set of `bytes` that a core's own cache has lost by the time it is reused.
     pub fn spilled(&self, bytes: f64) -> f64 {
         (bytes / self.private_cache - 0.6).clamp(0.0, 1.0)
+    }
+
+    /// The same for the shared cache, which other programs and the weights pass through too.
+    pub fn evicted(&self, bytes: f64) -> f64 {
+        (bytes / SHARED_CACHE - 0.25).clamp(0.0, 1.0)
     }
 
     /// The share of the work that the busiest thread has, with `tasks` of equal size.

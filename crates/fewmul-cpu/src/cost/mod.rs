@@ -12,9 +12,7 @@ use self::machine::{CYCLE, JOIN, MULTIPLY, overlapped};
 use crate::{
     backend::{Algorithm, Choice},
     geometry::Geometry,
-    kernels::{
-        Scratch, direct::DirectPlan, multiply::Panels, sliding::Sliding, winograd::WinogradPlan,
-    },
+    kernels::{direct::DirectPlan, multiply::Panels, sliding::Sliding, winograd::WinogradPlan},
     layer::Fused,
 };
 
@@ -23,10 +21,10 @@ const FLOAT: f64 = size_of::<f32>() as f64;
 /// The ways to run a convolution, a matrix product or a pooling, with `fused` after it.
 pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> Offer<Choice> {
     let panels = Panels::new(geometry.filters, machine.registers);
-    let candidate = |name: &str, algorithm: Algorithm, seconds: f64, scratch: Scratch| Candidate {
+    let candidate = |name: &str, algorithm: Algorithm, seconds: f64, scratch: usize| Candidate {
         algorithm: name.to_owned(),
         seconds: seconds + activation_traffic(machine, geometry, fused),
-        workspace_bytes: scratch.total(machine.threads) * size_of::<f32>(),
+        workspace_bytes: scratch * machine.threads * size_of::<f32>(),
         weight_bytes: algorithm
             .form()
             .map_or(0, |form| form.size(geometry, panels) * size_of::<f32>()),
@@ -54,12 +52,12 @@ pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> O
                 _ if geometry.taps() == 1 => "direct-1x1",
                 _ => "direct",
             };
-            let (schedule, seconds) = direct::best(machine, geometry, panels);
+            let (split, seconds) = direct::best(machine, geometry, panels);
             candidate(
                 name,
-                Algorithm::Direct(schedule),
+                Algorithm::Direct(split),
                 seconds,
-                DirectPlan::new(*geometry, panels, schedule).scratch(),
+                DirectPlan::new(*geometry, panels, split).scratch(),
             )
         });
     }
@@ -138,8 +136,4 @@ fn multiply_seconds(
 /// The mean height of the blocks that `rows` are cut into.
 fn block_rows(rows: usize) -> f64 {
     rows as f64 / rows.div_ceil(crate::kernels::multiply::ROWS) as f64
-}
-
-pub fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
 }

@@ -3,11 +3,12 @@
 use fewmul_ir::ops::Axis;
 use fewmul_winograd::Transform;
 
-use super::{CYCLE, FLOAT, JOIN, Machine, block_rows, knob, multiply_seconds, overlapped};
+use super::{CYCLE, FLOAT, JOIN, Machine, block_rows, multiply_seconds, overlapped};
 use crate::{
     geometry::Geometry,
     kernels::{
         multiply::{Panels, ROWS},
+        tasks::Split,
         winograd::{WinogradSchedule, tilings},
     },
     layer::Fused,
@@ -17,7 +18,7 @@ use crate::{
 const ERROR_BUDGET: f64 = 1.2e-5;
 
 /// The sizes of group to try, in blocks of rows. The largest bounds the scratch memory.
-const GROUP_BLOCKS: [usize; 10] = [1, 2, 3, 4, 6, 8, 11, 16, 22, 32];
+const GROUP_BLOCKS: [usize; 8] = [1, 2, 3, 4, 6, 8, 11, 16];
 
 /// Why no Winograd kernel applies.
 pub fn obstacle(geometry: &Geometry, fused: Fused) -> Option<&'static str> {
@@ -48,40 +49,15 @@ pub fn best(
     let tiles =
         geometry.batch * tilings(geometry, tile).iter().map(|t| t.count()).product::<usize>();
     let blocks = tiles.div_ceil(ROWS);
-    if let Some(t) = knob("FK_T") {
-        let mut groups = blocks.div_ceil(t);
-        let shared = knob("FK_SHARED").unwrap_or(0) > 0;
-        if !shared {
-            groups = groups.next_multiple_of(machine.threads).min(blocks);
-        }
-        let s = WinogradSchedule {
-            tile,
-            groups,
-            tasks_per_panel: shared.then_some(if panels.count % machine.threads == 0 {
-                1
-            } else {
-                machine.threads
-            }),
-        };
-        return (s, seconds(machine, geometry, panels, tiles, s));
-    }
-    let schedules = GROUP_BLOCKS.into_iter().flat_map(|size| {
-        let groups = blocks.div_ceil(size);
-        let apart = WinogradSchedule {
-            tile,
-            groups: groups.next_multiple_of(machine.threads).min(blocks),
-            tasks_per_panel: None,
-        };
-        let cuts = [1, machine.threads.div_ceil(panels.count), machine.threads];
-        let together = cuts.map(|cut| WinogradSchedule {
-            tile,
-            groups,
-            tasks_per_panel: Some(cut.min(blocks.div_ceil(groups))),
-        });
-        together.into_iter().chain([apart])
-    });
-    let timed =
-        schedules.map(|schedule| (schedule, seconds(machine, geometry, panels, tiles, schedule)));
+    let schedule = |size: usize, parts: usize| {
+        // Together, the parts and the groups should go evenly into the threads.
+        let groups = blocks.div_ceil(size).next_multiple_of(machine.threads.div_ceil(parts));
+        WinogradSchedule { tile, split: Split { groups: groups.min(blocks), parts } }
+    };
+    let most_parts = machine.threads.min(panels.count);
+    let parts = (1..most_parts).filter(|parts| parts.is_power_of_two()).chain([most_parts]);
+    let schedules = parts.flat_map(|parts| GROUP_BLOCKS.map(|size| schedule(size, parts)));
+    let timed = schedules.map(|s| (s, seconds(machine, geometry, panels, tiles, s)));
     timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are schedules")
 }
 
@@ -92,43 +68,29 @@ fn seconds(
     tiles: usize,
     schedule: WinogradSchedule,
 ) -> f64 {
-    let WinogradSchedule { tile, groups, tasks_per_panel } = schedule;
+    let WinogradSchedule { tile, split: Split { groups, parts } } = schedule;
     let lanes = machine.registers.lanes;
-    let (points, channels) =
-        ((tile + 2).pow(2) as f64, geometry.channels.next_multiple_of(lanes) as f64);
-    let cuts = tasks_per_panel.unwrap_or(1);
-    let (group_rows, task_rows) = (tiles.div_ceil(groups), tiles.div_ceil(groups * cuts));
+    let points = (tile + 2).pow(2) as f64;
+    let channels = geometry.channels.next_multiple_of(lanes) as f64;
+    let rows = tiles.div_ceil(groups);
     let weight_bytes = FLOAT * points * (geometry.channels * panels.padded()) as f64;
-    let input_bytes = FLOAT * points * group_rows as f64 * channels;
-    let product_bytes = FLOAT * points * (task_rows * panels.widest()) as f64;
-    let spilled = machine
-        .spilled(input_bytes + product_bytes + weight_bytes.min(machine.private_cache / 2.0));
+    let scratch_bytes = FLOAT * points * rows as f64 * (channels + panels.widest() as f64);
+    let spilled = machine.spilled(scratch_bytes + weight_bytes.min(machine.private_cache / 2.0));
 
-    let vector = |spilled: f64| {
-        (3.0 + 0.25 * tile as f64 + 3.0 * spilled) * CYCLE * points * tiles as f64 / lanes as f64
-    };
-    let gather = vector(if tasks_per_panel.is_some() { 1.0 } else { spilled }) * channels;
-    let scatter = vector(spilled) * panels.padded() as f64;
-    let products = multiply_seconds(
-        machine,
-        panels,
-        tiles as f64 * points,
-        block_rows(task_rows),
-        geometry.channels as f64,
-    );
+    // Fitted to measurements: each vector of each point waits for whichever cache holds it.
+    let all_scratch = scratch_bytes * machine.threads.min(8) as f64;
+    let cycles = 4.0 + 0.4 * tile as f64 + 6.0 * spilled + 25.0 * machine.evicted(all_scratch);
+    let vectors = points * tiles as f64 / lanes as f64;
+    let transforms = vectors * cycles * CYCLE * (channels * parts as f64 + panels.padded() as f64);
+    let depth = geometry.channels as f64;
+    let products =
+        multiply_seconds(machine, panels, tiles as f64 * points, block_rows(rows), depth);
 
-    let (share, joins) = match tasks_per_panel {
-        Some(cuts) => (machine.busiest_share(panels.count * cuts), 2 * groups),
-        None => (machine.busiest_share(groups), 1),
-    };
-    let rereads = (groups * cuts - 1) as f64
+    let share = machine.busiest_share(groups * panels.count);
+    let rereads = (groups - 1) as f64
         * weight_bytes
-        * machine.spilled(weight_bytes + input_bytes + product_bytes);
-    let traffic = machine.cold_read(weight_bytes) + machine.warm_read(rereads, weight_bytes);
-    let gather_share =
-        if tasks_per_panel.is_some() { machine.busiest_share(group_rows) } else { share };
-    joins as f64 * JOIN
-        + gather * gather_share
-        + scatter * share
-        + overlapped(products * share, traffic)
+        * machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
+    let traffic =
+        machine.cold_read(weight_bytes) + machine.warm_read(rereads, weight_bytes + all_scratch);
+    JOIN + transforms * share + overlapped(products * share, traffic)
 }

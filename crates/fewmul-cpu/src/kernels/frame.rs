@@ -14,27 +14,6 @@ use crate::{
     weights::Packed,
 };
 
-/// Scratch memory, in floats. Its contents are arbitrary when a kernel starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Scratch {
-    /// For each worker.
-    pub private: usize,
-    /// For all of them together.
-    pub shared: usize,
-}
-
-impl Scratch {
-    /// Room for either, in whole cache lines.
-    pub fn max(self, other: Self) -> Self {
-        let private = self.private.max(other.private).next_multiple_of(LINE);
-        Self { private, shared: self.shared.max(other.shared).next_multiple_of(LINE) }
-    }
-
-    pub fn total(self, threads: usize) -> usize {
-        self.private * threads + self.shared
-    }
-}
-
 /// Where a buffer lives.
 #[derive(Clone)]
 pub enum Storage {
@@ -76,7 +55,8 @@ pub struct Memory<'a> {
     pub outputs: &'a [Output],
     /// It starts with the scratch memory, so that each worker's stays in its cache.
     pub arena: Option<&'a Buffer>,
-    pub scratch: Scratch,
+    /// The floats of scratch memory that each worker has.
+    pub scratch: usize,
 }
 
 /// What a kernel runs with.
@@ -89,15 +69,14 @@ pub struct Frame<'a> {
 
 /// Finds each worker's scratch memory.
 #[derive(Clone, Copy)]
-pub(super) struct ScratchAddresses {
-    pub shared: Address,
-    private: Address,
+pub(super) struct Scratch {
+    start: Address,
     stride: usize,
 }
 
-impl ScratchAddresses {
-    pub fn private(self, worker: usize) -> Address {
-        Address(self.private.at(worker * self.stride))
+impl Scratch {
+    pub fn of(self, worker: usize) -> Address {
+        Address(self.start.at(worker * self.stride))
     }
 }
 
@@ -132,12 +111,10 @@ impl Frame<'_> {
         self.read(view)
     }
 
-    pub(super) fn scratch(&self, kernel: &impl Kernel) -> ScratchAddresses {
-        let planned = self.memory.scratch;
-        assert_eq!(planned.max(kernel.scratch()), planned, "too little scratch memory");
-        let private = Address(self.arena(0, planned.total(self.threads)));
-        let shared = Address(private.at(planned.private * self.threads));
-        ScratchAddresses { shared, private, stride: planned.private }
+    pub(super) fn scratch(&self, kernel: &impl Kernel) -> Scratch {
+        let stride = self.memory.scratch;
+        assert!(kernel.scratch() <= stride && stride.is_multiple_of(LINE), "too little scratch");
+        Scratch { start: Address(self.arena(0, stride * self.threads)), stride }
     }
 
     /// Copies out a view that a kernel has written.

@@ -19,12 +19,13 @@ pub mod pack;
 pub mod reduce;
 pub mod simd;
 pub mod sliding;
+pub mod tasks;
 pub mod transpose;
 pub mod winograd;
 
 use std::ops::Range;
 
-pub use frame::{Frame, Memory, Output, Scratch, Storage};
+pub use frame::{Frame, Memory, Output, Storage};
 
 use crate::view::View;
 
@@ -33,9 +34,9 @@ pub trait Kernel: Send + Sync {
     /// Everything that it reads or writes.
     fn views(&self) -> Vec<&View>;
 
-    /// The scratch memory that it needs.
-    fn scratch(&self) -> Scratch {
-        Scratch::default()
+    /// The floats of scratch memory that each worker needs. Their contents start out arbitrary.
+    fn scratch(&self) -> usize {
+        0
     }
 
     fn run(&self, frame: &Frame);

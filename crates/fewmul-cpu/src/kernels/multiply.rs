@@ -65,28 +65,28 @@ pub fn row_blocks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + 
     (0..blocks).map(move |block| start(block)..start(block + 1))
 }
 
+/// The steps along the inner dimension that share one round of prefetches.
+const UNROLL: usize = 4;
+
 /// Fetches the next weights, at an even pace, while the current ones are used for several row blocks.
 /// At batch 1 they come from main memory, and would otherwise stall the first block.
 #[derive(Clone, Copy)]
 pub struct Lookahead {
-    next: *const f32,
-    /// Bytes for each row of weights that is used.
+    pub weights: *const f32,
+    /// Bytes for each round of prefetches.
     step: usize,
 }
 
 impl Lookahead {
     #[inline(always)]
-    pub fn new(next: *const f32, width: usize, blocks: usize) -> Self {
-        Self { next, step: (width * size_of::<f32>()).div_ceil(blocks) }
-    }
-
-    #[inline(always)]
-    pub fn restart(&mut self, next: *const f32) {
-        self.next = next;
+    pub fn new(weights: *const f32, width: usize, blocks: usize) -> Self {
+        Self { weights, step: (UNROLL * width * size_of::<f32>()).div_ceil(blocks) }
     }
 }
 
 /// Adds the product of `R` rows and a panel of `V` vectors, both `depth` long, to `sums`.
+///
+/// If the next block's rows are contiguous, `next_rows` has them fetched meanwhile.
 ///
 /// # Safety
 /// Each row must be readable for `depth` floats, and `weights` for `depth * V` vectors.
@@ -98,24 +98,51 @@ pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
     weights: *const f32,
     depth: usize,
     lookahead: &mut Lookahead,
+    next_rows: Option<*const f32>,
 ) {
-    for k in 0..depth {
-        let mut panel_row = [simd.splat(0.0); V];
-        for (v, vector) in panel_row.iter_mut().enumerate() {
-            // SAFETY: the caller's promise.
-            *vector = unsafe { simd.load(weights.add((k * V + v) * S::LANES)) };
-        }
-        prefetch(lookahead.next);
-        if V * S::LANES > 2 * LINE {
-            prefetch(lookahead.next.wrapping_add(LINE));
-        }
-        lookahead.next = lookahead.next.wrapping_byte_add(lookahead.step);
-        for (sums, row) in sums.iter_mut().zip(rows) {
-            // SAFETY: the caller's promise.
-            let x = simd.splat(unsafe { *row.add(k) });
-            for (sum, weight) in sums.iter_mut().zip(panel_row) {
-                *sum = x.mul_add(weight, *sum);
+    let mut k = 0;
+    while k + UNROLL <= depth {
+        for i in 0..UNROLL {
+            // This keeps up if there are at least two blocks. With one, the hardware does.
+            let lines = (UNROLL * V * S::LANES).div_ceil(2 * LINE);
+            for line in share(lines, UNROLL, i) {
+                prefetch(lookahead.weights.wrapping_add(line * LINE));
             }
+            if let Some(next_rows) = next_rows.filter(|_| i % 2 == 0) {
+                prefetch(next_rows.wrapping_add((k + i) * ROWS));
+            }
+            // SAFETY: the caller's promise.
+            unsafe { step(simd, sums, rows, weights, k + i) };
+        }
+        lookahead.weights = lookahead.weights.wrapping_byte_add(lookahead.step);
+        k += UNROLL;
+    }
+    for k in k..depth {
+        // SAFETY: the caller's promise.
+        unsafe { step(simd, sums, rows, weights, k) };
+    }
+}
+
+/// # Safety
+/// As for [`accumulate`], with `k` below the depth.
+#[inline(always)]
+unsafe fn step<S: Isa, const R: usize, const V: usize>(
+    simd: S,
+    sums: &mut [[Vector<S>; V]; R],
+    rows: [*const f32; R],
+    weights: *const f32,
+    k: usize,
+) {
+    let mut panel_row = [simd.splat(0.0); V];
+    for (v, vector) in panel_row.iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *vector = unsafe { simd.load(weights.add((k * V + v) * S::LANES)) };
+    }
+    for row in 0..R {
+        // SAFETY: the caller's promise.
+        let x = simd.splat(unsafe { *rows[row].add(k) });
+        for (sum, &weight) in sums[row].iter_mut().zip(&panel_row) {
+            *sum = simd.settle(x.mul_add(weight, *sum));
         }
     }
 }

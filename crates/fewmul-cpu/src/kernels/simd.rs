@@ -89,6 +89,15 @@ pub trait Isa: Simd {
         }
     }
 
+    /// Emits no instruction, but makes the compiler finish `vector` before it starts any later load.
+    ///
+    /// Left alone, LLVM may hoist all the loads of a kernel that fills the register file, and then
+    /// spill its sums. That halves the speed, and comes and goes with the build's settings.
+    #[inline(always)]
+    fn settle(self, vector: Vector<Self>) -> Vector<Self> {
+        vector
+    }
+
     /// Limits `x` to bounds that are not NaN. A NaN stays one.
     ///
     /// On x86 `max` and `min` then return their second operand, and on Arm the NaN.
@@ -97,22 +106,46 @@ pub trait Isa: Simd {
         high.min(low.max(x))
     }
 
-    /// The larger of two values, or NaN if either is.
+    /// The larger of two values, or NaN if either is. It relies on the same behaviour.
     #[inline(always)]
     fn maximum(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
-        (a.simd_gt(b) | a.is_nan()).select(a, b)
+        a.is_nan().select(a, a.max(b))
     }
+}
+
+/// Defines [`Isa::settle`] for vectors of type `$raw`, which live in registers of class `$class`.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! settle_in {
+    ($class:ident, $raw:ty, $feature:literal, $operand:literal) => {
+        #[inline(always)]
+        fn settle(self, vector: Vector<Self>) -> Vector<Self> {
+            #[inline]
+            #[target_feature(enable = $feature)]
+            fn settle(mut raw: $raw) -> $raw {
+                // SAFETY: the assembly is only a comment.
+                unsafe { std::arch::asm!($operand, inout($class) raw, options(nostack, preserves_flags)) };
+                raw
+            }
+            // SAFETY: the token proves the feature.
+            unsafe { settle(vector.into()) }.simd_into(self)
+        }
+    };
 }
 
 impl Isa for Fallback {
     const NAME: &str = "portable";
     const PANEL_VECTORS: usize = 2;
 
-    /// This level's `max` and `min` drop a NaN.
+    // This level's `max` and `min` drop a NaN.
     #[inline(always)]
     fn clamp(self, x: Vector<Self>, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
         let x = x.simd_lt(low).select(low, x);
         x.simd_gt(high).select(high, x)
+    }
+
+    #[inline(always)]
+    fn maximum(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+        (a.simd_gt(b) | a.is_nan()).select(a, b)
     }
 }
 
@@ -120,12 +153,16 @@ impl Isa for Fallback {
 impl Isa for fearless_simd::Neon {
     const NAME: &str = "neon";
     const PANEL_VECTORS: usize = 4;
+
+    settle_in!(vreg, std::arch::aarch64::float32x4_t, "neon", "/* {:v} */");
 }
 
 #[cfg(target_arch = "x86_64")]
 impl Isa for fearless_simd::Avx2 {
     const NAME: &str = "avx2";
     const PANEL_VECTORS: usize = 2;
+
+    settle_in!(ymm_reg, __m256, "avx", "/* {} */");
 
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
@@ -154,6 +191,8 @@ fn first_lanes(_: fearless_simd::Avx2, count: usize) -> __m256i {
 impl Isa for fearless_simd::Avx512 {
     const NAME: &str = "avx512";
     const PANEL_VECTORS: usize = 4;
+
+    settle_in!(zmm_reg, __m512, "avx512f", "/* {} */");
 
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {

@@ -10,7 +10,7 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::{
-    Address, Frame, Kernel, Scratch, TASK_ELEMENTS,
+    Address, Frame, Kernel, TASK_ELEMENTS,
     epilogue::{Epilogue, Sink},
     share,
     simd::Isa,
@@ -65,9 +65,9 @@ impl Sliding {
         Self { geometry, input, combine, epilogue }
     }
 
-    pub fn scratch_for(geometry: &Geometry) -> Scratch {
+    pub fn scratch_for(geometry: &Geometry) -> usize {
         let inside: usize = geometry.axes.iter().map(|axis| axis.kernel.min(axis.size)).product();
-        Scratch { private: inside * size_of::<Tap>() / size_of::<f32>(), shared: 0 }
+        inside * size_of::<Tap>() / size_of::<f32>()
     }
 
     fn weights(&self) -> Option<&View> {
@@ -80,7 +80,7 @@ impl Kernel for Sliding {
         self.epilogue.views().chain([&self.input.view]).chain(self.weights()).collect()
     }
 
-    fn scratch(&self) -> Scratch {
+    fn scratch(&self) -> usize {
         Self::scratch_for(&self.geometry)
     }
 
@@ -92,7 +92,7 @@ impl Kernel for Sliding {
         let work = (pixels * self.geometry.groups).saturating_mul(self.geometry.taps()) / 4;
         let tasks = work.div_ceil(TASK_ELEMENTS).min(16 * frame.threads).clamp(1, pixels);
         frame.team.run(tasks, |index, worker| {
-            let job = Job { layer: self, input, weights, sink, taps: scratch.private(worker) };
+            let job = Job { layer: self, input, weights, sink, taps: scratch.of(worker) };
             let pixels = share(pixels, tasks, index);
             with_simd!(level, simd => match self.combine {
                 Combine::Filter(_) => slide::<_, FILTER>(simd, &job, pixels),

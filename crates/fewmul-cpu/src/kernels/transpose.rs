@@ -3,7 +3,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use super::{Address, Frame, Kernel, TASK_ELEMENTS, matrix_offset, share, simd::Isa};
+use super::{
+    Address, Frame, Kernel, TASK_ELEMENTS, matrix_offset, share,
+    simd::{Isa, prefetch},
+};
 use crate::{
     buffer::LINE,
     level::with_simd,
@@ -72,6 +75,19 @@ impl Kernel for Transpose {
 #[simd]
 unsafe fn transpose<S: Isa>(simd: S, ends: [Address; 2], strides: [isize; 2], size: [usize; 2]) {
     let ([source, target], [source_stride, target_stride], [rows, columns]) = (ends, strides, size);
+    // The three channels of a picture would leave the vectors mostly empty.
+    if rows.min(columns) <= S::LANES / 4 {
+        // SAFETY: the caller's promise.
+        let copy = |row: usize, column: usize| unsafe {
+            let from = source.at_signed(column as isize * source_stride + row as isize);
+            *target.at_signed(row as isize * target_stride + column as isize) = *from;
+        };
+        match rows < columns {
+            true => (0..rows).for_each(|row| (0..columns).for_each(|column| copy(row, column))),
+            false => (0..columns).for_each(|column| (0..rows).for_each(|row| copy(row, column))),
+        }
+        return;
+    }
     for row in (0..rows).step_by(S::LANES) {
         for column in (0..columns).step_by(S::LANES) {
             let mut vectors = [simd.splat(0.0); LINE];
@@ -79,6 +95,8 @@ unsafe fn transpose<S: Isa>(simd: S, ends: [Address; 2], strides: [isize; 2], si
                 if column + i < columns {
                     let from =
                         source.at_signed((column + i) as isize * source_stride + row as isize);
+                    // The next square lies further along the target's rows.
+                    prefetch(from.wrapping_offset(SIDE as isize * source_stride));
                     // SAFETY: the caller's promise.
                     *vector = unsafe { simd.load_up_to(from, rows - row) };
                 }
@@ -94,6 +112,7 @@ unsafe fn transpose<S: Isa>(simd: S, ends: [Address; 2], strides: [isize; 2], si
             for (i, &vector) in vectors.iter().enumerate().take(S::LANES) {
                 if row + i < rows {
                     let to = target.at_signed((row + i) as isize * target_stride + column as isize);
+                    prefetch(to.wrapping_add(SIDE));
                     // SAFETY: the caller's promise.
                     unsafe { simd.store_up_to(to, columns - column, vector) };
                 }

@@ -6,7 +6,7 @@ use fewmul_compiler::memory::{self, Request};
 
 use crate::{
     buffer::LINE,
-    kernels::{Kernel, Scratch, Storage, elementwise::Elementwise, transpose::Transpose},
+    kernels::{Kernel, Storage, elementwise::Elementwise, transpose::Transpose},
     program::{Program, ProgramStep, Runtime},
     view::{BufferId, Layout, View},
     weights::Packed,
@@ -98,7 +98,7 @@ impl Builder {
     }
 
     pub fn finish(mut self, runtime: &Arc<Runtime>, output_shapes: Vec<Vec<usize>>) -> Program {
-        let mut scratch = Scratch::default();
+        let mut scratch = 0;
         let mut lifetimes = vec![None; self.buffers.len()];
         let mut now = 0;
         let mut touch =
@@ -106,7 +106,7 @@ impl Builder {
         for step in &self.steps {
             for kernel in &step.kernels {
                 now += 1;
-                scratch = scratch.max(kernel.scratch());
+                scratch = kernel.scratch().next_multiple_of(LINE).max(scratch);
                 kernel.views().into_iter().for_each(|view| touch(view, now));
             }
             // An observer may fetch it.
@@ -122,7 +122,7 @@ impl Builder {
             };
         let placement =
             memory::place(&Vec::from_iter(self.buffers.iter().zip(lifetimes).map(request)));
-        let start = scratch.total(runtime.pool.threads());
+        let start = scratch * runtime.pool.threads();
         for (storage, placed) in self.buffers.iter_mut().zip(placement.offsets) {
             if let Storage::Arena { offset, .. } = storage {
                 *offset = start + placed;

@@ -59,12 +59,12 @@ impl Lowering<'_> {
         let weights =
             algorithm.form().map(|form| self.packed(head, &geometry, panels, form)).transpose()?;
         let kernel: Box<dyn Kernel> = match (algorithm, weights, &node.op) {
-            (Algorithm::Direct(schedule), Some(weights), _) => {
+            (Algorithm::Direct(split), Some(weights), _) => {
                 if geometry.merges_taps() && input.stride != geometry.channels {
                     input = Pixels::new(self.builder.compact(&input.view, Layout::ChannelsLast));
                 }
                 Box::new(Direct::new(
-                    DirectPlan::new(geometry, panels, schedule),
+                    DirectPlan::new(geometry, panels, split),
                     input,
                     weights,
                     epilogue,

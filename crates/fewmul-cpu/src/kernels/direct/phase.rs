@@ -7,7 +7,10 @@ use std::ops::Range;
 
 use fewmul_ir::{index::map_indices, ops::Axis};
 
-use crate::geometry::Geometry;
+use crate::{geometry::Geometry, kernels::share};
+
+/// The most rows of a panel that pass over a group at a time, so that they stay in its cache.
+const SLICE_DEPTH: usize = 512;
 
 /// A phase on one axis. Its output `i` lies at `first_output + i * output_step`, and reads the
 /// input at `i * input_step` plus each tap's offset.
@@ -19,18 +22,15 @@ pub struct Walk {
     pub input_step: usize,
     /// Each tap's index in the kernel, and its offset.
     taps: Vec<(usize, isize)>,
-    /// The values of `i * input_step` for which no tap is in the padding.
-    pub interior: Range<isize>,
+    /// The outputs that have no tap in the padding.
+    pub interior: Range<usize>,
 }
 
 impl Walk {
     fn all(axis: Axis, transposed: bool) -> Vec<Self> {
         if !transposed {
             let taps = (0..axis.kernel).map(|tap| (tap, axis.position(0, tap))).collect();
-            return vec![Self {
-                input_step: axis.stride,
-                ..Self::new(axis.windows, axis.size, taps)
-            }];
+            return vec![Self::new(axis.windows, axis.size, axis.stride, taps)];
         }
         let stride = axis.stride as isize;
         let phase = |first_output: usize| {
@@ -40,17 +40,18 @@ impl Walk {
             Self {
                 first_output,
                 output_step: axis.stride,
-                ..Self::new(count, axis.windows, taps.collect())
+                ..Self::new(count, axis.windows, 1, taps.collect())
             }
         };
         (0..axis.stride.min(axis.size)).map(phase).collect()
     }
 
-    fn new(count: usize, input_size: usize, taps: Vec<(usize, isize)>) -> Self {
+    fn new(count: usize, input_size: usize, input_step: usize, taps: Vec<(usize, isize)>) -> Self {
         let offsets = || taps.iter().map(|&(_, offset)| offset);
-        let interior =
-            -offsets().min().unwrap_or(0)..input_size as isize - offsets().max().unwrap_or(0);
-        Self { count, first_output: 0, output_step: 1, input_step: 1, taps, interior }
+        let reaching = |position: isize| (position.max(0) as usize).div_ceil(input_step).min(count);
+        let interior = reaching(-offsets().min().unwrap_or(0))
+            ..reaching(input_size as isize - offsets().max().unwrap_or(0));
+        Self { count, first_output: 0, output_step: 1, input_step, taps, interior }
     }
 }
 
@@ -87,32 +88,27 @@ pub struct Phase {
 }
 
 impl Phase {
-    /// The phases of a layer, with at most `slice_depth` rows of weights in a slice.
-    pub fn all(geometry: &Geometry, slice_depth: usize) -> Vec<Self> {
+    pub fn all(geometry: &Geometry) -> Vec<Self> {
         let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed));
         map_indices(&walks.each_ref().map(Vec::len), |at| {
-            Self::new(
-                geometry,
-                std::array::from_fn(|axis| walks[axis][at[axis]].clone()),
-                slice_depth,
-            )
+            Self::new(geometry, std::array::from_fn(|axis| walks[axis][at[axis]].clone()))
         })
     }
 
-    fn new(geometry: &Geometry, walks: [Walk; 3], slice_depth: usize) -> Self {
+    fn new(geometry: &Geometry, walks: [Walk; 3]) -> Self {
         let [_, height, width] = geometry.input_sizes().map(|size| size as isize);
         let [_, kernel_height, kernel_width] = geometry.axes.map(|axis| axis.kernel);
         let mut counts = walks.each_ref().map(|walk| walk.taps.len());
         let merged = if geometry.merges_taps() { std::mem::replace(&mut counts[2], 1) } else { 1 };
         let tap_depth = merged * geometry.channels;
-        let pieces = tap_depth.div_ceil(slice_depth);
+        let pieces = tap_depth.div_ceil(SLICE_DEPTH);
 
         let (mut taps, mut runs) = (Vec::new(), Vec::new());
         map_indices(&counts, |at| {
             let [(kz, z), (ky, y), (kx, x)] =
                 std::array::from_fn(|axis| walks[axis].taps[at[axis]]);
             let first_row = ((kz * kernel_height + ky) * kernel_width + kx) * geometry.channels;
-            for piece in (0..pieces).map(|piece| crate::kernels::share(tap_depth, pieces, piece)) {
+            for piece in (0..pieces).map(|piece| share(tap_depth, pieces, piece)) {
                 let (start, depth) = (piece.start, piece.len());
                 runs.push(Run { tap: taps.len(), start, weight_row: first_row + start, depth });
             }
@@ -122,8 +118,8 @@ impl Phase {
             taps.push(Tap { offsets: [z, y, x], distance });
         });
 
-        let slice_count = runs.len().div_ceil((slice_depth / tap_depth).max(1)).max(1);
-        let slice = |index| runs[crate::kernels::share(runs.len(), slice_count, index)].to_vec();
+        let slice_count = runs.len().div_ceil((SLICE_DEPTH / tap_depth).max(1)).max(1);
+        let slice = |index| runs[share(runs.len(), slice_count, index)].to_vec();
         let pixels = geometry.batch * walks.iter().map(|walk| walk.count).product::<usize>();
         Self { slices: (0..slice_count).map(slice).collect(), walks, taps, pixels }
     }

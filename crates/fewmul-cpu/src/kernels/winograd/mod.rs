@@ -13,11 +13,11 @@ use fewmul_winograd::{Tiling, Transform};
 
 use self::{tiles::Matrices, transform::Coefficients};
 use super::{
-    Address, Frame, Kernel, Scratch,
+    Address, Frame, Kernel,
     epilogue::{Epilogue, Sink},
     multiply::{Lookahead, Panel, Panels, ROWS, accumulate, row_blocks, with_block_size},
-    share,
     simd::Isa,
+    tasks::{HEADER, Split},
 };
 use crate::{
     buffer::LINE,
@@ -31,12 +31,8 @@ use crate::{
 pub struct WinogradSchedule {
     /// The outputs on each side of a tile: 2, 4 or 6.
     pub tile: usize,
-    /// The parts that the tiles are cut into.
-    pub groups: usize,
-    /// With `None`, one thread takes a group through every stage, and reads all the weights for it.
-    /// Otherwise all threads transform a group together and then share out its panels, so that each
-    /// weight is read once; a panel's tiles are cut into this many tasks.
-    pub tasks_per_panel: Option<usize>,
+    /// How the tiles and the panels are cut.
+    pub split: Split,
 }
 
 /// A Winograd layer, apart from its operands.
@@ -81,7 +77,9 @@ impl WinogradPlan {
         let tilings = tilings(&geometry, schedule.tile);
         let (coefficients, tile_counts) =
             (Coefficients::new(&transform), tilings.map(|t| t.count()));
-        Self { geometry, panels, schedule, pools, coefficients, tilings, tile_counts }
+        let plan = Self { geometry, panels, schedule, pools, coefficients, tilings, tile_counts };
+        assert!(schedule.split.groups <= plan.tiles().div_ceil(ROWS), "no group may be empty");
+        plan
     }
 
     fn points(&self) -> usize {
@@ -99,7 +97,7 @@ impl WinogradPlan {
     }
 
     fn group_rows(&self) -> usize {
-        self.tiles().div_ceil(ROWS).div_ceil(self.schedule.groups) * ROWS
+        self.schedule.split.most_rows(self.tiles())
     }
 
     fn inputs(&self, start: Address) -> Matrices {
@@ -112,10 +110,9 @@ impl WinogradPlan {
     }
 
     fn products(&self, start: Address) -> Matrices {
-        let tasks = self.schedule.tasks_per_panel.unwrap_or(1);
-        let rows = (self.group_rows() / ROWS).div_ceil(tasks) * ROWS;
         let row_stride = self.panels.widest();
-        Matrices { start, row_stride, point_stride: Self::point_stride(rows, row_stride) }
+        let point_stride = Self::point_stride(self.group_rows(), row_stride);
+        Matrices { start, row_stride, point_stride }
     }
 
     /// The floats that the transformed inputs and the products take.
@@ -124,12 +121,8 @@ impl WinogradPlan {
         [self.inputs(nowhere), self.products(nowhere)].map(|m| m.point_stride * self.points())
     }
 
-    pub fn scratch(&self) -> Scratch {
-        let [inputs, products] = self.sizes();
-        match self.schedule.tasks_per_panel {
-            Some(_) => Scratch { private: products, shared: inputs },
-            None => Scratch { private: products + inputs, shared: 0 },
-        }
+    pub fn scratch(&self) -> usize {
+        HEADER + self.sizes().iter().sum::<usize>()
     }
 }
 
@@ -164,59 +157,32 @@ struct Job<'a> {
     sink: Sink,
 }
 
-/// Part `index` of `tiles`, cut at whole blocks of rows.
-fn part(tiles: &Range<usize>, parts: usize, index: usize) -> Range<usize> {
-    let blocks = share(tiles.len().div_ceil(ROWS), parts, index);
-    let bound = |block: usize| tiles.end.min(tiles.start + block * ROWS);
-    bound(blocks.start)..bound(blocks.end)
-}
-
 impl Kernel for Winograd {
     fn views(&self) -> Vec<&View> {
         [&self.input.view, &self.weights].into_iter().chain(self.epilogue.views()).collect()
     }
 
-    fn scratch(&self) -> Scratch {
+    fn scratch(&self) -> usize {
         self.plan.scratch()
     }
 
     fn run(&self, frame: &Frame) {
-        let (plan, level, scratch) = (&self.plan, frame.level, frame.scratch(self));
+        let (plan, level, split) = (&self.plan, frame.level, self.plan.schedule.split);
         let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
         let job = &Job { layer: self, input, weights, sink: self.epilogue.bind(frame) };
-        let group = |index| part(&(0..plan.tiles()), plan.schedule.groups, index);
-
-        let Some(tasks_per_panel) = plan.schedule.tasks_per_panel else {
-            let [_, products_size] = plan.sizes();
-            return frame.team.run(plan.schedule.groups, |index, worker| {
-                let products = plan.products(scratch.private(worker));
-                let inputs = plan.inputs(Address(products.start.at(products_size)));
-                // SAFETY: the worker's scratch memory holds a group, and groups have different outputs.
-                with_simd!(level, simd => unsafe {
-                    job.gather(simd, group(index), inputs);
-                    for panel in 0..plan.panels.count {
-                        job.apply_panel(simd, group(index), panel, inputs, products);
-                    }
-                });
+        let [_, products_size] = plan.sizes();
+        split.run(frame, self, plan.panels.count, |group, panel, scratch, is_loaded| {
+            let tiles = split.group(plan.tiles(), group);
+            let products = plan.products(scratch);
+            let inputs = plan.inputs(Address(scratch.at(products_size)));
+            // SAFETY: the worker's memory holds a group, and tasks differ in tiles or in channels.
+            with_simd!(level, simd => unsafe {
+                if !is_loaded {
+                    job.gather(simd, tiles.clone(), inputs);
+                }
+                job.apply_panel(simd, tiles, panel, inputs, products);
             });
-        };
-        let inputs = plan.inputs(scratch.shared);
-        for tiles in (0..plan.schedule.groups).map(group) {
-            let rows_of = |part: &Range<usize>| inputs.skip_rows(part.start - tiles.start);
-            let gather_tasks = tiles.len().min(4 * frame.threads);
-            frame.team.run(gather_tasks, |index, _| {
-                let rows = share(tiles.len(), gather_tasks, index);
-                let part = tiles.start + rows.start..tiles.start + rows.end;
-                // SAFETY: the shared scratch memory holds a group, and tasks write different rows.
-                with_simd!(level, simd => unsafe { job.gather(simd, part.clone(), rows_of(&part)) });
-            });
-            frame.team.run(plan.panels.count * tasks_per_panel, |index, worker| {
-                let (panel, part) = (index / tasks_per_panel, part(&tiles, tasks_per_panel, index % tasks_per_panel));
-                let (inputs, products) = (rows_of(&part), plan.products(scratch.private(worker)));
-                // SAFETY: the inputs are complete, and tasks differ in their tiles or their channels.
-                with_simd!(level, simd => unsafe { job.apply_panel(simd, part, panel, inputs, products) });
-            });
-        }
+        });
     }
 }
 
@@ -246,15 +212,13 @@ impl Job<'_> {
         inputs: Matrices,
         products: Matrices,
     ) {
-        if tiles.is_empty() {
-            return;
-        }
         let plan = &self.layer.plan;
         let (panel, depth) = (plan.panels.get(panel), plan.geometry.channels);
         let Panel { start, width, .. } = panel;
         let blocks = row_blocks(tiles.len());
         let mut block = Block {
             inputs: inputs.at(0, 0),
+            next_inputs: inputs.at(0, 0),
             input_stride: inputs.row_stride,
             weights: self.weights.at(start * plan.points() * depth),
             depth,
@@ -263,8 +227,12 @@ impl Job<'_> {
             lookahead: Lookahead::new(self.weights.at(0), width, blocks.len()),
         };
         for point in 0..plan.points() {
-            block.lookahead.restart(block.weights.wrapping_add(width * depth));
+            block.lookahead.weights = block.weights.wrapping_add(width * depth);
             for rows in blocks.clone() {
+                block.next_inputs = match rows.end < tiles.len() {
+                    true => inputs.at(point, rows.end),
+                    false => inputs.at(point + 1, 0),
+                };
                 (block.inputs, block.products) =
                     (inputs.at(point, rows.start), products.at(point, rows.start));
                 // SAFETY: the caller's promise, and the size that `Winograd::new` has asserted.
@@ -293,6 +261,7 @@ impl Job<'_> {
 /// A few tiles times one panel, at one point.
 struct Block {
     inputs: *const f32,
+    next_inputs: *const f32,
     input_stride: usize,
     weights: *const f32,
     depth: usize,
@@ -310,7 +279,17 @@ unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block:
     let mut sums = [[simd.splat(0.0); V]; R];
     let mut lookahead = block.lookahead;
     // SAFETY: the caller's promise.
-    unsafe { accumulate(simd, &mut sums, rows, block.weights, block.depth, &mut lookahead) };
+    unsafe {
+        accumulate(
+            simd,
+            &mut sums,
+            rows,
+            block.weights,
+            block.depth,
+            &mut lookahead,
+            Some(block.next_inputs),
+        );
+    }
     block.lookahead = lookahead;
     let (products, stride) = (block.products, block.product_stride);
     for (row, sums) in sums.iter().enumerate() {

@@ -14,6 +14,10 @@ use crate::kernels::{
     simd::{Isa, Vector, prefetch},
 };
 
+/// How many floats ahead the matrices are prefetched. There is a stream for each point, which is more
+/// than the hardware follows.
+const AHEAD: usize = 32;
+
 /// One matrix of tiles by channels for each point.
 #[derive(Clone, Copy)]
 pub struct Matrices {
@@ -114,7 +118,9 @@ unsafe fn gather_vector<S: Isa, const N: usize>(
                 *value = (*half.add(i))[j];
             }
             for (i, point) in plan.coefficients.input::<S, N>(line).into_iter().enumerate() {
-                simd.store(to.at(j * N + i, 0).add(channel), point);
+                let place = to.at(j * N + i, 0).add(channel);
+                prefetch(place.wrapping_add(AHEAD));
+                simd.store(place, point);
             }
         }
     }
@@ -204,6 +210,7 @@ unsafe fn scatter_vector<S: Isa, const N: usize>(
     unsafe {
         for j in 0..N {
             for (i, value) in line.iter_mut().enumerate() {
+                prefetch(from.at(j * N + i, 0).wrapping_add(AHEAD));
                 *value = simd.load(from.at(j * N + i, 0));
             }
             half.add(j).write(plan.coefficients.output::<S, N>(line));

@@ -1,0 +1,124 @@
+//! The public API, on the example denoiser.
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+};
+
+use fewmul::{
+    Algorithm, DType, Device, Error, ImportError, Options, Session, Tensor, relative_error,
+};
+
+const DENOISER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/denoise/denoiser.onnx");
+
+thread_local! {
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[allow(unsafe_code)]
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn picture(height: usize, width: usize) -> Tensor {
+    Tensor::sample(DType::F32, &[1, 3, height, width], 1).unwrap()
+}
+
+fn denoise(options: Options, input: &Tensor) -> Tensor {
+    Session::open(DENOISER, &options).unwrap().run(&[("image", input.view())]).unwrap().remove(0)
+}
+
+#[test]
+fn a_session_can_be_shared_between_threads() {
+    let session = Session::open(DENOISER, &Options::default().threads(2)).unwrap();
+    let input = picture(40, 50);
+    let run = || session.run(&[("image", input.view())]).unwrap();
+    let alone = run();
+    std::thread::scope(|scope| {
+        for thread in [(); 4].map(|()| scope.spawn(run)) {
+            assert_eq!(thread.join().unwrap(), alone);
+        }
+    });
+}
+
+#[test]
+fn every_algorithm_agrees_with_the_reference() {
+    let input = picture(21, 34);
+    let expected = denoise(Options::default().device(Device::Reference), &input);
+    for name in Algorithm::NAMES {
+        let found = denoise(Options::default().algorithm(name.parse().unwrap()), &input);
+        assert!(
+            relative_error(found.view(), expected.view()) < fewmul::NETWORK_TOLERANCE,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn check_and_profile_see_the_steps_that_explain_lists() {
+    let session = Session::open(DENOISER, &Options::default()).unwrap();
+    let input = picture(17, 19);
+    let (feed, mut checked, mut timed) = ([("image", input.view())], Vec::new(), Vec::new());
+    let check = |step: &fewmul::StepReport, error| {
+        assert!(
+            error > 0.0 && error < fewmul::LAYER_TOLERANCE
+                || !step.operators[0].starts_with("Conv")
+        );
+        checked.push(step.clone());
+    };
+    session.check(&feed, check).unwrap();
+    session.profile(&feed, |step, _| timed.push(step.clone())).unwrap();
+    assert_eq!(checked, session.explain().steps);
+    assert_eq!(timed, checked);
+}
+
+#[test]
+fn a_warm_run_allocates_little_but_its_output() {
+    let session = Session::open(DENOISER, &Options::default().threads(1)).unwrap();
+    let input = picture(64, 64);
+    session.run(&[("image", input.view())]).unwrap();
+    let before = ALLOCATED.get();
+    session.run(&[("image", input.view())]).unwrap();
+    let beyond_output = ALLOCATED.get() - before - 3 * 64 * 64 * size_of::<f32>();
+    assert!(beyond_output < 2048, "{beyond_output} bytes");
+}
+
+#[test]
+fn each_mistake_has_its_own_error() {
+    let options = Options::default();
+    assert!(matches!(Session::open("no-such.onnx", &options), Err(Error::Read { .. })));
+    let text = Session::from_bytes(*b"hello, world", &options);
+    assert!(matches!(text, Err(Error::Model { cause: ImportError::NotOnnx(_), .. })));
+    assert!(matches!(
+        Session::open(DENOISER, &options.clone().threads(1 << 20)),
+        Err(Error::Option(_))
+    ));
+
+    let session = Session::open(DENOISER, &options).unwrap();
+    let (good, grey) = (picture(8, 8), Tensor::sample(DType::F32, &[1, 1, 8, 8], 0).unwrap());
+    let message = |feed: &[_]| session.run(feed).unwrap_err().to_string();
+    assert_eq!(message(&[]), "input 'image' is missing");
+    assert_eq!(
+        message(&[("x", good.view())]),
+        "input 'x' is not in the model, whose inputs are 'image'"
+    );
+    assert_eq!(
+        message(&[("image", grey.view())]),
+        "input 'image' must be float32[batch, 3, height, width], but is float32[1, 1, 8, 8]"
+    );
+}
