@@ -66,6 +66,7 @@ def conv_transpose(n):
         n.deconv(x, 12, 8, strides=[2, 2], auto_pad="SAME_UPPER"),
         n.deconv(x, 12, 8, strides=[2, 2], auto_pad="SAME_LOWER"),
         n.deconv(x, 12, 8, k=4, strides=[2, 2], output_shape=[11, 14]),
+        n.deconv(x, 12, 8, strides=[3, 3], output_shape=[20, 22]),
     ]
 
 

@@ -92,3 +92,22 @@ def test_the_callers_subnormal_numbers_survive_a_run(conv_model):
     path, feeds = conv_model
     fewmul.InferenceSession(path).run(None, feeds)
     assert (np.float32(1e-30) * np.float32(1e-10)).tobytes() != bytes(4)
+
+
+def test_a_convolution_on_a_mask_made_from_the_shape_runs_on_the_cpu():
+    net = Net()
+    x = net.input(1, 8, 30, 30, dims=[1, 8, "h", "w"])
+    mask = net.op("Expand", net.const(1), net.op("Shape", x))
+    model, feeds = net.done(net.op("Mul", x, net.same(mask, 8, 8)))
+    session = fewmul.InferenceSession(model.SerializeToString())
+    assert_runs(session, model, feeds)
+    assert any("n_conv2" in step["nodes"] for step in session.explain()["steps"])
+
+
+def test_weights_that_segments_share_count_once():
+    net = Net()
+    weights = net.const(net.kernel(16, 16, 1, 1))
+    y = net.op("Conv", net.input(1, 16, 4, 4), weights)
+    y = net.op("Cast", net.op("Cast", y, to=onnx.TensorProto.INT64), to=onnx.TensorProto.FLOAT)
+    model, _ = net.done(net.op("Conv", y, weights))
+    assert fewmul.InferenceSession(model.SerializeToString()).explain()["weight_bytes"] == 1024

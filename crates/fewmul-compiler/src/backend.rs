@@ -1,6 +1,6 @@
 //! What the compiler asks of a device.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, TypedGraph};
 
@@ -98,6 +98,6 @@ pub trait Executable: Send + Sync {
     /// The memory that a run works in, besides its inputs, outputs and weights.
     fn arena_bytes(&self) -> usize;
 
-    /// The memory of the weights that it reads. Those that steps share count once.
-    fn weight_bytes(&self) -> usize;
+    /// The size of each block of weights that it reads, by an address that tells shared ones.
+    fn weights(&self) -> HashMap<usize, usize>;
 }

@@ -1,6 +1,6 @@
 //! A stage compiled for one set of shapes.
 
-use std::time::Instant;
+use std::{collections::HashMap, time::Instant};
 
 use fewmul_ir::{NodeId, Subgraph, Tensor, TensorView, TypedGraph, reference};
 
@@ -94,7 +94,7 @@ impl Segment {
         let nodes: Vec<_> = graph.operations().map(|(id, _)| id).collect();
         let executable = Box::new(Interpreter(graph.clone()));
         let report = StepReport {
-            weight_bytes: executable.weight_bytes(),
+            weight_bytes: executable.weights().values().sum(),
             declined,
             ..report(&graph, &nodes, "reference", "reference")
         };
@@ -139,8 +139,8 @@ impl Executable for Interpreter {
         0
     }
 
-    fn weight_bytes(&self) -> usize {
-        let constants = self.0.nodes().filter(|(id, _)| self.0.constant(*id).is_some());
-        constants.map(|(id, _)| self.0.ty(id).bytes()).sum()
+    fn weights(&self) -> HashMap<usize, usize> {
+        let constants = self.0.nodes().filter_map(|(id, _)| self.0.constant(id));
+        constants.map(|tensor| (tensor.address(), tensor.bytes())).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Cuts a graph where a shape depends on data.
 
-use fewmul_ir::{Graph, Node, NodeId, Subgraph};
+use fewmul_ir::{Graph, NodeId, Subgraph};
 
 use crate::Sequence;
 
@@ -13,12 +13,6 @@ pub struct Stage {
     pub deciding: Vec<bool>,
 }
 
-/// The operands whose values decide the shape of `node`.
-fn deciding_operands(node: &Node) -> impl Iterator<Item = NodeId> {
-    let decides = |i: &usize| node.op.operator().is_some_and(|op| op.shape_depends_on(*i));
-    (0..node.inputs.len()).filter(decides).map(|i| node.inputs[i])
-}
-
 /// Cuts a verified graph into stages. Most networks have one.
 pub fn stages(graph: &Graph) -> Sequence<Stage> {
     let use_counts = graph.use_counts();
@@ -28,23 +22,20 @@ pub fn stages(graph: &Graph) -> Sequence<Stage> {
     let mut planned = vec![false; use_counts.len()];
     for (id, node) in graph.operations() {
         let is_member = |current: &[NodeId], id: NodeId| current.binary_search(&id).is_ok();
-        if deciding_operands(node).any(|i| is_member(&current, i) && !planned[i.index()]) {
+        if node.deciding_operands().any(|i| is_member(&current, i) && !planned[i.index()]) {
             groups.push(std::mem::take(&mut current));
         }
         let known = |&i: &NodeId| {
             graph.constant(i).is_some() || is_member(&current, i) && planned[i.index()]
         };
-        let reads_values = node.op.operator().is_some_and(|op| op.reads_values());
-        planned[id.index()] = !reads_values || node.inputs.iter().all(known);
+        planned[id.index()] = !node.op.reads_values() || node.inputs.iter().all(known);
         current.push(id);
     }
     groups.extend((!current.is_empty()).then_some(current));
 
     let stage = |members: &Vec<NodeId>| {
         let Subgraph { graph, inputs, outputs } = graph.extract(members, &use_counts);
-        let mut decides = vec![false; graph.nodes().len()];
-        let operands = graph.nodes().flat_map(|(_, node)| deciding_operands(node));
-        operands.for_each(|id| decides[id.index()] = true);
+        let decides = graph.shape_deciders();
         let deciding = graph.inputs().map(|id| decides[id.index()]).collect();
         Subgraph { graph: Stage { graph, deciding }, inputs, outputs }
     };

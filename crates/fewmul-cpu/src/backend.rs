@@ -2,13 +2,21 @@
 
 use std::sync::Arc;
 
-use fewmul_compiler::{Backend, Candidate, Executable, Failure, Link, Offer, Step, Template};
-use fewmul_ir::{DType, NodeId, Op, TypedGraph, ops::Binary};
+use fewmul_compiler::{
+    Alternative, Backend, Candidate, Executable, Failure, Link, Offer, Step, Template,
+};
+use fewmul_ir::{
+    DType, NodeId, Op, TypedGraph,
+    ops::{Binary, Statistic},
+};
 
 use crate::{
     Level,
     cost::{self, Machine},
-    kernels::{tasks::Split, winograd::WinogradSchedule},
+    kernels::{
+        tasks::Split,
+        winograd::{Tile, WinogradSchedule},
+    },
     layer::{self, Fused},
     lower::lower,
     program::Runtime,
@@ -16,8 +24,6 @@ use crate::{
     weights::{self, Form, WeightCache},
 };
 
-/// The most packed forms of one layer's weights, however many input sizes a session meets.
-const MOST_FORMS: usize = 2;
 /// A further form has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
 
@@ -50,7 +56,7 @@ pub enum Algorithm {
     Direct(Split),
     Winograd(WinogradSchedule),
     Depthwise,
-    Pool,
+    Pool { statistic: Statistic, count_padding: bool },
 }
 
 impl Algorithm {
@@ -59,7 +65,7 @@ impl Algorithm {
             Self::Direct(_) => Some(Form::Direct),
             Self::Winograd(schedule) => Some(Form::Winograd(schedule.tile)),
             Self::Depthwise => Some(Form::Depthwise),
-            Self::Pool => None,
+            Self::Pool { .. } => None,
         }
     }
 }
@@ -87,23 +93,44 @@ impl Cpu {
         self.runtime.level
     }
 
-    /// Charges each candidate for the packing that it needs, and drops those that need a form too many.
-    fn price_packing(&self, offer: &mut Offer<Choice>, held: Option<Vec<Form>>) {
-        let is_held = |candidate: &Candidate<Choice>, held: &[Form]| matches!(candidate.choice, Choice::Layer(a) if a.form().is_some_and(|f| held.contains(&f)));
+    /// Charges each candidate for the packing that it needs. `held` has the forms that the weights
+    /// are in already, unless they are not constant.
+    fn price_packing(&self, offer: &mut Offer<Choice>, held: Option<&[Form]>) {
         for candidate in &mut offer.candidates {
             let packing = cost::packing_seconds(&self.machine, candidate.weight_bytes);
-            match &held {
+            match held {
                 None => candidate.seconds += packing,
-                Some(held) if held.is_empty() || is_held(candidate, held) => {}
+                Some(held)
+                    if held.is_empty() || form(candidate).is_some_and(|f| held.contains(&f)) => {}
                 Some(_) => candidate.seconds += packing / RUNS_TO_REPAY,
             }
         }
-        if let Some(held) = held.filter(|held| held.len() >= MOST_FORMS) {
-            for dropped in offer.candidates.extract_if(.., |candidate| !is_held(candidate, &held)) {
-                let reason = "the weights are packed in two other forms already";
-                offer.declined.push(fewmul_compiler::Alternative::new(dropped.algorithm, reason));
-            }
-        }
+    }
+}
+
+fn form(candidate: &Candidate<Choice>) -> Option<Form> {
+    if let Choice::Layer(algorithm) = candidate.choice { algorithm.form() } else { None }
+}
+
+/// Keeps weights to two packed forms, however many input sizes a session meets. One of the two is a
+/// large tile, so that a few small inputs cannot leave the large ones with a slow algorithm.
+///
+/// The exception is a layer that can use neither, because it shares its weights with others.
+fn limit_forms(offer: &mut Offer<Choice>, held: &[Form], is_alone: bool) {
+    let is_large = |form: Form| matches!(form, Form::Winograd(tile) if tile > Tile::F2);
+    let allowed = |candidate: &Candidate<Choice>| {
+        form(candidate).is_none_or(|form| match *held {
+            [] => true,
+            [first] => form == first || is_large(first) || is_large(form),
+            _ => held.contains(&form),
+        })
+    };
+    if is_alone && !offer.candidates.iter().any(allowed) {
+        return;
+    }
+    for dropped in offer.candidates.extract_if(.., |candidate| !allowed(candidate)) {
+        let reason = "the weights are packed in other forms already";
+        offer.declined.push(Alternative::new(dropped.algorithm, reason));
     }
 }
 
@@ -166,14 +193,11 @@ impl Backend for Cpu {
         let mut offer = cost::layer(&self.machine, op, &geometry, fused);
         if let Some(&weights) = graph[head].inputs.get(1) {
             let reading = weights::reading(&layer::filter_view(op, &geometry, BufferId(0), 0));
-            let forms =
-                |tensor| self.weights.forms(tensor, &reading).iter().map(|p| p.form).collect();
-            let unlimited = (nodes.len() == 1).then(|| offer.clone());
-            self.price_packing(&mut offer, graph.constant(weights).map(forms));
-            // Layers that share weights may have filled the limit with forms that this one cannot use.
-            if let Some(unlimited) = unlimited.filter(|_| offer.candidates.is_empty()) {
-                return unlimited;
-            }
+            let held: Option<Vec<_>> = graph.constant(weights).map(|tensor| {
+                self.weights.forms(tensor, &reading).iter().map(|packed| packed.form).collect()
+            });
+            self.price_packing(&mut offer, held.as_deref());
+            limit_forms(&mut offer, &held.unwrap_or_default(), nodes.len() == 1);
         }
         offer
     }

@@ -7,6 +7,7 @@ use fewmul_ir::{
 
 use crate::{
     geometry::Geometry,
+    kernels::epilogue::is_costly,
     view::{BufferId, Layout, View},
 };
 
@@ -43,8 +44,7 @@ impl Fused {
                     };
                     let axes =
                         graph.with_operands(&graph[id], |inputs| pool.axes(inputs)).expect(CHECKED);
-                    let in_registers =
-                        matches!(fused.activation, None | Some(Activation::Clamp { .. }));
+                    let in_registers = !fused.activation.as_ref().is_some_and(is_costly);
                     let fits = pool.statistic == Statistic::Max
                         && axes.len() == 2
                         && axes.iter().all(halves);

@@ -7,8 +7,10 @@
 #![allow(unsafe_code)]
 
 use std::{
-    cell::UnsafeCell,
-    hint, mem,
+    cell::{Cell, UnsafeCell},
+    env, hint,
+    marker::PhantomData,
+    mem,
     ops::Range,
     panic::{self, AssertUnwindSafe},
     process,
@@ -24,8 +26,12 @@ use crate::kernels::{share, simd::FlushSubnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
 const SPIN: Duration = Duration::from_micros(50);
-/// How long an idle worker goes on offering its core to others before it sleeps.
-const LINGER: Duration = Duration::from_millis(1);
+/// How long an idle worker goes on offering its core to others before it sleeps. On a shared
+/// machine, the environment can make it shorter.
+fn linger() -> Duration {
+    let setting = env::var("FEWMUL_IDLE_MICROSECONDS").ok().and_then(|text| text.parse().ok());
+    Duration::from_micros(setting.unwrap_or(1000))
+}
 
 // The state word holds the job's number, whether workers may join it, and how many have.
 const NEXT_JOB: u64 = 1 << 32;
@@ -64,6 +70,7 @@ struct Shared {
     task: UnsafeCell<&'static Task<'static>>,
     shares: Box<[Share]>,
     sleepers: AtomicUsize,
+    linger: Duration,
     panicked: AtomicBool,
     stop: AtomicBool,
 }
@@ -100,7 +107,7 @@ impl Shared {
                     self.state.fetch_sub(1, SeqCst);
                     (served, idle_since) = (state / NEXT_JOB, Instant::now());
                 }
-            } else if idle_since.elapsed() < LINGER {
+            } else if idle_since.elapsed() < self.linger {
                 pause(idle_since);
             } else {
                 self.sleepers.fetch_add(1, SeqCst);
@@ -132,6 +139,7 @@ impl Workers {
             task: UnsafeCell::new(&|_, _| ()),
             shares: (0..count).map(|_| Share::default()).collect(),
             sleepers: AtomicUsize::new(0),
+            linger: linger(),
             panicked: AtomicBool::new(false),
             stop: AtomicBool::new(false),
         });
@@ -213,13 +221,15 @@ impl Pool {
         if let Some(workers) = workers.as_mut().filter(|workers| workers.process != process::id()) {
             **workers = Workers::spawn(self.threads);
         }
-        Team { workers }
+        Team { workers, _not_sync: PhantomData }
     }
 }
 
 /// The calling thread and the workers that it holds.
 pub struct Team<'a> {
     workers: Option<MutexGuard<'a, Workers>>,
+    /// No other thread, and no task, can start a job while one is open.
+    _not_sync: PhantomData<Cell<()>>,
 }
 
 impl Team<'_> {
@@ -259,7 +269,7 @@ mod tests {
     #[test]
     fn sleeping_workers_wake_up() {
         let pool = Pool::new(2);
-        thread::sleep(20 * LINGER);
+        thread::sleep(20 * linger());
         let both = std::sync::Barrier::new(2);
         let workers = AtomicUsize::new(0);
         pool.team().run(2, |_, worker| {

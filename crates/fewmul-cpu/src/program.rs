@@ -1,6 +1,7 @@
 //! Runs a lowered segment.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Instant,
 };
@@ -91,16 +92,15 @@ impl Executable for Program {
         self.arena_len * size_of::<f32>()
     }
 
-    fn weight_bytes(&self) -> usize {
-        let mut read = vec![false; self.buffers.len()];
-        let kernels = self.steps.iter().flat_map(|step| &step.kernels);
-        kernels.flat_map(|kernel| kernel.views()).for_each(|view| read[view.buffer.0] = true);
-        let len = |(storage, _): (&Storage, bool)| match storage {
-            Storage::Constant(tensor) => tensor.shape().iter().product(),
-            Storage::Packed(packed) => packed.buffer.len(),
-            _ => 0,
+    fn weights(&self) -> HashMap<usize, usize> {
+        let views = self.steps.iter().flat_map(|step| &step.kernels).flat_map(|k| k.views());
+        let block = |view: &View| match &self.buffers[view.buffer.0] {
+            Storage::Constant(tensor) => Some((tensor.address(), tensor.bytes())),
+            Storage::Packed(packed) => {
+                Some((packed.buffer.as_ptr().addr(), packed.buffer.len() * size_of::<f32>()))
+            }
+            _ => None,
         };
-        self.buffers.iter().zip(read).filter(|(_, read)| *read).map(len).sum::<usize>()
-            * size_of::<f32>()
+        views.filter_map(block).collect()
     }
 }

@@ -7,7 +7,12 @@ use std::{
 
 use fewmul_ir::Tensor;
 
-use crate::{buffer::Buffer, geometry::Geometry, kernels::multiply::Panels, view::View};
+use crate::{
+    buffer::Buffer,
+    geometry::Geometry,
+    kernels::{multiply::Panels, winograd::Tile},
+    view::View,
+};
 
 /// An order that a kernel reads weights in.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,7 +20,7 @@ pub enum Form {
     /// Panels of the weights as they are.
     Direct,
     /// Panels of the weights transformed for this tile.
-    Winograd(usize),
+    Winograd(Tile),
     /// One row of channels for each tap.
     Depthwise,
 }
@@ -25,7 +30,7 @@ impl Form {
     pub fn size(self, geometry: &Geometry, panels: Panels) -> usize {
         let rows = match self {
             Self::Direct => geometry.taps(),
-            Self::Winograd(tile) => (tile + 2).pow(2),
+            Self::Winograd(tile) => tile.points(),
             Self::Depthwise => return geometry.groups * geometry.taps(),
         };
         geometry.groups * panels.padded() * rows * geometry.channels
@@ -51,19 +56,15 @@ pub fn reading(view: &View) -> Reading {
 #[derive(Default)]
 pub struct WeightCache(Mutex<HashMap<usize, Vec<Weak<Packed>>>>);
 
-fn address(tensor: &Tensor) -> usize {
-    tensor.values::<f32>().map_or(0, |values| values.as_ptr().addr())
-}
-
 impl WeightCache {
     pub fn forms(&self, tensor: &Tensor, reading: &Reading) -> Vec<Arc<Packed>> {
         let entries = self.lock();
-        let alive = entries.get(&address(tensor)).into_iter().flatten().filter_map(Weak::upgrade);
+        let alive = entries.get(&tensor.address()).into_iter().flatten().filter_map(Weak::upgrade);
         alive.filter(|packed| packed.source.1 == *reading).collect()
     }
 
     pub fn insert(&self, packed: &Arc<Packed>) {
-        self.lock().entry(address(&packed.source.0)).or_default().push(Arc::downgrade(packed));
+        self.lock().entry(packed.source.0.address()).or_default().push(Arc::downgrade(packed));
     }
 
     pub fn forget_unused(&self) {

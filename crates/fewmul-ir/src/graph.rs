@@ -32,6 +32,12 @@ impl Node {
         self.names.first().map_or("", String::as_str)
     }
 
+    /// The operands whose values decide the shape of the result.
+    pub fn deciding_operands(&self) -> impl Iterator<Item = NodeId> {
+        let decides = |i: &usize| self.op.operator().is_some_and(|op| op.shape_depends_on(*i));
+        (0..self.inputs.len()).filter(decides).map(|i| self.inputs[i])
+    }
+
     /// A node that has this one's names and is replaced by `op`, which takes no operands.
     pub fn as_leaf(&self, op: Op) -> Self {
         Self { names: self.names.clone(), op, inputs: Vec::new() }
@@ -125,6 +131,18 @@ impl Graph {
             counts[id.0] += 1;
         }
         counts
+    }
+
+    /// For each node, whether some shape depends on its value.
+    pub fn shape_deciders(&self) -> Vec<bool> {
+        let mut decides = vec![false; self.nodes.len()];
+        for (id, node) in self.nodes().rev() {
+            node.deciding_operands().for_each(|operand| decides[operand.0] = true);
+            if decides[id.0] && node.op.reads_values() {
+                node.inputs.iter().for_each(|operand| decides[operand.0] = true);
+            }
+        }
+        decides
     }
 
     /// Checks what does not depend on shapes: order, operand counts and outputs.

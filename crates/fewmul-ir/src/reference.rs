@@ -2,16 +2,21 @@
 
 use crate::{
     Graph, GraphError, Node, Op, Tensor, TensorView, Type,
-    ops::{Operand, Operands},
+    ops::{Operand, Operands, Operator},
 };
 
-/// The type of an operation's result, and its value too if `operands` says enough.
-pub(crate) fn fold(node: &Node, operands: Operands) -> Result<(Type, Option<Tensor>), GraphError> {
-    let operator = node.op.operator().expect("inputs and constants are not evaluated");
-    let ty = operator.infer(operands).map_err(|fault| node.error(fault))?;
-    let known = !operator.reads_values() || operands.0.iter().all(|input| input.value.is_some());
-    let value = known.then(|| operator.evaluate(operands, &ty.shape)).transpose();
-    Ok((ty, value.map_err(|fault| node.error(fault))?))
+fn operator(node: &Node) -> &dyn Operator {
+    node.op.operator().expect("inputs and constants are not evaluated")
+}
+
+/// Checks an operation's operands, and gives the type of its result.
+pub(crate) fn infer(node: &Node, operands: Operands) -> Result<Type, GraphError> {
+    operator(node).infer(operands).map_err(|fault| node.error(fault))
+}
+
+/// The result of an operation whose type has been inferred.
+pub(crate) fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, GraphError> {
+    operator(node).evaluate(operands, &ty.shape).map_err(|fault| node.error(fault))
 }
 
 /// Evaluates one operation of a verified graph.
@@ -19,7 +24,7 @@ pub fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError
     let types: Vec<Type> = inputs.iter().map(|&input| input.into()).collect();
     let operands: Vec<_> =
         types.iter().zip(inputs).map(|(ty, &value)| Operand { ty, value: Some(value) }).collect();
-    Ok(fold(node, Operands(&operands))?.1.expect("every operand has a value"))
+    compute(node, Operands(&operands), &infer(node, Operands(&operands))?)
 }
 
 /// Evaluates a whole graph.

@@ -224,9 +224,15 @@ impl Tensor {
         TensorView { shape: &self.shape, data: self.data.borrow() }
     }
 
-    /// Whether one of the two is a clone of the other. This compares no elements.
-    pub fn is_clone_of(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.data, &other.data) && self.shape == other.shape
+    /// The size of the elements.
+    pub fn bytes(&self) -> usize {
+        Type::from(self.view()).bytes()
+    }
+
+    /// A number that is the same for all tensors that share their elements, and for no others.
+    #[doc(hidden)]
+    pub fn address(&self) -> usize {
+        Arc::as_ptr(&self.data).addr()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use crate::{
-    Graph, GraphError, Node, NodeId, Op, Subgraph, Type,
+    DType, Graph, GraphError, Node, NodeId, Op, Subgraph, Tensor, Type,
     ops::{Operand, Operands},
     reference,
 };
@@ -26,7 +26,8 @@ impl TypedGraph {
         let mut inputs = inputs.iter();
         let mut typed = Self { graph: Graph::default(), types: Vec::new() };
         let mut places: Vec<NodeId> = Vec::new();
-        for (_, node) in graph.nodes() {
+        let decides = graph.shape_deciders();
+        for (id, node) in graph.nodes() {
             let mut node = node.clone();
             node.inputs.iter_mut().for_each(|input| *input = places[input.index()]);
             let (ty, value) = match &node.op {
@@ -35,7 +36,8 @@ impl TypedGraph {
                     (input.ty.clone(), input.value.map(|value| value.to_tensor()))
                 }
                 Op::Constant(tensor) => (tensor.view().into(), None),
-                _ => typed.with_operands(&node, |operands| reference::fold(&node, operands))?,
+                _ => typed
+                    .with_operands(&node, |operands| fold(&node, operands, decides[id.index()]))?,
             };
             // A node whose value is known is followed by a constant, which its users see instead.
             let constant = value.map(|value| node.as_leaf(Op::Constant(value)));
@@ -83,6 +85,24 @@ impl TypedGraph {
         let graph = Self::with_types(part.graph, &origins, &self.types);
         Subgraph { graph, inputs: part.inputs, outputs: part.outputs }
     }
+}
+
+/// An operation's type, and its value if that is known and worth keeping in a plan.
+///
+/// Large float tensors are left to the back end, although they are the same on every run: the
+/// reference would make planning slow, and each cached plan would hold a copy.
+fn fold(
+    node: &Node,
+    operands: Operands,
+    decides_a_shape: bool,
+) -> Result<(Type, Option<Tensor>), GraphError> {
+    const SMALL: usize = 1024;
+    let ty = reference::infer(node, operands)?;
+    let known = !node.op.reads_values() || operands.0.iter().all(|input| input.value.is_some());
+    let is_float_work = ty.dtype == DType::F32 && operands.0[0].ty.dtype == DType::F32;
+    let wanted = decides_a_shape || !is_float_work || ty.elements() <= SMALL;
+    let value = (known && wanted).then(|| reference::compute(node, operands, &ty)).transpose()?;
+    Ok((ty, value))
 }
 
 impl Deref for TypedGraph {

@@ -16,11 +16,13 @@ type Key = Vec<(Type, Option<Tensor>)>;
 pub struct PlanCache {
     pub stage: Stage,
     plans: Mutex<Vec<(Key, Arc<Plan>)>>,
+    /// Held while planning, so that two threads never pack the same weights. Warm runs go on.
+    planning: Mutex<()>,
 }
 
 impl PlanCache {
     pub fn new(stage: Stage) -> Self {
-        Self { stage, plans: Mutex::default() }
+        Self { stage, plans: Mutex::default(), planning: Mutex::default() }
     }
 
     /// The plan for `inputs`, from the cache or from `build`.
@@ -41,21 +43,28 @@ impl PlanCache {
         key: Key,
         build: impl FnOnce(&TypedGraph) -> Result<Plan, Failure>,
     ) -> Result<Arc<Plan>, Failure> {
-        // The lock is held while planning, so that two threads never pack the same weights.
-        let mut plans = self.lock();
-        match plans.iter().position(|(other, _)| *other == key) {
-            Some(at) => plans[..=at].rotate_right(1),
-            None => {
-                let operands = key
-                    .iter()
-                    .map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
-                let graph = TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>())?;
-                let plan = Arc::new(build(&graph)?);
-                plans.insert(0, (key, plan));
-                plans.truncate(CAPACITY);
-            }
+        if let Some(plan) = self.find(&key) {
+            return Ok(plan);
         }
-        Ok(Arc::clone(&plans[0].1))
+        let _planning = self.planning.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(plan) = self.find(&key) {
+            return Ok(plan);
+        }
+        let operands =
+            key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
+        let graph = TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>())?;
+        let plan = Arc::new(build(&graph)?);
+        let mut plans = self.lock();
+        plans.insert(0, (key, Arc::clone(&plan)));
+        plans.truncate(CAPACITY);
+        Ok(plan)
+    }
+
+    fn find(&self, key: &Key) -> Option<Arc<Plan>> {
+        let mut plans = self.lock();
+        let at = plans.iter().position(|(other, _)| other == key)?;
+        plans[..=at].rotate_right(1);
+        Some(Arc::clone(&plans[0].1))
     }
 
     pub fn latest(&self) -> Option<Arc<Plan>> {

@@ -38,6 +38,7 @@ impl Session {
         let vector_level = self.cpu.as_ref().map(|cpu| cpu.level().name().to_owned());
         let mut explanation =
             Explanation { threads: self.threads, vector_level, ..Explanation::default() };
+        let mut weights = HashMap::new();
         for cache in self.stages.parts() {
             let Some(plan) = cache.latest() else {
                 let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());
@@ -46,11 +47,12 @@ impl Session {
             };
             explanation.steps.extend(plan.steps().cloned());
             for Segment { executable, .. } in plan.segments.parts() {
-                explanation.weight_bytes += executable.weight_bytes();
+                weights.extend(executable.weights());
                 explanation.arena_bytes = explanation.arena_bytes.max(executable.arena_bytes());
             }
         }
         explanation.unplanned_nodes.dedup();
+        explanation.weight_bytes = weights.values().sum();
         explanation
     }
 

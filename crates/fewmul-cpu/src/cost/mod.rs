@@ -12,7 +12,12 @@ use self::machine::{CYCLE, JOIN, MULTIPLY, overlapped};
 use crate::{
     backend::{Algorithm, Choice},
     geometry::Geometry,
-    kernels::{direct::DirectPlan, multiply::Panels, sliding::Sliding, winograd::WinogradPlan},
+    kernels::{
+        direct::DirectPlan,
+        multiply::Panels,
+        sliding::Sliding,
+        winograd::{Tile, WinogradPlan},
+    },
     layer::Fused,
 };
 
@@ -31,20 +36,23 @@ pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> O
         choice: Choice::Layer(algorithm),
     };
     let mut offer = Offer::default();
-    let is_pool = matches!(op, Op::Pool(_));
+
     if !fused.pools {
-        offer.candidates.push(if is_pool || geometry.is_depthwise() {
-            let (name, algorithm) = if is_pool {
-                ("pool", Algorithm::Pool)
-            } else {
-                ("depthwise", Algorithm::Depthwise)
-            };
+        let sliding = |name, algorithm| {
             candidate(
                 name,
                 algorithm,
                 sliding_seconds(machine, geometry),
                 Sliding::scratch_for(geometry),
             )
+        };
+        offer.candidates.push(if let Op::Pool(pool) = op {
+            sliding(
+                "pool",
+                Algorithm::Pool { statistic: pool.statistic, count_padding: pool.count_padding },
+            )
+        } else if geometry.is_depthwise() {
+            sliding("depthwise", Algorithm::Depthwise)
         } else {
             let name = match op {
                 Op::MatMul(_) => "dense",
@@ -68,8 +76,8 @@ pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> O
         offer.declined.push(Alternative::new("winograd", reason));
         return offer;
     }
-    for tile in [2, 4, 6] {
-        let name = format!("winograd-f{tile}");
+    for tile in Tile::ALL {
+        let name = format!("winograd-f{}", tile.side());
         if let Some(reason) = winograd::inaccuracy(geometry, tile) {
             offer.declined.push(Alternative::new(name, reason));
             continue;

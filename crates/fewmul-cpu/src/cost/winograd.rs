@@ -1,7 +1,6 @@
 //! Decides whether Winograd applies to a layer, and schedules it.
 
 use fewmul_ir::ops::Axis;
-use fewmul_winograd::Transform;
 
 use super::{CYCLE, FLOAT, JOIN, Machine, block_rows, multiply_seconds, overlapped};
 use crate::{
@@ -9,7 +8,7 @@ use crate::{
     kernels::{
         multiply::{Panels, ROWS},
         tasks::Split,
-        winograd::{WinogradSchedule, tilings},
+        winograd::{Tile, WinogradSchedule, tilings},
     },
     layer::Fused,
 };
@@ -34,8 +33,8 @@ pub fn obstacle(geometry: &Geometry, fused: Fused) -> Option<&'static str> {
 }
 
 /// Why this tile would lose too many digits.
-pub fn inaccuracy(geometry: &Geometry, tile: usize) -> Option<String> {
-    let error = Transform::new(tile, 3)?.expected_error_2d(geometry.channels);
+pub fn inaccuracy(geometry: &Geometry, tile: Tile) -> Option<String> {
+    let error = tile.transform().expected_error_2d(geometry.channels);
     (error > ERROR_BUDGET).then(|| format!("its rounding error would be about {error:.1e}"))
 }
 
@@ -44,7 +43,7 @@ pub fn best(
     machine: &Machine,
     geometry: &Geometry,
     panels: Panels,
-    tile: usize,
+    tile: Tile,
 ) -> (WinogradSchedule, f64) {
     let tiles =
         geometry.batch * tilings(geometry, tile).iter().map(|t| t.count()).product::<usize>();
@@ -70,7 +69,7 @@ fn seconds(
 ) -> f64 {
     let WinogradSchedule { tile, split: Split { groups, parts } } = schedule;
     let lanes = machine.registers.lanes;
-    let points = (tile + 2).pow(2) as f64;
+    let points = tile.points() as f64;
     let channels = geometry.channels.next_multiple_of(lanes) as f64;
     let rows = tiles.div_ceil(groups);
     let weight_bytes = FLOAT * points * (geometry.channels * panels.padded()) as f64;
@@ -79,7 +78,8 @@ fn seconds(
 
     // Fitted to measurements: each vector of each point waits for whichever cache holds it.
     let all_scratch = scratch_bytes * machine.threads.min(8) as f64;
-    let cycles = 4.0 + 0.4 * tile as f64 + 6.0 * spilled + 25.0 * machine.evicted(all_scratch);
+    let cycles =
+        4.0 + 0.4 * tile.side() as f64 + 6.0 * spilled + 25.0 * machine.evicted(all_scratch);
     let vectors = points * tiles as f64 / lanes as f64;
     let transforms = vectors * cycles * CYCLE * (channels * parts as f64 + panels.padded() as f64);
     let depth = geometry.channels as f64;

@@ -9,6 +9,11 @@ use super::{
 };
 use crate::view::{Pixels, View};
 
+/// Whether an activation is applied to stored values rather than in registers.
+pub fn is_costly(activation: &Activation) -> bool {
+    !matches!(activation, Activation::Clamp { .. })
+}
+
 /// `output = activation(sums + bias + residual)`.
 #[derive(Clone, Debug)]
 pub struct Epilogue {
@@ -32,7 +37,7 @@ impl Epilogue {
     }
 
     pub(super) fn costly_activation(&self) -> Option<Activation> {
-        self.activation.filter(|activation| !matches!(activation, Activation::Clamp { .. }))
+        self.activation.filter(is_costly)
     }
 
     pub(super) fn bind(&self, frame: &Frame) -> Sink {

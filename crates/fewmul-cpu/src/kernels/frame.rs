@@ -24,24 +24,20 @@ pub enum Storage {
     Packed(Arc<Packed>),
 }
 
-/// The memory of an output, which is not cleared first because a kernel writes all of it.
+/// The memory of an output.
 pub struct Output {
     values: Vec<f32>,
     address: Address,
-    len: usize,
 }
 
 impl Output {
     pub fn allocate(len: usize) -> Result<Self, Failure> {
-        let mut values = Vec::new();
-        values.try_reserve_exact(len).map_err(|_| Failure::OutOfMemory(len * size_of::<f32>()))?;
-        Ok(Self { address: Address(values.as_mut_ptr()), values, len })
+        let values = bytemuck::allocation::try_zeroed_vec(len);
+        let mut values = values.map_err(|()| Failure::OutOfMemory(len * size_of::<f32>()))?;
+        Ok(Self { address: Address(values.as_mut_ptr()), values })
     }
 
-    /// To be called once the program has run.
-    pub fn into_values(mut self) -> Vec<f32> {
-        // SAFETY: the capacity is there, and lowering gives every output a kernel that fills it.
-        unsafe { self.values.set_len(self.len) };
+    pub fn into_values(self) -> Vec<f32> {
         self.values
     }
 }
@@ -95,7 +91,9 @@ impl Frame<'_> {
         let (start, len) = match &self.memory.buffers[view.buffer.0] {
             Storage::Arena { offset, len } => (self.arena(*offset, *len), *len),
             Storage::Input(i) => of(self.memory.inputs[*i]),
-            Storage::Output(i) => (self.memory.outputs[*i].address.0, self.memory.outputs[*i].len),
+            Storage::Output(i) => {
+                (self.memory.outputs[*i].address.0, self.memory.outputs[*i].values.len())
+            }
             Storage::Constant(tensor) => of(tensor.view()),
             Storage::Packed(packed) => (packed.buffer.as_ptr(), packed.buffer.len()),
         };

@@ -2,12 +2,12 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
-use fewmul_winograd::Transform;
 
 use super::{
     Address, Frame, Kernel,
     multiply::{Panel, Panels},
     simd::Isa,
+    winograd::Tile,
 };
 use crate::{buffer::LINE, level::with_simd, view::View};
 
@@ -25,14 +25,14 @@ pub struct Pack {
 }
 
 impl Pack {
-    pub fn new(source: View, panels: Panels, tile: Option<usize>, target: View) -> Self {
+    pub fn new(source: View, panels: Panels, tile: Option<Tile>, target: View) -> Self {
         let winograd = tile.map(|tile| {
-            let transform = Transform::new(tile, 3).expect("the tile is 2, 4 or 6");
+            let transform = tile.transform();
             let row = |point| [0, 1, 2].map(|tap| transform.filter.at(point, tap) as f32);
             (0..transform.points()).map(row).collect()
         });
         assert!(source.shape[1] == panels.filters && (tile.is_none() || source.shape[3] == 9));
-        let rows = source.shape[2] * tile.map_or(source.shape[3], |tile| (tile + 2).pow(2));
+        let rows = source.shape[2] * tile.map_or(source.shape[3], Tile::points);
         assert_eq!(target.shape, [source.shape[0] * panels.padded() * rows]);
         Self { source, panels, winograd, target }
     }

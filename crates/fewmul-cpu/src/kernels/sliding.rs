@@ -197,7 +197,14 @@ unsafe fn windows<S: Isa, const MODE: u8, const P: usize>(
                 sink.bias(simd, $channel, $count)
             };
             let mut totals = [start; P];
-            for tap in taps {
+            let mut earlier = [simd.splat(0.0); P];
+            for (i, tap) in taps.iter().enumerate() {
+                // A second level of sums keeps a large window's rounding error small.
+                if MODE == MEAN && i % 256 == 255 {
+                    for (earlier, total) in earlier.iter_mut().zip(&mut totals) {
+                        (*earlier, *total) = (*earlier + *total, simd.splat(0.0));
+                    }
+                }
                 let weight = if MODE == FILTER {
                     simd.load_up_to(weights.at(tap.weight + $channel), $count)
                 } else {
@@ -213,7 +220,7 @@ unsafe fn windows<S: Isa, const MODE: u8, const P: usize>(
                 }
             }
             for (p, total) in totals.into_iter().enumerate() {
-                let total = if MODE == MEAN { total * factor } else { total };
+                let total = if MODE == MEAN { (total + earlier[p]) * factor } else { total };
                 sink.emit(simd, total, pixel + p, $channel, $count);
             }
         }};

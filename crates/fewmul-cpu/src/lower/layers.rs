@@ -56,13 +56,12 @@ impl Lowering<'_> {
         let input = self.value(node.inputs[0]);
         let mut input = pixels(self, input);
 
-        let weights =
-            algorithm.form().map(|form| self.packed(head, &geometry, panels, form)).transpose()?;
-        let kernel: Box<dyn Kernel> = match (algorithm, weights, &node.op) {
-            (Algorithm::Direct(split), Some(weights), _) => {
+        let kernel: Box<dyn Kernel> = match algorithm {
+            Algorithm::Direct(split) => {
                 if geometry.merges_taps() && input.stride != geometry.channels {
                     input = Pixels::new(self.builder.compact(&input.view, Layout::ChannelsLast));
                 }
+                let weights = self.packed(head, &geometry, panels, Form::Direct)?;
                 Box::new(Direct::new(
                     DirectPlan::new(geometry, panels, split),
                     input,
@@ -70,21 +69,23 @@ impl Lowering<'_> {
                     epilogue,
                 ))
             }
-            (Algorithm::Winograd(schedule), Some(weights), _) => {
+            Algorithm::Winograd(schedule) => {
+                let weights =
+                    self.packed(head, &geometry, panels, Form::Winograd(schedule.tile))?;
                 let plan = WinogradPlan::new(geometry, panels, schedule, fused.pools);
                 Box::new(Winograd::new(plan, input, weights, epilogue))
             }
-            (_, Some(weights), _) => {
+            Algorithm::Depthwise => {
+                let weights = self.packed(head, &geometry, panels, Form::Depthwise)?;
                 Box::new(Sliding::new(geometry, input, Combine::Filter(weights), epilogue))
             }
-            (_, None, Op::Pool(pool)) => {
-                let combine = match pool.statistic {
+            Algorithm::Pool { statistic, count_padding } => {
+                let combine = match statistic {
                     Statistic::Max => Combine::Max,
-                    Statistic::Mean => Combine::Mean { count_padding: pool.count_padding },
+                    Statistic::Mean => Combine::Mean { count_padding },
                 };
                 Box::new(Sliding::new(geometry, input, combine, epilogue))
             }
-            _ => unreachable!("only pooling has no weights"),
         };
         self.builder.emit(kernel);
         Ok(result)

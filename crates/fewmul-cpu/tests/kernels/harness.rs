@@ -159,9 +159,9 @@ impl Net {
         let typed = infer(&rewrite(&self.graph).unwrap(), &self.inputs).unwrap();
         let mut plans = Vec::new();
         for level in Level::available() {
-            let cpu = Cpu::new(level, threads);
-            dirty_the_arena(&cpu);
             for &algorithm in algorithms {
+                let cpu = Cpu::new(level, threads);
+                dirty_the_arena(&cpu);
                 let plan = Plan::build(&cpu, &typed, algorithm).unwrap();
                 for (found, expected) in plan.run(&inputs).unwrap().iter().zip(&expected) {
                     let error = reference::relative_error(found.view(), expected.view());

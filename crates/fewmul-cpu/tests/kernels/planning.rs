@@ -165,6 +165,8 @@ fn a_layer_keeps_at_most_two_packed_forms() {
     let forms: HashSet<_> =
         plans.iter().flat_map(Plan::steps).map(|step| &step.algorithm).collect();
     assert_eq!(forms.len(), 2, "{forms:?}");
+    let largest = &plans[5].steps().next().unwrap().algorithm;
+    assert!(largest == "winograd-f4" || largest == "winograd-f6", "{largest}");
 }
 
 #[test]

@@ -1,4 +1,7 @@
-use fewmul_ir::ops::{Pool, Reduce, ReduceAxes, Statistic};
+use fewmul_ir::{
+    Tensor,
+    ops::{Pool, Reduce, ReduceAxes, Statistic, Window},
+};
 use proptest::prelude::*;
 
 use crate::harness::*;
@@ -36,4 +39,17 @@ proptest! {
         net.layer_output(y, &setting);
         net.check_on_cpu(setting.threads);
     }
+}
+
+#[test]
+fn a_large_window_keeps_the_promised_accuracy() {
+    let mut net = Net::default();
+    let x = net.feed(Tensor::new([1, 2, 256, 257], vec![0.1f32; 2 * 256 * 257]).unwrap());
+    let (kernel, window) = (vec![256, 256], Window::default());
+    let y = net.op(
+        Pool { statistic: Statistic::Mean, kernel, window, ceil: false, count_padding: false },
+        &[x],
+    );
+    net.output(y);
+    net.check_on_cpu(2);
 }

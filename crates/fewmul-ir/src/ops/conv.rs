@@ -95,7 +95,9 @@ impl ConvTranspose {
             let full = ((axis.windows - 1) * axis.stride + axis.span() + extra) as isize;
             let wanted = self.output_sizes.get(i).copied();
             if let Some(size) = wanted.or(same.then_some(axis.windows * axis.stride)) {
-                axis.pads = self.window.split(full - size as isize);
+                // An output that is larger than the taps reach grows at its end.
+                let excess = full - size as isize;
+                axis.pads = if excess < 0 { [0, excess] } else { self.window.split(excess) };
             }
             let size = full - axis.pads[0] - axis.pads[1];
             require!(size > 0, Shape, "the padding leaves nothing of the output");

@@ -140,6 +140,11 @@ impl Op {
         }
     }
 
+    /// False if the operands' types alone give the result.
+    pub fn reads_values(&self) -> bool {
+        self.operator().is_some_and(Operator::reads_values)
+    }
+
     pub(crate) fn arity(&self) -> RangeInclusive<usize> {
         self.operator().map_or(0..=0, Operator::arity)
     }

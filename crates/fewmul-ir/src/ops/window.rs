@@ -127,7 +127,7 @@ impl Window {
 
     /// Shares `total` units of automatic padding between an axis's two ends.
     pub(super) fn split(&self, total: isize) -> [isize; 2] {
-        let half = total.div_euclid(2);
+        let half = total / 2;
         if self.padding == Padding::SameUpper { [half, total - half] } else { [total - half, half] }
     }
 

@@ -104,7 +104,7 @@ impl Task<'_> {
         let [start, end, length] =
             [inside.start, inside.end, length].map(|n| n as usize * geometry.channels);
         let patch = *patches;
-        // SAFETY: the plan has room for every run of the chunk, and `start..end` is in the input.
+        // SAFETY: the plan has room for every run of the group, and `start..end` is in the input.
         unsafe {
             patch.write_bytes(0, length);
             patch.add(start).copy_from_nonoverlapping(source.wrapping_add(start), end - start);

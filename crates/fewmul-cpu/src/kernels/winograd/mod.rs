@@ -9,7 +9,9 @@ mod transform;
 use std::ops::Range;
 
 use fearless_simd_macros::simd;
-use fewmul_winograd::{Tiling, Transform};
+use fewmul_winograd::Tiling;
+
+pub use self::transform::Tile;
 
 use self::{tiles::Matrices, transform::Coefficients};
 use super::{
@@ -29,8 +31,7 @@ use crate::{
 /// How a Winograd layer is cut into tasks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct WinogradSchedule {
-    /// The outputs on each side of a tile: 2, 4 or 6.
-    pub tile: usize,
+    pub tile: Tile,
     /// How the tiles and the panels are cut.
     pub split: Split,
 }
@@ -49,7 +50,8 @@ pub struct WinogradPlan {
 }
 
 /// How `geometry`'s rows and columns are cut into tiles.
-pub fn tilings(geometry: &Geometry, tile: usize) -> [Tiling; 2] {
+pub fn tilings(geometry: &Geometry, tile: Tile) -> [Tiling; 2] {
+    let tile = tile.side();
     [1, 2].map(|i| geometry.axes[i]).map(|a| Tiling {
         outputs: a.windows,
         dilation: a.dilation,
@@ -73,17 +75,17 @@ impl WinogradPlan {
                 .iter()
                 .all(|a| a.kernel == 3 && a.stride == 1 && (!pools || a.dilation == 1))
         );
-        let transform = Transform::new(schedule.tile, 3).expect("the tile is 2, 4 or 6");
+
         let tilings = tilings(&geometry, schedule.tile);
         let (coefficients, tile_counts) =
-            (Coefficients::new(&transform), tilings.map(|t| t.count()));
+            (Coefficients::new(schedule.tile.transform()), tilings.map(|t| t.count()));
         let plan = Self { geometry, panels, schedule, pools, coefficients, tilings, tile_counts };
         assert!(schedule.split.groups <= plan.tiles().div_ceil(ROWS), "no group may be empty");
         plan
     }
 
     fn points(&self) -> usize {
-        (self.schedule.tile + 2).pow(2)
+        self.schedule.tile.points()
     }
 
     fn tiles(&self) -> usize {
@@ -193,9 +195,9 @@ impl Job<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.layer.plan.schedule.tile {
-                2 => tiles::gather::<S, 4>(simd, self, tiles, inputs),
-                4 => tiles::gather::<S, 6>(simd, self, tiles, inputs),
-                _ => tiles::gather::<S, 8>(simd, self, tiles, inputs),
+                Tile::F2 => tiles::gather::<S, 4>(simd, self, tiles, inputs),
+                Tile::F4 => tiles::gather::<S, 6>(simd, self, tiles, inputs),
+                Tile::F6 => tiles::gather::<S, 8>(simd, self, tiles, inputs),
             }
         }
     }
@@ -250,9 +252,9 @@ impl Job<'_> {
         // SAFETY: the products are complete now.
         unsafe {
             match plan.schedule.tile {
-                2 => tiles::scatter::<S, 4>(simd, self, tiles, panel, products),
-                4 => tiles::scatter::<S, 6>(simd, self, tiles, panel, products),
-                _ => tiles::scatter::<S, 8>(simd, self, tiles, panel, products),
+                Tile::F2 => tiles::scatter::<S, 4>(simd, self, tiles, panel, products),
+                Tile::F4 => tiles::scatter::<S, 6>(simd, self, tiles, panel, products),
+                Tile::F6 => tiles::scatter::<S, 8>(simd, self, tiles, panel, products),
             }
         }
     }

@@ -3,10 +3,40 @@
 //! They rely on the order of points that [`Transform`] promises. The rows for `p` and `-p` share an
 //! even and an odd partial sum, and the entries that are always zero or one are skipped.
 
+use std::sync::LazyLock;
+
 use fearless_simd::prelude::*;
 use fewmul_winograd::Transform;
 
 use crate::kernels::simd::{Isa, Vector};
+
+/// The outputs on each side of a tile.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Tile {
+    F2 = 2,
+    F4 = 4,
+    F6 = 6,
+}
+
+impl Tile {
+    pub const ALL: [Self; 3] = [Self::F2, Self::F4, Self::F6];
+
+    pub fn side(self) -> usize {
+        self as usize
+    }
+
+    /// The products for one tile, channel and filter.
+    pub fn points(self) -> usize {
+        (self.side() + 2).pow(2)
+    }
+
+    pub fn transform(self) -> &'static Transform {
+        static TRANSFORMS: LazyLock<[Transform; 3]> = LazyLock::new(|| {
+            Tile::ALL.map(|tile| Transform::new(tile.side(), 3).expect("4, 6 and 8 points exist"))
+        });
+        &TRANSFORMS[self.side() / 2 - 1]
+    }
+}
 
 /// The most points on one axis.
 const MOST_POINTS: usize = 8;
