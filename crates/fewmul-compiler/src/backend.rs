@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, TypedGraph};
+use fewmul_ir::{Budget, Fault, GraphError, NodeId, Tensor, TensorView, TypedGraph};
 
 use crate::{Alternative, Step, Template};
 
@@ -11,6 +11,8 @@ use crate::{Alternative, Step, Template};
 pub enum Failure {
     /// A node is at fault.
     Graph(GraphError),
+    /// The plan as a whole takes too much memory, or was interrupted.
+    Plan(Fault),
     /// An allocation of this many bytes failed.
     OutOfMemory(usize),
 }
@@ -18,6 +20,12 @@ pub enum Failure {
 impl From<GraphError> for Failure {
     fn from(error: GraphError) -> Self {
         Self::Graph(error)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Plan(fault)
     }
 }
 
@@ -68,11 +76,13 @@ pub trait Backend {
     /// The ways to run a match. There is at least one for a single node that is not declined.
     fn offer(&self, graph: &TypedGraph, nodes: &[NodeId]) -> Offer<Self::Choice>;
 
-    /// Prepares `steps`, which cover `graph`, to be run in that order.
+    /// Prepares `steps`, which cover `graph`, to be run in that order. It spends its memory
+    /// from `budget` before it takes any.
     fn lower(
         &self,
         graph: &TypedGraph,
         steps: &[Step<Self::Choice>],
+        budget: &mut Budget,
     ) -> Result<Box<dyn Executable>, Failure>;
 }
 

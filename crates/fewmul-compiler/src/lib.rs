@@ -22,5 +22,5 @@ pub use report::{Alternative, StepReport};
 pub use rewrite::rewrite;
 pub use search::Step;
 pub use sequence::Sequence;
-pub use stage::{Stage, stages};
+pub use stage::{Stage, StaticGraph, stages};
 pub use template::{Link, Template};

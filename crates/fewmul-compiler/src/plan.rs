@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Instant};
 
-use fewmul_ir::{NodeId, Subgraph, Tensor, TensorView, TypedGraph, reference};
+use fewmul_ir::{Budget, NodeId, Subgraph, Tensor, TensorView, TypedGraph, reference};
 
 use crate::{Alternative, Backend, Executable, Failure, Sequence, StepEvent, StepReport, search};
 
@@ -30,6 +30,7 @@ impl Plan {
         backend: &B,
         graph: &TypedGraph,
         preferred: Option<&str>,
+        mut budget: Budget,
     ) -> Result<Self, Failure> {
         let decline = |id| Some(Alternative::new(backend.device(), backend.declines(graph, id)?));
         let nodes: Vec<_> = graph.operations().map(|(id, _)| (id, decline(id))).collect();
@@ -39,8 +40,8 @@ impl Plan {
             let members: Vec<_> = group.iter().map(|(id, _)| *id).collect();
             let Subgraph { graph, inputs, outputs } = graph.extract(&members, &use_counts);
             let segment = match &group[0].1 {
-                Some(declined) => Segment::interpreted(graph, vec![declined.clone()]),
-                None => Segment::compiled(backend, graph, preferred)?,
+                Some(declined) => Segment::interpreted(graph, vec![declined.clone()], budget)?,
+                None => Segment::compiled(backend, graph, preferred, &mut budget)?,
             };
             segments.push(Subgraph { graph: segment, inputs, outputs });
         }
@@ -48,13 +49,18 @@ impl Plan {
     }
 
     /// Plans every node for the reference interpreter.
-    pub fn reference(graph: &TypedGraph) -> Self {
+    pub fn reference(graph: &TypedGraph, budget: Budget) -> Result<Self, Failure> {
         let use_counts = graph.use_counts();
         let segment = |(id, _)| {
             let Subgraph { graph, inputs, outputs } = graph.extract(&[id], &use_counts);
-            Subgraph { graph: Segment::interpreted(graph, Vec::new()), inputs, outputs }
+            Ok(Subgraph {
+                graph: Segment::interpreted(graph, Vec::new(), budget)?,
+                inputs,
+                outputs,
+            })
         };
-        Self { segments: Sequence::new(graph, graph.operations().map(segment).collect()) }
+        let segments = graph.operations().map(segment).collect::<Result<_, Failure>>()?;
+        Ok(Self { segments: Sequence::new(graph, segments) })
     }
 
     /// Runs the plan, on inputs of the types that it was built for.
@@ -73,9 +79,10 @@ impl Segment {
         backend: &B,
         graph: TypedGraph,
         preferred: Option<&str>,
+        budget: &mut Budget,
     ) -> Result<Self, Failure> {
         let steps = search::cheapest_cover(backend, &graph, preferred);
-        let executable = backend.lower(&graph, &steps)?;
+        let executable = backend.lower(&graph, &steps, budget)?;
         let describe = |step: search::Step<_>| {
             let report = StepReport {
                 workspace_bytes: step.candidate.workspace_bytes,
@@ -90,15 +97,24 @@ impl Segment {
     }
 
     /// `graph` has one operation, so that an observer sees each on its own.
-    fn interpreted(graph: TypedGraph, declined: Vec<Alternative>) -> Self {
+    fn interpreted(
+        graph: TypedGraph,
+        declined: Vec<Alternative>,
+        mut budget: Budget,
+    ) -> Result<Self, Failure> {
         let nodes: Vec<_> = graph.operations().map(|(id, _)| id).collect();
+        // Its operands are copied, and all of this is given back when the node is done.
+        let copies = graph.inputs().map(|id| graph.ty(id).bytes()).sum();
+        let room =
+            budget.spend(copies).and_then(|()| budget.spend_on_reference(graph.ty(nodes[0])));
+        room.map_err(|fault| graph[nodes[0]].error(fault))?;
         let executable = Box::new(Interpreter(graph.clone()));
         let report = StepReport {
             weight_bytes: executable.weights().values().sum(),
             declined,
             ..report(&graph, &nodes, "reference", "reference")
         };
-        Self { graph, steps: vec![(nodes, report)], executable }
+        Ok(Self { graph, steps: vec![(nodes, report)], executable })
     }
 }
 

@@ -59,12 +59,6 @@ impl<P> Sequence<P> {
         Self { parts, outputs }
     }
 
-    /// Replaces each part and keeps the wiring.
-    pub fn map<Q>(self, mut f: impl FnMut(P) -> Q) -> Sequence<Q> {
-        let part = |p: Part<P>| Part { part: f(p.part), inputs: p.inputs, last_uses: p.last_uses };
-        Sequence { parts: self.parts.into_iter().map(part).collect(), outputs: self.outputs }
-    }
-
     /// The parts, in order.
     pub fn parts(&self) -> impl Iterator<Item = &P> {
         self.parts.iter().map(|part| &part.part)

@@ -1,43 +1,89 @@
-//! Cuts a graph where a shape depends on data.
+//! Cuts a graph where a shape, or the choice of a branch, depends on data.
 
-use fewmul_ir::{Graph, NodeId, Subgraph};
+use fewmul_ir::{Graph, Node, NodeId, Op, Subgraph};
 
 use crate::Sequence;
 
 /// A part of a graph whose shapes all follow from its inputs' shapes and a few inputs' values.
 #[derive(Debug)]
-pub struct Stage {
+pub struct StaticGraph {
     /// The part.
     pub graph: Graph,
     /// For each input, whether its value decides a shape, and so belongs to a plan's key.
     pub deciding: Vec<bool>,
+    /// Whether it is one node whose size changes with the data, so that no plan is used twice.
+    pub is_sized_by_data: bool,
+}
+
+/// One part of a graph.
+#[derive(Debug)]
+pub enum Stage<S> {
+    /// What the caller has made of a [`StaticGraph`].
+    Static(S),
+    /// The first input picks one of two arms, which gets the other inputs.
+    Branch {
+        /// The If node.
+        node: Node,
+        /// For true and for false.
+        arms: Box<[Sequence<Stage<S>>; 2]>,
+        /// The arm's outputs that are needed.
+        outputs: Vec<usize>,
+    },
 }
 
 /// Cuts a verified graph into stages. Most networks have one.
-pub fn stages(graph: &Graph) -> Sequence<Stage> {
+pub fn stages<S>(graph: &Graph, wrap: &impl Fn(StaticGraph) -> S) -> Sequence<Stage<S>> {
     let use_counts = graph.use_counts();
-    let mut groups: Vec<Vec<NodeId>> = Vec::new();
-    let mut current: Vec<NodeId> = Vec::new();
-    // Whether planning the node's own stage gives its value.
-    let mut planned = vec![false; use_counts.len()];
-    for (id, node) in graph.operations() {
-        let is_member = |current: &[NodeId], id: NodeId| current.binary_search(&id).is_ok();
-        if node.deciding_operands().any(|i| is_member(&current, i) && !planned[i.index()]) {
-            groups.push(std::mem::take(&mut current));
+    let stage = |(members, is_apart): (Vec<NodeId>, bool)| {
+        let first = &graph[members[0]];
+        if let Op::If(branch) = &first.op {
+            let index = |&id: &NodeId| {
+                if let Op::Outcome(outcome) = graph[id].op { Some(outcome.0) } else { None }
+            };
+            let stage = Stage::Branch {
+                node: first.clone(),
+                arms: Box::new(branch.arms.each_ref().map(|arm| stages(arm, wrap))),
+                outputs: members.iter().filter_map(index).collect(),
+            };
+            return Subgraph {
+                graph: stage,
+                inputs: first.inputs.clone(),
+                outputs: members[1..].to_vec(),
+            };
         }
-        let known = |&i: &NodeId| {
-            graph.constant(i).is_some() || is_member(&current, i) && planned[i.index()]
-        };
-        planned[id.index()] = !node.op.reads_values() || node.inputs.iter().all(known);
-        current.push(id);
-    }
-    groups.extend((!current.is_empty()).then_some(current));
-
-    let stage = |members: &Vec<NodeId>| {
-        let Subgraph { graph, inputs, outputs } = graph.extract(members, &use_counts);
+        let Subgraph { graph, inputs, outputs } = graph.extract(&members, &use_counts);
         let decides = graph.shape_deciders();
         let deciding = graph.inputs().map(|id| decides[id.index()]).collect();
-        Subgraph { graph: Stage { graph, deciding }, inputs, outputs }
+        let stage =
+            Stage::Static(wrap(StaticGraph { graph, deciding, is_sized_by_data: is_apart }));
+        Subgraph { graph: stage, inputs, outputs }
     };
-    Sequence::new(graph, groups.iter().map(stage).collect())
+    Sequence::new(graph, groups(graph).into_iter().map(stage).collect())
+}
+
+/// The nodes of each stage, and whether no others may join them.
+fn groups(graph: &Graph) -> Vec<(Vec<NodeId>, bool)> {
+    let mut groups: Vec<(Vec<NodeId>, bool)> = Vec::new();
+    // Whether planning the node's own stage can give its value.
+    let mut planned = vec![false; graph.nodes().len()];
+    for (id, node) in graph.operations() {
+        let open = groups.last().filter(|(_, is_apart)| !is_apart).map(|(members, _)| members[0]);
+        let is_member = |first: Option<NodeId>, i: NodeId| {
+            first.is_some_and(|first| i >= first) && graph[i].op.operator().is_some()
+        };
+        let is_known = |first, i: NodeId| {
+            graph.constant(i).is_some() || is_member(first, i) && planned[i.index()]
+        };
+        // A large operand must not become a key, or a constant, for the other nodes of a stage.
+        let is_apart = matches!(node.op, Op::If(_))
+            || node.op.is_sized_by_data() && !node.read_operands().all(|i| is_known(open, i));
+        let waits = node.deciding_operands().any(|i| is_member(open, i) && !planned[i.index()]);
+        let joins = matches!(node.op, Op::Outcome(_)) || open.is_some() && !is_apart && !waits;
+        planned[id.index()] = node.read_operands().all(|i| is_known(open.filter(|_| joins), i));
+        match groups.last_mut() {
+            Some((members, _)) if joins => members.push(id),
+            _ => groups.push((vec![id], is_apart)),
+        }
+    }
+    groups
 }

@@ -6,7 +6,7 @@ use fewmul_compiler::{
     Alternative, Backend, Candidate, Executable, Failure, Link, Offer, Step, Template,
 };
 use fewmul_ir::{
-    DType, NodeId, Op, TypedGraph,
+    Budget, NodeId, Op, TypedGraph,
     ops::{Binary, Statistic},
 };
 
@@ -20,7 +20,8 @@ use crate::{
     layer::{self, Fused},
     lower::lower,
     program::Runtime,
-    view::BufferId,
+    support,
+    view::{BufferId, Layout, View},
     weights::{self, Form, WeightCache},
 };
 
@@ -31,23 +32,34 @@ const ADD: Link = |op| *op == Op::Binary(Binary::Add);
 const ACTIVATION: Link = |op| matches!(op, Op::Activation(_));
 const POOL: Link = |op| matches!(op, Op::Pool(_));
 
-const TEMPLATES: [Template; 3] = [
+/// Element-wise in its first operand, or in either for a binary one.
+const CHAINS: Link = |op| {
+    matches!(
+        op,
+        Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_) | Op::Dequantize(_) | Op::Quantize(_)
+    )
+};
+const ARITHMETIC: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
+
+const TEMPLATES: [Template; 4] = [
     Template { head: |op| matches!(op, Op::Conv(_)), tail: &[ADD, ACTIVATION, POOL] },
     Template {
-        head: |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_)),
+        head: |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_)),
         tail: &[ADD, ACTIVATION],
     },
-    Template {
-        head: |op| matches!(op, Op::Binary(_) | Op::BatchNorm(_) | Op::Pool(_)),
-        tail: &[ACTIVATION],
-    },
+    Template { head: POOL, tail: &[ACTIVATION] },
+    Template { head: ARITHMETIC, tail: &[CHAINS; 4] },
 ];
 
 /// How a step runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Choice {
     Layer(Algorithm),
-    Glue,
+    Arithmetic,
+    Lanes,
+    Movement,
+    Recurrent,
+    Resize,
 }
 
 /// The kernel of a convolution, a matrix product or a pooling.
@@ -108,6 +120,14 @@ impl Cpu {
     }
 }
 
+/// Whether each node of a chain works on the previous one's result, element for element.
+fn is_one_pass(graph: &TypedGraph, nodes: &[NodeId]) -> bool {
+    nodes.array_windows().all(|&[previous, id]| {
+        let is_data = matches!(graph[id].op, Op::Binary(_)) || graph[id].inputs[0] == previous;
+        is_data && graph.shape(id) == graph.shape(previous)
+    })
+}
+
 fn form(candidate: &Candidate<Choice>) -> Option<Form> {
     if let Choice::Layer(algorithm) = candidate.choice { algorithm.form() } else { None }
 }
@@ -142,42 +162,7 @@ impl Backend for Cpu {
     }
 
     fn declines(&self, graph: &TypedGraph, id: NodeId) -> Option<String> {
-        let node = &graph[id];
-        let mut data = [id, node.inputs[0]].into_iter();
-        if let Some(other) = data.find(|&id| graph.ty(id).dtype != DType::F32) {
-            return Some(format!("no kernel for {} data", graph.ty(other).dtype));
-        }
-        let is_empty =
-            |&id: &NodeId| graph.ty(id).dtype == DType::F32 && graph.ty(id).elements() == 0;
-        let is_constant = |&id: &NodeId| graph.constant(id).is_some();
-        let reason = match &node.op {
-            _ if node.inputs.iter().chain([&id]).any(is_empty) => "a tensor is empty",
-            Op::BatchNorm(_) if !node.inputs[1..].iter().all(is_constant) => {
-                "its statistics are not constant"
-            }
-            Op::Gather(_)
-                if !is_constant(&node.inputs[1]) || graph.ty(node.inputs[1]).elements() != 1 =>
-            {
-                "a kernel exists only for one constant index"
-            }
-            Op::Gather(gather)
-                if graph.with_operands(node, |inputs| gather.positions(inputs)).is_err() =>
-            {
-                "its index is out of range"
-            }
-            Op::Reduce(reduce) => {
-                let reduced = graph.with_operands(node, |inputs| reduce.reduced(inputs)).ok()?;
-                if reduced.len() > 2
-                    && reduced.iter().enumerate().all(|(axis, &is)| is == (axis >= 2))
-                {
-                    return None;
-                }
-                "a kernel exists only for reducing the spatial axes"
-            }
-            Op::Softmax(_) => "no kernel for this operator",
-            _ => return None,
-        };
-        Some(reason.to_owned())
+        support::objection(graph, id)
     }
 
     fn templates(&self) -> &[Template] {
@@ -185,16 +170,38 @@ impl Backend for Cpu {
     }
 
     fn offer(&self, graph: &TypedGraph, nodes: &[NodeId]) -> Offer<Choice> {
-        let Some(fused) = Fused::of(graph, nodes) else { return Offer::default() };
         let (head, op) = (nodes[0], &graph[nodes[0]].op);
+        let glue = |choice| cost::glue(&self.machine, graph, nodes, choice);
+        if ARITHMETIC(op) {
+            return if is_one_pass(graph, nodes) {
+                glue(Choice::Arithmetic)
+            } else {
+                Offer::default()
+            };
+        }
+        let Some(fused) = Fused::of(graph, nodes) else { return Offer::default() };
         let Some(geometry) = layer::geometry(graph, head) else {
-            return cost::glue(&self.machine, graph, head);
+            return glue(match op {
+                Op::Reduce(_) | Op::Softmax(_) | Op::Standardize(_) => Choice::Lanes,
+                Op::Recurrent(_) => Choice::Recurrent,
+                Op::Resize(_) => Choice::Resize,
+                _ => Choice::Movement,
+            });
         };
         let mut offer = cost::layer(&self.machine, op, &geometry, fused);
         if let Some(&weights) = graph[head].inputs.get(1) {
-            let reading = weights::reading(&layer::filter_view(op, &geometry, BufferId(0), 0));
-            let held: Option<Vec<_>> = graph.constant(weights).map(|tensor| {
-                self.weights.forms(tensor, &reading).iter().map(|packed| packed.form).collect()
+            let held = graph.constant(weights).and_then(|tensor| {
+                let whole = View::dense(BufferId(0), tensor.shape(), Layout::Plain);
+                let reading = weights::reading(&layer::filter_view(
+                    graph,
+                    head,
+                    &geometry,
+                    &whole,
+                    View::reshape,
+                )?);
+                Some(Vec::from_iter(
+                    self.weights.forms(tensor, &reading).iter().map(|packed| packed.form),
+                ))
             });
             self.price_packing(&mut offer, held.as_deref());
             limit_forms(&mut offer, &held.unwrap_or_default(), nodes.len() == 1);
@@ -206,8 +213,9 @@ impl Backend for Cpu {
         &self,
         graph: &TypedGraph,
         steps: &[Step<Choice>],
+        budget: &mut Budget,
     ) -> Result<Box<dyn Executable>, Failure> {
         self.weights.forget_unused();
-        Ok(Box::new(lower(self, graph, steps)?))
+        Ok(Box::new(lower(self, graph, steps, budget)?))
     }
 }

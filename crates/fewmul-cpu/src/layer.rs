@@ -5,13 +5,9 @@ use fewmul_ir::{
     ops::{Activation, Axis, Binary, Statistic},
 };
 
-use crate::{
-    geometry::Geometry,
-    kernels::epilogue::is_costly,
-    view::{BufferId, Layout, View},
-};
+use crate::{geometry::Geometry, kernels::epilogue::is_costly, view::View};
 
-const CHECKED: &str = "shape inference has accepted the node";
+pub const CHECKED: &str = "shape inference and the back end have accepted the node";
 
 /// What follows the first node of a match, and runs in its kernel.
 #[derive(Clone, Copy, Debug, Default)]
@@ -59,38 +55,86 @@ impl Fused {
 
 /// The geometry of a convolution, a pooling or a matrix product.
 pub fn geometry(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
+    if let Some(Product { batch, sizes: [rows, depth, columns], .. }) = Product::of(graph, id) {
+        let groups = batch.iter().product();
+        return Some(Geometry::new(
+            &[rows, groups * depth],
+            &[rows, groups * columns],
+            groups,
+            &[],
+        ));
+    }
     let node = &graph[id];
     let (input, output) = (graph.shape(node.inputs[0]), graph.shape(id));
     let (groups, axes) = graph.with_operands(node, |inputs| match &node.op {
         Op::Conv(conv) => Some((conv.groups, conv.axes(inputs))),
         Op::ConvTranspose(conv) => Some((conv.groups, conv.axes(inputs))),
         Op::Pool(pool) => Some((input[1], pool.axes(inputs))),
-        Op::MatMul(_) => Some((1, Ok(Vec::new()))),
         _ => None,
     })?;
-    Some(match node.op {
-        Op::MatMul(_) => Geometry::new(&as_matrix(input), &as_matrix(output), 1, &[]),
-        _ => Geometry {
-            transposed: matches!(node.op, Op::ConvTranspose(_)),
-            ..Geometry::new(input, output, groups, &axes.expect(CHECKED))
-        },
-    })
+    let transposed = matches!(node.op, Op::ConvTranspose(_));
+    Some(Geometry { transposed, ..Geometry::new(input, output, groups, &axes.expect(CHECKED)) })
 }
 
-/// All but the last axis become rows.
-pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
-    let (rows, columns) = shape.split_at(shape.len() - 1);
-    [rows.iter().product(), columns[0]]
+/// A matrix product as a 1×1 layer. Its rows are the pixels, and each pair of matrices is a group.
+#[derive(Clone, Debug)]
+pub struct Product {
+    /// The axes that the second operand varies along. If it does not, they are counted as rows.
+    pub batch: Vec<usize>,
+    /// The rows, the inner dimension and the columns.
+    pub sizes: [usize; 3],
+    transposed: [bool; 2],
 }
 
-/// Views a layer's contiguous weights, which start at `offset`, as `[group, filter, channel, tap]`.
-pub fn filter_view(op: &Op, geometry: &Geometry, buffer: BufferId, offset: usize) -> View {
-    let Geometry { groups, filters, channels, .. } = *geometry;
-    let dense = |shape: [usize; 4]| View { offset, ..View::dense(buffer, &shape, Layout::Plain) };
-    match op {
-        Op::Conv(_) | Op::MatMul(fewmul_ir::ops::MatMul { transposed: true }) => {
-            dense([groups, filters, channels, geometry.taps()])
+impl Product {
+    pub fn of(graph: &TypedGraph, id: NodeId) -> Option<Self> {
+        let Op::MatMul(op) = graph[id].op else { return None };
+        let (mut batch, mut sizes) =
+            graph.with_operands(&graph[id], |inputs| op.sizes(inputs)).expect(CHECKED);
+        if graph.ty(graph[id].inputs[1]).elements() == sizes[1] * sizes[2] {
+            sizes[0] *= batch.drain(..).product::<usize>();
         }
-        _ => dense([groups, channels, filters, geometry.taps()]).permute(&[0, 2, 1, 3]),
+        Some(Self { batch, sizes, transposed: op.transposed })
+    }
+
+    /// Operand `i` with its matrices the right way round, and repeated to fill the batch.
+    pub fn operand(&self, i: usize, view: &View) -> View {
+        let rank = view.shape.len();
+        let mut order: Vec<_> = (0..rank).collect();
+        if self.transposed[i] && rank > 1 {
+            order.swap(rank - 2, rank - 1);
+        }
+        let view = view.permute(&order);
+        if self.batch.is_empty() {
+            view
+        } else {
+            view.broadcast(&[&self.batch, &self.sizes[i..i + 2]].concat())
+        }
+    }
+
+    /// The order of `[batch.., row, column]` in which a row's groups lie side by side.
+    pub fn pixel_order(&self) -> Vec<usize> {
+        let rank = self.batch.len();
+        [rank].into_iter().chain(0..rank).chain([rank + 1]).collect()
+    }
+}
+
+/// A layer's weights as `[group, filter, channel, tap]`. `reshape` may copy them, or give up.
+pub fn filter_view(
+    graph: &TypedGraph,
+    id: NodeId,
+    geometry: &Geometry,
+    weights: &View,
+    reshape: impl FnOnce(&View, &[usize]) -> Option<View>,
+) -> Option<View> {
+    let Geometry { groups, filters, channels, .. } = *geometry;
+    let (view, channels_first) = match Product::of(graph, id) {
+        Some(product) => (product.operand(1, weights), true),
+        None => (weights.clone(), geometry.transposed),
+    };
+    match channels_first {
+        true => reshape(&view, &[groups, channels, filters, geometry.taps()])
+            .map(|v| v.permute(&[0, 2, 1, 3])),
+        false => reshape(&view, &[groups, filters, channels, geometry.taps()]),
     }
 }

@@ -13,6 +13,7 @@ mod lower;
 mod pool;
 mod program;
 mod self_check;
+mod support;
 mod view;
 mod weights;
 

@@ -22,6 +22,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use fewmul_ir::interrupt;
+
 use crate::kernels::{share, simd::FlushSubnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
@@ -86,6 +88,10 @@ impl Shared {
             for (i, share) in after.iter().chain(before).enumerate() {
                 while let Some(index) = share.take(i == 0) {
                     task(index, worker);
+                    // Only the calling thread can be interrupted.
+                    if interrupt::requested() {
+                        return self.shares.iter().for_each(|share| share.set(0..0));
+                    }
                 }
             }
         }));
@@ -234,12 +240,15 @@ pub struct Team<'a> {
 
 impl Team<'_> {
     /// Calls `task(index, worker)` for every index below `tasks`. Calls that overlap in time have
-    /// different workers. Tasks see subnormal numbers as zero.
+    /// different workers. Tasks see subnormal numbers as zero. An interrupt drops the tasks that are
+    /// left, so the caller has to ask for one before it uses their results.
     pub fn run(&self, tasks: usize, task: impl Fn(usize, usize) + Sync) {
         let _mode = FlushSubnormals::new();
         match &self.workers {
             Some(workers) if tasks > 1 && !workers.threads.is_empty() => workers.run(tasks, &task),
-            _ => (0..tasks).for_each(|index| task(index, 0)),
+            _ => {
+                (0..tasks).take_while(|_| !interrupt::requested()).for_each(|index| task(index, 0))
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use fewmul_compiler::{Executable, Failure, StepEvent};
-use fewmul_ir::{Tensor, TensorView};
+use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
 
 use crate::{
     Level,
@@ -48,6 +48,7 @@ impl Runtime {
 pub struct ProgramStep {
     pub kernels: Vec<Box<dyn Kernel>>,
     pub result: View,
+    pub dtype: DType,
 }
 
 pub struct Program {
@@ -56,7 +57,7 @@ pub struct Program {
     pub buffers: Vec<Storage>,
     pub scratch: usize,
     pub arena_len: usize,
-    pub output_shapes: Vec<Vec<usize>>,
+    pub outputs: Vec<Type>,
 }
 
 impl Executable for Program {
@@ -65,8 +66,16 @@ impl Executable for Program {
         inputs: &[TensorView],
         mut observer: Option<&mut dyn FnMut(StepEvent)>,
     ) -> Result<Vec<Tensor>, Failure> {
-        let outputs =
-            self.output_shapes.iter().map(|shape| Output::allocate(shape.iter().product()));
+        let widen =
+            |input: &TensorView| (input.dtype() != DType::F32).then(|| input.cast(DType::F32));
+        let widened: Vec<_> = inputs.iter().map(widen).collect();
+        let inputs = &Vec::from_iter(
+            inputs
+                .iter()
+                .zip(&widened)
+                .map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view)),
+        );
+        let outputs = self.outputs.iter().map(|ty| Output::allocate(ty.elements()));
         let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
         let arena = self.runtime.take_arena(self.arena_len)?;
         let (buffers, scratch) = (&self.buffers, self.scratch);
@@ -75,17 +84,24 @@ impl Executable for Program {
         let frame = self.runtime.frame(&team, memory);
         for (index, step) in self.steps.iter().enumerate() {
             let start = observer.is_some().then(Instant::now);
-            step.kernels.iter().for_each(|kernel| kernel.run(&frame));
+            for kernel in &step.kernels {
+                kernel.run(&frame);
+                if interrupt::requested() {
+                    return Err(Fault::Interrupted.into());
+                }
+            }
             if let (Some(observer), Some(start)) = (&mut observer, start) {
-                let result = &|| frame.fetch(&step.result);
+                let result = &|| frame.fetch(&step.result).cast(step.dtype);
                 observer(StepEvent { index, elapsed: start.elapsed(), result });
             }
         }
         self.runtime.arenas().push(arena);
-        let tensor = |(output, shape): (Output, &Vec<usize>)| {
-            Tensor::new(&**shape, output.into_values()).expect("allocated for this shape")
+        let tensor = |(output, ty): (Output, &Type)| {
+            Tensor::new(&*ty.shape, output.into_values())
+                .expect("allocated for this shape")
+                .cast(ty.dtype)
         };
-        Ok(outputs.into_iter().zip(&self.output_shapes).map(tensor).collect())
+        Ok(outputs.into_iter().zip(&self.outputs).map(tensor).collect())
     }
 
     fn arena_bytes(&self) -> usize {

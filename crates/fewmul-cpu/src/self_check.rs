@@ -7,9 +7,10 @@ use std::sync::OnceLock;
 
 use fewmul_compiler::{Failure, Plan};
 use fewmul_ir::{
-    DType, Graph, Tensor, TypedGraph,
+    Budget, DType, Graph, Tensor, TypedGraph, interrupt,
     ops::{
-        Activation, Binary, Conv, Operand, Padding, Pool, Reduce, ReduceAxes, Statistic, Window,
+        Activation, Binary, Conv, Edge, Operand, Pad, Padding, Pool, Reduce, ReduceAxes, Softmax,
+        Statistic, Window,
     },
     reference,
 };
@@ -53,7 +54,8 @@ fn step_down(fastest: Level, is_sound: impl Fn(usize, Level) -> bool) -> Level {
 }
 
 fn is_sound(level: Level) -> bool {
-    worst_error(level).is_ok_and(|error| error <= TOLERANCE)
+    // An interrupt would pass for a fault, and the verdict is kept for good.
+    interrupt::interruptible(|| false, || worst_error(level).is_ok_and(|error| error <= TOLERANCE))
 }
 
 fn sample(shape: &[usize], seed: u64) -> Tensor {
@@ -65,11 +67,15 @@ fn worst_error(level: Level) -> Result<f64, Failure> {
     let input = sample(&[1, 18, 5, 7], 0);
     let graph = every_kernel();
     let expected = reference::run(&graph, &[input.view()])?;
-    let typed = TypedGraph::infer(&graph, &[Operand { ty: &input.view().into(), value: None }])?;
+    let typed = TypedGraph::infer(
+        &graph,
+        &[Operand { ty: &input.view().into(), value: None }],
+        Budget::UNLIMITED,
+    )?;
     let mut worst = 0f64;
     for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6"] {
-        let found =
-            Plan::build(&Cpu::new(level, 1), &typed, Some(algorithm))?.run(&[input.view()])?;
+        let found = Plan::build(&Cpu::new(level, 1), &typed, Some(algorithm), Budget::UNLIMITED)?
+            .run(&[input.view()])?;
         let errors =
             found.iter().zip(&expected).map(|(a, b)| reference::relative_error(a.view(), b.view()));
         worst = errors.fold(worst, f64::max);
@@ -104,12 +110,17 @@ fn every_kernel() -> Graph {
     let sum = graph.add("residual", Binary::Add, &[narrow, depthwise]);
     let mean = graph.add("mean", pool(Statistic::Mean, 3, padded.clone()), &[sum]);
     let global =
-        Reduce { statistic: Statistic::Mean, keep_axes: true, default_axes: ReduceAxes::Spatial };
+        Reduce { statistic: Statistic::Mean, keep_axes: true, default_axes: ReduceAxes::From(2) };
     let gate = graph.add("global", global, &[x]);
     let gate = graph.add("sigmoid", Activation::Sigmoid, &[gate]);
     let gated = graph.add("gate", Binary::Mul, &[mean, gate]);
     graph.add_output("halved", halved);
-    graph.add_output("gated", gated);
+    let gated = graph.add("gelu", Activation::Gelu, &[gated]);
+    let amounts = graph.add_constant(Tensor::vector(vec![0i64, 0, 1, 2, 0, 0, 2, 1]));
+    let mirrored = graph.add("mirror", Pad(Edge::Reflect), &[gated, amounts]);
+    let softmax =
+        graph.add("softmax", Softmax { axis: 1, through_last: false, log: false }, &[mirrored]);
+    graph.add_output("softmax", softmax);
     graph
 }
 

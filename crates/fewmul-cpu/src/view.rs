@@ -28,7 +28,7 @@ pub enum Layout {
 
 impl Layout {
     /// The axes from outermost to innermost.
-    fn order(self, rank: usize) -> Vec<usize> {
+    pub fn order(self, rank: usize) -> Vec<usize> {
         match self {
             Self::ChannelsLast if rank > 2 => [0].into_iter().chain(2..rank).chain([1]).collect(),
             _ => (0..rank).collect(),
@@ -39,13 +39,27 @@ impl Layout {
 impl View {
     /// A whole buffer, without gaps.
     pub fn dense(buffer: BufferId, shape: &[usize], layout: Layout) -> Self {
-        let order = layout.order(shape.len());
+        Self::in_order(buffer, shape, &layout.order(shape.len()))
+    }
+
+    /// The same, with the axes in memory in `order`, from outermost to innermost.
+    pub fn in_order(buffer: BufferId, shape: &[usize], order: &[usize]) -> Self {
         let stored: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
         let mut strides = vec![0; shape.len()];
-        for (axis, stride) in order.into_iter().zip(index::strides(&stored)) {
+        for (&axis, stride) in order.iter().zip(index::strides(&stored)) {
             strides[axis] = stride as isize;
         }
         Self { buffer, offset: 0, shape: shape.to_vec(), strides }
+    }
+
+    /// The axes from outermost to innermost in memory. Those that take no room count as outer.
+    pub fn order(&self) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.shape.len()).collect();
+        let reach = |axis: usize| {
+            Some(self.strides[axis].unsigned_abs()).filter(|&s| s > 0 && self.shape[axis] > 1)
+        };
+        order.sort_by_key(|&axis| std::cmp::Reverse(reach(axis).unwrap_or(usize::MAX)));
+        order
     }
 
     pub fn elements(&self) -> usize {

@@ -45,11 +45,11 @@ pub struct Packed {
     pub source: (Tensor, Reading),
 }
 
-/// The sizes and strides of a constant's groups, filters, channels and taps.
-pub type Reading = (Vec<usize>, Vec<isize>);
+/// The offset, sizes and strides of a constant's groups, filters, channels and taps.
+pub type Reading = (usize, Vec<usize>, Vec<isize>);
 
 pub fn reading(view: &View) -> Reading {
-    (view.shape.clone(), view.strides.clone())
+    (view.offset, view.shape.clone(), view.strides.clone())
 }
 
 /// Finds the packed forms that some plan still holds. A form dies with the last plan that uses it.

@@ -21,6 +21,17 @@ pub enum Fault {
     /// The graph is wired wrongly.
     #[error("{0}")]
     Structure(String),
+    /// It would take more memory than the limit.
+    #[error("it needs {needed} bytes, which is over the memory limit of {limit}")]
+    Memory {
+        /// The bytes that are needed at least.
+        needed: usize,
+        /// The limit.
+        limit: usize,
+    },
+    /// The caller has asked to stop.
+    #[error("interrupted")]
+    Interrupted,
 }
 
 /// A [`Fault`] tied to the node that has it.

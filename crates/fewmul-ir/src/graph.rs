@@ -16,7 +16,7 @@ impl NodeId {
 }
 
 /// An operator applied to the results of earlier nodes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     /// The model's nodes that this one stands for: several after a rewrite has merged them.
     pub names: Vec<String>,
@@ -38,6 +38,12 @@ impl Node {
         (0..self.inputs.len()).filter(decides).map(|i| self.inputs[i])
     }
 
+    /// The operands whose values matter, and not only their types.
+    pub fn read_operands(&self) -> impl Iterator<Item = NodeId> {
+        let reads = |i: &usize| self.op.operator().is_some_and(|op| op.reads(*i));
+        (0..self.inputs.len()).filter(reads).map(|i| self.inputs[i])
+    }
+
     /// A node that has this one's names and is replaced by `op`, which takes no operands.
     pub fn as_leaf(&self, op: Op) -> Self {
         Self { names: self.names.clone(), op, inputs: Vec::new() }
@@ -45,7 +51,7 @@ impl Node {
 }
 
 /// A result of the graph.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Output {
     /// The name that callers ask for.
     pub name: String,
@@ -54,7 +60,7 @@ pub struct Output {
 }
 
 /// Nodes in an order that can be executed. The [`Op::Input`] nodes, in order, are its inputs.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
     nodes: Vec<Node>,
     outputs: Vec<Output>,
@@ -138,8 +144,8 @@ impl Graph {
         let mut decides = vec![false; self.nodes.len()];
         for (id, node) in self.nodes().rev() {
             node.deciding_operands().for_each(|operand| decides[operand.0] = true);
-            if decides[id.0] && node.op.reads_values() {
-                node.inputs.iter().for_each(|operand| decides[operand.0] = true);
+            if decides[id.0] {
+                node.read_operands().for_each(|operand| decides[operand.0] = true);
             }
         }
         decides
@@ -156,6 +162,9 @@ impl Graph {
             if count > *arity.end() {
                 return refuse(format!("takes at most {} inputs, has {count}", arity.end()));
             }
+            if let Op::If(branch) = &node.op {
+                branch.arms.iter().try_for_each(Self::verify)?;
+            }
             if node.inputs.iter().any(|&input| input >= id) {
                 return refuse("uses a result that is computed after it".to_owned());
             }
@@ -168,6 +177,19 @@ impl Graph {
             }),
             None => Ok(()),
         }
+    }
+
+    /// Turns the constants that have these names into inputs.
+    pub fn with_inputs(&self, names: &[&str]) -> Self {
+        let mut graph = self.clone();
+        for node in &mut graph.nodes {
+            if matches!(node.op, Op::Constant(_))
+                && node.names.first().is_some_and(|n| names.contains(&&**n))
+            {
+                node.op = Op::Input;
+            }
+        }
+        graph
     }
 
     /// Drops the nodes that no output needs. Inputs stay, so that callers feed the same list.
@@ -221,7 +243,7 @@ impl Graph {
     }
 
     /// Copies `ids` to a new graph, as inputs where `is_fed`, and says where each went.
-    fn copy(
+    pub(crate) fn copy(
         &self,
         ids: &[NodeId],
         is_fed: impl Fn(NodeId) -> bool,

@@ -2,18 +2,26 @@
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
+mod budget;
+mod element;
 mod error;
 mod graph;
 pub mod index;
+pub mod interrupt;
 mod model;
 pub mod ops;
 pub mod reference;
+mod scalar;
 mod tensor;
 mod typed;
 
+pub use budget::Budget;
+pub use element::{DType, Element};
 pub use error::{Fault, GraphError};
 pub use graph::{Graph, Node, NodeId, Output, Subgraph};
+pub use half::f16;
 pub use model::{Dim, Model, Port};
 pub use ops::Op;
-pub use tensor::{DType, Element, Tensor, TensorView, Type};
+pub use scalar::Scalar;
+pub use tensor::{Tensor, TensorView, Type};
 pub use typed::TypedGraph;

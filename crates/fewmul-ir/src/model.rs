@@ -65,6 +65,8 @@ pub struct Model {
     pub graph: Graph,
     /// One for each input of the graph.
     pub inputs: Vec<Port>,
+    /// The weights that a caller may replace. Each is a constant with the port's name.
+    pub overridable: Vec<Port>,
     /// One for each output of the graph.
     pub outputs: Vec<Port>,
     /// The file's free-form properties.

@@ -1,7 +1,7 @@
 //! The slow, obvious interpreter that judges every back end. Its sums are in float64.
 
 use crate::{
-    Graph, GraphError, Node, Op, Tensor, TensorView, Type,
+    Graph, GraphError, Node, Op, Tensor, TensorView, Type, interrupt,
     ops::{Operand, Operands, Operator},
 };
 
@@ -10,17 +10,22 @@ fn operator(node: &Node) -> &dyn Operator {
 }
 
 /// Checks an operation's operands, and gives the type of its result.
-pub(crate) fn infer(node: &Node, operands: Operands) -> Result<Type, GraphError> {
+pub fn infer(node: &Node, operands: Operands) -> Result<Type, GraphError> {
+    interrupt::check().map_err(|fault| node.error(fault))?;
     operator(node).infer(operands).map_err(|fault| node.error(fault))
 }
 
 /// The result of an operation whose type has been inferred.
-pub(crate) fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, GraphError> {
-    operator(node).evaluate(operands, &ty.shape).map_err(|fault| node.error(fault))
+pub fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, GraphError> {
+    let result = match ty.elements() {
+        0 => Tensor::sample(ty.dtype, &ty.shape, 0),
+        _ => operator(node).evaluate(operands, ty),
+    };
+    result.map_err(|fault| node.error(fault))
 }
 
 /// Evaluates one operation of a verified graph.
-pub fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
+fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
     let types: Vec<Type> = inputs.iter().map(|&input| input.into()).collect();
     let operands: Vec<_> =
         types.iter().zip(inputs).map(|(ty, &value)| Operand { ty, value: Some(value) }).collect();

@@ -2,106 +2,12 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{Fault, error::require};
-
-/// A Rust type that a tensor can hold.
-pub trait Element: storage::Stored + Copy + Default + Send + Sync + 'static {
-    /// The tag of this type.
-    const DTYPE: DType;
-}
-
-macro_rules! element_types {
-    ($($variant:ident($rust:ty) = $name:literal),*) => {
-        /// The type of a tensor's elements.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum DType {
-            $(#[doc = concat!("`", stringify!($rust), "`")] $variant),*
-        }
-
-        impl fmt::Display for DType {
-            /// Writes NumPy's name for the type.
-            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str(match self { $(Self::$variant => $name),* })
-            }
-        }
-
-        // Public in name only, which seals `Element`.
-        mod storage {
-            #[derive(Clone, PartialEq)]
-            pub enum Owned { $($variant(Vec<$rust>)),* }
-
-            #[derive(Clone, Copy)]
-            pub enum Borrowed<'a> { $($variant(&'a [$rust])),* }
-
-            impl Owned {
-                pub fn borrow(&self) -> Borrowed<'_> {
-                    match self { $(Self::$variant(values) => Borrowed::$variant(values)),* }
-                }
-            }
-
-            impl Borrowed<'_> {
-                pub fn dtype(self) -> super::DType {
-                    match self { $(Self::$variant(_) => super::DType::$variant),* }
-                }
-
-                pub fn to_owned(self) -> Owned {
-                    match self { $(Self::$variant(values) => Owned::$variant(values.to_vec())),* }
-                }
-            }
-
-            pub trait Stored: Sized {
-                fn own(values: Vec<Self>) -> Owned;
-                fn disown(data: Owned) -> Option<Vec<Self>>;
-                fn lend(values: &[Self]) -> Borrowed<'_>;
-                fn read(data: Borrowed<'_>) -> Option<&[Self]>;
-            }
-
-            $(impl Stored for $rust {
-                fn own(values: Vec<Self>) -> Owned {
-                    Owned::$variant(values)
-                }
-                fn disown(data: Owned) -> Option<Vec<Self>> {
-                    if let Owned::$variant(values) = data { Some(values) } else { None }
-                }
-                fn lend(values: &[Self]) -> Borrowed<'_> {
-                    Borrowed::$variant(values)
-                }
-                fn read(data: Borrowed<'_>) -> Option<&[Self]> {
-                    if let Borrowed::$variant(values) = data { Some(values) } else { None }
-                }
-            })*
-        }
-
-        $(impl Element for $rust { const DTYPE: DType = DType::$variant; })*
-    };
-}
-element_types!(F32(f32) = "float32", I32(i32) = "int32", I64(i64) = "int64", Bool(bool) = "bool");
-
-/// Evaluates `$body` with `$T` standing for the Rust type of `$dtype`.
-macro_rules! with_element {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        match $dtype {
-            $crate::DType::F32 => {
-                type $T = f32;
-                $body
-            }
-            $crate::DType::I32 => {
-                type $T = i32;
-                $body
-            }
-            $crate::DType::I64 => {
-                type $T = i64;
-                $body
-            }
-            $crate::DType::Bool => {
-                type $T = bool;
-                $body
-            }
-        }
-    };
-}
-pub(crate) use with_element;
+use crate::{
+    DType, Element, Fault, Scalar,
+    element::{Number, storage},
+    error::require,
+    with_element,
+};
 
 /// An element type and a shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -138,6 +44,8 @@ impl fmt::Display for Type {
 }
 
 fn check_size(shape: &[usize]) -> Result<(), Fault> {
+    let (rank, limit) = (shape.len(), Tensor::MAX_RANK);
+    require!(rank <= limit, Shape, "a tensor with {rank} axes is over the limit of {limit}");
     // An empty axis must not hide huge ones: their strides would still overflow.
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     let limit = Tensor::MAX_ELEMENTS;
@@ -164,6 +72,9 @@ impl Tensor {
     /// The most elements that one tensor may have. It keeps index arithmetic far from overflow.
     pub const MAX_ELEMENTS: usize = u32::MAX as usize;
 
+    /// The most axes that one tensor may have.
+    pub const MAX_RANK: usize = 32;
+
     /// Takes `values` in row-major order. Fails if their number does not match `shape`.
     pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self, Fault> {
         let shape = shape.into();
@@ -184,11 +95,26 @@ impl Tensor {
     /// Repeatable sample data: floats of zero mean and unit variance, and zeros for other types.
     pub fn sample(dtype: DType, shape: &[usize], seed: u64) -> Result<Self, Fault> {
         let count = Type::new(dtype, shape)?.elements();
-        if dtype != DType::F32 {
+        if !dtype.is_float() {
             return with_element!(dtype, T => Self::new(shape, vec![T::default(); count]));
         }
         let mut random = fastrand::Rng::with_seed(seed);
-        Self::new(shape, (0..count).map(|_| (random.f32() - 0.5) * 12f32.sqrt()).collect())
+        let values = (0..count).map(|_| (random.f32() - 0.5) * 12f32.sqrt()).collect();
+        Ok(Self::new(shape, values)?.cast(dtype))
+    }
+
+    /// Narrows `values` to `dtype`.
+    pub(crate) fn collect(
+        dtype: DType,
+        shape: &[usize],
+        values: &mut dyn Iterator<Item = Scalar>,
+    ) -> Result<Self, Fault> {
+        with_element!(dtype, T => Self::new(shape, gather_until_stopped(shape, values.map(T::narrow))?))
+    }
+
+    /// Converts the elements as ONNX's Cast does: floats round towards zero, and integers wrap.
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype() { self.clone() } else { self.view().cast(dtype) }
     }
 
     /// The size of each axis.
@@ -276,22 +202,72 @@ impl<'a> TensorView<'a> {
         Tensor { shape: self.shape.to_vec(), data: Arc::new(self.data.to_owned()) }
     }
 
-    pub(crate) fn floats(self) -> impl Iterator<Item = f64> + 'a {
-        (0..self.shape.iter().product()).map(move |at: usize| match self.data {
-            storage::Borrowed::F32(values) => f64::from(values[at]),
-            storage::Borrowed::I32(values) => f64::from(values[at]),
-            storage::Borrowed::I64(values) => values[at] as f64,
-            storage::Borrowed::Bool(values) => f64::from(values[at]),
-        })
+    /// As [`Tensor::cast`].
+    pub fn cast(self, dtype: DType) -> Tensor {
+        fn convert<A: Element, B: Element>(values: &[A]) -> storage::Owned {
+            B::own(values.iter().map(|&value| B::narrow(value.widen())).collect())
+        }
+        // Conversions to and from fp32 are at the edges of real networks, and get loops of their own.
+        let data = match (self.values::<f32>(), dtype) {
+            (Ok(values), _) => with_element!(dtype, T => convert::<f32, T>(values)),
+            (_, DType::F32) => {
+                with_element!(self.dtype(), T => convert::<T, f32>(self.values().unwrap_or_default()))
+            }
+            _ => {
+                with_element!(dtype, T => <T as storage::Stored>::own(self.scalars().map(T::narrow).collect()))
+            }
+        };
+        Tensor { shape: self.shape.to_vec(), data: Arc::new(data) }
     }
 
-    /// The elements of either integer type, widened.
-    pub fn integers(self) -> Result<Vec<i64>, Fault> {
-        match self.values::<i32>() {
-            Ok(values) => Ok(values.iter().map(|&value| value.into()).collect()),
-            Err(_) => Ok(self.values()?.to_vec()),
-        }
+    #[inline]
+    pub(crate) fn get(self, at: usize) -> Scalar {
+        self.data.get(at)
     }
+
+    pub(crate) fn scalars(self) -> impl ExactSizeIterator<Item = Scalar> + 'a {
+        (0..self.shape.iter().product()).map(move |at| self.get(at))
+    }
+
+    pub(crate) fn floats(self) -> impl Iterator<Item = f64> + 'a {
+        self.scalars().map(Scalar::float)
+    }
+
+    /// The elements of any integer type, widened.
+    #[doc(hidden)]
+    pub fn integers(self) -> Result<Vec<i64>, Fault> {
+        if self.dtype().is_float() {
+            return Err(Fault::ElementType { expected: DType::I64, found: self.dtype() });
+        }
+        Ok(self.scalars().map(|value| value.integer().min(i64::MAX.into()) as i64).collect())
+    }
+
+    /// A tensor of `shape` made of the elements at `offsets`.
+    pub(crate) fn take(
+        self,
+        shape: &[usize],
+        offsets: &mut dyn Iterator<Item = usize>,
+    ) -> Result<Tensor, Fault> {
+        with_element!(self.dtype(), T => {
+            let values = self.values::<T>()?;
+            Tensor::new(shape, gather_until_stopped(shape, offsets.map(|at| values[at]))?)
+        })
+    }
+}
+
+/// Collects the elements of a tensor of `shape`, unless the caller interrupts.
+fn gather_until_stopped<T>(
+    shape: &[usize],
+    mut values: impl Iterator<Item = T>,
+) -> Result<Vec<T>, Fault> {
+    const STRETCH: usize = 4096;
+    let count = shape.iter().product();
+    let mut all = Vec::with_capacity(count);
+    for _ in 0..usize::div_ceil(count, STRETCH) {
+        crate::interrupt::check()?;
+        all.extend(values.by_ref().take(STRETCH));
+    }
+    Ok(all)
 }
 
 impl fmt::Debug for TensorView<'_> {

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use crate::{
-    DType, Graph, GraphError, Node, NodeId, Op, Subgraph, Tensor, Type,
+    Budget, DType, Graph, GraphError, Node, NodeId, Op, Subgraph, Tensor, Type,
     ops::{Operand, Operands},
     reference,
 };
@@ -20,7 +20,11 @@ impl TypedGraph {
     ///
     /// # Panics
     /// If `inputs` does not have one entry for each input of `graph`.
-    pub fn infer(graph: &Graph, inputs: &[Operand]) -> Result<Self, GraphError> {
+    pub fn infer(
+        graph: &Graph,
+        inputs: &[Operand],
+        mut budget: Budget,
+    ) -> Result<Self, GraphError> {
         graph.verify()?;
         assert_eq!(inputs.len(), graph.inputs().count(), "one operand for each input");
         let mut inputs = inputs.iter();
@@ -36,8 +40,9 @@ impl TypedGraph {
                     (input.ty.clone(), input.value.map(|value| value.to_tensor()))
                 }
                 Op::Constant(tensor) => (tensor.view().into(), None),
-                _ => typed
-                    .with_operands(&node, |operands| fold(&node, operands, decides[id.index()]))?,
+                _ => typed.with_operands(&node, |operands| {
+                    fold(&node, operands, decides[id.index()], &mut budget)
+                })?,
             };
             // A node whose value is known is followed by a constant, which its users see instead.
             let constant = value.map(|value| node.as_leaf(Op::Constant(value)));
@@ -95,13 +100,19 @@ fn fold(
     node: &Node,
     operands: Operands,
     decides_a_shape: bool,
+    budget: &mut Budget,
 ) -> Result<(Type, Option<Tensor>), GraphError> {
     const SMALL: usize = 1024;
     let ty = reference::infer(node, operands)?;
-    let known = !node.op.reads_values() || operands.0.iter().all(|input| input.value.is_some());
+    let is_known = |(i, operand): (usize, &Operand)| {
+        operand.value.is_some() || node.op.operator().is_some_and(|op| !op.reads(i))
+    };
     let is_float_work = ty.dtype == DType::F32 && operands.0[0].ty.dtype == DType::F32;
-    let wanted = decides_a_shape || !is_float_work || ty.elements() <= SMALL;
-    let value = (known && wanted).then(|| reference::compute(node, operands, &ty)).transpose()?;
+    let is_light = !node.op.is_sized_by_data() && (!is_float_work || ty.elements() <= SMALL);
+    let folds = (decides_a_shape || is_light) && operands.0.iter().enumerate().all(is_known);
+    let room = if folds { budget.spend_on_reference(&ty) } else { budget.allow(ty.bytes()) };
+    room.map_err(|fault| node.error(fault))?;
+    let value = folds.then(|| reference::compute(node, operands, &ty)).transpose()?;
     Ok((ty, value))
 }
 

@@ -4,19 +4,34 @@ use crate::{error::Refusal, proto};
 
 /// The attributes that have not been read yet. One that is never read makes its node unsupported,
 /// so that no attribute is ignored by accident.
-pub struct Attributes<'a>(Vec<&'a proto::Attribute>);
+#[derive(Clone, Default)]
+pub struct Attributes<'a>(Vec<(&'a str, &'a proto::Attribute)>);
 
 type Read<T> = Result<Option<T>, Refusal>;
 
 impl<'a> Attributes<'a> {
-    pub fn of(node: &'a proto::Node) -> Self {
-        Self(node.attributes.iter().collect())
+    /// A node's attributes. Inside a function, some take their values from its `arguments`.
+    pub fn of(node: &'a proto::Node, arguments: &Self) -> Self {
+        let resolve = |attribute: &'a proto::Attribute| {
+            let argument = || arguments.0.iter().find(|(name, _)| *name == attribute.reference);
+            Some((
+                attribute.name.as_str(),
+                if attribute.reference.is_empty() { attribute } else { argument()?.1 },
+            ))
+        };
+        Self(node.attributes.iter().filter_map(resolve).collect())
+    }
+
+    /// The first attribute of a name counts, so these go last.
+    pub fn with_defaults(mut self, defaults: &'a [proto::Attribute]) -> Self {
+        self.0.extend(defaults.iter().map(|attribute| (attribute.name.as_str(), attribute)));
+        self
     }
 
     /// Removes an attribute, which must have ONNX's type code `kind`.
     fn take(&mut self, name: &str, kind: i32) -> Read<&'a proto::Attribute> {
-        let Some(at) = self.0.iter().position(|a| a.name == name) else { return Ok(None) };
-        let attribute = self.0.remove(at);
+        let Some(at) = self.0.iter().position(|(own, _)| *own == name) else { return Ok(None) };
+        let attribute = self.0.remove(at).1;
         // Early exporters leave the type out.
         if attribute.kind != kind && attribute.kind != 0 {
             return Err(Refusal::Invalid(format!("attribute '{name}' has the wrong type")));
@@ -36,8 +51,26 @@ impl<'a> Attributes<'a> {
         Ok(self.int(name)?.is_some_and(|value| value != 0))
     }
 
-    pub fn text(&mut self, name: &str) -> Read<String> {
-        Ok(self.take(name, 3)?.map(|a| String::from_utf8_lossy(&a.text).into_owned()))
+    /// A number that cannot be negative.
+    pub fn size(&mut self, name: &str) -> Read<usize> {
+        self.int(name)?.map(|value| size(name, value)).transpose()
+    }
+
+    /// What the attribute's text stands for. The first choice is the default.
+    pub fn choice<T: Clone>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T, Refusal> {
+        let text =
+            self.take(name, 3)?.map_or(choices[0].0.into(), |a| String::from_utf8_lossy(&a.text));
+        let chosen = choices.iter().find(|(own, _)| *own == text).map(|(_, value)| value.clone());
+        chosen.ok_or_else(|| Refusal::Unsupported(format!("attribute '{name}' = {text}")))
+    }
+
+    pub fn texts(&mut self, name: &str) -> Result<Vec<String>, Refusal> {
+        let texts = self.take(name, 8)?.into_iter().flat_map(|a| &a.texts);
+        Ok(texts.map(|text| String::from_utf8_lossy(text).into_owned()).collect())
+    }
+
+    pub fn graph(&mut self, name: &str) -> Read<&'a proto::Graph> {
+        Ok(self.take(name, 5)?.and_then(|a| a.graph.as_ref()))
     }
 
     pub fn tensor(&mut self, name: &str) -> Read<&'a proto::Tensor> {
@@ -59,17 +92,16 @@ impl<'a> Attributes<'a> {
 
     /// Accepts an attribute that has no effect on the results we compute.
     pub fn ignore(&mut self, name: &str) {
-        self.0.retain(|attribute| attribute.name != name);
+        self.0.retain(|(own, _)| *own != name);
     }
 
     pub fn finish(&self) -> Result<(), Refusal> {
-        let refuse =
-            |a: &&proto::Attribute| Refusal::Unsupported(format!("attribute '{}'", a.name));
+        let refuse = |(name, _): &(&str, _)| Refusal::Unsupported(format!("attribute '{name}'"));
         self.0.first().map(refuse).map_or(Ok(()), Err)
     }
 }
 
-pub fn size(name: &str, value: i64) -> Result<usize, Refusal> {
+fn size(name: &str, value: i64) -> Result<usize, Refusal> {
     usize::try_from(value).map_err(|_| Refusal::Invalid(format!("attribute '{name}' is negative")))
 }
 

@@ -1,6 +1,6 @@
 use std::{fmt, io, path::PathBuf};
 
-use fewmul_ir::GraphError;
+use fewmul_ir::{Fault, GraphError};
 
 /// Why a model could not be imported.
 #[derive(Debug, thiserror::Error)]
@@ -15,6 +15,15 @@ pub enum ImportError {
     /// The model breaks ONNX's rules.
     #[error("invalid model: {0}")]
     Invalid(String),
+    /// The model is larger than fewmul's limits.
+    #[error("{0}")]
+    Limit(String),
+    /// Its weights are over the memory limit.
+    #[error(transparent)]
+    Memory(Fault),
+    /// The caller has asked to stop.
+    #[error("interrupted")]
+    Interrupted,
     /// A node has the wrong operands.
     #[error("invalid model: {0}")]
     Graph(#[from] GraphError),
@@ -54,4 +63,17 @@ pub(crate) enum Refusal {
     Unsupported(String),
     Invalid(String),
     WeightsFile(PathBuf, io::Error),
+}
+
+impl Refusal {
+    pub fn about(self, subject: String) -> ImportError {
+        match self {
+            Self::Unsupported(what) => ImportError::Unsupported(vec![Unsupported {
+                subject,
+                reason: format!("{what} is not supported"),
+            }]),
+            Self::Invalid(why) => ImportError::Invalid(format!("{subject}: {why}")),
+            Self::WeightsFile(path, cause) => ImportError::WeightsFile { path, cause },
+        }
+    }
 }

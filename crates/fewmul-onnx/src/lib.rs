@@ -4,10 +4,15 @@
 
 mod attributes;
 mod error;
+mod file;
 mod import;
+mod nodes;
 mod operators;
+mod order;
 mod proto;
 mod tensor;
 
 pub use error::{ImportError, Unsupported};
-pub use import::import;
+pub use import::{OPSETS, import};
+pub use operators::{OPERATORS, Operator};
+pub use tensor::read_tensor;

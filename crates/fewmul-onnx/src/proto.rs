@@ -5,12 +5,44 @@ use prost::{Message, bytes::Bytes};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Model {
+    #[prost(int64, tag = "1")]
+    pub version: i64,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
     #[prost(message, repeated, tag = "14")]
     pub metadata: Vec<Entry>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
+}
+
+pub fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+pub fn standard_opset(opsets: &[Opset]) -> Option<i64> {
+    opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version)
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -55,6 +87,16 @@ pub struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
+}
+
+impl Node {
+    /// Its name, or else that of its first output.
+    pub fn label(&self) -> &str {
+        let names = std::iter::once(&self.name).chain(&self.outputs);
+        names.map(String::as_str).find(|name| !name.is_empty()).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -69,13 +111,20 @@ pub struct Attribute {
     pub text: Vec<u8>,
     #[prost(message, optional, tag = "5")]
     pub tensor: Option<Tensor>,
+    #[prost(message, optional, tag = "6")]
+    pub graph: Option<Graph>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "vec", repeated, tag = "9")]
+    pub texts: Vec<Vec<u8>>,
     /// Which of the fields above is meant.
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function, the caller's attribute that gives the value.
+    #[prost(string, tag = "21")]
+    pub reference: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -95,6 +144,10 @@ pub struct Tensor {
     /// Little-endian elements, which share the file's buffer.
     #[prost(bytes = "bytes", tag = "9")]
     pub raw: Bytes,
+    #[prost(double, repeated, tag = "10")]
+    pub doubles: Vec<f64>,
+    #[prost(uint64, repeated, tag = "11")]
+    pub uint64s: Vec<u64>,
     #[prost(message, repeated, tag = "13")]
     pub external: Vec<Entry>,
     #[prost(bool, tag = "14")]

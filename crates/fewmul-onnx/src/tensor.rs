@@ -6,54 +6,72 @@ use std::{
     path::{Component, Path},
 };
 
-use fewmul_ir::{DType, Element, Tensor};
+use fewmul_ir::{DType, Element, Tensor, Type, f16};
+use prost::{Message, bytes::Bytes};
 
-use crate::{error::Refusal, proto};
+use crate::{ImportError, error::Refusal, proto};
 
 /// ONNX's element types, in the order of their codes.
-const TYPE_NAMES: [&str; 17] = [
-    "undefined",
-    "float32",
-    "uint8",
-    "int8",
-    "uint16",
-    "int16",
-    "int32",
-    "int64",
-    "string",
-    "bool",
-    "float16",
-    "float64",
-    "uint32",
-    "uint64",
-    "complex64",
-    "complex128",
-    "bfloat16",
-];
+const TYPE_NAMES: &str = "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 \
+    float64 uint32 uint64 complex64 complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 \
+    float8e5m2fnuz uint4 int4 float4e2m1 float8e8m0 uint2 int2";
 
 pub fn element_type(code: i64) -> Result<DType, Refusal> {
-    match usize::try_from(code).ok().and_then(|code| TYPE_NAMES.get(code)).copied() {
-        Some("float32") => Ok(DType::F32),
-        Some("int32") => Ok(DType::I32),
-        Some("int64") => Ok(DType::I64),
-        Some("bool") => Ok(DType::Bool),
-        Some(name) => Err(Refusal::Unsupported(format!("element type {name}"))),
-        None => Err(Refusal::Unsupported(format!("element type number {code}"))),
-    }
+    let name = usize::try_from(code).ok().and_then(|code| TYPE_NAMES.split(' ').nth(code));
+    let name = name.map_or_else(|| format!("number {code}"), str::to_owned);
+    let known = DType::ALL.iter().copied().find(|dtype| dtype.name() == name);
+    known.ok_or_else(|| Refusal::Unsupported(format!("element type {name}")))
 }
 
-/// Decodes `stored`. `folder` is where the model's file lies, if it came from one.
-pub fn decode(stored: &proto::Tensor, folder: Option<&Path>) -> Result<Tensor, Refusal> {
+/// Decodes a serialised `TensorProto`, and gives its name too.
+pub fn read_tensor(bytes: Vec<u8>) -> Result<(String, Tensor), ImportError> {
+    let stored =
+        proto::Tensor::decode(Bytes::from(bytes)).ok().filter(|stored| stored.data_type != 0);
+    let stored =
+        stored.ok_or_else(|| ImportError::Invalid("it is not an ONNX tensor".to_owned()))?;
+    let tensor = decode(&stored, None).map_err(|refusal| refusal.about("the tensor".to_owned()))?;
+    Ok((stored.name, tensor))
+}
+
+pub fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
     let dtype = element_type(stored.data_type.into())?;
     let shape: Result<Vec<_>, _> = stored.dims.iter().map(|&size| usize::try_from(size)).collect();
     let shape =
         shape.map_err(|_| Refusal::Invalid(format!("negative size in {:?}", stored.dims)))?;
-    let external = stored.is_external.then(|| read_external(stored, folder)).transpose()?;
-    let raw = external.as_deref().unwrap_or(&stored.raw);
-    match dtype {
-        DType::F32 => build(shape, raw, f32::from_le_bytes, stored.floats.clone()),
-        DType::I32 => build(shape, raw, i32::from_le_bytes, stored.int32s.clone()),
-        DType::I64 => build(shape, raw, i64::from_le_bytes, stored.int64s.clone()),
+    Type::new(dtype, shape).map_err(|fault| Refusal::Invalid(fault.to_string()))
+}
+
+/// Decodes `stored`. `file` is the model's, if it came from one.
+pub fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
+    let ty = declared_type(stored)?;
+    let external =
+        stored.is_external.then(|| read_external(stored, file, ty.bytes())).transpose()?;
+    let (shape, raw) = (ty.shape, external.as_deref().unwrap_or(&stored.raw));
+    macro_rules! numbers {
+        ($rust:ty, $field:ident) => {
+            build(
+                shape,
+                raw,
+                <$rust>::from_le_bytes,
+                stored.$field.iter().map(|&x| x as _).collect(),
+            )
+        };
+    }
+    match ty.dtype {
+        DType::F32 => numbers!(f32, floats),
+        DType::F64 => numbers!(f64, doubles),
+        DType::I8 => numbers!(i8, int32s),
+        DType::I16 => numbers!(i16, int32s),
+        DType::I32 => numbers!(i32, int32s),
+        DType::I64 => numbers!(i64, int64s),
+        DType::U8 => numbers!(u8, int32s),
+        DType::U16 => numbers!(u16, int32s),
+        DType::U32 => numbers!(u32, uint64s),
+        DType::U64 => numbers!(u64, uint64s),
+        DType::F16 => {
+            let listed = stored.int32s.iter().map(|&bits| f16::from_bits(bits as u16)).collect();
+            build(shape, raw, f16::from_le_bytes, listed)
+        }
         DType::Bool => {
             build(shape, raw, |[byte]| byte != 0, stored.int32s.iter().map(|&i| i != 0).collect())
         }
@@ -77,7 +95,11 @@ fn build<T: Element, const N: usize>(
     Tensor::new(shape, values).map_err(|fault| Refusal::Invalid(fault.to_string()))
 }
 
-fn read_external(stored: &proto::Tensor, folder: Option<&Path>) -> Result<Vec<u8>, Refusal> {
+fn read_external(
+    stored: &proto::Tensor,
+    file: Option<&Path>,
+    length: usize,
+) -> Result<Vec<u8>, Refusal> {
     let entry = |key| stored.external.iter().find(|e| e.key == key).map(|e| e.value.as_str());
     let number = |key| {
         let invalid = |_| Refusal::Invalid(format!("the external {key} is not a number"));
@@ -86,26 +108,45 @@ fn read_external(stored: &proto::Tensor, folder: Option<&Path>) -> Result<Vec<u8
     let location = entry("location").unwrap_or_default();
     // A model from a stranger must not be able to read the user's other files.
     let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    let outside = || Refusal::Invalid(format!("'{location}' is not a file in the model's folder"));
     if location.is_empty() || !Path::new(location).components().all(stays) {
-        return Err(Refusal::Invalid(format!("'{location}' is not a file in the model's folder")));
+        return Err(outside());
     }
-    let Some(folder) = folder else {
+    if number("length")?.is_some_and(|stated| stated != length as u64) {
+        return Err(Refusal::Invalid(format!(
+            "the external length is not {length}, the tensor's size"
+        )));
+    }
+    let Some(file) = file else {
         let cause = io::Error::other("a model with external weights must be opened by its path");
         return Err(Refusal::WeightsFile(location.into(), cause));
     };
-    let path = folder.join(location);
-    read_range(&path, number("offset")?.unwrap_or(0), number("length")?)
-        .map_err(|cause| Refusal::WeightsFile(path, cause))
+    let path = file.with_file_name(location);
+    let failed = |cause| Refusal::WeightsFile(path.clone(), cause);
+    let real = path.canonicalize().map_err(failed)?;
+    // A link may not lead out either. Model hubs' caches link both the model and its weights into
+    // one other folder, which therefore counts too.
+    let folders = [
+        file.with_file_name(".").canonicalize(),
+        file.canonicalize().map(|real| real.with_file_name("")),
+    ];
+    if !real.is_file() || !folders.iter().flatten().any(|folder| real.starts_with(folder)) {
+        return Err(outside());
+    }
+    read_range(&real, number("offset")?.unwrap_or(0), length).map_err(failed)
 }
 
-fn read_range(path: &Path, offset: u64, length: Option<u64>) -> io::Result<Vec<u8>> {
+fn read_range(path: &Path, offset: u64, length: usize) -> io::Result<Vec<u8>> {
     let mut file = File::open(path)?;
-    let rest = file.metadata()?.len().checked_sub(offset);
-    let length = rest.and_then(|rest| Some(length.unwrap_or(rest)).filter(|&n| n <= rest));
-    let length = length.ok_or_else(|| io::Error::other("it is shorter than the model says"))?;
+    if file.metadata()?.len() < offset.saturating_add(length as u64) {
+        let mut start = Vec::new();
+        file.take(32).read_to_end(&mut start)?;
+        let problem = crate::file::impostor(&start).unwrap_or("it is shorter than the model says");
+        return Err(io::Error::other(problem));
+    }
     file.seek(SeekFrom::Start(offset))?;
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(length as usize)?;
-    file.take(length).read_to_end(&mut bytes)?;
+    bytes.try_reserve_exact(length)?;
+    file.take(length as u64).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

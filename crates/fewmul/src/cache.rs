@@ -1,9 +1,14 @@
 //! Keeps a stage's plans for the shapes that it has met lately.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use fewmul_compiler::{Failure, Plan, Stage};
+use fewmul_compiler::{Failure, Plan, StaticGraph};
 use fewmul_ir::{Tensor, TensorView, Type, TypedGraph, ops::Operand};
+
+use crate::stages::Planner;
 
 /// A plan holds no activations and shares its weights, so it is small. The bound is for services
 /// that see endless sizes.
@@ -14,35 +19,36 @@ type Key = Vec<(Type, Option<Tensor>)>;
 
 /// A stage and its plans, the most recently used first.
 pub struct PlanCache {
-    pub stage: Stage,
+    pub stage: StaticGraph,
+    /// When it was last asked for a plan, on a clock that counts such requests.
+    last_use: AtomicU64,
     plans: Mutex<Vec<(Key, Arc<Plan>)>>,
     /// Held while planning, so that two threads never pack the same weights. Warm runs go on.
     planning: Mutex<()>,
 }
 
 impl PlanCache {
-    pub fn new(stage: Stage) -> Self {
-        Self { stage, plans: Mutex::default(), planning: Mutex::default() }
+    pub fn new(stage: StaticGraph) -> Self {
+        Self {
+            stage,
+            last_use: AtomicU64::new(0),
+            plans: Mutex::default(),
+            planning: Mutex::default(),
+        }
     }
 
-    /// The plan for `inputs`, from the cache or from `build`.
-    pub fn plan_for(
-        &self,
-        inputs: &[TensorView],
-        build: impl FnOnce(&TypedGraph) -> Result<Plan, Failure>,
-    ) -> Result<Arc<Plan>, Failure> {
+    /// The plan for `inputs`, from the cache or from `planner`.
+    pub fn plan_for(&self, inputs: &[TensorView], planner: &Planner) -> Result<Arc<Plan>, Failure> {
         let entry = |(&input, &decides): (&TensorView, &bool)| {
             (input.into(), decides.then(|| input.to_tensor()))
         };
-        self.plan_for_key(inputs.iter().zip(&self.stage.deciding).map(entry).collect(), build)
+        self.plan_for_key(inputs.iter().zip(&self.stage.deciding).map(entry).collect(), planner)
     }
 
     /// As [`Self::plan_for`], for a caller that has no tensors yet.
-    pub fn plan_for_key(
-        &self,
-        key: Key,
-        build: impl FnOnce(&TypedGraph) -> Result<Plan, Failure>,
-    ) -> Result<Arc<Plan>, Failure> {
+    pub fn plan_for_key(&self, key: Key, planner: &Planner) -> Result<Arc<Plan>, Failure> {
+        static CLOCK: AtomicU64 = AtomicU64::new(1);
+        self.last_use.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
@@ -52,11 +58,12 @@ impl PlanCache {
         }
         let operands =
             key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
-        let graph = TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>())?;
-        let plan = Arc::new(build(&graph)?);
+        let graph =
+            TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>(), planner.budget)?;
+        let plan = Arc::new(planner.build(&graph)?);
         let mut plans = self.lock();
         plans.insert(0, (key, Arc::clone(&plan)));
-        plans.truncate(CAPACITY);
+        plans.truncate(if self.stage.is_sized_by_data { 1 } else { CAPACITY });
         Ok(plan)
     }
 
@@ -65,6 +72,10 @@ impl PlanCache {
         let at = plans.iter().position(|(other, _)| other == key)?;
         plans[..=at].rotate_right(1);
         Some(Arc::clone(&plans[0].1))
+    }
+
+    pub fn last_use(&self) -> u64 {
+        self.last_use.load(Relaxed)
     }
 
     pub fn latest(&self) -> Option<Arc<Plan>> {

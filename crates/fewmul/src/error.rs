@@ -34,13 +34,26 @@ pub enum Error {
     },
     /// A node cannot work on the shapes or values that reach it.
     #[error(transparent)]
-    Node(#[from] GraphError),
+    Node(GraphError),
     /// A tensor's shape or type does not match its values.
     #[error(transparent)]
     Tensor(#[from] Fault),
     /// An option has a value that is not possible.
     #[error("{0}")]
     Option(String),
+    /// The job would take more memory than [the limit](crate::Options::memory_limit).
+    #[error("{} needs at least {needed} bytes, which is over the memory limit of {limit}", node.as_ref().map_or("the model".to_owned(), |name| format!("node '{name}'")))]
+    MemoryLimit {
+        /// The node that would pass the limit, unless it is the plan as a whole.
+        node: Option<String>,
+        /// The bytes that are needed at least.
+        needed: usize,
+        /// The limit.
+        limit: usize,
+    },
+    /// The job was [interrupted](crate::interruptible).
+    #[error("interrupted")]
+    Interrupted,
     /// The system refused an allocation.
     #[error("out of memory: could not allocate {bytes} bytes")]
     OutOfMemory {
@@ -51,9 +64,16 @@ pub enum Error {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Graph(error) => Self::Node(error),
-            Failure::OutOfMemory(bytes) => Self::OutOfMemory { bytes },
+        let (node, fault) = match &failure {
+            Failure::Graph(error) => (Some(error.node.clone()), error.fault.clone()),
+            Failure::Plan(fault) => (None, fault.clone()),
+            &Failure::OutOfMemory(bytes) => return Self::OutOfMemory { bytes },
+        };
+        match (fault, failure) {
+            (Fault::Memory { needed, limit }, _) => Self::MemoryLimit { node, needed, limit },
+            (Fault::Interrupted, _) => Self::Interrupted,
+            (_, Failure::Graph(error)) => Self::Node(error),
+            (fault, _) => Self::Tensor(fault),
         }
     }
 }

@@ -6,7 +6,7 @@ use fewmul_compiler::{Failure, Segment, StepEvent, StepReport};
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
 use serde::Serialize;
 
-use crate::{Error, Session};
+use crate::{Error, Session, stages::latest_plans};
 
 /// The relative L2 error that one fp32 step may have against the reference.
 pub const LAYER_TOLERANCE: f64 = 2e-5;
@@ -35,12 +35,12 @@ pub struct Explanation {
 impl Session {
     /// Describes the plan that was last run or [prepared](Self::prepare).
     pub fn explain(&self) -> Explanation {
-        let vector_level = self.cpu.as_ref().map(|cpu| cpu.level().name().to_owned());
+        let vector_level = self.planner.cpu.as_ref().map(|cpu| cpu.level().name().to_owned());
         let mut explanation =
             Explanation { threads: self.threads, vector_level, ..Explanation::default() };
         let mut weights = HashMap::new();
-        for cache in self.stages.parts() {
-            let Some(plan) = cache.latest() else {
+        for (cache, plan) in latest_plans(&self.stages) {
+            let Some(plan) = plan else {
                 let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());
                 explanation.unplanned_nodes.extend(names);
                 continue;
@@ -98,7 +98,7 @@ impl Session {
         inputs: &[(&str, TensorView)],
         mut run_segment: impl FnMut(&Segment, &[TensorView]) -> Result<Vec<Tensor>, Failure>,
     ) -> Result<Vec<Tensor>, Error> {
-        self.run_plans(inputs, |plan, inputs| plan.segments.run(inputs, &mut run_segment))
+        self.run_plans(inputs, &mut |plan, inputs| plan.segments.run(inputs, &mut run_segment))
     }
 }
 

@@ -17,15 +17,23 @@
 mod cache;
 mod error;
 mod inspect;
+mod memory;
 mod options;
 mod session;
+mod stages;
 
 pub use error::Error;
 pub use fewmul_compiler::{Alternative, StepReport};
 pub use fewmul_ir::{
-    DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, reference::relative_error,
+    DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
+    interrupt::interruptible, reference::relative_error, with_element,
 };
-pub use fewmul_onnx::{ImportError, Unsupported};
+pub use fewmul_onnx::{ImportError, OPERATORS, OPSETS, Operator, Unsupported};
 pub use inspect::{Explanation, LAYER_TOLERANCE, NETWORK_TOLERANCE};
 pub use options::{Algorithm, Device, Options, Precision};
 pub use session::Session;
+
+/// Decodes an ONNX `TensorProto`, as in a `.pb` file, and gives its name too.
+pub fn read_onnx_tensor(bytes: Vec<u8>) -> Result<(String, Tensor), Error> {
+    fewmul_onnx::read_tensor(bytes).map_err(|cause| Error::Model { path: None, cause })
+}

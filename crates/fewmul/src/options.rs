@@ -1,6 +1,7 @@
 use std::{env, fmt, num::NonZero, str::FromStr, thread};
 
 use fewmul_cpu::Level;
+use fewmul_ir::Budget;
 
 use crate::Error;
 
@@ -93,6 +94,7 @@ pub struct Options {
     pub(crate) device: Device,
     pub(crate) algorithm: Algorithm,
     threads: usize,
+    memory_limit: Option<usize>,
 }
 
 impl Options {
@@ -117,6 +119,17 @@ impl Options {
         match precision {
             Precision::Fp32 => self,
         }
+    }
+
+    /// Sets the most bytes for a model's weights, in all their forms, and the tensors of one run. A
+    /// job that needs more is refused before it takes them. The default is the memory of the machine,
+    /// or of the container.
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    pub(crate) fn budget(&self) -> Budget {
+        Budget::new(self.memory_limit.unwrap_or_else(crate::memory::available))
     }
 
     pub(crate) fn thread_count(&self) -> Result<usize, Error> {

@@ -1,10 +1,25 @@
-use std::{collections::BTreeMap, fmt, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+};
 
-use fewmul_compiler::{Failure, Plan, Sequence};
+use fewmul_compiler::{Failure, Plan, Stage};
 use fewmul_cpu::Cpu;
-use fewmul_ir::{Dim, Port, Tensor, TensorView, Type, TypedGraph};
+use fewmul_ir::{Dim, Graph, Port, Tensor, TensorView, Type};
+use fewmul_onnx::ImportError;
 
-use crate::{Algorithm, Device, Error, Options, cache::PlanCache, options::vector_level};
+use crate::{
+    Device, Error, Options,
+    options::vector_level,
+    stages::{Planner, RunPlan, Stages},
+};
+
+/// Protobuf's limit. Larger models keep their weights in other files.
+const MAX_FILE_BYTES: u64 = 2 << 30;
 
 /// A model that is ready to run.
 ///
@@ -14,18 +29,41 @@ pub struct Session {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     metadata: BTreeMap<String, String>,
-    pub(crate) stages: Sequence<PlanCache>,
+    overridable: Vec<Port>,
+    overrides: Option<Overrides>,
+    pub(crate) stages: Stages,
+    pub(crate) planner: Planner,
     pub(crate) threads: usize,
-    /// Without it, everything runs on the reference interpreter.
-    pub(crate) cpu: Option<Cpu>,
-    algorithm: Algorithm,
+}
+
+/// What it takes to run with some weights replaced. Folding has used them up, so that needs the
+/// graph as the file has it.
+struct Overrides {
+    graph: Graph,
+    /// The names that were replaced last, and the stages for that.
+    latest: Mutex<Option<(Vec<String>, Arc<Stages>)>>,
 }
 
 impl Session {
     /// Loads an ONNX file, and any files of weights beside it.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let path = path.as_ref();
-        let bytes = fs::read(path).map_err(|cause| Error::Read { path: path.into(), cause })?;
+        let failed = |cause| Error::Read { path: path.into(), cause };
+        let too_large =
+            || failed(io::Error::other("it is over the limit of 2 GiB for an ONNX file"));
+        let file = File::open(path).map_err(failed)?;
+        let size = file.metadata().map_err(failed)?.len();
+        if size > MAX_FILE_BYTES {
+            return Err(too_large());
+        }
+        options.budget().allow(size as usize).map_err(Failure::Plan)?;
+        // A pipe has no size to go by.
+        let mut bytes = Vec::with_capacity(size as usize);
+        if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(failed)? as u64
+            > MAX_FILE_BYTES
+        {
+            return Err(too_large());
+        }
         Self::load(bytes, Some(path), options)
     }
 
@@ -36,21 +74,28 @@ impl Session {
 
     fn load(bytes: Vec<u8>, path: Option<&Path>, options: &Options) -> Result<Self, Error> {
         let threads = options.thread_count()?;
-        let model = fewmul_onnx::import(bytes, path.and_then(Path::parent))
-            .map_err(|cause| Error::Model { path: path.map(Path::to_path_buf), cause })?;
-        let (mut graph, mut cpu) = (model.graph, None);
-        if options.device == Device::Cpu {
-            graph = fewmul_compiler::rewrite(&graph)?;
-            cpu = Some(Cpu::new(vector_level()?.checked(), threads));
-        }
+        let mut budget = options.budget();
+        let model = fewmul_onnx::import(bytes, path, &mut budget).map_err(|cause| match cause {
+            ImportError::Interrupted => Error::Interrupted,
+            ImportError::Memory(fault) => Failure::Plan(fault).into(),
+            cause => Error::Model { path: path.map(Path::to_path_buf), cause },
+        })?;
+        let cpu = match options.device {
+            Device::Cpu => Some(Cpu::new(vector_level()?.checked(), threads)),
+            Device::Reference => None,
+        };
+        let threads = if cpu.is_some() { threads } else { 1 };
+        let planner = Planner { cpu, algorithm: options.algorithm, budget };
         let session = Self {
-            stages: fewmul_compiler::stages(&graph).map(PlanCache::new),
+            stages: planner.stages(&model.graph)?,
+            overrides: (!model.overridable.is_empty())
+                .then(|| Overrides { graph: model.graph, latest: Mutex::default() }),
             inputs: model.inputs,
             outputs: model.outputs,
             metadata: model.metadata,
-            threads: if cpu.is_some() { threads } else { 1 },
-            cpu,
-            algorithm: options.algorithm,
+            overridable: model.overridable,
+            planner,
+            threads,
         };
         if session.inputs.iter().all(|port| port.fixed_shape().is_some()) {
             session.prepare(&[])?;
@@ -61,6 +106,12 @@ impl Session {
     /// The inputs to feed. Weights that the file lists as inputs are not among them.
     pub fn inputs(&self) -> &[Port] {
         &self.inputs
+    }
+
+    /// The weights that the file lists as inputs. A run may feed any of them, to replace it for that
+    /// run. They are then packed on each such run.
+    pub fn overridable_inputs(&self) -> &[Port] {
+        &self.overridable
     }
 
     /// The outputs, in the order that [`Self::run`] returns them.
@@ -75,7 +126,7 @@ impl Session {
 
     /// Runs the model on a tensor for each input's name, and returns all its outputs.
     pub fn run(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Tensor>, Error> {
-        self.run_plans(inputs, Plan::run)
+        self.run_plans(inputs, &mut Plan::run)
     }
 
     /// Plans for these input shapes now, rather than on the first run.
@@ -84,17 +135,22 @@ impl Session {
     pub fn prepare(&self, shapes: &[(&str, &[usize])]) -> Result<(), Error> {
         let types = self.input_types(shapes)?;
         // Later stages, and a stage whose shapes depend on an input's value, have to wait for data.
-        let first = self.stages.first().filter(|(cache, _)| !cache.stage.deciding.contains(&true));
-        if let Some((cache, fed_by)) = first {
+        if let Some((Stage::Static(cache), fed_by)) = self.stages.first()
+            && !cache.stage.deciding.contains(&true)
+        {
             let key = fed_by.into_iter().map(|input| (types[input].clone(), None)).collect();
-            cache.plan_for_key(key, |graph| self.build_plan(graph))?;
+            cache.plan_for_key(key, &self.planner)?;
         }
         Ok(())
     }
 
     /// Repeatable sample data for each of [`Self::inputs`], with shapes as in [`Self::prepare`].
     pub fn sample_inputs(&self, shapes: &[(&str, &[usize])]) -> Result<Vec<Tensor>, Error> {
-        let sample = |(ty, seed): (Type, u64)| Ok(Tensor::sample(ty.dtype, &ty.shape, seed)?);
+        let mut budget = self.planner.budget;
+        let sample = |(ty, seed): (Type, u64)| {
+            budget.spend(ty.bytes()).map_err(Failure::Plan)?;
+            Ok(Tensor::sample(ty.dtype, &ty.shape, seed)?)
+        };
         self.input_types(shapes)?.into_iter().zip(0..).map(sample).collect()
     }
 
@@ -102,26 +158,38 @@ impl Session {
     pub(crate) fn run_plans(
         &self,
         inputs: &[(&str, TensorView)],
-        mut run_plan: impl FnMut(&Plan, &[TensorView]) -> Result<Vec<Tensor>, Failure>,
+        run_plan: &mut RunPlan,
     ) -> Result<Vec<Tensor>, Error> {
-        let checked = |(port, tensor): (&Port, Option<TensorView<'_>>)| {
+        let weight = |name: &str| self.overridable.iter().find(|port| port.name == name);
+        let (weights, inputs): (Vec<_>, Vec<_>) =
+            inputs.iter().copied().partition(|(name, _)| weight(name).is_some());
+        let mut ordered = Vec::new();
+        for (port, tensor) in self.inputs.iter().zip(self.by_port(&inputs)?) {
             let tensor = tensor.ok_or_else(|| input_error(&port.name, "is missing"))?;
-            check_input(port, &tensor.into())
-        };
-        let given = self.by_port(inputs)?;
-        self.inputs.iter().zip(given.iter().copied()).try_for_each(checked)?;
-        let ordered: Vec<_> = given.into_iter().flatten().collect();
-        Ok(self.stages.run(&ordered, |cache, inputs| {
-            run_plan(&*cache.plan_for(inputs, |graph| self.build_plan(graph))?, inputs)
-        })?)
-    }
-
-    fn build_plan(&self, graph: &TypedGraph) -> Result<Plan, Failure> {
-        let preferred = (self.algorithm != Algorithm::Auto).then(|| self.algorithm.name());
-        match &self.cpu {
-            Some(cpu) => Plan::build(cpu, graph, preferred),
-            None => Ok(Plan::reference(graph)),
+            check_input(port, &tensor.into())?;
+            ordered.push(tensor);
         }
+        let Some(overrides) = self.overrides.as_ref().filter(|_| !weights.is_empty()) else {
+            return Ok(self.planner.run(&self.stages, &ordered, run_plan)?);
+        };
+
+        weights.iter().try_for_each(|&(name, tensor)| {
+            weight(name).map_or(Ok(()), |port| check_input(port, &tensor.into()))
+        })?;
+        let graph =
+            overrides.graph.with_inputs(&Vec::from_iter(weights.iter().map(|(name, _)| *name)));
+        let names: Vec<_> = graph.inputs().map(|id| graph[id].label().to_owned()).collect();
+        let tensor = |name: &String| {
+            weights.iter().chain(&inputs).find(|(own, _)| own == name).map(|(_, tensor)| *tensor)
+        };
+        let ordered: Vec<_> = names.iter().filter_map(tensor).collect();
+        let mut latest = overrides.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let stages = match &*latest {
+            Some((known, stages)) if *known == names => Arc::clone(stages),
+            _ => Arc::clone(&latest.insert((names, Arc::new(self.planner.stages(&graph)?))).1),
+        };
+        drop(latest);
+        Ok(self.planner.run(&stages, &ordered, run_plan)?)
     }
 
     fn input_types(&self, shapes: &[(&str, &[usize])]) -> Result<Vec<Type>, Error> {

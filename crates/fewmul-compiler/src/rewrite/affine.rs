@@ -52,7 +52,7 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
         op: conv.op.clone(),
         inputs: vec![conv.inputs[0]],
         new_constants: vec![Tensor::new(shape, scaled).ok()?, bias],
-        absorbs: Some(node.inputs[side]),
+        absorbs: vec![node.inputs[side]],
     })
 }
 

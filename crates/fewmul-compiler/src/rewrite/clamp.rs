@@ -16,7 +16,7 @@ pub(super) fn from_constant_bound(context: &Context, node: &Node) -> Option<Edit
         let (low, high) =
             if op == Binary::Max { (bound, f32::INFINITY) } else { (f32::NEG_INFINITY, bound) };
         let (op, inputs) = (Activation::Clamp { low, high }.into(), vec![node.inputs[1 - side]]);
-        Some(Edit { op, inputs, new_constants: Vec::new(), absorbs: None })
+        Some(Edit { op, inputs, new_constants: Vec::new(), absorbs: Vec::new() })
     })
 }
 
@@ -34,6 +34,6 @@ pub(super) fn merge_neighbours(context: &Context, node: &Node) -> Option<Edit> {
         op: Activation::Clamp { low: clamp(low), high: clamp(high) }.into(),
         inputs: inner.inputs.clone(),
         new_constants: Vec::new(),
-        absorbs: Some(node.inputs[0]),
+        absorbs: vec![node.inputs[0]],
     })
 }

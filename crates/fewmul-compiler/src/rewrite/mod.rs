@@ -3,15 +3,24 @@
 //! A rule looks at one node, whose operands are rewritten already, and returns an [`Edit`]. It
 //! leaves alone what it does not understand, including faults: shape inference reports those.
 
+mod activation;
 mod affine;
 mod clamp;
 mod padding;
 
-use fewmul_ir::{Graph, GraphError, Node, NodeId, Op, Tensor, reference};
+use std::sync::Arc;
+
+use fewmul_ir::{
+    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, Type,
+    ops::{If, Operand, Operands},
+    reference,
+};
 
 type Rule = fn(&Context, &Node) -> Option<Edit>;
 
-const RULES: [Rule; 4] = [
+const RULES: [Rule; 6] = [
+    activation::from_product,
+    activation::from_power,
     affine::fold_into_weights,
     clamp::from_constant_bound,
     clamp::merge_neighbours,
@@ -28,7 +37,10 @@ struct Context {
 impl Context {
     /// The node `id`, if nothing but the node being rewritten needs its result.
     fn private(&self, id: NodeId) -> Option<&Node> {
-        (self.uses[id.index()] == 1).then(|| &self.graph[id])
+        // Each merge copies names and weights, so an endless chain would take quadratic time.
+        const MOST_MERGED: usize = 32;
+        Some(&self.graph[id])
+            .filter(|node| self.uses[id.index()] == 1 && node.names.len() < MOST_MERGED)
     }
 
     fn floats(&self, id: NodeId) -> Option<&[f32]> {
@@ -41,8 +53,8 @@ impl Context {
     }
 
     fn apply(&mut self, edit: Edit, old: &Node) -> Node {
-        let absorbed = edit.absorbs.map_or(&[][..], |id| &self.graph[id].names);
-        let names = [absorbed, &old.names].concat();
+        let absorbed = edit.absorbs.iter().flat_map(|&id| &self.graph[id].names);
+        let names = absorbed.chain(&old.names).cloned().collect();
         let mut inputs = edit.inputs;
         for tensor in edit.new_constants {
             let node = Node { names: Vec::new(), op: Op::Constant(tensor), inputs: Vec::new() };
@@ -58,12 +70,12 @@ struct Edit {
     inputs: Vec<NodeId>,
     /// Further operands, which follow `inputs`.
     new_constants: Vec<Tensor>,
-    /// An operand whose work the new node takes over.
-    absorbs: Option<NodeId>,
+    /// The nodes whose work the new node takes over, in order.
+    absorbs: Vec<NodeId>,
 }
 
-/// Folds constants, batch normalisation, padding and clipping.
-pub fn rewrite(graph: &Graph) -> Result<Graph, GraphError> {
+/// Folds constants, batch normalisation and padding, and recognises activations.
+pub fn rewrite(graph: &Graph, budget: &mut Budget) -> Result<Graph, GraphError> {
     graph.verify()?;
     let uses = graph.use_counts();
     let mut context = Context { graph: Graph::default(), uses: Vec::new() };
@@ -71,7 +83,9 @@ pub fn rewrite(graph: &Graph) -> Result<Graph, GraphError> {
     for (id, node) in graph.nodes() {
         let mut node = node.clone();
         node.inputs.iter_mut().for_each(|input| *input = places[input.index()]);
-        if let Some(value) = constant_value(&context.graph, &node)? {
+        if let Op::If(If { arms }) = &mut node.op {
+            *arms = Arc::new([rewrite(&arms[0], budget)?, rewrite(&arms[1], budget)?]);
+        } else if let Some(value) = constant_value(&context.graph, &node, budget)? {
             node = node.as_leaf(Op::Constant(value));
         }
         while let Some(edit) = RULES.iter().find_map(|rule| rule(&context, &node)) {
@@ -87,9 +101,27 @@ pub fn rewrite(graph: &Graph) -> Result<Graph, GraphError> {
     Ok(rewritten)
 }
 
-/// The result of an operation on nothing but constants.
-fn constant_value(graph: &Graph, node: &Node) -> Result<Option<Tensor>, GraphError> {
-    let operands = node.inputs.iter().map(|&id| graph.constant(id).map(Tensor::view));
-    let operands = operands.collect::<Option<Vec<_>>>().filter(|_| node.op.operator().is_some());
-    operands.map(|operands| reference::evaluate(node, &operands)).transpose()
+/// The result of an operation on nothing but constants, unless it is much larger than they are: a
+/// back end repeats a value without storing the copies.
+///
+/// A node that is at fault is left for planning to report, since it may lie in a branch that never runs.
+fn constant_value(
+    graph: &Graph,
+    node: &Node,
+    budget: &mut Budget,
+) -> Result<Option<Tensor>, GraphError> {
+    const SMALL: usize = 1 << 20;
+    let values = node.inputs.iter().map(|&id| graph.constant(id).map(Tensor::view));
+    let Some(values) = values.collect::<Option<Vec<_>>>().filter(|_| node.op.operator().is_some())
+    else {
+        return Ok(None);
+    };
+    let types: Vec<Type> = values.iter().map(|&value| value.into()).collect();
+    let operands: Vec<_> =
+        types.iter().zip(values).map(|(ty, value)| Operand { ty, value: Some(value) }).collect();
+    let largest = SMALL + 2 * types.iter().map(Type::elements).sum::<usize>();
+    let ty = reference::infer(node, Operands(&operands)).ok().filter(|ty| ty.elements() <= largest);
+    let Some(ty) = ty else { return Ok(None) };
+    budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
+    Ok(reference::compute(node, Operands(&operands), &ty).ok())
 }

@@ -3,8 +3,8 @@
 //! Pooling is left alone: its own padding never wins a maximum, and a zero can.
 
 use fewmul_ir::{
-    Node, NodeId, Op,
-    ops::{Pad, Padding},
+    Node, NodeId, Op, Tensor,
+    ops::{Edge, Pad, Padding},
 };
 
 use super::{Context, Edit};
@@ -13,17 +13,17 @@ pub(super) fn fold_into_conv(context: &Context, node: &Node) -> Option<Edit> {
     let Op::Conv(conv) = &node.op else { return None };
     let Padding::Explicit(own) = &conv.window.padding else { return None };
     let source = &context.graph[node.inputs[0]];
-    let Op::Pad(pad) = source.op else { return None };
-    if pad.has_value && context.floats(source.inputs[2])? != [0.0] {
+    let fill = source.inputs.get(2).map(|&id| context.graph.constant(id));
+    let is_zero = |fill: &Tensor| fill.bytes() == 0 || fill.values() == Ok(&[0f32]);
+    if source.op != Op::Pad(Pad(Edge::Constant))
+        || !fill.is_none_or(|fill| fill.is_some_and(is_zero))
+    {
         return None;
     }
     let integers = |id: NodeId| context.graph.constant(id)?.view().integers().ok();
-    let axes = match source.inputs.get(pad.axes_operand()) {
-        Some(&id) => Some(integers(id)?),
-        None => None,
-    };
+    let axes = source.inputs.get(3).map_or(Some(Vec::new()), |&id| integers(id))?;
     let rank = context.graph.constant(node.inputs[1])?.shape().len();
-    let amounts = Pad::amounts(rank, &integers(source.inputs[1])?, axes.as_deref()).ok()?;
+    let amounts = Pad::amounts(rank, &integers(source.inputs[1])?, &axes).ok()?;
     let (leading, spatial) = amounts.split_at_checked(2)?;
     if leading != [[0; 2]; 2] || !(own.is_empty() || own.len() == spatial.len()) {
         return None;
@@ -40,6 +40,6 @@ pub(super) fn fold_into_conv(context: &Context, node: &Node) -> Option<Edit> {
         op: conv.into(),
         inputs: [&source.inputs[..1], &node.inputs[1..]].concat(),
         new_constants: Vec::new(),
-        absorbs: Some(node.inputs[0]),
+        absorbs: vec![node.inputs[0]],
     })
 }

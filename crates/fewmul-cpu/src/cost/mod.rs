@@ -89,18 +89,28 @@ pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> O
     offer
 }
 
-/// The one way to run any other node.
-pub fn glue(machine: &Machine, graph: &TypedGraph, id: NodeId) -> Offer<Choice> {
-    let (name, moves_data) = match graph[id].op {
-        Op::Activation(_) | Op::Binary(_) | Op::BatchNorm(_) => ("elementwise", true),
-        Op::Reduce(_) => ("pool-global", true),
-        Op::Pad(_) => ("copy", true),
+/// The one way to run any other match.
+pub fn glue(
+    machine: &Machine,
+    graph: &TypedGraph,
+    nodes: &[NodeId],
+    choice: Choice,
+) -> Offer<Choice> {
+    let name = match (choice, &graph[nodes[0]].op) {
+        (Choice::Arithmetic, _) => "elementwise",
+        (Choice::Recurrent, _) => "recurrent",
+        (Choice::Resize, _) => "resample",
+        (_, Op::Reduce(_)) => "reduce",
+        (Choice::Lanes, _) => "normalize",
+        (_, Op::Pad(_) | Op::Shuffle(_)) => "copy",
         // These copy only where their operands' producers or their users need another layout.
-        _ => ("view", false),
+        _ => "view",
     };
-    let bytes = graph[id].inputs.iter().chain([&id]).map(|&id| graph.ty(id).bytes() as f64).sum();
-    let seconds = if moves_data { JOIN + machine.warm_read(bytes, bytes) } else { 0.0 };
-    let (algorithm, choice) = (name.to_owned(), Choice::Glue);
+    let operands = nodes.iter().flat_map(|&id| &graph[id].inputs).filter(|id| !nodes.contains(id));
+    let bytes =
+        operands.chain(nodes.last()).map(|&id| FLOAT * graph.ty(id).elements() as f64).sum();
+    let seconds = if name == "view" { 0.0 } else { JOIN + machine.warm_read(bytes, bytes) };
+    let algorithm = name.to_owned();
     let candidate = Candidate { algorithm, seconds, workspace_bytes: 0, weight_bytes: 0, choice };
     Offer { candidates: vec![candidate], declined: Vec::new() }
 }

@@ -1,5 +1,7 @@
 //! Activations on values that are in cache.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
+
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 use fewmul_ir::ops::Activation;
@@ -30,28 +32,102 @@ pub unsafe fn activate<S: Isa>(
             }
         };
     }
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
     match activation {
         Activation::Clamp { low, high } => {
             each!(|x| simd.clamp(x, simd.splat(low), simd.splat(high)))
         }
         Activation::LeakyRelu(slope) => each!(|x| x.simd_lt(0.0).select(x * slope, x)),
-        Activation::Sigmoid => each!(|x| simd.splat(1.0) / (exp(simd, -x) + 1.0)),
+        Activation::Elu { alpha, gain, width } => {
+            each!(|x| x.simd_lt(0.0).select(exponentials(simd, x / width)[1] * alpha, x) * gain)
+        }
+        Activation::HardSigmoid { alpha, beta } => {
+            each!(|x| simd.clamp(x.mul_add(alpha, beta), zero, one))
+        }
+        Activation::HardSwish => each!(|x| x * simd.clamp((x + 3.0) * (1.0 / 6.0), zero, one)),
+        Activation::Sigmoid => each!(|x| one / (exp(simd, -x) + 1.0)),
+        Activation::Swish(steepness) => each!(|x| x / (exp(simd, x * -steepness) + 1.0)),
+        Activation::GeluTanh => each!(|x| {
+            let inner = (x * x).mul_add(0.044715, 1.0) * x * (-2.0 * FRAC_2_PI.sqrt());
+            x / (exp(simd, inner) + 1.0)
+        }),
+        Activation::Gelu => each!(|x| {
+            let tail = erfc(simd, x.abs() * FRAC_1_SQRT_2) * 0.5;
+            x * x.simd_lt(0.0).select(tail, one - tail)
+        }),
+        Activation::Erf => each!(|x| {
+            // Near zero, one minus the complement would cancel.
+            let series = [-1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
+            let near = polynomial(simd, x * x, series) * x * FRAC_2_SQRT_PI;
+            x.abs().simd_lt(0.5).select(near, (one - erfc(simd, x.abs())).copysign(x))
+        }),
+        Activation::Tanh => each!(|x| {
+            let grown = exponentials(simd, simd.clamp(x.abs() * 2.0, zero, simd.splat(20.0)))[1];
+            (grown / (grown + 2.0)).copysign(x)
+        }),
+        // tanh(ln(1 + e)) is a ratio of polynomials in e.
+        Activation::Mish => each!(|x| {
+            let e = exp(simd, simd.clamp(x, simd.splat(f32::NEG_INFINITY), simd.splat(20.0)));
+            x * (e * (e + 2.0) / e.mul_add(e + 2.0, 2.0))
+        }),
+        Activation::Exp => each!(|x| exp(simd, x)),
+        Activation::Square => each!(|x| x * x),
+        Activation::Sqrt => each!(|x| x.sqrt()),
+        Activation::Reciprocal => each!(|x| one / x),
+        Activation::Abs => each!(|x| x.abs()),
+        Activation::Neg => each!(|x| -x),
+        Activation::Floor => each!(|x| x.floor()),
+        Activation::Ceil => each!(|x| x.ceil()),
+        Activation::Round => each!(|x| x.round_ties_even()),
+        // The rest are rare on large tensors.
+        _ => {
+            for at in 0..count {
+                // SAFETY: the caller's promise.
+                unsafe { *to.add(at) = activation.apply((*from.add(at)).into()) as f32 };
+            }
+        }
     }
 }
 
-/// `e^x` to about two units in the last place, saturating near the ends of fp32's range.
+/// The highest power's coefficient comes first.
 #[inline(always)]
-fn exp<S: Isa>(simd: S, x: Vector<S>) -> Vector<S> {
+fn polynomial<S: Isa, const N: usize>(simd: S, x: Vector<S>, coefficients: [f32; N]) -> Vector<S> {
+    let mut sum = simd.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, coefficient);
+    }
+    sum
+}
+
+#[inline(always)]
+pub fn exp<S: Isa>(simd: S, x: Vector<S>) -> Vector<S> {
+    exponentials(simd, x)[0]
+}
+
+/// `e^x` and `e^x - 1`, each to a few units in the last place.
+#[inline(always)]
+fn exponentials<S: Isa>(simd: S, x: Vector<S>) -> [Vector<S>; 2] {
     // ln 2 in two parts. The first has few bits, so its product with `n` is exact.
     const LN2_HIGH: f32 = 355.0 / 512.0;
     const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
-    let x = simd.clamp(x, simd.splat(-87.0), simd.splat(88.0));
-    let n = (x * std::f32::consts::LOG2_E).round_ties_even();
+    // Beyond these the result is zero or infinite.
+    let x = simd.clamp(x, simd.splat(-104.0), simd.splat(89.0));
+    let n = (x * LOG2_E).round_ties_even();
     let r = n.mul_add(-LN2_LOW, n.mul_add(-LN2_HIGH, x));
-    let mut series = simd.splat(1.0 / 5040.0);
-    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0f32] {
-        series = series.mul_add(r, 1.0 / factorial);
-    }
-    let power_of_two = (n.to_int::<S::i32s>() + 127) << 23;
-    series * power_of_two.bitcast::<Vector<S>>()
+    let series = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0];
+    let growth = polynomial(simd, r, series) * r;
+    // 2^n comes in two factors, since it may not be a normal number itself.
+    let exponent = n.to_int::<S::i32s>();
+    let (first, second) = (((exponent >> 1) + 127) << 23, (exponent - (exponent >> 1) + 127) << 23);
+    let power = (growth + 1.0) * first.bitcast::<Vector<S>>() * second.bitcast::<Vector<S>>();
+    [power, n.simd_eq(0.0).select(growth, power - 1.0)]
+}
+
+/// `1 - erf(x)` to within 2e-7, for `x` that is not negative: formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+fn erfc<S: Isa>(simd: S, x: Vector<S>) -> Vector<S> {
+    let t = simd.splat(1.0) / x.mul_add(0.327_591_1, 1.0);
+    polynomial(simd, t, [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6])
+        * t
+        * exp(simd, -x * x)
 }

@@ -6,7 +6,10 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
-use fewmul_ir::ops::{Activation, Binary};
+use fewmul_ir::{
+    Scalar,
+    ops::{Activation, Binary},
+};
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
@@ -20,30 +23,40 @@ use crate::{
 };
 
 const BLOCK_ELEMENTS: usize = 2048;
-const MOST_OPERATIONS: usize = 2;
+/// The output and the operands, for the longest chain that a template allows.
+const MOST_VIEWS: usize = 12;
 
-/// `output = activation((source op₁ operand₁) op₂ operand₂)`, with all but the copy optional.
+/// One operation on the running value. Those that need operands take the next ones in the list.
+#[derive(Clone, Copy, Debug)]
+pub enum Stage {
+    Unary(Activation),
+    /// With `swapped`, the running value is on the right. True is 1 and false is 0.
+    Binary {
+        op: Binary,
+        swapped: bool,
+    },
+    /// Keeps the value where one operand is true, and takes the other elsewhere.
+    Select,
+    /// A clamp that turns NaN into the lower bound, as an integer type needs.
+    Saturate {
+        low: f32,
+        high: f32,
+    },
+}
+
+/// Takes the first operand through the stages. Without stages it is a copy.
 pub struct Elementwise {
-    /// The output, the source and then the operands, simplified together.
+    /// The output and then the operands, simplified together.
     views: Vec<View>,
-    operations: Vec<Binary>,
-    activation: Option<Activation>,
+    stages: Vec<Stage>,
 }
 
 impl Elementwise {
     /// All the views have the output's shape. It is fast where each has a stride of 0 or 1 along
     /// the output's innermost axis.
-    pub fn new(
-        source: View,
-        operations: Vec<(Binary, View)>,
-        activation: Option<Activation>,
-        output: View,
-    ) -> Self {
-        let (operations, operands): (Vec<_>, Vec<_>) = operations.into_iter().unzip();
-        let mut views = [vec![output, source], operands].concat();
-        assert!(
-            operations.len() <= MOST_OPERATIONS && views.iter().all(|v| v.shape == views[0].shape)
-        );
+    pub fn new(operands: Vec<View>, stages: Vec<Stage>, output: View) -> Self {
+        let mut views = [vec![output], operands].concat();
+        assert!(views.len() <= MOST_VIEWS && views.iter().all(|v| v.shape == views[0].shape));
         simplify(&mut views);
         // The output's rows have to be contiguous, if need be by having one element.
         if !views[0].is_unit(views[0].shape.len() - 1) {
@@ -52,7 +65,7 @@ impl Elementwise {
                 view.strides.push(1);
             }
         }
-        Self { views, operations, activation }
+        Self { views, stages }
     }
 }
 
@@ -99,7 +112,7 @@ impl Kernel for Elementwise {
     }
 
     fn run(&self, frame: &Frame) {
-        let mut addresses = [frame.write(&self.views[0]); 2 + MOST_OPERATIONS];
+        let mut addresses = [frame.write(&self.views[0]); MOST_VIEWS];
         addresses
             .iter_mut()
             .zip(&self.views)
@@ -142,42 +155,85 @@ unsafe fn run_block<S: Isa>(
     columns: Range<usize>,
 ) {
     let (output, mut source) = (matrix(0), matrix(1));
+    let mut operands = (2..).map(matrix);
+    let mut next = || operands.next().expect("the range has no end");
     macro_rules! each {
-        ($operand:expr, |$a:ident, $b:pat_param| $result:expr) => {
+        ($($name:ident in $matrix:expr),* => $result:expr) => {
             for row in rows.clone() {
                 for column in columns.clone().step_by(S::LANES) {
                     let available = columns.end - column;
                     // SAFETY: the caller's promise.
                     unsafe {
-                        let $a = source.load(simd, row, column, available);
-                        let $b = $operand.load(simd, row, column, available);
+                        $(let $name = $matrix.load(simd, row, column, available);)*
                         simd.store_up_to(output.at(row, column), available, $result);
                     }
                 }
             }
         };
     }
-    for (i, operation) in kernel.operations.iter().enumerate() {
-        let operand = matrix(2 + i);
-        match operation {
-            Binary::Add => each!(operand, |a, b| a + b),
-            Binary::Sub => each!(operand, |a, b| a - b),
-            Binary::Mul => each!(operand, |a, b| a * b),
-            Binary::Div => each!(operand, |a, b| a / b),
-            Binary::Max => each!(operand, |a, b| simd.maximum(a, b)),
-            Binary::Min => each!(operand, |a, b| -simd.maximum(-a, -b)),
+    if matches!(kernel.stages[..], [])
+        || matches!(kernel.stages[0], Stage::Unary(_)) && source.stride != 1
+    {
+        each!(x in source => x);
+        source = output;
+    }
+    for stage in &kernel.stages {
+        match *stage {
+            Stage::Unary(activation) => {
+                for row in rows.clone() {
+                    let (from, to) = (source.at(row, columns.start), output.at(row, columns.start));
+                    // SAFETY: the caller's promise, and both rows are contiguous by now.
+                    unsafe { activate(simd, activation, from, to, columns.len()) };
+                }
+            }
+            Stage::Binary { op, swapped } => {
+                let (left, right) = if swapped { (next(), source) } else { (source, next()) };
+                match op {
+                    Binary::Add => each!(a in left, b in right => a + b),
+                    Binary::Mul => each!(a in left, b in right => a * b),
+                    _ => each!(a in left, b in right => combine(simd, op, a, b)),
+                }
+            }
+            Stage::Select => {
+                let (tests, others) = (next(), next());
+                each!(x in source, test in tests, other in others => test.simd_eq(0.0).select(other, x));
+            }
+            Stage::Saturate { low, high } => {
+                let (low, high) = (simd.splat(low), simd.splat(high));
+                each!(x in source => x.is_nan().select(low, simd.clamp(x, low, high)));
+            }
         }
         source = output;
     }
-    if kernel.operations.is_empty() && (kernel.activation.is_none() || source.stride != 1) {
-        each!(source, |a, _| a);
-        source = output;
-    }
-    if let Some(activation) = kernel.activation {
-        for row in rows {
-            let (from, to) = (source.at(row, columns.start), output.at(row, columns.start));
-            // SAFETY: the caller's promise, and both rows are contiguous by now.
-            unsafe { activate(simd, activation, from, to, columns.len()) };
+}
+
+#[inline(always)]
+fn combine<S: Isa>(simd: S, op: Binary, a: Vector<S>, b: Vector<S>) -> Vector<S> {
+    let holds = match op {
+        Binary::Sub => return a - b,
+        Binary::Div => return a / b,
+        Binary::Max | Binary::Or => return simd.maximum(a, b),
+        Binary::Min | Binary::And => return -simd.maximum(-a, -b),
+        Binary::Xor => return (a - b).abs(),
+        Binary::PRelu => return a.simd_lt(0.0).select(a * b, a),
+        Binary::Equal => a.simd_eq(b),
+        Binary::Less => a.simd_lt(b),
+        Binary::LessOrEqual => a.simd_le(b),
+        Binary::Greater => a.simd_gt(b),
+        Binary::GreaterOrEqual => a.simd_ge(b),
+        // The rest are rare on large tensors.
+        _ => {
+            let mut result = a;
+            one_by_one(op, result.as_mut_slice(), b.as_slice());
+            return result;
         }
+    };
+    holds.select(simd.splat(1.0), simd.splat(0.0))
+}
+
+#[inline(never)]
+fn one_by_one(op: Binary, left: &mut [f32], right: &[f32]) {
+    for (a, &b) in left.iter_mut().zip(right) {
+        *a = op.apply(Scalar::Float((*a).into()), Scalar::Float(b.into())).float() as f32;
     }
 }

@@ -6,7 +6,7 @@ use fearless_simd_macros::simd;
 use super::{
     Address, Frame, Kernel,
     multiply::{Panel, Panels},
-    simd::Isa,
+    simd::{Isa, Vector},
     winograd::Tile,
 };
 use crate::{buffer::LINE, level::with_simd, view::View};
@@ -78,22 +78,24 @@ fn pack<S: Isa>(
         let filters = (panel.filters - first).min(S::LANES);
         for channel in channels.clone() {
             let start = first as isize * strides[1] + channel as isize * strides[2];
-            let weight = |filter: usize, tap: usize| {
-                let at = start + filter as isize * strides[1] + tap as isize * strides[3];
-                // SAFETY: the filter, channel and tap are within the source's shape.
-                if filter < filters { unsafe { *source.at_signed(at) } } else { 0.0 }
-            };
+            let first_filter = |tap: usize| source.at_signed(start + tap as isize * strides[3]);
             let place = |row: usize| target.at((row * shape[2] + channel) * panel.width + first);
             let Some(g) = &pack.winograd else {
                 for tap in 0..shape[3] {
-                    // SAFETY: `Pack::new` has asserted the target's size, and tasks differ in channels.
-                    unsafe { simd.store(place(tap), S::f32s::from_fn(simd, |i| weight(i, tap))) };
+                    // SAFETY: `Pack::new` has asserted both sizes, and tasks differ in channels.
+                    unsafe {
+                        simd.store(
+                            place(tap),
+                            load_filters(simd, first_filter(tap), strides[1], filters),
+                        )
+                    };
                 }
                 continue;
             };
             let mut taps = [simd.splat(0.0); 9];
             for (tap, vector) in taps.iter_mut().enumerate() {
-                *vector = S::f32s::from_fn(simd, |i| weight(i, tap));
+                // SAFETY: the filters, the channel and the tap are within the source.
+                *vector = unsafe { load_filters(simd, first_filter(tap), strides[1], filters) };
             }
             // The points are in column-major order, in which the input transform produces them.
             for (j, across) in g.iter().enumerate() {
@@ -109,6 +111,28 @@ fn pack<S: Isa>(
                     unsafe { simd.store(place(j * g.len() + i), point) };
                 }
             }
+        }
+    }
+}
+
+/// One weight of each of `count` filters, and zeros after them.
+///
+/// # Safety
+/// That many floats, `stride` apart, must be readable.
+#[inline(always)]
+unsafe fn load_filters<S: Isa>(
+    simd: S,
+    first: *const f32,
+    stride: isize,
+    count: usize,
+) -> Vector<S> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match stride {
+            1 => simd.load_up_to(first, count),
+            _ => S::f32s::from_fn(simd, |i| {
+                if i < count { *first.offset(i as isize * stride) } else { 0.0 }
+            }),
         }
     }
 }

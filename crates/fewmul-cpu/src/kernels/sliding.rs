@@ -30,6 +30,7 @@ pub enum Combine {
     /// A weighted sum. The weights are `[tap][channel]`.
     Filter(View),
     Max,
+    Sum,
     Mean {
         count_padding: bool,
     },
@@ -97,7 +98,7 @@ impl Kernel for Sliding {
             with_simd!(level, simd => match self.combine {
                 Combine::Filter(_) => slide::<_, FILTER>(simd, &job, pixels),
                 Combine::Max => slide::<_, MAX>(simd, &job, pixels),
-                Combine::Mean { .. } => slide::<_, MEAN>(simd, &job, pixels),
+                Combine::Sum | Combine::Mean { .. } => slide::<_, MEAN>(simd, &job, pixels),
             });
         });
     }
@@ -121,10 +122,10 @@ impl Job<'_> {
         let (row, x) = (pixel / across.windows, pixel % across.windows);
         let (plane, y) = (row / down.windows, row % down.windows);
         let (image, z) = (plane / deep.windows, plane % deep.windows);
-        let mut count = 0;
-        for (i, z) in (0..deep.kernel).filter_map(|i| Some((i, deep.inside(z, i)?))) {
-            for (j, y) in (0..down.kernel).filter_map(|j| Some((j, down.inside(y, j)?))) {
-                for (k, x) in (0..across.kernel).filter_map(|k| Some((k, across.inside(x, k)?))) {
+        let (rows, columns, mut count) = (down.taps_inside(y), across.taps_inside(x), 0);
+        for (i, z) in deep.taps_inside(z) {
+            for (j, y) in rows.clone() {
+                for (k, x) in columns.clone() {
                     let input = ((image * deep.size + z) * down.size + y) * across.size + x;
                     let weight = (i * down.kernel + j) * across.kernel + k;
                     let tap =
@@ -139,6 +140,7 @@ impl Job<'_> {
             Combine::Mean { count_padding: true } => {
                 axes.iter().zip([z, y, x]).map(|(axis, at)| axis.counted_taps(at, true)).product()
             }
+            Combine::Sum => 1,
             _ => count,
         };
         (count, 1.0 / divisor as f32)

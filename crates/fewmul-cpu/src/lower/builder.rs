@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use fewmul_compiler::memory::{self, Request};
+use fewmul_ir::{DType, Type};
 
 use crate::{
     buffer::LINE,
@@ -19,7 +20,7 @@ pub struct Builder {
     /// The kernels of the step that is being lowered.
     pending: Vec<Box<dyn Kernel>>,
     /// Copies made so far, so that several users of one tensor share them.
-    conversions: HashMap<(View, Layout), View>,
+    conversions: HashMap<(View, Vec<usize>), View>,
     /// Packed weights, by their address.
     packed: HashMap<usize, View>,
 }
@@ -28,19 +29,19 @@ pub struct Builder {
 pub fn copy_kernel(source: &View, target: &View) -> Box<dyn Kernel> {
     match Transpose::new(source, target) {
         Some(transpose) => Box::new(transpose),
-        None => Box::new(Elementwise::new(source.clone(), Vec::new(), None, target.clone())),
+        None => Box::new(Elementwise::new(vec![source.clone()], Vec::new(), target.clone())),
     }
 }
 
 impl Builder {
-    fn add(&mut self, storage: Storage, shape: &[usize], layout: Layout) -> View {
+    fn add(&mut self, storage: Storage, shape: &[usize], order: &[usize]) -> View {
         self.buffers.push(storage);
-        View::dense(BufferId(self.buffers.len() - 1), shape, layout)
+        View::in_order(BufferId(self.buffers.len() - 1), shape, order)
     }
 
     /// Views memory that is not the arena's.
     pub fn external(&mut self, storage: Storage, shape: &[usize]) -> View {
-        self.add(storage, shape, Layout::Plain)
+        self.add(storage, shape, &Layout::Plain.order(shape.len()))
     }
 
     /// Views packed weights. Layers that share them get the same buffer.
@@ -55,7 +56,11 @@ impl Builder {
     }
 
     pub fn allocate(&mut self, shape: &[usize], layout: Layout) -> View {
-        self.add(Storage::Arena { offset: 0, len: shape.iter().product() }, shape, layout)
+        self.allocate_in_order(shape, &layout.order(shape.len()))
+    }
+
+    pub fn allocate_in_order(&mut self, shape: &[usize], order: &[usize]) -> View {
+        self.add(Storage::Arena { offset: 0, len: shape.iter().product() }, shape, order)
     }
 
     pub fn emit(&mut self, kernel: Box<dyn Kernel>) {
@@ -76,11 +81,15 @@ impl Builder {
 
     /// A copy of `view` in `layout`, without gaps.
     pub fn compact(&mut self, view: &View, layout: Layout) -> View {
-        let key = (view.clone(), layout);
+        self.compact_in_order(view, &layout.order(view.shape.len()))
+    }
+
+    pub fn compact_in_order(&mut self, view: &View, order: &[usize]) -> View {
+        let key = (view.clone(), order.to_vec());
         if let Some(copy) = self.conversions.get(&key) {
             return copy.clone();
         }
-        let copy = self.allocate(&view.shape, layout);
+        let copy = self.allocate_in_order(&view.shape, order);
         self.copy(view, &copy);
         self.conversions.insert(key, copy.clone());
         copy
@@ -93,11 +102,11 @@ impl Builder {
         reshaped.expect("a plain view takes any shape")
     }
 
-    pub fn end_step(&mut self, result: View) {
-        self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), result });
+    pub fn end_step(&mut self, result: View, dtype: DType) {
+        self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), result, dtype });
     }
 
-    pub fn finish(mut self, runtime: &Arc<Runtime>, output_shapes: Vec<Vec<usize>>) -> Program {
+    pub fn finish(mut self, runtime: &Arc<Runtime>, outputs: Vec<Type>) -> Program {
         let mut scratch = 0;
         let mut lifetimes = vec![None; self.buffers.len()];
         let mut now = 0;
@@ -129,6 +138,6 @@ impl Builder {
             }
         }
         let (Self { steps, buffers, .. }, arena_len) = (self, start + placement.size);
-        Program { runtime: Arc::clone(runtime), steps, buffers, scratch, arena_len, output_shapes }
+        Program { runtime: Arc::clone(runtime), steps, buffers, scratch, arena_len, outputs }
     }
 }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use fewmul_compiler::Failure;
-use fewmul_ir::{NodeId, Op, ops::Statistic};
+use fewmul_ir::{NodeId, ops::Statistic};
 
-use super::{Lowering, builder::copy_kernel};
+use super::{CHECKED, Lowering, builder::copy_kernel};
 use crate::{
     backend::Algorithm,
     buffer::Buffer,
     geometry::Geometry,
     kernels::{
-        Kernel, Memory,
+        Kernel, Storage,
         direct::{Direct, DirectPlan},
         epilogue::Epilogue,
         multiply::Panels,
@@ -19,7 +19,7 @@ use crate::{
         sliding::{Combine, Sliding},
         winograd::{Winograd, WinogradPlan},
     },
-    layer::{self, Fused},
+    layer::{self, Fused, Product},
     view::{Layout, Pixels, View},
     weights::{self, Form, Packed},
 };
@@ -28,21 +28,29 @@ impl Lowering<'_> {
     pub(super) fn layer(
         &mut self,
         nodes: &[NodeId],
-        fused: Fused,
         algorithm: Algorithm,
     ) -> Result<View, Failure> {
         let (graph, head, last) = (self.graph, nodes[0], nodes[nodes.len() - 1]);
-        let node = &graph[head];
+        let (node, fused) = (&graph[head], Fused::of(graph, nodes).expect(CHECKED));
         let geometry = layer::geometry(graph, head).expect("only layers get such a choice");
         let panels = Panels::new(geometry.filters, self.cpu.runtime.level.registers());
 
-        // A matrix product's rows are its pixels.
-        let is_matrix = matches!(node.op, Op::MatMul(_));
-        let result =
-            self.result_view(last, if is_matrix { Layout::Plain } else { Layout::ChannelsLast });
+        let product = Product::of(graph, head);
+        let result = match &product {
+            Some(product) if !product.batch.is_empty() => {
+                let shape = [&product.batch[..], &[product.sizes[0], product.sizes[2]]].concat();
+                let result = self.builder.allocate_in_order(&shape, &product.pixel_order());
+                self.builder.reshape(&result, graph.shape(last))
+            }
+            Some(_) => self.result_view(last, Layout::Plain),
+            None => self.result_view(last, Layout::ChannelsLast),
+        };
         let pixels = |lowering: &mut Self, mut view: View| {
-            if is_matrix {
-                view = lowering.builder.reshape(&view, &layer::as_matrix(&view.shape));
+            if let Some(product @ Product { batch, sizes: [rows, ..], .. }) = &product {
+                let columns = view.elements() / rows;
+                let shape = [&batch[..], &[*rows, columns / geometry.groups]].concat();
+                view = lowering.builder.reshape(&view, &shape).permute(&product.pixel_order());
+                view = lowering.builder.reshape(&view, &[*rows, columns]);
             }
             Pixels::new(lowering.builder.convert(&view, Layout::ChannelsLast))
         };
@@ -54,7 +62,10 @@ impl Lowering<'_> {
             output: pixels(self, result.clone()),
         };
         let input = self.value(node.inputs[0]);
-        let mut input = pixels(self, input);
+        let mut input = pixels(
+            self,
+            product.as_ref().map_or(input.clone(), |product| product.operand(0, &input)),
+        );
 
         let kernel: Box<dyn Kernel> = match algorithm {
             Algorithm::Direct(split) => {
@@ -83,6 +94,7 @@ impl Lowering<'_> {
                 let combine = match statistic {
                     Statistic::Max => Combine::Max,
                     Statistic::Mean => Combine::Mean { count_padding },
+                    _ => Combine::Sum,
                 };
                 Box::new(Sliding::new(geometry, input, combine, epilogue))
             }
@@ -91,7 +103,7 @@ impl Lowering<'_> {
         Ok(result)
     }
 
-    /// A layer's weights in `form`. Constants are packed now, or were for an earlier plan. Weights
+    /// A layer's weights in `form`. Constants are packed once, for this plan or an earlier one. Weights
     /// that are inputs or results are packed on every run.
     fn packed(
         &mut self,
@@ -100,9 +112,10 @@ impl Lowering<'_> {
         panels: Panels,
         form: Form,
     ) -> Result<View, Failure> {
-        let node = &self.graph[id];
-        let plain = self.value_in(node.inputs[1], Layout::Plain);
-        let source = layer::filter_view(&node.op, geometry, plain.buffer, plain.offset);
+        let weights = self.value(self.graph[id].inputs[1]);
+        let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
+        let source =
+            layer::filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy");
         let shape = [form.size(geometry, panels)];
         let packer = |target: &View| -> Box<dyn Kernel> {
             let tile = match form {
@@ -119,27 +132,32 @@ impl Lowering<'_> {
             Box::new(Pack::new(source.clone(), panels, tile, target.clone()))
         };
 
-        let Some(tensor) = self.graph.constant(node.inputs[1]) else {
+        let Storage::Constant(tensor) = self.builder.buffers[source.buffer.0].clone() else {
             let target = self.builder.allocate(&shape, Layout::Plain);
             self.builder.emit(packer(&target));
             return Ok(target);
         };
         let reading = weights::reading(&source);
-        if let Some(packed) =
-            self.cpu.weights.forms(tensor, &reading).into_iter().find(|p| p.form == form)
+        let pending = self
+            .packing
+            .get(&tensor.address())
+            .into_iter()
+            .flatten()
+            .map(|(packed, _)| Arc::clone(packed));
+        let mut held = self.cpu.weights.forms(&tensor, &reading).into_iter().chain(pending);
+        if let Some(packed) = held.find(|packed| packed.form == form && packed.source.1 == reading)
         {
             return Ok(self.builder.packed(packed));
         }
+        // Untouched memory costs nothing yet, but the system may refuse far too much of it.
+        self.budget.allow(shape[0] * size_of::<f32>())?;
         let packed = Arc::new(Packed {
             buffer: Buffer::zeroed(shape[0])?,
             form,
             source: (tensor.clone(), reading),
         });
         let target = self.builder.packed(Arc::clone(&packed));
-        let runtime = &self.cpu.runtime;
-        let memory = Memory { buffers: &self.builder.buffers, ..Memory::default() };
-        packer(&target).run(&runtime.frame(&runtime.pool.team(), memory));
-        self.cpu.weights.insert(&packed);
+        self.packing.entry(tensor.address()).or_default().push((packed, packer(&target)));
         Ok(target)
     }
 }

@@ -1,32 +1,35 @@
 //! Turns the chosen steps into kernels on views.
 
+mod arithmetic;
+mod axes;
 mod builder;
-mod glue;
 mod layers;
+mod movement;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
-use fewmul_compiler::{Failure, Step};
-use fewmul_ir::{NodeId, Op, TypedGraph, index, ops::Span};
+use fewmul_compiler::{Executable, Failure, Step};
+use fewmul_ir::{Budget, DType, Fault, NodeId, Op, Type, TypedGraph, index, interrupt, ops::Span};
 
 use self::builder::Builder;
 use crate::{
     Cpu,
     backend::Choice,
-    kernels::Storage,
-    layer::Fused,
+    kernels::{Kernel, Memory, Storage},
+    layer::CHECKED,
     program::Program,
     view::{Layout, View},
+    weights::Packed,
 };
 
-pub fn lower(cpu: &Cpu, graph: &TypedGraph, steps: &[Step<Choice>]) -> Result<Program, Failure> {
-    let mut lowering = Lowering {
-        cpu,
-        graph,
-        builder: Builder::default(),
-        values: HashMap::new(),
-        homes: HashMap::new(),
-    };
+pub fn lower(
+    cpu: &Cpu,
+    graph: &TypedGraph,
+    steps: &[Step<Choice>],
+    budget: &mut Budget,
+) -> Result<Program, Failure> {
+    let (builder, values, homes, packing) = Default::default();
+    let mut lowering = Lowering { cpu, graph, budget: *budget, builder, values, homes, packing };
     for (i, id) in graph.inputs().enumerate() {
         let view = lowering.builder.external(Storage::Input(i), graph.shape(id));
         lowering.values.insert(id, view);
@@ -40,25 +43,55 @@ pub fn lower(cpu: &Cpu, graph: &TypedGraph, steps: &[Step<Choice>]) -> Result<Pr
     lowering.house_concatenated();
 
     for step in steps {
-        let fused = Fused::of(graph, &step.nodes).expect("only suitable matches have candidates");
+        let nodes = &step.nodes[..];
         let result = match step.candidate.choice {
-            Choice::Layer(algorithm) => lowering.layer(&step.nodes, fused, algorithm)?,
-            Choice::Glue => lowering.glue(&step.nodes, fused),
+            Choice::Layer(algorithm) => lowering.layer(nodes, algorithm)?,
+            Choice::Arithmetic => lowering.arithmetic(nodes),
+            Choice::Lanes => lowering.lanes(nodes[0]),
+            Choice::Movement => lowering.movement(nodes[0]),
+            Choice::Recurrent => lowering.recurrent(nodes[0]),
+            Choice::Resize => lowering.resize(nodes),
         };
         if let Some(output) = outputs.get(&step.last()) {
             lowering.builder.copy(&result, output);
         }
-        lowering.builder.end_step(result.clone());
+        lowering.builder.end_step(result.clone(), graph.ty(step.last()).dtype);
         lowering.values.insert(step.last(), result);
     }
-    let output_shapes = graph.outputs().iter().map(|output| graph.shape(output.node).to_vec());
-    Ok(lowering.builder.finish(&cpu.runtime, output_shapes.collect()))
+    let outputs = graph.outputs().iter().map(|output| graph.ty(output.node).clone());
+    let program = lowering.builder.finish(&cpu.runtime, outputs.collect());
+
+    // Only now is it known whether everything fits, and so no weight has been packed yet.
+    let outputs = program.outputs.iter().map(Type::elements).sum::<usize>() * size_of::<f32>();
+    let new_weights = lowering
+        .packing
+        .values()
+        .flatten()
+        .map(|(packed, _)| packed.buffer.len() * size_of::<f32>());
+    budget.allow(program.weights().values().sum::<usize>() + program.arena_bytes() + outputs)?;
+    budget.spend(new_weights.sum::<usize>() + outputs)?;
+    let (team, memory) =
+        (cpu.runtime.pool.team(), Memory { buffers: &program.buffers, ..Memory::default() });
+    for (packed, packer) in lowering.packing.values().flatten() {
+        packer.run(&cpu.runtime.frame(&team, memory));
+        if interrupt::requested() {
+            return Err(Fault::Interrupted.into());
+        }
+        cpu.weights.insert(packed);
+    }
+    Ok(program)
 }
+
+/// Weights that have yet to be packed, and the kernel that does it.
+type Packing = (Arc<Packed>, Box<dyn Kernel>);
 
 struct Lowering<'a> {
     cpu: &'a Cpu,
     graph: &'a TypedGraph,
+    budget: Budget,
     builder: Builder,
+    /// By the address of the constant.
+    packing: HashMap<usize, Vec<Packing>>,
     /// Where each node's result lies.
     values: HashMap<NodeId, View>,
     /// Where a result is wanted: in an output, or in its part of a concatenation. A kernel that can
@@ -71,13 +104,26 @@ impl Lowering<'_> {
     fn house_concatenated(&mut self) {
         for (id, node) in self.graph.operations().rev() {
             if matches!(node.op, Op::Concat(_)) {
-                let whole = self.result_view(id, Layout::ChannelsLast);
+                // Maps have their channels innermost. A list of tokens or boxes has its last axis there.
+                let is_map = self.graph.shape(id).len() > 3
+                    || node.inputs.iter().any(|&input| self.comes_from_a_map(input));
+                let whole =
+                    self.result_view(id, if is_map { Layout::ChannelsLast } else { Layout::Plain });
                 for (input, part) in self.concatenated_parts(id, &whole) {
                     self.homes.entry(input).or_insert(part);
                 }
                 self.homes.insert(id, whole);
             }
         }
+    }
+
+    /// Whether a convolution or a pooling computes `id`, or does so a few nodes earlier.
+    fn comes_from_a_map(&self, id: NodeId) -> bool {
+        let mut earlier = std::iter::successors(Some(&self.graph[id]), |node| {
+            Some(&self.graph[*node.inputs.first()?])
+        })
+        .take(4);
+        earlier.any(|node| matches!(node.op, Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_)))
     }
 
     fn concatenated_parts(&self, id: NodeId, whole: &View) -> Vec<(NodeId, View)> {
@@ -97,7 +143,7 @@ impl Lowering<'_> {
         let Self { graph, builder, values, .. } = self;
         let constant = || {
             let tensor = graph.constant(id).expect("steps come in order");
-            builder.external(Storage::Constant(tensor.clone()), tensor.shape())
+            builder.external(Storage::Constant(tensor.cast(DType::F32)), tensor.shape())
         };
         values.entry(id).or_insert_with(constant).clone()
     }
@@ -106,6 +152,13 @@ impl Lowering<'_> {
     fn value_in(&mut self, id: NodeId, layout: Layout) -> View {
         let view = self.value(id);
         self.builder.convert(&view, layout)
+    }
+
+    /// Memory for a result whose innermost axis is that of `order`.
+    fn result_in_order(&mut self, id: NodeId, order: &[usize]) -> View {
+        let suits = |home: &&View| order.last().is_none_or(|&innermost| home.is_unit(innermost));
+        let home = self.homes.get(&id).filter(suits).cloned();
+        home.unwrap_or_else(|| self.builder.allocate_in_order(self.graph.shape(id), order))
     }
 
     /// Memory for a result in `layout`: its home if that will do, or else a new buffer.

@@ -97,6 +97,26 @@ proptest! {
     }
 
     #[test]
+    fn batched_products(
+        batch in prop::collection::vec((1..4usize, any::<[bool; 2]>()), 0..3), sizes in [1..20usize, 1..40usize, 1..70usize],
+        transposed: [bool; 2], is_vector in [prop::bool::weighted(0.15), prop::bool::weighted(0.15)], constant: bool,
+        setting in setting(),
+    ) {
+        let mut net = Net::default();
+        let [a, b] = [0, 1].map(|i| {
+            let matrix = if transposed[i] { [sizes[i + 1], sizes[i]] } else { [sizes[i], sizes[i + 1]] };
+            let leading = batch.iter().map(|&(size, varies)| if varies[i] { size } else { 1 });
+            if is_vector[i] { vec![sizes[1]] } else { leading.chain(matrix).collect() }
+        });
+        let operands = [operand(&mut net, &a, setting.strided), if constant { net.constant(&b) } else { operand(&mut net, &b, setting.strided) }];
+        let y = net.op(MatMul { transposed }, &operands);
+        prop_assume!(net.shape(y).unwrap().iter().product::<usize>() > 8);
+        let y = net.epilogue(y, &Setting { strided: false, ..setting });
+        net.output(y);
+        net.check_on_cpu(setting.threads);
+    }
+
+    #[test]
     fn dense(
         rows in prop::collection::vec(1..9usize, 0..3), depth in prop_oneof![channels(), 200..700usize],
         columns in channels(), transposed: bool, constant: bool, addend_rank in 0..4usize,
@@ -105,7 +125,7 @@ proptest! {
         let mut net = Net::default();
         let x = net.input(&[&rows[..], &[depth]].concat());
         let weights = net.weights(&if transposed { [columns, depth] } else { [depth, columns] }, constant);
-        let y = net.op(MatMul { transposed }, &[x, weights]);
+        let y = net.op(MatMul { transposed: [false, transposed] }, &[x, weights]);
         let shape = net.shape(y).unwrap();
         let addend = net.constant(&shape[shape.len().saturating_sub(addend_rank)..]);
         let y = net.op(Binary::Add, &[y, addend]);

@@ -1,20 +1,13 @@
 use fewmul_ir::{
-    NodeId, Tensor,
-    ops::{Activation, BatchNorm, Binary, Concat, Expand, Gather, Pad, Reshape, Slice, Transpose},
+    DType, NodeId, Tensor,
+    ops::{
+        Activation, BatchNorm, Binary, Cast, Concat, Dequantize, Edge, Expand, Gather, Granularity,
+        Pad, Quantize, Reshape, Shuffle, Slice, Split, Transpose, Where,
+    },
 };
 use proptest::prelude::*;
 
 use crate::harness::*;
-
-fn any_shape() -> impl Strategy<Value = Vec<usize>> {
-    let image =
-        (1..3usize, channels(), 1..12usize, 1..80usize).prop_map(|(n, c, h, w)| vec![n, c, h, w]);
-    prop_oneof![3 => image, 2 => prop::collection::vec(1..7usize, 0..6), 1 => (2000..9000usize).prop_map(|n| vec![n])]
-}
-
-fn operand(net: &mut Net, shape: &[usize], channels_last: bool) -> NodeId {
-    if channels_last && shape.len() > 1 { net.strided_input(shape) } else { net.input(shape) }
-}
 
 /// Applies one operator that moves data. `pick(n)` draws a number below `n`.
 fn movement(net: &mut Net, x: NodeId, pick: &mut impl FnMut(usize) -> usize) -> NodeId {
@@ -26,7 +19,7 @@ fn movement(net: &mut Net, x: NodeId, pick: &mut impl FnMut(usize) -> usize) -> 
     }
     let axis = pick(rank);
     let size = shape[axis];
-    match pick(8) {
+    match pick(11) {
         0 => {
             let mut order: Vec<_> = (0..rank as i64).collect();
             (0..rank).for_each(|i| order.swap(i, pick(rank)));
@@ -37,7 +30,7 @@ fn movement(net: &mut Net, x: NodeId, pick: &mut impl FnMut(usize) -> usize) -> 
             let end = if step > 0 { i64::MAX } else { i64::MIN };
             let [start, end, axis, step] =
                 [pick(size) as i64, end, axis as i64, step].map(|v| net.integers(&[v]));
-            net.op(Slice { has_axes: true }, &[x, start, end, axis, step])
+            net.op(Slice, &[x, start, end, axis, step])
         }
         2 => net.op(Reshape::Flatten(axis as i64), &[x]),
         3 => {
@@ -57,7 +50,22 @@ fn movement(net: &mut Net, x: NodeId, pick: &mut impl FnMut(usize) -> usize) -> 
         6 => {
             let amounts = net.integers(&[pick(size + 2) as i64 + 1 - size as i64, pick(3) as i64]);
             let operands = [x, amounts, net.constant(&[]), net.integers(&[axis as i64])];
-            net.op(Pad { has_value: true }, &operands)
+            net.op(Pad(Edge::Constant), &operands)
+        }
+        7 if size > 1 => net.op(Split { axis: axis as i64, index: pick(2), parts: 2 }, &[x]),
+        8 => {
+            let repeats =
+                net.integers(&Vec::from_iter((0..rank).map(|a| 1 + i64::from(a == axis))));
+            net.op(Shuffle::Tile, &[x, repeats])
+        }
+        9 if rank == 4 => {
+            let (to_space, adjacent) = (pick(2) == 0, pick(2) == 0);
+            let repeats = net.integers(if to_space { &[1, 4, 1, 1] } else { &[1, 1, 2, 2] });
+            let x = net.op(Shuffle::Tile, &[x, repeats]);
+            let shape = net.shape(x).unwrap();
+            let noise = net.strided_input(&shape);
+            let x = net.op(Binary::Add, &[x, noise]);
+            net.op(Shuffle::Blocks { side: 2, to_space, adjacent }, &[x])
         }
         _ => {
             let grown: Vec<_> =
@@ -74,7 +82,7 @@ proptest! {
     #[test]
     fn arithmetic_with_broadcasting(
         shape in any_shape(), kept: [u8; 2], dropped in 0..3usize, channels_last: [bool; 2],
-        operation in prop::sample::select(vec![Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Max, Binary::Min]),
+        operation in prop::sample::select(vec![Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Max, Binary::Min, Binary::PRelu, Binary::Mod, Binary::Rem]),
         swap: bool, activation in activation(), threads in threads(),
     ) {
         let mut net = Net::default();
@@ -86,6 +94,44 @@ proptest! {
         let y = net.op(operation, &if swap { [b, a] } else { [a, b] });
         let y = activation.map_or(y, |activation| net.op(activation, &[y]));
         net.output(y);
+        net.check_on_cpu(threads);
+    }
+
+    #[test]
+    fn comparisons_and_choices(
+        shape in any_shape(), channels_last: [bool; 2], threads in threads(),
+        comparison in prop::sample::select(vec![Binary::Equal, Binary::Less, Binary::LessOrEqual, Binary::Greater, Binary::GreaterOrEqual]),
+        logic in prop::sample::select(vec![Binary::And, Binary::Or, Binary::Xor]),
+    ) {
+        let mut net = Net::default();
+        let [a, b] = channels_last.map(|channels_last| operand(&mut net, &shape, channels_last));
+        let rounded = [a, b].map(|x| net.op(Activation::Round, &[x]));
+        let tests = [net.op(comparison, &rounded), net.op(Binary::Less, &[a, b])];
+        let test = net.op(logic, &tests);
+        let other = net.constant(&shape[shape.len().saturating_sub(1)..]);
+        let results = [test, net.op(Where, &[test, a, other]), net.op(Cast::To(DType::F32), &[test])];
+        results.into_iter().for_each(|y| net.output(y));
+        net.check_on_cpu(threads);
+    }
+
+    #[test]
+    fn quantization(
+        shape in any_shape(), channels_last: bool, axis in 0..6usize, per_axis: bool, has_zero: bool,
+        dtype in prop::sample::select(vec![DType::U8, DType::I8, DType::I16]), threads in threads(),
+    ) {
+        let mut net = Net::default();
+        let x = operand(&mut net, &shape, channels_last);
+        let axis = axis % shape.len().max(1);
+        let count = if per_axis { shape.get(axis).copied().unwrap_or(1) } else { 1 };
+        let scale = Tensor::vector((0..count).map(|i| 0.005 + i as f32 % 7.0 / 300.0).collect());
+        let zero = Tensor::vector((0..count).map(|i| 3 + i as i64 % 90).collect()).cast(dtype);
+        let parameters = [scale, zero].map(|tensor| net.graph.add_constant(tensor));
+        let parameters = &parameters[..1 + usize::from(has_zero)];
+        let granularity = Granularity { axis: axis as i64, block: 0 };
+        let quantized = net.op(Quantize { granularity, dtype }, &[&[x], parameters].concat());
+        let real = net.op(Dequantize(granularity), &[&[quantized], parameters].concat());
+        net.output(quantized);
+        net.output(real);
         net.check_on_cpu(threads);
     }
 
@@ -119,16 +165,5 @@ proptest! {
             net.output(activated);
         }
         net.check_on_cpu(threads);
-    }
-}
-
-#[test]
-fn sigmoid_is_right_far_from_zero() {
-    for x in [-80.0, -30.0, -7.5, -1e-3, 0.0, 12.0, 100.0, f32::INFINITY] {
-        let mut net = Net::default();
-        let x = net.feed(Tensor::vector(vec![x; 3]));
-        let y = net.op(Activation::Sigmoid, &[x]);
-        net.output(y);
-        net.check_on_cpu(1);
     }
 }

@@ -3,7 +3,7 @@
 use fewmul_compiler::{Plan, StepReport, rewrite};
 use fewmul_cpu::{Cpu, Level};
 use fewmul_ir::{
-    DType, Graph, GraphError, NodeId, Op, Tensor, Type, TypedGraph,
+    Budget, DType, Graph, GraphError, NodeId, Op, Tensor, Type, TypedGraph,
     ops::{Activation, Binary, Concat, Conv, Operand, Padding, Slice, Window},
     reference,
 };
@@ -110,7 +110,7 @@ impl Net {
         let parts = [self.input(&edge), self.input(shape), self.input(&edge)];
         let whole = self.op(Concat(1), &parts);
         let bounds = [3, -3, 1].map(|value| self.integers(&[value]));
-        self.op(Slice { has_axes: true }, &[whole, bounds[0], bounds[1], bounds[2]])
+        self.op(Slice, &[whole, bounds[0], bounds[1], bounds[2]])
     }
 
     pub fn layer_input(&mut self, shape: &[usize], setting: &Setting) -> NodeId {
@@ -156,13 +156,14 @@ impl Net {
     pub fn check(&self, algorithms: &[Option<&str>], threads: usize) -> Vec<Vec<StepReport>> {
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
         let expected = reference::run(&self.graph, &inputs).unwrap();
-        let typed = infer(&rewrite(&self.graph).unwrap(), &self.inputs).unwrap();
+        let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
+            .unwrap();
         let mut plans = Vec::new();
         for level in Level::available() {
             for &algorithm in algorithms {
                 let cpu = Cpu::new(level, threads);
                 dirty_the_arena(&cpu);
-                let plan = Plan::build(&cpu, &typed, algorithm).unwrap();
+                let plan = Plan::build(&cpu, &typed, algorithm, Budget::UNLIMITED).unwrap();
                 for (found, expected) in plan.run(&inputs).unwrap().iter().zip(&expected) {
                     let error = reference::relative_error(found.view(), expected.view());
                     assert!(
@@ -194,13 +195,18 @@ fn dirty_the_arena(cpu: &Cpu) {
         y = net.op(Activation::LeakyRelu(2.0), &[y]);
     }
     net.output(y);
-    let plan = Plan::build(cpu, &infer(&net.graph, &net.inputs).unwrap(), None).unwrap();
+    let plan = Plan::build(cpu, &infer(&net.graph, &net.inputs).unwrap(), None, Budget::UNLIMITED)
+        .unwrap();
     plan.run(&[net.inputs[0].view()]).unwrap();
 }
 
 pub fn infer(graph: &Graph, inputs: &[Tensor]) -> Result<TypedGraph, GraphError> {
     let types: Vec<Type> = inputs.iter().map(|input| input.view().into()).collect();
-    TypedGraph::infer(graph, &Vec::from_iter(types.iter().map(|ty| Operand { ty, value: None })))
+    TypedGraph::infer(
+        graph,
+        &Vec::from_iter(types.iter().map(|ty| Operand { ty, value: None })),
+        Budget::UNLIMITED,
+    )
 }
 
 /// One spatial axis of a random window.
@@ -241,4 +247,14 @@ pub fn window(sides: &[Side]) -> Window {
 /// `leading`, and then one size for each side.
 pub fn shape(leading: &[usize], sides: &[Side], size: fn(&Side) -> usize) -> Vec<usize> {
     leading.iter().copied().chain(sides.iter().map(size)).collect()
+}
+
+pub fn any_shape() -> impl Strategy<Value = Vec<usize>> {
+    let image =
+        (1..3usize, channels(), 1..12usize, 1..80usize).prop_map(|(n, c, h, w)| vec![n, c, h, w]);
+    prop_oneof![3 => image, 2 => prop::collection::vec(1..7usize, 0..6), 1 => (2000..9000usize).prop_map(|n| vec![n])]
+}
+
+pub fn operand(net: &mut Net, shape: &[usize], channels_last: bool) -> NodeId {
+    if channels_last && shape.len() > 1 { net.strided_input(shape) } else { net.input(shape) }
 }

@@ -1,8 +1,11 @@
 //! Holds every kernel to the reference, on seeded zero-mean data, at each vector level that the
 //! machine can run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer or another sweep.
 
+mod activations;
+mod axes;
 mod convolution;
 mod glue;
 mod harness;
 mod planning;
 mod pooling;
+mod resampling;

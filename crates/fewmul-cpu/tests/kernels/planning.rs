@@ -5,8 +5,11 @@ use std::collections::HashSet;
 use fewmul_compiler::{Plan, StepReport};
 use fewmul_cpu::{Cpu, Level};
 use fewmul_ir::{
-    DType, Tensor,
-    ops::{Activation, BatchNorm, Binary, Concat, Conv, ConvTranspose, Pad, Softmax, Window},
+    Budget, DType, Tensor,
+    ops::{
+        Activation, BatchNorm, Binary, Concat, Conv, ConvTranspose, Edge, LocalResponse, Pad,
+        Window,
+    },
 };
 
 use crate::harness::*;
@@ -17,7 +20,7 @@ fn operators(steps: &[StepReport]) -> Vec<String> {
 
 fn plan_for(cpu: &Cpu, net: &Net, shape: &[usize], algorithm: Option<&str>) -> Plan {
     let input = Tensor::sample(DType::F32, shape, 0).unwrap();
-    Plan::build(cpu, &infer(&net.graph, &[input]).unwrap(), algorithm).unwrap()
+    Plan::build(cpu, &infer(&net.graph, &[input]).unwrap(), algorithm, Budget::UNLIMITED).unwrap()
 }
 
 fn one_layer(channels: usize) -> Net {
@@ -42,10 +45,8 @@ fn padding_norm_and_clip_fold_into_the_convolution() {
             )
         } else {
             let amounts = net.integers(&[0, 0, 1, 0, 0, 0, 2, 3]);
-            let operands = [
-                net.op(Pad { has_value: false }, &[x, amounts]),
-                net.weights(&[18, 12, 3, 3], true),
-            ];
+            let operands =
+                [net.op(Pad(Edge::Constant), &[x, amounts]), net.weights(&[18, 12, 3, 3], true)];
             net.op(Conv { window: Window::default(), groups: 1 }, &operands)
         };
         let [scale, bias, mean, variance] = [(); 4].map(|()| net.constant(&[18]));
@@ -124,7 +125,7 @@ fn a_node_without_a_kernel_cuts_the_plan_and_says_why() {
     let mut net = Net::default();
     let x = net.input(&[1, 8, 5, 5]);
     let first = net.conv(x, 8, 8, 3);
-    let y = net.op(Softmax { axis: 1, through_last: false }, &[first]);
+    let y = net.op(LocalResponse { size: 3, alpha: 0.1, beta: 0.75, bias: 1.0 }, &[first]);
     let y = net.op(Binary::Mul, &[y, first]);
     net.output(y);
     let steps = &net.check(&[None], 2)[0];

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use crate::harness::*;
 
 fn statistic() -> impl Strategy<Value = Statistic> {
-    prop_oneof![Just(Statistic::Max), Just(Statistic::Mean)]
+    prop_oneof![Just(Statistic::Max), Just(Statistic::Mean), Just(Statistic::Sum)]
 }
 
 proptest! {
@@ -35,7 +35,7 @@ proptest! {
     ) {
         let mut net = Net::default();
         let x = net.layer_input(&shape(&[batch, channels], &sides, |side| side.size), &setting);
-        let y = net.op(Reduce { statistic, keep_axes, default_axes: ReduceAxes::Spatial }, &[x]);
+        let y = net.op(Reduce { statistic, keep_axes, default_axes: ReduceAxes::From(2) }, &[x]);
         net.layer_output(y, &setting);
         net.check_on_cpu(setting.threads);
     }

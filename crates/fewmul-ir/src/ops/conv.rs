@@ -2,8 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Axis, Operands, Operator, Padding, Window, window::tap_offsets};
-use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices};
+use super::{Axis, Operands, Operator, Padding, Window, window::taps_of};
+use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices, interrupt};
+
+const MAX_PHASES: usize = 1 << 14;
 
 /// Cross-correlation of `[N, C, ...]` with weights `[K, C / groups, ...]`, plus an optional bias.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,19 +40,22 @@ impl Operator for Conv {
         result_type(inputs, w[1].saturating_mul(self.groups), w[0], sizes)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
+    fn evaluate(&self, inputs: Operands, Type { shape, .. }: &Type) -> Result<Tensor, Fault> {
         let axes = self.axes(inputs)?;
         let (x, w) = (inputs.values::<f32>(0)?, inputs.values::<f32>(1)?);
         let (channels, filters) = (inputs.shape(1)[1], shape[1] / self.groups);
         let (x_plane, y_plane) = (plane(inputs.shape(0)), plane(shape));
         let mut y = biased_output(inputs, shape)?;
-        for (at, window) in map_indices(&shape[2..], <[_]>::to_vec).iter().enumerate() {
-            let taps = tap_offsets(&axes, window);
+        let kernel = plane(inputs.shape(1));
+        for at in 0..y_plane {
+            interrupt::check()?;
+            let taps = taps_of(&axes, at);
+            let mut patch = vec![0.0; channels * kernel];
             // A part is one group of one image.
             for (part, x) in x.chunks(channels * x_plane).enumerate() {
-                let patch: Vec<f64> = (x.chunks(x_plane))
-                    .flat_map(|x| taps.iter().map(|tap| tap.map_or(0.0, |at| x[at].into())))
-                    .collect();
+                for (patch, x) in patch.chunks_mut(kernel).zip(x.chunks(x_plane)) {
+                    taps.iter().for_each(|&(tap, from)| patch[tap] = f64::from(x[from]));
+                }
                 let w = w.chunks(patch.len()).skip(part % self.groups * filters).take(filters);
                 for (k, w) in w.enumerate() {
                     let sum: f64 = patch.iter().zip(w).map(|(x, &w)| x * f64::from(w)).sum();
@@ -58,7 +63,7 @@ impl Operator for Conv {
                 }
             }
         }
-        Tensor::new(shape, y.into_iter().map(|sum| sum as f32).collect())
+        Tensor::new(&**shape, y.into_iter().map(|sum| sum as f32).collect())
     }
 }
 
@@ -87,6 +92,13 @@ impl ConvTranspose {
             require!(fits, Shape, "the {name} {list:?} does not suit an input of {x:?}");
             Type::new(DType::F32, list.clone())?;
         }
+        // A back end does some work for each phase, even one that has no tap.
+        let phases = axes.iter().fold(1usize, |phases, axis| phases.saturating_mul(axis.stride));
+        require!(
+            phases <= MAX_PHASES,
+            Value,
+            "the product of the strides is over the limit of {MAX_PHASES}"
+        );
         let same = !matches!(self.window.padding, Padding::Explicit(_));
         for (i, axis) in axes.iter_mut().enumerate() {
             axis.windows = x[2 + i];
@@ -123,27 +135,27 @@ impl Operator for ConvTranspose {
         result_type(inputs, w[0], w[1].saturating_mul(self.groups), sizes)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
+    fn evaluate(&self, inputs: Operands, Type { shape, .. }: &Type) -> Result<Tensor, Fault> {
         let axes = self.axes(inputs)?;
         let (x, w) = (inputs.values::<f32>(0)?, inputs.values::<f32>(1)?);
         let (channels, filters) = (inputs.shape(0)[1], inputs.shape(1)[1]);
         let (x_plane, y_plane) = (plane(inputs.shape(0)), plane(shape));
         let mut y = biased_output(inputs, shape)?;
-        for (at, window) in map_indices(&inputs.shape(0)[2..], <[_]>::to_vec).iter().enumerate() {
-            let taps = tap_offsets(&axes, window);
+        let kernel = plane(inputs.shape(1));
+        for at in 0..x_plane {
+            interrupt::check()?;
+            let taps = taps_of(&axes, at);
             for (image_channel, x) in x.chunks(x_plane).enumerate() {
                 let part = image_channel / (channels / self.groups);
-                let w = w.chunks(taps.len()).skip(image_channel % channels * filters).take(filters);
+                let w = w.chunks(kernel).skip(image_channel % channels * filters).take(filters);
                 for (w, y) in w.zip(y[part * filters * y_plane..].chunks_mut(y_plane)) {
-                    for (tap, &w) in taps.iter().zip(w) {
-                        if let Some(to) = *tap {
-                            y[to] += f64::from(x[at]) * f64::from(w);
-                        }
+                    for &(tap, to) in &taps {
+                        y[to] += f64::from(x[at]) * f64::from(w[tap]);
                     }
                 }
             }
         }
-        Tensor::new(shape, y.into_iter().map(|sum| sum as f32).collect())
+        Tensor::new(&**shape, y.into_iter().map(|sum| sum as f32).collect())
     }
 }
 

@@ -1,13 +1,41 @@
 use std::ops::RangeInclusive;
 
-use super::{Operands, Operator};
-use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices};
+use super::{Binary, Operands, Operator};
+use crate::{Fault, Scalar, Tensor, Type, error::require, index};
 
-/// The product of `[..., C]` and a matrix `[C, K]`.
+/// NumPy's matrix product: the leading axes broadcast, and a vector is a row or a column.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MatMul {
-    /// Whether the matrix is stored as `[K, C]`.
-    pub transposed: bool,
+    /// Whether each operand is stored with its last two axes swapped.
+    pub transposed: [bool; 2],
+}
+
+impl MatMul {
+    /// The leading axes of operand `i`, and the rows and columns of its matrices.
+    fn matrices<'a>(
+        &self,
+        inputs: Operands<'a>,
+        i: usize,
+    ) -> Result<(&'a [usize], [usize; 2]), Fault> {
+        match *inputs.shape(i) {
+            [] => Err(Fault::Shape(format!("input {i} has no axes"))),
+            [length] => Ok((&[], if i == 0 { [1, length] } else { [length, 1] })),
+            [ref batch @ .., a, b] => Ok((batch, if self.transposed[i] { [b, a] } else { [a, b] })),
+        }
+    }
+
+    /// The result's leading axes, and the rows, the inner dimension and the columns of each product.
+    pub fn sizes(&self, inputs: Operands) -> Result<(Vec<usize>, [usize; 3]), Fault> {
+        let ((a, [rows, depth]), (b, [other, columns])) =
+            (self.matrices(inputs, 0)?, self.matrices(inputs, 1)?);
+        require!(
+            depth == other,
+            Shape,
+            "an input of shape {:?} does not suit {other} input features",
+            inputs.shape(0)
+        );
+        Ok((index::broadcast(a, b)?, [rows, depth, columns]))
+    }
 }
 
 impl Operator for MatMul {
@@ -20,26 +48,31 @@ impl Operator for MatMul {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        inputs.expect_all(DType::F32)?;
-        let (a, b) = (inputs.shape(0), inputs.shape(1));
-        require!(b.len() == 2, Shape, "only a matrix is supported as second operand, not {b:?}");
-        let (depth, columns) = if self.transposed { (b[1], b[0]) } else { (b[0], b[1]) };
-        let fits = a.last() == Some(&depth);
-        require!(fits, Shape, "an input of shape {a:?} does not suit {depth} input features");
-        Type::new(DType::F32, [&a[..a.len() - 1], &[columns]].concat())
+        inputs.expect_all(inputs.dtype(0))?;
+        let (mut shape, [rows, _, columns]) = self.sizes(inputs)?;
+        shape.extend((inputs.shape(0).len() > 1).then_some(rows));
+        shape.extend((inputs.shape(1).len() > 1).then_some(columns));
+        Type::new(inputs.dtype(0), shape)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let (a, b) = (inputs.values::<f32>(0)?, inputs.values::<f32>(1)?);
-        let last = shape.len() - 1;
-        let (rows, columns) = (shape[..last].iter().product(), shape[last]);
-        let depth = inputs.shape(0)[last];
-        let [down, across] = if self.transposed { [1, depth] } else { [columns, 1] };
-        let y = map_indices(&[rows, columns], |at| {
-            let term =
-                |i| f64::from(a[at[0] * depth + i]) * f64::from(b[i * down + at[1] * across]);
-            (0..depth).map(term).sum::<f64>() as f32
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let (batch, [rows, depth, columns]) = self.sizes(inputs)?;
+        let (a, b) = (inputs.value(0)?, inputs.value(1)?);
+        let [a_down, a_across] = if self.transposed[0] { [1, rows] } else { [depth, 1] };
+        let [b_down, b_across] = if self.transposed[1] { [1, depth] } else { [columns, 1] };
+        let numbers =
+            |i| Ok::<_, Fault>(index::broadcast_offsets(self.matrices(inputs, i)?.0, &batch));
+        let mut products = numbers(0)?.zip(numbers(1)?).flat_map(|(first, second)| {
+            (0..rows * columns).map(move |at| {
+                let row = first * rows * depth + at / columns * a_down;
+                let column = second * depth * columns + at % columns * b_across;
+                let term =
+                    |k| Binary::Mul.apply(a.get(row + k * a_across), b.get(column + k * b_down));
+                (0..depth)
+                    .map(term)
+                    .fold(Scalar::Integer(0), |sum, term| Binary::Add.apply(sum, term))
+            })
         });
-        Tensor::new(shape, y)
+        Tensor::collect(ty.dtype, &ty.shape, &mut products)
     }
 }

@@ -1,26 +1,50 @@
 //! The operators. Each has its attributes, its shape rule and its reference evaluation in one place.
 
+mod activation;
+mod arithmetic;
+mod boxes;
+mod branch;
 mod conv;
-mod elementwise;
+mod gather;
+mod generate;
 mod matmul;
 mod movement;
 mod normalize;
+mod pad;
 mod pool;
+mod quantize;
+mod recurrent;
+mod reduce;
+mod resize;
+mod sample;
+mod search;
 mod shape;
 mod window;
 
 use std::ops::RangeInclusive;
 
+pub use activation::Activation;
+pub use arithmetic::{Binary, Cast, Where};
+pub use boxes::NonMaxSuppression;
+pub use branch::{If, Outcome};
 pub use conv::{Conv, ConvTranspose};
-pub use elementwise::{Activation, Binary, Cast};
+pub use gather::{Addressing, Gather, Pick, Scatter};
+pub use generate::{Dropout, Expand, Range};
 pub use matmul::MatMul;
-pub use movement::{Concat, Expand, Gather, Pad, Slice, Span, Transpose};
-pub use normalize::{BatchNorm, Softmax};
-pub use pool::{Pool, Reduce, ReduceAxes, Statistic};
+pub use movement::{Concat, Pattern, Shuffle, Slice, Span, Split, Transpose};
+pub use normalize::{BatchNorm, LocalResponse, Softmax, Standardize};
+pub use pad::{Edge, Pad};
+pub use pool::{MaxPoolIndices, MaxUnpool, Pool};
+pub use quantize::{Dequantize, Granularity, Quantize};
+pub use recurrent::{Cell, Recurrent, Sequences};
+pub use reduce::{CumSum, Reduce, ReduceAxes, Statistic};
+pub use resize::{Aspect, Coordinates, Interpolation, Resize, Rounding, Sampling};
+pub use sample::{GridSample, RoiAlign};
+pub use search::{ArgMax, NonZero, TopK};
 pub use shape::{Reshape, Shape};
 pub use window::{Axis, Padding, Window};
 
-use crate::{DType, Element, Fault, Tensor, TensorView, Type};
+use crate::{DType, Element, Fault, Scalar, Tensor, TensorView, Type, error::require};
 
 /// What is known of an operand.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +62,11 @@ pub struct Operands<'a>(pub &'a [Operand<'a>]);
 impl<'a> Operands<'a> {
     fn has(self, i: usize) -> bool {
         i < self.0.len()
+    }
+
+    /// Whether an optional operand is there. An empty tensor stands for one that is left out.
+    pub fn given(self, i: usize) -> bool {
+        self.has(i) && self.0[i].ty.elements() > 0
     }
 
     fn dtype(self, i: usize) -> DType {
@@ -61,6 +90,38 @@ impl<'a> Operands<'a> {
         self.value(i)?.integers()
     }
 
+    /// An operand that has one element.
+    fn scalar(self, i: usize) -> Result<Scalar, Fault> {
+        require!(
+            self.0[i].ty.elements() == 1,
+            Shape,
+            "input {i} must be one value, not {}",
+            self.0[i].ty
+        );
+        Ok(self.value(i)?.get(0))
+    }
+
+    /// The sizes of an operand that has `N` axes.
+    fn sizes<const N: usize>(self, i: usize) -> Result<[usize; N], Fault> {
+        let misfit =
+            |_| Fault::Shape(format!("input {i} must have {N} axes, but is {}", self.0[i].ty));
+        self.shape(i).try_into().map_err(misfit)
+    }
+
+    fn expect_shape(self, i: usize, shape: &[usize]) -> Result<(), Fault> {
+        require!(
+            self.shape(i) == shape,
+            Shape,
+            "input {i} must have shape {shape:?}, not {:?}",
+            self.shape(i)
+        );
+        Ok(())
+    }
+
+    fn expect_float(self, i: usize) -> Result<(), Fault> {
+        if self.dtype(i).is_float() { Ok(()) } else { self.expect(i, DType::F32) }
+    }
+
     fn expect(self, i: usize, expected: DType) -> Result<(), Fault> {
         let found = self.dtype(i);
         if found == expected { Ok(()) } else { Err(Fault::ElementType { expected, found }) }
@@ -77,23 +138,30 @@ pub trait Operator {
     fn name(&self) -> &'static str;
 
     /// How many operands it takes.
-    fn arity(&self) -> RangeInclusive<usize>;
+    fn arity(&self) -> RangeInclusive<usize> {
+        1..=1
+    }
 
     /// Whether the value of operand `i`, and not only its type, decides the result's shape.
     fn shape_depends_on(&self, _i: usize) -> bool {
         false
     }
 
-    /// False if the operands' types alone give the result.
-    fn reads_values(&self) -> bool {
+    /// False if only the type of operand `i` matters.
+    fn reads(&self, _i: usize) -> bool {
         true
+    }
+
+    /// Whether the result's size is found by going through the data, and so changes with each run.
+    fn is_sized_by_data(&self) -> bool {
+        false
     }
 
     /// Checks the operands and gives the result's type.
     fn infer(&self, inputs: Operands) -> Result<Type, Fault>;
 
-    /// The reference result, for operands that `infer` has accepted and found `shape` for.
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault>;
+    /// The reference result, for operands that `infer` has accepted and found `ty` for. It is not empty.
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault>;
 }
 
 macro_rules! operators {
@@ -126,8 +194,11 @@ macro_rules! operators {
     };
 }
 operators! {
-    Activation, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, Expand, Gather, MatMul, Pad,
-    Pool, Reduce, Reshape, Shape, Slice, Softmax, Transpose
+    Activation, ArgMax, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, CumSum, Dequantize,
+    Dropout, Expand, Gather, GridSample, If, LocalResponse, MatMul, MaxPoolIndices, MaxUnpool,
+    NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, Quantize, Range, Recurrent, Reduce,
+    Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize, TopK,
+    Transpose, Where
 }
 
 impl Op {
@@ -140,9 +211,9 @@ impl Op {
         }
     }
 
-    /// False if the operands' types alone give the result.
-    pub fn reads_values(&self) -> bool {
-        self.operator().is_some_and(Operator::reads_values)
+    /// See [`Operator::is_sized_by_data`].
+    pub fn is_sized_by_data(&self) -> bool {
+        self.operator().is_some_and(Operator::is_sized_by_data)
     }
 
     pub(crate) fn arity(&self) -> RangeInclusive<usize> {

@@ -3,19 +3,26 @@
 use std::ops::RangeInclusive;
 
 use super::{Operands, Operator};
-use crate::{Fault, Tensor, Type, error::require, index, tensor::with_element};
+use crate::{Fault, Tensor, TensorView, Type, error::require, index, with_element};
 
-/// Fills `shape` from the first operand. `source` maps an index of the result to one of the operand.
-fn rearrange(
-    inputs: Operands,
+/// The offsets of the elements of `shape`, in row-major order of its axes taken in `order`.
+pub(super) fn permuted_offsets(
     shape: &[usize],
-    source: impl Fn(&[usize]) -> Vec<usize>,
-) -> Result<Tensor, Fault> {
-    with_element!(inputs.dtype(0), T => {
-        let x = inputs.values::<T>(0)?;
-        let pick = |at: &[usize]| x[index::offset(inputs.shape(0), &source(at))];
-        Tensor::new(shape, index::map_indices(shape, pick))
-    })
+    order: &[usize],
+) -> impl Iterator<Item = usize> + use<> {
+    let strides = index::strides(shape);
+    let sizes: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
+    index::walk(&sizes, order.iter().map(|&axis| strides[axis] as isize).collect(), 0)
+}
+
+/// Takes one span from each axis.
+fn take_spans(x: TensorView, spans: &[Span], shape: &[usize]) -> Result<Tensor, Fault> {
+    let axes = || spans.iter().zip(index::strides(x.shape()));
+    let strides = axes().map(|(span, stride)| span.step * stride as isize).collect();
+    x.take(
+        shape,
+        &mut index::walk(shape, strides, axes().map(|(span, stride)| span.start * stride).sum()),
+    )
 }
 
 /// Reorders the axes. Without a list, it reverses them.
@@ -36,22 +43,14 @@ impl Operator for Transpose {
         "Transpose"
     }
 
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=1
-    }
-
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         let x = inputs.shape(0);
         Type::new(inputs.dtype(0), self.order(x.len())?.iter().map(|&a| x[a]).collect::<Vec<_>>())
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let order = self.order(shape.len())?;
-        rearrange(inputs, shape, |at| {
-            let mut source = vec![0; at.len()];
-            order.iter().zip(at).for_each(|(&axis, &i)| source[axis] = i);
-            source
-        })
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let mut offsets = permuted_offsets(inputs.shape(0), &self.order(ty.shape.len())?);
+        inputs.value(0)?.take(&ty.shape, &mut offsets)
     }
 }
 
@@ -82,7 +81,7 @@ impl Operator for Concat {
         Type::new(inputs.dtype(0), shape)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
+    fn evaluate(&self, inputs: Operands, Type { shape, .. }: &Type) -> Result<Tensor, Fault> {
         let axis = index::axis(self.0, shape.len())?;
         with_element!(inputs.dtype(0), T => {
             let mut y = Vec::new();
@@ -92,17 +91,14 @@ impl Operator for Concat {
                     y.extend_from_slice(&inputs.values::<T>(i)?[outer * run..][..run]);
                 }
             }
-            Tensor::new(shape, y)
+            Tensor::new(&**shape, y)
         })
     }
 }
 
 /// Takes evenly spaced elements. The operands are the data, starts, ends, axes and steps.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Slice {
-    /// Whether the axes are among the operands. If not, they are the leading ones.
-    pub has_axes: bool,
-}
+pub struct Slice;
 
 /// What a [`Slice`] takes from one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,19 +111,25 @@ pub struct Span {
     pub count: usize,
 }
 
+impl Span {
+    fn whole(shape: &[usize]) -> Vec<Self> {
+        shape.iter().map(|&count| Self { start: 0, step: 1, count }).collect()
+    }
+}
+
 impl Slice {
     /// What is taken from each axis.
     pub fn spans(&self, inputs: Operands) -> Result<Vec<Span>, Fault> {
         let (x, starts, ends) = (inputs.shape(0), inputs.integers(1)?, inputs.integers(2)?);
         let count = starts.len();
-        let axes = if self.has_axes { inputs.integers(3)? } else { (0..count as i64).collect() };
-        let last = 3 + usize::from(self.has_axes);
-        let steps = if inputs.has(last) { inputs.integers(last)? } else { vec![1; count] };
+        let axes = if inputs.given(3) { inputs.integers(3)? } else { (0..count as i64).collect() };
+
+        let steps = if inputs.given(4) { inputs.integers(4)? } else { vec![1; count] };
         let fits = [&ends, &axes, &steps].iter().all(|list| list.len() == count);
         require!(fits, Shape, "starts, ends, axes and steps differ in length");
         require!(!steps.contains(&0), Value, "a step is 0");
 
-        let mut spans: Vec<_> = x.iter().map(|&count| Span { start: 0, step: 1, count }).collect();
+        let mut spans = Span::whole(x);
         for (i, axis) in index::axes(&axes, x.len())?.into_iter().enumerate() {
             let size = x[axis] as i64;
             if size == 0 {
@@ -154,7 +156,7 @@ impl Operator for Slice {
     }
 
     fn arity(&self) -> RangeInclusive<usize> {
-        if self.has_axes { 4..=5 } else { 3..=4 }
+        3..=5
     }
 
     fn shape_depends_on(&self, i: usize) -> bool {
@@ -165,67 +167,56 @@ impl Operator for Slice {
         Type::new(inputs.dtype(0), self.spans(inputs)?.iter().map(|s| s.count).collect::<Vec<_>>())
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let spans = self.spans(inputs)?;
-        let place =
-            |(span, &i): (&Span, &usize)| span.start.wrapping_add_signed(span.step * i as isize);
-        rearrange(inputs, shape, |at| spans.iter().zip(at).map(place).collect())
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        take_spans(inputs.value(0)?, &self.spans(inputs)?, &ty.shape)
     }
 }
 
-/// Picks the positions on this axis that the second operand lists.
+/// One of the parts of an axis. A second operand may list their sizes; otherwise they are equal, but
+/// for a smaller last one.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gather(pub i64);
+pub struct Split {
+    /// The axis.
+    pub axis: i64,
+    /// Which part.
+    pub index: usize,
+    /// How many parts there are.
+    pub parts: usize,
+}
 
-impl Gather {
-    /// The axis, and the positions on it counted from its start.
-    pub fn positions(&self, inputs: Operands) -> Result<(usize, Vec<usize>), Fault> {
-        let axis = index::axis(self.0, inputs.shape(0).len())?;
-        let size = inputs.shape(0)[axis] as i64;
-        let resolve = |at: i64| {
-            require!((-size..size).contains(&at), Value, "index {at} is outside an axis of {size}");
-            Ok(at.rem_euclid(size) as usize)
+impl Split {
+    /// What is taken from each axis.
+    pub fn spans(&self, inputs: Operands) -> Result<Vec<Span>, Fault> {
+        let mut spans = Span::whole(inputs.shape(0));
+        let span = &mut spans[index::axis(self.axis, inputs.shape(0).len())?];
+        let size = span.count;
+        let (start, end) = if inputs.given(1) {
+            let sizes = super::generate::sizes(inputs, 1)?;
+            let total = sizes.iter().try_fold(0usize, |total, &size| total.checked_add(size));
+            let fits = sizes.len() == self.parts && total == Some(size);
+            require!(
+                fits,
+                Shape,
+                "an axis of {size} does not split into the {} parts {sizes:?}",
+                self.parts
+            );
+            (sizes[..self.index].iter().sum(), sizes[..=self.index].iter().sum())
+        } else {
+            let each = size.div_ceil(self.parts);
+            (size.min(each * self.index), size.min(each * (self.index + 1)))
         };
-        Ok((axis, inputs.integers(1)?.into_iter().map(resolve).collect::<Result<_, _>>()?))
+        (span.start, span.count) = (start, end - start);
+        Ok(spans)
     }
 }
 
-impl Operator for Gather {
+impl Operator for Split {
     fn name(&self) -> &'static str {
-        "Gather"
+        "Split"
     }
 
     fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
-    }
-
-    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        let x = inputs.shape(0);
-        let axis = index::axis(self.0, x.len())?;
-        Type::new(inputs.dtype(0), [&x[..axis], inputs.shape(1), &x[axis + 1..]].concat())
-    }
-
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let (axis, positions) = self.positions(inputs)?;
-        let end = axis + inputs.shape(1).len();
-        rearrange(inputs, shape, |at| {
-            let position = positions[index::offset(inputs.shape(1), &at[axis..end])];
-            [&at[..axis], &[position], &at[end..]].concat()
-        })
-    }
-}
-
-/// Broadcasts the first operand against the shape that the second gives.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Expand;
-
-impl Operator for Expand {
-    fn name(&self) -> &'static str {
-        "Expand"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+        1..=2
     }
 
     fn shape_depends_on(&self, i: usize) -> bool {
@@ -233,101 +224,123 @@ impl Operator for Expand {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        let sizes = inputs.integers(1)?;
-        require!(sizes.iter().all(|&size| size >= 0), Value, "the shape {sizes:?} is negative");
-        let sizes: Vec<_> = sizes.into_iter().map(|size| size as usize).collect();
-        Type::new(inputs.dtype(0), index::broadcast(inputs.shape(0), &sizes)?)
+        Type::new(inputs.dtype(0), self.spans(inputs)?.iter().map(|s| s.count).collect::<Vec<_>>())
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        rearrange(inputs, shape, <[_]>::to_vec)
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        take_spans(inputs.value(0)?, &self.spans(inputs)?, &ty.shape)
     }
 }
 
-/// Extends axes with a constant, or crops them where an amount is negative.
-///
-/// The operands are the data, the amounts (all those before, then all those after), and optionally
-/// the constant and the axes.
+/// Operators that split axes, reorder or repeat them, and join them again.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Pad {
-    /// Whether the constant is among the operands. If not, it is zero.
-    pub has_value: bool,
+pub enum Shuffle {
+    /// Spreads channels over blocks of pixels, or gathers them from there.
+    Blocks {
+        /// A block's side.
+        side: usize,
+        /// Whether this is DepthToSpace rather than SpaceToDepth.
+        to_space: bool,
+        /// Whether a block's values are in neighbouring channels: ONNX's CRD.
+        adjacent: bool,
+    },
+    /// Repeats each axis as often as the second operand says.
+    Tile,
 }
 
-impl Pad {
-    /// The amounts before and after each of `rank` axes.
-    pub fn amounts(
-        rank: usize,
-        pads: &[i64],
-        axes: Option<&[i64]>,
-    ) -> Result<Vec<[i64; 2]>, Fault> {
-        let axes = axes.map_or_else(|| Ok((0..rank).collect()), |axes| index::axes(axes, rank))?;
-        require!(
-            pads.len() == 2 * axes.len(),
-            Shape,
-            "pads {pads:?} do not suit {} axes",
-            axes.len()
-        );
-        let mut amounts = vec![[0; 2]; rank];
-        for (i, &axis) in axes.iter().enumerate() {
-            amounts[axis] = [pads[i], pads[axes.len() + i]];
-        }
-        Ok(amounts)
-    }
+/// What a [`Shuffle`] does: reshape to `split`, transpose by `order`, broadcast to `spread`, and
+/// reshape to `joined`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Pattern {
+    pub split: Vec<usize>,
+    pub order: Vec<usize>,
+    pub spread: Vec<usize>,
+    pub joined: Vec<usize>,
+}
 
-    /// The place of the axes among the operands.
-    pub fn axes_operand(&self) -> usize {
-        2 + usize::from(self.has_value)
-    }
-
-    /// The amounts before and after each axis of the operand.
-    pub fn resolve(&self, inputs: Operands) -> Result<Vec<[i64; 2]>, Fault> {
-        let at = self.axes_operand();
-        let axes = inputs.has(at).then(|| inputs.integers(at)).transpose()?;
-        Self::amounts(inputs.shape(0).len(), &inputs.integers(1)?, axes.as_deref())
+impl Shuffle {
+    /// The steps for these operands.
+    pub fn pattern(&self, inputs: Operands) -> Result<Pattern, Fault> {
+        let Self::Blocks { side, to_space, adjacent } = *self else {
+            let (x, repeats) = (inputs.shape(0), super::generate::sizes(inputs, 1)?);
+            require!(repeats.len() == x.len(), Shape, "the repeats {repeats:?} do not suit {x:?}");
+            return Ok(Pattern {
+                split: x.iter().flat_map(|&size| [1, size]).collect(),
+                order: (0..2 * x.len()).collect(),
+                spread: repeats
+                    .iter()
+                    .zip(x)
+                    .flat_map(|(&repeats, &size)| [repeats, size])
+                    .collect(),
+                joined: repeats
+                    .iter()
+                    .zip(x)
+                    .map(|(repeats, &size)| repeats.saturating_mul(size))
+                    .collect(),
+            });
+        };
+        let [n, c, h, w] = inputs.sizes(0)?;
+        let area = side.saturating_mul(side);
+        let divides = if to_space {
+            c.is_multiple_of(area)
+        } else {
+            h.is_multiple_of(side) && w.is_multiple_of(side)
+        };
+        let fits = (1..1 << 16).contains(&side) && divides;
+        require!(fits, Shape, "blocks of {side} do not suit a shape of {:?}", inputs.shape(0));
+        let (split, order, joined) = match (to_space, adjacent) {
+            (true, true) => (
+                [n, c / area, side, side, h, w],
+                [0, 1, 4, 2, 5, 3],
+                [n, c / area, h * side, w * side],
+            ),
+            (true, false) => (
+                [n, side, side, c / area, h, w],
+                [0, 3, 4, 1, 5, 2],
+                [n, c / area, h * side, w * side],
+            ),
+            (false, _) => {
+                let order = if adjacent { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
+                ([n, c, h / side, side, w / side, side], order, [n, c * area, h / side, w / side])
+            }
+        };
+        let spread = order.map(|axis| split[axis]).to_vec();
+        Ok(Pattern {
+            split: split.to_vec(),
+            order: order.to_vec(),
+            spread,
+            joined: joined.to_vec(),
+        })
     }
 }
 
-impl Operator for Pad {
+impl Operator for Shuffle {
     fn name(&self) -> &'static str {
-        "Pad"
+        match self {
+            Self::Blocks { to_space: true, .. } => "DepthToSpace",
+            Self::Blocks { .. } => "SpaceToDepth",
+            Self::Tile => "Tile",
+        }
     }
 
     fn arity(&self) -> RangeInclusive<usize> {
-        self.axes_operand()..=self.axes_operand() + 1
+        if *self == Self::Tile { 2..=2 } else { 1..=1 }
     }
 
     fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1 || i == self.axes_operand()
+        i == 1
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        if self.has_value {
-            inputs.expect(2, inputs.dtype(0))?;
-            require!(inputs.0[2].ty.elements() == 1, Shape, "the constant must be one value");
-        }
-        let (x, amounts) = (inputs.shape(0), self.resolve(inputs)?);
-        let size = |(&size, &[before, after]): (&usize, &[i64; 2])| {
-            usize::try_from(i128::from(before) + size as i128 + i128::from(after)).ok()
-        };
-        let shape: Option<Vec<_>> = x.iter().zip(&amounts).map(size).collect();
-        let misfit = || Fault::Shape(format!("pads {amounts:?} do not suit a shape of {x:?}"));
-        Type::new(inputs.dtype(0), shape.ok_or_else(misfit)?)
+        Type::new(inputs.dtype(0), self.pattern(inputs)?.joined)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let amounts = self.resolve(inputs)?;
-        let source = |at: &[usize]| {
-            let mut axes = inputs.shape(0).iter().zip(&amounts).zip(at);
-            axes.try_fold(0, |offset, ((&size, amounts), &i)| {
-                let i = usize::try_from((i as i64).checked_sub(amounts[0])?).ok()?;
-                (i < size).then(|| offset * size + i)
-            })
-        };
-        with_element!(inputs.dtype(0), T => {
-            let x = inputs.values::<T>(0)?;
-            let fill = if self.has_value { inputs.values::<T>(2)?[0] } else { T::default() };
-            Tensor::new(shape, index::map_indices(shape, |at| source(at).map_or(fill, |i| x[i])))
-        })
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let Pattern { split, order, spread, .. } = self.pattern(inputs)?;
+        let strides = index::strides(&split);
+        let strides =
+            order.iter().map(|&axis| if split[axis] == 1 { 0 } else { strides[axis] as isize });
+        inputs.value(0)?.take(&ty.shape, &mut index::walk(&spread, strides.collect(), 0))
     }
 }

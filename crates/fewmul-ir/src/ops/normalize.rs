@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Operands, Operator, elementwise::maximum};
-use crate::{DType, Fault, Tensor, Type, error::require, index};
+use super::{Operands, Operator, reduce::lanes};
+use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// Inference-time batch normalisation. The operands are the input, scale, bias, mean and variance.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,15 +47,31 @@ impl Operator for BatchNorm {
         Type::new(DType::F32, x)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let get = |i| inputs.values::<f32>(i);
-        let (x, affine) = (get(0)?, self.affine([get(1)?, get(2)?, get(3)?, get(4)?]));
-        let y = index::map_indices(shape, |at| {
-            let (factor, offset) = affine[at[1]];
-            (f64::from(x[index::offset(shape, at)]) * factor + offset) as f32
+        let affine = self.affine([get(1)?, get(2)?, get(3)?, get(4)?]);
+        let planes = get(0)?.chunks(ty.shape[2..].iter().product()).zip(affine.iter().cycle());
+        let y = planes.flat_map(|(x, &(factor, offset))| {
+            x.iter().map(move |&x| (f64::from(x) * factor + offset) as f32)
         });
-        Tensor::new(shape, y)
+        Tensor::new(&*ty.shape, y.collect())
     }
+}
+
+/// Replaces each lane along `axes` of the first operand with what `f` makes of it.
+fn map_lanes(
+    inputs: Operands,
+    shape: &[usize],
+    axes: std::ops::Range<usize>,
+    f: impl Fn(&[f64]) -> Vec<f64>,
+) -> Result<Tensor, Fault> {
+    let x = inputs.value(0)?;
+    let mut y = vec![0.0; shape.iter().product()];
+    for lane in lanes(shape, axes) {
+        let values: Vec<_> = lane.clone().map(|at| x.get(at).float()).collect();
+        lane.zip(f(&values)).for_each(|(at, value)| y[at] = value);
+    }
+    Tensor::collect(x.dtype(), x.shape(), &mut y.into_iter().map(Scalar::Float))
 }
 
 /// `exp(x)` over its sum along an axis.
@@ -65,37 +81,121 @@ pub struct Softmax {
     pub axis: i64,
     /// Whether the sum also covers every later axis.
     pub through_last: bool,
+    /// Whether the result is the logarithm.
+    pub log: bool,
+}
+
+impl Softmax {
+    /// The axes that the sum covers.
+    pub fn axes(&self, rank: usize) -> Result<std::ops::Range<usize>, Fault> {
+        let first = index::axis(self.axis, rank)?;
+        Ok(first..if self.through_last { rank } else { first + 1 })
+    }
 }
 
 impl Operator for Softmax {
     fn name(&self) -> &'static str {
-        "Softmax"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=1
+        if self.log { "LogSoftmax" } else { "Softmax" }
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        inputs.expect_all(DType::F32)?;
-        index::axis(self.axis, inputs.shape(0).len())?;
-        Type::new(DType::F32, inputs.shape(0))
+        inputs.expect_float(0)?;
+        self.axes(inputs.shape(0).len()).map(|_| inputs.0[0].ty.clone())
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let first = index::axis(self.axis, shape.len())?;
-        let end = if self.through_last { shape.len() } else { first + 1 };
-        let [outer, length, inner] = [&shape[..first], &shape[first..end], &shape[end..]]
-            .map(|s| s.iter().product::<usize>());
-        let x = inputs.values::<f32>(0)?;
-        let mut y = vec![0.0; x.len()];
-        for lane in 0..outer * inner {
-            let places = (0..length).map(|i| (lane / inner * length + i) * inner + lane % inner);
-            let peak = places.clone().map(|at| x[at].into()).fold(f64::NEG_INFINITY, maximum);
-            let weight = |at: usize| (f64::from(x[at]) - peak).exp();
-            let total: f64 = places.clone().map(weight).sum();
-            places.for_each(|at| y[at] = (weight(at) / total) as f32);
-        }
-        Tensor::new(shape, y)
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        map_lanes(inputs, &ty.shape, self.axes(ty.shape.len())?, |x| {
+            let peak = x.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let log_total = x.iter().map(|x| (x - peak).exp()).sum::<f64>().ln();
+            let logs = x.iter().map(|x| x - peak - log_total);
+            logs.map(|log| if self.log { log } else { log.exp() }).collect()
+        })
+    }
+}
+
+/// Gives the elements from one axis on a mean of 0 and a variance of 1: the first half of instance,
+/// group and layer normalisation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Standardize {
+    /// The first axis that the statistics cover.
+    pub axis: i64,
+    /// The parts of that axis that have statistics of their own.
+    pub groups: usize,
+    /// Added to the variance.
+    pub epsilon: f32,
+}
+
+impl Standardize {
+    /// The input's shape with the groups as an axis of their own, and the axes that are covered.
+    pub fn grouped(&self, shape: &[usize]) -> Result<(Vec<usize>, std::ops::Range<usize>), Fault> {
+        let axis = index::axis(self.axis, shape.len())?;
+        let even = self.groups > 0 && shape[axis].is_multiple_of(self.groups);
+        require!(
+            even,
+            Shape,
+            "{} channels cannot be split into {} groups",
+            shape[axis],
+            self.groups
+        );
+        let grouped =
+            [&shape[..axis], &[self.groups, shape[axis] / self.groups], &shape[axis + 1..]]
+                .concat();
+        Ok((grouped, axis + 1..shape.len() + 1))
+    }
+}
+
+impl Operator for Standardize {
+    fn name(&self) -> &'static str {
+        "Standardize"
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        inputs.expect_float(0)?;
+        self.grouped(inputs.shape(0)).map(|_| inputs.0[0].ty.clone())
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let (shape, axes) = self.grouped(&ty.shape)?;
+        map_lanes(inputs, &shape, axes, |x| {
+            let mean = x.iter().sum::<f64>() / x.len() as f64;
+            let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
+            x.iter().map(|x| (x - mean) / (variance + f64::from(self.epsilon)).sqrt()).collect()
+        })
+    }
+}
+
+/// ONNX's LRN: `x / (bias + alpha * mean of the squares of neighbouring channels) ^ beta`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct LocalResponse {
+    /// The channels in a neighbourhood.
+    pub size: usize,
+    pub alpha: f32,
+    pub beta: f32,
+    pub bias: f32,
+}
+
+impl Operator for LocalResponse {
+    fn name(&self) -> &'static str {
+        "LRN"
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        inputs.expect_float(0)?;
+        require!(self.size > 0, Value, "the size is 0");
+        index::axis(1, inputs.shape(0).len()).map(|_| inputs.0[0].ty.clone())
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        map_lanes(inputs, &ty.shape, 1..2, |x| {
+            let normalise = |c: usize| {
+                let near =
+                    &x[c.saturating_sub((self.size - 1) / 2)..x.len().min(c + self.size / 2 + 1)];
+                let energy = near.iter().map(|x| x * x).sum::<f64>() / self.size as f64;
+                x[c] / (f64::from(self.bias) + f64::from(self.alpha) * energy)
+                    .powf(self.beta.into())
+            };
+            (0..x.len()).map(normalise).collect()
+        })
     }
 }

@@ -1,37 +1,14 @@
-//! Statistics over windows and over whole axes.
+//! Statistics over windows.
 
 use std::ops::RangeInclusive;
 
-use super::{Axis, Operands, Operator, Window, elementwise::maximum, window::tap_offsets};
-use crate::{DType, Fault, Tensor, Type, error::require, index};
-
-/// What a group of values is reduced to.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Statistic {
-    /// The largest, or NaN if there is one.
-    Max,
-    /// The mean.
-    Mean,
-}
-
-impl Statistic {
-    fn start(self) -> f64 {
-        if self == Self::Max { f64::NEG_INFINITY } else { 0.0 }
-    }
-
-    fn include(self, total: f64, value: f32) -> f64 {
-        if self == Self::Max { maximum(total, value.into()) } else { total + f64::from(value) }
-    }
-
-    fn finish(self, total: f64, count: usize) -> f32 {
-        (if self == Self::Max { total } else { total / count as f64 }) as f32
-    }
-}
+use super::{Axis, Operands, Operator, Statistic, Window, window::taps_of};
+use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A statistic of each window of each channel of `[N, C, ...]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
-    /// The statistic.
+    /// The maximum, the mean or the sum.
     pub statistic: Statistic,
     /// The taps on each spatial axis.
     pub kernel: Vec<usize>,
@@ -58,102 +35,135 @@ impl Operator for Pool {
         if self.statistic == Statistic::Max { "MaxPool" } else { "AveragePool" }
     }
 
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=1
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let sizes: Vec<_> = self.axes(inputs)?.iter().map(|axis| axis.windows).collect();
+        Type::new(inputs.dtype(0), [&inputs.shape(0)[..2], &sizes].concat())
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let (axes, x) = (self.axes(inputs)?, inputs.value(0)?);
+        let mut results = windows(&axes, ty).map(|(window, offsets)| {
+            let (mut rest, mut count) = (window, 1);
+            for axis in axes.iter().rev() {
+                count *= axis.counted_taps(rest % axis.windows, self.count_padding);
+                rest /= axis.windows;
+            }
+            self.statistic.of(ty.dtype, offsets.into_iter().map(|at| x.get(at)), count)
+        });
+        Tensor::collect(ty.dtype, &ty.shape, &mut results)
+    }
+}
+
+/// For each result, its window's index in the map, and the offsets of its inputs.
+fn windows<'a>(
+    axes: &'a [Axis],
+    result: &Type,
+) -> impl Iterator<Item = (usize, Vec<usize>)> + use<'a> {
+    let per_plane: usize = axes.iter().map(|axis| axis.windows).product();
+    let plane: usize = axes.iter().map(|axis| axis.size).product();
+    (0..result.elements()).map(move |i| {
+        let taps = taps_of(axes, i % per_plane).into_iter();
+        (i % per_plane, taps.map(|(_, at)| i / per_plane * plane + at).collect())
+    })
+}
+
+/// Where in the flattened input a [`Pool`] first finds each maximum.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MaxPoolIndices {
+    /// The pooling.
+    pub pool: Pool,
+    /// Whether positions within a map count with the first spatial axis fastest.
+    pub column_major: bool,
+}
+
+impl Operator for MaxPoolIndices {
+    fn name(&self) -> &'static str {
+        "MaxPool"
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        inputs.expect_all(DType::F32)?;
-        let sizes: Vec<_> = self.axes(inputs)?.iter().map(|axis| axis.windows).collect();
-        Type::new(DType::F32, [&inputs.shape(0)[..2], &sizes].concat())
+        Ok(Type { dtype: DType::I64, ..self.pool.infer(inputs)? })
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let (axes, x) = (self.axes(inputs)?, inputs.values::<f32>(0)?);
-        let plane: usize = inputs.shape(0)[2..].iter().product();
-        let statistic = self.statistic;
-        let y = index::map_indices(shape, |at| {
-            let (x, window) = (&x[(at[0] * shape[1] + at[1]) * plane..], &at[2..]);
-            let taps = tap_offsets(&axes, window).into_iter().flatten();
-            let total = taps.fold(statistic.start(), |total, tap| statistic.include(total, x[tap]));
-            let counts =
-                axes.iter().zip(window).map(|(a, &w)| a.counted_taps(w, self.count_padding));
-            statistic.finish(total, counts.product())
-        });
-        Tensor::new(shape, y)
-    }
-}
-
-/// The axes that a [`Reduce`] covers when its second operand lists none.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ReduceAxes {
-    /// Every axis.
-    All,
-    /// No axis.
-    None,
-    /// Every axis after the batch and the channels.
-    Spatial,
-}
-
-/// A statistic over the axes that an optional second operand lists.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Reduce {
-    /// The statistic.
-    pub statistic: Statistic,
-    /// Whether reduced axes stay, with size 1.
-    pub keep_axes: bool,
-    /// What to reduce when no axes are listed.
-    pub default_axes: ReduceAxes,
-}
-
-impl Reduce {
-    /// For each axis of the input, whether it is reduced.
-    pub fn reduced(&self, inputs: Operands) -> Result<Vec<bool>, Fault> {
-        let rank = inputs.shape(0).len();
-        let listed = if inputs.has(1) { index::axes(&inputs.integers(1)?, rank)? } else { vec![] };
-        let is_reduced = |axis| match self.default_axes {
-            _ if !listed.is_empty() => listed.contains(&axis),
-            ReduceAxes::All => true,
-            ReduceAxes::None => false,
-            ReduceAxes::Spatial => axis >= 2,
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let (axes, x) = (self.pool.axes(inputs)?, inputs.value(0)?);
+        let reorder = |at: usize| {
+            let (mut rest, mut position, mut plane) = (at, 0, 1);
+            for axis in axes.iter().rev() {
+                (rest, position, plane) =
+                    (rest / axis.size, position * axis.size + rest % axis.size, plane * axis.size);
+            }
+            if self.column_major { rest * plane + position } else { at }
         };
-        Ok((0..rank).map(is_reduced).collect())
-    }
-
-    fn shape(&self, inputs: Operands, keep_axes: bool) -> Result<Vec<usize>, Fault> {
-        let axes = inputs.shape(0).iter().zip(self.reduced(inputs)?);
-        Ok(axes
-            .filter_map(|(&n, gone)| if gone { keep_axes.then_some(1) } else { Some(n) })
-            .collect())
+        let mut indices = windows(&axes, ty).map(|(_, offsets)| {
+            let best = offsets.into_iter().min_by(|&a, &b| x.get(b).rank(x.get(a)));
+            Scalar::Integer(best.map_or(-1, |at| reorder(at) as i128))
+        });
+        Tensor::collect(ty.dtype, &ty.shape, &mut indices)
     }
 }
 
-impl Operator for Reduce {
+/// Puts values back where [`MaxPoolIndices`], the second operand, found them, with zeros elsewhere.
+/// A third operand may give a larger shape, which extends the result with zeros.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MaxUnpool(pub Pool);
+
+impl MaxUnpool {
+    /// The shape that the indices refer to.
+    fn unpooled(&self, inputs: Operands) -> Result<Type, Fault> {
+        let (x, axes) = (inputs.shape(0), self.0.window.attributes(&self.0.kernel)?);
+        require!(
+            x.len() == axes.len() + 2,
+            Shape,
+            "a kernel of {:?} does not suit {x:?}",
+            self.0.kernel
+        );
+        let size = |(axis, &windows): (&Axis, &usize)| {
+            ((windows as isize - 1) * axis.stride as isize + axis.kernel as isize
+                - axis.pads[0]
+                - axis.pads[1])
+                .max(0) as usize
+        };
+        Type::new(
+            inputs.dtype(0),
+            x[..2].iter().copied().chain(axes.iter().zip(&x[2..]).map(size)).collect::<Vec<_>>(),
+        )
+    }
+}
+
+impl Operator for MaxUnpool {
     fn name(&self) -> &'static str {
-        if self.statistic == Statistic::Max { "ReduceMax" } else { "ReduceMean" }
+        "MaxUnpool"
     }
 
     fn arity(&self) -> RangeInclusive<usize> {
-        1..=2
+        2..=3
     }
 
     fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+        i == 2
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        inputs.expect(0, DType::F32)?;
-        Type::new(DType::F32, self.shape(inputs, self.keep_axes)?)
+        inputs.expect_shape(1, inputs.shape(0))?;
+        let unpooled = self.unpooled(inputs)?;
+        if !inputs.given(2) {
+            return Ok(unpooled);
+        }
+        let shape = super::generate::sizes(inputs, 2)?;
+        let holds = shape.len() == unpooled.shape.len()
+            && shape.iter().zip(&unpooled.shape).all(|(a, b)| a >= b);
+        require!(holds, Shape, "the output shape {shape:?} does not hold {:?}", unpooled.shape);
+        Type::new(unpooled.dtype, shape)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        let (kept, x) = (self.shape(inputs, true)?, inputs.values::<f32>(0)?);
-        let mut totals = vec![self.statistic.start(); kept.iter().product()];
-        let targets = index::map_indices(inputs.shape(0), |at| index::offset(&kept, at));
-        for (target, &value) in targets.into_iter().zip(x) {
-            totals[target] = self.statistic.include(totals[target], value);
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let strides = index::strides(&ty.shape).into_iter().map(|stride| stride as isize).collect();
+        let places: Vec<_> = index::walk(&self.unpooled(inputs)?.shape, strides, 0).collect();
+        let mut y = vec![0.0; ty.elements()];
+        for (value, at) in inputs.value(0)?.floats().zip(inputs.integers(1)?) {
+            y[places[index::position(at, places.len())?]] = value;
         }
-        let finish = |&total: &f64| self.statistic.finish(total, x.len() / totals.len());
-        Tensor::new(shape, totals.iter().map(finish).collect())
+        Tensor::collect(ty.dtype, &ty.shape, &mut y.into_iter().map(Scalar::Float))
     }
 }

@@ -27,11 +27,7 @@ impl Operator for Shape {
         "Shape"
     }
 
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=1
-    }
-
-    fn reads_values(&self) -> bool {
+    fn reads(&self, _: usize) -> bool {
         false
     }
 
@@ -39,7 +35,7 @@ impl Operator for Shape {
         Type::new(DType::I64, [self.sizes(inputs.shape(0)).len()])
     }
 
-    fn evaluate(&self, inputs: Operands, _: &[usize]) -> Result<Tensor, Fault> {
+    fn evaluate(&self, inputs: Operands, _: &Type) -> Result<Tensor, Fault> {
         Ok(Tensor::vector(self.sizes(inputs.shape(0))))
     }
 }
@@ -84,6 +80,13 @@ impl Operator for Reshape {
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         let x = inputs.shape(0);
+        let listed = inputs.0.get(1).map_or(0, |list| list.ty.elements());
+        require!(
+            listed <= Tensor::MAX_RANK,
+            Shape,
+            "{listed} axes are over the limit of {}",
+            Tensor::MAX_RANK
+        );
         let shape = match *self {
             Self::To { zero_copies } => requested_shape(x, &inputs.integers(1)?, zero_copies)?,
             Self::Flatten(axis) => {
@@ -99,6 +102,7 @@ impl Operator for Reshape {
             }
             Self::Unsqueeze => {
                 let listed = inputs.integers(1)?;
+
                 let mut axes = index::axes(&listed, x.len() + listed.len())?;
                 axes.sort_unstable();
                 let mut shape = x.to_vec();
@@ -109,8 +113,8 @@ impl Operator for Reshape {
         Type::new(inputs.dtype(0), shape)
     }
 
-    fn evaluate(&self, inputs: Operands, shape: &[usize]) -> Result<Tensor, Fault> {
-        inputs.value(0)?.to_tensor().reshape(shape)
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        inputs.value(0)?.to_tensor().reshape(&*ty.shape)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The geometry that convolution and pooling share.
 
-use crate::{Fault, error::require, index};
+use std::ops::Range;
+
+use crate::{Fault, error::require};
 
 /// The largest stride, dilation or pad. With the limit on tensor size, no position overflows.
 const MAX_STEP: usize = 1 << 24;
@@ -75,21 +77,43 @@ impl Axis {
         usize::try_from(self.position(window, tap)).ok().filter(|&at| at < self.size)
     }
 
+    /// The taps of a window that lie within `positions`.
+    #[inline]
+    fn taps_within(&self, window: usize, positions: Range<isize>) -> Range<usize> {
+        let reaching = |position: isize| {
+            let distance = (position - self.position(window, 0)).max(0) as usize;
+            distance.div_ceil(self.dilation).min(self.kernel)
+        };
+        reaching(positions.start)..reaching(positions.end)
+    }
+
+    /// Each tap of a window that is not in the padding, and where it lies.
+    #[inline]
+    pub fn taps_inside(
+        &self,
+        window: usize,
+    ) -> impl Iterator<Item = (usize, usize)> + Clone + use<> {
+        let axis = *self;
+        let taps = self.taps_within(window, 0..self.size as isize);
+        taps.map(move |tap| (tap, axis.position(window, tap) as usize))
+    }
+
     /// How many of a window's taps count towards an average.
     pub fn counted_taps(&self, window: usize, count_padding: bool) -> usize {
         let [before, after] = if count_padding { self.pads } else { [0; 2] };
-        let counted = -before..self.size as isize + after;
-        (0..self.kernel).filter(|&tap| counted.contains(&self.position(window, tap))).count()
+        self.taps_within(window, -before..self.size as isize + after).len()
     }
 }
 
-/// For each tap of `window`, its row-major position among the positions, if inside.
-pub(super) fn tap_offsets(axes: &[Axis], window: &[usize]) -> Vec<Option<usize>> {
-    let kernel: Vec<_> = axes.iter().map(|axis| axis.kernel).collect();
-    index::map_indices(&kernel, |tap| {
-        let mut each = axes.iter().zip(window).zip(tap);
-        each.try_fold(0, |at, ((axis, &w), &t)| Some(at * axis.size + axis.inside(w, t)?))
-    })
+/// The row-major index and position of each tap that is not in the padding, for the window with the
+/// row-major index `window`.
+pub(super) fn taps_of(axes: &[Axis], window: usize) -> Vec<(usize, usize)> {
+    let Some((last, outer)) = axes.split_last() else { return vec![(0, 0)] };
+    let inner = last.taps_inside(window % last.windows);
+    let extend = |(tap, at): (usize, usize)| {
+        inner.clone().map(move |(t, a)| (tap * last.kernel + t, at * last.size + a))
+    };
+    taps_of(outer, window / last.windows).into_iter().flat_map(extend).collect()
 }
 
 impl Window {

@@ -1,0 +1,143 @@
+//! Recognises activations that exporters spell out, so that kernels can fuse them.
+//!
+//! All are a product of the input, a gate and constants, in whatever order the author wrote them.
+
+use std::f64::consts::FRAC_1_SQRT_2;
+
+use fewmul_ir::{
+    Node, NodeId, Op,
+    ops::{Activation, Binary},
+};
+
+use super::{Context, Edit};
+
+/// Exporters write 1/6 and 1/√2 in single precision, and not always with the last digit right.
+fn is_close(a: f64, b: f64) -> bool {
+    (a - b).abs() <= 3e-7 * b.abs()
+}
+
+/// Matches nodes, and remembers those that the activation would replace.
+struct Matcher<'a> {
+    context: &'a Context,
+    absorbed: Vec<NodeId>,
+}
+
+impl<'a> Matcher<'a> {
+    /// A constant with axes could broadcast the input to more of them, and does not count.
+    fn scalar(&self, id: NodeId) -> Option<f64> {
+        let constant =
+            self.context.graph.constant(id).filter(|tensor| tensor.shape().is_empty())?;
+        Some(constant.values::<f32>().ok()?[0].into())
+    }
+
+    fn absorb(&mut self, id: NodeId, accepts: impl Fn(&Op) -> bool) -> Option<&'a Node> {
+        let node = self.context.private(id).filter(|node| accepts(&node.op))?;
+        self.absorbed.push(id);
+        Some(node)
+    }
+
+    /// The operand of `activation` at `id`.
+    fn inside(&mut self, id: NodeId, activation: Activation) -> Option<NodeId> {
+        Some(self.absorb(id, |op| *op == Op::Activation(activation))?.inputs[0])
+    }
+
+    /// What has `constant` added to it at `id`.
+    fn plus(&mut self, id: NodeId, constant: f64) -> Option<NodeId> {
+        let inputs = &self.absorb(id, |op| *op == Op::Binary(Binary::Add))?.inputs;
+        (0..2)
+            .find(|&side| self.scalar(inputs[side]) == Some(constant))
+            .map(|side| inputs[1 - side])
+    }
+
+    /// The constant and the other factors of a product or a quotient, up to `depth` nodes down.
+    fn product(&mut self, node: &Node, depth: usize) -> Option<(f64, Vec<NodeId>)> {
+        let (mut constant, operands) = match node.op {
+            Op::Binary(Binary::Mul) => (1.0, &node.inputs[..]),
+            Op::Binary(Binary::Div) => (self.scalar(node.inputs[1])?.recip(), &node.inputs[..1]),
+            _ => return None,
+        };
+        let mut factors = Vec::new();
+        for &id in operands {
+            let inner = self
+                .context
+                .private(id)
+                .filter(|_| depth > 0)
+                .and_then(|node| self.product(node, depth - 1));
+            self.absorbed.extend(inner.is_some().then_some(id));
+            let (factor, others) =
+                inner.or(self.scalar(id).map(|x| (x, Vec::new()))).unwrap_or((1.0, vec![id]));
+            constant *= factor;
+            factors.extend(others);
+        }
+        Some((constant, factors))
+    }
+
+    /// The constant that `x` is multiplied by at `id`.
+    fn multiple_of(&mut self, id: NodeId, x: NodeId) -> Option<f64> {
+        if id == x {
+            return Some(1.0);
+        }
+        let node = self.absorb(id, |_| true)?;
+        self.product(node, 0).filter(|(_, factors)| *factors == [x]).map(|(constant, _)| constant)
+    }
+
+    /// The activation that is `x` times `gate` times a constant, and that constant.
+    fn gated(&mut self, x: NodeId, gate: NodeId) -> Option<(Activation, f64)> {
+        match self.context.graph[gate].op {
+            Op::Activation(Activation::Sigmoid) => {
+                let inner = self.inside(gate, Activation::Sigmoid)?;
+                Some((Activation::Swish(self.multiple_of(inner, x)? as f32), 1.0))
+            }
+            Op::Activation(hard @ Activation::HardSigmoid { alpha, beta: 0.5 })
+                if is_close(alpha.into(), 1.0 / 6.0) =>
+            {
+                (self.inside(gate, hard)? == x).then_some((Activation::HardSwish, 1.0))
+            }
+            Op::Activation(relu6 @ Activation::Clamp { low: 0.0, high: 6.0 }) => {
+                let shifted = self.inside(gate, relu6)?;
+                (self.plus(shifted, 3.0)? == x).then_some((Activation::HardSwish, 1.0 / 6.0))
+            }
+            Op::Activation(Activation::Tanh) => {
+                let softplus = self.inside(gate, Activation::Tanh)?;
+                (self.inside(softplus, Activation::Softplus)? == x)
+                    .then_some((Activation::Mish, 1.0))
+            }
+            _ => {
+                let erf = self.plus(gate, 1.0)?;
+                let scaled = self.inside(erf, Activation::Erf)?;
+                is_close(self.multiple_of(scaled, x)?, FRAC_1_SQRT_2)
+                    .then_some((Activation::Gelu, 0.5))
+            }
+        }
+    }
+}
+
+/// Swish, HardSwish, Mish and Gelu.
+pub(super) fn from_product(context: &Context, node: &Node) -> Option<Edit> {
+    [0, 1].into_iter().find_map(|side| {
+        let mut matcher = Matcher { context, absorbed: Vec::new() };
+        let (constant, factors) =
+            matcher.product(node, 2).filter(|(_, factors)| factors.len() == 2)?;
+        let (activation, needed) = matcher.gated(factors[side], factors[1 - side])?;
+        matcher.absorbed.sort_unstable();
+        let (op, inputs) = (activation.into(), vec![factors[side]]);
+        is_close(constant, needed).then_some(Edit {
+            op,
+            inputs,
+            new_constants: Vec::new(),
+            absorbs: matcher.absorbed,
+        })
+    })
+}
+
+/// A power of 2 is a multiplication.
+pub(super) fn from_power(context: &Context, node: &Node) -> Option<Edit> {
+    let matcher = Matcher { context, absorbed: Vec::new() };
+    let squares = node.op == Op::Binary(Binary::Pow) && matcher.scalar(node.inputs[1]) == Some(2.0);
+    squares.then(|| Edit {
+        op: Activation::Square.into(),
+        inputs: vec![node.inputs[0]],
+        new_constants: Vec::new(),
+        absorbs: Vec::new(),
+    })
+}

@@ -1,0 +1,235 @@
+//! Reductions, softmax and standardisation: whatever needs a statistic of a whole axis.
+//!
+//! A lane is the elements along that axis. If it is contiguous, vectors run along it and end in a
+//! horizontal step. Otherwise each element of a vector belongs to a lane of its own.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+use fewmul_ir::ops::Statistic;
+
+use super::{
+    Address, Frame, Kernel, TASK_ELEMENTS,
+    activation::exp,
+    matrix_offset, share,
+    simd::{Isa, Vector},
+};
+use crate::{
+    level::with_simd,
+    view::{View, simplify},
+};
+
+/// What is made of a lane.
+#[derive(Clone, Copy, Debug)]
+pub enum LaneOp {
+    /// One value: the maximum, minimum, sum or mean.
+    Reduce(Statistic),
+    Softmax {
+        log: bool,
+    },
+    Standardize {
+        epsilon: f32,
+    },
+}
+
+pub struct Lanes {
+    op: LaneOp,
+    /// The input and the output, with the lanes' axis last.
+    whole: [View; 2],
+    /// The same without that axis, simplified together.
+    starts: [View; 2],
+}
+
+impl Lanes {
+    /// The lanes run along the last axis, which has size 1 in the output of a reduction.
+    pub fn new(op: LaneOp, input: View, output: View) -> Self {
+        let last = input.shape.len() - 1;
+        let length = if let LaneOp::Reduce(_) = op { 1 } else { input.shape[last] };
+        assert_eq!(output.shape, [&input.shape[..last], &[length]].concat());
+        let mut starts = [&input, &output].map(|view| view.permute(&Vec::from_iter(0..last)));
+        simplify(&mut starts);
+        Self { op, whole: [input, output], starts }
+    }
+}
+
+impl Kernel for Lanes {
+    fn views(&self) -> Vec<&View> {
+        self.whole.iter().collect()
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (addresses, level) =
+            ([frame.read(&self.whole[0]), frame.write(&self.whole[1])], frame.level);
+        let axis = self.whole[0].shape.len() - 1;
+        let (length, strides) =
+            (self.whole[0].shape[axis], self.whole.each_ref().map(|view| view.strides[axis]));
+        let last = self.starts[0].shape.len() - 1;
+        let (rows, columns) = (self.starts[0].shape[last - 1], self.starts[0].shape[last]);
+        let along = length > 1 && self.whole.iter().all(|view| view.is_unit(axis));
+        let side_by_side = !along && self.starts.iter().all(|view| view.is_unit(last));
+        let width = if side_by_side { level.registers().lanes } else { 1 };
+        let across = columns.div_ceil(width);
+        let bundles = self.starts[0].elements() / columns * across;
+        let tasks = self.whole[0].elements().div_ceil(TASK_ELEMENTS).min(bundles);
+        frame.team.run(tasks, |index, _| {
+            for bundle in share(bundles, tasks, index) {
+                let (row, column) = (bundle / across, bundle % across * width);
+                let ends = [0, 1].map(|i| {
+                    let view = &self.starts[i];
+                    let within = (row % rows) as isize * view.strides[last - 1] + column as isize * view.strides[last];
+                    Address(addresses[i].at_signed(matrix_offset(view, row / rows) + within))
+                });
+                let count = width.min(columns - column);
+                // SAFETY: these lanes lie within both views, and are this task's alone.
+                with_simd!(level, simd => unsafe {
+                    match along {
+                        true => apply(simd, self.op, Bundle::<true> { ends, strides, length, count }),
+                        false => apply(simd, self.op, Bundle::<false> { ends, strides, length, count }),
+                    }
+                });
+            }
+        });
+    }
+}
+
+/// One contiguous lane if `ALONG`, and otherwise `count` lanes side by side.
+#[derive(Clone, Copy)]
+struct Bundle<const ALONG: bool> {
+    ends: [Address; 2],
+    strides: [isize; 2],
+    length: usize,
+    count: usize,
+}
+
+impl<const ALONG: bool> Bundle<ALONG> {
+    #[inline(always)]
+    fn vectors<S: Isa>(&self) -> usize {
+        if ALONG { self.length.div_ceil(S::LANES) } else { self.length }
+    }
+
+    /// Where vector `i` of the input or the output lies, and how many elements it has at most.
+    #[inline(always)]
+    fn place<S: Isa>(&self, end: usize, i: usize) -> (*mut f32, usize) {
+        match ALONG {
+            true => (self.ends[end].at(i * S::LANES), self.length - i * S::LANES),
+            false => (self.ends[end].at_signed(i as isize * self.strides[end]), self.count),
+        }
+    }
+
+    /// The sum of `term` of each input, or with `MAX` the largest, for each element of a vector.
+    #[inline(always)]
+    unsafe fn total<S: Isa, const MAX: bool>(
+        &self,
+        simd: S,
+        term: impl Fn(Vector<S>, usize) -> Vector<S>,
+    ) -> Vector<S> {
+        // Summing in two levels keeps a long lane's rounding error small.
+        const STRETCH: usize = 256;
+        let neutral = simd.splat(if MAX { f32::NEG_INFINITY } else { 0.0 });
+        let (mut total, vectors) = (neutral, self.vectors::<S>());
+        for first in (0..vectors).step_by(STRETCH) {
+            let mut partial = neutral;
+            for i in first..vectors.min(first + STRETCH) {
+                let (from, available) = self.place::<S>(0, i);
+                // SAFETY: the caller's promise.
+                let mut x = term(unsafe { simd.load_up_to(from, available) }, i);
+                if ALONG && available < S::LANES {
+                    x = S::f32s::from_fn(simd, |lane| lane as f32)
+                        .simd_lt(available as f32)
+                        .select(x, neutral);
+                }
+                partial = if MAX { simd.maximum(x, partial) } else { x + partial };
+            }
+            total = if MAX { simd.maximum(partial, total) } else { partial + total };
+        }
+        match (ALONG, MAX) {
+            (false, _) => total,
+            (true, false) => simd.splat(total.reduce_sum()),
+            (true, true) => {
+                simd.splat(if total.is_nan().any_true() { f32::NAN } else { total.reduce_max() })
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Isa>(&self, simd: S, i: usize, value: Vector<S>) -> Vector<S> {
+        let (to, available) = self.place::<S>(1, i);
+        // SAFETY: the caller's promise.
+        unsafe { simd.store_up_to(to, available, value) };
+        value
+    }
+
+    /// Stores `(x - offset) * factor` for each element of the input or the output.
+    #[inline(always)]
+    unsafe fn rescale<S: Isa>(
+        &self,
+        simd: S,
+        end: usize,
+        offsets: [Vector<S>; 2],
+        factor: Vector<S>,
+    ) {
+        for i in 0..self.vectors::<S>() {
+            let (from, available) = self.place::<S>(end, i);
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.store(
+                    simd,
+                    i,
+                    (simd.load_up_to(from, available) - offsets[0] - offsets[1]) * factor,
+                )
+            };
+        }
+    }
+}
+
+/// # Safety
+/// The bundle's lanes must lie within the input and the output.
+#[simd]
+unsafe fn apply<S: Isa, const ALONG: bool>(simd: S, op: LaneOp, bundle: Bundle<ALONG>) {
+    macro_rules! total {
+        ($max:literal, |$x:ident, $i:pat_param| $term:expr) => {
+            bundle.total::<S, $max>(
+                simd,
+                #[inline(always)]
+                |$x, $i| $term,
+            )
+        };
+    }
+    let (zero, one, length) = (simd.splat(0.0), simd.splat(1.0), bundle.length as f32);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match op {
+            LaneOp::Reduce(statistic) => {
+                let result = match statistic {
+                    Statistic::Max => total!(true, |x, _| x),
+                    Statistic::Min => -total!(true, |x, _| -x),
+                    _ => {
+                        total!(false, |x, _| x)
+                            / if statistic == Statistic::Mean { length } else { 1.0 }
+                    }
+                };
+                simd.store_up_to(bundle.ends[1].at(0), bundle.count, result);
+            }
+            LaneOp::Softmax { log } => {
+                let peak = total!(true, |x, _| x);
+                let sum = total!(false, |x, i| bundle.store(simd, i, exp(simd, x - peak)));
+                match log {
+                    true => bundle.rescale(
+                        simd,
+                        0,
+                        [peak, S::f32s::from_fn(simd, |i| sum[i].ln())],
+                        one,
+                    ),
+                    false => bundle.rescale(simd, 1, [zero; 2], one / sum),
+                }
+            }
+            LaneOp::Standardize { epsilon } => {
+                // The second pass corrects the mean, whose rounding matters where the spread is small.
+                let rough = total!(false, |x, _| x) / length;
+                let rest = total!(false, |x, _| x - rough) / length;
+                let variance =
+                    total!(false, |x, _| (x - rough - rest) * (x - rough - rest)) / length;
+                bundle.rescale(simd, 0, [rough, rest], one / (variance + epsilon).sqrt());
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Which nodes the CPU runs.
+
+use fewmul_ir::{
+    DType, NodeId, Op, TypedGraph,
+    ops::{Binary, Cast, Coordinates, Edge, Statistic},
+};
+
+/// Whether every value of a type is an fp32 number. Kernels keep such tensors as fp32, and convert
+/// them only where a segment starts and ends.
+fn fits_fp32(dtype: DType) -> bool {
+    use DType::*;
+    matches!(dtype, F32 | F16 | Bool | I8 | U8 | I16 | U16)
+}
+
+/// Why the CPU leaves a node to the reference.
+pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
+    let node = &graph[id];
+    let (input, result) = (graph.ty(node.inputs[0]), graph.ty(id));
+    // These never make a value that their type cannot hold.
+    let takes_narrow_types = match &node.op {
+        Op::Binary(op) => {
+            result.dtype == DType::Bool
+                && matches!(
+                    op,
+                    Binary::And
+                        | Binary::Or
+                        | Binary::Xor
+                        | Binary::Equal
+                        | Binary::Less
+                        | Binary::LessOrEqual
+                        | Binary::Greater
+                        | Binary::GreaterOrEqual
+                )
+        }
+        Op::Cast(Cast::To(DType::F32)) => true,
+        Op::Pool(pool) => pool.statistic == Statistic::Max,
+        Op::Concat(_)
+        | Op::Dequantize(_)
+        | Op::Expand(_)
+        | Op::Gather(_)
+        | Op::Pad(_)
+        | Op::Quantize(_)
+        | Op::Reshape(_)
+        | Op::Shuffle(_)
+        | Op::Slice(_)
+        | Op::Split(_)
+        | Op::Transpose(_)
+        | Op::Where(_) => true,
+        _ => false,
+    };
+    let accepts = |dtype: DType| dtype == DType::F32 || takes_narrow_types && fits_fp32(dtype);
+    if let Some(other) = [input.dtype, result.dtype].into_iter().find(|&dtype| !accepts(dtype)) {
+        return Some(format!("no kernel for {other} data"));
+    }
+
+    let is_empty = |&id: &NodeId| graph.ty(id).elements() == 0;
+    let is_constant = |&id: &NodeId| graph.constant(id).is_some();
+    let spatial = (3..=5).contains(&input.shape.len());
+    let reason = graph.with_operands(node, |inputs| match &node.op {
+        _ if input.elements() == 0 || result.elements() == 0 => Some("a tensor is empty"),
+        Op::Concat(_) if node.inputs.iter().any(is_empty) => Some("a tensor is empty"),
+        Op::BatchNorm(_) if !node.inputs[1..].iter().all(is_constant) => {
+            Some("its statistics are not constant")
+        }
+        Op::Binary(_) | Op::Dequantize(_)
+            if !node.inputs.iter().all(|&id| fits_fp32(graph.ty(id).dtype)) =>
+        {
+            Some("an operand's type does not fit float32")
+        }
+        Op::Cast(Cast::Like) => Some("no kernel for this operator"),
+        Op::Gather(gather) if !gather.positions(inputs).is_ok_and(|(_, at)| at.len() == 1) => {
+            Some("a kernel exists only for one constant index")
+        }
+        Op::Pad(_) if inputs.given(2) && graph.ty(node.inputs[2]).dtype != input.dtype => {
+            Some("its constant has another type")
+        }
+        Op::Pad(pad)
+            if pad.0 != Edge::Constant
+                && !(spatial && pad.resolve(inputs).ok()?[..2] == [[0; 2]; 2]) =>
+        {
+            Some("a kernel exists only for the spatial axes")
+        }
+        Op::Resize(resize) if resize.coordinates == Coordinates::CropAndResize => {
+            Some("no kernel for cropping")
+        }
+        Op::Resize(resize)
+            if !(spatial && resize.samplings(inputs).ok()?[..2].iter().all(Option::is_none)) =>
+        {
+            Some("a kernel exists only for the spatial axes")
+        }
+        Op::Quantize(op) if op.granularity.block > 1 => Some("no kernel for blocks"),
+        Op::Dequantize(op) if op.0.block > 1 => Some("no kernel for blocks"),
+        Op::Recurrent(_) if inputs.given(3) => Some("no kernel for sequences of different lengths"),
+        Op::Reduce(reduce)
+            if matches!(reduce.statistic, Statistic::Product | Statistic::LogSumExp) =>
+        {
+            Some("no kernel for this statistic")
+        }
+        Op::Activation(_)
+        | Op::BatchNorm(_)
+        | Op::Binary(_)
+        | Op::Cast(_)
+        | Op::Concat(_)
+        | Op::Conv(_)
+        | Op::ConvTranspose(_)
+        | Op::Dequantize(_)
+        | Op::Expand(_)
+        | Op::Gather(_)
+        | Op::MatMul(_)
+        | Op::Pad(_)
+        | Op::Pool(_)
+        | Op::Quantize(_)
+        | Op::Recurrent(_)
+        | Op::Reduce(_)
+        | Op::Reshape(_)
+        | Op::Resize(_)
+        | Op::Shuffle(_)
+        | Op::Slice(_)
+        | Op::Softmax(_)
+        | Op::Split(_)
+        | Op::Standardize(_)
+        | Op::Transpose(_)
+        | Op::Where(_) => None,
+        _ => Some("no kernel for this operator"),
+    });
+    reason.map(str::to_owned)
+}

@@ -1,0 +1,108 @@
+use fewmul_ir::{
+    NodeId, Tensor,
+    ops::{Activation, Activation::*, Binary},
+};
+
+use crate::harness::*;
+
+/// Each point is checked alone, so that large results cannot hide the error of small ones.
+#[test]
+fn each_is_right_near_zero_and_far_from_it() {
+    let all = [
+        Activation::RELU,
+        LeakyRelu(0.1),
+        ThresholdedRelu(1.0),
+        Elu { alpha: 1.6, gain: 1.05, width: 2.0 },
+        HardSigmoid { alpha: 0.2, beta: 0.5 },
+        Swish(1.702),
+        GeluTanh,
+        Square,
+        Abs,
+        Ceil,
+        Erf,
+        Exp,
+        Floor,
+        HardSwish,
+        Log,
+        Mish,
+        Neg,
+        Reciprocal,
+        Round,
+        Sigmoid,
+        Sign,
+        Softplus,
+        Sqrt,
+        Tanh,
+        Gelu,
+    ];
+    for activation in all {
+        let mut net = Net::default();
+        let magnitudes =
+            [0.0, 1e-6, 1e-3, 0.3, 0.49, 0.51, 1.3, 2.1, 7.5, 30.0, 200.0, f32::INFINITY, f32::NAN];
+        for x in magnitudes.into_iter().flat_map(|x| [x, -x]) {
+            // Here the result is under 1e-12, and only close to that in absolute terms.
+            if matches!(activation, Gelu | GeluTanh) && x == -7.5 {
+                continue;
+            }
+            let x = net.feed(Tensor::vector(vec![x; 3]));
+            let y = net.op(activation, &[x]);
+            net.output(y);
+        }
+        net.check_on_cpu(1);
+    }
+}
+
+fn with(net: &mut Net, op: Binary, x: NodeId, constant: f32) -> NodeId {
+    let constant = net.graph.add_constant(Tensor::scalar(constant));
+    net.op(op, &[x, constant])
+}
+
+fn relu6_of_shifted(net: &mut Net, x: NodeId) -> NodeId {
+    let y = with(net, Binary::Add, x, 3.0);
+    let y = with(net, Binary::Max, y, 0.0);
+    with(net, Binary::Min, y, 6.0)
+}
+
+fn erf_gate(net: &mut Net, x: NodeId) -> NodeId {
+    let y = with(net, Binary::Div, x, 2f32.sqrt());
+    let y = net.op(Erf, &[y]);
+    with(net, Binary::Add, y, 1.0)
+}
+
+#[test]
+fn spelled_out_ones_run_in_the_convolution() {
+    type Gate = fn(&mut Net, NodeId) -> NodeId;
+    let gates: [(&str, Gate, f32); 6] = [
+        ("Swish", |net, x| net.op(Sigmoid, &[x]), 1.0),
+        ("HardSwish", |net, x| net.op(HardSigmoid { alpha: 1.0 / 6.0, beta: 0.5 }, &[x]), 1.0),
+        ("HardSwish", relu6_of_shifted, 6.0),
+        ("Gelu", erf_gate, 2.0),
+        (
+            "Mish",
+            |net, x| {
+                let y = net.op(Softplus, &[x]);
+                net.op(Tanh, &[y])
+            },
+            1.0,
+        ),
+        // With another divisor it is no known activation, and must stay as it is.
+        ("", relu6_of_shifted, 5.9),
+    ];
+    for ((name, gate, divisor), divided) in
+        gates.into_iter().flat_map(|gate| (0..3).map(move |i| (gate, i)))
+    {
+        let mut net = Net::default();
+        let x = net.input(&[1, 8, 9, 9]);
+        let x = net.conv(x, 8, 20, 3);
+        let divide = |net: &mut Net, y, place| {
+            if divided == place && divisor != 1.0 { with(net, Binary::Div, y, divisor) } else { y }
+        };
+        let gate = gate(&mut net, x);
+        let factors = [divide(&mut net, gate, 0), divide(&mut net, x, 1)];
+        let y = net.op(Binary::Mul, &factors);
+        let y = divide(&mut net, y, 2);
+        net.output(y);
+        let steps = &net.check_on_cpu(2)[0];
+        assert_eq!(steps[0].operators[1..].concat(), name, "divided at {divided}");
+    }
+}

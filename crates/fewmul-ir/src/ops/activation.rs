@@ -1,0 +1,183 @@
+//! Functions of one element.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use super::{Binary, Operands, Operator};
+use crate::{Fault, Scalar, Tensor, Type};
+
+/// A function of one element, which a back end can apply inside the kernel that produces it.
+///
+/// Those without a comment are ONNX's operators of the same name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Activation {
+    /// `min(max(x, low), high)`, for bounds that are not NaN.
+    Clamp {
+        low: f32,
+        high: f32,
+    },
+    /// With this slope.
+    LeakyRelu(f32),
+    /// With this threshold.
+    ThresholdedRelu(f32),
+    /// `gain * x` above zero, and `gain * alpha * (exp(x / width) - 1)` below: Elu, Selu and Celu.
+    Elu {
+        alpha: f32,
+        gain: f32,
+        width: f32,
+    },
+    HardSigmoid {
+        alpha: f32,
+        beta: f32,
+    },
+    /// `x * sigmoid(x * this)`.
+    Swish(f32),
+    /// `alpha * x + beta`, which only recurrent layers name.
+    Affine {
+        alpha: f32,
+        beta: f32,
+    },
+    /// `alpha * tanh(beta * x)`, likewise.
+    ScaledTanh {
+        alpha: f32,
+        beta: f32,
+    },
+    Gelu,
+    /// Gelu's approximation by a tanh.
+    GeluTanh,
+    Square,
+    Abs,
+    Atan,
+    Ceil,
+    Cos,
+    Erf,
+    Exp,
+    Floor,
+    HardSwish,
+    Log,
+    Mish,
+    Neg,
+    Reciprocal,
+    Round,
+    Sigmoid,
+    Sign,
+    Sin,
+    Softplus,
+    Softsign,
+    Sqrt,
+    Tan,
+    Tanh,
+}
+
+impl Activation {
+    /// `max(x, 0)`.
+    pub const RELU: Self = Self::Clamp { low: 0.0, high: f32::INFINITY };
+
+    /// The function's value. A NaN gives NaN, except where ONNX compares it with a threshold.
+    pub fn apply(self, x: f64) -> f64 {
+        let wide = f64::from;
+        match self {
+            Self::Clamp { .. } => self.on_scalar(Scalar::Float(x)).float(),
+            Self::LeakyRelu(slope) => {
+                if x < 0.0 {
+                    x * wide(slope)
+                } else {
+                    x
+                }
+            }
+            Self::ThresholdedRelu(threshold) => {
+                if x > wide(threshold) {
+                    x
+                } else {
+                    0.0
+                }
+            }
+            Self::Elu { alpha, gain, width } => {
+                wide(gain) * if x < 0.0 { wide(alpha) * (x / wide(width)).exp_m1() } else { x }
+            }
+            Self::HardSigmoid { alpha, beta } => (wide(alpha) * x + wide(beta)).clamp(0.0, 1.0),
+            Self::HardSwish => x * (x / 6.0 + 0.5).clamp(0.0, 1.0),
+            Self::Swish(steepness) => x * Self::Sigmoid.apply(wide(steepness) * x),
+            Self::Affine { alpha, beta } => wide(alpha) * x + wide(beta),
+            Self::ScaledTanh { alpha, beta } => wide(alpha) * (wide(beta) * x).tanh(),
+            Self::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+            // (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel for negative z.
+            Self::GeluTanh => {
+                x * Self::Sigmoid.apply(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)))
+            }
+            Self::Square => x * x,
+            Self::Abs => x.abs(),
+            Self::Atan => x.atan(),
+            Self::Ceil => x.ceil(),
+            Self::Cos => x.cos(),
+            Self::Erf => libm::erf(x),
+            Self::Exp => x.exp(),
+            Self::Floor => x.floor(),
+            Self::Log => x.ln(),
+            Self::Mish => x * Self::Softplus.apply(x).tanh(),
+            Self::Neg => -x,
+            Self::Reciprocal => x.recip(),
+            Self::Round => x.round_ties_even(),
+            Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+            Self::Sign => {
+                if x == 0.0 {
+                    0.0
+                } else {
+                    x.signum()
+                }
+            }
+            Self::Sin => x.sin(),
+            Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+            Self::Softsign => x / (1.0 + x.abs()),
+            Self::Sqrt => x.sqrt(),
+            Self::Tan => x.tan(),
+            Self::Tanh => x.tanh(),
+        }
+    }
+
+    /// Large integers would lose digits on their way through a float.
+    fn on_scalar(self, x: Scalar) -> Scalar {
+        match (self, x) {
+            (Self::Clamp { low, high }, _) => {
+                let [low, high] = [low, high].map(|bound| Scalar::Float(bound.into()));
+                Binary::Min.apply(Binary::Max.apply(x, low), high)
+            }
+            (Self::Abs, Scalar::Integer(i)) => Scalar::Integer(i.abs()),
+            (Self::Neg, Scalar::Integer(i)) => Scalar::Integer(-i),
+            (Self::Square, _) => Binary::Mul.apply(x, x),
+            _ => Scalar::Float(self.apply(x.float())),
+        }
+    }
+}
+
+impl Operator for Activation {
+    fn name(&self) -> &'static str {
+        macro_rules! named_as_is {
+            ($($variant:ident)*) => {
+                match *self {
+                    Self::RELU => "Relu",
+                    Self::Clamp { .. } => "Clip",
+                    Self::GeluTanh => "Gelu",
+                    $(Self::$variant { .. } => stringify!($variant),)*
+                }
+            };
+        }
+        named_as_is!(
+            LeakyRelu ThresholdedRelu Elu HardSigmoid Swish Affine ScaledTanh Gelu Square Abs Atan Ceil
+            Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Round Sigmoid Sign Sin Softplus Softsign
+            Sqrt Tan Tanh
+        )
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        Ok(inputs.0[0].ty.clone())
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        Tensor::collect(
+            ty.dtype,
+            &ty.shape,
+            &mut inputs.value(0)?.scalars().map(|x| self.on_scalar(x)),
+        )
+    }
+}

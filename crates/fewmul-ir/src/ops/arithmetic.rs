@@ -1,0 +1,208 @@
+//! Operators that combine or convert elements one by one, with NumPy's broadcasting.
+
+use std::ops::RangeInclusive;
+
+use super::{Operands, Operator};
+use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
+
+/// A function of two elements of one type. Those without a comment are as in ONNX.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Integers round towards zero.
+    Div,
+    /// The remainder with the divisor's sign.
+    Mod,
+    /// The remainder with the dividend's sign.
+    Rem,
+    /// The exponent may have another type.
+    Pow,
+    /// The larger, or NaN if either is.
+    Max,
+    /// The smaller, or NaN if either is.
+    Min,
+    PRelu,
+    Equal,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+    And,
+    Or,
+    Xor,
+}
+
+impl Binary {
+    /// The function's value. The caller refuses integer division by zero.
+    pub fn apply(self, a: Scalar, b: Scalar) -> Scalar {
+        let zero = Scalar::Integer(0);
+        match self {
+            Self::Add => a.combine(b, i128::wrapping_add, |a, b| a + b),
+            Self::Sub => a.combine(b, i128::wrapping_sub, |a, b| a - b),
+            Self::Mul => a.combine(b, i128::wrapping_mul, |a, b| a * b),
+            Self::Div => a.combine(b, |a, b| a.checked_div(b).unwrap_or(0), |a, b| a / b),
+            Self::Rem => a.combine(b, |a, b| a.checked_rem(b).unwrap_or(0), |a, b| a % b),
+            Self::Mod => match Self::Rem.apply(a, b) {
+                Scalar::Float(0.0) => Scalar::Float(0f64.copysign(b.float())),
+                rest if !rest.is_zero() && (rest < zero) != (b < zero) => Self::Add.apply(rest, b),
+                rest => rest,
+            },
+            Self::Pow => match (a, b) {
+                (Scalar::Integer(a), Scalar::Integer(b @ 0..=0xffff_ffff)) => {
+                    Scalar::Integer(a.wrapping_pow(b as u32))
+                }
+                _ => Scalar::Float(a.float().powf(b.float())),
+            },
+            Self::Max => {
+                if a >= b || a.is_nan() {
+                    a
+                } else {
+                    b
+                }
+            }
+            Self::Min => {
+                if a <= b || a.is_nan() {
+                    a
+                } else {
+                    b
+                }
+            }
+            Self::PRelu => {
+                if a < zero {
+                    Self::Mul.apply(a, b)
+                } else {
+                    a
+                }
+            }
+            Self::Equal => (a == b).into(),
+            Self::Less => (a < b).into(),
+            Self::LessOrEqual => (a <= b).into(),
+            Self::Greater => (a > b).into(),
+            Self::GreaterOrEqual => (a >= b).into(),
+            Self::And => (!a.is_zero() && !b.is_zero()).into(),
+            Self::Or => (!a.is_zero() || !b.is_zero()).into(),
+            Self::Xor => (a.is_zero() != b.is_zero()).into(),
+        }
+    }
+
+    fn is_comparison(self) -> bool {
+        matches!(
+            self,
+            Self::Equal | Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual
+        )
+    }
+}
+
+/// The elements of operand `i`, repeated to fill `shape`.
+pub(super) fn repeated<'a>(
+    inputs: Operands<'a>,
+    i: usize,
+    shape: &[usize],
+) -> Result<impl Iterator<Item = Scalar> + use<'a>, Fault> {
+    let tensor = inputs.value(i)?;
+    Ok(index::broadcast_offsets(tensor.shape(), shape).map(move |at| tensor.get(at)))
+}
+
+impl Operator for Binary {
+    fn name(&self) -> &'static str {
+        macro_rules! named_as_is {
+            ($($variant:ident)*) => {
+                match self {
+                    Self::Rem => "Mod",
+                    $(Self::$variant => stringify!($variant),)*
+                }
+            };
+        }
+        named_as_is!(Add Sub Mul Div Mod Pow Max Min PRelu Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor)
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=2
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        match self {
+            Self::And | Self::Or | Self::Xor => inputs.expect_all(DType::Bool)?,
+            Self::Pow => {}
+            _ => inputs.expect_all(inputs.dtype(0))?,
+        }
+        let dtype = if self.is_comparison() { DType::Bool } else { inputs.dtype(0) };
+        Type::new(dtype, index::broadcast(inputs.shape(0), inputs.shape(1))?)
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        if matches!(self, Self::Div | Self::Mod | Self::Rem) && !ty.dtype.is_float() {
+            require!(
+                !inputs.value(1)?.scalars().any(Scalar::is_zero),
+                Value,
+                "integer division by zero"
+            );
+        }
+        let pairs = repeated(inputs, 0, &ty.shape)?.zip(repeated(inputs, 1, &ty.shape)?);
+        Tensor::collect(ty.dtype, &ty.shape, &mut pairs.map(|(a, b)| self.apply(a, b)))
+    }
+}
+
+/// The second operand where the first is true, and the third elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Where;
+
+impl Operator for Where {
+    fn name(&self) -> &'static str {
+        "Where"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        3..=3
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        inputs.expect(0, DType::Bool)?;
+        inputs.expect(2, inputs.dtype(1))?;
+        let shape = index::broadcast(inputs.shape(1), inputs.shape(2))?;
+        Type::new(inputs.dtype(1), index::broadcast(inputs.shape(0), &shape)?)
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let each = |i| repeated(inputs, i, &ty.shape);
+        let choose = |(test, (a, b)): (Scalar, _)| if test.is_zero() { b } else { a };
+        Tensor::collect(ty.dtype, &ty.shape, &mut each(0)?.zip(each(1)?.zip(each(2)?)).map(choose))
+    }
+}
+
+/// Conversion to another element type, as in [`Tensor::cast`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cast {
+    /// To this type.
+    To(DType),
+    /// To the type of a second operand.
+    Like,
+}
+
+impl Operator for Cast {
+    fn name(&self) -> &'static str {
+        "Cast"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        if *self == Self::Like { 2..=2 } else { 1..=1 }
+    }
+
+    fn reads(&self, i: usize) -> bool {
+        i == 0
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        Type::new(
+            if let Self::To(dtype) = *self { dtype } else { inputs.dtype(1) },
+            inputs.shape(0),
+        )
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        Ok(inputs.value(0)?.cast(ty.dtype))
+    }
+}

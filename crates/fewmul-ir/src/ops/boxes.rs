@@ -1,0 +1,99 @@
+use std::ops::RangeInclusive;
+
+use super::{Operands, Operator};
+use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
+
+/// Keeps the best of boxes that overlap, and lists each as its image, class and number.
+///
+/// The operands are the boxes, the scores, and optionally the most boxes for a class, the overlap
+/// that suppresses, and the score to exceed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NonMaxSuppression {
+    /// Whether a box is its centre and size rather than two opposite corners.
+    pub centred: bool,
+}
+
+/// The low and the high end on each axis.
+type Extent = [[f32; 2]; 2];
+
+/// Intersection over union. It is in fp32, like the threshold that it may exactly equal.
+fn overlap(a: &Extent, b: &Extent) -> f32 {
+    let area = |e: &Extent| (e[0][1] - e[0][0]).max(0.0) * (e[1][1] - e[1][0]).max(0.0);
+    let common = area(&[0, 1].map(|i| [a[i][0].max(b[i][0]), a[i][1].min(b[i][1])]));
+    if common > 0.0 { common / (area(a) + area(b) - common) } else { 0.0 }
+}
+
+impl NonMaxSuppression {
+    fn extent(&self, corners: &[f32; 4]) -> Extent {
+        [0, 1].map(|axis| match (corners[axis], corners[axis + 2]) {
+            (centre, size) if self.centred => [centre - size / 2.0, centre + size / 2.0],
+            (a, b) => [a.min(b), a.max(b)],
+        })
+    }
+
+    fn select(&self, inputs: Operands) -> Result<Vec<[i64; 3]>, Fault> {
+        let [images, classes, count] = inputs.sizes(1)?;
+        inputs.expect_shape(0, &[images, count, 4])?;
+        let option = |i| inputs.given(i).then(|| inputs.scalar(i)).transpose();
+        let most = option(2)?.map_or(0, |most| most.integer());
+        let threshold = option(3)?.map_or(0.0, |threshold| threshold.float() as f32);
+        require!(
+            (0.0..=1.0).contains(&threshold),
+            Value,
+            "the overlap {threshold} is not from 0 to 1"
+        );
+        let least = option(4)?.map(|least| least.float() as f32);
+        let boxes: Vec<_> =
+            inputs.values(0)?.as_chunks().0.iter().map(|corners| self.extent(corners)).collect();
+
+        let mut selected = Vec::new();
+        for (row, scores) in inputs.values::<f32>(1)?.chunks(count.max(1)).enumerate() {
+            let (image, class) = (row / classes, row % classes);
+            let boxes = &boxes[image * count..][..count];
+            let mut candidates: Vec<_> =
+                (0..count).filter(|&i| least.is_none_or(|least| scores[i] > least)).collect();
+            // Adding zero makes the two zeros tie.
+            candidates.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+            let mut kept: Vec<usize> = Vec::new();
+            for candidate in candidates {
+                if kept.len() as i128 >= most {
+                    break;
+                }
+                interrupt::check()?;
+                if !kept.iter().any(|&other| overlap(&boxes[candidate], &boxes[other]) > threshold)
+                {
+                    kept.push(candidate);
+                }
+            }
+            selected
+                .extend(kept.into_iter().map(|number| [image, class, number].map(|i| i as i64)));
+        }
+        Ok(selected)
+    }
+}
+
+impl Operator for NonMaxSuppression {
+    fn name(&self) -> &'static str {
+        "NonMaxSuppression"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=5
+    }
+
+    fn shape_depends_on(&self, _: usize) -> bool {
+        true
+    }
+
+    fn is_sized_by_data(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        Type::new(DType::I64, [self.select(inputs)?.len(), 3])
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        Tensor::new(&*ty.shape, self.select(inputs)?.into_flattened())
+    }
+}

@@ -1,0 +1,213 @@
+//! The part of a recurrent layer that has to go step by step.
+//!
+//! The importer multiplies the whole input by its weights beforehand, as one matrix product.
+
+use std::ops::RangeInclusive;
+
+use super::{Activation, Operands, Operator};
+use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
+
+/// The kind of recurrent layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cell {
+    /// The gates are input, output, forget and cell.
+    Lstm {
+        /// Whether the forget gate is one minus the input gate.
+        coupled: bool,
+    },
+    /// The gates are update, reset and hidden.
+    Gru {
+        /// Whether the reset gate applies after the product with the weights rather than before.
+        reset_last: bool,
+    },
+}
+
+impl Cell {
+    fn gates(self) -> usize {
+        if matches!(self, Self::Lstm { .. }) { 4 } else { 3 }
+    }
+}
+
+/// The operands are the projected input `[steps, batch, directions * gates * hidden]` and then, as in
+/// ONNX, the recurrent weights and optionally the biases, the lengths, the first hidden and cell
+/// states, and the peepholes.
+///
+/// The result is `[steps + 2, directions, batch, hidden]`: each step's output, then the last hidden
+/// state, then the last cell state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Recurrent {
+    /// The kind.
+    pub cell: Cell,
+    /// For each direction, whether it runs backwards, and ONNX's functions `f`, `g` and `h`.
+    pub directions: Vec<(bool, [Activation; 3])>,
+    /// The bound on the gates' inputs.
+    pub clip: f32,
+}
+
+/// The operands of a [`Recurrent`] node. One that is left out is empty.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequences<'a> {
+    /// The steps, the batch and the hidden size.
+    pub sizes: [usize; 3],
+    /// The projected input, the weights, the biases, the first hidden and cell states, the peepholes.
+    pub floats: [&'a [f32]; 6],
+}
+
+impl Recurrent {
+    /// The places of [`Sequences::floats`] among the operands.
+    pub const FLOAT_OPERANDS: [usize; 6] = [0, 1, 2, 4, 5, 6];
+
+    /// Runs the first `length` steps of one sequence in one direction.
+    ///
+    /// `multiply(matrix, vector, products)` is the back end's product, and `write(offset, values)`
+    /// stores a row of the result.
+    pub fn run(
+        &self,
+        data: Sequences,
+        [direction, sequence, length]: [usize; 3],
+        multiply: impl Fn(&[f32], &[f32], &mut [f32]),
+        mut write: impl FnMut(usize, &[f32]),
+    ) {
+        let Sequences {
+            sizes: [steps, batch, hidden],
+            floats: [x, weights, biases, first_h, first_c, peepholes],
+        } = data;
+        let (count, width, (backwards, [f, g, h])) =
+            (self.directions.len(), self.cell.gates() * hidden, self.directions[direction]);
+        let part = |all: &[f32], index: usize, length: usize| {
+            all.chunks(length).nth(index).map_or(vec![0.0; length], <[_]>::to_vec)
+        };
+        let [mut state, mut cell] =
+            [first_h, first_c].map(|all| part(all, direction * batch + sequence, hidden));
+        let (biases, peepholes) =
+            (part(biases, direction, 2 * width), part(peepholes, direction, 3 * hidden));
+        let weights = &weights[direction * width * hidden..][..width * hidden];
+        let row = |step: usize| ((step * count + direction) * batch + sequence) * hidden;
+        let gate = |function: Activation, sum: f64| {
+            function.apply(sum.clamp((-self.clip).into(), self.clip.into()))
+        };
+        let mut products = vec![0.0; width];
+
+        for step in (0..length).map(|i| if backwards { length - 1 - i } else { i }) {
+            if interrupt::requested() {
+                return;
+            }
+            let x = &x[((step * batch + sequence) * count + direction) * width..][..width];
+            let from_input = |at: usize| f64::from(x[at]) + f64::from(biases[at]);
+            let from_state = |products: &[f32], at: usize| {
+                f64::from(products[at]) + f64::from(biases[width + at])
+            };
+            let sum = |products: &[f32], gate: usize, i: usize| {
+                from_input(gate * hidden + i) + from_state(products, gate * hidden + i)
+            };
+            match self.cell {
+                Cell::Lstm { coupled } => {
+                    multiply(weights, &state, &mut products);
+                    for i in 0..hidden {
+                        let peeking = |n: usize, cell: f64| {
+                            gate(
+                                f,
+                                sum(&products, n, i) + f64::from(peepholes[n * hidden + i]) * cell,
+                            )
+                        };
+                        let (old, input) = (f64::from(cell[i]), peeking(0, cell[i].into()));
+                        let forget = if coupled { 1.0 - input } else { peeking(2, old) };
+                        let new = forget * old + input * gate(g, sum(&products, 3, i));
+                        (cell[i], state[i]) = (new as f32, (peeking(1, new) * h.apply(new)) as f32);
+                    }
+                }
+                Cell::Gru { reset_last } => {
+                    let (gate_weights, hidden_weights) = weights.split_at(2 * hidden * hidden);
+                    multiply(gate_weights, &state, &mut products[..2 * hidden]);
+                    // An LSTM's cell state is free to hold what the last product is taken of.
+                    for i in 0..hidden {
+                        cell[i] = if reset_last {
+                            state[i]
+                        } else {
+                            (gate(f, sum(&products, 1, i)) * f64::from(state[i])) as f32
+                        };
+                    }
+                    multiply(hidden_weights, &cell, &mut products[2 * hidden..]);
+                    for (i, state) in state.iter_mut().enumerate() {
+                        let reset = if reset_last { gate(f, sum(&products, 1, i)) } else { 1.0 };
+                        let new = gate(
+                            g,
+                            from_input(2 * hidden + i)
+                                + reset * from_state(&products, 2 * hidden + i),
+                        );
+                        let update = gate(f, sum(&products, 0, i));
+                        *state = ((1.0 - update) * new + update * f64::from(*state)) as f32;
+                    }
+                }
+            }
+            write(row(step), &state);
+        }
+        products.fill(0.0);
+        (length..steps).for_each(|step| write(row(step), &products[..hidden]));
+        write(row(steps), &state);
+        write(row(steps + 1), &cell);
+    }
+}
+
+impl Operator for Recurrent {
+    fn name(&self) -> &'static str {
+        if matches!(self.cell, Cell::Lstm { .. }) { "LSTM" } else { "GRU" }
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=7
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let ([steps, batch, _], [_, _, hidden]) = (inputs.sizes(0)?, inputs.sizes(1)?);
+        let (count, width) = (self.directions.len(), self.cell.gates() * hidden);
+        require!(self.clip > 0.0, Value, "the clip {} is not positive", self.clip);
+        let state = [count, batch, hidden];
+        let shapes: [&[usize]; 7] = [
+            &[steps, batch, count * width],
+            &[count, width, hidden],
+            &[count, 2 * width],
+            &[batch],
+            &state,
+            &state,
+            &[count, 3 * hidden],
+        ];
+        for (i, shape) in shapes.into_iter().enumerate().filter(|&(i, _)| i < 2 || inputs.given(i))
+        {
+            inputs.expect_shape(i, shape)?;
+            if i != 3 {
+                inputs.expect(i, DType::F32)?;
+            }
+        }
+        Type::new(DType::F32, [steps + 2, count, batch, hidden])
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let ([steps, batch, _], hidden) = (inputs.sizes(0)?, ty.shape[3]);
+        let floats = Self::FLOAT_OPERANDS
+            .map(|i| if inputs.given(i) { inputs.values(i).unwrap_or_default() } else { &[] });
+        let data = Sequences { sizes: [steps, batch, hidden], floats };
+        let lengths = if inputs.given(3) { inputs.integers(3)? } else { vec![steps as i64; batch] };
+        let multiply = |matrix: &[f32], vector: &[f32], products: &mut [f32]| {
+            for (product, row) in products.iter_mut().zip(matrix.chunks(hidden)) {
+                *product =
+                    row.iter().zip(vector).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
+                        as f32;
+            }
+        };
+        let mut y = vec![0.0; ty.elements()];
+        for (sequence, length) in lengths.into_iter().enumerate() {
+            require!(
+                (0..=steps as i64).contains(&length),
+                Value,
+                "a length of {length} does not suit {steps} steps"
+            );
+            for direction in 0..self.directions.len() {
+                let write = |at: usize, row: &[f32]| y[at..][..hidden].copy_from_slice(row);
+                self.run(data, [direction, sequence, length as usize], multiply, write);
+            }
+        }
+        interrupt::check()?;
+        Tensor::new(&*ty.shape, y)
+    }
+}

@@ -1,0 +1,340 @@
+//! Resampling on a regular grid. It is separable, so each axis gets a table of taps.
+
+use std::ops::RangeInclusive;
+
+use super::{Operands, Operator};
+use crate::{Fault, Scalar, Tensor, Type, error::require, index};
+
+/// How a value between samples is found.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Interpolation {
+    /// From one sample.
+    Nearest(Rounding),
+    /// From two.
+    Linear,
+    /// From four, by Keys's kernel with this coefficient.
+    Cubic(f32),
+}
+
+impl Interpolation {
+    /// The samples around `position`, and their weights, for a kernel that is `stretch` times as wide.
+    pub(super) fn taps(self, position: f64, stretch: f64) -> Vec<(i64, f64)> {
+        let radius = match self {
+            Self::Nearest(rounding) => return vec![(rounding.round(position) as i64, 1.0)],
+            Self::Linear => stretch,
+            Self::Cubic(_) => 2.0 * stretch,
+        };
+        let weight = |d: f64| match self {
+            Self::Cubic(a) if d <= 1.0 => {
+                ((f64::from(a) + 2.0) * d - f64::from(a) - 3.0) * d * d + 1.0
+            }
+            Self::Cubic(a) => f64::from(a) * (((d - 5.0) * d + 8.0) * d - 4.0),
+            _ => 1.0 - d,
+        };
+        let near = ((position - radius).floor() as i64).saturating_add(1)
+            ..(position + radius).ceil() as i64;
+        near.map(|at| (at, weight((at as f64 - position).abs() / stretch)))
+            .filter(|tap| tap.1 != 0.0)
+            .collect()
+    }
+}
+
+/// Which sample is the nearest.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Rounding {
+    HalfDown,
+    HalfUp,
+    HalfEven,
+    Floor,
+    Ceil,
+    /// The floor when enlarging and the ceiling when shrinking, as before opset 11.
+    ByScale,
+}
+
+impl Rounding {
+    fn round(self, x: f64) -> f64 {
+        match self {
+            Self::HalfDown => (x - 0.5).ceil(),
+            Self::HalfUp => (x + 0.5).floor(),
+            Self::HalfEven => x.round_ties_even(),
+            Self::Floor | Self::ByScale => x.floor(),
+            Self::Ceil => x.ceil(),
+        }
+    }
+}
+
+/// Where an output lies in the input: ONNX's `coordinate_transformation_mode`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Coordinates {
+    HalfPixel,
+    HalfPixelSymmetric,
+    PytorchHalfPixel,
+    TfHalfPixelForNearest,
+    AlignCorners,
+    Asymmetric,
+    CropAndResize,
+}
+
+/// How given sizes are met: ONNX's `keep_aspect_ratio_policy`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Aspect {
+    Stretch,
+    NotLarger,
+    NotSmaller,
+}
+
+/// ONNX's Resize. The operands are the data, the region, the scales and the sizes.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Resize {
+    pub interpolation: Interpolation,
+    pub coordinates: Coordinates,
+    pub aspect: Aspect,
+    /// The axes that the other operands speak of. Empty means all.
+    pub axes: Vec<i64>,
+    /// Whether the kernel widens when shrinking.
+    pub antialias: bool,
+    /// Whether samples past the edge are left out, rather than taken from the edge.
+    pub exclude_outside: bool,
+    /// The result where a region leaves the input.
+    pub extrapolation: f32,
+}
+
+/// For each output position of an axis, its inputs and their weights. None marks one outside the input.
+#[derive(Clone, Debug, Default)]
+pub struct Sampling {
+    ends: Vec<usize>,
+    taps: Vec<(usize, f64)>,
+}
+
+impl Sampling {
+    /// The number of output positions.
+    pub fn outputs(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// The taps of one.
+    #[inline]
+    pub fn taps(&self, output: usize) -> &[(usize, f64)] {
+        &self.taps[output.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[output]]
+    }
+}
+
+impl<T: IntoIterator<Item = (usize, f64)>> FromIterator<T> for Sampling {
+    fn from_iter<I: IntoIterator<Item = T>>(outputs: I) -> Self {
+        let mut sampling = Self::default();
+        for taps in outputs {
+            sampling.taps.extend(taps);
+            sampling.ends.push(sampling.taps.len());
+        }
+        sampling
+    }
+}
+
+/// The change to one axis.
+#[derive(Clone, Copy)]
+struct Stretch {
+    input: usize,
+    output: usize,
+    /// As a fraction, which is exact when the sizes were given.
+    scale: [f64; 2],
+    region: [f64; 2],
+}
+
+impl Resize {
+    fn stretches(&self, inputs: Operands) -> Result<Vec<Stretch>, Fault> {
+        let x = inputs.shape(0);
+        let axes = if self.axes.is_empty() {
+            (0..x.len()).collect()
+        } else {
+            index::axes(&self.axes, x.len())?
+        };
+        let list = |i: usize, count: usize| {
+            require!(
+                inputs.0[i].ty.elements() == count,
+                Shape,
+                "input {i} must have {count} values, but is {}",
+                inputs.0[i].ty
+            );
+            Ok(inputs.value(i)?.floats().collect::<Vec<_>>())
+        };
+        let mut all: Vec<_> = x
+            .iter()
+            .map(|&n| Stretch { input: n, output: n, scale: [1.0; 2], region: [0.0, 1.0] })
+            .collect();
+        if self.coordinates == Coordinates::CropAndResize && inputs.given(1) {
+            let region = list(1, 2 * axes.len())?;
+            require!(
+                region.iter().all(|end| end.is_finite()),
+                Value,
+                "the region {region:?} is not finite"
+            );
+            axes.iter()
+                .enumerate()
+                .for_each(|(i, &axis)| all[axis].region = [region[i], region[axes.len() + i]]);
+        }
+        require!(
+            inputs.given(2) != inputs.given(3),
+            Value,
+            "either the scales or the sizes must be given"
+        );
+        if inputs.given(2) {
+            for (&axis, scale) in axes.iter().zip(list(2, axes.len())?) {
+                require!(
+                    scale > 0.0 && scale.is_finite(),
+                    Value,
+                    "the scale {scale} is not positive"
+                );
+                // The product is in fp32, as in the exporters: 10 times 0.7 has to give 7.
+                all[axis] = Stretch {
+                    output: (x[axis] as f32 * scale as f32) as usize,
+                    scale: [scale, 1.0],
+                    ..all[axis]
+                };
+                if scale == 1.0 {
+                    all[axis].output = x[axis];
+                }
+            }
+        } else {
+            let sizes = list(3, axes.len())?;
+            require!(
+                sizes.iter().all(|&size| size >= 0.0),
+                Value,
+                "the sizes {sizes:?} are negative"
+            );
+            let scales = axes.iter().zip(&sizes).map(|(&axis, &size)| [size, x[axis] as f64]);
+            let order = |a: &[f64; 2], b: &[f64; 2]| (a[0] / a[1]).total_cmp(&(b[0] / b[1]));
+            let common = match self.aspect {
+                Aspect::Stretch => None,
+                Aspect::NotLarger => scales.clone().min_by(order),
+                Aspect::NotSmaller => scales.clone().max_by(order),
+            };
+            for (&axis, own) in axes.iter().zip(scales) {
+                let output =
+                    common.map_or(own[0], |[to, from]| (x[axis] as f64 * to / from).round());
+                all[axis] =
+                    Stretch { output: output as usize, scale: common.unwrap_or(own), ..all[axis] };
+            }
+        }
+        require!(
+            all.iter().all(|s| s.input > 0 || s.output == 0),
+            Shape,
+            "the input {x:?} is empty"
+        );
+        Ok(all)
+    }
+
+    /// Where output `i` lies in the input.
+    fn position(&self, stretch: Stretch, i: usize) -> f64 {
+        let Stretch { scale: [to, from], region: [start, end], .. } = stretch;
+        let (i, size) = (i as f64, stretch.input as f64);
+        let (length, unscale) = (size * to / from, |x: f64| x * from / to);
+        match self.coordinates {
+            Coordinates::Asymmetric => unscale(i),
+            Coordinates::PytorchHalfPixel if stretch.output == 1 => 0.0,
+            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => unscale(i + 0.5) - 0.5,
+            Coordinates::HalfPixelSymmetric => {
+                size / 2.0 * (1.0 - stretch.output as f64 / length) + unscale(i + 0.5) - 0.5
+            }
+            Coordinates::TfHalfPixelForNearest => unscale(i + 0.5),
+            Coordinates::AlignCorners if stretch.output == 1 => 0.0,
+            Coordinates::AlignCorners => i * (size - 1.0) / (length - 1.0),
+            Coordinates::CropAndResize if stretch.output == 1 => (start + end) / 2.0 * (size - 1.0),
+            Coordinates::CropAndResize => {
+                start * (size - 1.0) + i * (end - start) * (size - 1.0) / (length - 1.0)
+            }
+        }
+    }
+
+    fn taps(&self, stretch: Stretch, i: usize) -> Vec<(usize, f64)> {
+        let (mut position, last) = (self.position(stretch, i), stretch.input as i64 - 1);
+        if self.coordinates == Coordinates::CropAndResize
+            && !(0.0..=last as f32).contains(&(position as f32))
+        {
+            return Vec::new();
+        }
+        let shrinkage = stretch.scale[1] / stretch.scale[0];
+        let interpolation = match self.interpolation {
+            Interpolation::Nearest(Rounding::ByScale) if shrinkage > 1.0 => {
+                Interpolation::Nearest(Rounding::Ceil)
+            }
+            other => other,
+        };
+        if let Interpolation::Nearest(_) = interpolation {
+            // A scale such as 0.6 is not exact, and must not push a whole position just below itself.
+            position = if position.abs() < 1e6 { (position as f32).into() } else { position };
+            return vec![(interpolation.taps(position, 1.0)[0].0.clamp(0, last) as usize, 1.0)];
+        }
+        let mut taps =
+            interpolation.taps(position, if self.antialias { shrinkage.max(1.0) } else { 1.0 });
+        taps.retain(|(at, _)| !self.exclude_outside || (0..=last).contains(at));
+        let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
+        taps.into_iter().map(|(at, weight)| (at.clamp(0, last) as usize, weight / total)).collect()
+    }
+
+    /// The table of each axis, unless the axis stays as it is.
+    pub fn samplings(&self, inputs: Operands) -> Result<Vec<Option<Sampling>>, Fault> {
+        let changes = |s: &Stretch| s.scale[0] != s.scale[1] || s.region != [0.0, 1.0];
+        let sampling =
+            |s: Stretch| changes(&s).then(|| (0..s.output).map(|i| self.taps(s, i)).collect());
+        Ok(self.stretches(inputs)?.into_iter().map(sampling).collect())
+    }
+}
+
+impl Operator for Resize {
+    fn name(&self) -> &'static str {
+        "Resize"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        3..=4
+    }
+
+    fn shape_depends_on(&self, i: usize) -> bool {
+        i > 0
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        Type::new(
+            inputs.dtype(0),
+            self.stretches(inputs)?.iter().map(|s| s.output).collect::<Vec<_>>(),
+        )
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let x = inputs.value(0)?;
+        let axes: Vec<_> = self
+            .samplings(inputs)?
+            .into_iter()
+            .zip(&ty.shape)
+            .zip(index::strides(x.shape()))
+            .collect();
+        let [low, high] = ty.dtype.range();
+        let element = |mut i: usize| {
+            let mut taps = vec![(0, 1.0)];
+            for ((sampling, size), stride) in axes.iter().rev() {
+                let same = [(i % *size, 1.0)];
+                let own = sampling.as_ref().map_or(&same[..], |sampling| sampling.taps(i % *size));
+                taps = taps
+                    .iter()
+                    .flat_map(|&(at, w)| own.iter().map(move |(a, v)| (at + a * stride, w * v)))
+                    .collect();
+                i /= *size;
+            }
+            let sum = match taps[..] {
+                [] => self.extrapolation.into(),
+                [(at, 1.0)] => return x.get(at),
+                _ => taps.iter().map(|&(at, weight)| x.get(at).float() * weight).sum(),
+            };
+            Scalar::Float(if ty.dtype.is_float() {
+                sum
+            } else {
+                f64::round_ties_even(sum).clamp(low, high)
+            })
+        };
+        Tensor::collect(ty.dtype, &ty.shape, &mut (0..ty.elements()).map(element))
+    }
+}

@@ -1,0 +1,195 @@
+//! Resampling at positions that a tensor gives.
+
+use std::ops::RangeInclusive;
+
+use super::{Edge, Interpolation, Operands, Operator};
+use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt};
+
+/// Samples `[N, C, ...]` at the points `[N, ..., axes]`, whose coordinates run from -1 to 1 and list
+/// the last axis first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GridSample {
+    /// How a value between samples is found.
+    pub interpolation: Interpolation,
+    /// What lies outside. The constant is zero.
+    pub edge: Edge,
+    /// Whether -1 and 1 are the centres of the outermost pixels rather than their outer edges.
+    pub align_corners: bool,
+}
+
+impl GridSample {
+    /// The positions and weights for one coordinate.
+    fn taps(&self, coordinate: f32, size: usize) -> Vec<(usize, f64)> {
+        let margin = if self.align_corners { 0.0 } else { 0.5 };
+        let (low, length) = (-margin, size as f32 - 1.0 + 2.0 * margin);
+        // In fp32 as elsewhere, so that a point halfway between two pixels picks the same one.
+        let position = f64::from((coordinate + 1.0) * length / 2.0 + low).clamp(-1e15, 1e15);
+        if position.is_nan() {
+            return vec![(0, f64::NAN)];
+        }
+        let source = |at: i64| match self.edge {
+            // The mirror stands at the outer edge, so the outermost pixel appears twice.
+            Edge::Reflect if !self.align_corners => {
+                let at = at.rem_euclid(2 * size as i64) as usize;
+                Some(at.min(2 * size - 1 - at))
+            }
+            edge => edge.source(at, size),
+        };
+        let (low, length) = (f64::from(low), f64::from(length));
+        let position = match (self.interpolation, self.edge) {
+            // Mirroring a half changes the way that it rounds.
+            (Interpolation::Nearest(_), Edge::Reflect) if length > 0.0 => {
+                low + length - ((position - low).rem_euclid(2.0 * length) - length).abs()
+            }
+            _ => position,
+        };
+        let taps = self.interpolation.taps(position, 1.0).into_iter();
+        taps.filter_map(|(at, weight)| Some((source(at)?, weight))).collect()
+    }
+}
+
+impl Operator for GridSample {
+    fn name(&self) -> &'static str {
+        "GridSample"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=2
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        inputs.expect_all(DType::F32)?;
+        let (x, grid) = (inputs.shape(0), inputs.shape(1));
+        let fits = (3..=6).contains(&x.len()) && grid.len() == x.len() && !x[2..].contains(&0);
+        let fits = fits && grid[0] == x[0] && grid[x.len() - 1] == x.len() - 2;
+        require!(fits, Shape, "a grid of shape {grid:?} does not suit an input of {x:?}");
+        Type::new(DType::F32, [&x[..2], &grid[1..x.len() - 1]].concat())
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let (x, sizes) = (inputs.values::<f32>(0)?, &inputs.shape(0)[2..]);
+        let ([_, channels, points], plane) =
+            (index::around(&ty.shape, 1..2), sizes.iter().product::<usize>());
+        let mut y = vec![0.0; ty.elements()];
+        for (i, point) in inputs.values::<f32>(1)?.chunks(sizes.len()).enumerate() {
+            interrupt::check()?;
+            let mut taps = vec![(0, 1.0)];
+            for (&size, &coordinate) in sizes.iter().zip(point.iter().rev()) {
+                taps = cross(&taps, &self.taps(coordinate, size), size);
+            }
+            for channel in i / points * channels..(i / points + 1) * channels {
+                let terms =
+                    taps.iter().map(|&(at, weight)| f64::from(x[channel * plane + at]) * weight);
+                y[channel * points + i % points] = terms.fold(0.0, |sum, term| sum + term) as f32;
+            }
+        }
+        Tensor::new(&*ty.shape, y)
+    }
+}
+
+/// Combines the taps of the outer axes with those of one more axis of `size`.
+fn cross(outer: &[(usize, f64)], inner: &[(usize, f64)], size: usize) -> Vec<(usize, f64)> {
+    outer
+        .iter()
+        .flat_map(|&(a, v)| inner.iter().map(move |&(b, w)| (a * size + b, v * w)))
+        .collect()
+}
+
+/// Pools regions of `[N, C, H, W]` to one size. The other operands are the regions `[R, 4]`, as
+/// left, top, right and bottom, and the image of each.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RoiAlign {
+    /// The rows and columns of bins.
+    pub bins: [usize; 2],
+    /// The samples along each side of a bin. With 0, about one for each pixel.
+    pub samples: usize,
+    /// From the regions' units to pixels.
+    pub scale: f32,
+    /// Whether a pixel's centre lies at a half. If not, a region is at least one pixel wide.
+    pub half_pixel: bool,
+    /// Whether a bin takes its largest weighted neighbour, as ONNX defines it, rather than the mean.
+    pub max: bool,
+}
+
+/// The most samples along one side of a region.
+const MAX_SAMPLES: usize = 1 << 14;
+
+impl RoiAlign {
+    /// For each bin of one axis, the taps of each of its samples.
+    fn taps(
+        &self,
+        ends: [f32; 2],
+        bins: usize,
+        size: usize,
+    ) -> Result<Vec<Vec<[(usize, f64); 2]>>, Fault> {
+        let [start, end] =
+            ends.map(|end| end * self.scale - if self.half_pixel { 0.5 } else { 0.0 });
+        let step =
+            (if self.half_pixel { end - start } else { (end - start).max(1.0) }) / bins as f32;
+        let samples = if self.samples > 0 { self.samples } else { step.ceil() as usize };
+        require!(
+            samples.saturating_mul(bins) <= MAX_SAMPLES,
+            Value,
+            "a region needs over {MAX_SAMPLES} samples on a side"
+        );
+        let sample = |bin: usize, i: usize| {
+            let at =
+                f64::from(start + bin as f32 * step + (i as f32 + 0.5) * step / samples as f32);
+            let inside = f64::from((-1.0..=size as f64).contains(&at));
+            let at = at.max(0.0).min(size as f64 - 1.0);
+            [
+                (at as usize, inside * (1.0 - at.fract())),
+                ((at as usize + 1).min(size - 1), inside * at.fract()),
+            ]
+        };
+        Ok((0..bins).map(|bin| (0..samples).map(|i| sample(bin, i)).collect()).collect())
+    }
+}
+
+impl Operator for RoiAlign {
+    fn name(&self) -> &'static str {
+        "RoiAlign"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        3..=3
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let ([_, channels, height, width], [regions]) = (inputs.sizes(0)?, inputs.sizes(2)?);
+        inputs.expect(0, DType::F32)?;
+        inputs.expect_shape(1, &[regions, 4])?;
+        require!(height * width > 0, Shape, "the map is empty");
+        Type::new(DType::F32, [regions, channels, self.bins[0], self.bins[1]])
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let ([images, channels, height, width], x) = (inputs.sizes(0)?, inputs.values::<f32>(0)?);
+        let (plane, bins, mut y) =
+            (height * width, self.bins[0] * self.bins[1], vec![0.0; ty.elements()]);
+        let regions = inputs.values::<f32>(1)?.as_chunks().0.iter().zip(inputs.integers(2)?);
+        for ((&[left, top, right, bottom], image), y) in regions.zip(y.chunks_mut(channels * bins))
+        {
+            let x = &x[index::position(image, images)? * channels * plane..][..channels * plane];
+            let rows = self.taps([top, bottom], self.bins[0], height)?;
+            let columns = self.taps([left, right], self.bins[1], width)?;
+            for bin in 0..bins {
+                interrupt::check()?;
+                let (down, across) = (&rows[bin / self.bins[1]], &columns[bin % self.bins[1]]);
+                for (x, y) in x.chunks(plane).zip(y.chunks_mut(bins)) {
+                    let terms = down.as_flattened().iter().flat_map(|&(row, v)| {
+                        across
+                            .as_flattened()
+                            .iter()
+                            .map(move |&(column, w)| f64::from(x[row * width + column]) * v * w)
+                    });
+                    y[bin] = match self.max {
+                        true => terms.reduce(f64::max).unwrap_or(0.0),
+                        false => terms.sum::<f64>() / (down.len() * across.len()).max(1) as f64,
+                    } as f32;
+                }
+            }
+        }
+        Tensor::new(&*ty.shape, y)
+    }
+}

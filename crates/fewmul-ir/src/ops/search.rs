@@ -1,0 +1,137 @@
+//! Operators that find positions.
+
+use std::ops::RangeInclusive;
+
+use super::{Operands, Operator, reduce::lanes};
+use crate::{DType, Fault, Tensor, Type, error::require, index};
+
+/// The position of the largest or the smallest element along an axis. As in NumPy, a NaN wins.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ArgMax {
+    /// The axis.
+    pub axis: i64,
+    /// Whether the axis stays, with size 1.
+    pub keep_axis: bool,
+    /// Whether this is ArgMax rather than ArgMin.
+    pub largest: bool,
+    /// Whether a tie goes to the last position rather than the first.
+    pub last: bool,
+}
+
+impl Operator for ArgMax {
+    fn name(&self) -> &'static str {
+        if self.largest { "ArgMax" } else { "ArgMin" }
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let mut shape = inputs.shape(0).to_vec();
+        let axis = index::axis(self.axis, shape.len())?;
+        require!(shape[axis] > 0, Shape, "axis {axis} of {shape:?} is empty");
+        shape.splice(axis..=axis, self.keep_axis.then_some(1));
+        Type::new(DType::I64, shape)
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let x = inputs.value(0)?;
+        let axis = index::axis(self.axis, x.shape().len())?;
+        let winner = |lane| {
+            let mut values = Iterator::map(lane, |at| x.get(at)).enumerate();
+            let first = values.next().expect("the axis is not empty");
+            let best = values.fold(first, |best, next| {
+                let order = match (next.1.is_nan(), best.1.is_nan()) {
+                    (false, false) if !self.largest => best.1.rank(next.1),
+                    _ => next.1.rank(best.1),
+                };
+                if order.is_gt() || order.is_eq() && self.last { next } else { best }
+            });
+            best.0 as i64
+        };
+        Tensor::new(&*ty.shape, lanes(x.shape(), axis..axis + 1).map(winner).collect())
+    }
+}
+
+/// The positions of the extreme elements along an axis, in order. The second operand says how many.
+/// A tie goes to the earlier position.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TopK {
+    /// The axis.
+    pub axis: i64,
+    /// Whether the largest are wanted rather than the smallest.
+    pub largest: bool,
+}
+
+impl Operator for TopK {
+    fn name(&self) -> &'static str {
+        "TopK"
+    }
+
+    fn arity(&self) -> RangeInclusive<usize> {
+        2..=2
+    }
+
+    fn shape_depends_on(&self, i: usize) -> bool {
+        i == 1
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let (mut shape, count) = (inputs.shape(0).to_vec(), inputs.scalar(1)?.integer());
+        let axis = index::axis(self.axis, shape.len())?;
+        require!(
+            (0..=shape[axis] as i128).contains(&count),
+            Value,
+            "an axis of {} has no top {count}",
+            shape[axis]
+        );
+        shape[axis] = count as usize;
+        Type::new(DType::I64, shape)
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let x = inputs.value(0)?;
+        let axis = index::axis(self.axis, ty.shape.len())?;
+        let (count, mut y) = (ty.shape[axis], vec![0; ty.elements()]);
+        for (from, to) in lanes(x.shape(), axis..axis + 1).zip(lanes(&ty.shape, axis..axis + 1)) {
+            let mut ranked: Vec<_> = from.map(|at| x.get(at)).zip(0i64..).collect();
+            let order = |a: &(crate::Scalar, i64), b: &(crate::Scalar, i64)| {
+                (if self.largest { b.0.rank(a.0) } else { a.0.rank(b.0) }).then(a.1.cmp(&b.1))
+            };
+            ranked.select_nth_unstable_by(count - 1, order);
+            ranked[..count].sort_unstable_by(order);
+            to.zip(ranked).for_each(|(at, (_, position))| y[at] = position);
+        }
+        Tensor::new(&*ty.shape, y)
+    }
+}
+
+/// The positions of the elements that are not zero: a row for each axis, and a column for each.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NonZero;
+
+impl Operator for NonZero {
+    fn name(&self) -> &'static str {
+        "NonZero"
+    }
+
+    fn shape_depends_on(&self, _: usize) -> bool {
+        true
+    }
+
+    fn is_sized_by_data(&self) -> bool {
+        true
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let count = inputs.value(0)?.scalars().filter(|x| !x.is_zero()).count();
+        Type::new(DType::I64, [inputs.shape(0).len(), count])
+    }
+
+    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let x = inputs.value(0)?;
+        let found: Vec<_> =
+            x.scalars().enumerate().filter(|(_, x)| !x.is_zero()).map(|(at, _)| at).collect();
+        let axes = x.shape().iter().zip(index::strides(x.shape()));
+        let rows =
+            axes.flat_map(|(size, stride)| found.iter().map(move |at| (at / stride % size) as i64));
+        Tensor::new(&*ty.shape, rows.collect())
+    }
+}

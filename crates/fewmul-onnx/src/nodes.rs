@@ -1,0 +1,338 @@
+//! Walks nodes, into branches and functions, and collects everything that stops them from running.
+
+use std::{collections::HashMap, path::Path};
+
+use fewmul_ir::{
+    Budget, Graph, Node, NodeId, Op, Tensor, Type, interrupt,
+    ops::{If, Outcome},
+};
+
+use crate::{
+    ImportError, Unsupported,
+    attributes::{Attributes, required},
+    error::Refusal,
+    operators::{OPERATORS, Translation, widened},
+    order, proto, tensor,
+};
+
+/// The most nodes of a model, counting those of a function once for each call.
+const MAX_NODES: usize = 1_000_000;
+/// How deep branches and function calls may nest.
+const MAX_NESTING: usize = 16;
+
+/// What names mean in one graph or function.
+pub struct Scope<'a, 'outer> {
+    /// A function's input that its caller leaves out is `None`.
+    values: HashMap<&'a str, Option<NodeId>>,
+    /// The graph that a branch lies in.
+    outer: Option<&'outer Scope<'a, 'outer>>,
+    /// The attributes of the function that is being called.
+    arguments: Attributes<'a>,
+    /// Goes before the names of nodes, to tell a function's calls apart.
+    prefix: String,
+    opset: i64,
+    depth: usize,
+}
+
+impl<'a> Scope<'a, '_> {
+    pub fn new(opset: i64) -> Self {
+        Self {
+            values: HashMap::new(),
+            outer: None,
+            arguments: Attributes::default(),
+            prefix: String::new(),
+            opset,
+            depth: 0,
+        }
+    }
+
+    pub fn define(&mut self, name: &'a str, node: NodeId) -> Result<(), ImportError> {
+        match self.values.insert(name, Some(node)) {
+            Some(_) => Err(ImportError::Invalid(format!("tensor '{name}' is defined twice"))),
+            None => Ok(()),
+        }
+    }
+
+    fn optional(&self, name: &str, user: &str) -> Result<Option<NodeId>, ImportError> {
+        match (self.values.get(name), self.outer) {
+            _ if name.is_empty() => Ok(None),
+            (Some(&node), _) => Ok(node),
+            (None, Some(outer)) => outer.optional(name, user),
+            (None, None) => Err(ImportError::Invalid(format!(
+                "{user} needs tensor '{name}', which nothing produces"
+            ))),
+        }
+    }
+
+    pub fn lookup(&self, name: &str, user: &str) -> Result<NodeId, ImportError> {
+        self.optional(name, user)?
+            .ok_or_else(|| ImportError::Invalid(format!("{user} lacks a tensor")))
+    }
+
+    fn deeper(&self) -> Result<usize, ImportError> {
+        let problem =
+            || format!("the nesting of branches and functions is over the limit of {MAX_NESTING}");
+        if self.depth < MAX_NESTING {
+            Ok(self.depth + 1)
+        } else {
+            Err(ImportError::Limit(problem()))
+        }
+    }
+}
+
+pub struct Importer<'a> {
+    pub graph: Graph,
+    functions: HashMap<[&'a str; 3], &'a proto::Function>,
+    file: Option<&'a Path>,
+    budget: &'a mut Budget,
+    unsupported: Vec<Unsupported>,
+    /// Weights that cannot be decoded. They matter only if something uses them.
+    unreadable: Vec<(NodeId, Unsupported)>,
+    nodes: usize,
+}
+
+impl<'a> Importer<'a> {
+    pub fn new(
+        functions: &'a [proto::Function],
+        file: Option<&'a Path>,
+        budget: &'a mut Budget,
+    ) -> Self {
+        let functions =
+            functions.iter().map(|f| ([&*f.domain, &*f.name, &*f.overload], f)).collect();
+        Self {
+            graph: Graph::default(),
+            functions,
+            file,
+            budget,
+            unsupported: Vec::new(),
+            unreadable: Vec::new(),
+            nodes: 0,
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Graph, ImportError> {
+        let uses = self.graph.use_counts();
+        let used = self.unreadable.iter().filter(|(id, _)| uses[id.index()] > 0);
+        self.unsupported.extend(used.map(|(_, part)| part.clone()));
+        if !self.unsupported.is_empty() {
+            return Err(ImportError::Unsupported(self.unsupported));
+        }
+        self.graph.verify()?;
+        Ok(self.graph.prune())
+    }
+
+    /// Notes what is unsupported and goes on, so that one message can list it all.
+    pub fn accept<T>(
+        &mut self,
+        subject: String,
+        result: Result<T, Refusal>,
+    ) -> Result<Option<T>, ImportError> {
+        match result.map_err(|refusal| refusal.about(subject)) {
+            Ok(value) => return Ok(Some(value)),
+            Err(ImportError::Unsupported(parts)) => self.unsupported.extend(parts),
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    pub fn add_weights(
+        &mut self,
+        source: &'a proto::Graph,
+        scope: &mut Scope<'a, '_>,
+    ) -> Result<(), ImportError> {
+        for stored in &source.initializers {
+            let subject = format!("tensor '{}'", stored.name);
+            if let Ok(ty) = tensor::declared_type(stored) {
+                self.budget
+                    .spend(Type { dtype: widened(ty.dtype), ..ty }.bytes())
+                    .map_err(ImportError::Memory)?;
+            }
+            let node =
+                match tensor::decode(stored, self.file).map_err(|refusal| refusal.about(subject)) {
+                    Ok(value) => {
+                        // Only the outermost weights can be replaced by name.
+                        let names = Vec::from_iter((scope.depth == 0).then(|| stored.name.clone()));
+                        let op = Op::Constant(value.cast(widened(value.dtype())));
+                        self.graph.push(Node { names, op, inputs: Vec::new() })
+                    }
+                    Err(ImportError::Unsupported(parts)) => {
+                        let placeholder = self.placeholder();
+                        self.unreadable.extend(parts.into_iter().map(|part| (placeholder, part)));
+                        placeholder
+                    }
+                    Err(error) => return Err(error),
+                };
+            scope.define(&stored.name, node)?;
+        }
+        Ok(())
+    }
+
+    /// Stands for a tensor that cannot be imported, so that its users are still examined.
+    fn placeholder(&mut self) -> NodeId {
+        self.graph.add_constant(Tensor::vector::<i64>(Vec::new()))
+    }
+
+    pub fn add_nodes(
+        &mut self,
+        nodes: &'a [proto::Node],
+        scope: &mut Scope<'a, '_>,
+    ) -> Result<(), ImportError> {
+        self.nodes += nodes.len();
+        if self.nodes > MAX_NODES {
+            return Err(ImportError::Limit(format!(
+                "the number of nodes is over the limit of {MAX_NODES}"
+            )));
+        }
+        for node in order::sorted(nodes)? {
+            if interrupt::requested() {
+                return Err(ImportError::Interrupted);
+            }
+            let mut results = self.add_node(node, scope)?.into_iter();
+            for name in &node.outputs {
+                let result = results.next().unwrap_or_else(|| self.placeholder());
+                if !name.is_empty() {
+                    scope.define(name, result)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// What stands for the node's outputs, or nothing if it is unsupported.
+    fn add_node(
+        &mut self,
+        node: &'a proto::Node,
+        scope: &Scope<'a, '_>,
+    ) -> Result<Vec<NodeId>, ImportError> {
+        let name = format!("{}{}", scope.prefix, node.label());
+        let domain = if proto::is_standard(&node.domain) { "" } else { &node.domain };
+        let subject = match domain {
+            "" => format!("node '{name}' ({}, opset {})", node.op_type, scope.opset),
+            _ => format!("node '{name}' ({domain}.{}, opset {})", node.op_type, scope.opset),
+        };
+        let inputs = node
+            .inputs
+            .iter()
+            .map(|input| scope.optional(input, &subject))
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut attributes = Attributes::of(node, &scope.arguments);
+        let output_count =
+            node.outputs.iter().rposition(|output| !output.is_empty()).map_or(0, |last| last + 1);
+        let operator = OPERATORS
+            .iter()
+            .find(|operator| (operator.domain, operator.name) == (domain, &node.op_type));
+
+        let results =
+            match (self.functions.get(&[&*node.domain, &*node.op_type, &*node.overload]), operator)
+            {
+                (Some(&function), _) => Ok(self.call(function, &name, inputs, attributes, scope)?),
+                (None, Some(operator)) if operator.name == "If" => {
+                    match branch_parts(&inputs, &mut attributes) {
+                        Ok((condition, arms)) => Ok(self.branch(&name, condition, arms, scope)?),
+                        Err(refusal) => Err(refusal),
+                    }
+                }
+                (None, Some(operator)) => {
+                    // A part that nobody names still takes its share of a Split.
+                    let output_count =
+                        if operator.name == "Split" { node.outputs.len() } else { output_count };
+                    let (graph, opset, file, further_outputs) =
+                        (&mut self.graph, scope.opset, self.file, Vec::new());
+                    Translation {
+                        graph,
+                        name: &name,
+                        opset,
+                        inputs,
+                        attributes,
+                        file,
+                        output_count,
+                        further_outputs,
+                    }
+                    .translate(operator)
+                }
+                (None, None) => Err(Refusal::Unsupported("this operator".to_owned())),
+            };
+        let results = results.and_then(|results| match results.len() {
+            count if count < output_count => {
+                Err(Refusal::Invalid(format!("it lists {output_count} outputs, but has {count}")))
+            }
+            _ => Ok(results),
+        });
+        Ok(self.accept(subject, results)?.unwrap_or_default())
+    }
+
+    /// Inlines a function of the model's own.
+    fn call(
+        &mut self,
+        function: &'a proto::Function,
+        name: &str,
+        inputs: Vec<Option<NodeId>>,
+        arguments: Attributes<'a>,
+        caller: &Scope<'a, '_>,
+    ) -> Result<Vec<NodeId>, ImportError> {
+        let inputs = inputs.into_iter().chain(std::iter::repeat(None));
+        let mut scope = Scope {
+            values: function.inputs.iter().map(String::as_str).zip(inputs).collect(),
+            outer: None,
+            arguments: arguments.with_defaults(&function.defaults),
+            prefix: format!("{name}/"),
+            opset: proto::standard_opset(&function.opsets).unwrap_or(caller.opset),
+            depth: caller.deeper()?,
+        };
+        self.add_nodes(&function.nodes, &mut scope)?;
+        function
+            .outputs
+            .iter()
+            .map(|output| scope.lookup(output, &format!("function '{}'", function.name)))
+            .collect()
+    }
+
+    fn branch(
+        &mut self,
+        name: &str,
+        condition: NodeId,
+        arms: [&'a proto::Graph; 2],
+        outer: &Scope<'a, '_>,
+    ) -> Result<Vec<NodeId>, ImportError> {
+        let first = self.graph.nodes().len();
+        let mut add_arm = |arm: &'a proto::Graph| {
+            let (arguments, prefix) = (outer.arguments.clone(), outer.prefix.clone());
+            let mut scope = Scope {
+                outer: Some(outer),
+                arguments,
+                prefix,
+                depth: outer.deeper()?,
+                ..Scope::new(outer.opset)
+            };
+            self.add_weights(arm, &mut scope)?;
+            self.add_nodes(&arm.nodes, &mut scope)?;
+            let user = format!("a branch of node '{name}'");
+            arm.outputs
+                .iter()
+                .map(|output| scope.lookup(&output.name, &user))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let outputs = [add_arm(arms[0])?, add_arm(arms[1])?];
+        if outputs[0].len() != outputs[1].len() {
+            return Err(ImportError::Invalid(format!(
+                "the branches of node '{name}' differ in their number of outputs"
+            )));
+        }
+        let (branch, captured) = If::enclose(&self.graph, first, [&outputs[0], &outputs[1]]);
+        let branch = self.graph.add(name, branch, &[&[condition], &captured[..]].concat());
+        Ok((0..outputs[0].len()).map(|i| self.graph.add(name, Outcome(i), &[branch])).collect())
+    }
+}
+
+/// An If's condition and its two arms.
+fn branch_parts<'a>(
+    inputs: &[Option<NodeId>],
+    attributes: &mut Attributes<'a>,
+) -> Result<(NodeId, [&'a proto::Graph; 2]), Refusal> {
+    let [Some(condition)] = *inputs else {
+        return Err(Refusal::Invalid("it needs one input".to_owned()));
+    };
+    let mut arm = |name| required(name, attributes.graph(name)?);
+    let arms = [arm("then_branch")?, arm("else_branch")?];
+    attributes.finish().map(|()| (condition, arms))
+}

@@ -1,0 +1,122 @@
+//! Activations, arithmetic and conversion.
+
+use fewmul_ir::{
+    DType, Tensor,
+    ops::{Activation, Binary, Cast, Dropout, Expand, Shape},
+};
+
+use super::{Added, Translation};
+use crate::{
+    attributes::{Attributes, required},
+    error::Refusal,
+    tensor,
+};
+
+pub fn leaky_relu(a: &mut Attributes) -> Result<Activation, Refusal> {
+    Ok(Activation::LeakyRelu(a.float("alpha")?.unwrap_or(0.01)))
+}
+
+pub fn hard_sigmoid(a: &mut Attributes) -> Result<Activation, Refusal> {
+    let (alpha, beta) = (a.float("alpha")?.unwrap_or(0.2), a.float("beta")?.unwrap_or(0.5));
+    Ok(Activation::HardSigmoid { alpha, beta })
+}
+
+pub fn gelu(a: &mut Attributes) -> Result<Activation, Refusal> {
+    a.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::GeluTanh)])
+}
+
+pub fn elu(t: &mut Translation) -> Added {
+    t.with(|a| {
+        Ok(Activation::Elu { alpha: a.float("alpha")?.unwrap_or(1.0), gain: 1.0, width: 1.0 })
+    })
+}
+
+pub fn selu(t: &mut Translation) -> Added {
+    let alpha = t.attributes.float("alpha")?.unwrap_or(1.673_263_2);
+    t.with(|a| {
+        Ok(Activation::Elu { alpha, gain: a.float("gamma")?.unwrap_or(1.050_701), width: 1.0 })
+    })
+}
+
+pub fn celu(t: &mut Translation) -> Added {
+    let alpha = t.attributes.float("alpha")?.unwrap_or(1.0);
+    t.plain(Activation::Elu { alpha, gain: 1.0, width: alpha })
+}
+
+/// A rewrite turns constant bounds back into one activation.
+pub fn clip(t: &mut Translation) -> Added {
+    let mut x = t.input(0)?;
+    for (i, name, op) in [(1, "min", Binary::Max), (2, "max", Binary::Min)] {
+        if let Some(bound) = t.attributes.float(name)? {
+            let (low, high) =
+                if i == 1 { (bound, f32::INFINITY) } else { (f32::NEG_INFINITY, bound) };
+            require_number(bound)?;
+            x = t.add(Activation::Clamp { low, high }, &[x]);
+        } else if let Some(bound) = t.optional(i) {
+            x = t.add(op, &[x, bound]);
+        }
+    }
+    Ok(x)
+}
+
+fn require_number(bound: f32) -> Result<(), Refusal> {
+    if bound.is_nan() { Err(Refusal::Invalid("a bound is NaN".to_owned())) } else { Ok(()) }
+}
+
+pub fn variadic(t: &mut Translation, op: Binary) -> Added {
+    (1..t.inputs.len()).try_fold(t.input(0)?, |a, i| Ok(t.add(op, &[a, t.input(i)?])))
+}
+
+pub fn mean(t: &mut Translation) -> Added {
+    let sum = variadic(t, Binary::Add)?;
+    Ok(t.with_number(Binary::Div, sum, t.inputs.len() as f32))
+}
+
+pub fn is_nan(t: &mut Translation) -> Added {
+    let x = t.input(0)?;
+    let is_number = t.add(Binary::Equal, &[x, x]);
+    Ok(t.with_scalar(Binary::Xor, is_number, true))
+}
+
+pub fn is_infinite(t: &mut Translation) -> Added {
+    let x = t.input(0)?;
+    let mut tests = Vec::new();
+    for (name, end) in [("detect_negative", f32::NEG_INFINITY), ("detect_positive", f32::INFINITY)]
+    {
+        // Nothing equals NaN.
+        let sought = if t.attributes.int(name)? == Some(0) { f32::NAN } else { end };
+        tests.push(t.with_number(Binary::Equal, x, sought));
+    }
+    Ok(t.add(Binary::Or, &tests))
+}
+
+pub fn cast(t: &mut Translation) -> Added {
+    let dtype = tensor::element_type(required("to", t.attributes.int("to")?)?)?;
+    let y = cast_with(t, Cast::To(dtype))?;
+    Ok(if dtype == DType::F16 { t.add(Cast::To(DType::F32), &[y]) } else { y })
+}
+
+pub fn cast_with(t: &mut Translation, cast: Cast) -> Added {
+    // Both concern only 8-bit floats.
+    t.ignoring("saturate").ignoring("round_mode").plain(cast)
+}
+
+pub fn dropout(t: &mut Translation) -> Added {
+    let x = t.ignoring("ratio").ignoring("seed").input(0)?;
+    if t.output_count > 1 {
+        let operands = [t.scalar(true), t.add(Shape { start: 0, end: i64::MAX }, &[x])];
+        let mut mask = t.add(Expand, &operands);
+        if t.opset < 10 {
+            mask = t.add(Cast::Like, &[mask, x]);
+        }
+        t.further_outputs.push(mask);
+    }
+    let is_off = |id| t.graph.constant(id).is_some_and(|mode| mode.values() == Ok(&[false]));
+    if t.optional(2).is_none_or(is_off) {
+        return Ok(x);
+    }
+    if t.optional(1).is_none() {
+        t.set_input(1, Some(Tensor::scalar(0.5f32)));
+    }
+    t.plain(Dropout)
+}

@@ -1,0 +1,130 @@
+//! Translates one ONNX node into IR nodes.
+
+mod detection;
+mod elementwise;
+mod layers;
+mod movement;
+mod quantized;
+mod recurrent;
+mod reductions;
+mod resampling;
+mod table;
+
+use std::path::Path;
+
+use fewmul_ir::{DType, Element, Graph, NodeId, Op, Tensor, ops::Cast};
+
+pub use self::table::{OPERATORS, Operator};
+use crate::{attributes::Attributes, error::Refusal};
+
+/// One node on its way into the graph.
+pub struct Translation<'a> {
+    pub graph: &'a mut Graph,
+    pub name: &'a str,
+    pub opset: i64,
+    /// `None` where an optional input is left out.
+    pub inputs: Vec<Option<NodeId>>,
+    pub attributes: Attributes<'a>,
+    /// The model's file, if it has one.
+    pub file: Option<&'a Path>,
+    /// How many outputs the node lists.
+    pub output_count: usize,
+    /// What stands for the outputs after the first.
+    pub further_outputs: Vec<NodeId>,
+}
+
+type Added = Result<NodeId, Refusal>;
+
+impl Translation<'_> {
+    /// Adds what the operator computes, and returns the nodes that stand for its outputs.
+    pub fn translate(mut self, operator: &Operator) -> Result<Vec<NodeId>, Refusal> {
+        let first = (operator.translate)(&mut self)?;
+        self.attributes.finish()?;
+        self.further_outputs.insert(0, first);
+        Ok(self.further_outputs)
+    }
+
+    fn optional(&self, i: usize) -> Option<NodeId> {
+        self.inputs.get(i).copied().flatten()
+    }
+
+    fn input(&self, i: usize) -> Added {
+        self.optional(i).ok_or_else(|| Refusal::Invalid(format!("input {i} is missing")))
+    }
+
+    fn add(&mut self, op: impl Into<Op>, inputs: &[NodeId]) -> NodeId {
+        self.graph.add(self.name, op, inputs)
+    }
+
+    fn scalar(&mut self, value: impl Element) -> NodeId {
+        self.graph.add_constant(Tensor::scalar(value))
+    }
+
+    fn integers(&mut self, values: &[i64]) -> NodeId {
+        self.graph.add_constant(Tensor::vector(values.to_vec()))
+    }
+
+    /// Adds `op` on `x` and a constant.
+    fn with_scalar(&mut self, op: impl Into<Op>, x: NodeId, value: impl Element) -> NodeId {
+        let value = self.scalar(value);
+        self.add(op, &[x, value])
+    }
+
+    /// Adds `op` on `x` and a constant of the same type, whatever that is.
+    fn with_number(&mut self, op: impl Into<Op>, x: NodeId, value: f32) -> NodeId {
+        let value = self.scalar(value);
+        let value = self.add(Cast::Like, &[value, x]);
+        self.add(op, &[x, value])
+    }
+
+    /// Accepts an attribute that has no effect on the results that we compute.
+    fn ignoring(&mut self, name: &str) -> &mut Self {
+        self.attributes.ignore(name);
+        self
+    }
+
+    /// Adds `op` on the inputs as they are. Only trailing ones may be left out.
+    fn plain(&mut self, op: impl Into<Op>) -> Added {
+        let count = self.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let inputs = (0..count).map(|i| self.input(i)).collect::<Result<Vec<_>, _>>()?;
+        Ok(self.add(op, &inputs))
+    }
+
+    fn with<T: Into<Op>>(&mut self, read: impl Fn(&mut Attributes) -> Result<T, Refusal>) -> Added {
+        let op = read(&mut self.attributes)?;
+        self.plain(op)
+    }
+
+    /// Puts an empty tensor in place of each input from `first` on that is left out.
+    fn fill_gaps(&mut self, first: usize) {
+        for i in first..self.inputs.len() {
+            self.inputs[i] = self.inputs[i].or_else(|| Some(self.integers(&[])));
+        }
+    }
+
+    /// Later opsets turned many attributes into inputs. This does the same for an earlier node.
+    fn set_input(&mut self, i: usize, value: Option<Tensor>) {
+        if let Some(value) = value {
+            self.inputs.resize(self.inputs.len().max(i + 1), None);
+            self.inputs[i] = Some(self.graph.add_constant(value));
+        }
+    }
+
+    fn ints_as_input(&mut self, i: usize, name: &str) -> Result<(), Refusal> {
+        self.attributes.ints(name).map(|list| self.set_input(i, list.map(Tensor::vector)))
+    }
+
+    fn float_as_input(&mut self, i: usize, name: &str) -> Result<(), Refusal> {
+        self.attributes.float(name).map(|value| self.set_input(i, value.map(Tensor::scalar)))
+    }
+
+    fn with_axes(&mut self, op: impl Into<Op>) -> Added {
+        self.ints_as_input(1, "axes")?;
+        self.plain(op)
+    }
+}
+
+/// The type that a tensor has inside the graph: half precision is only for inputs and outputs.
+pub fn widened(dtype: DType) -> DType {
+    if dtype == DType::F16 { DType::F32 } else { dtype }
+}

@@ -1,0 +1,96 @@
+//! Constants, shapes and data movement.
+
+use fewmul_ir::{
+    Tensor,
+    ops::{Edge, Expand, Pad, Reduce, ReduceAxes, Shape, Shuffle, Slice, Split, Statistic},
+};
+
+use super::{Added, Translation, widened};
+use crate::{
+    attributes::{Attributes, required},
+    error::Refusal,
+    tensor,
+};
+
+fn stored_value(t: &mut Translation) -> Result<Option<Tensor>, Refusal> {
+    let stored = t.attributes.tensor("value")?.map(|stored| tensor::decode(stored, t.file));
+    Ok(stored.transpose()?.map(|value| value.cast(widened(value.dtype()))))
+}
+
+pub fn constant(t: &mut Translation) -> Added {
+    let value = stored_value(t)?
+        .or(t.attributes.float("value_float")?.map(Tensor::scalar))
+        .or(t.attributes.floats("value_floats")?.map(Tensor::vector))
+        .or(t.attributes.int("value_int")?.map(Tensor::scalar))
+        .or(t.attributes.ints("value_ints")?.map(Tensor::vector));
+    t.attributes.finish()?;
+    Ok(t.graph.add_constant(required("value", value)?))
+}
+
+pub fn constant_of_shape(t: &mut Translation) -> Added {
+    let value = stored_value(t)?.unwrap_or(Tensor::scalar(0f32)).reshape([]);
+    let value = value.map_err(|_| Refusal::Invalid("'value' must be one element".to_owned()))?;
+    let inputs = [t.graph.add_constant(value), t.input(0)?];
+    Ok(t.add(Expand, &inputs))
+}
+
+pub fn shape(a: &mut Attributes) -> Result<Shape, Refusal> {
+    Ok(Shape { start: a.int("start")?.unwrap_or(0), end: a.int("end")?.unwrap_or(i64::MAX) })
+}
+
+pub fn size(t: &mut Translation) -> Added {
+    let sizes = t.with(shape)?;
+    Ok(t.add(
+        Reduce {
+            statistic: Statistic::Product,
+            keep_axes: false,
+            default_axes: ReduceAxes::From(0),
+        },
+        &[sizes],
+    ))
+}
+
+pub fn pad(t: &mut Translation) -> Added {
+    let modes = [
+        ("constant", Edge::Constant),
+        ("edge", Edge::Repeat),
+        ("reflect", Edge::Reflect),
+        ("wrap", Edge::Wrap),
+    ];
+    t.ints_as_input(1, "pads")?;
+    t.float_as_input(2, "value")?;
+    t.fill_gaps(2);
+    t.with(|a| a.choice("mode", &modes).map(Pad))
+}
+
+pub fn slice(t: &mut Translation) -> Added {
+    for (i, name) in [(1, "starts"), (2, "ends"), (3, "axes")] {
+        t.ints_as_input(i, name)?;
+    }
+    t.fill_gaps(3);
+    t.plain(Slice)
+}
+
+pub fn split(t: &mut Translation) -> Added {
+    let (axis, parts) = (t.attributes.int("axis")?.unwrap_or(0), t.output_count.max(1));
+    if t.attributes.size("num_outputs")?.is_some_and(|count| count != parts) {
+        return Err(Refusal::Invalid(format!(
+            "attribute 'num_outputs' is not {parts}, the number of outputs"
+        )));
+    }
+    t.ints_as_input(1, "split")?;
+    t.further_outputs =
+        (1..parts).map(|index| t.plain(Split { axis, index, parts })).collect::<Result<_, _>>()?;
+    t.plain(Split { axis, index: 0, parts })
+}
+
+pub fn blocks(t: &mut Translation, to_space: bool) -> Added {
+    t.with(|a| {
+        let side = required("blocksize", a.size("blocksize")?)?;
+        Ok(Shuffle::Blocks {
+            side,
+            to_space,
+            adjacent: a.choice("mode", &[("DCR", false), ("CRD", true)])?,
+        })
+    })
+}

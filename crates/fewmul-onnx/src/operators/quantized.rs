@@ -1,0 +1,132 @@
+//! Quantised operators. The QLinear ones become the float operator between dequantisation and
+//! quantisation, so that both forms of a model give one graph.
+
+use fewmul_ir::{
+    DType, NodeId,
+    ops::{Binary, Cast, Concat, Dequantize, Granularity, MatMul, Quantize, Where},
+};
+
+use super::{Added, Translation, layers, reductions};
+use crate::{attributes::required, error::Refusal, tensor};
+
+fn granularity(t: &mut Translation) -> Result<Granularity, Refusal> {
+    Ok(Granularity {
+        axis: t.attributes.int("axis")?.unwrap_or(1),
+        block: t.attributes.size("block_size")?.unwrap_or(0),
+    })
+}
+
+pub fn quantize(t: &mut Translation) -> Added {
+    let granularity = granularity(t.ignoring("saturate").ignoring("precision"))?;
+    let named = t.attributes.int("output_dtype")?.filter(|&code| code != 0);
+    t.plain(Quantize { granularity, dtype: named.map_or(Ok(DType::U8), tensor::element_type)? })
+}
+
+pub fn dequantize(t: &mut Translation) -> Added {
+    t.attributes
+        .int("output_dtype")?
+        .filter(|&code| code != 0)
+        .map(tensor::element_type)
+        .transpose()?;
+    let granularity = granularity(t)?;
+    t.plain(Dequantize(granularity))
+}
+
+/// The scale at input `i`, and the zero point after it if there is one.
+fn parameters(t: &Translation, i: usize) -> Result<Vec<NodeId>, Refusal> {
+    Ok([t.input(i)?].into_iter().chain(t.optional(i + 1)).collect())
+}
+
+/// Dequantises input `i` by the two inputs after it. A list of scales runs along `axis`.
+fn real(t: &mut Translation, i: usize, axis: i64) -> Added {
+    let operands = [vec![t.input(i)?], parameters(t, i + 1)?].concat();
+    Ok(t.add(Dequantize(Granularity { axis, block: 0 }), &operands))
+}
+
+/// Quantises what `compute` makes of `operands`, by the parameters from input `first` on. Without a
+/// zero point, the result has the type of input `like`.
+fn requantized(
+    t: &mut Translation,
+    operands: Vec<NodeId>,
+    [first, like]: [usize; 2],
+    compute: impl FnOnce(&mut Translation) -> Added,
+) -> Added {
+    let scale = t.input(first)?;
+    let zero = match t.optional(first + 1) {
+        Some(zero) => zero,
+        None => {
+            let operands = [t.scalar(0u8), t.input(like)?];
+            t.add(Cast::Like, &operands)
+        }
+    };
+    t.inputs = operands.into_iter().map(Some).collect();
+    let y = compute(t)?;
+    Ok(t.add(
+        Quantize { granularity: Granularity { axis: -2, block: 0 }, dtype: DType::U8 },
+        &[y, scale, zero],
+    ))
+}
+
+/// The bias at input `i`, whose scale is the product of the two operands' scales.
+fn bias(t: &mut Translation, i: usize) -> Result<Option<NodeId>, Refusal> {
+    let Some(bias) = t.optional(i) else { return Ok(None) };
+    let scale = t.add(Binary::Mul, &[t.input(1)?, t.input(4)?]);
+    Ok(Some(t.add(Dequantize(Granularity { axis: -1, block: 0 }), &[bias, scale])))
+}
+
+pub fn conv(t: &mut Translation) -> Added {
+    let operands = [real(t, 0, 1)?, real(t, 3, 0)?].into_iter().chain(bias(t, 8)?).collect();
+    requantized(t, operands, [6, 0], |t| t.with(layers::conv))
+}
+
+pub fn mat_mul(t: &mut Translation) -> Added {
+    let operands = vec![real(t, 0, -2)?, real(t, 3, -1)?];
+    requantized(t, operands, [6, 0], |t| t.plain(MatMul { transposed: [false; 2] }))
+}
+
+pub fn gemm(t: &mut Translation) -> Added {
+    let transposed = [t.attributes.flag("transA")?, t.attributes.flag("transB")?];
+    let operands = [real(t, 0, 0)?, real(t, 3, if transposed[1] { 0 } else { 1 })?];
+    let mut y = t.add(MatMul { transposed }, &operands);
+    if let Some(bias) = bias(t, 6)? {
+        y = t.add(Binary::Add, &[y, bias]);
+    }
+    // Here the factor covers the bias too.
+    if let Some(alpha) = t.attributes.float("alpha")?.filter(|&alpha| alpha != 1.0) {
+        y = t.with_scalar(Binary::Mul, y, alpha);
+    }
+    if t.optional(7).is_none() { Ok(y) } else { requantized(t, Vec::new(), [7, 0], |_| Ok(y)) }
+}
+
+pub fn binary(t: &mut Translation, op: Binary) -> Added {
+    let operands = vec![real(t, 0, 1)?, real(t, 3, 1)?];
+    requantized(t, operands, [6, 0], |t| t.plain(op))
+}
+
+pub fn unary(t: &mut Translation, compute: impl FnOnce(&mut Translation) -> Added) -> Added {
+    let operands = vec![real(t, 0, 1)?];
+    requantized(t, operands, [3, 0], compute)
+}
+
+pub fn pool(t: &mut Translation, compute: fn(&mut Translation) -> Added) -> Added {
+    if t.attributes.flag("channels_last")? {
+        return Err(Refusal::Unsupported("attribute 'channels_last' = 1".to_owned()));
+    }
+    unary(t, compute)
+}
+
+pub fn softmax(t: &mut Translation) -> Added {
+    t.opset = required("opset", t.attributes.int("opset")?)?;
+    unary(t, |t| reductions::softmax(t, false))
+}
+
+pub fn concat(t: &mut Translation) -> Added {
+    let operands =
+        (2..t.inputs.len()).step_by(3).map(|i| real(t, i, 1)).collect::<Result<_, _>>()?;
+    requantized(t, operands, [0, 2], |t| t.with(|a| Ok(Concat(required("axis", a.int("axis")?)?))))
+}
+
+pub fn choose(t: &mut Translation) -> Added {
+    let operands = vec![t.input(0)?, real(t, 1, 1)?, real(t, 4, 1)?];
+    requantized(t, operands, [7, 1], |t| t.plain(Where))
+}

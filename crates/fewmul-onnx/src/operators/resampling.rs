@@ -1,0 +1,92 @@
+//! Resize and its relatives.
+
+use fewmul_ir::{
+    Tensor,
+    ops::{Aspect, Coordinates, Edge, GridSample, Interpolation, Resize, Rounding},
+};
+
+use super::{Added, Translation};
+use crate::{attributes::Attributes, error::Refusal};
+
+fn interpolations(rounding: Rounding, cubic: f32) -> [(&'static str, Interpolation); 5] {
+    let (linear, cubic) = (Interpolation::Linear, Interpolation::Cubic(cubic));
+    [
+        ("nearest", Interpolation::Nearest(rounding)),
+        ("linear", linear),
+        ("bilinear", linear),
+        ("cubic", cubic),
+        ("bicubic", cubic),
+    ]
+}
+
+/// Upsample, and Resize before opset 11. They have scales and no region.
+pub fn upsample(t: &mut Translation) -> Added {
+    let scales = t.attributes.floats("scales")?;
+    t.set_input(1, scales.map(Tensor::vector));
+    t.inputs = vec![Some(t.input(0)?), None, Some(t.input(1)?)];
+    t.fill_gaps(1);
+    t.with(|a| {
+        Ok(Resize {
+            interpolation: a.choice("mode", &interpolations(Rounding::ByScale, 0.0)[..3])?,
+            coordinates: Coordinates::Asymmetric,
+            aspect: Aspect::Stretch,
+            axes: Vec::new(),
+            antialias: false,
+            exclude_outside: false,
+            extrapolation: 0.0,
+        })
+    })
+}
+
+pub fn resize(t: &mut Translation) -> Added {
+    const ROUNDINGS: [(&str, Rounding); 4] = [
+        ("round_prefer_floor", Rounding::HalfDown),
+        ("round_prefer_ceil", Rounding::HalfUp),
+        ("floor", Rounding::Floor),
+        ("ceil", Rounding::Ceil),
+    ];
+    const COORDINATES: [(&str, Coordinates); 7] = [
+        ("half_pixel", Coordinates::HalfPixel),
+        ("half_pixel_symmetric", Coordinates::HalfPixelSymmetric),
+        ("pytorch_half_pixel", Coordinates::PytorchHalfPixel),
+        ("tf_half_pixel_for_nn", Coordinates::TfHalfPixelForNearest),
+        ("align_corners", Coordinates::AlignCorners),
+        ("asymmetric", Coordinates::Asymmetric),
+        ("tf_crop_and_resize", Coordinates::CropAndResize),
+    ];
+    const ASPECTS: [(&str, Aspect); 3] = [
+        ("stretch", Aspect::Stretch),
+        ("not_larger", Aspect::NotLarger),
+        ("not_smaller", Aspect::NotSmaller),
+    ];
+    if t.opset < 11 {
+        return upsample(t);
+    }
+    t.fill_gaps(1);
+    t.with(|a| {
+        let (rounding, cubic) =
+            (a.choice("nearest_mode", &ROUNDINGS)?, a.float("cubic_coeff_a")?.unwrap_or(-0.75));
+        Ok(Resize {
+            interpolation: a.choice("mode", &interpolations(rounding, cubic))?,
+            coordinates: a.choice("coordinate_transformation_mode", &COORDINATES)?,
+            aspect: a.choice("keep_aspect_ratio_policy", &ASPECTS)?,
+            axes: a.ints("axes")?.unwrap_or_default(),
+            antialias: a.flag("antialias")?,
+            exclude_outside: a.flag("exclude_outside")?,
+            extrapolation: a.float("extrapolation_value")?.unwrap_or(0.0),
+        })
+    })
+}
+
+pub fn grid_sample(a: &mut Attributes) -> Result<GridSample, Refusal> {
+    let mut modes = interpolations(Rounding::HalfEven, -0.75);
+    // The default comes first.
+    modes.rotate_left(1);
+    let edges =
+        [("zeros", Edge::Constant), ("border", Edge::Repeat), ("reflection", Edge::Reflect)];
+    Ok(GridSample {
+        interpolation: a.choice("mode", &modes)?,
+        edge: a.choice("padding_mode", &edges)?,
+        align_corners: a.flag("align_corners")?,
+    })
+}

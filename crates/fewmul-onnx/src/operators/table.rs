@@ -1,0 +1,198 @@
+//! Every operator that the importer knows.
+
+use fewmul_ir::ops::{
+    Activation, Addressing, Binary, Cast, Concat, Expand, Gather, MatMul, NonZero, Pick, Range,
+    Reshape, Shuffle, Statistic, Transpose, Where,
+};
+
+use super::{
+    Added, Translation, detection, elementwise, layers, movement, quantized, recurrent, reductions,
+    resampling,
+};
+use crate::{attributes::required, error::Refusal};
+
+/// An ONNX operator that fewmul runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Operator {
+    /// Empty for ONNX's own.
+    pub domain: &'static str,
+    /// Its name.
+    pub name: &'static str,
+    /// What there is to know, if anything.
+    pub note: &'static str,
+    pub(super) translate: fn(&mut Translation) -> Added,
+}
+
+const fn op(name: &'static str, translate: fn(&mut Translation) -> Added) -> Operator {
+    Operator { domain: "", name, note: "", translate }
+}
+
+/// An operator that ONNX Runtime's quantiser writes.
+const fn contrib(name: &'static str, translate: fn(&mut Translation) -> Added) -> Operator {
+    Operator { domain: "com.microsoft", ..op(name, translate) }
+}
+
+impl Operator {
+    const fn note(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+}
+
+const LAYER: &str = "1 to 3 spatial axes; float32 or float16";
+const POOL: &str = "1 to 3 spatial axes";
+const FLOAT: &str = "float32 or float16";
+
+/// The supported operators, by domain and name.
+pub const OPERATORS: &[Operator] = &[
+    op("Abs", |t| t.plain(Activation::Abs)),
+    op("Add", |t| t.plain(Binary::Add)),
+    op("And", |t| t.plain(Binary::And)),
+    op("ArgMax", |t| reductions::arg_max(t, true)),
+    op("ArgMin", |t| reductions::arg_max(t, false)),
+    op("Atan", |t| t.plain(Activation::Atan)),
+    op("AveragePool", layers::average_pool).note(POOL),
+    op("BatchNormalization", layers::batch_norm).note(FLOAT),
+    op("Cast", elementwise::cast),
+    op("CastLike", |t| elementwise::cast_with(t, Cast::Like)).note("Does not round to float16"),
+    op("Ceil", |t| t.plain(Activation::Ceil)),
+    op("Celu", elementwise::celu),
+    op("Clip", elementwise::clip),
+    op("Concat", |t| t.with(|a| Ok(Concat(required("axis", a.int("axis")?)?)))),
+    op("Constant", movement::constant).note("Not sparse"),
+    op("ConstantOfShape", movement::constant_of_shape),
+    op("Conv", |t| t.with(layers::conv)).note(LAYER),
+    op("ConvTranspose", |t| t.with(layers::conv_transpose)).note(LAYER),
+    op("Cos", |t| t.plain(Activation::Cos)),
+    op("CumSum", |t| t.with(reductions::cumulative_sum)),
+    op("DepthToSpace", |t| movement::blocks(t, true)),
+    op("DequantizeLinear", quantized::dequantize),
+    op("Div", |t| t.plain(Binary::Div)),
+    op("Dropout", elementwise::dropout).note("Training mode only with a ratio of 0"),
+    op("Elu", elementwise::elu),
+    op("Equal", |t| t.plain(Binary::Equal)),
+    op("Erf", |t| t.plain(Activation::Erf)),
+    op("Exp", |t| t.plain(Activation::Exp)),
+    op("Expand", |t| t.plain(Expand)),
+    op("Flatten", |t| t.with(|a| Ok(Reshape::Flatten(a.int("axis")?.unwrap_or(1))))),
+    op("Floor", |t| t.plain(Activation::Floor)),
+    op("GRU", recurrent::gru).note(FLOAT),
+    op("Gather", |t| t.with(|a| Ok(Gather(a.int("axis")?.unwrap_or(0))))),
+    op("GatherElements", |t| {
+        t.with(|a| Ok(Pick(Addressing::Elements(a.int("axis")?.unwrap_or(0)))))
+    }),
+    op("GatherND", |t| {
+        t.with(|a| Ok(Pick(Addressing::Tuples(a.size("batch_dims")?.unwrap_or(0)))))
+    }),
+    op("Gelu", |t| t.with(elementwise::gelu)),
+    op("Gemm", layers::gemm),
+    op("GlobalAveragePool", |t| t.plain(reductions::global(Statistic::Mean))),
+    op("GlobalLpPool", reductions::global_lp_pool),
+    op("GlobalMaxPool", |t| t.plain(reductions::global(Statistic::Max))),
+    op("Greater", |t| t.plain(Binary::Greater)),
+    op("GreaterOrEqual", |t| t.plain(Binary::GreaterOrEqual)),
+    op("GridSample", |t| t.with(resampling::grid_sample)).note(FLOAT),
+    op("GroupNormalization", layers::group_norm).note(FLOAT),
+    op("HardSigmoid", |t| t.with(elementwise::hard_sigmoid)),
+    op("HardSwish", |t| t.plain(Activation::HardSwish)),
+    op("Identity", |t| t.input(0)),
+    op("If", |_| Err(Refusal::Invalid("its branches are missing".to_owned()))),
+    op("InstanceNormalization", layers::instance_norm).note(FLOAT),
+    op("IsInf", elementwise::is_infinite),
+    op("IsNaN", elementwise::is_nan),
+    op("LRN", |t| t.with(layers::local_response)),
+    op("LSTM", recurrent::lstm).note(FLOAT),
+    op("LayerNormalization", layers::layer_norm),
+    op("LeakyRelu", |t| t.with(elementwise::leaky_relu)),
+    op("Less", |t| t.plain(Binary::Less)),
+    op("LessOrEqual", |t| t.plain(Binary::LessOrEqual)),
+    op("Log", |t| t.plain(Activation::Log)),
+    op("LogSoftmax", |t| reductions::softmax(t, true)),
+    op("LpPool", layers::lp_pool).note(POOL),
+    op("MatMul", |t| t.plain(MatMul { transposed: [false; 2] })),
+    op("Max", |t| elementwise::variadic(t, Binary::Max)),
+    op("MaxPool", layers::max_pool).note(POOL),
+    op("MaxUnpool", layers::max_unpool).note(POOL),
+    op("Mean", elementwise::mean),
+    op("Min", |t| elementwise::variadic(t, Binary::Min)),
+    op("Mish", |t| t.plain(Activation::Mish)),
+    op("Mod", |t| t.with(|a| Ok(if a.flag("fmod")? { Binary::Rem } else { Binary::Mod }))),
+    op("Mul", |t| t.plain(Binary::Mul)),
+    op("Neg", |t| t.plain(Activation::Neg)),
+    op("NonMaxSuppression", detection::non_max_suppression).note(FLOAT),
+    op("NonZero", |t| t.plain(NonZero)),
+    op("Not", |t| Ok(t.with_scalar(Binary::Xor, t.input(0)?, true))),
+    op("Or", |t| t.plain(Binary::Or)),
+    op("PRelu", |t| t.plain(Binary::PRelu)),
+    op("Pad", movement::pad),
+    op("Pow", |t| t.plain(Binary::Pow)),
+    op("QLinearConv", quantized::conv).note(POOL),
+    op("QLinearMatMul", quantized::mat_mul),
+    op("QuantizeLinear", quantized::quantize).note("Divides in float32"),
+    op("Range", |t| t.ignoring("stash_type").plain(Range)),
+    op("Reciprocal", |t| t.plain(Activation::Reciprocal)),
+    op("ReduceL1", |t| reductions::sum_between(t, Some(Activation::Abs), None)),
+    op("ReduceL2", |t| {
+        reductions::sum_between(t, Some(Activation::Square), Some(Activation::Sqrt))
+    }),
+    op("ReduceLogSum", |t| reductions::sum_between(t, None, Some(Activation::Log))),
+    op("ReduceLogSumExp", |t| reductions::reduce(t, Statistic::LogSumExp)),
+    op("ReduceMax", |t| reductions::reduce(t, Statistic::Max)),
+    op("ReduceMean", |t| reductions::reduce(t, Statistic::Mean)),
+    op("ReduceMin", |t| reductions::reduce(t, Statistic::Min)),
+    op("ReduceProd", |t| reductions::reduce(t, Statistic::Product)),
+    op("ReduceSum", |t| reductions::reduce(t, Statistic::Sum)),
+    op("ReduceSumSquare", |t| reductions::sum_between(t, Some(Activation::Square), None)),
+    op("Relu", |t| t.plain(Activation::RELU)),
+    op("Reshape", |t| t.with(|a| Ok(Reshape::To { zero_copies: !a.flag("allowzero")? }))),
+    op("Resize", resampling::resize),
+    op("RoiAlign", detection::roi_align).note(FLOAT),
+    op("Round", |t| t.plain(Activation::Round)),
+    op("Scatter", detection::scatter_elements),
+    op("ScatterElements", detection::scatter_elements),
+    op("ScatterND", |t| detection::scatter(t, Addressing::Tuples(0))),
+    op("Selu", elementwise::selu),
+    op("Shape", |t| t.with(movement::shape)),
+    op("Sigmoid", |t| t.plain(Activation::Sigmoid)),
+    op("Sign", |t| t.plain(Activation::Sign)),
+    op("Sin", |t| t.plain(Activation::Sin)),
+    op("Size", movement::size),
+    op("Slice", movement::slice),
+    op("Softmax", |t| reductions::softmax(t, false)),
+    op("Softplus", |t| t.plain(Activation::Softplus)),
+    op("Softsign", |t| t.plain(Activation::Softsign)),
+    op("SpaceToDepth", |t| movement::blocks(t, false)),
+    op("Split", movement::split),
+    op("Sqrt", |t| t.plain(Activation::Sqrt)),
+    op("Squeeze", |t| t.with_axes(Reshape::Squeeze)),
+    op("Sub", |t| t.plain(Binary::Sub)),
+    op("Sum", |t| elementwise::variadic(t, Binary::Add)),
+    op("Swish", |t| t.with(|a| Ok(Activation::Swish(a.float("alpha")?.unwrap_or(1.0))))),
+    op("Tan", |t| t.plain(Activation::Tan)),
+    op("Tanh", |t| t.plain(Activation::Tanh)),
+    op("ThresholdedRelu", |t| {
+        t.with(|a| Ok(Activation::ThresholdedRelu(a.float("alpha")?.unwrap_or(1.0))))
+    }),
+    op("Tile", |t| t.plain(Shuffle::Tile)),
+    op("TopK", detection::top_k),
+    op("Transpose", |t| t.with(|a| Ok(Transpose(a.ints("perm")?)))),
+    op("Unsqueeze", |t| t.with_axes(Reshape::Unsqueeze)),
+    op("Upsample", resampling::upsample),
+    op("Where", |t| t.plain(Where)),
+    op("Xor", |t| t.plain(Binary::Xor)),
+    contrib("DequantizeLinear", quantized::dequantize),
+    contrib("QGemm", quantized::gemm),
+    contrib("QLinearAdd", |t| quantized::binary(t, Binary::Add)),
+    contrib("QLinearAveragePool", |t| quantized::pool(t, layers::average_pool))
+        .note("Not channels-last"),
+    contrib("QLinearConcat", quantized::concat),
+    contrib("QLinearGlobalAveragePool", |t| {
+        quantized::pool(t, |t| t.plain(reductions::global(Statistic::Mean)))
+    })
+    .note("Not channels-last"),
+    contrib("QLinearLeakyRelu", |t| quantized::unary(t, |t| t.with(elementwise::leaky_relu))),
+    contrib("QLinearMul", |t| quantized::binary(t, Binary::Mul)),
+    contrib("QLinearSigmoid", |t| quantized::unary(t, |t| t.plain(Activation::Sigmoid))),
+    contrib("QLinearSoftmax", quantized::softmax),
+    contrib("QLinearWhere", quantized::choose),
+    contrib("QuantizeLinear", quantized::quantize),
+];

@@ -1,0 +1,58 @@
+//! Puts nodes in an order that can be executed. ONNX asks for one, but graph editors forget.
+
+use std::collections::HashMap;
+
+use crate::{ImportError, proto};
+
+/// The tensors that a node uses, those that its subgraphs use included.
+fn uses(node: &proto::Node) -> Vec<&str> {
+    let mut names: Vec<_> = node.inputs.iter().map(String::as_str).collect();
+    for graph in node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref()) {
+        names.extend(graph.nodes.iter().flat_map(uses));
+        names.extend(graph.outputs.iter().map(|output| output.name.as_str()));
+    }
+    names
+}
+
+/// Keeps the given order where that is valid.
+pub fn sorted(nodes: &[proto::Node]) -> Result<Vec<&proto::Node>, ImportError> {
+    #[derive(Clone, Copy, PartialEq)]
+    enum State {
+        Waiting,
+        Open,
+        Done,
+    }
+    let outputs = nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(i, node)| node.outputs.iter().map(move |name| (name.as_str(), i)));
+    let producers: HashMap<_, _> = outputs.filter(|(name, _)| !name.is_empty()).collect();
+    let (mut states, mut order) = (vec![State::Waiting; nodes.len()], Vec::new());
+    // Each entry is a node, and whether its producers are done. There is no recursion to overflow.
+    let mut stack: Vec<_> = (0..nodes.len()).rev().map(|i| (i, false)).collect();
+    while let Some((i, is_ready)) = stack.pop() {
+        match states[i] {
+            State::Done => {}
+            State::Open if is_ready => {
+                states[i] = State::Done;
+                order.push(&nodes[i]);
+            }
+            State::Open => {
+                return Err(ImportError::Invalid(format!(
+                    "node '{}' is part of a cycle",
+                    nodes[i].label()
+                )));
+            }
+            State::Waiting => {
+                states[i] = State::Open;
+                stack.push((i, true));
+                stack.extend(
+                    uses(&nodes[i])
+                        .into_iter()
+                        .filter_map(|name| Some((*producers.get(name)?, false))),
+                );
+            }
+        }
+    }
+    Ok(order)
+}

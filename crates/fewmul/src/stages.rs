@@ -1,0 +1,94 @@
+//! Runs a graph's stages, and plans each as its inputs become known.
+
+use std::sync::Arc;
+
+use fewmul_compiler::{Failure, Plan, Sequence, Stage};
+use fewmul_cpu::Cpu;
+use fewmul_ir::{Budget, DType, Fault, Graph, Tensor, TensorView, TypedGraph};
+
+use crate::{Algorithm, cache::PlanCache};
+
+pub type Stages = Sequence<Stage<PlanCache>>;
+
+/// What to do with a plan and its inputs.
+pub type RunPlan<'a> = dyn FnMut(&Plan, &[TensorView]) -> Result<Vec<Tensor>, Failure> + 'a;
+
+/// Everything that decides how graphs are compiled.
+pub struct Planner {
+    /// Without it, everything runs on the reference interpreter, as the file has it.
+    pub cpu: Option<Cpu>,
+    pub algorithm: Algorithm,
+    pub budget: Budget,
+}
+
+impl Planner {
+    pub fn stages(&self, graph: &Graph) -> Result<Stages, Failure> {
+        let rewritten = self
+            .cpu
+            .as_ref()
+            .map(|_| fewmul_compiler::rewrite(graph, &mut { self.budget }))
+            .transpose()?;
+        Ok(fewmul_compiler::stages(rewritten.as_ref().unwrap_or(graph), &PlanCache::new))
+    }
+
+    pub fn build(&self, graph: &TypedGraph) -> Result<Plan, Failure> {
+        let Some(cpu) = &self.cpu else { return Plan::reference(graph, self.budget) };
+        let build = |algorithm: Algorithm| {
+            Plan::build(
+                cpu,
+                graph,
+                (algorithm != Algorithm::Auto).then(|| algorithm.name()),
+                self.budget,
+            )
+        };
+        match build(self.algorithm) {
+            // Winograd's weights are several times as large.
+            Err(Failure::Plan(Fault::Memory { .. })) if self.algorithm == Algorithm::Auto => {
+                build(Algorithm::Direct)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub fn run(
+        &self,
+        stages: &Stages,
+        inputs: &[TensorView],
+        run_plan: &mut RunPlan,
+    ) -> Result<Vec<Tensor>, Failure> {
+        stages.run(inputs, |stage, inputs| match stage {
+            Stage::Static(cache) => run_plan(&*cache.plan_for(inputs, self)?, inputs),
+            Stage::Branch { node, arms, outputs } => {
+                let arm = match inputs[0].values::<bool>() {
+                    Ok(&[condition]) => &arms[usize::from(!condition)],
+                    _ => {
+                        let problem = format!(
+                            "the condition must be one {}, not {:?}",
+                            DType::Bool,
+                            inputs[0]
+                        );
+                        return Err(node.error(Fault::Shape(problem)).into());
+                    }
+                };
+                let results = self.run(arm, &inputs[1..], run_plan)?;
+                Ok(outputs.iter().map(|&i| results[i].clone()).collect())
+            }
+        })
+    }
+}
+
+/// The static stages in order, each with its last plan. Of a branch, only the arm that ran last counts.
+pub fn latest_plans(stages: &Stages) -> Vec<(&PlanCache, Option<Arc<Plan>>)> {
+    fn caches(stages: &Stages) -> Vec<&PlanCache> {
+        let of = |stage| match stage {
+            &Stage::Static(ref cache) => vec![cache],
+            Stage::Branch { arms, .. } => {
+                let [first, second] = arms.each_ref().map(caches);
+                let last_use = |arm: &[&PlanCache]| arm.iter().map(|cache| cache.last_use()).max();
+                if last_use(&second) > last_use(&first) { second } else { first }
+            }
+        };
+        stages.parts().flat_map(of).collect()
+    }
+    caches(stages).into_iter().map(|cache| (cache, cache.latest())).collect()
+}
