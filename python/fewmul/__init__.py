@@ -6,6 +6,7 @@ The interface follows ONNX Runtime's:
     outputs = session.run(None, {"image": array})
 """
 
+from fewmul import backend
 from fewmul._native import VERSION, Error
 from fewmul._options import (
     ExecutionMode,
@@ -27,5 +28,6 @@ __all__ = [
     "NodeArg",
     "RunOptions",
     "SessionOptions",
+    "backend",
     "get_available_providers",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ class InferenceSession:
         precision: "fp32".
         algorithm: The convolution algorithm, such as "direct" or "winograd". The default, "auto",
             lets the cost model choose for each layer.
+        memory_limit: Bytes, or a size such as "512M". Loading or running that would need more is
+            refused. The default is the memory of the machine or container.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class InferenceSession:
         threads: int | None = None,
         precision: str | None = None,
         algorithm: str | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
         for name, value in ("device", device), ("precision", precision), ("algorithm", algorithm):
             if not isinstance(value, str | None):
@@ -71,7 +75,8 @@ class InferenceSession:
             path_or_bytes = bytes(path_or_bytes)
         self._provider = choose_provider(providers) if device is None else CPU_PROVIDER
         threads = _thread_count(threads, sess_options)
-        self._session = _native.Session(path_or_bytes, device, threads, precision, algorithm)
+        limit = None if memory_limit is None else _byte_count(memory_limit)
+        self._session = _native.Session(path_or_bytes, device, threads, precision, algorithm, limit)
 
     def run(
         self,
@@ -88,6 +93,10 @@ class InferenceSession:
     def get_inputs(self) -> list[NodeArg]:
         """The inputs to feed. Weights that the file lists as inputs are not among them."""
         return [_node_arg(*declared) for declared in self._session.inputs()]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The weights that the file lists as inputs. `run` may be fed other values for them."""
+        return [_node_arg(*declared) for declared in self._session.overridable_inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, in the order that `run` returns them."""
@@ -127,6 +136,16 @@ def _count(subject: str, value: object) -> int:
     if isinstance(value, Integral) and 0 <= int(value) <= sys.maxsize:
         return int(value)
     raise Error(f"{subject} must be a whole number that is 0 or more, not {value!r}")
+
+
+def _byte_count(size: object) -> int:
+    count = int(size) if isinstance(size, Integral) else 0
+    pattern = r"(\d{1,20}(?:\.\d*)?) *(?:([KMGT])(?:I?B)?|B?)"
+    if isinstance(size, str) and (parts := re.fullmatch(pattern, size.upper())):
+        count = int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))
+    if count <= 0:
+        raise Error(f"memory_limit must be a number of bytes or a size like '512M', not {size!r}")
+    return min(count, sys.maxsize)
 
 
 def _thread_count(threads: int | None, options: SessionOptions | None) -> int:

@@ -1,21 +1,50 @@
-//! NumPy's `.npy` and `.npz` files.
+//! NumPy's `.npy` and `.npz` files, and ONNX's `.pb` tensors.
 
 use std::io::{BufReader, Cursor, Read, Write};
 
-use fewmul::{DType, Element, Port, Tensor};
-use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder, half::f16};
+use fewmul::{DType, Element, Port, Tensor, with_element};
+use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 
-use crate::error::Cause;
+use crate::{error::Cause, memory::MemoryLimit, model::Feeds};
 
 pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 pub const NPZ_MAGIC: &[u8] = b"PK";
 
-/// Reads an array for `port`, in any byte order and either axis order.
+pub fn is_float(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::F32 | DType::F64)
+}
+
+/// Gives `tensor` the element type of `port`.
 ///
 /// Floats of any width suit a float input, and integers an integer input. Nothing crosses between
 /// the two, since bytes fed to a float input are most likely a picture that was never normalised.
-pub fn read_npy(reader: impl Read, port: &Port) -> Result<Tensor, Cause> {
+fn convert(tensor: Tensor, port: &Port) -> Result<Tensor, Cause> {
+    let (stored, wanted) = (tensor.dtype(), port.dtype);
+    if stored == wanted {
+        return Ok(tensor);
+    }
+    if is_float(stored) != is_float(wanted) || [stored, wanted].contains(&DType::Bool) {
+        return Err(mismatch(port, format!("{stored}{:?}", tensor.shape())));
+    }
+    let converted = tensor.cast(wanted);
+    if !is_float(wanted) && widen(&converted) != widen(&tensor) {
+        return Err(format!("a value does not fit {wanted}").into());
+    }
+    Ok(converted)
+}
+
+fn mismatch(port: &Port, found: String) -> Cause {
+    format!("input '{}' must be {port}, but the array is {found}", port.name).into()
+}
+
+pub fn read_pb(bytes: Vec<u8>, port: &Port) -> Result<Tensor, Cause> {
+    let (_, tensor) = fewmul::read_onnx_tensor(bytes)?;
+    convert(tensor, port)
+}
+
+/// Reads an array for `port`, in any byte order and either axis order.
+pub fn read_npy(reader: impl Read, port: &Port, memory: MemoryLimit) -> Result<Tensor, Cause> {
     let file = NpyFile::new(reader)?;
     let count = file.shape().iter().try_fold(1u64, |count, &size| count.checked_mul(size.max(1)));
     let limit = Tensor::MAX_ELEMENTS;
@@ -25,18 +54,12 @@ pub fn read_npy(reader: impl Read, port: &Port) -> Result<Tensor, Cause> {
     let npyz::DType::Plain(stored) = file.dtype() else {
         return Err("the array holds records, not numbers".into());
     };
-    match (port.dtype, stored.type_char(), stored.size_field()) {
-        (DType::F32, TypeChar::Float, 2) => convert(file, |value: f16| Some(value.to_f32())),
-        (DType::F32, TypeChar::Float, 4) => convert(file, Some::<f32>),
-        (DType::F32, TypeChar::Float, 8) => convert(file, |value: f64| Some(value as f32)),
-        (DType::I32, TypeChar::Int | TypeChar::Uint, _) => integers::<i32>(file, &stored),
-        (DType::I64, TypeChar::Int | TypeChar::Uint, _) => integers::<i64>(file, &stored),
-        (DType::Bool, TypeChar::Bool, _) => convert(file, Some::<bool>),
-        _ => {
-            let found = format!("{}{:?}", type_name(&stored), file.shape());
-            Err(format!("input '{}' must be {port}, but the array is {found}", port.name).into())
-        }
-    }
+    let name = type_name(&stored);
+    let Some(dtype) = DType::ALL.iter().copied().find(|dtype| dtype.to_string() == name) else {
+        return Err(mismatch(port, format!("{name}{:?}", file.shape())));
+    };
+    memory.admit(file.len().saturating_mul(stored.size_field()) as usize)?;
+    convert(with_element!(dtype, T => read_values::<T>(file))?, port)
 }
 
 fn type_name(stored: &npyz::TypeStr) -> String {
@@ -50,37 +73,14 @@ fn type_name(stored: &npyz::TypeStr) -> String {
     }
 }
 
-fn integers<T: Element + TryFrom<i128>>(
-    file: NpyFile<impl Read>,
-    stored: &npyz::TypeStr,
-) -> Result<Tensor, Cause> {
-    fn fit<T: TryFrom<i128>>(value: impl Into<i128>) -> Option<T> {
-        T::try_from(value.into()).ok()
-    }
-    match (stored.type_char() == TypeChar::Int, stored.size_field()) {
-        (true, 1) => convert::<i8, T>(file, fit),
-        (true, 2) => convert::<i16, T>(file, fit),
-        (true, 4) => convert::<i32, T>(file, fit),
-        (true, _) => convert::<i64, T>(file, fit),
-        (false, 1) => convert::<u8, T>(file, fit),
-        (false, 2) => convert::<u16, T>(file, fit),
-        (false, 4) => convert::<u32, T>(file, fit),
-        (false, _) => convert::<u64, T>(file, fit),
-    }
-}
-
-fn convert<S: Deserialize, T: Element>(
-    file: NpyFile<impl Read>,
-    cast: impl Fn(S) -> Option<T>,
-) -> Result<Tensor, Cause> {
+fn read_values<T: Element + Deserialize>(file: NpyFile<impl Read>) -> Result<Tensor, Cause> {
     let sizes = |sizes: &[u64]| sizes.iter().map(|&size| size as usize).collect::<Vec<_>>();
     let (shape, strides, order) = (sizes(file.shape()), sizes(file.strides()), file.order());
     // The vector grows with the data, so that a header alone cannot claim memory.
     let mut values = Vec::new();
-    for stored in file.data::<S>()? {
-        let stored =
-            stored.map_err(|cause| format!("the array is cut short or damaged ({cause})"))?;
-        values.push(cast(stored).ok_or_else(|| format!("a value does not fit {}", T::DTYPE))?);
+    for stored in file.data::<T>()? {
+        values
+            .push(stored.map_err(|cause| format!("the array is cut short or damaged ({cause})"))?);
     }
     if order == Order::Fortran {
         let stored_at = |row_major: usize| {
@@ -92,10 +92,15 @@ fn convert<S: Deserialize, T: Element>(
     Ok(Tensor::new(shape, values)?)
 }
 
-/// Reads the array of each port's name, and no other.
+/// Reads the array of each port's name, and of any `optional` port that the file has one for.
 ///
 /// A lone array suits a lone port under any name, because `numpy.savez` makes names up.
-pub fn read_npz(bytes: &[u8], ports: &[&Port]) -> Result<Vec<Tensor>, Cause> {
+pub fn read_npz(
+    bytes: &[u8],
+    ports: &[&Port],
+    optional: &[&Port],
+    memory: MemoryLimit,
+) -> Result<Feeds, Cause> {
     let mut archive = ZipArchive::new(Cursor::new(bytes))?;
     let mut keys = Vec::new();
     for index in 0..archive.len() {
@@ -103,14 +108,15 @@ pub fn read_npz(bytes: &[u8], ports: &[&Port]) -> Result<Vec<Tensor>, Cause> {
         let name = entry.name()?;
         keys.push(name.strip_suffix(".npy").unwrap_or(&name).to_owned());
     }
-    let lone = (keys.len() == 1 && ports.len() == 1).then_some(0);
+    let present: Vec<_> = optional.iter().filter(|port| keys.contains(&port.name)).collect();
+    let lone = (keys.len() == 1 && ports.len() == 1 && present.is_empty()).then_some(0);
     let read = |port: &&Port| {
         let Some(index) = keys.iter().position(|key| *key == port.name).or(lone) else {
             return Err(format!("it has no array for input '{}', only {keys:?}", port.name).into());
         };
-        read_npy(BufReader::new(archive.by_index(index)?), port)
+        Ok((port.name.clone(), read_npy(BufReader::new(archive.by_index(index)?), port, memory)?))
     };
-    ports.iter().map(read).collect()
+    ports.iter().chain(present).map(read).collect()
 }
 
 pub fn encode_npy(tensor: &Tensor) -> Result<Vec<u8>, Cause> {
@@ -123,13 +129,7 @@ pub fn encode_npy(tensor: &Tensor) -> Result<Vec<u8>, Cause> {
         writer.finish()?;
         Ok(bytes)
     }
-    match tensor.dtype() {
-        DType::F32 => encode::<f32>(tensor),
-        DType::I32 => encode::<i32>(tensor),
-        DType::I64 => encode::<i64>(tensor),
-        DType::Bool => encode::<bool>(tensor),
-        other => Err(format!("{other} arrays cannot be written").into()),
-    }
+    with_element!(tensor.dtype(), T => encode::<T>(tensor))
 }
 
 pub fn encode_npz(ports: &[Port], tensors: &[Tensor]) -> Result<Vec<u8>, Cause> {
@@ -145,13 +145,7 @@ pub fn encode_npz(ports: &[Port], tensors: &[Tensor]) -> Result<Vec<u8>, Cause> 
 
 /// The values of a tensor of any type.
 pub fn widen(tensor: &Tensor) -> Vec<f64> {
-    if let Ok(values) = tensor.values::<f32>() {
-        values.iter().map(|&value| value.into()).collect()
-    } else if let Ok(values) = tensor.values::<bool>() {
-        values.iter().map(|&value| value.into()).collect()
-    } else {
-        tensor.view().integers().into_iter().flatten().map(|value| value as f64).collect()
-    }
+    tensor.cast(DType::F64).into_values().unwrap_or_default()
 }
 
 /// The least and the greatest value, NaN aside.

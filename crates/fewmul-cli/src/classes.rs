@@ -5,19 +5,22 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use fewmul::Tensor;
+use fewmul::{DType, Tensor};
 
-use crate::error::{Error, Result};
+use crate::{
+    arrays,
+    error::{Error, Result},
+};
 
 /// An output that holds a row of class scores for each item of a batch.
-pub struct Scores<'a> {
-    values: &'a [f32],
+pub struct Scores {
+    values: Vec<f32>,
     classes: usize,
 }
 
-impl<'a> Scores<'a> {
+impl Scores {
     /// Takes `[classes]`, `[batch, classes]`, and the latter with further axes of size 1.
-    pub fn of(tensor: &'a Tensor) -> Option<Self> {
+    pub fn of(tensor: &Tensor) -> Option<Self> {
         let classes = match tensor.shape() {
             [classes] => *classes,
             [_batch, rest @ ..] if rest.iter().filter(|&&size| size != 1).count() <= 1 => {
@@ -25,7 +28,10 @@ impl<'a> Scores<'a> {
             }
             _ => return None,
         };
-        (classes > 1).then_some(Self { values: tensor.values().ok()?, classes })
+        if classes < 2 || !arrays::is_float(tensor.dtype()) {
+            return None;
+        }
+        Some(Self { values: tensor.cast(DType::F32).into_values().ok()?, classes })
     }
 
     pub fn is_one_row(&self) -> bool {
@@ -35,7 +41,7 @@ impl<'a> Scores<'a> {
     /// The highest scores as they are, since without labels they need not be a classifier's.
     pub fn top_indices(&self, count: usize) -> impl Iterator<Item = String> {
         let line = |index: usize| format!("{index:>6}  {:?}", self.values[index]);
-        ranking(self.values, count).into_iter().map(line)
+        ranking(&self.values, count).into_iter().map(line)
     }
 }
 

@@ -10,7 +10,10 @@ use std::{
 
 use image::ImageFormat;
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    signals,
+};
 
 /// The kinds of file that the command reads and writes.
 #[derive(Clone, Copy, PartialEq)]
@@ -112,7 +115,7 @@ impl Writer {
 
     pub fn write(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         self.refuse_input(path)?;
-        write_whole(path, bytes).map_err(|cause| Error::write(path, cause))
+        signals::deferred(|| write_whole(path, bytes)).map_err(|cause| Error::write(path, cause))
     }
 
     fn refuse_input(&self, path: &Path) -> Result<()> {

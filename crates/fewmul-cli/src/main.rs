@@ -7,8 +7,10 @@ mod console;
 mod destination;
 mod error;
 mod inputs;
+mod memory;
 mod model;
 mod picture;
+mod signals;
 mod text;
 
 use std::{io::ErrorKind, panic, process::ExitCode};
@@ -24,7 +26,7 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "fewmul", version)]
 enum Command {
-    /// Run a model on pictures, folders, .npy or .npz files
+    /// Run a model on pictures, folders, .npy, .npz or .pb files
     Run(run::Arguments),
     /// Time a model on sample data
     Bench(bench::Arguments),

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fewmul::{Algorithm, Device, Options, Port, Precision, Session, Tensor, TensorView};
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    memory::{self, MemoryLimit},
+};
 
 #[derive(clap::Args)]
 pub struct ModelArguments {
@@ -27,6 +30,9 @@ pub struct ModelArguments {
     /// The convolution algorithm, for the layers that it applies to
     #[arg(long, default_value_t, value_parser = one_of::<Algorithm>(Algorithm::NAMES))]
     algorithm: Algorithm,
+    /// Refuse work that needs more memory, such as 512M or 2G [default: the machine's memory]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    memory_limit: Option<usize>,
 }
 
 /// Parses one of the library's choices, and lists them in the help.
@@ -69,15 +75,18 @@ impl ModelArguments {
             }
             shapes.push((name, shape.clone()));
         }
-        Ok(Model { session, shapes })
+        Ok(Model { session, memory_limit: MemoryLimit(self.memory_limit), shapes })
     }
 
     pub fn open_on(&self, device: Device) -> Result<Session> {
-        let options = Options::default()
+        let mut options = Options::default()
             .device(device)
             .threads(self.threads.unwrap_or(0))
             .precision(self.precision)
             .algorithm(self.algorithm);
+        if let Some(bytes) = self.memory_limit {
+            options = options.memory_limit(bytes);
+        }
         Ok(Session::open(&self.path, &options)?)
     }
 }
@@ -85,6 +94,7 @@ impl ModelArguments {
 /// A session, and the shapes that the user gave for its inputs.
 pub struct Model {
     pub session: Session,
+    pub memory_limit: MemoryLimit,
     shapes: Vec<(String, Vec<usize>)>,
 }
 
@@ -96,6 +106,12 @@ pub fn views(feeds: &Feeds) -> Vec<(&str, TensorView<'_>)> {
 }
 
 impl Model {
+    /// The input of this name, or the weights that the file lists as one.
+    pub fn port(&self, name: &str) -> Result<&Port> {
+        let weights = self.session.overridable_inputs().iter().find(|port| port.name == name);
+        weights.map_or_else(|| find_input(self.session.inputs(), name), Ok)
+    }
+
     /// What `--shape` says about an input.
     pub fn given_shape(&self, name: &str) -> Option<&[usize]> {
         self.shapes.iter().find(|(other, _)| other == name).map(|(_, shape)| shape.as_slice())
@@ -126,7 +142,7 @@ impl Model {
     }
 }
 
-pub fn find_input<'a>(ports: &'a [Port], name: &str) -> Result<&'a Port> {
+fn find_input<'a>(ports: &'a [Port], name: &str) -> Result<&'a Port> {
     let unknown = || Error::Usage(format!("there is no input '{name}'; {}", list_inputs(ports)));
     ports.iter().find(|port| port.name == name).ok_or_else(unknown)
 }

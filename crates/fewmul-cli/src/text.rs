@@ -45,7 +45,7 @@ pub fn summary(name: &str, tensor: &Tensor) -> String {
     let head = format!("{name}: {}{:?}", tensor.dtype(), tensor.shape());
     let values = arrays::widen(tensor);
     let number = |value: f64| match tensor.dtype() {
-        DType::F32 => format!("{:?}", value as f32),
+        DType::F16 | DType::F32 => format!("{:?}", value as f32),
         _ => value.to_string(),
     };
     if values.len() <= FEW {

@@ -1,6 +1,7 @@
-//! Makes every failure a `fewmul.Error`.
+//! Makes every failure a `fewmul.Error`, and lets Ctrl-C through.
 
 use std::{
+    cell::Cell,
     fmt::Display,
     panic::{self, AssertUnwindSafe},
 };
@@ -19,14 +20,32 @@ pub fn wrong_type(subject: &str, expected: &str, found: &Bound<PyAny>) -> PyErr 
     error(format_args!("{subject} must be {expected}, not {found}"))
 }
 
-/// Calls the library while other Python threads run.
+thread_local! {
+    /// What a signal handler raised during this thread's call of the library.
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Runs Python's signal handlers, which would otherwise wait until the library returns.
+fn handler_raised() -> bool {
+    let raised = RAISED.take().or_else(|| Python::try_attach(|py| py.check_signals().err())?);
+    let stop = raised.is_some();
+    RAISED.set(raised);
+    stop
+}
+
+/// Calls the library while other Python threads run, until it is done or a signal handler raises.
 ///
 /// A bug becomes an `Error` too, since `except Exception` would not catch pyo3's `PanicException`.
 pub fn without_gil<T: Send>(
     py: Python,
     call: impl FnOnce() -> Result<T, fewmul::Error> + Send,
 ) -> PyResult<T> {
-    match py.detach(|| panic::catch_unwind(AssertUnwindSafe(call))) {
+    let guarded = || panic::catch_unwind(AssertUnwindSafe(call));
+    let outcome = py.detach(|| fewmul::interruptible(handler_raised, guarded));
+    if let Some(raised) = RAISED.take() {
+        return Err(raised);
+    }
+    match outcome {
         Ok(outcome) => outcome.map_err(error),
         Err(bug) => {
             let text = bug.downcast_ref::<String>().map(String::as_str);

@@ -5,11 +5,16 @@
 mod arrays;
 mod error;
 mod session;
+mod support;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{error::Error, session::Session};
+    use crate::{
+        error::Error,
+        session::Session,
+        support::{element_types, newest_opset, operators},
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

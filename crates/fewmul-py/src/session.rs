@@ -10,12 +10,15 @@ use pyo3::{
 };
 
 use crate::{
-    arrays::{Input, into_array},
+    arrays::{self, Input, into_array},
     error::{error, without_gil, wrong_type},
 };
 
 /// A name, NumPy's name for the element type, and the axes if their number is known.
 type Declaration = (String, String, Option<Vec<Axis>>);
+
+/// Each input's name, and its array.
+type Feed<'a, 'py> = Vec<(&'a str, Box<dyn Input + 'py>)>;
 
 #[derive(IntoPyObject)]
 enum Axis {
@@ -35,17 +38,21 @@ impl Session {
         threads: usize,
         precision: Option<&str>,
         algorithm: Option<&str>,
+        memory_limit: Option<usize>,
     ) -> PyResult<Self> {
         fn choice<T: Default + std::str::FromStr<Err = fewmul::Error>>(
             name: Option<&str>,
         ) -> PyResult<T> {
             name.map_or(Ok(T::default()), str::parse).map_err(error)
         }
-        let options = Options::default()
+        let mut options = Options::default()
             .device(choice(device)?)
             .threads(threads)
             .precision(choice(precision)?)
             .algorithm(choice(algorithm)?);
+        if let Some(bytes) = memory_limit {
+            options = options.memory_limit(bytes);
+        }
         let session = if let Ok(bytes) = model.cast::<PyBytes>() {
             let bytes = bytes.as_bytes();
             without_gil(model.py(), || fewmul::Session::from_bytes(bytes, &options))
@@ -59,6 +66,10 @@ impl Session {
 
     fn inputs(&self) -> Vec<Declaration> {
         self.0.inputs().iter().map(declaration).collect()
+    }
+
+    fn overridable_inputs(&self) -> Vec<Declaration> {
+        self.0.overridable_inputs().iter().map(declaration).collect()
     }
 
     fn outputs(&self) -> Vec<Declaration> {
@@ -105,15 +116,18 @@ impl Session {
         list.iter().flatten().map(|name| position(self.0.outputs(), "output", name)).collect()
     }
 
-    fn read_feed<'py>(&self, feed: &Bound<'py, PyAny>) -> PyResult<Vec<(&str, Input<'py>)>> {
+    fn read_feed<'py>(&self, feed: &Bound<'py, PyAny>) -> PyResult<Feed<'_, 'py>> {
         let mapping = feed.cast::<PyMapping>();
         let mapping = mapping.map_err(|_| wrong_type("input_feed", "a dict of arrays", feed))?;
         let read = |item: Bound<'py, PyAny>| {
             let (key, value): (Bound<PyAny>, Bound<PyAny>) = item.extract()?;
             let name =
                 key.extract::<&str>().map_err(|_| wrong_type("an input's name", "str", &key))?;
-            let port = &self.0.inputs()[position(self.0.inputs(), "input", name)?];
-            Ok((port.name.as_str(), Input::new(port, &value)?))
+            let port = match self.0.overridable_inputs().iter().find(|port| port.name == name) {
+                Some(weights) => weights,
+                None => &self.0.inputs()[position(self.0.inputs(), "input", name)?],
+            };
+            Ok((port.name.as_str(), arrays::input(port, &value)?))
         };
         mapping.items()?.iter().map(read).collect()
     }

@@ -33,7 +33,7 @@ pub fn check(arguments: &Arguments) -> Result<()> {
         console::print(tables)?;
     } else {
         let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
-        for job in inputs::jobs(&arguments.inputs, model.session.inputs())? {
+        for job in inputs::jobs(&arguments.inputs, &model)? {
             let feeds = job.load(&model, &preparation)?.feeds;
             let tables = compare(&model.session, &reference, &feeds, &mut tally);
             console::print(format_args!("{}\n{}", job.name(), tables.map_err(|e| job.blame(e))?))?;
@@ -75,7 +75,8 @@ fn compare(
     tally: &mut Tally,
 ) -> Result<String, fewmul::Error> {
     let inputs = views(feeds);
-    let shapes: Vec<_> = inputs.iter().map(|(name, tensor)| (*name, tensor.shape())).collect();
+    let mut shapes: Vec<_> = inputs.iter().map(|(name, tensor)| (*name, tensor.shape())).collect();
+    shapes.retain(|(name, _)| session.inputs().iter().any(|port| port.name == *name));
     session.prepare(&shapes)?;
     reference.prepare(&shapes)?;
     let progress = Progress::new(session.explain().steps.len() + reference.explain().steps.len());

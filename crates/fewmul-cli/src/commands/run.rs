@@ -25,7 +25,7 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     model: ModelArguments,
-    /// Pictures, folders, .npy or .npz files; NAME=FILE if the model has several inputs
+    /// Pictures, folders, .npy, .npz or .pb files; NAME=FILE if the model has several inputs
     #[arg(value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     /// Write the result here: a picture, .npy, .npz, or a folder
@@ -52,7 +52,7 @@ enum OutputKind {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let model = arguments.model.load()?;
-    let jobs = inputs::jobs(&arguments.inputs, model.session.inputs())?;
+    let jobs = inputs::jobs(&arguments.inputs, &model)?;
     let mut runner = Runner::new(arguments, &model, &jobs)?;
     let progress = Progress::new(jobs.len());
     let mut failures = 0;
@@ -115,8 +115,8 @@ impl<'a> Runner<'a> {
     fn run_job(&mut self, job: &Job, progress: &Progress) -> Result<Vec<String>> {
         let session = &self.model.session;
         let loaded = job.load(self.model, &self.preparation)?;
-        if loaded.picture.is_some() {
-            progress.suspend(|| self.preparation.announce_defaults());
+        if let Some(layout) = &loaded.picture {
+            progress.suspend(|| self.preparation.announce_defaults(layout));
         }
         let outputs = session.run(&views(&loaded.feeds)).map_err(|error| job.blame(error))?;
         let shown = self.find_picture(&outputs, loaded.picture.as_ref())?;
@@ -150,8 +150,7 @@ impl<'a> Runner<'a> {
         outputs: &[Tensor],
         input: Option<&Layout>,
     ) -> Result<Option<(usize, Layout)>> {
-        let layout =
-            |(index, tensor): (usize, &Tensor)| Some((index, Layout::for_output(tensor.shape())?));
+        let layout = |(index, tensor): (usize, &Tensor)| Some((index, Layout::for_output(tensor)?));
         let mut pictures = outputs.iter().enumerate().filter_map(layout);
         match self.kind {
             Some(OutputKind::Tensor) => Ok(None),

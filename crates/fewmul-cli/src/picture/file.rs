@@ -5,12 +5,12 @@ use std::io::Cursor;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, metadata::Orientation};
 
 use super::{MAX_PIXELS, Pixels};
-use crate::error::Cause;
+use crate::{error::Cause, memory::MemoryLimit};
 
 /// Decodes a picture and turns it upright. Alpha is dropped, as Pillow's `convert("RGB")` does.
-pub fn decode(bytes: &[u8]) -> Result<Pixels, Cause> {
+pub fn decode(bytes: &[u8], memory: MemoryLimit) -> Result<Pixels, Cause> {
     let format = image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled);
-    let format = format.ok_or("it is not a PNG, JPEG, WebP, BMP, TIFF, .npy or .npz file")?;
+    let format = format.ok_or("it is not a PNG, JPEG, WebP, BMP, TIFF, .npy, .npz or .pb file")?;
     if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {
         return Err("the JPEG is cut short".into());
     }
@@ -26,6 +26,9 @@ pub fn decode(bytes: &[u8]) -> Result<Pixels, Cause> {
             format!("it has {width}x{height} pixels; the range is 1 to {MAX_PIXELS}").into()
         );
     }
+    // The pixels exist twice for a moment: as the file has them, and with 16 bits.
+    let widened = width as usize * height as usize * size_of::<[u16; 3]>();
+    memory.admit(widened.saturating_add(decoder.total_bytes() as usize))?;
     // Damaged EXIF data is common, and no reason to refuse the pixels.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut picture = DynamicImage::from_decoder(decoder)?;

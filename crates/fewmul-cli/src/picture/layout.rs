@@ -1,9 +1,12 @@
 //! How a picture lies in a tensor.
 
-use fewmul::{DType, Dim, Port};
+use fewmul::{DType, Dim, Port, Tensor};
 
 use super::MAX_PIXELS;
-use crate::error::{Error, Result};
+use crate::{
+    arrays,
+    error::{Error, Result},
+};
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -11,6 +14,7 @@ pub struct Layout {
     pub height: usize,
     /// 1 or 3.
     pub channels: usize,
+    pub(super) dtype: DType,
     /// Whether the model or the user sets a size. If not, the picture goes in whole.
     pub(super) is_resized: bool,
     channels_last: bool,
@@ -26,11 +30,11 @@ impl Layout {
             (None, Some(dims)) => dims.iter().map(fixed).collect(),
             (None, None) => vec![None; 4],
         };
-        let layout = Self::of_axes(&axes, (size.0 as usize, size.1 as usize));
-        layout.filter(|_| port.dtype == DType::F32).ok_or_else(|| {
+        let layout = Self::of_axes(port.dtype, &axes, (size.0 as usize, size.1 as usize));
+        layout.filter(|_| arrays::is_float(port.dtype) || port.dtype == DType::U8).ok_or_else(|| {
             let shape = given.map(|shape| format!(" with --shape {shape:?}")).unwrap_or_default();
             Error::Usage(format!(
-                "input '{}' is {port}{shape}, but a picture needs float32, a batch of 1, \
+                "input '{}' is {port}{shape}, but a picture needs floats or uint8, a batch of 1, \
                  1 or 3 channels, and 1 to {MAX_PIXELS} pixels",
                 port.name
             ))
@@ -38,18 +42,23 @@ impl Layout {
     }
 
     /// The layout of a result, if it can be shown as one picture.
-    pub fn for_output(shape: &[usize]) -> Option<Self> {
+    pub fn for_output(tensor: &Tensor) -> Option<Self> {
+        let shape = tensor.shape();
         let channel_axis = (shape.len() == 2).then_some(1);
         let axes: Vec<_> =
             channel_axis.into_iter().chain(shape.iter().copied()).map(Some).collect();
         // One row or column of numbers is a vector, such as a classifier's scores.
         let is_vector =
             |layout: &Self| layout.channels == 1 && layout.width.min(layout.height) == 1;
-        Self::of_axes(&axes, (1, 1)).filter(|layout| !is_vector(layout))
+        Self::of_axes(tensor.dtype(), &axes, (1, 1)).filter(|layout| !is_vector(layout))
     }
 
     /// A free axis is `None`, and follows the picture's own size.
-    fn of_axes(axes: &[Option<usize>], (own_width, own_height): (usize, usize)) -> Option<Self> {
+    fn of_axes(
+        dtype: DType,
+        axes: &[Option<usize>],
+        (own_width, own_height): (usize, usize),
+    ) -> Option<Self> {
         let (has_batch_axis, axes) = match *axes {
             [None | Some(1), a, b, c] => (true, [a, b, c]),
             [a, b, c] => (false, [a, b, c]),
@@ -73,7 +82,15 @@ impl Layout {
             (None, None) => (own_width, own_height),
         };
         let fits = (1..=MAX_PIXELS).contains(&(width.saturating_mul(height) as u64));
-        fits.then_some(Self { width, height, channels, is_resized, channels_last, has_batch_axis })
+        fits.then_some(Self {
+            width,
+            height,
+            channels,
+            dtype,
+            is_resized,
+            channels_last,
+            has_batch_axis,
+        })
     }
 
     /// Whether this result looks like a map of `input`, rather than like a table of boxes or scores.

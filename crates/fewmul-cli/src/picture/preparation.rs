@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Once};
 
 use clap::ValueEnum;
+use fewmul::DType;
 
 use super::Layout;
 use crate::{
@@ -36,7 +37,7 @@ type PerChannel = [f32; 3];
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Pictures (each flag overrides the model's metadata fewmul.FLAG)")]
 pub struct PreparationFlags {
-    /// Divide pixels, which run from 0 to 255, by this [default: 255]
+    /// Divide pixels, which run from 0 to 255, by this [default: 255, or 1 for a uint8 input]
     #[arg(long, value_name = "X", value_parser = parse_positive)]
     divisor: Option<f32>,
     /// Then subtract this: one number, or three [default: 0]
@@ -60,7 +61,8 @@ pub struct PreparationFlags {
 }
 
 pub struct Preparation {
-    divisor: f32,
+    /// `None` leaves it to the element type.
+    divisor: Option<f32>,
     mean: PerChannel,
     std: PerChannel,
     pub(super) channels: ChannelOrder,
@@ -84,7 +86,7 @@ impl Preparation {
         let all_defaults = *flags == PreparationFlags::default()
             && !metadata.keys().any(|key| key.starts_with(KEY_PREFIX));
         Ok(Self {
-            divisor: setting(flags.divisor, metadata, "divisor", parse_positive)?.unwrap_or(255.0),
+            divisor: setting(flags.divisor, metadata, "divisor", parse_positive)?,
             mean: setting(flags.mean, metadata, "mean", parse_mean)?.unwrap_or([0.0; 3]),
             std: setting(flags.std, metadata, "std", parse_std)?.unwrap_or([1.0; 3]),
             channels: setting(flags.channels, metadata, "channels", parse_choice)?
@@ -97,8 +99,9 @@ impl Preparation {
     }
 
     /// A wrong normalisation gives a plausible wrong answer, so a guess is said aloud, once.
-    pub fn announce_defaults(&self) {
-        if let Some(once) = &self.announcement {
+    pub fn announce_defaults(&self, layout: &Layout) {
+        // A model that takes bytes does its own normalising.
+        if let Some(once) = self.announcement.as_ref().filter(|_| layout.dtype != DType::U8) {
             once.call_once(|| {
                 console::note(
                     "note: the model does not say how to prepare pictures; \
@@ -118,13 +121,17 @@ impl Preparation {
         if self.suits(layout) { Ok(()) } else { Err(Error::Usage(problem.to_owned())) }
     }
 
-    /// From a level between 0 and 255 to what the model sees.
-    pub(super) fn normalise(&self, level: f32, channel: usize) -> f32 {
-        (level / self.divisor - self.mean[channel]) / self.std[channel]
+    fn divisor(&self, layout: &Layout) -> f32 {
+        self.divisor.unwrap_or(if layout.dtype == DType::U8 { 1.0 } else { 255.0 })
     }
 
-    pub(super) fn denormalise(&self, value: f32, channel: usize) -> f32 {
-        (value * self.std[channel] + self.mean[channel]) * self.divisor
+    /// From a level between 0 and 255 to what the model sees.
+    pub(super) fn normalise(&self, level: f32, channel: usize, layout: &Layout) -> f32 {
+        (level / self.divisor(layout) - self.mean[channel]) / self.std[channel]
+    }
+
+    pub(super) fn denormalise(&self, value: f32, channel: usize, layout: &Layout) -> f32 {
+        (value * self.std[channel] + self.mean[channel]) * self.divisor(layout)
     }
 }
 
