@@ -4,7 +4,7 @@ import pytest
 
 from builder import Net
 
-pytest.register_assert_rewrite("command")
+pytest.register_assert_rewrite("command", "isolation")
 
 
 @pytest.fixture(autouse=True)

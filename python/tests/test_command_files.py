@@ -40,6 +40,14 @@ def test_arrays_that_do_not_suit():
     assert "cannot read 'none.npy'" in refusal("run", echo_model(2, 3, 4), "none.npy")
 
 
+def test_a_huge_array_is_refused_by_its_header():
+    for size, message in (2**40, "over the limit of"), (2**30, "over the memory limit"):
+        with open("huge.npy", "wb") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (size,)}
+            np.lib.format.write_array_header_1_0(file, header)
+        assert message in refusal("run", echo_model(None), "huge.npy", "--memory-limit", "1G")
+
+
 def test_a_lone_array_in_an_npz_needs_no_name():
     np.savez("in.npz", F32([1, 2]))
     assert fed(echo_model(2), "in.npz").tolist() == [1, 2]

@@ -1,6 +1,8 @@
 """Pictures into and out of `fewmul run`. Pillow is the judge."""
 
 import os
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +159,53 @@ def test_writing_undoes_the_normalisation(photo, name, dims):
     call("run", model, "photo.png", "-o", name)
     np.testing.assert_array_equal(Image.open(name), photo)
     assert os.stat(name).st_mode == os.stat("photo.png").st_mode
+
+
+@pytest.mark.parametrize(
+    ("dtype", "divisor"), [(np.float16, 255), (np.float64, 255), (np.uint8, 1)]
+)
+def test_pictures_for_other_element_types(photo, dtype, divisor):
+    model = echo_model(*FREE, dtype=dtype)
+    expected = (levels(photo) / divisor).astype(dtype)
+    np.testing.assert_array_equal(fed(model, "photo.png"), expected, strict=True)
+    notes = call("run", model, "photo.png", "-o", "out.png").stderr
+    assert ("--divisor 255" in notes) == (divisor == 255)
+    np.testing.assert_array_equal(Image.open("out.png"), photo)
+
+
+def test_bytes_are_rounded_and_clamped(photo):
+    actual = fed(echo_model(*FREE, dtype=np.uint8), "photo.png", "--mean", 100.25, "--std", 0.25)
+    np.testing.assert_array_equal(actual, np.clip(4 * levels(photo) - 401, 0, 255))
+
+
+def claim_size(extension, side):
+    """Saves a tiny picture whose header says that it is a square of this side."""
+    path = Path(f"huge.{extension}")
+    Image.new("RGB", (8, 8)).save(path)
+    content = bytearray(path.read_bytes())
+    if extension == "png":
+        struct.pack_into(">II", content, 16, side, side)
+        struct.pack_into(">I", content, 29, zlib.crc32(content[12:29]))
+    elif extension == "jpg":
+        struct.pack_into(">HH", content, content.index(b"\xff\xc0") + 5, side, side)
+    else:
+        struct.pack_into("<ii", content, 18, side, side)
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("extension", ["png", "jpg", "bmp"])
+def test_a_huge_picture_is_refused_by_its_header(extension):
+    model = echo_model(*FREE)
+    assert "20000x20000 pixels" in refusal("run", model, claim_size(extension, 20_000))
+    message = refusal("run", model, claim_size(extension, 10_000), "--memory-limit", "512M")
+    assert "over the memory limit" in message
+
+
+def test_a_huge_size_to_resize_to_is_refused(photo):
+    arguments = "run", echo_model(*FREE), "photo.png", "--memory-limit", "64M", "--shape"
+    assert "over the memory limit" in refusal(*arguments, "1,3,9000,9000")
+    assert "pixels" in refusal(*arguments, "1,3,20000,20000", status=2)
 
 
 def test_a_picture_gets_a_name_if_none_is_given(photo):

@@ -23,8 +23,8 @@ def not_onnx():
 
 def unsupported_operator():
     net = Net()
-    net.save("model.onnx", net.op("Det", net.input(3, 3)))
-    return "node 'n_det0' (Det, opset 17): this operator is not supported"
+    net.save("model.onnx", net.op("Unheard", net.input(3, 3)))
+    return "node 'n_unheard0' (Unheard, opset 17): this operator is not supported"
 
 
 @pytest.mark.parametrize("make", [missing, not_onnx, unsupported_operator])
@@ -64,6 +64,8 @@ def test_a_wrong_shape_is_set_beside_the_right_one(conv_model):
         ({"threads": "2"}, "threads must be a whole number"),
         ({"threads": 10**30}, "threads must be a whole number"),
         ({"threads": 10**6}, "the most is"),
+        ({"memory_limit": 0}, "memory_limit must be"),
+        ({"memory_limit": "lots"}, "memory_limit must be"),
         ({"precision": "fp8"}, "unknown precision 'fp8'"),
         ({"algorithm": "fft"}, "unknown algorithm 'fft'"),
     ],
@@ -110,6 +112,8 @@ def test_wrong_explain_arguments(conv_model, shapes):
         (["run", "a.npy", "--std", "0"], "not above 0"),
         (["bench", "--runs", "0"], "--runs"),
         (["bench", "--threads", "100000"], "the most is"),
+        (["bench", "--memory-limit", "2X"], "expected a size such as 512M"),
+        (["bench", "--memory-limit", "0"], "expected a size such as 512M"),
         (["explain", "--device", "tpu"], "possible values: cpu, reference"),
         (["explain", "--shape", "1,eight"], "expected sizes such as"),
         (["explain", "--shape", "y=1"], "there is no input 'y'"),

@@ -1,0 +1,101 @@
+"""ONNX's own operator tests. What is supported passes, and nothing gives a wrong answer."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+import fewmul
+from fewmul import _native
+from oracle import expected_outputs
+
+OPERATORS = set(_native.operators())
+TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in _native.element_types()}
+
+# ONNX Runtime gives the expected outputs of these cases, because the stored ones are wrong.
+MISSTATED = {
+    # Its last windows overhang the input only through ceil_mode, and it counts that as padding.
+    # The specification's padding is what `pads` or `auto_pad` adds, which here is nothing.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    # Some cases overflow or divide by zero on purpose.
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases(None)
+
+
+def is_supported_type(declared):
+    kind = declared.WhichOneof("value")
+    return kind is None or (kind == "tensor_type" and declared.tensor_type.elem_type in {0, *TYPES})
+
+
+def is_supported_node(node, operators):
+    def is_supported_attribute(attribute):
+        if attribute.HasField("t"):
+            return attribute.t.data_type in TYPES
+        return not attribute.HasField("g") or is_supported_graph(attribute.g, operators)
+
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    return (domain, node.op_type) in operators and all(map(is_supported_attribute, node.attribute))
+
+
+def is_supported_graph(graph, operators):
+    values = [*graph.input, *graph.output, *graph.value_info]
+    return (
+        all(is_supported_type(value.type) for value in values)
+        and all(weights.data_type in TYPES for weights in graph.initializer)
+        and all(is_supported_node(node, operators) for node in graph.node)
+    )
+
+
+def is_supported(model):
+    operators = OPERATORS | {(function.domain, function.name) for function in model.functions}
+    # Inference gives the inner tensors their types.
+    return is_supported_graph(onnx.shape_inference.infer_shapes(model).graph, operators) and all(
+        is_supported_node(node, operators) for function in model.functions for node in function.node
+    )
+
+
+def is_random(case):
+    """Dropout in training mode draws numbers that no other engine can repeat."""
+    node, (inputs, _) = case.model.graph.node[0], case.data_sets[0]
+    return node.op_type == "Dropout" and len(inputs) == 3 and inputs[1] > 0 and inputs[2]
+
+
+def arrays(values):
+    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
+
+
+def run_case(case, device):
+    prepared = fewmul.backend.prepare(case.model, device)
+    for inputs, expected in case.data_sets:
+        inputs, expected = arrays(inputs), arrays(expected)
+        if case.name in MISSTATED:
+            names = [declared.name for declared in case.model.graph.input]
+            expected = expected_outputs(case.model, dict(zip(names, inputs, strict=True)))
+        Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
+
+
+@pytest.mark.parametrize("device", ["CPU", "reference"])
+def test_every_case_passes_or_is_refused_for_a_reason(cases, device):
+    failures, passed = [], set()
+    for case in cases:
+        try:
+            run_case(case, device)
+            passed.update((node.domain, node.op_type) for node in case.model.graph.node)
+        except fewmul.Error as error:
+            if "internal error" in str(error) or (is_supported(case.model) and not is_random(case)):
+                failures.append(f"{case.name} is refused: {' '.join(str(error).split())[:300]}")
+        except AssertionError as error:
+            failures.append(f"{case.name} is WRONG: {' '.join(str(error).split())[:300]}")
+    assert not failures, f"{len(failures)} cases fail:\n" + "\n".join(failures)
+    # Were `is_supported` ever to say no to everything, refusing everything would pass.
+    tested = {(node.domain, node.op_type) for case in cases for node in case.model.graph.node}
+    assert passed >= OPERATORS & tested
