@@ -111,7 +111,7 @@ def test_a_weights_file_that_is_missing_short_or_a_pointer(external):
 @pytest.mark.parametrize("entry", ["offset", "length"])
 @pytest.mark.parametrize("value", [-1, 2**62, 2**64 - 1, "many"])
 def test_a_range_outside_the_weights_file(external, entry, value):
-    assert re.search("shorter|not a number", refused(external(**{entry: str(value)})))
+    assert re.search("shorter|is not (a number|576)", refused(external(**{entry: str(value)})))
 
 
 @pytest.mark.parametrize(
