@@ -10,6 +10,7 @@ from builder import relative_error
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read when the library loads.
 
 import onnxruntime
+from onnxruntime import quantization as quantization
 
 
 def expected_outputs(model, feeds):

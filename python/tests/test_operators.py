@@ -200,6 +200,136 @@ def attributes_that_later_became_inputs(n):
     ]
 
 
+@case()
+def activations_of_other_networks(n):
+    x = n.same(n.input(*IMAGE), 18, 18)
+    kinds = "Tanh", "Erf", "Exp", "Elu", "Selu", "Celu", "HardSigmoid", "HardSwish", "Softplus"
+    return [
+        *(n.op(kind, x) for kind in kinds),
+        n.op("PRelu", x, n.const(n.normal(18, 1, 1))),
+        n.op("Pow", x, n.const(2)),
+        n.op("Pow", n.op("Abs", x), n.const(0.7)),
+        n.op("Where", n.op("Not", n.op("Greater", x, n.const(0.2))), x, n.const(-1)),
+        n.op("Mul", x, n.op("Sigmoid", n.op("Mul", x, n.const(1.702)))),
+    ]
+
+
+@case(opset=19)
+def resizing(n):
+    x = n.same(n.input(*IMAGE), 18, 18)
+    scales, sizes = n.const([1, 1, 2, 0.6]), n.ints(2, 18, 4, 25)
+    coordinates = "half_pixel", "pytorch_half_pixel", "asymmetric", "half_pixel_symmetric"
+    return [
+        *(
+            n.op("Resize", x, "", *how, mode=mode, coordinate_transformation_mode=coordinate)
+            for mode in ("nearest", "linear", "cubic")
+            for coordinate in coordinates
+            for how in ([scales], ["", sizes])
+        ),
+        n.op("Resize", x, "", "", sizes, mode="linear", antialias=1, exclude_outside=1),
+        n.op("Resize", n.input(1, 4, 30), "", n.const([1, 1, 3]), mode="linear"),
+        n.op("Resize", n.input(1, 4, 3, 4, 5), "", n.const([1, 1, 2, 2, 2]), mode="linear"),
+    ]
+
+
+@case(opset=9)
+def upsampling(n):
+    x = n.input(*IMAGE)
+    scales = n.const([1, 1, 2, 1.5])
+    return [n.op("Upsample", x, scales, mode=mode) for mode in ("nearest", "linear")]
+
+
+@case(opset=10)
+def resizing_before_coordinate_modes(n):
+    x, scales = n.input(*IMAGE), n.const([1, 1, 0.6, 2.5])
+    return [n.op("Resize", x, scales, mode=mode) for mode in ("nearest", "linear")]
+
+
+@case(opset=18)
+def normalisation(n):
+    x = n.same(n.input(*IMAGE), 18, 18)
+
+    def pair(*shape):
+        return n.const(n.normal(*shape)), n.const(n.normal(*shape))
+
+    return [
+        n.op("Relu", n.op("InstanceNormalization", x, *pair(18))),
+        n.op("GroupNormalization", x, *pair(3), num_groups=3),
+        n.op("LayerNormalization", n.op("Transpose", x, perm=[0, 2, 3, 1]), *pair(18)),
+        n.op("LayerNormalization", x, *pair(9, 11), axis=2),
+        n.op("LRN", x, size=5, alpha=0.3),
+        n.op("LogSoftmax", x, axis=1),
+    ]
+
+
+@case(opset=19)
+def padding_from_the_edges(n):
+    x, border = n.same(n.input(*IMAGE), 18, 18), n.ints(0, 0, 1, 2, 0, 0, 3, 0)
+    return [n.op("Pad", x, border, mode=mode) for mode in ("reflect", "edge", "wrap")]
+
+
+@case()
+def attention(n):
+    q, k, v = (n.op("Transpose", n.input(2, 10, 3, 8), perm=[0, 2, 1, 3]) for _ in range(3))
+    scores = n.op("Softmax", n.op("MatMul", q, n.op("Transpose", k, perm=[0, 1, 3, 2])))
+    return [n.op("MatMul", scores, v), n.op("MatMul", n.const(n.kernel(5, 10)), v)]
+
+
+@case()
+def recurrent_layers(n):
+    x, lengths = n.input(6, 3, 10), n.const([6, 2, 4], np.int32)
+
+    def layer(kind, gates, *rest, **attributes):
+        shapes = (2, gates * 7, 10), (2, gates * 7, 7), (2, gates * 14)
+        weights = (n.const(n.normal(*shape) / 3) for shape in shapes)
+        y = n.op(kind, x, *weights, *rest, hidden_size=7, direction="bidirectional", **attributes)
+        states = [f"{y}_h", f"{y}_c"][: gates - 2]
+        n.nodes[-1].output.extend(states)
+        return [y, *states]
+
+    state = n.input(2, 3, 7)
+    functions = ["HardSigmoid", "Softsign", "Sigmoid", "Tanh"]
+    return [
+        *layer("LSTM", 4),
+        *layer("LSTM", 4, lengths, state, state, n.const(n.normal(2, 21)), clip=1.5),
+        *layer("LSTM", 4, input_forget=1),
+        *layer("GRU", 3, "", state, linear_before_reset=1),
+        *layer("GRU", 3, lengths, activations=functions),
+    ]
+
+
+@case(opset=20)
+def sampling_at_points(n):
+    x, grid = n.input(2, 5, 7, 9), n.input(2, 6, 4, 2)
+    regions = n.const([[0.5, 1, 7, 5.2], [-2, 3, 12, 9], [4, 4, 4.2, 4.1]])
+    images = n.ints(1, 0, 1)
+    return [
+        *(
+            n.op("GridSample", x, grid, mode=mode, padding_mode=edge, align_corners=corners)
+            for mode in ("nearest", "linear", "cubic")
+            for edge in ("zeros", "reflection")
+            for corners in (0, 1)
+        ),
+        n.op("GridSample", x, grid, padding_mode="border"),
+        n.op("RoiAlign", x, regions, images, output_height=3, output_width=2),
+        n.op("RoiAlign", x, regions, images, sampling_ratio=2, spatial_scale=0.7, mode="max"),
+    ]
+
+
+@case()
+def detection_head(n):
+    boxes, scores = n.input(1, 60, 4), n.input(1, 3, 60)
+    kept = n.op("NonMaxSuppression", boxes, scores, n.ints(9), n.const([0.2]), n.const([0.1]))
+    numbers = n.op("Gather", kept, n.const(2, np.int64), axis=1)
+    positive = n.op("Transpose", n.op("NonZero", n.op("Greater", scores, n.const(1))))
+    return [
+        kept,
+        n.op("Relu", n.op("Gather", boxes, numbers, axis=1)),
+        n.op("GatherND", scores, positive),
+        n.op("ArgMax", scores, axis=1),
+    ]
+
+
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.mark.parametrize(("build", "opset"), CASES)
 def test_matches_onnx_runtime(build, opset, device):

@@ -23,7 +23,7 @@ pub enum Stage<S> {
     /// The first input picks one of two arms, which gets the other inputs.
     Branch {
         /// The If node.
-        node: Node,
+        node: Box<Node>,
         /// For true and for false.
         arms: Box<[Sequence<Stage<S>>; 2]>,
         /// The arm's outputs that are needed.
@@ -41,7 +41,7 @@ pub fn stages<S>(graph: &Graph, wrap: &impl Fn(StaticGraph) -> S) -> Sequence<St
                 if let Op::Outcome(outcome) = graph[id].op { Some(outcome.0) } else { None }
             };
             let stage = Stage::Branch {
-                node: first.clone(),
+                node: Box::new(first.clone()),
                 arms: Box::new(branch.arms.each_ref().map(|arm| stages(arm, wrap))),
                 outputs: members.iter().filter_map(index).collect(),
             };

@@ -80,15 +80,19 @@ impl Planner {
 /// The static stages in order, each with its last plan. Of a branch, only the arm that ran last counts.
 pub fn latest_plans(stages: &Stages) -> Vec<(&PlanCache, Option<Arc<Plan>>)> {
     fn caches(stages: &Stages) -> Vec<&PlanCache> {
-        let of = |stage| match stage {
-            &Stage::Static(ref cache) => vec![cache],
-            Stage::Branch { arms, .. } => {
-                let [first, second] = arms.each_ref().map(caches);
-                let last_use = |arm: &[&PlanCache]| arm.iter().map(|cache| cache.last_use()).max();
-                if last_use(&second) > last_use(&first) { second } else { first }
+        let mut all = Vec::new();
+        for stage in stages.parts() {
+            match stage {
+                Stage::Static(cache) => all.push(cache),
+                Stage::Branch { arms, .. } => {
+                    let [first, second] = arms.each_ref().map(caches);
+                    let last_use =
+                        |arm: &[&PlanCache]| arm.iter().map(|cache| cache.last_use()).max();
+                    all.extend(if last_use(&second) > last_use(&first) { second } else { first });
+                }
             }
-        };
-        stages.parts().flat_map(of).collect()
+        }
+        all
     }
     caches(stages).into_iter().map(|cache| (cache, cache.latest())).collect()
 }

@@ -161,7 +161,8 @@ impl Operator for Recurrent {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         let ([steps, batch, _], [_, _, hidden]) = (inputs.sizes(0)?, inputs.sizes(1)?);
         let (count, width) = (self.directions.len(), self.cell.gates() * hidden);
-        require!(self.clip > 0.0, Value, "the clip {} is not positive", self.clip);
+        let is_positive = self.clip > 0.0;
+        require!(is_positive, Value, "the clip {} is not positive", self.clip);
         let state = [count, batch, hidden];
         let shapes: [&[usize]; 7] = [
             &[steps, batch, count * width],

@@ -111,6 +111,9 @@ pub struct RoiAlign {
     pub max: bool,
 }
 
+/// The positions on either side of a sample, and their weights.
+type Neighbours = [(usize, f64); 2];
+
 /// The most samples along one side of a region.
 const MAX_SAMPLES: usize = 1 << 14;
 
@@ -121,7 +124,7 @@ impl RoiAlign {
         ends: [f32; 2],
         bins: usize,
         size: usize,
-    ) -> Result<Vec<Vec<[(usize, f64); 2]>>, Fault> {
+    ) -> Result<Vec<Vec<Neighbours>>, Fault> {
         let [start, end] =
             ends.map(|end| end * self.scale - if self.half_pixel { 0.5 } else { 0.0 });
         let step =
