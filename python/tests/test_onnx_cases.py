@@ -1,5 +1,6 @@
 """ONNX's own operator tests. What is supported passes, and nothing gives a wrong answer."""
 
+import re
 import warnings
 
 import numpy as np
@@ -21,7 +22,18 @@ MISSTATED = {
     # Its last windows overhang the input only through ceil_mode, and it counts that as padding.
     # The specification's padding is what `pads` or `auto_pad` adds, which here is nothing.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # It was stored with every inner tensor rounded to float16, and we compute in float32.
+    "test_attention_4d_causal_fp16_expanded",
 }
+
+
+def is_misstated(case, device):
+    # These spell out log(1 + tiny), and expect digits that only the fused operator keeps. The
+    # reference runs a graph as it is written.
+    loses_digits = re.fullmatch(
+        "test_logsoftmax_small_log_probability_float(32|64).*_expanded.*", case.name
+    )
+    return case.name in MISSTATED or (loses_digits and device == "reference")
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +89,7 @@ def run_case(case, device):
     prepared = fewmul.backend.prepare(case.model, device)
     for inputs, expected in case.data_sets:
         inputs, expected = arrays(inputs), arrays(expected)
-        if case.name in MISSTATED:
+        if is_misstated(case, device):
             names = [declared.name for declared in case.model.graph.input]
             expected = expected_outputs(case.model, dict(zip(names, inputs, strict=True)))
         Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)

@@ -7,6 +7,7 @@
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
 mod backend;
+mod cache_lock;
 pub mod memory;
 mod plan;
 mod report;
@@ -17,6 +18,7 @@ mod stage;
 mod template;
 
 pub use backend::{Backend, Candidate, Executable, Failure, Offer, StepEvent};
+pub use cache_lock::CacheLock;
 pub use plan::{Plan, Segment};
 pub use report::{Alternative, StepReport};
 pub use rewrite::rewrite;

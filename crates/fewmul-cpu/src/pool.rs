@@ -15,13 +15,14 @@ use std::{
     panic::{self, AssertUnwindSafe},
     process,
     sync::{
-        Arc, Mutex, MutexGuard, TryLockError,
+        Arc, MutexGuard,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use fewmul_compiler::CacheLock;
 use fewmul_ir::interrupt;
 
 use crate::kernels::{share, simd::FlushSubnormals};
@@ -201,14 +202,15 @@ impl Drop for Workers {
 
 /// Threads that serve one caller at a time.
 pub struct Pool {
-    workers: Mutex<Workers>,
+    /// They start with the first job.
+    workers: CacheLock<Option<Workers>>,
     threads: usize,
 }
 
 impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> Self {
-        Self { workers: Mutex::new(Workers::spawn(threads)), threads }
+        Self { workers: CacheLock::default(), threads }
     }
 
     /// Workers' indices are below this.
@@ -219,13 +221,11 @@ impl Pool {
     /// Takes the workers. If another caller has them, the team is the caller alone: the cores are
     /// busy then, and waiting would gain nothing.
     pub fn team(&self) -> Team<'_> {
-        let mut workers = match self.workers.try_lock() {
-            Ok(workers) => Some(workers),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        };
-        if let Some(workers) = workers.as_mut().filter(|workers| workers.process != process::id()) {
-            **workers = Workers::spawn(self.threads);
+        let mut workers = self.workers.try_lock();
+        if let Some(slot) = workers.as_deref_mut()
+            && slot.as_ref().is_none_or(|workers| workers.process != process::id())
+        {
+            *slot = Some(Workers::spawn(self.threads));
         }
         Team { workers, _not_sync: PhantomData }
     }
@@ -233,7 +233,7 @@ impl Pool {
 
 /// The calling thread and the workers that it holds.
 pub struct Team<'a> {
-    workers: Option<MutexGuard<'a, Workers>>,
+    workers: Option<MutexGuard<'a, Option<Workers>>>,
     /// No other thread, and no task, can start a job while one is open.
     _not_sync: PhantomData<Cell<()>>,
 }
@@ -244,8 +244,10 @@ impl Team<'_> {
     /// left, so the caller has to ask for one before it uses their results.
     pub fn run(&self, tasks: usize, task: impl Fn(usize, usize) + Sync) {
         let _mode = FlushSubnormals::new();
-        match &self.workers {
-            Some(workers) if tasks > 1 && !workers.threads.is_empty() => workers.run(tasks, &task),
+        match self.workers.as_deref() {
+            Some(Some(workers)) if tasks > 1 && !workers.threads.is_empty() => {
+                workers.run(tasks, &task)
+            }
             _ => {
                 (0..tasks).take_while(|_| !interrupt::requested()).for_each(|index| task(index, 0))
             }
@@ -278,6 +280,7 @@ mod tests {
     #[test]
     fn sleeping_workers_wake_up() {
         let pool = Pool::new(2);
+        drop(pool.team());
         thread::sleep(20 * linger());
         let both = std::sync::Barrier::new(2);
         let workers = AtomicUsize::new(0);

@@ -1,12 +1,8 @@
 //! Runs a lowered segment.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
-};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use fewmul_compiler::{Executable, Failure, StepEvent};
+use fewmul_compiler::{CacheLock, Executable, Failure, StepEvent};
 use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
 
 use crate::{
@@ -22,24 +18,20 @@ pub struct Runtime {
     pub level: Level,
     pub pool: Pool,
     /// One for each run that has overlapped with others, as large as the largest plan that used it.
-    arenas: Mutex<Vec<Buffer>>,
+    arenas: CacheLock<Vec<Buffer>>,
 }
 
 impl Runtime {
     pub fn new(level: Level, threads: usize) -> Self {
-        Self { level, pool: Pool::new(threads), arenas: Mutex::default() }
+        Self { level, pool: Pool::new(threads), arenas: CacheLock::default() }
     }
 
     pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
         Frame { level: self.level, team, threads: self.pool.threads(), memory }
     }
 
-    fn arenas(&self) -> MutexGuard<'_, Vec<Buffer>> {
-        self.arenas.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {
-        let spare = self.arenas().pop().filter(|arena| arena.len() >= len);
+        let spare = self.arenas.lock().pop().filter(|arena| arena.len() >= len);
         spare.map_or_else(|| Buffer::zeroed(len), Ok)
     }
 }
@@ -95,7 +87,7 @@ impl Executable for Program {
                 observer(StepEvent { index, elapsed: start.elapsed(), result });
             }
         }
-        self.runtime.arenas().push(arena);
+        self.runtime.arenas.lock().push(arena);
         let tensor = |(output, ty): (Output, &Type)| {
             Tensor::new(&*ty.shape, output.into_values())
                 .expect("allocated for this shape")

@@ -2,9 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Weak},
 };
 
+use fewmul_compiler::CacheLock;
 use fewmul_ir::Tensor;
 
 use crate::{
@@ -54,27 +55,23 @@ pub fn reading(view: &View) -> Reading {
 
 /// Finds the packed forms that some plan still holds. A form dies with the last plan that uses it.
 #[derive(Default)]
-pub struct WeightCache(Mutex<HashMap<usize, Vec<Weak<Packed>>>>);
+pub struct WeightCache(CacheLock<HashMap<usize, Vec<Weak<Packed>>>>);
 
 impl WeightCache {
     pub fn forms(&self, tensor: &Tensor, reading: &Reading) -> Vec<Arc<Packed>> {
-        let entries = self.lock();
+        let entries = self.0.lock();
         let alive = entries.get(&tensor.address()).into_iter().flatten().filter_map(Weak::upgrade);
         alive.filter(|packed| packed.source.1 == *reading).collect()
     }
 
     pub fn insert(&self, packed: &Arc<Packed>) {
-        self.lock().entry(packed.source.0.address()).or_default().push(Arc::downgrade(packed));
+        self.0.lock().entry(packed.source.0.address()).or_default().push(Arc::downgrade(packed));
     }
 
     pub fn forget_unused(&self) {
-        self.lock().retain(|_, forms| {
+        self.0.lock().retain(|_, forms| {
             forms.retain(|form| form.strong_count() > 0);
             !forms.is_empty()
         });
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<usize, Vec<Weak<Packed>>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

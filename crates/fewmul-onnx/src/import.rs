@@ -12,8 +12,7 @@ use crate::{
     proto, tensor,
 };
 
-/// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules. A
-/// later one is read as the last of these, and any attribute that it has added is refused.
+/// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
 
 /// Imports a serialised model. External weights are looked for beside `file`, and all
@@ -29,8 +28,8 @@ pub fn import(
         return Err(ImportError::NotOnnx("it names no opset, and may be truncated".to_owned()));
     }
     let opset = proto::standard_opset(&model.opsets).unwrap_or(*OPSETS.end());
-    if opset < *OPSETS.start() {
-        let reason = format!("the oldest supported is {}", OPSETS.start());
+    if opset > *OPSETS.end() {
+        let reason = format!("the newest supported is {}", OPSETS.end());
         let subject = format!("opset {opset}");
         return Err(ImportError::Unsupported(vec![Unsupported { subject, reason }]));
     }

@@ -8,7 +8,7 @@ use fewmul_ir::{
 };
 
 use crate::{
-    ImportError, Unsupported,
+    ImportError, OPSETS, Unsupported,
     attributes::{Attributes, required},
     error::Refusal,
     operators::{OPERATORS, Translation, widened},
@@ -19,6 +19,9 @@ use crate::{
 const MAX_NODES: usize = 1_000_000;
 /// How deep branches and function calls may nest.
 const MAX_NESTING: usize = 16;
+
+/// Exporters may name an old opset for a model whose operators have not changed since.
+const AGELESS: [&str; 5] = ["Constant", "Identity", "Not", "Shape", "Size"];
 
 /// What names mean in one graph or function.
 pub struct Scope<'a, 'outer> {
@@ -226,6 +229,14 @@ impl<'a> Importer<'a> {
             match (self.functions.get(&[&*node.domain, &*node.op_type, &*node.overload]), operator)
             {
                 (Some(&function), _) => Ok(self.call(function, &name, inputs, attributes, scope)?),
+                (None, Some(_))
+                    if scope.opset < *OPSETS.start() && !AGELESS.contains(&&*node.op_type) =>
+                {
+                    Err(Refusal::Unsupported(format!(
+                        "this operator before opset {}",
+                        OPSETS.start()
+                    )))
+                }
                 (None, Some(operator)) if operator.name == "If" => {
                     match branch_parts(&inputs, &mut attributes) {
                         Ok((condition, arms)) => Ok(self.branch(&name, condition, arms, scope)?),

@@ -1,11 +1,11 @@
 //! Keeps a stage's plans for the shapes that it has met lately.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
+    Arc,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use fewmul_compiler::{Failure, Plan, StaticGraph};
+use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
 use fewmul_ir::{Tensor, TensorView, Type, TypedGraph, ops::Operand};
 
 use crate::stages::Planner;
@@ -22,9 +22,9 @@ pub struct PlanCache {
     pub stage: StaticGraph,
     /// When it was last asked for a plan, on a clock that counts such requests.
     last_use: AtomicU64,
-    plans: Mutex<Vec<(Key, Arc<Plan>)>>,
+    plans: CacheLock<Vec<(Key, Arc<Plan>)>>,
     /// Held while planning, so that two threads never pack the same weights. Warm runs go on.
-    planning: Mutex<()>,
+    planning: CacheLock<()>,
 }
 
 impl PlanCache {
@@ -32,8 +32,8 @@ impl PlanCache {
         Self {
             stage,
             last_use: AtomicU64::new(0),
-            plans: Mutex::default(),
-            planning: Mutex::default(),
+            plans: CacheLock::default(),
+            planning: CacheLock::default(),
         }
     }
 
@@ -52,7 +52,7 @@ impl PlanCache {
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
-        let _planning = self.planning.lock().unwrap_or_else(PoisonError::into_inner);
+        let _planning = self.planning.lock();
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
@@ -61,14 +61,14 @@ impl PlanCache {
         let graph =
             TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>(), planner.budget)?;
         let plan = Arc::new(planner.build(&graph)?);
-        let mut plans = self.lock();
+        let mut plans = self.plans.lock();
         plans.insert(0, (key, Arc::clone(&plan)));
         plans.truncate(if self.stage.is_sized_by_data { 1 } else { CAPACITY });
         Ok(plan)
     }
 
     fn find(&self, key: &Key) -> Option<Arc<Plan>> {
-        let mut plans = self.lock();
+        let mut plans = self.plans.lock();
         let at = plans.iter().position(|(other, _)| other == key)?;
         plans[..=at].rotate_right(1);
         Some(Arc::clone(&plans[0].1))
@@ -79,11 +79,6 @@ impl PlanCache {
     }
 
     pub fn latest(&self) -> Option<Arc<Plan>> {
-        self.lock().first().map(|(_, plan)| Arc::clone(plan))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<(Key, Arc<Plan>)>> {
-        // The list is whole at every point where a panic could leave it.
-        self.plans.lock().unwrap_or_else(PoisonError::into_inner)
+        self.plans.lock().first().map(|(_, plan)| Arc::clone(plan))
     }
 }

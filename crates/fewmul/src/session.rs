@@ -4,10 +4,10 @@ use std::{
     fs::File,
     io::{self, Read},
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
-use fewmul_compiler::{Failure, Plan, Stage};
+use fewmul_compiler::{CacheLock, Failure, Plan, Stage};
 use fewmul_cpu::Cpu;
 use fewmul_ir::{Dim, Graph, Port, Tensor, TensorView, Type};
 use fewmul_onnx::ImportError;
@@ -41,7 +41,7 @@ pub struct Session {
 struct Overrides {
     graph: Graph,
     /// The names that were replaced last, and the stages for that.
-    latest: Mutex<Option<(Vec<String>, Arc<Stages>)>>,
+    latest: CacheLock<Option<(Vec<String>, Arc<Stages>)>>,
 }
 
 impl Session {
@@ -89,7 +89,7 @@ impl Session {
         let session = Self {
             stages: planner.stages(&model.graph)?,
             overrides: (!model.overridable.is_empty())
-                .then(|| Overrides { graph: model.graph, latest: Mutex::default() }),
+                .then(|| Overrides { graph: model.graph, latest: CacheLock::default() }),
             inputs: model.inputs,
             outputs: model.outputs,
             metadata: model.metadata,
@@ -183,7 +183,7 @@ impl Session {
             weights.iter().chain(&inputs).find(|(own, _)| own == name).map(|(_, tensor)| *tensor)
         };
         let ordered: Vec<_> = names.iter().filter_map(tensor).collect();
-        let mut latest = overrides.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = overrides.latest.lock();
         let stages = match &*latest {
             Some((known, stages)) if *known == names => Arc::clone(stages),
             _ => Arc::clone(&latest.insert((names, Arc::new(self.planner.stages(&graph)?))).1),

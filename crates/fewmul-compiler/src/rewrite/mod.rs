@@ -7,6 +7,7 @@ mod activation;
 mod affine;
 mod clamp;
 mod padding;
+mod softmax;
 
 use std::sync::Arc;
 
@@ -18,13 +19,14 @@ use fewmul_ir::{
 
 type Rule = fn(&Context, &Node) -> Option<Edit>;
 
-const RULES: [Rule; 6] = [
+const RULES: [Rule; 7] = [
     activation::from_product,
     activation::from_power,
     affine::fold_into_weights,
     clamp::from_constant_bound,
     clamp::merge_neighbours,
     padding::fold_into_conv,
+    softmax::from_parts,
 ];
 
 /// The graph so far, as a rule sees it.

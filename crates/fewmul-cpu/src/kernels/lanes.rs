@@ -209,18 +209,24 @@ unsafe fn apply<S: Isa, const ALONG: bool>(simd: S, op: LaneOp, bundle: Bundle<A
                 };
                 simd.store_up_to(bundle.ends[1].at(0), bundle.count, result);
             }
-            LaneOp::Softmax { log } => {
+            LaneOp::Softmax { log: false } => {
                 let peak = total!(true, |x, _| x);
                 let sum = total!(false, |x, i| bundle.store(simd, i, exp(simd, x - peak)));
-                match log {
-                    true => bundle.rescale(
-                        simd,
-                        0,
-                        [peak, S::f32s::from_fn(simd, |i| sum[i].ln())],
-                        one,
-                    ),
-                    false => bundle.rescale(simd, 1, [zero; 2], one / sum),
-                }
+                bundle.rescale(simd, 1, [zero; 2], one / sum);
+            }
+            LaneOp::Softmax { log: true } => {
+                // The peak's own 1 is left out of the sum, where it would swamp tiny terms.
+                let peak = total!(true, |x, _| x);
+                let peaks = total!(false, |x, _| (x - peak).simd_eq(0.0).select(one, zero));
+                let rest =
+                    total!(false, |x, _| (x - peak).simd_eq(0.0).select(zero, exp(simd, x - peak)))
+                        + (peaks - 1.0);
+                let log = if ALONG {
+                    simd.splat(rest[0].ln_1p())
+                } else {
+                    S::f32s::from_fn(simd, |i| rest[i].ln_1p())
+                };
+                bundle.rescale(simd, 0, [peak, log], one);
             }
             LaneOp::Standardize { epsilon } => {
                 // The second pass corrects the mean, whose rounding matters where the spread is small.

@@ -2,7 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Axis, Operands, Operator, Padding, Window, window::taps_of};
+use super::{
+    Axis, Operands, Operator, Padding, Window,
+    window::{check_rank, taps_of},
+};
 use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices, interrupt};
 
 const MAX_PHASES: usize = 1 << 14;
@@ -84,6 +87,7 @@ impl ConvTranspose {
     /// The geometry of each spatial axis.
     pub fn axes(&self, inputs: Operands) -> Result<Vec<Axis>, Fault> {
         let (x, w) = image_and_weights(inputs, self.groups)?;
+        check_rank(w.len() - 2)?;
         let mut axes = self.window.attributes(&w[2..])?;
         for (name, list) in
             [("output padding", &self.output_padding), ("output shape", &self.output_sizes)]

@@ -106,7 +106,11 @@ impl Operator for Softmax {
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         map_lanes(inputs, &ty.shape, self.axes(ty.shape.len())?, |x| {
             let peak = x.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let log_total = x.iter().map(|x| (x - peak).exp()).sum::<f64>().ln();
+            // The peak's own 1 is left out of the sum, where it would swamp tiny terms.
+            let (peaks, others): (Vec<f64>, Vec<f64>) =
+                x.iter().map(|x| x - peak).partition(|&x| x == 0.0);
+            let log_total =
+                (others.iter().map(|x| x.exp()).sum::<f64>() + (peaks.len() as f64 - 1.0)).ln_1p();
             let logs = x.iter().map(|x| x - peak - log_total);
             logs.map(|log| if self.log { log } else { log.exp() }).collect()
         })

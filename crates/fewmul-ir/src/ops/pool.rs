@@ -104,12 +104,12 @@ impl Operator for MaxPoolIndices {
 }
 
 /// Puts values back where [`MaxPoolIndices`], the second operand, found them, with zeros elsewhere.
-/// A third operand may give a larger shape, which extends the result with zeros.
+/// A third operand may give the shape.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MaxUnpool(pub Pool);
 
 impl MaxUnpool {
-    /// The shape that the indices refer to.
+    /// The smallest shape that holds every window.
     fn unpooled(&self, inputs: Operands) -> Result<Type, Fault> {
         let (x, axes) = (inputs.shape(0), self.0.window.attributes(&self.0.kernel)?);
         require!(
@@ -147,22 +147,17 @@ impl Operator for MaxUnpool {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         inputs.expect_shape(1, inputs.shape(0))?;
         let unpooled = self.unpooled(inputs)?;
-        if !inputs.given(2) {
-            return Ok(unpooled);
+        if inputs.given(2) {
+            Type::new(unpooled.dtype, super::generate::sizes(inputs, 2)?)
+        } else {
+            Ok(unpooled)
         }
-        let shape = super::generate::sizes(inputs, 2)?;
-        let holds = shape.len() == unpooled.shape.len()
-            && shape.iter().zip(&unpooled.shape).all(|(a, b)| a >= b);
-        require!(holds, Shape, "the output shape {shape:?} does not hold {:?}", unpooled.shape);
-        Type::new(unpooled.dtype, shape)
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
-        let strides = index::strides(&ty.shape).into_iter().map(|stride| stride as isize).collect();
-        let places: Vec<_> = index::walk(&self.unpooled(inputs)?.shape, strides, 0).collect();
         let mut y = vec![0.0; ty.elements()];
         for (value, at) in inputs.value(0)?.floats().zip(inputs.integers(1)?) {
-            y[places[index::position(at, places.len())?]] = value;
+            y[index::position(at, ty.elements())?] = value;
         }
         Tensor::collect(ty.dtype, &ty.shape, &mut y.into_iter().map(Scalar::Float))
     }

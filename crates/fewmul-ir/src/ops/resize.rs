@@ -241,10 +241,11 @@ impl Resize {
             }
             Coordinates::TfHalfPixelForNearest => unscale(i + 0.5),
             Coordinates::AlignCorners if stretch.output == 1 => 0.0,
-            Coordinates::AlignCorners => i * (size - 1.0) / (length - 1.0),
+            Coordinates::AlignCorners => i * (size - 1.0) / (stretch.output - 1) as f64,
             Coordinates::CropAndResize if stretch.output == 1 => (start + end) / 2.0 * (size - 1.0),
             Coordinates::CropAndResize => {
-                start * (size - 1.0) + i * (end - start) * (size - 1.0) / (length - 1.0)
+                start * (size - 1.0)
+                    + i * (end - start) * (size - 1.0) / (stretch.output - 1) as f64
             }
         }
     }

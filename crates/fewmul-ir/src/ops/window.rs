@@ -116,11 +116,16 @@ pub(super) fn taps_of(axes: &[Axis], window: usize) -> Vec<(usize, usize)> {
     taps_of(outer, window / last.windows).into_iter().flat_map(extend).collect()
 }
 
+pub(super) fn check_rank(rank: usize) -> Result<(), Fault> {
+    require!((1..=3).contains(&rank), Shape, "{rank} spatial axes; 1 to 3 are supported");
+    Ok(())
+}
+
 impl Window {
     /// One axis for each size of `kernel`, with only the attributes filled in.
     pub(super) fn attributes(&self, kernel: &[usize]) -> Result<Vec<Axis>, Fault> {
         let rank = kernel.len();
-        require!((1..=3).contains(&rank), Shape, "{rank} spatial axes; 1 to 3 are supported");
+
         let no_pads = Vec::new();
         let pads = if let Padding::Explicit(pads) = &self.padding { pads } else { &no_pads };
         for (name, count) in [
@@ -164,6 +169,7 @@ impl Window {
     ) -> Result<Vec<Axis>, Fault> {
         let fits = sizes.len() == kernel.len();
         require!(fits, Shape, "a kernel of {kernel:?} does not suit a map of {sizes:?}");
+        check_rank(kernel.len())?;
         let mut axes = self.attributes(kernel)?;
         for (axis, &size) in axes.iter_mut().zip(sizes) {
             require!(size > 0, Shape, "the map {sizes:?} is empty");

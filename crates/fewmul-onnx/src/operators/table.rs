@@ -111,7 +111,7 @@ pub const OPERATORS: &[Operator] = &[
     op("MatMul", |t| t.plain(MatMul { transposed: [false; 2] })),
     op("Max", |t| elementwise::variadic(t, Binary::Max)),
     op("MaxPool", layers::max_pool).note(POOL),
-    op("MaxUnpool", layers::max_unpool).note(POOL),
+    op("MaxUnpool", layers::max_unpool),
     op("Mean", elementwise::mean),
     op("Min", |t| elementwise::variadic(t, Binary::Min)),
     op("Mish", |t| t.plain(Activation::Mish)),
