@@ -32,8 +32,11 @@ LAYERS = {
     "mul": lambda n, x: n.op("Mul", x, x),
     "sigmoid": lambda n, x: n.op("Sigmoid", x),
     "leaky": lambda n, x: n.op("LeakyRelu", x, alpha=0.2),
-    "average": lambda n, x: n.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4),
-    "global": lambda n, x: n.op("GlobalAveragePool", x),
+    # The quantiser passes over a pooling whose input is not quantised anyway.
+    "average": lambda n, x: n.op(
+        "AveragePool", n.op("Add", x, x), kernel_shape=[3, 3], pads=[1] * 4
+    ),
+    "global": lambda n, x: n.op("GlobalAveragePool", n.op("Mul", x, x)),
     "softmax": lambda n, x: n.op("Softmax", x, axis=1),
     "pooled": lambda n, x: n.op("MaxPool", convolution(n, x), kernel_shape=[2, 2]),
 }

@@ -1,6 +1,10 @@
 //! Places buffers in one arena, so that those that are never live together share memory.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap},
+    ops::RangeInclusive,
+};
 
 /// A buffer to place.
 #[derive(Clone, Debug)]
@@ -26,20 +30,28 @@ pub fn place(requests: &[Request]) -> Placement {
     let mut order: Vec<_> = (0..requests.len()).filter(|&i| requests[i].size > 0).collect();
     order.sort_by_key(|&i| *requests[i].live.start());
     let mut placement = Placement { offsets: vec![0; requests.len()], size: 0 };
-    let mut live: BTreeMap<usize, &Request> = BTreeMap::new();
+    // Each gap's start and end. The last has no end.
+    let mut gaps = BTreeMap::from([(0, usize::MAX)]);
+    let mut live = BinaryHeap::new();
     for i in order {
         let request = &requests[i];
-        live.retain(|_, other| other.live.end() >= request.live.start());
-        let mut offset = 0;
-        for (&start, other) in &live {
-            if start - offset >= request.size {
-                break;
-            }
-            offset = start + other.size;
+        while let Some(&Reverse((last, start, end))) = live.peek()
+            && last < *request.live.start()
+        {
+            live.pop();
+            let before = gaps.range(..start).next_back().filter(|&(_, &end)| end == start);
+            let start = before.map_or(start, |(&start, _)| start);
+            let end = gaps.remove(&end).unwrap_or(end);
+            gaps.insert(start, end);
         }
-        live.insert(offset, request);
-        placement.offsets[i] = offset;
-        placement.size = placement.size.max(offset + request.size);
+        let fit = gaps.iter().find(|&(start, end)| end - start >= request.size);
+        let (&start, &gap_end) = fit.expect("the last gap has no end");
+        let end = start + request.size;
+        gaps.remove(&start);
+        gaps.extend((end < gap_end).then_some((end, gap_end)));
+        live.push(Reverse((*request.live.end(), start, end)));
+        placement.offsets[i] = start;
+        placement.size = placement.size.max(end);
     }
     placement
 }

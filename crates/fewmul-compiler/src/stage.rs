@@ -1,5 +1,7 @@
 //! Cuts a graph where a shape, or the choice of a branch, depends on data.
 
+use std::sync::atomic::AtomicUsize;
+
 use fewmul_ir::{Graph, Node, NodeId, Op, Subgraph};
 
 use crate::Sequence;
@@ -28,6 +30,8 @@ pub enum Stage<S> {
         arms: Box<[Sequence<Stage<S>>; 2]>,
         /// The arm's outputs that are needed.
         outputs: Vec<usize>,
+        /// The arm that ran last, for reports.
+        latest: AtomicUsize,
     },
 }
 
@@ -44,6 +48,7 @@ pub fn stages<S>(graph: &Graph, wrap: &impl Fn(StaticGraph) -> S) -> Sequence<St
                 node: Box::new(first.clone()),
                 arms: Box::new(branch.arms.each_ref().map(|arm| stages(arm, wrap))),
                 outputs: members.iter().filter_map(index).collect(),
+                latest: AtomicUsize::new(0),
             };
             return Subgraph {
                 graph: stage,

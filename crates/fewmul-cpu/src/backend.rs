@@ -188,7 +188,16 @@ impl Backend for Cpu {
                 _ => Choice::Movement,
             });
         };
-        let mut offer = cost::layer(&self.machine, op, &geometry, fused);
+        // The depthwise kernel skips the padding, whose zeros times an infinite weight would be NaN.
+        let is_finite = |&id: &NodeId| {
+            graph
+                .constant(id)
+                .and_then(|w| w.values::<f32>().ok())
+                .is_none_or(|w| w.iter().all(|w| w.is_finite()))
+        };
+        let is_depthwise =
+            geometry.is_depthwise() && graph[head].inputs.get(1).is_none_or(is_finite);
+        let mut offer = cost::layer(&self.machine, op, &geometry, fused, is_depthwise);
         if let Some(&weights) = graph[head].inputs.get(1) {
             let held = graph.constant(weights).and_then(|tensor| {
                 let whole = View::dense(BufferId(0), tensor.shape(), Layout::Plain);

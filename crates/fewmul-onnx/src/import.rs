@@ -1,13 +1,17 @@
 //! Imports a model's inputs, weights and outputs around its nodes.
 
-use std::{collections::HashSet, ops::RangeInclusive, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::RangeInclusive,
+    path::Path,
+};
 
 use fewmul_ir::{Budget, DType, Dim, Model, Port, ops::Cast};
 
 use crate::{
     ImportError, Unsupported,
     error::Refusal,
-    file,
+    file, limits,
     nodes::{Importer, Scope},
     proto, tensor,
 };
@@ -34,7 +38,10 @@ pub fn import(
         return Err(ImportError::Unsupported(vec![Unsupported { subject, reason }]));
     }
 
-    let mut importer = Importer::new(&model.functions, file, budget);
+    let functions =
+        model.functions.iter().map(|f| ([&*f.domain, &*f.name, &*f.overload], f)).collect();
+    limits::count(&source.nodes, &functions, 0, &mut HashMap::new())?;
+    let mut importer = Importer::new(functions, file, budget);
     let mut scope = Scope::new(opset);
     importer.add_weights(source, &mut scope)?;
     let weights: HashSet<_> = source.initializers.iter().map(|stored| &stored.name).collect();

@@ -6,6 +6,7 @@ mod attributes;
 mod error;
 mod file;
 mod import;
+mod limits;
 mod nodes;
 mod operators;
 mod order;

@@ -11,14 +11,10 @@ use crate::{
     ImportError, OPSETS, Unsupported,
     attributes::{Attributes, required},
     error::Refusal,
+    limits::{Functions, check_nesting, check_nodes},
     operators::{OPERATORS, Translation, widened},
     order, proto, tensor,
 };
-
-/// The most nodes of a model, counting those of a function once for each call.
-const MAX_NODES: usize = 1_000_000;
-/// How deep branches and function calls may nest.
-const MAX_NESTING: usize = 16;
 
 /// Exporters may name an old opset for a model whose operators have not changed since.
 const AGELESS: [&str; 5] = ["Constant", "Identity", "Not", "Shape", "Size"];
@@ -71,21 +67,11 @@ impl<'a> Scope<'a, '_> {
         self.optional(name, user)?
             .ok_or_else(|| ImportError::Invalid(format!("{user} lacks a tensor")))
     }
-
-    fn deeper(&self) -> Result<usize, ImportError> {
-        let problem =
-            || format!("the nesting of branches and functions is over the limit of {MAX_NESTING}");
-        if self.depth < MAX_NESTING {
-            Ok(self.depth + 1)
-        } else {
-            Err(ImportError::Limit(problem()))
-        }
-    }
 }
 
 pub struct Importer<'a> {
     pub graph: Graph,
-    functions: HashMap<[&'a str; 3], &'a proto::Function>,
+    functions: Functions<'a>,
     file: Option<&'a Path>,
     budget: &'a mut Budget,
     unsupported: Vec<Unsupported>,
@@ -95,13 +81,7 @@ pub struct Importer<'a> {
 }
 
 impl<'a> Importer<'a> {
-    pub fn new(
-        functions: &'a [proto::Function],
-        file: Option<&'a Path>,
-        budget: &'a mut Budget,
-    ) -> Self {
-        let functions =
-            functions.iter().map(|f| ([&*f.domain, &*f.name, &*f.overload], f)).collect();
+    pub fn new(functions: Functions<'a>, file: Option<&'a Path>, budget: &'a mut Budget) -> Self {
         Self {
             graph: Graph::default(),
             functions,
@@ -180,12 +160,8 @@ impl<'a> Importer<'a> {
         nodes: &'a [proto::Node],
         scope: &mut Scope<'a, '_>,
     ) -> Result<(), ImportError> {
-        self.nodes += nodes.len();
-        if self.nodes > MAX_NODES {
-            return Err(ImportError::Limit(format!(
-                "the number of nodes is over the limit of {MAX_NODES}"
-            )));
-        }
+        // A branch that a function takes as an argument escapes the count beforehand.
+        self.nodes = check_nodes(self.nodes + nodes.len())?;
         for node in order::sorted(nodes)? {
             if interrupt::requested() {
                 return Err(ImportError::Interrupted);
@@ -225,44 +201,39 @@ impl<'a> Importer<'a> {
             .iter()
             .find(|operator| (operator.domain, operator.name) == (domain, &node.op_type));
 
-        let results =
-            match (self.functions.get(&[&*node.domain, &*node.op_type, &*node.overload]), operator)
+        let results = match (self.functions.get(&node.callee()), operator) {
+            (Some(&function), _) => Ok(self.call(function, &name, inputs, attributes, scope)?),
+            (None, Some(_))
+                if scope.opset < *OPSETS.start() && !AGELESS.contains(&&*node.op_type) =>
             {
-                (Some(&function), _) => Ok(self.call(function, &name, inputs, attributes, scope)?),
-                (None, Some(_))
-                    if scope.opset < *OPSETS.start() && !AGELESS.contains(&&*node.op_type) =>
-                {
-                    Err(Refusal::Unsupported(format!(
-                        "this operator before opset {}",
-                        OPSETS.start()
-                    )))
+                Err(Refusal::Unsupported(format!("this operator before opset {}", OPSETS.start())))
+            }
+            (None, Some(operator)) if operator.name == "If" => {
+                match branch_parts(&inputs, &mut attributes) {
+                    Ok((condition, arms)) => Ok(self.branch(&name, condition, arms, scope)?),
+                    Err(refusal) => Err(refusal),
                 }
-                (None, Some(operator)) if operator.name == "If" => {
-                    match branch_parts(&inputs, &mut attributes) {
-                        Ok((condition, arms)) => Ok(self.branch(&name, condition, arms, scope)?),
-                        Err(refusal) => Err(refusal),
-                    }
+            }
+            (None, Some(operator)) => {
+                // A part that nobody names still takes its share of a Split.
+                let output_count =
+                    if operator.name == "Split" { node.outputs.len() } else { output_count };
+                let (graph, opset, file, further_outputs) =
+                    (&mut self.graph, scope.opset, self.file, Vec::new());
+                Translation {
+                    graph,
+                    name: &name,
+                    opset,
+                    inputs,
+                    attributes,
+                    file,
+                    output_count,
+                    further_outputs,
                 }
-                (None, Some(operator)) => {
-                    // A part that nobody names still takes its share of a Split.
-                    let output_count =
-                        if operator.name == "Split" { node.outputs.len() } else { output_count };
-                    let (graph, opset, file, further_outputs) =
-                        (&mut self.graph, scope.opset, self.file, Vec::new());
-                    Translation {
-                        graph,
-                        name: &name,
-                        opset,
-                        inputs,
-                        attributes,
-                        file,
-                        output_count,
-                        further_outputs,
-                    }
-                    .translate(operator)
-                }
-                (None, None) => Err(Refusal::Unsupported("this operator".to_owned())),
-            };
+                .translate(operator)
+            }
+            (None, None) => Err(Refusal::Unsupported("this operator".to_owned())),
+        };
         let results = results.and_then(|results| match results.len() {
             count if count < output_count => {
                 Err(Refusal::Invalid(format!("it lists {output_count} outputs, but has {count}")))
@@ -288,7 +259,7 @@ impl<'a> Importer<'a> {
             arguments: arguments.with_defaults(&function.defaults),
             prefix: format!("{name}/"),
             opset: proto::standard_opset(&function.opsets).unwrap_or(caller.opset),
-            depth: caller.deeper()?,
+            depth: check_nesting(caller.depth + 1)?,
         };
         self.add_nodes(&function.nodes, &mut scope)?;
         function
@@ -312,7 +283,7 @@ impl<'a> Importer<'a> {
                 outer: Some(outer),
                 arguments,
                 prefix,
-                depth: outer.deeper()?,
+                depth: check_nesting(outer.depth + 1)?,
                 ..Scope::new(outer.opset)
             };
             self.add_weights(arm, &mut scope)?;

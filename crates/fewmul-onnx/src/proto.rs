@@ -92,6 +92,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// The key of the function that it calls, if it calls one.
+    pub fn callee(&self) -> [&str; 3] {
+        [&self.domain, &self.op_type, &self.overload]
+    }
+
     /// Its name, or else that of its first output.
     pub fn label(&self) -> &str {
         let names = std::iter::once(&self.name).chain(&self.outputs);

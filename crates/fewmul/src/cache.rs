@@ -1,9 +1,6 @@
 //! Keeps a stage's plans for the shapes that it has met lately.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
 use fewmul_ir::{Tensor, TensorView, Type, TypedGraph, ops::Operand};
@@ -20,8 +17,6 @@ type Key = Vec<(Type, Option<Tensor>)>;
 /// A stage and its plans, the most recently used first.
 pub struct PlanCache {
     pub stage: StaticGraph,
-    /// When it was last asked for a plan, on a clock that counts such requests.
-    last_use: AtomicU64,
     plans: CacheLock<Vec<(Key, Arc<Plan>)>>,
     /// Held while planning, so that two threads never pack the same weights. Warm runs go on.
     planning: CacheLock<()>,
@@ -29,12 +24,7 @@ pub struct PlanCache {
 
 impl PlanCache {
     pub fn new(stage: StaticGraph) -> Self {
-        Self {
-            stage,
-            last_use: AtomicU64::new(0),
-            plans: CacheLock::default(),
-            planning: CacheLock::default(),
-        }
+        Self { stage, plans: CacheLock::default(), planning: CacheLock::default() }
     }
 
     /// The plan for `inputs`, from the cache or from `planner`.
@@ -47,8 +37,6 @@ impl PlanCache {
 
     /// As [`Self::plan_for`], for a caller that has no tensors yet.
     pub fn plan_for_key(&self, key: Key, planner: &Planner) -> Result<Arc<Plan>, Failure> {
-        static CLOCK: AtomicU64 = AtomicU64::new(1);
-        self.last_use.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
@@ -72,10 +60,6 @@ impl PlanCache {
         let at = plans.iter().position(|(other, _)| other == key)?;
         plans[..=at].rotate_right(1);
         Some(Arc::clone(&plans[0].1))
-    }
-
-    pub fn last_use(&self) -> u64 {
-        self.last_use.load(Relaxed)
     }
 
     pub fn latest(&self) -> Option<Arc<Plan>> {

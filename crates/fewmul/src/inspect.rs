@@ -6,7 +6,7 @@ use fewmul_compiler::{Failure, Segment, StepEvent, StepReport};
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
 use serde::Serialize;
 
-use crate::{Error, Session, stages::latest_plans};
+use crate::{Error, Session, stages::latest_path};
 
 /// The relative L2 error that one fp32 step may have against the reference.
 pub const LAYER_TOLERANCE: f64 = 2e-5;
@@ -39,8 +39,8 @@ impl Session {
         let mut explanation =
             Explanation { threads: self.threads, vector_level, ..Explanation::default() };
         let mut weights = HashMap::new();
-        for (cache, plan) in latest_plans(&self.stages) {
-            let Some(plan) = plan else {
+        for cache in latest_path(&self.stages) {
+            let Some(plan) = cache.latest() else {
                 let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());
                 explanation.unplanned_nodes.extend(names);
                 continue;

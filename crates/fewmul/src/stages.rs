@@ -1,6 +1,6 @@
 //! Runs a graph's stages, and plans each as its inputs become known.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fewmul_compiler::{Failure, Plan, Sequence, Stage};
 use fewmul_cpu::Cpu;
@@ -58,9 +58,9 @@ impl Planner {
     ) -> Result<Vec<Tensor>, Failure> {
         stages.run(inputs, |stage, inputs| match stage {
             Stage::Static(cache) => run_plan(&*cache.plan_for(inputs, self)?, inputs),
-            Stage::Branch { node, arms, outputs } => {
+            Stage::Branch { node, arms, outputs, latest } => {
                 let arm = match inputs[0].values::<bool>() {
-                    Ok(&[condition]) => &arms[usize::from(!condition)],
+                    Ok(&[condition]) => usize::from(!condition),
                     _ => {
                         let problem = format!(
                             "the condition must be one {}, not {:?}",
@@ -70,29 +70,24 @@ impl Planner {
                         return Err(node.error(Fault::Shape(problem)).into());
                     }
                 };
-                let results = self.run(arm, &inputs[1..], run_plan)?;
+                latest.store(arm, Relaxed);
+                let results = self.run(&arms[arm], &inputs[1..], run_plan)?;
                 Ok(outputs.iter().map(|&i| results[i].clone()).collect())
             }
         })
     }
 }
 
-/// The static stages in order, each with its last plan. Of a branch, only the arm that ran last counts.
-pub fn latest_plans(stages: &Stages) -> Vec<(&PlanCache, Option<Arc<Plan>>)> {
-    fn caches(stages: &Stages) -> Vec<&PlanCache> {
-        let mut all = Vec::new();
-        for stage in stages.parts() {
-            match stage {
-                Stage::Static(cache) => all.push(cache),
-                Stage::Branch { arms, .. } => {
-                    let [first, second] = arms.each_ref().map(caches);
-                    let last_use =
-                        |arm: &[&PlanCache]| arm.iter().map(|cache| cache.last_use()).max();
-                    all.extend(if last_use(&second) > last_use(&first) { second } else { first });
-                }
+/// The static stages in order. Of a branch, only the arm that ran last counts.
+pub fn latest_path(stages: &Stages) -> Vec<&PlanCache> {
+    let mut caches = Vec::new();
+    for stage in stages.parts() {
+        match stage {
+            Stage::Static(cache) => caches.push(cache),
+            Stage::Branch { arms, latest, .. } => {
+                caches.extend(latest_path(&arms[latest.load(Relaxed)]))
             }
         }
-        all
     }
-    caches(stages).into_iter().map(|cache| (cache, cache.latest())).collect()
+    caches
 }

@@ -24,7 +24,13 @@ use crate::{
 const FLOAT: f64 = size_of::<f32>() as f64;
 
 /// The ways to run a convolution, a matrix product or a pooling, with `fused` after it.
-pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> Offer<Choice> {
+pub fn layer(
+    machine: &Machine,
+    op: &Op,
+    geometry: &Geometry,
+    fused: Fused,
+    is_depthwise: bool,
+) -> Offer<Choice> {
     let panels = Panels::new(geometry.filters, machine.registers);
     let candidate = |name: &str, algorithm: Algorithm, seconds: f64, scratch: usize| Candidate {
         algorithm: name.to_owned(),
@@ -51,7 +57,7 @@ pub fn layer(machine: &Machine, op: &Op, geometry: &Geometry, fused: Fused) -> O
                 "pool",
                 Algorithm::Pool { statistic: pool.statistic, count_padding: pool.count_padding },
             )
-        } else if geometry.is_depthwise() {
+        } else if is_depthwise {
             sliding("depthwise", Algorithm::Depthwise)
         } else {
             let name = match op {

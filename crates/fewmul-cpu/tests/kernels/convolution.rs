@@ -193,3 +193,18 @@ fn nan_survives_a_fused_activation_and_pooling() {
         net.check(&[Some("direct")], 1);
     }
 }
+
+#[test]
+fn a_depthwise_weight_that_is_nan_reaches_the_border_too() {
+    let mut weights = vec![0.5f32; 4 * 9];
+    weights[0] = f32::NAN;
+    let mut net = Net::default();
+    let operands = [
+        net.input(&[1, 4, 5, 5]),
+        net.graph.add_constant(Tensor::new([4, 1, 3, 3], weights).unwrap()),
+    ];
+    let window = Window { padding: Padding::SameUpper, ..Window::default() };
+    let y = net.op(Conv { window, groups: 4 }, &operands);
+    net.output(y);
+    net.check_on_cpu(1);
+}

@@ -8,6 +8,8 @@ use super::{
 };
 use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices, interrupt};
 
+// A back end keeps a table entry for each tap, and for each phase even if it has no tap.
+const MAX_TAPS: usize = 1 << 22;
 const MAX_PHASES: usize = 1 << 14;
 
 /// Cross-correlation of `[N, C, ...]` with weights `[K, C / groups, ...]`, plus an optional bias.
@@ -96,7 +98,7 @@ impl ConvTranspose {
             require!(fits, Shape, "the {name} {list:?} does not suit an input of {x:?}");
             Type::new(DType::F32, list.clone())?;
         }
-        // A back end does some work for each phase, even one that has no tap.
+
         let phases = axes.iter().fold(1usize, |phases, axis| phases.saturating_mul(axis.stride));
         require!(
             phases <= MAX_PHASES,
@@ -172,6 +174,12 @@ fn image_and_weights(inputs: Operands<'_>, groups: usize) -> Result<(&[usize], &
     let (x, w) = (inputs.shape(0), inputs.shape(1));
     let fits = x.len() == w.len() && x.len() > 2 && !w.contains(&0);
     require!(fits, Shape, "weights of shape {w:?} do not suit an input of {x:?}");
+    require!(
+        plane(w) <= MAX_TAPS,
+        Shape,
+        "a kernel of {:?} is over the limit of {MAX_TAPS} taps",
+        &w[2..]
+    );
     let even = groups > 0 && w[0].is_multiple_of(groups);
     require!(even, Shape, "{} channels cannot be split into {groups} groups", w[0]);
     Ok((x, w))
