@@ -277,7 +277,7 @@ def attention(n):
 
 @case()
 def recurrent_layers(n):
-    x, lengths = n.input(6, 3, 10), n.const([6, 2, 4], np.int32)
+    x, lengths = n.input(6, 3, 10), n.const([6, 0, 4], np.int32)
 
     def layer(kind, gates, *rest, **attributes):
         shapes = (2, gates * 7, 10), (2, gates * 7, 7), (2, gates * 14)
@@ -338,6 +338,50 @@ def test_matches_onnx_runtime(build, opset, device):
     for step in session.explain()["steps"]:
         if {"Conv", "ConvTranspose", "MatMul", "MaxPool", "AveragePool"} & {*step["operators"]}:
             assert step["device"] == device
+
+
+def window_in_the_padding(n):
+    x = n.feed(np.int8([[[5, 7]]]))
+    y = n.op("MaxPool", x, kernel_shape=[2], dilations=[3], pads=[1, 1])
+    return n.op("Cast", y, to=onnx.TensorProto.FLOAT)
+
+
+def region_outside_an_infinite_border(n):
+    x = n.feed(np.full((1, 1, 3, 3), np.inf, np.float32))
+    return n.op("RoiAlign", x, n.const([[10, 10, 12, 12]]), n.ints(0))
+
+
+def maximum_of_a_region_with_nan(n):
+    x = n.feed(np.float32([[[[1, np.nan], [3, 2]]]]))
+    return n.op("RoiAlign", x, n.const([[0, 0, 2, 2]]), n.ints(0), mode="max")
+
+
+def factor_that_would_overflow_the_weights(n):
+    y = n.op("Conv", n.feed(np.float32([[[2.0**-100]]])), n.const([[[2.0**70]]]))
+    return n.op("Mul", y, n.const(2.0**70))
+
+
+def resized_minus_zero(n):
+    y = n.op("Resize", n.feed(np.float32([[[-0.0]]])), "", n.const([1, 1, 2]))
+    return n.op("Reciprocal", y)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("build", "value"),
+    [
+        (window_in_the_padding, -128),
+        (region_outside_an_infinite_border, 0),
+        (maximum_of_a_region_with_nan, np.nan),
+        (factor_that_would_overflow_the_weights, 2.0**40),
+        (resized_minus_zero, -np.inf),
+    ],
+)
+def test_special_values(build, value, device):
+    net = Net()
+    model, feeds = net.done(build(net))
+    (y,) = fewmul.InferenceSession(model.SerializeToString(), device=device).run(None, feeds)
+    np.testing.assert_array_equal(y, np.float32(value))
 
 
 def test_weights_in_a_file_beside_the_model():

@@ -33,7 +33,12 @@ pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
                 )
         }
         Op::Cast(Cast::To(DType::F32)) => true,
-        Op::Pool(pool) => pool.statistic == Statistic::Max,
+        // A window that lies wholly in the padding would give minus infinity.
+        Op::Pool(pool) if input.dtype != DType::F32 && pool.statistic == Statistic::Max => {
+            let axes = graph.with_operands(node, |inputs| pool.axes(inputs)).unwrap_or_default();
+            axes.iter()
+                .all(|axis| (0..axis.windows).all(|window| axis.counted_taps(window, false) > 0))
+        }
         Op::Concat(_)
         | Op::Dequantize(_)
         | Op::Expand(_)

@@ -29,10 +29,6 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     }
     let filters = transposed_groups.map_or(shape[0], |groups| shape[1] * groups);
     let affine = channel_affine(context, node, side, shape.len(), filters)?;
-    // An infinite factor times a zero weight would put NaN where there was none.
-    if !affine.iter().all(|&(factor, _)| (factor as f32).is_finite()) {
-        return None;
-    }
     let bias = match conv.inputs.get(2) {
         Some(&id) => per_channel(context, id, filters)?.to_vec(),
         None => vec![0.0; filters],
@@ -47,11 +43,15 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     }
     let shift =
         |(&bias, (factor, offset)): (&f32, &(f64, f64))| (f64::from(bias) * factor + offset) as f32;
-    let bias = Tensor::vector(bias.iter().zip(&affine).map(shift).collect());
+    let bias: Vec<_> = bias.iter().zip(&affine).map(shift).collect();
+    // Folded values may overflow where the results would not, or put NaN where there was none.
+    if !scaled.iter().chain(&bias).all(|value| value.is_finite()) {
+        return None;
+    }
     Some(Edit {
         op: conv.op.clone(),
         inputs: vec![conv.inputs[0]],
-        new_constants: vec![Tensor::new(shape, scaled).ok()?, bias],
+        new_constants: vec![Tensor::new(shape, scaled).ok()?, Tensor::vector(bias)],
         absorbs: vec![node.inputs[side]],
     })
 }

@@ -18,6 +18,7 @@ use super::{
     simd::{Isa, Vector},
 };
 use crate::{
+    buffer::LINE,
     level::with_simd,
     view::{View, simplify},
 };
@@ -83,25 +84,68 @@ impl Matrix {
         self.start.at_signed(row as isize * self.row_stride + column as isize * self.stride)
     }
 
-    /// # Safety
-    /// The row must have `available` elements from `column` on.
     #[inline(always)]
-    unsafe fn load<S: Isa>(
-        self,
-        simd: S,
-        row: usize,
-        column: usize,
-        available: usize,
-    ) -> Vector<S> {
+    fn row(self, row: usize, column: usize) -> Row {
+        Row { start: self.at(row, column), stride: self.stride }
+    }
+}
+
+/// # Safety
+/// For every method, the elements that it reads must lie within the row.
+#[derive(Clone, Copy)]
+struct Row {
+    start: *const f32,
+    stride: isize,
+}
+
+/// A row that is contiguous, or else one repeated value.
+struct SimpleRow<S: Isa>(Option<*const f32>, Vector<S>);
+
+impl Row {
+    #[inline(always)]
+    fn is_simple(self) -> bool {
+        matches!(self.stride, 0 | 1)
+    }
+
+    #[inline(always)]
+    unsafe fn prepare<S: Isa>(self, simd: S) -> SimpleRow<S> {
+        // SAFETY: the caller's promise.
+        SimpleRow((self.stride == 1).then_some(self.start), simd.splat(unsafe { *self.start }))
+    }
+
+    #[inline(always)]
+    unsafe fn load_up_to<S: Isa>(self, simd: S, at: usize, available: usize) -> Vector<S> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.stride {
-                1 => simd.load_up_to(self.at(row, column), available),
-                0 => simd.splat(*self.at(row, column)),
-                _ => S::f32s::from_fn(simd, |i| {
-                    if i < available { *self.at(row, column + i) } else { 0.0 }
-                }),
+                1 => simd.load_up_to(self.start.add(at), available),
+                0 => simd.splat(*self.start),
+                _ => {
+                    let mut values = [0.0; LINE];
+                    self.gather(at, &mut values[..available.min(S::LANES)]);
+                    simd.load(values.as_ptr())
+                }
             }
+        }
+    }
+
+    /// Kept out of line, so that it does not crowd the registers of the common loops.
+    #[inline(never)]
+    unsafe fn gather(self, at: usize, values: &mut [f32]) {
+        for (i, value) in (at..).zip(values) {
+            // SAFETY: the caller's promise.
+            *value = unsafe { *self.start.offset(i as isize * self.stride) };
+        }
+    }
+}
+
+impl<S: Isa> SimpleRow<S> {
+    #[inline(always)]
+    unsafe fn load(&self, simd: S, at: usize) -> Vector<S> {
+        match self.0 {
+            // SAFETY: the caller's promise.
+            Some(start) => unsafe { simd.load(start.add(at)) },
+            None => self.1,
         }
     }
 }
@@ -160,12 +204,23 @@ unsafe fn run_block<S: Isa>(
     macro_rules! each {
         ($($name:ident in $matrix:expr),* => $result:expr) => {
             for row in rows.clone() {
-                for column in columns.clone().step_by(S::LANES) {
-                    let available = columns.end - column;
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        $(let $name = $matrix.load(simd, row, column, available);)*
-                        simd.store_up_to(output.at(row, column), available, $result);
+                let (to, width) = (output.at(row, columns.start), columns.len());
+                $(let $name = $matrix.row(row, columns.start);)*
+                let mut at = 0;
+                // SAFETY: the caller's promise.
+                unsafe {
+                    if $($name.is_simple())&&* {
+                        $(let $name = $name.prepare(simd);)*
+                        while at + S::LANES <= width {
+                            $(let $name = $name.load(simd, at);)*
+                            simd.store(to.add(at), $result);
+                            at += S::LANES;
+                        }
+                    }
+                    while at < width {
+                        $(let $name = $name.load_up_to(simd, at, width - at);)*
+                        simd.store_up_to(to.add(at), width - at, $result);
+                        at += S::LANES;
                     }
                 }
             }
@@ -179,18 +234,26 @@ unsafe fn run_block<S: Isa>(
     }
     for stage in &kernel.stages {
         match *stage {
+            Stage::Unary(Activation::Clamp { low, high }) => {
+                each!(x in source => simd.clamp(x, simd.splat(low), simd.splat(high)));
+            }
             Stage::Unary(activation) => {
-                for row in rows.clone() {
+                let is_one_run =
+                    [source, output].iter().all(|m| m.row_stride == columns.len() as isize);
+                let together = if is_one_run { rows.len() } else { 1 };
+                for row in rows.clone().step_by(together) {
                     let (from, to) = (source.at(row, columns.start), output.at(row, columns.start));
                     // SAFETY: the caller's promise, and both rows are contiguous by now.
-                    unsafe { activate(simd, activation, from, to, columns.len()) };
+                    unsafe { activate(simd, activation, from, to, together * columns.len()) };
                 }
             }
             Stage::Binary { op, swapped } => {
                 let (left, right) = if swapped { (next(), source) } else { (source, next()) };
                 match op {
                     Binary::Add => each!(a in left, b in right => a + b),
+                    Binary::Sub => each!(a in left, b in right => a - b),
                     Binary::Mul => each!(a in left, b in right => a * b),
+                    Binary::Div => each!(a in left, b in right => a / b),
                     _ => each!(a in left, b in right => combine(simd, op, a, b)),
                 }
             }
@@ -210,8 +273,6 @@ unsafe fn run_block<S: Isa>(
 #[inline(always)]
 fn combine<S: Isa>(simd: S, op: Binary, a: Vector<S>, b: Vector<S>) -> Vector<S> {
     let holds = match op {
-        Binary::Sub => return a - b,
-        Binary::Div => return a / b,
         Binary::Max | Binary::Or => return simd.maximum(a, b),
         Binary::Min | Binary::And => return -simd.maximum(-a, -b),
         Binary::Xor => return (a - b).abs(),

@@ -18,6 +18,8 @@ use crate::{
     view::{View, simplify},
 };
 
+const BUNDLE_ELEMENTS: usize = 4096;
+
 /// What is made of a lane.
 #[derive(Clone, Copy, Debug)]
 pub enum LaneOp {
@@ -66,7 +68,10 @@ impl Kernel for Lanes {
         let (rows, columns) = (self.starts[0].shape[last - 1], self.starts[0].shape[last]);
         let along = length > 1 && self.whole.iter().all(|view| view.is_unit(axis));
         let side_by_side = !along && self.starts.iter().all(|view| view.is_unit(last));
-        let width = if side_by_side { level.registers().lanes } else { 1 };
+        // Short lanes come many to a bundle, to pay for finding it.
+        let together = if side_by_side { level.registers().lanes } else { 1 };
+        let width = together * (BUNDLE_ELEMENTS / (together * length)).max(1);
+        let steps = self.starts.each_ref().map(|view| view.strides[last]);
         let across = columns.div_ceil(width);
         let bundles = self.starts[0].elements() / columns * across;
         let tasks = self.whole[0].elements().div_ceil(TASK_ELEMENTS).min(bundles);
@@ -78,12 +83,12 @@ impl Kernel for Lanes {
                     let within = (row % rows) as isize * view.strides[last - 1] + column as isize * view.strides[last];
                     Address(addresses[i].at_signed(matrix_offset(view, row / rows) + within))
                 });
-                let count = width.min(columns - column);
+                let columns = width.min(columns - column);
                 // SAFETY: these lanes lie within both views, and are this task's alone.
                 with_simd!(level, simd => unsafe {
                     match along {
-                        true => apply(simd, self.op, Bundle::<true> { ends, strides, length, count }),
-                        false => apply(simd, self.op, Bundle::<false> { ends, strides, length, count }),
+                        true => apply_each(simd, self.op, Bundle::<true> { ends, strides, length, count: together }, columns, steps),
+                        false => apply_each(simd, self.op, Bundle::<false> { ends, strides, length, count: together }, columns, steps),
                     }
                 });
             }
@@ -181,9 +186,28 @@ impl<const ALONG: bool> Bundle<ALONG> {
     }
 }
 
+/// Works through `lanes` lanes that are `steps` apart, starting with those of `first`.
+///
+/// # Safety
+/// They must lie within the input and the output.
+#[simd]
+unsafe fn apply_each<S: Isa, const ALONG: bool>(
+    simd: S,
+    op: LaneOp,
+    first: Bundle<ALONG>,
+    lanes: usize,
+    steps: [isize; 2],
+) {
+    for lane in (0..lanes).step_by(first.count) {
+        let ends = [0, 1].map(|i| Address(first.ends[i].at_signed(lane as isize * steps[i])));
+        // SAFETY: the caller's promise.
+        unsafe { apply(simd, op, Bundle { ends, count: first.count.min(lanes - lane), ..first }) };
+    }
+}
+
 /// # Safety
 /// The bundle's lanes must lie within the input and the output.
-#[simd]
+#[inline(always)]
 unsafe fn apply<S: Isa, const ALONG: bool>(simd: S, op: LaneOp, bundle: Bundle<ALONG>) {
     macro_rules! total {
         ($max:literal, |$x:ident, $i:pat_param| $term:expr) => {

@@ -102,9 +102,10 @@ fn resample<S: Isa>(
             for pixel in pixels.start.max(row * length)..pixels.end.min((row + 1) * length) {
                 let taps = across.taps(pixel - row * length);
                 for channel in (0..channels).step_by(S::LANES) {
-                    let (mut sum, available) = (simd.splat(0.0), channels - channel);
+                    // Minus zero is what leaves every sum unchanged, even its sign.
+                    let (mut sum, available) = (simd.splat(-0.0), channels - channel);
                     for &(x, weight) in taps {
-                        let mut column = simd.splat(0.0);
+                        let mut column = simd.splat(-0.0);
                         for &(offset, weight) in rows {
                             column = simd
                                 .load_up_to(input.at(offset + x * stride + channel), available)

@@ -47,10 +47,10 @@ impl Lowering<'_> {
         };
         let pixels = |lowering: &mut Self, mut view: View| {
             if let Some(product @ Product { batch, sizes: [rows, ..], .. }) = &product {
-                let columns = view.elements() / rows;
-                let shape = [&batch[..], &[*rows, columns / geometry.groups]].concat();
+                let channels = view.elements() / rows;
+                let shape = [&batch[..], &[*rows, channels / geometry.groups]].concat();
                 view = lowering.builder.reshape(&view, &shape).permute(&product.pixel_order());
-                view = lowering.builder.reshape(&view, &[*rows, columns]);
+                view = lowering.builder.reshape(&view, &[*rows, channels]);
             }
             Pixels::new(lowering.builder.convert(&view, Layout::ChannelsLast))
         };

@@ -100,15 +100,13 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    /// Gives each concatenation its memory ahead of time, and its operands their parts of it.
+    /// Gives each concatenation of maps its memory ahead of time, and its operands their parts of it.
     fn house_concatenated(&mut self) {
         for (id, node) in self.graph.operations().rev() {
-            if matches!(node.op, Op::Concat(_)) {
-                // Maps have their channels innermost. A list of tokens or boxes has its last axis there.
-                let is_map = self.graph.shape(id).len() > 3
-                    || node.inputs.iter().any(|&input| self.comes_from_a_map(input));
-                let whole =
-                    self.result_view(id, if is_map { Layout::ChannelsLast } else { Layout::Plain });
+            if matches!(node.op, Op::Concat(_))
+                && node.inputs.iter().any(|&input| self.is_map(input))
+            {
+                let whole = self.result_view(id, Layout::ChannelsLast);
                 for (input, part) in self.concatenated_parts(id, &whole) {
                     self.homes.entry(input).or_insert(part);
                 }
@@ -117,13 +115,17 @@ impl Lowering<'_> {
         }
     }
 
-    /// Whether a convolution or a pooling computes `id`, or does so a few nodes earlier.
-    fn comes_from_a_map(&self, id: NodeId) -> bool {
-        let mut earlier = std::iter::successors(Some(&self.graph[id]), |node| {
+    /// Whether `id` is likely to be channels-last: a layer computed it, or did so a few nodes earlier.
+    fn is_map(&self, id: NodeId) -> bool {
+        let earlier = std::iter::successors(Some(&self.graph[id]), |node| {
             Some(&self.graph[*node.inputs.first()?])
+        });
+        let mut same_axes = earlier
+            .take(8)
+            .take_while(|node| !matches!(node.op, Op::Reshape(_) | Op::Transpose(_)));
+        same_axes.any(|node| {
+            matches!(node.op, Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_) | Op::Resize(_))
         })
-        .take(4);
-        earlier.any(|node| matches!(node.op, Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_)))
     }
 
     fn concatenated_parts(&self, id: NodeId, whole: &View) -> Vec<(NodeId, View)> {

@@ -22,7 +22,12 @@ impl Lowering<'_> {
         };
         graph.with_operands(node, |inputs| match &node.op {
             Op::Concat(_) => {
-                let whole = self.homes[&id].clone();
+                // Operands that were given no part of it beforehand keep their order in memory.
+                let whole = self
+                    .homes
+                    .get(&id)
+                    .cloned()
+                    .unwrap_or_else(|| self.builder.allocate_in_order(shape, &x.order()));
                 for (input, part) in self.concatenated_parts(id, &whole) {
                     let source = self.value(input);
                     self.builder.copy(&source, &part);

@@ -4,7 +4,7 @@ use fewmul_compiler::{Plan, StepReport, rewrite};
 use fewmul_cpu::{Cpu, Level};
 use fewmul_ir::{
     Budget, DType, Graph, GraphError, NodeId, Op, Tensor, Type, TypedGraph,
-    ops::{Activation, Binary, Concat, Conv, Operand, Padding, Slice, Window},
+    ops::{Activation, Binary, Concat, Conv, Operand, Padding, Pool, Slice, Statistic, Window},
     reference,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -107,7 +107,19 @@ impl Net {
     pub fn strided_input(&mut self, shape: &[usize]) -> NodeId {
         let mut edge = shape.to_vec();
         edge[1] = 3;
-        let parts = [self.input(&edge), self.input(shape), self.input(&edge)];
+        let mut parts = [self.input(&edge), self.input(shape), self.input(&edge)];
+        if (3..=5).contains(&shape.len()) {
+            // A layer among the operands makes the whole channels-last.
+            let (kernel, window) = (vec![1; shape.len() - 2], Window::default());
+            let pool = Pool {
+                statistic: Statistic::Max,
+                kernel,
+                window,
+                ceil: false,
+                count_padding: false,
+            };
+            parts[0] = self.op(pool, &parts[..1]);
+        }
         let whole = self.op(Concat(1), &parts);
         let bounds = [3, -3, 1].map(|value| self.integers(&[value]));
         self.op(Slice, &[whole, bounds[0], bounds[1], bounds[2]])

@@ -51,8 +51,8 @@ impl Binary {
                 rest => rest,
             },
             Self::Pow => match (a, b) {
-                (Scalar::Integer(a), Scalar::Integer(b @ 0..=0xffff_ffff)) => {
-                    Scalar::Integer(a.wrapping_pow(b as u32))
+                (Scalar::Integer(a), _) if b == Scalar::Integer((b.integer() as u32).into()) => {
+                    Scalar::Integer(a.wrapping_pow(b.integer() as u32))
                 }
                 _ => Scalar::Float(a.float().powf(b.float())),
             },

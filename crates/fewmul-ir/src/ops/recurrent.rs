@@ -144,6 +144,11 @@ impl Recurrent {
         }
         products.fill(0.0);
         (length..steps).for_each(|step| write(row(step), &products[..hidden]));
+        // An empty sequence ends in zeros, whatever it started from, as in ONNX Runtime.
+        if length == 0 {
+            state.fill(0.0);
+            cell.fill(0.0);
+        }
         write(row(steps), &state);
         write(row(steps + 1), &cell);
     }

@@ -111,8 +111,8 @@ pub struct RoiAlign {
     pub max: bool,
 }
 
-/// The positions on either side of a sample, and their weights.
-type Neighbours = [(usize, f64); 2];
+/// The positions on either side of a sample and their weights, unless it is outside the map.
+type Neighbours = Option<[(usize, f64); 2]>;
 
 /// The most samples along one side of a region.
 const MAX_SAMPLES: usize = 1 << 14;
@@ -138,12 +138,10 @@ impl RoiAlign {
         let sample = |bin: usize, i: usize| {
             let at =
                 f64::from(start + bin as f32 * step + (i as f32 + 0.5) * step / samples as f32);
-            let inside = f64::from((-1.0..=size as f64).contains(&at));
-            let at = at.max(0.0).min(size as f64 - 1.0);
-            [
-                (at as usize, inside * (1.0 - at.fract())),
-                ((at as usize + 1).min(size - 1), inside * at.fract()),
-            ]
+            let at = Some(at)
+                .filter(|at| (-1.0..=size as f64).contains(at))?
+                .clamp(0.0, size as f64 - 1.0);
+            Some([(at as usize, 1.0 - at.fract()), ((at as usize + 1).min(size - 1), at.fract())])
         };
         Ok((0..bins).map(|bin| (0..samples).map(|i| sample(bin, i)).collect()).collect())
     }
@@ -179,15 +177,21 @@ impl Operator for RoiAlign {
             for bin in 0..bins {
                 interrupt::check()?;
                 let (down, across) = (&rows[bin / self.bins[1]], &columns[bin % self.bins[1]]);
+                // A sample outside the map counts as zero.
+                let outside = down.iter().chain(across).any(Option::is_none).then_some(0.0);
                 for (x, y) in x.chunks(plane).zip(y.chunks_mut(bins)) {
-                    let terms = down.as_flattened().iter().flat_map(|&(row, v)| {
+                    let terms = down.iter().flatten().flatten().flat_map(|&(row, v)| {
                         across
-                            .as_flattened()
                             .iter()
+                            .flatten()
+                            .flatten()
                             .map(move |&(column, w)| f64::from(x[row * width + column]) * v * w)
                     });
                     y[bin] = match self.max {
-                        true => terms.reduce(f64::max).unwrap_or(0.0),
+                        true => terms
+                            .chain(outside)
+                            .reduce(|a, b| if a >= b || a.is_nan() { a } else { b })
+                            .unwrap_or(0.0),
                         false => terms.sum::<f64>() / (down.len() * across.len()).max(1) as f64,
                     } as f32;
                 }

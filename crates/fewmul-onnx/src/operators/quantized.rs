@@ -3,10 +3,10 @@
 
 use fewmul_ir::{
     DType, NodeId,
-    ops::{Binary, Cast, Concat, Dequantize, Granularity, MatMul, Quantize, Where},
+    ops::{Binary, Cast, Concat, Dequantize, Granularity, MatMul, Quantize, Softmax, Where},
 };
 
-use super::{Added, Translation, layers, reductions};
+use super::{Added, Translation, layers};
 use crate::{attributes::required, error::Refusal, tensor};
 
 fn granularity(t: &mut Translation) -> Result<Granularity, Refusal> {
@@ -116,8 +116,10 @@ pub fn pool(t: &mut Translation, compute: fn(&mut Translation) -> Added) -> Adde
 }
 
 pub fn softmax(t: &mut Translation) -> Added {
-    t.opset = required("opset", t.attributes.int("opset")?)?;
-    unary(t, |t| reductions::softmax(t, false))
+    let through_last = required("opset", t.attributes.int("opset")?)? < 13;
+    unary(t, |t| {
+        t.with(|a| Ok(Softmax { axis: a.int("axis")?.unwrap_or(-1), through_last, log: false }))
+    })
 }
 
 pub fn concat(t: &mut Translation) -> Added {
