@@ -2,7 +2,7 @@
 
 use prost::{Message, bytes::Bytes};
 
-use crate::{ImportError, proto};
+use crate::{ImportError, limits, proto};
 
 /// How files begin that people mistake for models, and what to tell them.
 const IMPOSTORS: [(&[u8], &str); 10] = [
@@ -33,6 +33,9 @@ const LATER_MARKS: [(usize, &[u8], &str); 3] = [
 
 pub fn parse(bytes: Vec<u8>) -> Result<proto::Model, ImportError> {
     let bytes = Bytes::from(bytes);
+    if let Ok(proto::Outline { graph: Some(graph) }) = Message::decode(bytes.clone()) {
+        limits::check_nodes(graph.nodes.len())?;
+    }
     let problem = match proto::Model::decode(bytes.clone()) {
         Ok(model) if model.graph.is_some() => return Ok(model),
         Ok(_) if bytes.is_empty() => "it is empty",

@@ -17,6 +17,19 @@ pub struct Model {
     pub functions: Vec<Function>,
 }
 
+/// A model with all but the number of its nodes skipped, which decodes without allocating.
+#[derive(Clone, PartialEq, Message)]
+pub struct Outline {
+    #[prost(message, optional, tag = "7")]
+    pub graph: Option<GraphOutline>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct GraphOutline {
+    #[prost(message, repeated, tag = "1")]
+    pub nodes: Vec<()>,
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Function {
     #[prost(string, tag = "1")]
