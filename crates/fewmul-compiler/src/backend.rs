@@ -34,6 +34,12 @@ impl From<Fault> for Failure {
 pub struct Candidate<C> {
     /// The algorithm's name, which starts with its family.
     pub algorithm: String,
+    /// How the work is cut up. With the name, it tells the candidate from the match's others.
+    pub schedule: String,
+    /// The tasks that the threads share.
+    pub tasks: usize,
+    /// The multiply-adds that it performs, which Winograd makes fewer than the model's.
+    pub multiplications: u64,
     /// The estimated time of one run.
     pub seconds: f64,
     /// The scratch memory that it needs while it runs.
@@ -70,11 +76,22 @@ pub trait Backend {
     /// Why the device does not run this node, which then goes to the reference interpreter.
     fn declines(&self, graph: &TypedGraph, node: NodeId) -> Option<String>;
 
-    /// The chains of operators that it may run as one step. A single node is always a match.
+    /// The groups of operators that it may run as one step. A single node is always a match.
     fn templates(&self) -> &[Template];
 
-    /// The ways to run a match. There is at least one for a single node that is not declined.
+    /// The ways to run a match, whose nodes are in the graph's order. There is at least one for a
+    /// single node that is not declined.
     fn offer(&self, graph: &TypedGraph, nodes: &[NodeId]) -> Offer<Self::Choice>;
+
+    /// Other schedules for one of a match's candidates, which are worth timing.
+    fn variations(
+        &self,
+        _graph: &TypedGraph,
+        _nodes: &[NodeId],
+        _candidate: &Candidate<Self::Choice>,
+    ) -> Vec<Candidate<Self::Choice>> {
+        Vec::new()
+    }
 
     /// Prepares `steps`, which cover `graph`, to be run in that order. It spends its memory
     /// from `budget` before it takes any.
@@ -92,8 +109,8 @@ pub struct StepEvent<'a> {
     pub index: usize,
     /// How long it took.
     pub elapsed: Duration,
-    /// Fetches its result.
-    pub result: &'a dyn Fn() -> Tensor,
+    /// Fetches its [results](Step::results).
+    pub results: &'a dyn Fn() -> Vec<Tensor>,
 }
 
 /// A segment that is ready to run, for the input types that it was lowered for.

@@ -20,7 +20,7 @@ mod template;
 pub use backend::{Backend, Candidate, Executable, Failure, Offer, StepEvent};
 pub use cache_lock::CacheLock;
 pub use plan::{Plan, Segment};
-pub use report::{Alternative, StepReport};
+pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;
 pub use search::Step;
 pub use sequence::Sequence;

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Instant};
 
-use fewmul_ir::{Budget, NodeId, Subgraph, Tensor, TensorView, TypedGraph, reference};
+use fewmul_ir::{Budget, NodeId, Op, Subgraph, Tensor, TensorView, TypedGraph, reference};
 
 use crate::{Alternative, Backend, Executable, Failure, Sequence, StepEvent, StepReport, search};
 
@@ -85,11 +85,20 @@ impl Segment {
         let executable = backend.lower(&graph, &steps, budget)?;
         let describe = |step: search::Step<_>| {
             let report = StepReport {
+                schedule: step.candidate.schedule.clone(),
+                tasks: step.candidate.tasks,
+                multiplications: step.candidate.multiplications,
                 workspace_bytes: step.candidate.workspace_bytes,
                 weight_bytes: step.candidate.weight_bytes,
                 estimated_seconds: Some(step.candidate.seconds),
                 declined: step.declined,
-                ..report(&graph, &step.nodes, backend.device(), &step.candidate.algorithm)
+                ..report(
+                    &graph,
+                    &step.nodes,
+                    &step.results,
+                    backend.device(),
+                    &step.candidate.algorithm,
+                )
             };
             (step.nodes, report)
         };
@@ -112,17 +121,37 @@ impl Segment {
         let report = StepReport {
             weight_bytes: executable.weights().values().sum(),
             declined,
-            ..report(&graph, &nodes, "reference", "reference")
+            ..report(&graph, &nodes, &nodes, "reference", "reference")
         };
         Ok(Self { graph, steps: vec![(nodes, report)], executable })
     }
 }
 
-fn report(graph: &TypedGraph, nodes: &[NodeId], device: &str, algorithm: &str) -> StepReport {
+fn report(
+    graph: &TypedGraph,
+    nodes: &[NodeId],
+    results: &[NodeId],
+    device: &str,
+    algorithm: &str,
+) -> StepReport {
     let mut names: Vec<_> = nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();
     names.dedup();
+    let inputs = nodes.iter().flat_map(|&id| graph[id].inputs.iter().copied());
+    let mut operands: Vec<_> =
+        inputs.filter(|id| !nodes.contains(id) && graph.constant(*id).is_none()).collect();
+    operands.sort_unstable();
+    operands.dedup();
+    let name = |&id: &NodeId| graph[id].names.last().cloned().unwrap_or_default();
+    let macs = nodes.iter().map(|&id| multiply_adds(graph, id)).sum();
     StepReport {
         nodes: names,
+        operands: operands.iter().map(name).collect(),
+        results: results.iter().map(name).collect(),
+        schedule: String::new(),
+        tasks: 1,
+        macs,
+        multiplications: macs,
+        tensor_bytes: operands.iter().chain(results).map(|&id| graph.ty(id).bytes()).sum(),
         operators: nodes.iter().map(|&id| graph[id].op.name().to_owned()).collect(),
         shape: graph.shape(nodes[nodes.len() - 1]).to_vec(),
         device: device.to_owned(),
@@ -132,6 +161,22 @@ fn report(graph: &TypedGraph, nodes: &[NodeId], device: &str, algorithm: &str) -
         estimated_seconds: None,
         declined: Vec::new(),
     }
+}
+
+/// What a node takes by its definition, if it is a convolution or a matrix product.
+fn multiply_adds(graph: &TypedGraph, id: NodeId) -> u64 {
+    let node = &graph[id];
+    let filter_size = || graph.shape(node.inputs[1])[1..].iter().product();
+    let (tensor, each): (_, usize) = match node.op {
+        Op::Conv(_) => (id, filter_size()),
+        Op::ConvTranspose(_) => (node.inputs[0], filter_size()),
+        Op::MatMul(op) => (
+            id,
+            graph.with_operands(node, |inputs| op.sizes(inputs)).map_or(0, |(_, sizes)| sizes[1]),
+        ),
+        _ => return 0,
+    };
+    (graph.ty(tensor).elements() as u64).saturating_mul(each as u64)
 }
 
 struct Interpreter(TypedGraph);
@@ -145,8 +190,8 @@ impl Executable for Interpreter {
         let start = Instant::now();
         let outputs = reference::run(&self.0, inputs)?;
         if let Some(observer) = observer {
-            let result = &|| outputs[0].clone();
-            observer(StepEvent { index: 0, elapsed: start.elapsed(), result });
+            let results = &|| outputs.clone();
+            observer(StepEvent { index: 0, elapsed: start.elapsed(), results });
         }
         Ok(outputs)
     }

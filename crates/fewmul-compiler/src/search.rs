@@ -11,8 +11,10 @@ use crate::{Alternative, Backend, Candidate, template};
 /// A match and the way that it runs.
 #[derive(Clone, Debug)]
 pub struct Step<C> {
-    /// The chain of nodes. Only the last one's result leaves the step.
+    /// Its nodes, in the graph's order.
     pub nodes: Vec<NodeId>,
+    /// Those of them whose results leave the step.
+    pub results: Vec<NodeId>,
     /// The chosen candidate.
     pub candidate: Candidate<C>,
     /// What else was considered for the same nodes.
@@ -21,7 +23,7 @@ pub struct Step<C> {
 
 impl<C> Step<C> {
     /// The node whose result the step produces.
-    pub fn last(&self) -> NodeId {
+    fn last(&self) -> NodeId {
         self.nodes[self.nodes.len() - 1]
     }
 }
@@ -98,7 +100,12 @@ fn best_of_each<B: Backend>(
             };
             offer.declined.push(Alternative::new(&other.algorithm, reason));
         }
-        steps.push(Step { nodes, candidate, declined: offer.declined });
+        steps.push(Step {
+            results: vec![nodes[nodes.len() - 1]],
+            nodes,
+            candidate,
+            declined: offer.declined,
+        });
     }
     steps
 }

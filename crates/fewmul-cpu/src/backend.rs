@@ -1,9 +1,9 @@
 //! What the CPU offers the compiler.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use fewmul_compiler::{
-    Alternative, Backend, Candidate, Executable, Failure, Link, Offer, Step, Template,
+    Alternative, Backend, Candidate, Executable, Failure, Link, Offer, Peak, Step, Template,
 };
 use fewmul_ir::{
     Budget, NodeId, Op, TypedGraph,
@@ -41,15 +41,22 @@ const CHAINS: Link = |op| {
 };
 const ARITHMETIC: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
 
-const TEMPLATES: [Template; 4] = [
-    Template { head: |op| matches!(op, Op::Conv(_)), tail: &[ADD, ACTIVATION, POOL] },
-    Template {
-        head: |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_)),
-        tail: &[ADD, ACTIVATION],
-    },
-    Template { head: POOL, tail: &[ACTIVATION] },
-    Template { head: ARITHMETIC, tail: &[CHAINS; 4] },
-];
+static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
+    let other_layer: Link = |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
+    vec![
+        Template::new("convolution", |op| matches!(op, Op::Conv(_)))
+            .maybe(ADD)
+            .maybe(ACTIVATION)
+            .maybe(POOL),
+        Template::new("layer", other_layer).maybe(ADD).maybe(ACTIVATION),
+        Template::new("pooling", POOL).then(ACTIVATION),
+        Template::new("element-wise", ARITHMETIC)
+            .then(CHAINS)
+            .maybe(CHAINS)
+            .maybe(CHAINS)
+            .maybe(CHAINS),
+    ]
+});
 
 /// How a step runs.
 #[derive(Clone, Copy, Debug)]
@@ -103,6 +110,21 @@ impl Cpu {
     /// The vector level of the kernels.
     pub fn level(&self) -> Level {
         self.runtime.level
+    }
+
+    /// All that the costs assume about this machine. Choices carry over where it is the same.
+    pub fn hardware(&self) -> String {
+        let Machine { threads, private_cache, .. } = self.machine;
+        format!(
+            "{}, {threads} threads, {} KiB of private cache",
+            self.level().name(),
+            private_cache / 1024.0
+        )
+    }
+
+    /// Measures what the threads can do together.
+    pub fn measure_peak(&self) -> Result<Peak, Failure> {
+        crate::kernels::peak::measure(&self.runtime)
     }
 
     /// Charges each candidate for the packing that it needs. `held` has the forms that the weights

@@ -39,8 +39,7 @@ impl Runtime {
 /// The kernels of one step: its own, and the copies that bring its operands and result into shape.
 pub struct ProgramStep {
     pub kernels: Vec<Box<dyn Kernel>>,
-    pub result: View,
-    pub dtype: DType,
+    pub results: Vec<(View, DType)>,
 }
 
 pub struct Program {
@@ -83,8 +82,13 @@ impl Executable for Program {
                 }
             }
             if let (Some(observer), Some(start)) = (&mut observer, start) {
-                let result = &|| frame.fetch(&step.result).cast(step.dtype);
-                observer(StepEvent { index, elapsed: start.elapsed(), result });
+                let results = &|| {
+                    step.results
+                        .iter()
+                        .map(|(view, dtype)| frame.fetch(view).cast(*dtype))
+                        .collect()
+                };
+                observer(StepEvent { index, elapsed: start.elapsed(), results });
             }
         }
         self.runtime.arenas.lock().push(arena);

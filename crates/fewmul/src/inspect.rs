@@ -2,7 +2,8 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use fewmul_compiler::{Failure, Segment, StepEvent, StepReport};
+use fewmul_compiler::{Failure, Peak, Segment, StepEvent, StepReport};
+use fewmul_cpu::Cpu;
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
 use serde::Serialize;
 
@@ -56,6 +57,12 @@ impl Session {
         explanation
     }
 
+    /// Measures what this session's threads can do at best, which takes a fraction of a second. The
+    /// reference device has no such figures.
+    pub fn measure_peak(&self) -> Result<Option<Peak>, Error> {
+        Ok(self.planner.cpu.as_ref().map(Cpu::measure_peak).transpose()?)
+    }
+
     /// Runs the model, and tells `on_step` how long each step took.
     pub fn profile(
         &self,
@@ -84,7 +91,8 @@ impl Session {
             let mut observer = |event: StepEvent| {
                 let (nodes, report) = &segment.steps[event.index];
                 if outcome.is_ok() {
-                    outcome = checker.error_of(nodes, (event.result)()).map(|e| on_step(report, e));
+                    outcome =
+                        checker.error_of(nodes, (event.results)()).map(|e| on_step(report, e));
                 }
             };
             let outputs = segment.executable.run(inputs, Some(&mut observer))?;
@@ -117,14 +125,18 @@ impl<'a> Checker<'a> {
         Self { segment, values: values.collect(), uses_left: use_counts.clone(), use_counts }
     }
 
-    fn error_of(&mut self, nodes: &[NodeId], result: Tensor) -> Result<f64, GraphError> {
+    fn error_of(&mut self, nodes: &[NodeId], results: Vec<Tensor>) -> Result<f64, GraphError> {
         let graph = &self.segment.graph;
         let step = graph.extract(nodes, &self.use_counts);
         let operands: Vec<_> = step.inputs.iter().map(|id| self.values[id].view()).collect();
         let expected = reference::run(&step.graph, &operands)?;
-        let error = reference::relative_error(result.view(), expected[0].view());
+        let errors = results
+            .iter()
+            .zip(&expected)
+            .map(|(a, b)| reference::relative_error(a.view(), b.view()));
+        let error = errors.fold(0.0, f64::max);
 
-        self.values.insert(step.outputs[0], result);
+        self.values.extend(step.outputs.into_iter().zip(results));
         for operand in nodes.iter().flat_map(|&id| &graph[id].inputs) {
             self.uses_left[operand.index()] -= 1;
             if self.uses_left[operand.index()] == 0 {

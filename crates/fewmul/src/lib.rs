@@ -23,7 +23,7 @@ mod session;
 mod stages;
 
 pub use error::Error;
-pub use fewmul_compiler::{Alternative, StepReport};
+pub use fewmul_compiler::{Alternative, Peak, StepReport};
 pub use fewmul_ir::{
     DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
     interrupt::interruptible, reference::relative_error, with_element,

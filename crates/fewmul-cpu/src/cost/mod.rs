@@ -34,6 +34,9 @@ pub fn layer(
     let panels = Panels::new(geometry.filters, machine.registers);
     let candidate = |name: &str, algorithm: Algorithm, seconds: f64, scratch: usize| Candidate {
         algorithm: name.to_owned(),
+        schedule: String::new(),
+        tasks: 1,
+        multiplications: 0,
         seconds: seconds + activation_traffic(machine, geometry, fused),
         workspace_bytes: scratch * machine.threads * size_of::<f32>(),
         weight_bytes: algorithm
@@ -117,7 +120,16 @@ pub fn glue(
         operands.chain(nodes.last()).map(|&id| FLOAT * graph.ty(id).elements() as f64).sum();
     let seconds = if name == "view" { 0.0 } else { JOIN + machine.warm_read(bytes, bytes) };
     let algorithm = name.to_owned();
-    let candidate = Candidate { algorithm, seconds, workspace_bytes: 0, weight_bytes: 0, choice };
+    let candidate = Candidate {
+        algorithm,
+        schedule: String::new(),
+        tasks: 1,
+        multiplications: 0,
+        seconds,
+        workspace_bytes: 0,
+        weight_bytes: 0,
+        choice,
+    };
     Offer { candidates: vec![candidate], declined: Vec::new() }
 }
 

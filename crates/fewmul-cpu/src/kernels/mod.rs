@@ -17,6 +17,7 @@ mod frame;
 pub mod lanes;
 pub mod multiply;
 pub mod pack;
+pub mod peak;
 pub mod recurrent;
 pub mod resample;
 pub mod simd;

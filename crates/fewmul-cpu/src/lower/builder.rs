@@ -102,8 +102,8 @@ impl Builder {
         reshaped.expect("a plain view takes any shape")
     }
 
-    pub fn end_step(&mut self, result: View, dtype: DType) {
-        self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), result, dtype });
+    pub fn end_step(&mut self, results: Vec<(View, DType)>) {
+        self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), results });
     }
 
     pub fn finish(mut self, runtime: &Arc<Runtime>, outputs: Vec<Type>) -> Program {
@@ -118,8 +118,8 @@ impl Builder {
                 scratch = kernel.scratch().next_multiple_of(LINE).max(scratch);
                 kernel.views().into_iter().for_each(|view| touch(view, now));
             }
-            // An observer may fetch it.
-            touch(&step.result, now);
+            // An observer may fetch them.
+            step.results.iter().for_each(|(view, _)| touch(view, now));
         }
 
         let request =

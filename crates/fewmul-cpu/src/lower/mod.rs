@@ -52,11 +52,11 @@ pub fn lower(
             Choice::Recurrent => lowering.recurrent(nodes[0]),
             Choice::Resize => lowering.resize(nodes),
         };
-        if let Some(output) = outputs.get(&step.last()) {
+        if let Some(output) = outputs.get(&step.results[0]) {
             lowering.builder.copy(&result, output);
         }
-        lowering.builder.end_step(result.clone(), graph.ty(step.last()).dtype);
-        lowering.values.insert(step.last(), result);
+        lowering.builder.end_step(vec![(result.clone(), graph.ty(step.results[0]).dtype)]);
+        lowering.values.insert(step.results[0], result);
     }
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.node).clone());
     let program = lowering.builder.finish(&cpu.runtime, outputs.collect());
