@@ -32,7 +32,7 @@ impl From<Fault> for Failure {
 /// One way to run a match.
 #[derive(Clone, Debug)]
 pub struct Candidate<C> {
-    /// The algorithm's name, which starts with its family.
+    /// The algorithm's name, which starts with its family. Those of several layers are joined by `+`.
     pub algorithm: String,
     /// How the work is cut up. With the name, it tells the candidate from the match's others.
     pub schedule: String,
@@ -81,7 +81,14 @@ pub trait Backend {
 
     /// The ways to run a match, whose nodes are in the graph's order. There is at least one for a
     /// single node that is not declined.
-    fn offer(&self, graph: &TypedGraph, nodes: &[NodeId]) -> Offer<Self::Choice>;
+    ///
+    /// A node that can run with an algorithm whose name starts with `preferred` is offered no other.
+    fn offer(
+        &self,
+        graph: &TypedGraph,
+        nodes: &[NodeId],
+        preferred: Option<&str>,
+    ) -> Offer<Self::Choice>;
 
     /// Other schedules for one of a match's candidates, which are worth timing.
     fn variations(

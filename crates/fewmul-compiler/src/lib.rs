@@ -8,21 +8,26 @@
 
 mod backend;
 mod cache_lock;
+mod goal;
+mod matcher;
 pub mod memory;
 mod plan;
 mod report;
 mod rewrite;
 mod search;
+mod segment;
 mod sequence;
 mod stage;
 mod template;
 
 pub use backend::{Backend, Candidate, Executable, Failure, Offer, StepEvent};
 pub use cache_lock::CacheLock;
-pub use plan::{Plan, Segment};
+pub use goal::{Decision, Goal, Grouping, Progress};
+pub use plan::Plan;
 pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;
 pub use search::Step;
+pub use segment::Segment;
 pub use sequence::Sequence;
 pub use stage::{Stage, StaticGraph, stages};
 pub use template::{Link, Template};

@@ -1,5 +1,6 @@
 //! What the compiler says about its choices.
 
+use fewmul_ir::{NodeId, Op, TypedGraph};
 use serde::Serialize;
 
 /// An algorithm that was not used for a step.
@@ -56,6 +57,55 @@ pub struct StepReport {
     pub estimated_seconds: Option<f64>,
     /// What else was considered.
     pub declined: Vec<Alternative>,
+}
+
+impl StepReport {
+    /// The report that `nodes` would get on the reference interpreter.
+    pub(crate) fn on_reference(graph: &TypedGraph, nodes: &[NodeId], results: &[NodeId]) -> Self {
+        let mut names: Vec<_> = nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();
+        names.dedup();
+        let inputs = nodes.iter().flat_map(|&id| graph[id].inputs.iter().copied());
+        let mut operands: Vec<_> =
+            inputs.filter(|id| !nodes.contains(id) && graph.constant(*id).is_none()).collect();
+        operands.sort_unstable();
+        operands.dedup();
+        let name = |&id: &NodeId| graph[id].names.last().cloned().unwrap_or_default();
+        let macs = nodes.iter().map(|&id| multiply_adds(graph, id)).sum();
+        Self {
+            nodes: names,
+            operands: operands.iter().map(name).collect(),
+            results: results.iter().map(name).collect(),
+            schedule: String::new(),
+            tasks: 1,
+            macs,
+            multiplications: macs,
+            tensor_bytes: operands.iter().chain(results).map(|&id| graph.ty(id).bytes()).sum(),
+            operators: nodes.iter().map(|&id| graph[id].op.name().to_owned()).collect(),
+            shape: graph.shape(nodes[nodes.len() - 1]).to_vec(),
+            device: "reference".to_owned(),
+            algorithm: "reference".to_owned(),
+            workspace_bytes: 0,
+            weight_bytes: 0,
+            estimated_seconds: None,
+            declined: Vec::new(),
+        }
+    }
+}
+
+/// What a node takes by its definition, if it is a convolution or a matrix product.
+fn multiply_adds(graph: &TypedGraph, id: NodeId) -> u64 {
+    let node = &graph[id];
+    let filter_size = || graph.shape(node.inputs[1])[1..].iter().product();
+    let (tensor, each): (_, usize) = match node.op {
+        Op::Conv(_) => (id, filter_size()),
+        Op::ConvTranspose(_) => (node.inputs[0], filter_size()),
+        Op::MatMul(op) => (
+            id,
+            graph.with_operands(node, |inputs| op.sizes(inputs)).map_or(0, |(_, sizes)| sizes[1]),
+        ),
+        _ => return 0,
+    };
+    (graph.ty(tensor).elements() as u64).saturating_mul(each as u64)
 }
 
 /// The most that a device was measured to do.

@@ -1,6 +1,6 @@
-//! Fusion templates, and the matcher that finds them.
+//! Fusion templates.
 
-use fewmul_ir::{Graph, NodeId, Op};
+use fewmul_ir::Op;
 
 /// Recognises one operator of a [`Template`].
 pub type Link = fn(&Op) -> bool;
@@ -13,10 +13,10 @@ pub struct Template {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Vertex {
-    accepts: Link,
+pub(crate) struct Vertex {
+    pub accepts: Link,
     starts_chain: bool,
-    is_optional: bool,
+    pub is_optional: bool,
 }
 
 impl Template {
@@ -45,51 +45,13 @@ impl Template {
         self.name
     }
 
+    /// The chains, each of which starts with a vertex that is not optional.
+    pub(crate) fn chains(&self) -> Vec<&[Vertex]> {
+        self.vertices.chunk_by(|_, next| !next.starts_chain).collect()
+    }
+
     fn with(mut self, vertex: Vertex) -> Self {
         self.vertices.push(vertex);
         self
     }
-}
-
-/// For each node, the node that uses it, if there is exactly one use and it is no graph output.
-pub(crate) fn sole_users(graph: &Graph) -> Vec<Option<NodeId>> {
-    let counts = graph.use_counts();
-    let mut users = vec![None; counts.len()];
-    for (id, node) in graph.nodes() {
-        for input in node.inputs.iter().filter(|input| counts[input.index()] == 1) {
-            users[input.index()] = Some(id);
-        }
-    }
-    users
-}
-
-/// Every match that starts at `head`, overlapping ones too. The first is `head` alone.
-pub(crate) fn matches_from(
-    graph: &Graph,
-    sole_users: &[Option<NodeId>],
-    templates: &[Template],
-    head: NodeId,
-) -> Vec<Vec<NodeId>> {
-    let mut found = vec![vec![head]];
-    for Template { vertices, .. } in templates {
-        let is_chain = !vertices[1..].iter().any(|vertex| vertex.starts_chain);
-        let mut chains = Vec::from_iter(
-            (is_chain && (vertices[0].accepts)(&graph[head].op)).then(|| vec![head]),
-        );
-        for vertex in &vertices[1..] {
-            let extend = |chain: &Vec<NodeId>| {
-                let user = sole_users[chain[chain.len() - 1].index()]?;
-                (vertex.accepts)(&graph[user].op).then(|| [&chain[..], &[user]].concat())
-            };
-            let longer: Vec<_> = chains.iter().filter_map(extend).collect();
-            chains.retain(|_| vertex.is_optional);
-            chains.extend(longer);
-        }
-        for chain in chains {
-            if !found.contains(&chain) {
-                found.push(chain);
-            }
-        }
-    }
-    found
 }

@@ -191,7 +191,12 @@ impl Backend for Cpu {
         &TEMPLATES
     }
 
-    fn offer(&self, graph: &TypedGraph, nodes: &[NodeId]) -> Offer<Choice> {
+    fn offer(
+        &self,
+        graph: &TypedGraph,
+        nodes: &[NodeId],
+        preferred: Option<&str>,
+    ) -> Offer<Choice> {
         let (head, op) = (nodes[0], &graph[nodes[0]].op);
         let glue = |choice| cost::glue(&self.machine, graph, nodes, choice);
         if ARITHMETIC(op) {
@@ -220,6 +225,12 @@ impl Backend for Cpu {
         let is_depthwise =
             geometry.is_depthwise() && graph[head].inputs.get(1).is_none_or(is_finite);
         let mut offer = cost::layer(&self.machine, op, &geometry, fused, is_depthwise);
+        if let Some(name) = preferred {
+            let alone = cost::layer(&self.machine, op, &geometry, Fused::default(), is_depthwise);
+            if alone.candidates.iter().any(|c| c.algorithm.starts_with(name)) {
+                offer.candidates.retain(|c| c.algorithm.starts_with(name));
+            }
+        }
         if let Some(&weights) = graph[head].inputs.get(1) {
             let held = graph.constant(weights).and_then(|tensor| {
                 let whole = View::dense(BufferId(0), tensor.shape(), Layout::Plain);

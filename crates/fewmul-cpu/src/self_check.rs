@@ -5,7 +5,7 @@
 
 use std::sync::OnceLock;
 
-use fewmul_compiler::{Failure, Plan};
+use fewmul_compiler::{Failure, Goal, Plan};
 use fewmul_ir::{
     Budget, DType, Graph, Tensor, TypedGraph, interrupt,
     ops::{
@@ -74,8 +74,13 @@ fn worst_error(level: Level) -> Result<f64, Failure> {
     )?;
     let mut worst = 0f64;
     for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6"] {
-        let found = Plan::build(&Cpu::new(level, 1), &typed, Some(algorithm), Budget::UNLIMITED)?
-            .run(&[input.view()])?;
+        let found = Plan::build(
+            &Cpu::new(level, 1),
+            &typed,
+            &Goal { preferred: Some(algorithm), ..Goal::default() },
+            Budget::UNLIMITED,
+        )?
+        .run(&[input.view()])?;
         let errors =
             found.iter().zip(&expected).map(|(a, b)| reference::relative_error(a.view(), b.view()));
         worst = errors.fold(worst, f64::max);

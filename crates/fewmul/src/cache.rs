@@ -11,6 +11,10 @@ use crate::stages::Planner;
 /// that see endless sizes.
 const CAPACITY: usize = 32;
 
+/// The plans that are tuned, if that is asked for. A stage whose sizes never repeat must not take
+/// seconds on every run.
+const TUNED: usize = 4;
+
 /// What decides a plan: each input's type, and its value where a shape depends on that.
 type Key = Vec<(Type, Option<Tensor>)>;
 
@@ -48,7 +52,8 @@ impl PlanCache {
             key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
         let graph =
             TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>(), planner.budget)?;
-        let plan = Arc::new(planner.build(&graph)?);
+        let may_tune = !self.stage.is_sized_by_data && self.plans.lock().len() < TUNED;
+        let plan = Arc::new(planner.build(&graph, may_tune, &[])?);
         let mut plans = self.plans.lock();
         plans.insert(0, (key, Arc::clone(&plan)));
         plans.truncate(if self.stage.is_sized_by_data { 1 } else { CAPACITY });

@@ -23,14 +23,14 @@ mod session;
 mod stages;
 
 pub use error::Error;
-pub use fewmul_compiler::{Alternative, Peak, StepReport};
+pub use fewmul_compiler::{Alternative, Peak, Progress, StepReport};
 pub use fewmul_ir::{
     DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
     interrupt::interruptible, reference::relative_error, with_element,
 };
 pub use fewmul_onnx::{ImportError, OPERATORS, OPSETS, Operator, Unsupported};
 pub use inspect::{Explanation, LAYER_TOLERANCE, NETWORK_TOLERANCE};
-pub use options::{Algorithm, Device, Options, Precision};
+pub use options::{Algorithm, Device, Fusion, Options, Precision};
 pub use session::Session;
 
 /// Decodes an ONNX `TensorProto`, as in a `.pb` file, and gives its name too.

@@ -1,4 +1,6 @@
-use std::{env, fmt, num::NonZero, str::FromStr, thread};
+use std::{env, fmt, num::NonZero, str::FromStr, sync::Arc, thread};
+
+use fewmul_compiler::Progress;
 
 use fewmul_cpu::Level;
 use fewmul_ir::Budget;
@@ -88,11 +90,37 @@ named_choices! {
     }
 }
 
+named_choices! {
+    /// How nodes are grouped into steps. The other ways are there to show what the search gains.
+    Fusion "fusion" {
+        /// Fusions and algorithms are chosen together, for the least time of the whole graph.
+        #[default]
+        Search = "search",
+        /// The first node that is left takes its largest match, whatever that costs.
+        Greedy = "greedy",
+        /// Each node is a step.
+        None = "none",
+    }
+}
+
+/// Hears how tuning goes.
+#[derive(Clone)]
+pub(crate) struct Listener(pub Arc<dyn Fn(Progress) + Send + Sync>);
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Listener")
+    }
+}
+
 /// How a [`Session`](crate::Session) compiles and runs its model.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub(crate) device: Device,
     pub(crate) algorithm: Algorithm,
+    pub(crate) fusion: Fusion,
+    pub(crate) tunes: bool,
+    pub(crate) listener: Option<Listener>,
     threads: usize,
     memory_limit: Option<usize>,
 }
@@ -114,6 +142,22 @@ impl Options {
         Self { algorithm, ..self }
     }
 
+    /// Sets how nodes are grouped into steps. The default is the search.
+    pub fn fusion(self, fusion: Fusion) -> Self {
+        Self { fusion, ..self }
+    }
+
+    /// Sets whether the promising candidates are timed, rather than left to the cost model. That
+    /// takes seconds for each of the first four sets of input shapes; later ones are not tuned.
+    pub fn tune(self, tunes: bool) -> Self {
+        Self { tunes, ..self }
+    }
+
+    /// Sets a function that is told how tuning goes, on the thread that is planning.
+    pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { listener: Some(Listener(Arc::new(listener))), ..self }
+    }
+
     /// Sets the precision. Every device computes in fp32, which is the default.
     pub fn precision(self, precision: Precision) -> Self {
         match precision {
@@ -121,9 +165,9 @@ impl Options {
         }
     }
 
-    /// Sets the most bytes for a model's weights, in all their forms, and the tensors of one run. A
-    /// job that needs more is refused before it takes them. The default is the memory of the machine,
-    /// or of the container.
+    /// Sets the most bytes for a model's weights, in all their forms, and the tensors of one run. The
+    /// search gives up speed to stay within it, and a job that cannot is refused before it takes the
+    /// memory. The default is the memory of the machine, or of the container.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }

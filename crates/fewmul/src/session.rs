@@ -85,7 +85,7 @@ impl Session {
             Device::Reference => None,
         };
         let threads = if cpu.is_some() { threads } else { 1 };
-        let planner = Planner { cpu, algorithm: options.algorithm, budget };
+        let planner = Planner { cpu, options: options.clone(), budget };
         let session = Self {
             stages: planner.stages(&model.graph)?,
             overrides: (!model.overridable.is_empty())

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use fewmul_compiler::{Failure, Plan, Sequence, Stage};
+use fewmul_compiler::{Decision, Failure, Goal, Grouping, Plan, Sequence, Stage};
 use fewmul_cpu::Cpu;
 use fewmul_ir::{Budget, DType, Fault, Graph, Tensor, TensorView, TypedGraph};
 
-use crate::{Algorithm, cache::PlanCache};
+use crate::{Algorithm, Fusion, Options, cache::PlanCache};
 
 pub type Stages = Sequence<Stage<PlanCache>>;
 
@@ -17,7 +17,7 @@ pub type RunPlan<'a> = dyn FnMut(&Plan, &[TensorView]) -> Result<Vec<Tensor>, Fa
 pub struct Planner {
     /// Without it, everything runs on the reference interpreter, as the file has it.
     pub cpu: Option<Cpu>,
-    pub algorithm: Algorithm,
+    pub options: Options,
     pub budget: Budget,
 }
 
@@ -31,23 +31,26 @@ impl Planner {
         Ok(fewmul_compiler::stages(rewritten.as_ref().unwrap_or(graph), &PlanCache::new))
     }
 
-    pub fn build(&self, graph: &TypedGraph) -> Result<Plan, Failure> {
+    pub fn build(
+        &self,
+        graph: &TypedGraph,
+        may_tune: bool,
+        earlier: &[Vec<Decision>],
+    ) -> Result<Plan, Failure> {
         let Some(cpu) = &self.cpu else { return Plan::reference(graph, self.budget) };
-        let build = |algorithm: Algorithm| {
-            Plan::build(
-                cpu,
-                graph,
-                (algorithm != Algorithm::Auto).then(|| algorithm.name()),
-                self.budget,
-            )
+        let Options { algorithm, fusion, tunes, ref listener, .. } = self.options;
+        let report = |progress| listener.iter().for_each(|listener| listener.0(progress));
+        let goal = Goal {
+            preferred: (algorithm != Algorithm::Auto).then(|| algorithm.name()),
+            grouping: match fusion {
+                Fusion::Search => Grouping::Cheapest,
+                Fusion::Greedy => Grouping::Greedy,
+                Fusion::None => Grouping::Separate,
+            },
+            tuning: (tunes && may_tune).then_some(&report),
+            earlier,
         };
-        match build(self.algorithm) {
-            // Winograd's weights are several times as large.
-            Err(Failure::Plan(Fault::Memory { .. })) if self.algorithm == Algorithm::Auto => {
-                build(Algorithm::Direct)
-            }
-            outcome => outcome,
-        }
+        Plan::build(cpu, graph, &goal, self.budget)
     }
 
     pub fn run(

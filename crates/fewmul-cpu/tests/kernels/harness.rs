@@ -1,6 +1,6 @@
 //! Builds small graphs and compares the CPU's results with the reference's.
 
-use fewmul_compiler::{Plan, StepReport, rewrite};
+use fewmul_compiler::{Goal, Plan, StepReport, rewrite};
 use fewmul_cpu::{Cpu, Level};
 use fewmul_ir::{
     Budget, DType, Graph, GraphError, NodeId, Op, Tensor, Type, TypedGraph,
@@ -175,7 +175,13 @@ impl Net {
             for &algorithm in algorithms {
                 let cpu = Cpu::new(level, threads);
                 dirty_the_arena(&cpu);
-                let plan = Plan::build(&cpu, &typed, algorithm, Budget::UNLIMITED).unwrap();
+                let plan = Plan::build(
+                    &cpu,
+                    &typed,
+                    &Goal { preferred: algorithm, ..Goal::default() },
+                    Budget::UNLIMITED,
+                )
+                .unwrap();
                 for (found, expected) in plan.run(&inputs).unwrap().iter().zip(&expected) {
                     let error = reference::relative_error(found.view(), expected.view());
                     assert!(
@@ -207,8 +213,13 @@ fn dirty_the_arena(cpu: &Cpu) {
         y = net.op(Activation::LeakyRelu(2.0), &[y]);
     }
     net.output(y);
-    let plan = Plan::build(cpu, &infer(&net.graph, &net.inputs).unwrap(), None, Budget::UNLIMITED)
-        .unwrap();
+    let plan = Plan::build(
+        cpu,
+        &infer(&net.graph, &net.inputs).unwrap(),
+        &Goal::default(),
+        Budget::UNLIMITED,
+    )
+    .unwrap();
     plan.run(&[net.inputs[0].view()]).unwrap();
 }
 

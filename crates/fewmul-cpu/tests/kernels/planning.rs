@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use fewmul_compiler::{Plan, StepReport};
+use fewmul_compiler::{Goal, Plan, StepReport};
 use fewmul_cpu::{Cpu, Level};
 use fewmul_ir::{
     Budget, DType, Tensor,
@@ -20,7 +20,13 @@ fn operators(steps: &[StepReport]) -> Vec<String> {
 
 fn plan_for(cpu: &Cpu, net: &Net, shape: &[usize], algorithm: Option<&str>) -> Plan {
     let input = Tensor::sample(DType::F32, shape, 0).unwrap();
-    Plan::build(cpu, &infer(&net.graph, &[input]).unwrap(), algorithm, Budget::UNLIMITED).unwrap()
+    Plan::build(
+        cpu,
+        &infer(&net.graph, &[input]).unwrap(),
+        &Goal { preferred: algorithm, ..Goal::default() },
+        Budget::UNLIMITED,
+    )
+    .unwrap()
 }
 
 fn one_layer(channels: usize) -> Net {

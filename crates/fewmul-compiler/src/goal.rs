@@ -1,0 +1,50 @@
+//! What a caller asks of the search.
+
+use serde::{Deserialize, Serialize};
+
+/// How nodes are grouped into steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Grouping {
+    /// Each node is a step.
+    Separate,
+    /// The first node that is left takes its largest match, whatever that costs.
+    Greedy,
+    /// The cheapest cover.
+    #[default]
+    Cheapest,
+}
+
+/// How far the timing of a segment's candidates has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The candidates that are dealt with. In the last report it equals `total`.
+    pub done: usize,
+    /// The candidates on the shortlist.
+    pub total: usize,
+}
+
+/// A step's nodes and candidate, in a form that can be stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Decision {
+    /// The nodes' positions in their segment's graph.
+    pub nodes: Vec<usize>,
+    /// The candidate's name.
+    pub algorithm: String,
+    /// Its schedule.
+    pub schedule: String,
+}
+
+/// How a plan is chosen.
+#[derive(Clone, Copy, Default)]
+pub struct Goal<'a> {
+    /// Where an algorithm whose name starts with this applies, no other is chosen.
+    pub preferred: Option<&'a str>,
+    /// How nodes are grouped.
+    pub grouping: Grouping,
+    /// If it is there, candidates are timed, and it is told how that goes.
+    pub tuning: Option<&'a dyn Fn(Progress)>,
+    /// [`Plan::decisions`](crate::Plan::decisions) of an earlier plan. A segment follows its own if
+    /// they all still apply and fit the memory, and is planned afresh otherwise.
+    pub earlier: &'a [Vec<Decision>],
+}

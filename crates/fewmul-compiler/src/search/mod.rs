@@ -1,0 +1,92 @@
+//! Picks a cover of a graph from a back end's candidates, and has it lowered.
+//!
+//! Fusion and algorithm are one choice: every candidate of every match is a [`space::Move`], and
+//! [`path`] finds the cheapest set of moves that computes each node once.
+
+mod order;
+mod path;
+mod reasons;
+mod space;
+#[cfg(test)]
+mod tests;
+mod tune;
+
+use fewmul_ir::{Budget, Fault, NodeId, TypedGraph};
+
+use self::space::{Cover, Space};
+use crate::{Alternative, Backend, Candidate, Decision, Executable, Failure, Goal, Grouping};
+
+/// How often a smaller cover is tried before the smallest.
+const ATTEMPTS_TO_FIT: usize = 8;
+
+/// A match and the way that it runs.
+#[derive(Clone, Debug)]
+pub struct Step<C> {
+    /// Its nodes, in the graph's order.
+    pub nodes: Vec<NodeId>,
+    /// Those of them whose results leave the step.
+    pub results: Vec<NodeId>,
+    /// The chosen candidate.
+    pub candidate: Candidate<C>,
+    /// What else was considered for its nodes.
+    pub declined: Vec<Alternative>,
+}
+
+/// A cover that is ready to run, and what is left of the budget beside it.
+struct Lowered {
+    cover: Cover,
+    executable: Box<dyn Executable>,
+    budget: Budget,
+}
+
+type Compiled<C> = (Vec<Step<C>>, Box<dyn Executable>);
+
+/// The steps that `goal` asks for, in order, and their code.
+pub(crate) fn compile<B: Backend>(
+    backend: &B,
+    graph: &TypedGraph,
+    goal: &Goal,
+    earlier: &[Decision],
+    budget: &mut Budget,
+) -> Result<Compiled<B::Choice>, Failure> {
+    let mut space = Space::new(backend, graph, goal)?;
+    let followed = space.follow(earlier).and_then(|cover| space.lower(cover, *budget).ok());
+    let lowered = match (followed, goal.tuning) {
+        (Some(lowered), _) => lowered,
+        (None, Some(progress)) if goal.grouping != Grouping::Greedy => {
+            tune::tune(&mut space, *budget, progress)?
+        }
+        (None, _) if goal.grouping == Grouping::Greedy => {
+            match space.lower(path::greedy(&space), *budget) {
+                Err(Failure::Plan(Fault::Memory { .. })) => fastest_that_fits(&space, *budget)?,
+                outcome => outcome?,
+            }
+        }
+        (None, _) => fastest_that_fits(&space, *budget)?,
+    };
+    *budget = lowered.budget;
+    Ok((reasons::explained_steps(&space, &lowered.cover), lowered.executable))
+}
+
+/// The search only estimates a cover's memory, and lowering has the last word. Each refusal says by
+/// how much the estimate has to come down.
+fn fastest_that_fits<B: Backend>(space: &Space<B>, budget: Budget) -> Result<Lowered, Failure> {
+    let mut cover = path::cheapest(space, &|own| own.seconds)?;
+    let mut smaller: Option<Vec<Cover>> = None;
+    for attempt in 1.. {
+        let bytes = space.bytes(&cover);
+        let (needed, limit) = match space.lower(cover, budget) {
+            Err(Failure::Plan(Fault::Memory { needed, limit })) => (needed, limit),
+            outcome => return outcome,
+        };
+        let covers = match &mut smaller {
+            Some(covers) => covers,
+            None => smaller.insert(path::trade_offs(space)?),
+        };
+        covers.retain(|cover| space.bytes(cover) < bytes);
+        let room = if attempt < ATTEMPTS_TO_FIT { bytes.saturating_sub(needed - limit) } else { 0 };
+        let next = covers.iter().find(|cover| space.bytes(cover) <= room).or(covers.last());
+        cover = next.ok_or(Fault::Memory { needed, limit })?.clone();
+    }
+    unreachable!("each attempt leaves fewer covers")
+}

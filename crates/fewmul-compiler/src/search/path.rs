@@ -1,0 +1,208 @@
+//! The cheapest cover, as a shortest path.
+//!
+//! A state is the first node that is not computed yet, together with the later ones that are. A move
+//! that starts at that node leads to another state. Where no later node is computed, the state is a
+//! barrier, at which all paths that reach it compete. Between barriers, the states enumerate the
+//! choices that reach across: which branch absorbs an addition, and which siblings merge.
+
+use std::collections::BTreeMap;
+
+use fewmul_ir::{Fault, interrupt};
+
+use super::{
+    order,
+    space::{Cover, Group, Move, Space},
+};
+use crate::{Backend, Failure};
+
+/// The states that are kept at one node. Real networks have far fewer, so their result is exact.
+const MOST_STATES: usize = 256;
+/// The trade-offs between time and memory that are kept for one state.
+const MOST_LABELS: usize = 96;
+/// Very large graphs keep fewer, so that the work stays about linear.
+const LABELS_IN_ALL: usize = 100_000;
+
+type Cost<'a, B> = &'a dyn Fn(&Move<<B as Backend>::Choice>) -> f64;
+
+/// One way to reach a state.
+#[derive(Clone, Copy, Default)]
+struct Label {
+    cost: f64,
+    weights: usize,
+    peak: usize,
+    /// The last move, and the place in the trail of the label that it was made from.
+    last: Option<(usize, usize)>,
+}
+
+impl Label {
+    fn bytes(&self) -> usize {
+        self.weights.saturating_add(self.peak)
+    }
+}
+
+/// The cover whose moves have the least `cost` together.
+pub fn cheapest<B: Backend>(space: &Space<B>, cost: Cost<B>) -> Result<Cover, Failure> {
+    Ok(covers(space, cost, 1)?.swap_remove(0))
+}
+
+/// Covers from the fastest to the smallest, each slower and smaller than the one before.
+pub fn trade_offs<B: Backend>(space: &Space<B>) -> Result<Vec<Cover>, Failure> {
+    let labels = (LABELS_IN_ALL / space.order.len().max(1)).clamp(2, MOST_LABELS);
+    covers(space, &|own| own.seconds, labels)
+}
+
+/// Gives the first node that is left its largest match, and that match its cheapest candidate.
+pub fn greedy<B: Backend>(space: &Space<B>) -> Cover {
+    let mut banned = Vec::new();
+    loop {
+        let mut is_done = vec![false; space.order.len()];
+        let mut moves = Vec::new();
+        for place in 0..is_done.len() {
+            let is_free = |group: &&Group| !group.places.iter().any(|&place| is_done[place]);
+            let free = space.starting_at(place).iter().filter(is_free);
+            let allowed = free
+                .filter_map(|group| space.best_of(group))
+                .filter(|own| !banned.contains(&own.group));
+            if let Some(own) = allowed.max_by_key(|own| space.groups[own.group].places.len()) {
+                space.groups[own.group].places.iter().for_each(|&place| is_done[place] = true);
+                moves.push(own.index);
+            }
+        }
+        match order::executable(space, &moves) {
+            Ok(cover) => return cover,
+            Err(group) => banned.push(group),
+        }
+    }
+}
+
+fn covers<B: Backend>(
+    space: &Space<B>,
+    cost: Cost<B>,
+    most_labels: usize,
+) -> Result<Vec<Cover>, Failure> {
+    let mut banned = Vec::new();
+    loop {
+        let paths = shortest_paths(space, cost, most_labels, &banned)?;
+        match paths.iter().map(|moves| order::executable(space, moves)).collect() {
+            Ok(covers) => return Ok(covers),
+            Err(group) => banned.push(group),
+        }
+    }
+}
+
+fn shortest_paths<B: Backend>(
+    space: &Space<B>,
+    cost: Cost<B>,
+    most_labels: usize,
+    banned: &[usize],
+) -> Result<Vec<Vec<usize>>, Failure> {
+    let alone = space.seconds_alone();
+    let start = Label { peak: least_peak(space), ..Label::default() };
+    // By the first place that is left, and then by the later places that are done.
+    let mut pending = BTreeMap::from([(0, BTreeMap::from([(Vec::new(), vec![start])]))]);
+    let mut trail = Vec::new();
+    loop {
+        if interrupt::requested() {
+            return Err(Fault::Interrupted.into());
+        }
+        let (place, states) = pending.pop_first().expect("any node can be a step of its own");
+        let mut states: Vec<(Vec<usize>, _)> = states.into_iter().collect();
+        states.iter_mut().for_each(|(_, labels)| keep_best(labels, most_labels));
+        if place == space.order.len() {
+            return Ok(paths_to(&states[0].1, &trail));
+        }
+        if states.len() > MOST_STATES {
+            let behind = |(done, labels): &(Vec<usize>, Vec<Label>)| {
+                labels[0].cost - done.iter().map(|&place| alone[place]).sum::<f64>()
+            };
+            states.sort_by(|a, b| behind(a).total_cmp(&behind(b)));
+            states.truncate(MOST_STATES);
+        }
+
+        for (done, labels) in states {
+            let first = trail.len();
+            trail.extend(labels.iter().map(|label| label.last));
+            for group in space.starting_at(place) {
+                let is_open =
+                    group.moves.first().is_some_and(|&i| !banned.contains(&space.moves[i].group));
+                if !is_open || group.places.iter().any(|place| done.contains(place)) {
+                    continue;
+                }
+                let (next, later) = advance(place, &done, &group.places);
+                let reached = pending.entry(next).or_default().entry(later).or_default();
+                for own in group.moves.iter().map(|&index| &space.moves[index]) {
+                    reached.extend(labels.iter().zip(first..).map(|(label, from)| Label {
+                        cost: label.cost + cost(own),
+                        weights: label.weights.saturating_add(own.candidate.weight_bytes),
+                        peak: label.peak.max(space.peak_bytes(own.index)),
+                        last: Some((own.index, from)),
+                    }));
+                }
+            }
+        }
+    }
+}
+
+/// The state after `added` is computed too.
+fn advance(place: usize, done: &[usize], added: &[usize]) -> (usize, Vec<usize>) {
+    let mut later = [done, added].concat();
+    later.sort_unstable();
+    let run = later.iter().zip(place..).take_while(|&(&done, next)| done == next).count();
+    later.drain(..run);
+    (place + run, later)
+}
+
+/// A peak that no cover stays under. Differences below it do not matter, and would only add labels.
+fn least_peak<B: Backend>(space: &Space<B>) -> usize {
+    let mut least = vec![usize::MAX; space.order.len()];
+    for index in 0..space.moves.len() {
+        for &place in &space.group_of(index).places {
+            least[place] = least[place].min(space.peak_bytes(index));
+        }
+    }
+    least.into_iter().max().unwrap_or(0)
+}
+
+/// Sorts by cost, and drops each label that another beats in every way. If there are still too many,
+/// an even selection stays, with the cheapest and the smallest.
+fn keep_best(labels: &mut Vec<Label>, most: usize) {
+    labels.sort_by(|a, b| a.cost.total_cmp(&b.cost).then(a.bytes().cmp(&b.bytes())));
+    if most == 1 {
+        return labels.truncate(1);
+    }
+    let mut kept: Vec<Label> = Vec::new();
+    for label in labels.drain(..) {
+        if !kept
+            .iter()
+            .rev()
+            .any(|other| other.weights <= label.weights && other.peak <= label.peak)
+        {
+            kept.push(label);
+        }
+    }
+    if kept.len() > most {
+        let smallest = (0..kept.len()).min_by_key(|&i| kept[i].bytes());
+        let mut chosen: Vec<_> =
+            (0..most).map(|i| i * (kept.len() - 1) / (most - 1)).chain(smallest).collect();
+        chosen.sort_unstable();
+        chosen.dedup();
+        kept = chosen.into_iter().map(|i| kept[i]).collect();
+    }
+    *labels = kept;
+}
+
+/// The moves of each final label that is smaller than all the cheaper ones.
+fn paths_to(labels: &[Label], trail: &[Option<(usize, usize)>]) -> Vec<Vec<usize>> {
+    let mut least = None;
+    let is_smaller = |label: &&Label| {
+        let is_smaller = least.is_none_or(|least| label.bytes() < least);
+        least = if is_smaller { Some(label.bytes()) } else { least };
+        is_smaller
+    };
+    let path = |label: &Label| {
+        std::iter::successors(label.last, |&(_, from)| trail[from])
+            .map(|(index, _)| index)
+            .collect()
+    };
+    labels.iter().filter(is_smaller).map(path).collect()
+}

@@ -1,0 +1,144 @@
+//! Replaces the estimates of the promising moves by measurements.
+//!
+//! A move is timed as a step of a whole plan, so its weights are as cold and its operands as warm as
+//! they will be in use. Each trial plan holds as many untimed moves as fit together. It takes turns
+//! with the untuned plan, whose time shows how the machine's speed drifts.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use fewmul_ir::{Budget, Fault, Tensor, TensorView};
+
+use super::{
+    Lowered, fastest_that_fits, path,
+    space::{Cover, Space},
+};
+use crate::{Backend, Executable, Failure, Progress, StepEvent};
+
+/// A move is timed if its estimate is within this factor of what the untuned plan does instead.
+const SHORTLIST: f64 = 1.3;
+/// Its other schedules are timed too if it is within this one.
+const VARIED: f64 = 1.05;
+/// Moves that take a smaller share of the plan cannot be told from noise.
+const LEAST_SHARE: f64 = 0.002;
+const MOST_TRIALS: usize = 24;
+/// A trial has at least this many runs, and goes on until this time has passed.
+const RUNS: usize = 5;
+const TRIAL_TIME: Duration = Duration::from_millis(250);
+/// Makes an untimed move the last resort.
+const PENALTY: f64 = 10.0;
+
+pub(super) fn tune<B: Backend>(
+    space: &mut Space<B>,
+    budget: Budget,
+    progress: &dyn Fn(Progress),
+) -> Result<Lowered, Failure> {
+    let untuned = fastest_that_fits(space, budget)?;
+    let mut untimed = shortlist(space, &untuned.cover);
+    let total = untimed.len();
+    if total == 0 {
+        return Ok(untuned);
+    }
+    let sample = |(id, seed)| Tensor::sample(space.graph.ty(id).dtype, space.graph.shape(id), seed);
+    let inputs = space.graph.inputs().zip(0..).map(sample).collect::<Result<Vec<_>, _>>()?;
+    let inputs: Vec<_> = inputs.iter().map(Tensor::view).collect();
+
+    // As fractions of the untuned plan's time.
+    let mut samples = vec![Vec::new(); space.moves.len()];
+    let mut unit = 0.0;
+    for _ in 0..MOST_TRIALS {
+        progress(Progress { done: total - untimed.len(), total });
+        let cover = path::cheapest(space, &|own| match untimed.contains(&own.index) {
+            true => own.seconds / PENALTY,
+            false => own.seconds,
+        })?;
+        if cover.iter().filter(|index| untimed.remove(index)).count() == 0 {
+            break;
+        }
+        // Both plans are in memory at once.
+        let trial = match space.lower(cover, untuned.budget) {
+            Err(Failure::Plan(Fault::Memory { .. })) => continue,
+            outcome => outcome?,
+        };
+        let times = race([&untuned, &trial], &inputs, 1)?;
+        unit = times[0].iter().sum();
+        for (plan, times) in [&untuned, &trial].into_iter().zip(times) {
+            plan.cover
+                .iter()
+                .zip(times)
+                .for_each(|(&index, time)| samples[index].push(time / unit));
+        }
+    }
+
+    let estimated: f64 = untuned.cover.iter().map(|&index| space.moves[index].seconds).sum();
+    let mut best = untuned;
+    if unit > 0.0 {
+        for (own, samples) in space.moves.iter_mut().zip(samples) {
+            own.is_measured = !samples.is_empty();
+            own.seconds = unit
+                * if own.is_measured { median(samples) } else { own.seconds / estimated * PENALTY };
+        }
+        // The fastest of many noisy measurements flatters itself, so the winner has to win again.
+        let tuned = fastest_that_fits(space, budget)?;
+        let totals = race([&best, &tuned], &inputs, 3)?.map(|times| times.iter().sum::<f64>());
+        if totals[1] < totals[0] {
+            best = tuned;
+        }
+    }
+    progress(Progress { done: total, total });
+    Ok(best)
+}
+
+/// The moves to time, besides those of `cover`.
+fn shortlist<B: Backend>(space: &mut Space<B>, cover: &Cover) -> HashSet<usize> {
+    let shares = space.shares(cover);
+    let least = LEAST_SHARE * shares.iter().sum::<f64>();
+    let mut shortlist = HashSet::new();
+    for index in 0..space.moves.len() {
+        let instead: f64 = space.group_of(index).places.iter().map(|&place| shares[place]).sum();
+        let ratio = space.moves[index].seconds / instead;
+        if instead > least && ratio <= SHORTLIST {
+            shortlist.insert(index);
+            if ratio <= VARIED {
+                shortlist.extend(space.vary(index));
+            }
+        }
+    }
+    cover.iter().for_each(|index| _ = shortlist.remove(index));
+    shortlist
+}
+
+/// The median seconds of each step of two plans that take turns, for `length` times a trial's length.
+fn race(
+    plans: [&Lowered; 2],
+    inputs: &[TensorView],
+    length: u32,
+) -> Result<[Vec<f64>; 2], Failure> {
+    let mut times = plans.map(|plan| vec![Vec::new(); plan.cover.len()]);
+    let (start, mut runs) = (Instant::now(), 0);
+    while runs < RUNS * length as usize || start.elapsed() < TRIAL_TIME * length {
+        for (plan, times) in plans.iter().zip(&mut times) {
+            time_once(&*plan.executable, inputs, times)?;
+        }
+        runs += 1;
+    }
+    Ok(times.map(|steps| steps.into_iter().map(median).collect()))
+}
+
+fn time_once(
+    executable: &dyn Executable,
+    inputs: &[TensorView],
+    times: &mut [Vec<f64>],
+) -> Result<(), Failure> {
+    // The first run brings back whatever the caches would hold if this plan were the only one.
+    executable.run(inputs, None)?;
+    let mut observer = |event: StepEvent| times[event.index].push(event.elapsed.as_secs_f64());
+    executable.run(inputs, Some(&mut observer)).map(drop)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

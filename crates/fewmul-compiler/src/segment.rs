@@ -1,0 +1,96 @@
+//! The part of a plan that runs on one device.
+
+use std::{collections::HashMap, time::Instant};
+
+use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TypedGraph, reference};
+
+use crate::{
+    Alternative, Backend, Decision, Executable, Failure, Goal, StepEvent, StepReport, search,
+};
+
+/// A part of a plan that runs on one device.
+pub struct Segment {
+    /// What it computes.
+    pub graph: TypedGraph,
+    /// Each step's nodes, and the report on it.
+    pub steps: Vec<(Vec<NodeId>, StepReport)>,
+    /// The code that runs it.
+    pub executable: Box<dyn Executable>,
+}
+
+impl Segment {
+    pub(crate) fn compiled<B: Backend>(
+        backend: &B,
+        graph: TypedGraph,
+        goal: &Goal,
+        earlier: &[Decision],
+        budget: &mut Budget,
+    ) -> Result<Self, Failure> {
+        let (steps, executable) = search::compile(backend, &graph, goal, earlier, budget)?;
+        let describe = |step: search::Step<_>| {
+            let candidate = step.candidate;
+            let report = StepReport {
+                device: backend.device().to_owned(),
+                algorithm: candidate.algorithm,
+                schedule: candidate.schedule,
+                tasks: candidate.tasks,
+                multiplications: candidate.multiplications,
+                workspace_bytes: candidate.workspace_bytes,
+                weight_bytes: candidate.weight_bytes,
+                estimated_seconds: Some(candidate.seconds),
+                declined: step.declined,
+                ..StepReport::on_reference(&graph, &step.nodes, &step.results)
+            };
+            (step.nodes, report)
+        };
+        Ok(Self { steps: steps.into_iter().map(describe).collect(), graph, executable })
+    }
+
+    /// `graph` has one operation, so that an observer sees each on its own.
+    pub(crate) fn interpreted(
+        graph: TypedGraph,
+        declined: Vec<Alternative>,
+        mut budget: Budget,
+    ) -> Result<Self, Failure> {
+        let nodes: Vec<_> = graph.operations().map(|(id, _)| id).collect();
+        // Its operands are copied, and all of this is given back when the node is done.
+        let copies = graph.inputs().map(|id| graph.ty(id).bytes()).sum();
+        let room =
+            budget.spend(copies).and_then(|()| budget.spend_on_reference(graph.ty(nodes[0])));
+        room.map_err(|fault| graph[nodes[0]].error(fault))?;
+        let executable = Box::new(Interpreter(graph.clone()));
+        let report = StepReport {
+            weight_bytes: executable.weights().values().sum(),
+            declined,
+            ..StepReport::on_reference(&graph, &nodes, &nodes)
+        };
+        Ok(Self { graph, steps: vec![(nodes, report)], executable })
+    }
+}
+
+struct Interpreter(TypedGraph);
+
+impl Executable for Interpreter {
+    fn run(
+        &self,
+        inputs: &[TensorView],
+        observer: Option<&mut dyn FnMut(StepEvent)>,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let start = Instant::now();
+        let outputs = reference::run(&self.0, inputs)?;
+        if let Some(observer) = observer {
+            let results = &|| outputs.clone();
+            observer(StepEvent { index: 0, elapsed: start.elapsed(), results });
+        }
+        Ok(outputs)
+    }
+
+    fn arena_bytes(&self) -> usize {
+        0
+    }
+
+    fn weights(&self) -> HashMap<usize, usize> {
+        let constants = self.0.nodes().filter_map(|(id, _)| self.0.constant(id));
+        constants.map(|tensor| (tensor.address(), tensor.bytes())).collect()
+    }
+}
