@@ -26,6 +26,29 @@ def test_explain_shows_in_its_table_what_its_json_holds(conv_model):
             assert f"not {declined['algorithm']}: {declined['reason']}" in table
 
 
+def test_explain_sums_up_a_longer_network():
+    net = Net()
+    y = net.input(1, 8, 8, 8)
+    for _ in range(12):
+        y = net.same(y, 8, 8)
+    net.save("chain.onnx", y)
+    count = len(json.loads(call("explain", "chain.onnx", "--json").stdout)["steps"])
+    full, brief = (call("explain", "chain.onnx", *flags).stdout for flags in ([], ["--brief"]))
+    assert all(node.name in full for node in net.nodes)
+    assert len(brief.split("\n\n")[0].splitlines()) == 1 + count
+    for part in "by algorithm", "multiply-adds", "arena", "estimates":
+        assert part in full and part in brief
+
+
+@pytest.mark.parametrize("command", [["explain"], ["bench", "--profile", "--runs", 1]])
+def test_names_cannot_drive_the_terminal(command):
+    net = Net()
+    y = net.op("Relu", net.input(4))
+    net.nodes[0].name = "red\x1b[31m\nline" + "g" * 70_000
+    printed = call(*command, net.save("model.onnx", y)).stdout
+    assert r"red\u{1b}[31m\nline" in printed and "\x1b" not in printed
+
+
 @pytest.mark.parametrize("command", ["explain", "bench", "check"])
 def test_free_sizes_need_a_shape(command):
     assert "add --shape image=" in refusal(command, DENOISE / "denoiser.onnx", status=2)
@@ -46,11 +69,27 @@ def test_bench_as_json(conv_model):
     profile = json.loads(call("bench", conv_model[0], *flags, "--profile").stdout)
     assert nodes_of(profile) == ["n_conv0", "n_relu1"]
     assert all(step["median_seconds"] > 0 for step in profile["steps"])
+    assert profile["peak"] is profile["steps"][0]["compute_share"] is None
+
+
+def test_a_profile_compares_each_step_with_the_peak():
+    net = Net()
+    net.save("model.onnx", net.op("Softmax", net.same(net.input(1, 32, 24, 24), 32, 32), axis=1))
+    profile = json.loads(call("bench", "model.onnx", "--profile", "--json", "--runs", 1).stdout)
+    peak, (conv, softmax) = profile["peak"], profile["steps"]
+    seconds = conv["median_seconds"]
+    assert conv["macs"] == 32 * 32 * 9 * 24 * 24
+    assert conv["gflops"] == pytest.approx(2 * conv["macs"] / seconds / 1e9)
+    compute = conv["multiplications"] / seconds / peak["macs_per_second"]
+    assert (conv["compute_share"] or 0) == pytest.approx(compute)
+    bandwidth = conv["weight_bytes"] / seconds / peak["bytes_per_second"]
+    assert conv["bandwidth_share"] == pytest.approx(bandwidth)
+    assert softmax["gflops"] is softmax["compute_share"] is softmax["bandwidth_share"] is None
 
 
 def test_bench_as_text(conv_model):
     printed = call("bench", conv_model[0], "--runs", 2, "--profile").stdout
-    for part in "n_conv0", "1x16x12x12", "estimate", "load", "median", "p90":
+    for part in "n_conv0", "1x16x12x12", "estimate", "GFLOP/s", "GB/s", "load", "median", "p90":
         assert part in printed
 
 

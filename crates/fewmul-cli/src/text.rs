@@ -20,6 +20,42 @@ pub fn bytes(count: usize) -> String {
     }
 }
 
+/// A large count, to three digits or so: 1.81 G.
+pub fn count(value: u64) -> String {
+    match value {
+        ..1_000 => value.to_string(),
+        1_000..1_000_000 => format!("{:.1} k", value as f64 / 1e3),
+        1_000_000..1_000_000_000 => format!("{:.1} M", value as f64 / 1e6),
+        _ => format!("{:.2} G", value as f64 / 1e9),
+    }
+}
+
+/// `noun` must take an s in the plural.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+/// A dash stands for a figure that there is none of.
+pub fn or_dash(value: Option<f64>, format: impl FnOnce(f64) -> String) -> String {
+    value.map_or_else(|| "-".to_owned(), format)
+}
+
+/// Spells out control characters, with which a model's names could break lines or drive a terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for character in text.chars() {
+        match character.is_control() {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown
+}
+
 pub fn shape(sizes: &[usize]) -> String {
     match sizes {
         [] => "scalar".to_owned(),
@@ -35,8 +71,13 @@ pub fn step_cells(index: usize, step: &StepReport) -> [String; 4] {
     [(index + 1).to_string(), step.operators.join("+"), step.algorithm.clone(), shape(&step.shape)]
 }
 
-pub fn estimate(step: &StepReport) -> String {
-    step.estimated_seconds.map_or_else(|| "-".to_owned(), duration)
+/// The first of a step's nodes and the number of the others, where there is room for one name.
+pub fn first_node(step: &StepReport) -> String {
+    match &step.nodes[..] {
+        [] => String::new(),
+        [only] => only.clone(),
+        [first, others @ ..] => format!("{first} (+{})", others.len()),
+    }
 }
 
 /// One line on a tensor: its values if they are few, and otherwise their range.
@@ -74,22 +115,27 @@ impl Table {
     }
 
     pub fn add_row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.rows.push((cells.into_iter().collect(), Vec::new()));
+        self.rows.push((cells.into_iter().map(|cell| printable(&cell)).collect(), Vec::new()));
+    }
+
+    pub fn repeat_titles(&mut self) {
+        self.rows.push((self.rows[0].0.clone(), Vec::new()));
     }
 
     /// Adds a line under the last row, which leaves the columns' widths alone.
-    pub fn add_remark(&mut self, line: String) {
+    pub fn add_remark(&mut self, line: &str) {
         if let Some((_, remarks)) = self.rows.last_mut() {
-            remarks.push(line);
+            remarks.push(printable(line));
         }
     }
 
     pub fn render(&self) -> String {
         let width = |at: usize| self.rows.iter().map(|(row, _)| row[at].chars().count()).max();
         let widths: Vec<_> = (0..self.right_aligned.len()).filter_map(width).collect();
-        let pad = |(at, cell): (usize, &String)| match self.right_aligned[at] {
-            true => format!("{cell:>0$}", widths[at]),
-            false => format!("{cell:<0$}", widths[at]),
+        // `format!` panics on a width over 65535, which a name can have.
+        let pad = |(at, cell): (usize, &String)| {
+            let spaces = " ".repeat(widths[at] - cell.chars().count());
+            if self.right_aligned[at] { spaces + cell } else { format!("{cell}{spaces}") }
         };
         let indent = " ".repeat(widths[0] + 4);
         let mut lines = Vec::new();
@@ -97,7 +143,10 @@ impl Table {
             let padded: Vec<_> = cells.iter().enumerate().map(pad).collect();
             lines.push(padded.join("  ").trim_end().to_owned());
             lines.extend(remarks.iter().map(|remark| format!("{indent}{remark}")));
+            if !remarks.is_empty() {
+                lines.push(String::new());
+            }
         }
-        lines.join("\n")
+        lines.join("\n").trim_end().to_owned()
     }
 }

@@ -1,18 +1,21 @@
 //! `fewmul bench`
 
+pub mod profile;
+mod quantile;
+
 use std::{
     num::NonZero,
     time::{Duration, Instant},
 };
 
-use fewmul::{Session, StepReport, TensorView};
 use serde::Serialize;
 
+use self::{profile::Profile, quantile::quantile};
 use crate::{
     console,
     error::Result,
     model::{ModelArguments, views},
-    text::{self, Table},
+    text,
 };
 
 /// Long enough for caches to fill and for the cores to reach their working clock.
@@ -26,7 +29,7 @@ const DEFAULT_RUNS: (usize, usize) = (5, 1000);
 pub struct Arguments {
     #[command(flatten)]
     model: ModelArguments,
-    /// Also time each step, in runs of their own
+    /// Also time each step, in runs of their own, and compare it with the machine's peak
     #[arg(long)]
     profile: bool,
     /// Print JSON instead of text
@@ -50,15 +53,8 @@ struct Timings {
     median_seconds: f64,
     min_seconds: f64,
     p90_seconds: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    steps: Option<Vec<StepTiming>>,
-}
-
-#[derive(Serialize)]
-struct StepTiming {
     #[serde(flatten)]
-    step: StepReport,
-    median_seconds: f64,
+    profile: Option<Profile>,
 }
 
 pub fn bench(arguments: &Arguments) -> Result<()> {
@@ -66,8 +62,8 @@ pub fn bench(arguments: &Arguments) -> Result<()> {
     if arguments.json {
         return console::print_json(&timings);
     }
-    if let Some(steps) = &timings.steps {
-        console::print(format_args!("{}\n", profile_table(steps).render()))?;
+    if let Some(profile) = &timings.profile {
+        console::print(format_args!("{}\n", profile.render()))?;
     }
     let Timings { device, threads, warm_up_runs, runs, .. } = timings;
     let vectors = timings.vector_level.map(|level| format!(", {level}")).unwrap_or_default();
@@ -120,53 +116,6 @@ fn measure(arguments: &Arguments) -> Result<Timings> {
         median_seconds: quantile(&mut seconds, 0.5),
         min_seconds: quantile(&mut seconds, 0.0),
         p90_seconds: quantile(&mut seconds, 0.9),
-        steps: arguments.profile.then(|| profile(session, &inputs, runs)).transpose()?,
+        profile: arguments.profile.then(|| Profile::measure(session, &inputs, runs)).transpose()?,
     })
-}
-
-fn profile(
-    session: &Session,
-    inputs: &[(&str, TensorView)],
-    runs: usize,
-) -> Result<Vec<StepTiming>> {
-    // The same inputs give the same steps, in the same order.
-    let mut steps: Vec<(StepReport, Vec<f64>)> = Vec::new();
-    for _ in 0..runs {
-        let mut index = 0;
-        session.profile(inputs, |step, elapsed| {
-            if index == steps.len() {
-                steps.push((step.clone(), Vec::new()));
-            }
-            steps[index].1.push(elapsed.as_secs_f64());
-            index += 1;
-        })?;
-    }
-    let timing = |(step, mut seconds): (_, Vec<_>)| StepTiming {
-        step,
-        median_seconds: quantile(&mut seconds, 0.5),
-    };
-    Ok(steps.into_iter().map(timing).collect())
-}
-
-fn profile_table(steps: &[StepTiming]) -> Table {
-    let total: f64 = steps.iter().map(|timing| timing.median_seconds).sum();
-    let columns = [">median", ">share", ">estimate", "nodes"];
-    let mut table = Table::new(text::STEP_COLUMNS.into_iter().chain(columns));
-    for (index, StepTiming { step, median_seconds }) in steps.iter().enumerate() {
-        table.add_row(text::step_cells(index, step).into_iter().chain([
-            text::duration(*median_seconds),
-            format!("{:.1}%", 100.0 * median_seconds / total),
-            text::estimate(step),
-            step.nodes.join(", "),
-        ]));
-    }
-    table
-}
-
-/// Interpolates between neighbours, as NumPy does. There is at least one sample.
-fn quantile(samples: &mut [f64], fraction: f64) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    let position = fraction * (samples.len() - 1) as f64;
-    let (below, above) = (samples[position.floor() as usize], samples[position.ceil() as usize]);
-    below + (above - below) * position.fract()
 }

@@ -1,0 +1,76 @@
+//! Where the time goes, be it measured or estimated.
+
+use std::collections::BTreeMap;
+
+use fewmul::StepReport;
+
+use crate::text;
+
+pub struct Breakdown {
+    /// For each step. The reference has no estimates.
+    pub seconds: Vec<Option<f64>>,
+    pub total_seconds: Option<f64>,
+    /// The slowest first.
+    pub families: Vec<Family>,
+}
+
+/// The steps whose algorithms are of one family.
+pub struct Family {
+    pub name: String,
+    pub steps: Vec<usize>,
+    pub seconds: Option<f64>,
+}
+
+impl Breakdown {
+    pub fn estimated(steps: &[StepReport]) -> Self {
+        Self::new(steps, steps.iter().map(|step| step.estimated_seconds).collect())
+    }
+
+    pub fn new(steps: &[StepReport], seconds: Vec<Option<f64>>) -> Self {
+        let mut members: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+        for (index, step) in steps.iter().enumerate() {
+            members.entry(family_name(&step.algorithm)).or_default().push(index);
+        }
+        let family = |(name, steps): (_, Vec<usize>)| Family {
+            name,
+            seconds: sum(steps.iter().map(|&index| seconds[index])),
+            steps,
+        };
+        let mut families: Vec<_> = members.into_iter().map(family).collect();
+        families.sort_by(|a, b| b.seconds.unwrap_or(0.0).total_cmp(&a.seconds.unwrap_or(0.0)));
+        Self { total_seconds: sum(seconds.iter().copied()), seconds, families }
+    }
+
+    /// The indices and times of up to `count` steps, the slowest first.
+    pub fn slowest(&self, count: usize) -> Vec<(usize, f64)> {
+        let timed = self.seconds.iter().enumerate().filter_map(|(at, time)| Some((at, (*time)?)));
+        let mut steps: Vec<_> = timed.filter(|(_, seconds)| *seconds > 0.0).collect();
+        steps.sort_by(|a, b| b.1.total_cmp(&a.1));
+        steps.truncate(count);
+        steps
+    }
+
+    /// A time, and its share of the total.
+    pub fn cells(&self, seconds: Option<f64>) -> [String; 2] {
+        let share = seconds.zip(self.total_seconds).map(|(part, total)| part / total);
+        let share = share.filter(|share| share.is_finite());
+        [text::or_dash(seconds, text::duration), text::or_dash(share, text::percent)]
+    }
+}
+
+fn sum(seconds: impl Iterator<Item = Option<f64>>) -> Option<f64> {
+    seconds.flatten().reduce(|a, b| a + b)
+}
+
+/// `winograd-f4` is of the family `winograd`, and `direct-1x1+depthwise+direct-1x1` of
+/// `direct+depthwise`.
+fn family_name(algorithm: &str) -> String {
+    let mut families = Vec::new();
+    for part in algorithm.split('+') {
+        let family = part.split_once('-').map_or(part, |(family, _)| family);
+        if !families.contains(&family) {
+            families.push(family);
+        }
+    }
+    families.join("+")
+}

@@ -1,0 +1,53 @@
+//! The wording that the text and the page share.
+
+use fewmul::{Explanation, StepReport};
+
+use crate::text;
+
+/// A detector can leave a hundred nodes unplanned.
+const MOST_NAMED: usize = 5;
+
+/// A label, and what follows it.
+pub type Fact = (&'static str, String);
+
+/// Where a step runs, and how its work is cut up.
+pub fn placement(step: &StepReport) -> String {
+    let place = format!("on {}, as {}", step.device, text::counted(step.tasks, "task"));
+    match step.schedule.is_empty() {
+        true => place,
+        false => format!("{place}: {}", step.schedule),
+    }
+}
+
+/// The multiply-adds of some steps, if they have any.
+pub fn work(steps: &[StepReport]) -> Option<String> {
+    let sum = |count: fn(&StepReport) -> u64| steps.iter().map(count).fold(0, u64::saturating_add);
+    let (defined, performed) = (sum(|step| step.macs), sum(|step| step.multiplications));
+    let (ours, models) = (text::count(performed), text::count(defined));
+    match defined {
+        0 => None,
+        _ if ours == models => Some(format!("{ours} multiply-adds")),
+        _ => Some(format!("{ours} multiply-adds in place of the model's {models}")),
+    }
+}
+
+pub fn totals(explanation: &Explanation) -> Vec<Fact> {
+    let Explanation { steps, weight_bytes, arena_bytes, unplanned_nodes, .. } = explanation;
+    let mut facts = vec![("steps", steps.len().to_string())];
+    facts.extend(work(steps).map(|work| ("work", work)));
+    facts.extend([
+        ("weights", format!("{}, packed for their algorithms", text::bytes(*weight_bytes))),
+        ("arena", format!("{}, for a run's tensors and scratch", text::bytes(*arena_bytes))),
+        ("threads", explanation.threads.to_string()),
+    ]);
+    facts.extend(explanation.vector_level.clone().map(|level| ("vectors", level)));
+    if !unplanned_nodes.is_empty() {
+        let mut nodes = unplanned_nodes[..unplanned_nodes.len().min(MOST_NAMED)].join(", ");
+        if unplanned_nodes.len() > MOST_NAMED {
+            nodes +=
+                &format!(" and {} more, which --json lists", unplanned_nodes.len() - MOST_NAMED);
+        }
+        facts.push(("later", format!("not planned until the data gives their shapes: {nodes}")));
+    }
+    facts
+}

@@ -1,0 +1,41 @@
+//! `fewmul explain`
+
+mod breakdown;
+mod facts;
+mod listing;
+mod page;
+
+use std::path::PathBuf;
+
+use crate::{console, error::Result, model::ModelArguments};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// Give each step one line, without its schedule and the declined algorithms
+    #[arg(long, group = "form")]
+    brief: bool,
+    /// Print JSON instead of text
+    #[arg(long, group = "form")]
+    json: bool,
+    /// Time the steps on sample data, and write a web page with the graph and where the time goes
+    #[arg(long, group = "form", value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Do not run the model for --html; show the cost model's estimates
+    #[arg(long, requires = "html", conflicts_with_all = ["brief", "json"])]
+    no_run: bool,
+}
+
+pub fn explain(arguments: &Arguments) -> Result<()> {
+    if let Some(path) = &arguments.html {
+        return page::write(path, &arguments.model, !arguments.no_run);
+    }
+    let model = arguments.model.load()?;
+    model.prepare()?;
+    let explanation = model.session.explain();
+    match arguments.json {
+        true => console::print_json(&explanation),
+        false => console::print(listing::render(&explanation, arguments.brief)),
+    }
+}

@@ -1,0 +1,136 @@
+//! Places a graph's vertices in rows, from top to bottom, with branches side by side.
+//!
+//! A vertex goes in the row below the last that it reads. A result that is needed further down takes
+//! a narrow lane in each row between, which all its readers share. So lines only cross between
+//! rows, and never pass behind a box.
+
+use std::collections::BTreeMap;
+
+use super::flow::Flow;
+
+pub const BOX_WIDTH: f64 = 184.0;
+const LANE_WIDTH: f64 = 2.0;
+const GAP: f64 = 10.0;
+/// How hard a lane holds its place, where a box has 1. Lanes bend so that boxes stay in line.
+const LANE_WEIGHT: f64 = 1e-6;
+
+pub struct Layout {
+    pub width: f64,
+    /// For each row, the centres of its boxes and lanes, by vertex.
+    pub rows: Vec<BTreeMap<usize, f64>>,
+    /// For each vertex, the row of its box.
+    pub row_of: Vec<usize>,
+}
+
+/// A box or a lane that is waiting for its place.
+struct Slot {
+    vertex: usize,
+    is_lane: bool,
+    /// The mean place of the lines that come in. This order keeps crossings few.
+    order: f64,
+    wanted: f64,
+}
+
+impl Layout {
+    pub fn of(flow: &Flow) -> Self {
+        let row_of = assign_rows(flow);
+        let mut last_row = row_of.clone();
+        for (vertex, row) in flow.vertices.iter().zip(&row_of) {
+            for edge in &vertex.reads {
+                last_row[edge.from] = last_row[edge.from].max(row - 1);
+            }
+        }
+        let mut members = vec![Vec::new(); row_of.iter().max().map_or(0, |last| last + 1)];
+        for (vertex, (&first, &last)) in row_of.iter().zip(&last_row).enumerate() {
+            (first..=last).for_each(|row| members[row].push(vertex));
+        }
+        let row_width = |(row, members): (usize, &Vec<usize>)| {
+            members.iter().map(|&vertex| room(row_of[vertex] != row)).sum()
+        };
+        let width = members.iter().enumerate().map(row_width).fold(0.0, f64::max);
+
+        let mut layout = Self { width, rows: Vec::new(), row_of };
+        for members in members {
+            let mut slots: Vec<_> = members.iter().map(|&at| layout.slot(flow, at)).collect();
+            slots.sort_by(|a, b| a.order.total_cmp(&b.order).then(a.is_lane.cmp(&b.is_lane)));
+            let centres = spread(&slots, width);
+            layout.rows.push(slots.iter().map(|slot| slot.vertex).zip(centres).collect());
+        }
+        layout
+    }
+
+    /// The centre of a vertex's box.
+    pub fn x(&self, vertex: usize) -> f64 {
+        self.rows[self.row_of[vertex]][&vertex]
+    }
+
+    /// Where a vertex would like to be in the next row.
+    fn slot(&self, flow: &Flow, vertex: usize) -> Slot {
+        let row = self.rows.len();
+        let above = |vertex: usize| self.rows[row - 1][&vertex];
+        if self.row_of[vertex] < row {
+            return Slot { vertex, is_lane: true, order: above(vertex), wanted: above(vertex) };
+        }
+        let reads = &flow.vertices[vertex].reads;
+        if reads.is_empty() {
+            // At the side, where it crosses nothing.
+            return Slot { vertex, is_lane: false, order: self.width, wanted: self.width / 2.0 };
+        }
+        let mean = |place: &dyn Fn(usize) -> f64| {
+            reads.iter().map(|edge| place(edge.from)).sum::<f64>() / reads.len() as f64
+        };
+        Slot { vertex, is_lane: false, order: mean(&above), wanted: mean(&|from| self.x(from)) }
+    }
+}
+
+fn assign_rows(flow: &Flow) -> Vec<usize> {
+    let mut rows: Vec<usize> = Vec::new();
+    let mut first_read = vec![usize::MAX; flow.vertices.len()];
+    for vertex in &flow.vertices {
+        let row = vertex.reads.iter().map(|edge| rows[edge.from] + 1).max().unwrap_or(0);
+        for edge in &vertex.reads {
+            first_read[edge.from] = first_read[edge.from].min(row);
+        }
+        rows.push(row);
+    }
+    // An input that is first needed far down goes there, and takes no lane from the top.
+    for (row, first_read) in rows.iter_mut().zip(first_read) {
+        if *row == 0 && first_read != usize::MAX {
+            *row = first_read - 1;
+        }
+    }
+    rows
+}
+
+fn room(is_lane: bool) -> f64 {
+    GAP + if is_lane { LANE_WIDTH } else { BOX_WIDTH }
+}
+
+/// The centres nearest to those wanted, in order, without overlap and within `width`.
+///
+/// Each slot is shifted from where it would be if all were packed to the left. Shifts must not
+/// decrease, so neighbours that break this are pooled, and share their weighted mean.
+fn spread(slots: &[Slot], width: f64) -> Vec<f64> {
+    struct Pool {
+        shift: f64,
+        weight: f64,
+        slots: usize,
+    }
+    let (mut packed, mut used, mut pools) = (Vec::new(), 0.0, Vec::<Pool>::new());
+    for slot in slots {
+        let centre = used + room(slot.is_lane) / 2.0;
+        packed.push(centre);
+        used += room(slot.is_lane);
+        let weight = if slot.is_lane { LANE_WEIGHT } else { 1.0 };
+        let mut pool = Pool { shift: slot.wanted - centre, weight, slots: 1 };
+        while let Some(left) = pools.pop_if(|left| left.shift > pool.shift) {
+            let weight = left.weight + pool.weight;
+            let shift = (left.shift * left.weight + pool.shift * pool.weight) / weight;
+            pool = Pool { shift, weight, slots: left.slots + pool.slots };
+        }
+        pools.push(pool);
+    }
+    let shifts = pools.iter().flat_map(|pool| std::iter::repeat_n(pool.shift, pool.slots));
+    let place = |(centre, shift): (f64, f64)| (centre + shift.min(width - used).max(0.0)).round();
+    packed.into_iter().zip(shifts).map(place).collect()
+}

@@ -1,0 +1,138 @@
+//! `fewmul explain --html`: one page that needs no other file, no network and no script.
+
+mod charts;
+mod details;
+mod drawing;
+mod flow;
+mod layout;
+mod markup;
+mod sheet;
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::Path,
+    time::Instant,
+};
+
+use fewmul::Port;
+
+use self::{
+    markup::escape,
+    sheet::{Sheet, Source},
+};
+use super::facts;
+use crate::{
+    commands::bench::profile::{Profile, describe_peak},
+    console,
+    destination::{Destination, Writer},
+    error::{Error, Result},
+    model::{Model, ModelArguments, views},
+    text,
+};
+
+const DOCTYPE: &str = "<!DOCTYPE html>";
+
+/// Timing lasts about this long, within these counts of runs.
+const SECONDS: f64 = 1.0;
+const RUNS: (usize, usize) = (1, 100);
+
+pub fn write(path: &Path, arguments: &ModelArguments, run: bool) -> Result<()> {
+    check_destination(path)?;
+    let writer = Writer::new(&Destination::Unset, [arguments.path.as_path()].into_iter())?;
+    let model = arguments.load()?;
+    model.prepare()?;
+    let sheet = match run.then(|| measure(&model)) {
+        Some(Ok((profile, runs))) => Sheet::measured(model.session.explain(), profile, runs),
+        Some(Err(error)) => {
+            let why = format!("The model did not run on sample data: {error}.");
+            console::note(format_args!("note: the times are estimates. {why}"));
+            Sheet::estimated(model.session.explain(), why)
+        }
+        None => Sheet::estimated(model.session.explain(), "The model was not run.".to_owned()),
+    };
+    let title = arguments.path.file_name().unwrap_or_default().to_string_lossy();
+    writer.write(path, render(&title, model.session.inputs(), &sheet).as_bytes())?;
+    console::note(format_args!("wrote {}", path.display()));
+    Ok(())
+}
+
+/// Only a page is replaced, because any other file might hold the model's weights.
+fn check_destination(path: &Path) -> Result<()> {
+    let Ok(existing) = fs::symlink_metadata(path) else {
+        let folder = Path::new(".").join(path.parent().unwrap_or(path));
+        return fs::metadata(folder).map(drop).map_err(|cause| Error::write(path, cause));
+    };
+    let named_as_page = path.extension().is_some_and(|extension| {
+        ["html", "htm"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    });
+    let empty_or_page = || -> io::Result<bool> {
+        let mut start = Vec::new();
+        File::open(path)?.take(DOCTYPE.len() as u64).read_to_end(&mut start)?;
+        Ok(DOCTYPE.as_bytes().starts_with(&start))
+    };
+    if path.is_dir() {
+        Err(Error::write(path, "it is a folder"))
+    } else if named_as_page || (existing.is_file() && empty_or_page().unwrap_or(false)) {
+        Ok(())
+    } else {
+        Err(Error::write(path, "it exists and is not a web page; give --html another name"))
+    }
+}
+
+fn measure(model: &Model) -> Result<(Profile, usize)> {
+    let feeds = model.sample_feeds()?;
+    let inputs = views(&feeds);
+    let start = Instant::now();
+    model.session.run(&inputs)?;
+    let runs = ((SECONDS / start.elapsed().as_secs_f64()) as usize).clamp(RUNS.0, RUNS.1);
+    Ok((Profile::measure(&model.session, &inputs, runs)?, runs))
+}
+
+fn render(title: &str, inputs: &[Port], sheet: &Sheet) -> String {
+    let mut totals = facts::totals(&sheet.explanation);
+    let source = match &sheet.source {
+        Source::Measured { runs, peak, .. } => {
+            totals.extend(peak.map(|peak| ("peak", describe_peak(peak))));
+            let runs = text::counted(*runs, "run");
+            format!("<b>Times are measured:</b> each step's median over {runs} on sample data.")
+        }
+        Source::Estimated { why } => {
+            format!("<b>Times are estimated</b> by the cost model. {}", escape(why))
+        }
+    };
+    let flow = flow::Flow::of(sheet.steps(), inputs);
+    format!(
+        r#"{DOCTYPE}
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}: fewmul's plan</title>
+<style>
+{style}</style>
+</head>
+<body>
+<main>
+<div class="overview">
+<h1>{title}</h1>
+<p class="source">{source}</p>
+{totals}
+{charts}
+</div>
+<div class="cards">
+{details}</div>
+</main>
+{drawing}
+</body>
+</html>
+"#,
+        title = escape(title),
+        style = include_str!("style.css"),
+        totals = markup::fact_list(totals.iter().map(|(label, fact)| (*label, escape(fact)))),
+        charts = charts::render(sheet),
+        details = details::render(sheet, &flow),
+        drawing = drawing::render(sheet, &flow),
+    )
+}
