@@ -25,6 +25,7 @@ SHAPES = {
     "dlinknet34": (1, 3, 512, 512),
     "dilated_layer": (1, 512, 48, 64),
 }
+NETWORKS = tuple(case for case in SHAPES if case != "dilated_layer")
 PRETRAINED = ("resnet18", "resnet50")
 INPUT_NAME = "input"
 
@@ -40,6 +41,12 @@ def photograph(name: str, height: int, width: int) -> Array:
     pixels = np.array(ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC))
     values = (pixels / 255 - IMAGENET_MEAN) / IMAGENET_STD
     return np.ascontiguousarray(values.transpose(2, 0, 1)[None], dtype=np.float32)
+
+
+def photographs(first: int, count: int, height: int, width: int) -> Array:
+    """A batch of them, from the one at index `first` on, and round again if need be."""
+    names = (PHOTOGRAPHS[index % len(PHOTOGRAPHS)] for index in range(first, first + count))
+    return np.concatenate([photograph(name, height, width) for name in names])
 
 
 def sample_input(case: str, index: int) -> Array:

@@ -1,4 +1,4 @@
-"""Convert ONNX files for the peers that have formats of their own, and cache the results."""
+"""Convert ONNX files to the peers' own formats or to other sizes, and cache the results."""
 
 import subprocess
 import sys
@@ -65,6 +65,24 @@ def to_mnn(model: Path) -> Path:
             run_converter([sys.executable, "-c", MNN_CONVERTER, *flags], partial)
             partial.replace(converted)
     return converted
+
+
+def resized(model: Path, shape: Sequence[int]) -> Path:
+    """A copy that declares another input shape, which suits a fully convolutional network."""
+    import onnx
+
+    copy = model.with_stem(f"{model.stem}-{'x'.join(map(str, shape))}")
+    if is_stale(copy, model):
+        proto = onnx.load(model)
+        for dim, size in zip(proto.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
+            dim.dim_value = size
+        del proto.graph.value_info[:]
+        for output in proto.graph.output:
+            output.type.tensor_type.ClearField("shape")
+        partial = copy.with_suffix(".partial.onnx")
+        onnx.save(onnx.shape_inference.infer_shapes(proto), partial)
+        partial.replace(copy)
+    return copy
 
 
 def cache_folder(model: Path, converter: str) -> Path:

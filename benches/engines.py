@@ -5,36 +5,47 @@ engine pays for its own changes of layout. The result may be a view that the nex
 Imports are lazy, so that a missing engine does not stop the others.
 """
 
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from cases import INPUT_NAME, Array
 from convert import to_mnn, to_ncnn
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 # ONNX Runtime reports usage unless this is set before it loads.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 Shape = tuple[int, ...]
 Runner = Callable[[Array], Array]
+# From a model, its input's shape and a number of threads.
+Loader = Callable[[Path, Shape, int], Runner]
 
 
-def load_fewmul(model: Path, shape: Shape, threads: int) -> Runner:
+def load_fewmul(model: Path, shape: Shape, threads: int, **options: Any) -> Runner:
     import fewmul
 
-    session = fewmul.InferenceSession(str(model), threads=threads)
+    session = fewmul.InferenceSession(str(model), threads=threads, **options)
     return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
 
 
-def load_onnxruntime(model: Path, shape: Shape, threads: int) -> Runner:
+def onnxruntime_session(model: Path, threads: int) -> "onnxruntime.InferenceSession":
+    """Its default settings, which include all graph optimisations, but for the thread count."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    options.log_severity_level = 3  # Errors only. Some models draw a warning for each weight.
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def load_onnxruntime(model: Path, shape: Shape, threads: int) -> Runner:
+    session = onnxruntime_session(model, threads)
     return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
 
 
@@ -97,10 +108,16 @@ def load_mnn(model: Path, shape: Shape, threads: int) -> Runner:
 
 
 # Each key is also the name of the engine's Python distribution.
-ENGINES: dict[str, Callable[[Path, Shape, int], Runner]] = {
+ENGINES: dict[str, Loader] = {
     "fewmul": load_fewmul,
     "onnxruntime": load_onnxruntime,
     "openvino": load_openvino,
     "ncnn": load_ncnn,
     "mnn": load_mnn,
 }
+PEERS = ENGINES.keys() - {"fewmul"}
+
+
+def import_engine(engine: str) -> None:
+    """Import it now, so that a timed load does not."""
+    importlib.import_module("MNN" if engine == "mnn" else engine)

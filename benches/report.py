@@ -1,20 +1,29 @@
 """The benchmark's results, and their Markdown and JSON forms."""
 
 import json
+import os
 import platform
 import statistics
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any, TextIO
 
 
 @dataclass
-class Result:
+class Outcome:
     """One engine on one case."""
 
-    error: float | None = None
     left_out: str | None = None
+
+
+@dataclass
+class Result(Outcome):
+    """Its error and its times."""
+
+    error: float | None = None
     times_ms: list[float] = field(default_factory=list)
 
     @property
@@ -31,6 +40,14 @@ def speedup(row: dict[str, Result]) -> float | None:
     times = {engine: time for engine, result in row.items() if (time := result.median_ms)}
     ours = times.pop("fewmul", None)
     return min(times.values()) / ours if ours and times else None
+
+
+def one_line(failure: Exception) -> str:
+    return " ".join(f"{type(failure).__name__}: {failure}".split())
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
 
 
 def cpu_name() -> str:
@@ -63,6 +80,20 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
+def heading(engines: Sequence[str], threads: int, batch: int = 1) -> str:
+    installed = ", ".join(f"{engine} {number}" for engine, number in versions(engines).items())
+    return f"{cpu_name()}. Batch {batch}, fp32, {threads} threads.\n{installed}."
+
+
+def left_out_notes(results: Mapping[str, Mapping[str, Outcome]]) -> str:
+    return "\n".join(
+        f"- {engine} is left out of {case}: {result.left_out}"
+        for case, row in results.items()
+        for engine, result in row.items()
+        if result.left_out
+    )
+
+
 def as_markdown(results: Results, engines: Sequence[str], threads: int) -> str:
     times = [
         [case, *(cell(row[e].median_ms, ".2f") for e in engines), cell(speedup(row), ".2f")]
@@ -71,31 +102,29 @@ def as_markdown(results: Results, engines: Sequence[str], threads: int) -> str:
     errors = [
         [case, *(cell(row[e].error, ".1e") for e in engines)] for case, row in results.items()
     ]
-    notes = [
-        f"- {engine} is left out of {case}: {result.left_out}"
-        for case, row in results.items()
-        for engine, result in row.items()
-        if result.left_out
-    ]
-    installed = ", ".join(f"{engine} {number}" for engine, number in versions(engines).items())
     parts = [
-        f"{cpu_name()}. Batch 1, fp32, {threads} threads.\n{installed}.",
+        heading(engines, threads),
         "Median milliseconds:",
         table(["case", *engines, "fastest peer / fewmul"], times),
         "Relative L2 distance from ONNX Runtime's output:",
         table(["case", *engines], errors),
-        "\n".join(notes),
+        left_out_notes(results),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def as_json(results: Results, engines: Sequence[str], threads: int) -> str:
-    cases = {
-        case: {
-            "speedup": speedup(row),
-            "engines": {e: {"median_ms": r.median_ms, **asdict(r)} for e, r in row.items()},
-        }
-        for case, row in results.items()
-    }
-    setting = {"cpu": cpu_name(), "threads": threads, "versions": versions(engines)}
-    return json.dumps({**setting, "cases": cases}, indent=2)
+def as_records(row: Mapping[str, Result]) -> dict[str, Any]:
+    return {engine: {"median_ms": r.median_ms, **asdict(r)} for engine, r in row.items()}
+
+
+def write_json(path: Path | None, engines: Sequence[str], threads: int, **figures: Any) -> None:
+    if path:
+        setting = {"cpu": cpu_name(), "threads": threads, "versions": versions(engines)}
+        path.write_text(json.dumps(setting | figures, indent=2) + "\n")
+
+
+def take_standard_output() -> TextIO:
+    """Keep it for the report alone. What the peers' native code prints goes to standard error."""
+    output = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return output

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from torch import nn
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "benches"))
 
-from cases import sample_input  # noqa: E402
+from arguments import check_names, positive  # noqa: E402
+from cases import SHAPES, photographs  # noqa: E402
 from networks import calibrate, initialise  # noqa: E402
 
 FOLDER = ROOT / "target" / "sweep"
@@ -112,15 +114,18 @@ def build(name: str) -> nn.Module:
     return model.eval()
 
 
-def export(name: str) -> Path:
-    path = FOLDER / f"{name}.onnx"
+def export(name: str, batch: int = 1) -> Path:
+    # The detector looks at one picture only, so a larger batch would be a pretence.
+    batch = 1 if ARCHITECTURES[name] is Detector else batch
+    path = (FOLDER if batch == 1 else FOLDER / f"batch{batch}") / f"{name}.onnx"
     if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
+        print(f"exporting {name}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
         # Renamed once whole, so that an interrupted export is never taken for a finished one.
         unfinished = path.with_suffix(".partial")
         torch.onnx.export(
             build(name),
-            (torch.from_numpy(sample_input(PHOTOGRAPHS, 0)),),
+            (torch.from_numpy(photographs(0, batch, *SHAPES[PHOTOGRAPHS][2:])),),
             unfinished,
             dynamo=name in DEFAULT_EXPORTER,
             external_data=False,
@@ -130,8 +135,18 @@ def export(name: str) -> Path:
     return path
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="default: all")
-    for name in parser.parse_args().names or ARCHITECTURES:
-        print(export(name), flush=True)
+    parser.add_argument("--batch", type=positive, default=1, help="default: 1")
+    args = parser.parse_args()
+    check_names(parser, "architecture", args.names, ARCHITECTURES)
+    for name in args.names or ARCHITECTURES:
+        # Standard output holds the paths alone, for other programs to read.
+        with redirect_stdout(sys.stderr):
+            path = export(name, args.batch)
+        print(path, flush=True)
+
+
+if __name__ == "__main__":
+    main()

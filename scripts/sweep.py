@@ -13,11 +13,9 @@ import os
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 import fewmul
 
@@ -25,26 +23,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read when the library loads.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benches"))
 
 import onnxruntime
-from cases import PHOTOGRAPHS, photograph
-
-Array = NDArray[Any]
-Feeds = dict[str, Array]
+from any_model import Array, Feeds, has_quantised_layers, sample, worst_error
 
 TOLERANCE = 1e-4
 # Outputs that hardly depend on the input would agree whatever the early layers did.
 LEAST_SPREAD = 0.01
-FREE_SIDE = 224
-
-
-def relative_error(actual: Array, expected: Array) -> float:
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return float("inf")
-    difference = np.linalg.norm(actual.astype(np.float64) - expected)
-    return float(difference / max(float(np.linalg.norm(expected.astype(np.float64))), 1e-30))
-
-
-def worst_error(actual: list[Array], expected: list[Array]) -> float:
-    return float(np.max([relative_error(*pair) for pair in zip(actual, expected, strict=True)]))
 
 
 def run_peer(model: onnx.ModelProto, feeds: Feeds) -> list[Array]:
@@ -52,19 +35,6 @@ def run_peer(model: onnx.ModelProto, feeds: Feeds) -> list[Array]:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     return list(onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds))
-
-
-def sample(port: fewmul.NodeArg, index: int) -> Array:
-    """A photograph where one fits, because a global average makes all noise look alike."""
-    shape = [
-        size if isinstance(size, int) else FREE_SIDE if axis else 1
-        for axis, size in enumerate(port.shape)
-    ]
-    name = port.type.removeprefix("tensor(").removesuffix(")").upper()
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name))
-    if len(shape) == 4 and shape[0] == 1 and shape[1] <= 3:
-        return photograph(PHOTOGRAPHS[index], shape[2], shape[3])[:, : shape[1]].astype(dtype)
-    return np.random.default_rng(index).standard_normal(shape).astype(dtype)
 
 
 def is_quantised(array: Array) -> bool:
@@ -118,9 +88,7 @@ def compare(path: Path) -> tuple[bool, str]:
     model, session = onnx.load(path), fewmul.InferenceSession(path)
     feeds = [{port.name: sample(port, index) for port in session.get_inputs()} for index in (0, 1)]
     actual = [session.run(None, feed) for feed in feeds]
-    if any(
-        "QuantizeLinear" in node.op_type or "QLinear" in node.op_type for node in model.graph.node
-    ):
+    if has_quantised_layers(model):
         agrees, verdict = compare_layers(model, feeds[0])
     else:
         expected = [run_peer(model, feed) for feed in feeds]

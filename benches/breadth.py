@@ -1,0 +1,157 @@
+"""Time fewmul beside ONNX Runtime on the architectures of the sweep, and on any ONNX files."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import onnx
+from any_model import has_quantised_layers, sample, worst_error
+from arguments import new_parser, positive
+from cases import BENCHES
+from engines import onnxruntime_session
+from method import FEWMUL_TOLERANCE, interleave
+from report import (
+    Result,
+    Results,
+    as_records,
+    cell,
+    heading,
+    one_line,
+    speedup,
+    table,
+    take_standard_output,
+    write_json,
+)
+
+import fewmul
+
+ENGINES = ("fewmul", "onnxruntime")
+
+
+class Unsuitable(Exception):
+    """The model gives no comparison, through no fault of fewmul's."""
+
+
+def export_architectures(names: list[str], batch: int) -> list[Path]:
+    """Export in another process, so that PyTorch's threads never run beside a timed engine."""
+    script = BENCHES.parent / "scripts" / "architectures.py"
+    command = [sys.executable, str(script), "--batch", str(batch), *names]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return [Path(line) for line in done.stdout.splitlines()]
+
+
+def measure(model: Path, args: argparse.Namespace) -> dict[str, Result]:
+    print(f"measuring {model.stem}", file=sys.stderr)
+    try:
+        peer = onnxruntime_session(model, args.threads)
+    except Exception as failure:  # Its exception types have no base of their own.
+        raise Unsuitable(f"ONNX Runtime cannot load it: {one_line(failure)}") from failure
+    if has_quantised_layers(onnx.load(model, load_external_data=False)):
+        raise Unsuitable("it is quantised")
+    feeds = {port.name: sample(port, 0, args.batch) for port in peer.get_inputs()}
+    refusal = f"it cannot take a batch of {args.batch}"
+    if args.batch > 1 and not any(array.shape[:1] == (args.batch,) for array in feeds.values()):
+        raise Unsuitable(refusal)
+    try:
+        expected = peer.run(None, feeds)
+    except Exception as failure:
+        problem = refusal if args.batch > 1 else "ONNX Runtime cannot run it"
+        raise Unsuitable(f"{problem}: {one_line(failure)}") from failure
+
+    session = fewmul.InferenceSession(model, threads=args.threads)
+    error = worst_error(session.run(None, feeds), expected)
+    runners = {"fewmul": partial(session.run, None), "onnxruntime": partial(peer.run, None)}
+    times = interleave(runners, feeds, args.rounds, args.calls)
+    return {
+        "fewmul": Result(error=error, times_ms=times["fewmul"]),
+        "onnxruntime": Result(times_ms=times["onnxruntime"]),
+    }
+
+
+def ratios_of(results: Results) -> dict[str, float]:
+    return {name: ratio for name, row in results.items() if (ratio := speedup(row))}
+
+
+def as_markdown(results: Results, left_out: dict[str, str], args: argparse.Namespace) -> str:
+    parts = [heading(ENGINES, args.threads, args.batch)]
+    if ratios := ratios_of(results):
+        rows = [
+            [
+                name,
+                *(cell(results[name][engine].median_ms, ".2f") for engine in ENGINES),
+                cell(ratios[name], ".2f"),
+                cell(results[name]["fewmul"].error, ".1e"),
+            ]
+            for name in sorted(ratios, key=ratios.__getitem__)
+        ]
+        parts += [
+            "Median milliseconds, from the lowest ratio up:",
+            table(["model", *ENGINES, "onnxruntime / fewmul", "error"], rows),
+            f"Over {len(ratios)} models, the ratio's geometric mean is "
+            f"{statistics.geometric_mean(ratios.values()):.2f}, "
+            f"and its minimum is {min(ratios.values()):.2f} ({rows[0][0]}).",
+        ]
+    parts.append("\n".join(f"- {name} is left out: {why}" for name, why in left_out.items()))
+    return "\n\n".join(filter(None, parts))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = new_parser(__doc__)
+    parser.add_argument(
+        "models", nargs="*", help=".onnx files, and architectures (default: all architectures)"
+    )
+    parser.add_argument("--files-only", action="store_true", help="take no architectures")
+    parser.add_argument("--batch", type=positive, default=1, help="default: 1")
+    args = parser.parse_args()
+    args.files = [Path(name) for name in args.models if name.endswith(".onnx")]
+    args.architectures = [name for name in args.models if not name.endswith(".onnx")]
+    if missing := [str(path) for path in args.files if not path.is_file()]:
+        parser.error(f"no file named {', '.join(missing)}")
+    if args.files_only and (args.architectures or not args.files):
+        parser.error("--files-only takes one or more .onnx files, and no architectures")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    paths = [] if args.files_only else export_architectures(args.architectures, args.batch)
+    paths += args.files
+    results: Results = {}
+    left_out, failed = {}, []
+    with take_standard_output() as output:
+        for path in paths:
+            name = path.stem if [p.stem for p in paths].count(path.stem) == 1 else str(path)
+            try:
+                results[name] = measure(path, args)
+            except Unsuitable as reason:
+                left_out[name] = str(reason)
+            except fewmul.Error as failure:
+                left_out[name] = f"fewmul failed: {one_line(failure)}"
+                failed.append(name)
+            else:
+                # Written so that NaN fails.
+                if not (results[name]["fewmul"].error or 0) <= FEWMUL_TOLERANCE:
+                    failed.append(name)
+        print(as_markdown(results, left_out, args), file=output)
+    ratios = ratios_of(results).values()
+    write_json(
+        args.json,
+        ENGINES,
+        args.threads,
+        batch=args.batch,
+        geometric_mean=statistics.geometric_mean(ratios) if ratios else None,
+        minimum=min(ratios, default=None),
+        cases={n: {"speedup": speedup(r), "engines": as_records(r)} for n, r in results.items()},
+        left_out=left_out,
+    )
+    if failed:
+        sys.exit(f"fewmul failed its check on {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
