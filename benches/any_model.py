@@ -13,17 +13,13 @@ Array = NDArray[Any]
 Feeds = dict[str, Array]
 
 FREE_SIDE = 224
-# ONNX Runtime's sigmoid is right to about 1e-7 in absolute terms only. So an output whose root mean
-# square is below this, such as a detector's scores where it finds nothing, is judged as if at this.
-LEAST_SCALE = 1e-3
 
 
 def relative_error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return float("inf")
     difference = np.linalg.norm(actual.astype(np.float64) - expected)
-    least = LEAST_SCALE * max(expected.size, 1) ** 0.5
-    return float(difference / max(float(np.linalg.norm(expected.astype(np.float64))), least))
+    return float(difference / max(float(np.linalg.norm(expected.astype(np.float64))), 1e-30))
 
 
 def worst_error(actual: list[Array], expected: list[Array]) -> float:

@@ -2,32 +2,23 @@
 
 use std::sync::{Arc, LazyLock};
 
-use fewmul_compiler::{
-    Alternative, Backend, Candidate, Executable, Failure, Link, Offer, Peak, Step, Template,
-};
-use fewmul_ir::{
-    Budget, NodeId, Op, TypedGraph,
-    ops::{Binary, Statistic},
-};
+use fewmul_compiler::{Backend, Candidate, Executable, Failure, Link, Offer, Peak, Step, Template};
+use fewmul_ir::{Budget, NodeId, Op, TypedGraph, ops::Binary};
 
 use crate::{
     Level,
     cost::{self, Machine},
-    kernels::{
-        tasks::Split,
-        winograd::{Tile, WinogradSchedule},
-    },
-    layer::{self, Fused},
+    kernels::{direct::MOST_HEADS, tasks::Split},
+    layer::{self, Fused, Layer},
     lower::lower,
+    method::Method,
+    offer::Request,
     program::Runtime,
     support,
-    view::{BufferId, Layout, View},
-    weights::{self, Form, WeightCache},
+    weights::WeightCache,
 };
 
-/// A further form has to pay for its packing within this many runs.
-const RUNS_TO_REPAY: f64 = 50.0;
-
+const CONV: Link = |op| matches!(op, Op::Conv(_));
 const ADD: Link = |op| *op == Op::Binary(Binary::Add);
 const ACTIVATION: Link = |op| matches!(op, Op::Activation(_));
 const POOL: Link = |op| matches!(op, Op::Pool(_));
@@ -43,25 +34,38 @@ const ARITHMETIC: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
 
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
     let other_layer: Link = |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
-    vec![
-        Template::new("convolution", |op| matches!(op, Op::Conv(_)))
-            .maybe(ADD)
-            .maybe(ACTIVATION)
-            .maybe(POOL),
-        Template::new("layer", other_layer).maybe(ADD).maybe(ACTIVATION),
-        Template::new("pooling", POOL).then(ACTIVATION),
+    let conv = |name| Template::new(name, CONV);
+    let finish = |template: Template| template.maybe(ADD).maybe(ACTIVATION).maybe(POOL);
+    let follow = |template: Template| template.maybe(ACTIVATION).then(CONV);
+    let mut templates = vec![
+        conv("epilogue").maybe(ADD).maybe(ACTIVATION),
+        Template::new("epilogue", other_layer).maybe(ADD).maybe(ACTIVATION),
+        Template::new("epilogue", POOL).then(ACTIVATION),
         Template::new("element-wise", ARITHMETIC)
             .then(CHAINS)
             .maybe(CHAINS)
             .maybe(CHAINS)
             .maybe(CHAINS),
-    ]
+        finish(conv("pooling")),
+        Template::new("two layers", POOL).then(CONV).maybe(ACTIVATION),
+        finish(follow(conv("two layers"))),
+        finish(follow(follow(conv("three layers")))),
+    ];
+    let mut siblings = conv("siblings").maybe(ACTIVATION);
+    for _ in 1..MOST_HEADS {
+        siblings = siblings.beside(CONV).maybe(ACTIVATION);
+        templates.push(siblings.clone());
+    }
+    templates
 });
 
 /// How a step runs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Choice {
-    Layer(Algorithm),
+    Layer(Box<(Layer, Method)>, Split),
+    /// A chain, in strips that have this many rows of its last layer.
+    Strips(Vec<(Layer, Method)>, usize),
+    Siblings(Vec<Layer>, Split),
     Arithmetic,
     Lanes,
     Movement,
@@ -69,31 +73,11 @@ pub enum Choice {
     Resize,
 }
 
-/// The kernel of a convolution, a matrix product or a pooling.
-#[derive(Clone, Copy, Debug)]
-pub enum Algorithm {
-    Direct(Split),
-    Winograd(WinogradSchedule),
-    Depthwise,
-    Pool { statistic: Statistic, count_padding: bool },
-}
-
-impl Algorithm {
-    pub fn form(self) -> Option<Form> {
-        match self {
-            Self::Direct(_) => Some(Form::Direct),
-            Self::Winograd(schedule) => Some(Form::Winograd(schedule.tile)),
-            Self::Depthwise => Some(Form::Depthwise),
-            Self::Pool { .. } => None,
-        }
-    }
-}
-
 /// The CPU, with its threads and the weights that its plans have packed.
 pub struct Cpu {
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) weights: WeightCache,
-    machine: Machine,
+    pub(crate) machine: Machine,
 }
 
 impl Cpu {
@@ -126,20 +110,6 @@ impl Cpu {
     pub fn measure_peak(&self) -> Result<Peak, Failure> {
         crate::kernels::peak::measure(&self.runtime)
     }
-
-    /// Charges each candidate for the packing that it needs. `held` has the forms that the weights
-    /// are in already, unless they are not constant.
-    fn price_packing(&self, offer: &mut Offer<Choice>, held: Option<&[Form]>) {
-        for candidate in &mut offer.candidates {
-            let packing = cost::packing_seconds(&self.machine, candidate.weight_bytes);
-            match held {
-                None => candidate.seconds += packing,
-                Some(held)
-                    if held.is_empty() || form(candidate).is_some_and(|f| held.contains(&f)) => {}
-                Some(_) => candidate.seconds += packing / RUNS_TO_REPAY,
-            }
-        }
-    }
 }
 
 /// Whether each node of a chain works on the previous one's result, element for element.
@@ -148,32 +118,6 @@ fn is_one_pass(graph: &TypedGraph, nodes: &[NodeId]) -> bool {
         let is_data = matches!(graph[id].op, Op::Binary(_)) || graph[id].inputs[0] == previous;
         is_data && graph.shape(id) == graph.shape(previous)
     })
-}
-
-fn form(candidate: &Candidate<Choice>) -> Option<Form> {
-    if let Choice::Layer(algorithm) = candidate.choice { algorithm.form() } else { None }
-}
-
-/// Keeps weights to two packed forms, however many input sizes a session meets. One of the two is a
-/// large tile, so that a few small inputs cannot leave the large ones with a slow algorithm.
-///
-/// The exception is a layer that can use neither, because it shares its weights with others.
-fn limit_forms(offer: &mut Offer<Choice>, held: &[Form], is_alone: bool) {
-    let is_large = |form: Form| matches!(form, Form::Winograd(tile) if tile > Tile::F2);
-    let allowed = |candidate: &Candidate<Choice>| {
-        form(candidate).is_none_or(|form| match *held {
-            [] => true,
-            [first] => form == first || is_large(first) || is_large(form),
-            _ => held.contains(&form),
-        })
-    };
-    if is_alone && !offer.candidates.iter().any(allowed) {
-        return;
-    }
-    for dropped in offer.candidates.extract_if(.., |candidate| !allowed(candidate)) {
-        let reason = "the weights are packed in other forms already";
-        offer.declined.push(Alternative::new(dropped.algorithm, reason));
-    }
 }
 
 impl Backend for Cpu {
@@ -206,49 +150,27 @@ impl Backend for Cpu {
                 Offer::default()
             };
         }
-        let Some(fused) = Fused::of(graph, nodes) else { return Offer::default() };
-        let Some(geometry) = layer::geometry(graph, head) else {
-            return glue(match op {
-                Op::Reduce(_) | Op::Softmax(_) | Op::Standardize(_) => Choice::Lanes,
-                Op::Recurrent(_) => Choice::Recurrent,
-                Op::Resize(_) => Choice::Resize,
-                _ => Choice::Movement,
-            });
-        };
-        // The depthwise kernel skips the padding, whose zeros times an infinite weight would be NaN.
-        let is_finite = |&id: &NodeId| {
-            graph
-                .constant(id)
-                .and_then(|w| w.values::<f32>().ok())
-                .is_none_or(|w| w.iter().all(|w| w.is_finite()))
-        };
-        let is_depthwise =
-            geometry.is_depthwise() && graph[head].inputs.get(1).is_none_or(is_finite);
-        let mut offer = cost::layer(&self.machine, op, &geometry, fused, is_depthwise);
-        if let Some(name) = preferred {
-            let alone = cost::layer(&self.machine, op, &geometry, Fused::default(), is_depthwise);
-            if alone.candidates.iter().any(|c| c.algorithm.starts_with(name)) {
-                offer.candidates.retain(|c| c.algorithm.starts_with(name));
-            }
+        if layer::geometry(graph, head).is_some() {
+            return Request { cpu: self, graph, nodes, preferred }.offer();
         }
-        if let Some(&weights) = graph[head].inputs.get(1) {
-            let held = graph.constant(weights).and_then(|tensor| {
-                let whole = View::dense(BufferId(0), tensor.shape(), Layout::Plain);
-                let reading = weights::reading(&layer::filter_view(
-                    graph,
-                    head,
-                    &geometry,
-                    &whole,
-                    View::reshape,
-                )?);
-                Some(Vec::from_iter(
-                    self.weights.forms(tensor, &reading).iter().map(|packed| packed.form),
-                ))
-            });
-            self.price_packing(&mut offer, held.as_deref());
-            limit_forms(&mut offer, &held.unwrap_or_default(), nodes.len() == 1);
+        if Fused::of(graph, nodes).is_none() {
+            return Offer::default();
         }
-        offer
+        glue(match op {
+            Op::Reduce(_) | Op::Softmax(_) | Op::Standardize(_) => Choice::Lanes,
+            Op::Recurrent(_) => Choice::Recurrent,
+            Op::Resize(_) => Choice::Resize,
+            _ => Choice::Movement,
+        })
+    }
+
+    fn variations(
+        &self,
+        _: &TypedGraph,
+        _: &[NodeId],
+        candidate: &Candidate<Choice>,
+    ) -> Vec<Candidate<Choice>> {
+        cost::variations(&self.machine, candidate)
     }
 
     fn lower(

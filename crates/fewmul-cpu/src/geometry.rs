@@ -45,6 +45,15 @@ impl Geometry {
         self.batch * self.output_sizes().iter().product::<usize>()
     }
 
+    /// The share of all the windows' taps that do not lie in the padding.
+    pub fn share_inside(&self) -> f64 {
+        let share = |axis: &Axis| {
+            let inside: usize = (0..axis.kernel).map(|tap| windows_inside(axis, tap)).sum();
+            inside as f64 / axis.kernel as f64 / axis.windows as f64
+        };
+        self.axes.iter().map(share).product()
+    }
+
     /// Whether each channel has a filter of its own.
     pub fn is_depthwise(&self) -> bool {
         !self.transposed && self.groups > 1 && self.channels == 1 && self.filters == 1
@@ -63,4 +72,12 @@ impl Geometry {
         let Axis { kernel, dilation, .. } = self.axes[2];
         !self.transposed && self.groups == 1 && self.channels < 16 && kernel > 1 && dilation == 1
     }
+}
+
+/// The number of windows for which `tap` does not lie in the padding.
+pub fn windows_inside(axis: &Axis, tap: usize) -> usize {
+    let reaching = |position: isize| {
+        ((position - axis.position(0, tap)).max(0) as usize).div_ceil(axis.stride).min(axis.windows)
+    };
+    reaching(axis.size as isize) - reaching(0)
 }

@@ -5,7 +5,12 @@ use fewmul_ir::{
     ops::{Activation, Axis, Binary, Statistic},
 };
 
-use crate::{geometry::Geometry, kernels::epilogue::is_costly, view::View};
+use crate::{
+    geometry::Geometry,
+    kernels::{epilogue::is_costly, strips::Link},
+    method::Method,
+    view::View,
+};
 
 pub const CHECKED: &str = "shape inference and the back end have accepted the node";
 
@@ -16,6 +21,63 @@ pub struct Fused {
     pub activation: Option<Activation>,
     /// Whether the match ends by taking the maximum of each 2×2 block.
     pub pools: bool,
+}
+
+/// A convolution, a matrix product or a pooling, with what is fused after it.
+#[derive(Clone, Copy, Debug)]
+pub struct Layer {
+    pub head: NodeId,
+    /// The node whose result it stores.
+    pub last: NodeId,
+    pub geometry: Geometry,
+    pub fused: Fused,
+}
+
+impl Layer {
+    pub fn of(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Self> {
+        let (head, last) = (nodes[0], nodes[nodes.len() - 1]);
+        Some(Self { head, last, geometry: geometry(graph, head)?, fused: Fused::of(graph, nodes)? })
+    }
+
+    /// Cuts a chain of nodes before each convolution, and before each pooling unless `fuses_pooling`.
+    pub fn chain(graph: &TypedGraph, nodes: &[NodeId], fuses_pooling: bool) -> Option<Vec<Self>> {
+        let starts = |id: NodeId| match graph[id].op {
+            Op::Conv(_) => true,
+            Op::Pool(_) => !fuses_pooling,
+            _ => false,
+        };
+        let layers = nodes.chunk_by(|_, &next| !starts(next)).map(|nodes| Self::of(graph, nodes));
+        let layers = layers.collect::<Option<Vec<_>>>()?;
+        // A layer's result could also be the next one's weights.
+        let feeds = |[a, b]: &[Self; 2]| {
+            let operands = &graph[b.head].inputs;
+            operands[0] == a.last
+                && !operands[1..].contains(&a.last)
+                && b.fused.residual != Some(a.last)
+        };
+        layers.array_windows().all(feeds).then_some(layers)
+    }
+
+    /// The convolutions among `nodes` that read the same tensor as the first, each with the node that
+    /// follows it.
+    pub fn siblings(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Vec<Self>> {
+        let reads = |id: NodeId, source: NodeId| graph[id].inputs[0] == source;
+        let heads = nodes.iter().filter(|&&id| {
+            matches!(graph[id].op, Op::Conv(_)) && reads(id, graph[nodes[0]].inputs[0])
+        });
+        let with_follower = |&head: &NodeId| {
+            Vec::from_iter(nodes.iter().copied().filter(|&id| id == head || reads(id, head)))
+        };
+        let chains: Vec<_> = heads.map(with_follower).collect();
+        let is_fed_inside = |chain: &Vec<NodeId>| graph[chain[0]].inputs.iter().any(|id| nodes.contains(id));
+if chains.len() < 2 || chains.iter().any(is_fed_inside) || chains.concat().len() != nodes.len() { return None; }
+        chains.iter().map(|chain| Self::of(graph, chain)).collect()
+    }
+
+    pub fn link(&self, method: Method) -> Link {
+        let tile = if let Method::Winograd(tile) = &method { Some(tile) } else { None };
+        Link::new(self.geometry, self.fused.pools, tile)
+    }
 }
 
 impl Fused {

@@ -10,6 +10,8 @@ mod kernels;
 mod layer;
 mod level;
 mod lower;
+mod method;
+mod offer;
 mod pool;
 mod program;
 mod self_check;

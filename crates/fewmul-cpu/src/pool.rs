@@ -239,6 +239,11 @@ pub struct Team<'a> {
 }
 
 impl Team<'_> {
+    /// The calling thread alone, for a job within a task.
+    pub fn alone() -> Self {
+        Self { workers: None, _not_sync: PhantomData }
+    }
+
     /// Calls `task(index, worker)` for every index below `tasks`. Calls that overlap in time have
     /// different workers. Tasks see subnormal numbers as zero. An interrupt drops the tasks that are
     /// left, so the caller has to ask for one before it uses their results.

@@ -27,7 +27,7 @@ impl Runtime {
     }
 
     pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
-        Frame { level: self.level, team, threads: self.pool.threads(), memory }
+        Frame { level: self.level, team, threads: self.pool.threads(), memory, strip: None }
     }
 
     fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {

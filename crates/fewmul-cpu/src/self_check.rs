@@ -5,7 +5,7 @@
 
 use std::sync::OnceLock;
 
-use fewmul_compiler::{Failure, Goal, Plan};
+use fewmul_compiler::{Failure, Goal, Grouping, Plan};
 use fewmul_ir::{
     Budget, DType, Graph, Tensor, TypedGraph, interrupt,
     ops::{
@@ -77,7 +77,7 @@ fn worst_error(level: Level) -> Result<f64, Failure> {
         let found = Plan::build(
             &Cpu::new(level, 1),
             &typed,
-            &Goal { preferred: Some(algorithm), ..Goal::default() },
+            &Goal { preferred: Some(algorithm), grouping: Grouping::Greedy, ..Goal::default() },
             Budget::UNLIMITED,
         )?
         .run(&[input.view()])?;
@@ -110,6 +110,10 @@ fn every_kernel() -> Graph {
     let wide = graph.add("relu", Activation::RELU, &[wide]);
     let halve = pool(Statistic::Max, 2, Window { strides: vec![2; 2], ..Window::default() });
     let halved = graph.add("halve", halve, &[wide]);
+    for (shape, groups) in [([2, 18, 1, 3], 1), ([2, 18, 5, 5], 1), ([18, 1, 2, 2], 18)] {
+        let other = conv(&mut graph, x, shape, groups);
+        graph.add_output("other", other);
+    }
     let depthwise = conv(&mut graph, x, [18, 1, 3, 3], 18);
     let narrow = conv(&mut graph, depthwise, [18, 18, 1, 1], 1);
     let sum = graph.add("residual", Binary::Add, &[narrow, depthwise]);

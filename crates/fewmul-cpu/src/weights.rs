@@ -31,7 +31,7 @@ impl Form {
     pub fn size(self, geometry: &Geometry, panels: Panels) -> usize {
         let rows = match self {
             Self::Direct => geometry.taps(),
-            Self::Winograd(tile) => tile.points(),
+            Self::Winograd(tile) => tile.points() * tile.slabs(),
             Self::Depthwise => return geometry.groups * geometry.taps(),
         };
         geometry.groups * panels.padded() * rows * geometry.channels
@@ -55,21 +55,43 @@ pub fn reading(view: &View) -> Reading {
 
 /// Finds the packed forms that some plan still holds. A form dies with the last plan that uses it.
 #[derive(Default)]
-pub struct WeightCache(CacheLock<HashMap<usize, Vec<Weak<Packed>>>>);
+pub struct WeightCache {
+    forms: CacheLock<HashMap<usize, Vec<Weak<Packed>>>>,
+    /// Holding a tensor keeps its address from being reused.
+    finite: CacheLock<HashMap<usize, (Tensor, bool)>>,
+}
 
 impl WeightCache {
     pub fn forms(&self, tensor: &Tensor, reading: &Reading) -> Vec<Arc<Packed>> {
-        let entries = self.0.lock();
+        let entries = self.forms.lock();
         let alive = entries.get(&tensor.address()).into_iter().flatten().filter_map(Weak::upgrade);
         alive.filter(|packed| packed.source.1 == *reading).collect()
     }
 
     pub fn insert(&self, packed: &Arc<Packed>) {
-        self.0.lock().entry(packed.source.0.address()).or_default().push(Arc::downgrade(packed));
+        self.forms
+            .lock()
+            .entry(packed.source.0.address())
+            .or_default()
+            .push(Arc::downgrade(packed));
+    }
+
+    /// Whether a constant has no NaN and no infinity.
+    pub fn is_finite(&self, tensor: &Tensor) -> bool {
+        let scan = || {
+            tensor
+                .values::<f32>()
+                .is_ok_and(|values| values.iter().fold(true, |all, w| all & w.is_finite()))
+        };
+        // Small constants may belong to one plan alone, and must not outlive it.
+        if tensor.bytes() <= 4096 {
+            return scan();
+        }
+        self.finite.lock().entry(tensor.address()).or_insert_with(|| (tensor.clone(), scan())).1
     }
 
     pub fn forget_unused(&self) {
-        self.0.lock().retain(|_, forms| {
+        self.forms.lock().retain(|_, forms| {
             forms.retain(|form| form.strong_count() > 0);
             !forms.is_empty()
         });

@@ -7,4 +7,4 @@ mod tiling;
 mod transform;
 
 pub use tiling::Tiling;
-pub use transform::{Matrix, Transform};
+pub use transform::{Matrix, Transform, expected_error};

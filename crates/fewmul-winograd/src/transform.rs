@@ -76,21 +76,24 @@ impl Transform {
         self.input.0.len()
     }
 
-    /// The expected relative L2 error of the 2-D transform in fp32, on uncorrelated zero-mean data,
-    /// when `channels` products are summed one after another.
-    pub fn expected_error_2d(&self, channels: usize) -> f64 {
-        // The products are larger than the outputs that they cancel to, and so are their errors.
-        // This is that growth in variance for one axis, and so in deviation for two.
+    /// How much larger the products' variance is than that of the outputs that they cancel to. Their
+    /// rounding errors are larger in the same measure.
+    pub fn growth(&self) -> f64 {
         let (outputs, taps) = (self.output.0.len(), self.filter.0[0].len());
         let energy = |point| {
             let spread: f64 = (0..outputs).map(|row| self.output.at(row, point).powi(2)).sum();
             spread * self.filter.row_energy(point) * self.input.row_energy(point)
         };
-        let growth = (0..self.points()).map(energy).sum::<f64>() / (outputs * taps) as f64;
-        // A running sum averages half its final variance; the transforms add a few more roundings.
-        const ONE_ROUNDING: f64 = 2.5e-8;
-        growth * ONE_ROUNDING * (channels as f64 / 2.0 + 12.0).sqrt()
+        (0..self.points()).map(energy).sum::<f64>() / (outputs * taps) as f64
     }
+}
+
+/// The expected relative L2 error in fp32, on uncorrelated zero-mean data, when `depth` products are
+/// summed one after another. `growth` is the product of each axis's [`Transform::growth`].
+pub fn expected_error(growth: f64, depth: usize) -> f64 {
+    // A running sum averages half its final variance; the transforms add a few more roundings.
+    const ONE_ROUNDING: f64 = 2.5e-8;
+    ONE_ROUNDING * (growth * (depth as f64 / 2.0 + 12.0)).sqrt()
 }
 
 /// The first `length` coefficients, lowest first, of the monic polynomial with these roots.

@@ -3,14 +3,16 @@
 //! They are typical of a recent x86 core, and only their ratios matter. Nothing is timed, so that a
 //! model gets the same plan, and the same result to the last bit, on every load.
 
-use crate::level::Registers;
+use crate::{geometry::Geometry, kernels::multiply::Panels, level::Registers};
 
 /// Seconds in a clock cycle.
 pub const CYCLE: f64 = 1.0 / 3e9;
 /// Seconds for one vector multiply-add, of which a core starts two in a cycle.
 pub const MULTIPLY: f64 = CYCLE / 2.0;
 /// Seconds to start a parallel job and wait for its end.
-pub const JOIN: f64 = 1.5e-6;
+const JOIN: f64 = 1.5e-6;
+/// Seconds to call a kernel on one strip.
+const CALL: f64 = 0.3e-6;
 
 /// Bytes a second from the shared cache to one core.
 const CACHE_RATE: f64 = 60e9;
@@ -23,11 +25,46 @@ pub struct Machine {
     pub threads: usize,
     /// The bytes of the largest cache that a core has to itself.
     pub private_cache: f64,
+    /// If this is one core that works through strips, the bytes that each strip passes through.
+    strip_bytes: Option<f64>,
 }
 
 impl Machine {
     pub fn new(registers: Registers, threads: usize) -> Self {
-        Self { registers, threads, private_cache: private_cache().unwrap_or(512 << 10) as f64 }
+        Self {
+            registers,
+            threads,
+            private_cache: private_cache().unwrap_or(512 << 10) as f64,
+            strip_bytes: None,
+        }
+    }
+
+    /// One of the cores, while it works through strips that each pass through `bytes`.
+    pub fn in_strips(&self, bytes: f64) -> Self {
+        Self { threads: 1, strip_bytes: Some(bytes), ..*self }
+    }
+
+    pub fn panels(&self, geometry: &Geometry) -> Panels {
+        Panels::new(geometry.filters, self.registers)
+    }
+
+    /// Seconds to start a kernel and wait for its end.
+    pub fn join(&self) -> f64 {
+        if self.threads == 1 { CALL } else { JOIN }
+    }
+
+    /// Seconds for a kernel's first pass over its weights. A strip finds them where the last one left them.
+    pub fn first_read(&self, bytes: f64) -> f64 {
+        match self.strip_bytes {
+            Some(all) => self.warm_read(bytes * self.spilled(all), all),
+            None => self.cold_read(bytes),
+        }
+    }
+
+    /// The part of the time for reading and writing `bytes` of maps that arithmetic does not hide.
+    pub fn map_traffic(&self, bytes: f64) -> f64 {
+        let size = self.strip_bytes.unwrap_or(bytes);
+        0.5 * self.warm_read(bytes * self.spilled(size / self.threads as f64).max(0.1), size)
     }
 
     /// Seconds to fetch `bytes` that are in no cache. More cores raise the rate, but slowly.

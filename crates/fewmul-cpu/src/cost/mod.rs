@@ -2,100 +2,153 @@
 
 mod direct;
 mod machine;
-mod winograd;
+mod strips;
+pub mod winograd;
 
-use fewmul_compiler::{Alternative, Candidate, Offer};
+use fewmul_compiler::{Candidate, Offer};
 use fewmul_ir::{NodeId, Op, TypedGraph};
 
-pub use self::machine::Machine;
-use self::machine::{CYCLE, JOIN, MULTIPLY, overlapped};
+use self::machine::{CYCLE, MULTIPLY, overlapped};
+pub use self::{
+    machine::Machine,
+    strips::{inside_strip, strips},
+};
 use crate::{
-    backend::{Algorithm, Choice},
+    backend::Choice,
     geometry::Geometry,
     kernels::{
-        direct::DirectPlan,
-        multiply::Panels,
+        TASK_ELEMENTS,
+        multiply::{Panels, ROWS},
         sliding::Sliding,
-        winograd::{Tile, WinogradPlan},
+        tasks::Split,
     },
-    layer::Fused,
+    layer::Layer,
+    method::{Blueprint, Method},
 };
 
 const FLOAT: f64 = size_of::<f32>() as f64;
 
-/// The ways to run a convolution, a matrix product or a pooling, with `fused` after it.
-pub fn layer(
-    machine: &Machine,
-    op: &Op,
-    geometry: &Geometry,
-    fused: Fused,
-    is_depthwise: bool,
-) -> Offer<Choice> {
-    let panels = Panels::new(geometry.filters, machine.registers);
-    let candidate = |name: &str, algorithm: Algorithm, seconds: f64, scratch: usize| Candidate {
-        algorithm: name.to_owned(),
-        schedule: String::new(),
-        tasks: 1,
-        multiplications: 0,
-        seconds: seconds + activation_traffic(machine, geometry, fused),
-        workspace_bytes: scratch * machine.threads * size_of::<f32>(),
-        weight_bytes: algorithm
-            .form()
-            .map_or(0, |form| form.size(geometry, panels) * size_of::<f32>()),
-        choice: Choice::Layer(algorithm),
-    };
-    let mut offer = Offer::default();
+/// A kernel that a layer may have.
+#[derive(Clone, Debug)]
+pub struct Way {
+    pub method: Method,
+    pub name: String,
+    /// What a run is charged for packing the weights.
+    pub packing: f64,
+}
 
-    if !fused.pools {
-        let sliding = |name, algorithm| {
-            candidate(
-                name,
-                algorithm,
-                sliding_seconds(machine, geometry),
-                Sliding::scratch_for(geometry),
-            )
-        };
-        offer.candidates.push(if let Op::Pool(pool) = op {
-            sliding(
-                "pool",
-                Algorithm::Pool { statistic: pool.statistic, count_padding: pool.count_padding },
-            )
-        } else if is_depthwise {
-            sliding("depthwise", Algorithm::Depthwise)
-        } else {
-            let name = match op {
-                Op::MatMul(_) => "dense",
-                Op::ConvTranspose(_) => "direct-transposed",
-                _ if geometry.taps() == 1 => "direct-1x1",
-                _ => "direct",
-            };
-            let (split, seconds) = direct::best(machine, geometry, panels);
-            candidate(
-                name,
-                Algorithm::Direct(split),
-                seconds,
-                DirectPlan::new(*geometry, panels, split).scratch(),
-            )
-        });
-    }
-    if !matches!(op, Op::Conv(_)) || geometry.taps() == 1 {
-        return offer;
-    }
-    if let Some(reason) = winograd::obstacle(geometry, fused) {
-        offer.declined.push(Alternative::new("winograd", reason));
-        return offer;
-    }
-    for tile in Tile::ALL {
-        let name = format!("winograd-f{}", tile.side());
-        if let Some(reason) = winograd::inaccuracy(geometry, tile) {
-            offer.declined.push(Alternative::new(name, reason));
-            continue;
+/// The best schedule of a kernel, and its seconds apart from moving the maps.
+pub fn schedule(
+    machine: &Machine,
+    geometry: &Geometry,
+    method: Method,
+    pools: bool,
+) -> (Blueprint, f64) {
+    let panels = machine.panels(geometry);
+    let (split, seconds) = match method {
+        Method::Direct { skips_padding } => {
+            direct::best(machine, geometry, &[panels], skips_padding)
         }
-        let (schedule, seconds) = winograd::best(machine, geometry, panels, tile);
-        let scratch = WinogradPlan::new(*geometry, panels, schedule, fused.pools).scratch();
-        offer.candidates.push(candidate(&name, Algorithm::Winograd(schedule), seconds, scratch));
+        Method::Winograd(tile) => winograd::best(machine, geometry, panels, &tile),
+        Method::Depthwise | Method::Pool { .. } => {
+            let split = Split { groups: Sliding::tasks(geometry, machine.threads), parts: 1 };
+            (split, sliding_seconds(machine, geometry, method, split.groups))
+        }
+    };
+    (Blueprint { method, geometry: *geometry, panels, split, pools }, seconds)
+}
+
+/// The candidate for a layer that is a step of its own.
+pub fn layer(machine: &Machine, layer: &Layer, way: &Way) -> Candidate<Choice> {
+    let (blueprint, seconds) = schedule(machine, &layer.geometry, way.method, layer.fused.pools);
+    let traffic = machine.map_traffic(input_bytes(layer) + output_bytes(layer));
+    describe(machine, layer, &blueprint, way.name.clone(), seconds + traffic + way.packing)
+}
+
+fn describe(
+    machine: &Machine,
+    layer: &Layer,
+    blueprint: &Blueprint,
+    algorithm: String,
+    seconds: f64,
+) -> Candidate<Choice> {
+    let &Blueprint { method, ref geometry, panels, split, .. } = blueprint;
+    let (schedule, tasks) = match method {
+        Method::Depthwise | Method::Pool { .. } => (String::new(), split.groups),
+        _ => (
+            split.to_string(),
+            split.groups * direct::phases(geometry) * geometry.groups * panels.count,
+        ),
+    };
+    Candidate {
+        algorithm,
+        schedule,
+        tasks,
+        multiplications: method.multiplications(geometry) as u64,
+        seconds,
+        workspace_bytes: blueprint.scratch() * machine.threads * size_of::<f32>(),
+        weight_bytes: method.weight_bytes(geometry, panels),
+        choice: Choice::Layer(Box::new((*layer, method)), split),
     }
-    offer
+}
+
+/// The candidate for 1×1 layers that differ only in their filters, with the way of each.
+pub fn siblings(machine: &Machine, layers: Vec<Layer>, ways: &[Way]) -> Candidate<Choice> {
+    let panels: Vec<_> = layers.iter().map(|layer| machine.panels(&layer.geometry)).collect();
+    let (split, seconds) = direct::best(machine, &layers[0].geometry, &panels, false);
+    let traffic =
+        machine.map_traffic(input_bytes(&layers[0]) + layers.iter().map(output_bytes).sum::<f64>());
+    let alone = |((layer, way), &panels): ((&Layer, &Way), &Panels)| {
+        let blueprint =
+            Blueprint { method: way.method, geometry: layer.geometry, panels, split, pools: false };
+        describe(machine, layer, &blueprint, String::new(), way.packing)
+    };
+    let each: Vec<_> = layers.iter().zip(ways).zip(&panels).map(alone).collect();
+    Candidate {
+        algorithm: format!("{}-siblings", ways[0].name),
+        schedule: split.to_string(),
+        tasks: each.iter().map(|c| c.tasks).sum(),
+        multiplications: each.iter().map(|c| c.multiplications).sum(),
+        seconds: seconds + traffic + each.iter().map(|c| c.seconds).sum::<f64>(),
+        workspace_bytes: each.iter().map(|c| c.workspace_bytes).max().unwrap_or(0),
+        weight_bytes: each.iter().map(|c| c.weight_bytes).sum(),
+        choice: Choice::Siblings(layers, split),
+    }
+}
+
+/// The schedules next to a candidate's own. They keep its estimate, since they exist to be timed.
+pub fn variations(machine: &Machine, candidate: &Candidate<Choice>) -> Vec<Candidate<Choice>> {
+    let (layer, method, Split { groups, parts }) = match &candidate.choice {
+        Choice::Layer(chosen, split) => (&chosen.0, chosen.1, *split),
+        Choice::Strips(chain, height) => {
+            return strips::variations(machine, candidate, chain, *height);
+        }
+        _ => return Vec::new(),
+    };
+    let geometry = layer.geometry;
+    let rows = match method {
+        Method::Direct { .. } => geometry.output_pixels() / direct::phases(&geometry),
+        Method::Winograd(tile) => tile.count(&geometry),
+        _ => return Vec::new(),
+    };
+    let panels = machine.panels(&geometry);
+    let other_parts =
+        if parts == 1 { machine.threads.min(geometry.groups * panels.count) } else { 1 };
+    let vary = |(groups, parts): (usize, usize)| {
+        let groups = groups
+            .next_multiple_of(machine.threads.div_ceil(parts))
+            .min(rows.div_ceil(ROWS))
+            .max(1);
+        let blueprint = Blueprint {
+            method,
+            geometry,
+            panels,
+            split: Split { groups, parts },
+            pools: layer.fused.pools,
+        };
+        describe(machine, layer, &blueprint, candidate.algorithm.clone(), candidate.seconds)
+    };
+    [(groups.div_ceil(2), parts), (groups * 2, parts), (groups, other_parts)].map(vary).into()
 }
 
 /// The one way to run any other match.
@@ -105,7 +158,7 @@ pub fn glue(
     nodes: &[NodeId],
     choice: Choice,
 ) -> Offer<Choice> {
-    let name = match (choice, &graph[nodes[0]].op) {
+    let name = match (&choice, &graph[nodes[0]].op) {
         (Choice::Arithmetic, _) => "elementwise",
         (Choice::Recurrent, _) => "recurrent",
         (Choice::Resize, _) => "resample",
@@ -118,12 +171,22 @@ pub fn glue(
     let operands = nodes.iter().flat_map(|&id| &graph[id].inputs).filter(|id| !nodes.contains(id));
     let bytes =
         operands.chain(nodes.last()).map(|&id| FLOAT * graph.ty(id).elements() as f64).sum();
-    let seconds = if name == "view" { 0.0 } else { JOIN + machine.warm_read(bytes, bytes) };
+    let seconds =
+        if name == "view" { 0.0 } else { machine.join() + machine.warm_read(bytes, bytes) };
     let algorithm = name.to_owned();
+    let tasks = if name == "view" {
+        1
+    } else {
+        graph
+            .ty(nodes[0])
+            .elements()
+            .max(graph.ty(graph[nodes[0]].inputs[0]).elements())
+            .div_ceil(TASK_ELEMENTS)
+    };
     let candidate = Candidate {
         algorithm,
         schedule: String::new(),
-        tasks: 1,
+        tasks,
         multiplications: 0,
         seconds,
         workspace_bytes: 0,
@@ -133,24 +196,28 @@ pub fn glue(
     Offer { candidates: vec![candidate], declined: Vec::new() }
 }
 
-/// Seconds to produce `bytes` of packed weights.
-pub fn packing_seconds(machine: &Machine, bytes: usize) -> f64 {
+/// Seconds to bring a layer's weights into the form that `method` reads.
+pub fn packing_seconds(machine: &Machine, layer: &Layer, method: Method) -> f64 {
+    let bytes = method.weight_bytes(&layer.geometry, machine.panels(&layer.geometry));
     bytes as f64 / FLOAT * CYCLE * 2.0 / machine.threads as f64
 }
 
-/// The part of a layer's reading and writing of activations that its arithmetic does not hide.
-fn activation_traffic(machine: &Machine, geometry: &Geometry, fused: Fused) -> f64 {
-    let outputs = (geometry.output_pixels() * geometry.groups * geometry.filters) as f64;
-    let passes = if fused.pools { 0.25 } else { 1.0 } + f64::from(fused.residual.is_some());
-    let bytes = FLOAT
-        * (outputs * passes
-            + (geometry.input_pixels() * geometry.groups * geometry.channels) as f64);
-    0.5 * machine.warm_read(bytes, bytes)
+fn input_bytes(Layer { geometry, .. }: &Layer) -> f64 {
+    FLOAT * (geometry.input_pixels() * geometry.groups * geometry.channels) as f64
 }
 
-fn sliding_seconds(machine: &Machine, geometry: &Geometry) -> f64 {
+/// What a layer stores, and its residual.
+fn output_bytes(Layer { geometry, fused, .. }: &Layer) -> f64 {
+    let passes = if fused.pools { 0.25 } else { 1.0 } + f64::from(fused.residual.is_some());
+    FLOAT * passes * (geometry.output_pixels() * geometry.groups * geometry.filters) as f64
+}
+
+fn sliding_seconds(machine: &Machine, geometry: &Geometry, method: Method, tasks: usize) -> f64 {
     let vectors = geometry.output_pixels() * geometry.groups.div_ceil(machine.registers.lanes);
-    JOIN + vectors as f64 * (geometry.taps() as f64 + 2.0) * CYCLE / machine.threads as f64
+    let is_filter = method == Method::Depthwise;
+    let per_tap = if is_filter && Sliding::has_row_kernel(geometry, true) { 0.7 } else { 1.5 };
+    let cycles = vectors as f64 * (geometry.taps() as f64 * per_tap + 3.0);
+    machine.join() + cycles * CYCLE * machine.busiest_share(tasks)
 }
 
 /// Seconds for one core to multiply `rows` by `depth` rows of every panel, in calls of that depth.
@@ -171,5 +238,5 @@ fn multiply_seconds(
 
 /// The mean height of the blocks that `rows` are cut into.
 fn block_rows(rows: usize) -> f64 {
-    rows as f64 / rows.div_ceil(crate::kernels::multiply::ROWS) as f64
+    rows as f64 / rows.div_ceil(ROWS) as f64
 }

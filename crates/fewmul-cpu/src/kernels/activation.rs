@@ -1,6 +1,9 @@
 //! Activations on values that are in cache.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E};
+use std::{
+    f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E},
+    ops::Range,
+};
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -8,10 +11,24 @@ use fewmul_ir::ops::Activation;
 
 use super::simd::{Isa, Vector};
 
-/// Applies `activation` to `count` floats.
+/// Runs of floats that are evenly spaced.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    pub count: usize,
+    pub length: usize,
+    pub stride: usize,
+}
+
+impl Runs {
+    pub fn one(length: usize) -> Self {
+        Self { count: 1, length, stride: length }
+    }
+}
+
+/// Applies `activation` to `runs` from `from` on, and stores them in the same pattern.
 ///
 /// # Safety
-/// Both pointers must be valid for `count` floats. They may be equal.
+/// Both pointers must be valid for those floats. They may be equal.
 #[simd]
 #[inline(never)]
 pub unsafe fn activate<S: Isa>(
@@ -19,16 +36,21 @@ pub unsafe fn activate<S: Isa>(
     activation: Activation,
     from: *const f32,
     to: *mut f32,
-    count: usize,
+    runs: Runs,
 ) {
+    let runs = if runs.stride == runs.length { Runs::one(runs.count * runs.length) } else { runs };
+    let spans = (0..runs.count).map(|run| run * runs.stride..run * runs.stride + runs.length);
     macro_rules! each {
         (|$x:ident| $result:expr) => {
-            for at in (0..count).step_by(S::LANES) {
-                // SAFETY: the caller's promise.
-                let $x = unsafe { simd.load_up_to(from.add(at), count - at) };
-                let result = $result;
-                // SAFETY: the caller's promise.
-                unsafe { simd.store_up_to(to.add(at), count - at, result) };
+            for Range { start: mut at, end } in spans {
+                while at < end {
+                    // SAFETY: the caller's promise.
+                    let $x = unsafe { simd.load_up_to(from.add(at), end - at) };
+                    let result = $result;
+                    // SAFETY: the caller's promise.
+                    unsafe { simd.store_up_to(to.add(at), end - at, result) };
+                    at += S::LANES;
+                }
             }
         };
     }
@@ -81,7 +103,7 @@ pub unsafe fn activate<S: Isa>(
         Activation::Round => each!(|x| x.round_ties_even()),
         // The rest are rare on large tensors.
         _ => {
-            for at in 0..count {
+            for at in spans.flatten() {
                 // SAFETY: the caller's promise.
                 unsafe { *to.add(at) = activation.apply((*from.add(at)).into()) as f32 };
             }

@@ -13,7 +13,7 @@ use fewmul_ir::{
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
-    activation::activate,
+    activation::{Runs, activate},
     matrix_offset, share,
     simd::{Isa, Vector},
 };
@@ -244,7 +244,9 @@ unsafe fn run_block<S: Isa>(
                 for row in rows.clone().step_by(together) {
                     let (from, to) = (source.at(row, columns.start), output.at(row, columns.start));
                     // SAFETY: the caller's promise, and both rows are contiguous by now.
-                    unsafe { activate(simd, activation, from, to, together * columns.len()) };
+                    unsafe {
+                        activate(simd, activation, from, to, Runs::one(together * columns.len()))
+                    };
                 }
             }
             Stage::Binary { op, swapped } => {

@@ -1,10 +1,12 @@
 //! What a kernel does to its sums before it stores them.
 
+use std::ops::Range;
+
 use fewmul_ir::ops::Activation;
 
 use super::{
     Address, Frame,
-    activation::activate,
+    activation::{Runs, activate},
     simd::{Isa, Vector, prefetch},
 };
 use crate::view::{Pixels, View};
@@ -138,18 +140,21 @@ impl Sink {
         self.costly.is_some()
     }
 
+    /// Finishes `channels` of `count` pixels that lie `step` apart.
     #[inline(always)]
     pub(super) unsafe fn activate_stored<S: Isa>(
         &self,
         simd: S,
         pixel: usize,
-        channel: usize,
+        step: usize,
         count: usize,
+        channels: Range<usize>,
     ) {
         if let Some(activation) = self.costly {
-            let values = self.output.at(pixel * self.output_stride + channel);
+            let values = self.output.at(pixel * self.output_stride + channels.start);
+            let runs = Runs { count, length: channels.len(), stride: step * self.output_stride };
             // SAFETY: the caller's promise.
-            unsafe { activate(simd, activation, values, values, count) };
+            unsafe { activate(simd, activation, values, values, runs) };
         }
     }
 

@@ -17,11 +17,16 @@ use crate::{
 /// Where a buffer lives.
 #[derive(Clone)]
 pub enum Storage {
-    Arena { offset: usize, len: usize },
+    Arena {
+        offset: usize,
+        len: usize,
+    },
     Input(usize),
     Output(usize),
     Constant(Tensor),
     Packed(Arc<Packed>),
+    /// One of the [`Strip`] windows.
+    Window(usize),
 }
 
 /// The memory of an output.
@@ -61,6 +66,15 @@ pub struct Frame<'a> {
     pub team: &'a Team<'a>,
     pub threads: usize,
     pub memory: Memory<'a>,
+    pub strip: Option<Strip>,
+}
+
+/// The memory of a kernel that one worker runs on a few rows. Each part has its address and length.
+#[derive(Clone, Copy)]
+pub struct Strip {
+    /// The input, the output and the residual.
+    pub(super) windows: [(Address, usize); 3],
+    pub(super) scratch: (Address, usize),
 }
 
 /// Finds each worker's scratch memory.
@@ -95,6 +109,10 @@ impl Frame<'_> {
                 (self.memory.outputs[*i].address.0, self.memory.outputs[*i].values.len())
             }
             Storage::Constant(tensor) => of(tensor.view()),
+            Storage::Window(i) => {
+                let (start, len) = self.strip.expect("only a strip has windows").windows[*i];
+                (start.0, len)
+            }
             Storage::Packed(packed) => (packed.buffer.as_ptr(), packed.buffer.len()),
         };
         let extent = view.extent();
@@ -110,6 +128,10 @@ impl Frame<'_> {
     }
 
     pub(super) fn scratch(&self, kernel: &impl Kernel) -> Scratch {
+        if let Some(Strip { scratch: (start, stride), .. }) = self.strip {
+            assert!(kernel.scratch() <= stride && self.threads == 1, "too little scratch");
+            return Scratch { start, stride };
+        }
         let stride = self.memory.scratch;
         assert!(kernel.scratch() <= stride && stride.is_multiple_of(LINE), "too little scratch");
         Scratch { start: Address(self.arena(0, stride * self.threads)), stride }

@@ -22,6 +22,7 @@ pub mod recurrent;
 pub mod resample;
 pub mod simd;
 pub mod sliding;
+pub mod strips;
 pub mod tasks;
 pub mod transpose;
 pub mod winograd;
@@ -52,7 +53,7 @@ pub fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
 }
 
 /// The elements that make a memory-bound task worth handing to another thread.
-const TASK_ELEMENTS: usize = 16 << 10;
+pub const TASK_ELEMENTS: usize = 16 << 10;
 
 /// A pointer that tasks may share.
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,7 @@ use super::{
     Address, Frame, Kernel,
     multiply::{Panel, Panels},
     simd::{Isa, Vector},
-    winograd::Tile,
+    winograd::{MOST_POINTS, Tile},
 };
 use crate::{buffer::LINE, level::with_simd, view::View};
 
@@ -15,26 +15,25 @@ use crate::{buffer::LINE, level::with_simd, view::View};
 const TASK_CHANNELS: usize = LINE;
 
 /// Packs `[group, filter, channel, tap]` as `[group][panel][tap][channel][filter]`. With a Winograd
-/// tile, points take the place of taps.
+/// tile, points and slabs take the place of taps.
 pub struct Pack {
     source: View,
     panels: Panels,
-    /// The filter transform's rows, if there is one.
-    winograd: Option<Vec<[f32; 3]>>,
+    tile: Option<Tile>,
     target: View,
 }
 
 impl Pack {
     pub fn new(source: View, panels: Panels, tile: Option<Tile>, target: View) -> Self {
-        let winograd = tile.map(|tile| {
-            let transform = tile.transform();
-            let row = |point| [0, 1, 2].map(|tap| transform.filter.at(point, tap) as f32);
-            (0..transform.points()).map(row).collect()
-        });
-        assert!(source.shape[1] == panels.filters && (tile.is_none() || source.shape[3] == 9));
-        let rows = source.shape[2] * tile.map_or(source.shape[3], Tile::points);
+        let kernel = |tile: Tile| tile.sides.iter().map(|side| side.kernel).product::<usize>();
+        assert!(
+            source.shape[1] == panels.filters
+                && tile.is_none_or(|tile| kernel(tile) == source.shape[3])
+        );
+        let rows =
+            source.shape[2] * tile.map_or(source.shape[3], |tile| tile.points() * tile.slabs());
         assert_eq!(target.shape, [source.shape[0] * panels.padded() * rows]);
-        Self { source, panels, winograd, target }
+        Self { source, panels, tile, target }
     }
 }
 
@@ -74,13 +73,15 @@ fn pack<S: Isa>(
     target: Address,
 ) {
     let (shape, strides) = (&pack.source.shape, &pack.source.strides);
-    for first in (0..panel.width).step_by(S::LANES) {
-        let filters = (panel.filters - first).min(S::LANES);
-        for channel in channels.clone() {
+    let mut taps = [[simd.splat(0.0); MOST_POINTS]; MOST_POINTS];
+    let mut column = taps[0];
+    for channel in channels {
+        for first in (0..panel.width).step_by(S::LANES) {
+            let filters = (panel.filters - first).min(S::LANES);
             let start = first as isize * strides[1] + channel as isize * strides[2];
             let first_filter = |tap: usize| source.at_signed(start + tap as isize * strides[3]);
             let place = |row: usize| target.at((row * shape[2] + channel) * panel.width + first);
-            let Some(g) = &pack.winograd else {
+            let Some(tile) = &pack.tile else {
                 for tap in 0..shape[3] {
                     // SAFETY: `Pack::new` has asserted both sizes, and tasks differ in channels.
                     unsafe {
@@ -92,27 +93,45 @@ fn pack<S: Isa>(
                 }
                 continue;
             };
-            let mut taps = [simd.splat(0.0); 9];
-            for (tap, vector) in taps.iter_mut().enumerate() {
-                // SAFETY: the filters, the channel and the tap are within the source.
-                *vector = unsafe { load_filters(simd, first_filter(tap), strides[1], filters) };
-            }
-            // The points are in column-major order, in which the input transform produces them.
-            for (j, across) in g.iter().enumerate() {
-                let mut column = [simd.splat(0.0); 3];
-                for (value, row) in column.iter_mut().zip(taps.as_chunks::<3>().0) {
-                    *value =
-                        row[2].mul_add(across[2], row[1].mul_add(across[1], row[0] * across[0]));
+            let ([_, tall, wide], slabs) = (&tile.sides, tile.slabs());
+            for slab in 0..slabs {
+                let [z, down, across] = tile.slab(slab);
+                for (i, row) in taps[..tall.taps].iter_mut().enumerate() {
+                    let y = tall.tap(down, i);
+                    for (j, vector) in row[..wide.taps].iter_mut().enumerate() {
+                        let x = wide.tap(across, j);
+                        let tap = first_filter((z * tall.kernel + y) * wide.kernel + x);
+                        *vector = match y < tall.kernel && x < wide.kernel {
+                            // SAFETY: the filters, the channel and the tap are within the source.
+                            true => unsafe { load_filters(simd, tap, strides[1], filters) },
+                            false => simd.splat(0.0),
+                        };
+                    }
                 }
-                for (i, down) in g.iter().enumerate() {
-                    let point =
-                        column[2].mul_add(down[2], column[1].mul_add(down[1], column[0] * down[0]));
-                    // SAFETY: as above.
-                    unsafe { simd.store(place(j * g.len() + i), point) };
+                // The points are in column-major order, in which the input transform produces them.
+                for (j, factors) in wide.coefficients().filter[..wide.points].iter().enumerate() {
+                    for (value, row) in column.iter_mut().zip(&taps[..tall.taps]) {
+                        *value = dot(simd, &row[..wide.taps], factors);
+                    }
+                    for (i, factors) in tall.coefficients().filter[..tall.points].iter().enumerate()
+                    {
+                        let point = dot(simd, &column[..tall.taps], factors);
+                        // SAFETY: as above.
+                        unsafe { simd.store(place((j * tall.points + i) * slabs + slab), point) };
+                    }
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn dot<S: Isa>(simd: S, values: &[Vector<S>], factors: &[f32]) -> Vector<S> {
+    let mut sum = simd.splat(0.0);
+    for (value, &factor) in values.iter().zip(factors) {
+        sum = value.mul_add(factor, sum);
+    }
+    sum
 }
 
 /// One weight of each of `count` filters, and zeros after them.

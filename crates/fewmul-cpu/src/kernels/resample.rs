@@ -115,7 +115,7 @@ fn resample<S: Isa>(
                     }
                     sink.emit(simd, sum, pixel, channel, available);
                 }
-                sink.activate_stored(simd, pixel, 0, channels);
+                sink.activate_stored(simd, pixel, 1, 1, 0..channels);
             }
         }
     }

@@ -5,7 +5,7 @@
 //! loaded the same group: that costs a few percent, and far less than passing the result between
 //! cores that share no cache.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use super::{Address, Frame, Kernel, multiply::ROWS, share};
 use crate::buffer::LINE;
@@ -58,5 +58,11 @@ impl Split {
             let is_loaded = unsafe { loaded(worker).replace(Some(group)) } == Some(group);
             task(group, panel, Address(scratch.of(worker).at(HEADER)), is_loaded);
         });
+    }
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "rows in {}, filters in {}", self.groups, self.parts)
     }
 }

@@ -1,40 +1,133 @@
 //! Lowers convolutions, matrix products and pooling.
 
-use std::sync::Arc;
-
 use fewmul_compiler::Failure;
-use fewmul_ir::{NodeId, ops::Statistic};
+use fewmul_ir::NodeId;
 
-use super::{CHECKED, Lowering, builder::copy_kernel};
+use super::Lowering;
 use crate::{
-    backend::Algorithm,
-    buffer::Buffer,
+    cost,
     geometry::Geometry,
     kernels::{
-        Kernel, Storage,
-        direct::{Direct, DirectPlan},
+        Storage,
+        direct::{Direct, DirectPlan, Head},
         epilogue::Epilogue,
-        multiply::Panels,
-        pack::Pack,
-        sliding::{Combine, Sliding},
-        winograd::{Winograd, WinogradPlan},
+        strips::{self, Strips},
+        tasks::Split,
     },
-    layer::{self, Fused, Product},
+    layer::{Layer, Product},
+    method::{Blueprint, Method},
     view::{Layout, Pixels, View},
-    weights::{self, Form, Packed},
+    weights::Form,
 };
 
 impl Lowering<'_> {
     pub(super) fn layer(
         &mut self,
-        nodes: &[NodeId],
-        algorithm: Algorithm,
+        layer: &Layer,
+        method: Method,
+        split: Split,
     ) -> Result<View, Failure> {
-        let (graph, head, last) = (self.graph, nodes[0], nodes[nodes.len() - 1]);
-        let (node, fused) = (&graph[head], Fused::of(graph, nodes).expect(CHECKED));
-        let geometry = layer::geometry(graph, head).expect("only layers get such a choice");
-        let panels = Panels::new(geometry.filters, self.cpu.runtime.level.registers());
+        let (result, epilogue) = self.epilogue(layer);
+        let input = self.input(layer, method);
+        let weights = self.weights(layer, method)?;
+        let (geometry, pools) = (layer.geometry, layer.fused.pools);
+        let blueprint = Blueprint {
+            method,
+            geometry,
+            panels: self.cpu.machine.panels(&geometry),
+            split,
+            pools,
+        };
+        self.builder.emit(blueprint.kernel(input, weights, epilogue));
+        Ok(result)
+    }
 
+    pub(super) fn siblings(
+        &mut self,
+        layers: &[Layer],
+        split: Split,
+    ) -> Result<Vec<(NodeId, View)>, Failure> {
+        let input = self.input(&layers[0], Method::Direct { skips_padding: false });
+        let (mut heads, mut results) = (Vec::new(), Vec::new());
+        for layer in layers {
+            let (result, epilogue) = self.epilogue(layer);
+            let panels = self.cpu.machine.panels(&layer.geometry);
+            let weights = self.packed(layer.head, &layer.geometry, panels, Form::Direct)?;
+            heads.push(Head { panels, weights, epilogue });
+            results.push((layer.last, result));
+        }
+        let widest = heads.iter().map(|head| head.panels.widest()).max().unwrap_or(0);
+        let plan = DirectPlan::new(layers[0].geometry, widest, split, false);
+        self.builder.emit(Box::new(Direct::new(plan, input, heads)));
+        Ok(results)
+    }
+
+    pub(super) fn strips(
+        &mut self,
+        chain: &[(Layer, Method)],
+        height: usize,
+    ) -> Result<View, Failure> {
+        let (result, end) = self.epilogue(&chain[chain.len() - 1].0);
+        let input = self.input(&chain[0].0, chain[0].1);
+        let mut operands = Vec::new();
+        for (layer, method) in chain {
+            operands.push((self.weights(layer, *method)?, self.bias(layer)));
+        }
+        let core = cost::inside_strip(&self.cpu.machine, chain, height);
+        let windows = [strips::INPUT, strips::OUTPUT, strips::RESIDUAL]
+            .map(|i| self.builder.external(Storage::Window(i), &[]).buffer);
+        let build = |i: usize, geometry: Geometry| {
+            let ((layer, method), (weights, bias)) = (chain[i], operands[i].clone());
+            // The maps between the layers have no gaps.
+            let window = |index: usize,
+                          channels: usize,
+                          [_, rows, columns]: [usize; 3],
+                          outer: Option<&Pixels>| {
+                let stride = outer.map_or(channels, |map| map.stride) as isize;
+                let strides = vec![0, 1, columns as isize * stride, stride];
+                let view = View {
+                    buffer: windows[index],
+                    offset: 0,
+                    shape: vec![1, channels, rows, columns],
+                    strides,
+                };
+                Pixels { view, stride: stride as usize }
+            };
+            let (is_last, pools) = (i + 1 == chain.len(), layer.fused.pools);
+            let (filters, sizes) = (geometry.groups * geometry.filters, geometry.output_sizes());
+            let residual = end.residual.as_ref().filter(|_| is_last);
+            let epilogue = Epilogue {
+                bias,
+                residual: residual.map(|map| window(strips::RESIDUAL, filters, sizes, Some(map))),
+                activation: layer.fused.activation,
+                output: window(
+                    strips::OUTPUT,
+                    filters,
+                    sizes.map(|size| size >> u8::from(pools)),
+                    is_last.then_some(&end.output),
+                ),
+            };
+            let source = window(
+                strips::INPUT,
+                geometry.groups * geometry.channels,
+                geometry.input_sizes(),
+                (i == 0).then_some(&input),
+            );
+            cost::schedule(&core, &geometry, method, pools).0.kernel(source, weights, epilogue)
+        };
+        let links = chain.iter().map(|(layer, method)| layer.link(*method)).collect();
+        let maps = (input.clone(), end.residual.clone(), end.output.clone());
+        self.builder.emit(Box::new(Strips::new(links, height, maps, build)));
+        Ok(result)
+    }
+
+    fn bias(&mut self, layer: &Layer) -> Option<View> {
+        self.graph[layer.head].inputs.get(2).map(|&id| self.value_in(id, Layout::Plain))
+    }
+
+    /// Gives a layer's result its memory.
+    fn epilogue(&mut self, layer: &Layer) -> (View, Epilogue) {
+        let (graph, &Layer { head, last, fused, .. }) = (self.graph, layer);
         let product = Product::of(graph, head);
         let result = match &product {
             Some(product) if !product.batch.is_empty() => {
@@ -45,119 +138,43 @@ impl Lowering<'_> {
             Some(_) => self.result_view(last, Layout::Plain),
             None => self.result_view(last, Layout::ChannelsLast),
         };
-        let pixels = |lowering: &mut Self, mut view: View| {
-            if let Some(product @ Product { batch, sizes: [rows, ..], .. }) = &product {
-                let channels = view.elements() / rows;
-                let shape = [&batch[..], &[*rows, channels / geometry.groups]].concat();
-                view = lowering.builder.reshape(&view, &shape).permute(&product.pixel_order());
-                view = lowering.builder.reshape(&view, &[*rows, channels]);
-            }
-            Pixels::new(lowering.builder.convert(&view, Layout::ChannelsLast))
-        };
         let residual = fused.residual.map(|id| self.value(id).broadcast(graph.shape(head)));
         let epilogue = Epilogue {
-            bias: node.inputs.get(2).map(|&id| self.value_in(id, Layout::Plain)),
-            residual: residual.map(|view| pixels(self, view)),
+            bias: self.bias(layer),
+            residual: residual.map(|view| self.pixels(layer, view)),
             activation: fused.activation,
-            output: pixels(self, result.clone()),
+            output: self.pixels(layer, result.clone()),
         };
-        let input = self.value(node.inputs[0]);
-        let mut input = pixels(
-            self,
-            product.as_ref().map_or(input.clone(), |product| product.operand(0, &input)),
-        );
-
-        let kernel: Box<dyn Kernel> = match algorithm {
-            Algorithm::Direct(split) => {
-                if geometry.merges_taps() && input.stride != geometry.channels {
-                    input = Pixels::new(self.builder.compact(&input.view, Layout::ChannelsLast));
-                }
-                let weights = self.packed(head, &geometry, panels, Form::Direct)?;
-                Box::new(Direct::new(
-                    DirectPlan::new(geometry, panels, split),
-                    input,
-                    weights,
-                    epilogue,
-                ))
-            }
-            Algorithm::Winograd(schedule) => {
-                let weights =
-                    self.packed(head, &geometry, panels, Form::Winograd(schedule.tile))?;
-                let plan = WinogradPlan::new(geometry, panels, schedule, fused.pools);
-                Box::new(Winograd::new(plan, input, weights, epilogue))
-            }
-            Algorithm::Depthwise => {
-                let weights = self.packed(head, &geometry, panels, Form::Depthwise)?;
-                Box::new(Sliding::new(geometry, input, Combine::Filter(weights), epilogue))
-            }
-            Algorithm::Pool { statistic, count_padding } => {
-                let combine = match statistic {
-                    Statistic::Max => Combine::Max,
-                    Statistic::Mean => Combine::Mean { count_padding },
-                    _ => Combine::Sum,
-                };
-                Box::new(Sliding::new(geometry, input, combine, epilogue))
-            }
-        };
-        self.builder.emit(kernel);
-        Ok(result)
+        (result, epilogue)
     }
 
-    /// A layer's weights in `form`. Constants are packed once, for this plan or an earlier one. Weights
-    /// that are inputs or results are packed on every run.
-    fn packed(
-        &mut self,
-        id: NodeId,
-        geometry: &Geometry,
-        panels: Panels,
-        form: Form,
-    ) -> Result<View, Failure> {
-        let weights = self.value(self.graph[id].inputs[1]);
-        let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
-        let source =
-            layer::filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy");
-        let shape = [form.size(geometry, panels)];
-        let packer = |target: &View| -> Box<dyn Kernel> {
-            let tile = match form {
-                Form::Direct => None,
-                Form::Winograd(tile) => Some(tile),
-                Form::Depthwise => {
-                    let source = source.permute(&[3, 0, 1, 2]);
-                    return copy_kernel(
-                        &source,
-                        &target.reshape(&source.shape).expect("it is plain"),
-                    );
-                }
-            };
-            Box::new(Pack::new(source.clone(), panels, tile, target.clone()))
-        };
-
-        let Storage::Constant(tensor) = self.builder.buffers[source.buffer.0].clone() else {
-            let target = self.builder.allocate(&shape, Layout::Plain);
-            self.builder.emit(packer(&target));
-            return Ok(target);
-        };
-        let reading = weights::reading(&source);
-        let pending = self
-            .packing
-            .get(&tensor.address())
-            .into_iter()
-            .flatten()
-            .map(|(packed, _)| Arc::clone(packed));
-        let mut held = self.cpu.weights.forms(&tensor, &reading).into_iter().chain(pending);
-        if let Some(packed) = held.find(|packed| packed.form == form && packed.source.1 == reading)
-        {
-            return Ok(self.builder.packed(packed));
+    fn input(&mut self, layer: &Layer, method: Method) -> Pixels {
+        let view = self.value(self.graph[layer.head].inputs[0]);
+        let view =
+            Product::of(self.graph, layer.head).map_or(view.clone(), |p| p.operand(0, &view));
+        let (input, geometry) = (self.pixels(layer, view), &layer.geometry);
+        let needs_no_gaps = matches!(method, Method::Direct { .. }) && geometry.merges_taps();
+        match needs_no_gaps && input.stride != geometry.channels {
+            true => Pixels::new(self.builder.compact(&input.view, Layout::ChannelsLast)),
+            false => input,
         }
-        // Untouched memory costs nothing yet, but the system may refuse far too much of it.
-        self.budget.allow(shape[0] * size_of::<f32>())?;
-        let packed = Arc::new(Packed {
-            buffer: Buffer::zeroed(shape[0])?,
-            form,
-            source: (tensor.clone(), reading),
-        });
-        let target = self.builder.packed(Arc::clone(&packed));
-        self.packing.entry(tensor.address()).or_default().push((packed, packer(&target)));
-        Ok(target)
+    }
+
+    /// An operand or the result of a layer, as its kernel sees it. It is copied if it has to be.
+    fn pixels(&mut self, layer: &Layer, mut view: View) -> Pixels {
+        if let Some(product @ Product { batch, sizes: [rows, ..], .. }) =
+            &Product::of(self.graph, layer.head)
+        {
+            let channels = view.elements() / rows;
+            let shape = [&batch[..], &[*rows, channels / layer.geometry.groups]].concat();
+            view = self.builder.reshape(&view, &shape).permute(&product.pixel_order());
+            view = self.builder.reshape(&view, &[*rows, channels]);
+        }
+        Pixels::new(self.builder.convert(&view, Layout::ChannelsLast))
+    }
+
+    fn weights(&mut self, layer: &Layer, method: Method) -> Result<Option<View>, Failure> {
+        let panels = self.cpu.machine.panels(&layer.geometry);
+        method.form().map(|form| self.packed(layer.head, &layer.geometry, panels, form)).transpose()
     }
 }

@@ -5,6 +5,7 @@ mod axes;
 mod builder;
 mod layers;
 mod movement;
+mod packing;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -43,20 +44,14 @@ pub fn lower(
     lowering.house_concatenated();
 
     for step in steps {
-        let nodes = &step.nodes[..];
-        let result = match step.candidate.choice {
-            Choice::Layer(algorithm) => lowering.layer(nodes, algorithm)?,
-            Choice::Arithmetic => lowering.arithmetic(nodes),
-            Choice::Lanes => lowering.lanes(nodes[0]),
-            Choice::Movement => lowering.movement(nodes[0]),
-            Choice::Recurrent => lowering.recurrent(nodes[0]),
-            Choice::Resize => lowering.resize(nodes),
-        };
-        if let Some(output) = outputs.get(&step.results[0]) {
-            lowering.builder.copy(&result, output);
+        let mut results = lowering.step(step)?;
+        results.sort_by_key(|(id, _)| *id);
+        for (id, result) in &results {
+            outputs.get(id).inspect(|output| lowering.builder.copy(result, output));
         }
-        lowering.builder.end_step(vec![(result.clone(), graph.ty(step.results[0]).dtype)]);
-        lowering.values.insert(step.results[0], result);
+        let typed = results.iter().map(|(id, view)| (view.clone(), graph.ty(*id).dtype));
+        lowering.builder.end_step(typed.collect());
+        lowering.values.extend(results);
     }
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.node).clone());
     let program = lowering.builder.finish(&cpu.runtime, outputs.collect());
@@ -100,6 +95,22 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
+    /// Emits a step's kernels, and says where its results lie.
+    fn step(&mut self, step: &Step<Choice>) -> Result<Vec<(NodeId, View)>, Failure> {
+        let nodes = &step.nodes[..];
+        let result = match &step.candidate.choice {
+            Choice::Siblings(layers, split) => return self.siblings(layers, *split),
+            Choice::Layer(chosen, split) => self.layer(&chosen.0, chosen.1, *split)?,
+            Choice::Strips(chain, height) => self.strips(chain, *height)?,
+            Choice::Arithmetic => self.arithmetic(nodes),
+            Choice::Lanes => self.lanes(nodes[0]),
+            Choice::Movement => self.movement(nodes[0]),
+            Choice::Recurrent => self.recurrent(nodes[0]),
+            Choice::Resize => self.resize(nodes),
+        };
+        Ok(vec![(step.results[0], result)])
+    }
+
     /// Gives each concatenation of maps its memory ahead of time, and its operands their parts of it.
     fn house_concatenated(&mut self) {
         for (id, node) in self.graph.operations().rev() {

@@ -74,8 +74,48 @@ proptest! {
         }
         net.layer_output(y, &setting);
         for (steps, tile) in net.check(&TILES, setting.threads).iter().zip(TILES.iter().cycle()) {
-            prop_assert!(steps.iter().any(|step| Some(&*step.algorithm) == *tile));
+            prop_assert!(steps.iter().any(|step| step.algorithm.split('+').next() == *tile));
         }
+    }
+
+    #[test]
+    fn winograd_for_any_filter(
+        mut sides in sides(), extra_taps in [0..4usize, 0..9usize], (groups, channels, filters) in grouping(),
+        batch in 1..3usize, constant in prop::bool::weighted(0.8), setting in setting(),
+    ) {
+        if sides.len() < 3 {
+            for (side, extra) in sides.iter_mut().rev().zip(extra_taps.iter().rev()) {
+                (side.kernel, side.size) = (side.kernel + extra, side.size + extra * side.dilation);
+            }
+        }
+        let mut net = Net::default();
+        let x = net.layer_input(&shape(&[batch, groups * channels], &sides, |s| s.size), &setting);
+        let weights = net.weights(&shape(&[groups * filters, channels], &sides, |s| s.kernel), constant);
+        let operands = [x, weights, net.constant(&[groups * filters])];
+        let y = net.op(Conv { window: window(&sides), groups }, &operands);
+        prop_assume!(net.shape(y).is_some());
+        let y = net.epilogue(y, &setting);
+        net.layer_output(y, &setting);
+        let tiles: Vec<_> = (2..8).map(|outputs| format!("winograd-f{outputs}")).collect();
+        net.check(&Vec::from_iter(tiles.iter().map(|tile| Some(&**tile))), setting.threads);
+    }
+
+    #[test]
+    fn depthwise_rows(
+        sizes in [1..12usize, 1..40usize], kernel in [1..8usize, 1..4usize], strides in [1..3usize, 1..3usize],
+        dilation in prop_oneof![2 => Just(1), 1 => 2..5usize], pads in [[0..5usize, 0..5usize], [0..9usize, 0..9usize]],
+        channels in channels(), batch in 1..3usize, setting in setting(),
+    ) {
+        let mut net = Net::default();
+        let x = net.layer_input(&[batch, channels + 1, sizes[0], sizes[1]], &setting);
+        let weights = net.weights(&[channels + 1, 1, kernel[0], 2 * kernel[1] + 1], true);
+        let operands = [x, weights, net.constant(&[channels + 1])];
+        let window = Window { strides: strides.to_vec(), dilations: vec![dilation; 2], padding: Padding::Explicit(pads.to_vec()) };
+        let y = net.op(Conv { window, groups: channels + 1 }, &operands);
+        prop_assume!(net.shape(y).is_some());
+        let y = net.epilogue(y, &setting);
+        net.layer_output(y, &setting);
+        net.check_on_cpu(setting.threads);
     }
 
     #[test]
@@ -147,6 +187,36 @@ fn layers_that_outgrow_the_caches() {
         let y = net.conv(y, filters, 300, 1);
         net.output(y);
         net.check(&[Some("direct"), TILES[0], TILES[1], TILES[2]], threads);
+    }
+}
+
+#[test]
+fn winograd_takes_other_filters_and_strides() {
+    let cases: [(&[usize], usize, &str); 9] = [
+        (&[5, 5], 1, "winograd-f4"),
+        (&[7, 7], 1, "winograd-f2"),
+        (&[1, 7], 1, "winograd-f2"),
+        (&[3, 1], 1, "winograd-f6"),
+        (&[3, 5], 1, "winograd-f6x4"),
+        (&[15], 1, "winograd-f4"),
+        (&[3, 3, 3], 1, "winograd-f4"),
+        (&[3, 3], 2, "winograd-f5"),
+        (&[7, 7], 2, "winograd-f5"),
+    ];
+    for (kernel, stride, algorithm) in cases {
+        let mut net = Net::default();
+        let x = net.input(&[&[1, 24][..], &vec![13; kernel.len()]].concat());
+        let weights = net.weights(&[&[20, 24], kernel].concat(), true);
+        let window = Window {
+            strides: vec![stride; kernel.len()],
+            padding: Padding::SameUpper,
+            ..Window::default()
+        };
+        let y = net.op(Conv { window, groups: 1 }, &[x, weights]);
+        net.output(y);
+        for steps in net.check(&[Some(algorithm)], 2) {
+            assert_eq!(steps[0].algorithm, algorithm, "{kernel:?}");
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Builds small graphs and compares the CPU's results with the reference's.
 
-use fewmul_compiler::{Goal, Plan, StepReport, rewrite};
+use fewmul_compiler::{Goal, Grouping, Plan, StepReport, rewrite};
 use fewmul_cpu::{Cpu, Level};
 use fewmul_ir::{
     Budget, DType, Graph, GraphError, NodeId, Op, Tensor, Type, TypedGraph,
@@ -166,6 +166,15 @@ impl Net {
     /// Asserts that every level agrees with the reference under each of `algorithms`, and returns
     /// the steps of those plans.
     pub fn check(&self, algorithms: &[Option<&str>], threads: usize) -> Vec<Vec<StepReport>> {
+        self.check_grouped(algorithms, threads, Grouping::Cheapest)
+    }
+
+    pub fn check_grouped(
+        &self,
+        algorithms: &[Option<&str>],
+        threads: usize,
+        grouping: Grouping,
+    ) -> Vec<Vec<StepReport>> {
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
         let expected = reference::run(&self.graph, &inputs).unwrap();
         let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
@@ -178,7 +187,7 @@ impl Net {
                 let plan = Plan::build(
                     &cpu,
                     &typed,
-                    &Goal { preferred: algorithm, ..Goal::default() },
+                    &Goal { preferred: algorithm, grouping, ..Goal::default() },
                     Budget::UNLIMITED,
                 )
                 .unwrap();

@@ -4,6 +4,7 @@
 mod activations;
 mod axes;
 mod convolution;
+mod fusions;
 mod glue;
 mod harness;
 mod planning;

@@ -79,7 +79,7 @@ impl Axis {
 
     /// The taps of a window that lie within `positions`.
     #[inline]
-    fn taps_within(&self, window: usize, positions: Range<isize>) -> Range<usize> {
+    pub fn taps_within(&self, window: usize, positions: Range<isize>) -> Range<usize> {
         let reaching = |position: isize| {
             let distance = (position - self.position(window, 0)).max(0) as usize;
             distance.div_ceil(self.dilation).min(self.kernel)

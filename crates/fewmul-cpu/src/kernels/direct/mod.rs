@@ -1,7 +1,8 @@
 //! Direct convolution as an indirect matrix product. It also serves 1×1, transposed and dense layers.
 //!
 //! A task takes a group of output pixels and writes down, for each tap, where each pixel's input
-//! lies. Padding points at a row of zeros. It then passes panels of weights over that table.
+//! lies. Padding points at a row of zeros. It then passes panels of weights over that table. Sibling
+//! layers, which differ only in their filters, share the table and the cached inputs.
 
 mod phase;
 mod tables;
@@ -26,6 +27,9 @@ use crate::{
     view::{Pixels, View},
 };
 
+/// The most layers that run as one.
+pub const MOST_HEADS: usize = 4;
+
 /// One tap's input for each row of a block.
 type TapRows = [*const f32; ROWS];
 
@@ -33,8 +37,10 @@ type TapRows = [*const f32; ROWS];
 #[derive(Clone, Debug)]
 pub struct DirectPlan {
     geometry: Geometry,
-    panels: Panels,
+    /// The floats in a row of the widest panel.
+    widest: usize,
     split: Split,
+    skips_padding: bool,
     phases: Vec<Phase>,
     /// Where things start in a worker's scratch memory. The bias comes first.
     partial_at: usize,
@@ -45,19 +51,21 @@ pub struct DirectPlan {
 }
 
 impl DirectPlan {
-    pub fn new(mut geometry: Geometry, panels: Panels, split: Split) -> Self {
+    /// Skipping the taps that lie in the padding is right only if all weights are finite.
+    pub fn new(mut geometry: Geometry, widest: usize, split: Split, skips_padding: bool) -> Self {
+        assert!(!(skips_padding && geometry.merges_taps()));
         if geometry.is_pointwise() {
             let pixels = geometry.output_pixels();
             geometry.axes =
                 [Axis::UNIT, Axis::UNIT, Axis { size: pixels, windows: pixels, ..Axis::UNIT }];
             geometry.batch = 1;
         }
-        let phases = Phase::all(&geometry);
+        let phases = Phase::all(&geometry, skips_padding);
         let most = |size: fn(&Phase) -> usize| phases.iter().map(size).max().unwrap_or(0);
         let rows = split.most_rows(most(|phase| phase.pixels));
         let words =
             |count: usize| (count * size_of::<usize>() / size_of::<f32>()).next_multiple_of(LINE);
-        let partial_at = panels.widest().next_multiple_of(LINE);
+        let partial_at = widest.next_multiple_of(LINE);
         let partial_rows = if most(|phase| phase.slices.len()) > 1 { rows } else { 0 };
         let pixels_at = partial_at + partial_rows * partial_at;
         let table_at = pixels_at + words(rows);
@@ -67,8 +75,9 @@ impl DirectPlan {
         let scratch = HEADER + patches_at + patches;
         Self {
             geometry,
-            panels,
+            widest,
             split,
+            skips_padding,
             phases,
             partial_at,
             pixels_at,
@@ -83,32 +92,41 @@ impl DirectPlan {
     }
 }
 
+/// What one of several sibling layers has of its own.
+pub struct Head {
+    pub panels: Panels,
+    /// `[group][panel][tap][channel][filter]`.
+    pub weights: View,
+    pub epilogue: Epilogue,
+}
+
 pub struct Direct {
     plan: DirectPlan,
     input: Pixels,
-    /// `[group][panel][tap][channel][filter]`.
-    weights: View,
-    epilogue: Epilogue,
+    heads: Vec<Head>,
     zeros: Vec<f32>,
 }
 
 impl Direct {
-    pub fn new(plan: DirectPlan, input: Pixels, weights: View, epilogue: Epilogue) -> Self {
+    pub fn new(plan: DirectPlan, input: Pixels, heads: Vec<Head>) -> Self {
         let g = &plan.geometry;
         input.assert_size(g.input_pixels(), g.groups * g.channels);
-        epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * g.filters);
-        assert_eq!(plan.panels.filters, g.filters);
-        assert_eq!(weights.shape, [g.groups * plan.panels.padded() * g.taps() * g.channels]);
-        assert!(!g.merges_taps() || input.stride == g.channels);
+        for Head { panels, weights, epilogue } in &heads {
+            epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * panels.filters);
+            assert_eq!(weights.shape, [g.groups * panels.padded() * g.taps() * g.channels]);
+            assert!(panels.widest() <= plan.widest);
+        }
+        assert!(heads.len() <= MOST_HEADS && (!g.merges_taps() || input.stride == g.channels));
         let zeros =
             vec![0.0; g.channels * if g.merges_taps() { g.axes[2].kernel } else { g.groups }];
-        Self { plan, input, weights, epilogue, zeros }
+        Self { plan, input, heads, zeros }
     }
 }
 
 impl Kernel for Direct {
     fn views(&self) -> Vec<&View> {
-        [&self.input.view, &self.weights].into_iter().chain(self.epilogue.views()).collect()
+        let own = self.heads.iter().flat_map(|head| head.epilogue.views().chain([&head.weights]));
+        own.chain([&self.input.view]).collect()
     }
 
     fn scratch(&self) -> usize {
@@ -116,23 +134,30 @@ impl Kernel for Direct {
     }
 
     fn run(&self, frame: &Frame) {
-        let DirectPlan { geometry, panels, split, phases, .. } = &self.plan;
-        let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
-        let (sink, level) = (self.epilogue.bind(frame), frame.level);
+        let DirectPlan { geometry, split, phases, .. } = &self.plan;
+        let (input, level) = (frame.read(&self.input.view), frame.level);
+        let (mut bound, mut panels) = ([None; MOST_HEADS], 0);
+        for (slot, head) in bound.iter_mut().zip(&self.heads) {
+            *slot =
+                Some((panels, head.panels, frame.read(&head.weights), head.epilogue.bind(frame)));
+            panels += geometry.groups * head.panels.count;
+        }
         // The phases of a group read the same inputs, so they run one after another.
         let all_phases = Split { groups: split.groups * phases.len(), ..*split };
-        let panels = geometry.groups * panels.count;
+
         all_phases.run(frame, self, panels, |group, panel, scratch, is_loaded| {
             let phase = &phases[group % phases.len()];
             let pixels = split.group(phase.pixels, group / phases.len());
             if pixels.is_empty() {
                 return;
             }
-            let task = Task { layer: self, phase, pixels, input, weights, sink, scratch };
+            let head = bound.iter().flatten().rfind(|head| head.0 <= panel);
+            let &(first, panels, weights, sink) = head.expect("the first head starts at 0");
+            let task = Task { layer: self, phase, pixels, input, panels, weights, sink, scratch };
             if !is_loaded {
                 task.write_tables();
             }
-            with_simd!(level, simd => multiply(simd, &task, panel));
+            with_simd!(level, simd => multiply(simd, &task, panel - first));
         });
     }
 }
@@ -143,6 +168,7 @@ struct Task<'a> {
     phase: &'a Phase,
     pixels: Range<usize>,
     input: Address,
+    panels: Panels,
     weights: Address,
     sink: Sink,
     scratch: Address,
@@ -152,6 +178,8 @@ struct Task<'a> {
 struct Block<'a> {
     table: *const TapRows,
     runs: &'a [Run],
+    /// A run is left out if every row points here.
+    skipped: Option<*const f32>,
     /// The group's first channel in the input.
     input_channel: usize,
     /// The panel's first row.
@@ -170,12 +198,13 @@ struct Block<'a> {
 /// Computes and stores one panel's channels of the task's pixels.
 #[simd]
 fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
-    let DirectPlan { geometry, panels, partial_at, .. } = &task.layer.plan;
+    let (DirectPlan { geometry, partial_at, skips_padding, .. }, panels) =
+        (&task.layer.plan, task.panels);
     let group = panel / panels.count;
     let Panel { start, width, filters } = panels.get(panel % panels.count);
     let panel_rows = geometry.taps() * geometry.channels;
     let weights = task.weights.at((group * panels.padded() + start) * panel_rows);
-    let channel = group * geometry.filters + start;
+    let channel = group * panels.filters + start;
     let bias = task.scratch.at(0);
     for at in (0..filters).step_by(S::LANES) {
         // SAFETY: these channels exist, and the plan has room for a panel's bias.
@@ -188,6 +217,7 @@ fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
         let mut block = Block {
             table: task.table(0),
             runs,
+            skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
             input_channel: group * geometry.channels,
             weights,
             lookahead: Lookahead::new(weights.wrapping_add(next_row * width), width, blocks.len()),
@@ -232,6 +262,9 @@ unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block:
         let mut lookahead = block.lookahead;
         for run in block.runs {
             let mut rows = block.table.add(run.tap).cast::<[*const f32; R]>().read();
+            if block.skipped.is_some_and(|zeros| rows == [zeros; R]) {
+                continue;
+            }
             rows.iter_mut().for_each(|row| *row = row.add(block.input_channel + run.start));
             let weights = block.weights.add(run.weight_row * V * S::LANES);
             accumulate(simd, &mut sums, rows, weights, run.depth, &mut lookahead, None);
@@ -258,9 +291,11 @@ unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block:
             }
         }
         if sink.has_costly_activation() {
-            (*pixels)
-                .into_iter()
-                .for_each(|pixel| sink.activate_stored(simd, pixel, channel, count));
+            // The pixels of a transposed layer's phase are not neighbours.
+            let together = if (*pixels)[R - 1] - (*pixels)[0] == R - 1 { R } else { 1 };
+            for &pixel in (*pixels).iter().step_by(together) {
+                sink.activate_stored(simd, pixel, 1, together, channel..channel + count);
+            }
         }
     }
 }

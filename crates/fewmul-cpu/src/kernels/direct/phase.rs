@@ -7,7 +7,10 @@ use std::ops::Range;
 
 use fewmul_ir::{index::map_indices, ops::Axis};
 
-use crate::{geometry::Geometry, kernels::share};
+use crate::{
+    geometry::{Geometry, windows_inside},
+    kernels::share,
+};
 
 /// The most rows of a panel that pass over a group at a time, so that they stay in its cache.
 const SLICE_DEPTH: usize = 512;
@@ -27,9 +30,11 @@ pub struct Walk {
 }
 
 impl Walk {
-    fn all(axis: Axis, transposed: bool) -> Vec<Self> {
+    fn all(axis: Axis, transposed: bool, skips_padding: bool) -> Vec<Self> {
         if !transposed {
-            let taps = (0..axis.kernel).map(|tap| (tap, axis.position(0, tap))).collect();
+            let taps =
+                (0..axis.kernel).filter(|&tap| !skips_padding || windows_inside(&axis, tap) > 0);
+            let taps = taps.map(|tap| (tap, axis.position(0, tap))).collect();
             return vec![Self::new(axis.windows, axis.size, axis.stride, taps)];
         }
         let stride = axis.stride as isize;
@@ -88,8 +93,8 @@ pub struct Phase {
 }
 
 impl Phase {
-    pub fn all(geometry: &Geometry) -> Vec<Self> {
-        let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed));
+    pub fn all(geometry: &Geometry, skips_padding: bool) -> Vec<Self> {
+        let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed, skips_padding));
         map_indices(&walks.each_ref().map(Vec::len), |at| {
             Self::new(geometry, std::array::from_fn(|axis| walks[axis][at[axis]].clone()))
         })

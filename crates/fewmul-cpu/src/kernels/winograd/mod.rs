@@ -1,9 +1,11 @@
-//! Fused Winograd convolution for 3×3 filters at any dilation.
+//! Fused Winograd convolution at any dilation, for the filters that a [`Tile`] describes.
 //!
 //! Tiles go through in groups: transform the inputs, then for each panel of filters multiply at every
 //! point and transform back. Scratch memory depends on the group's size and not on the map's.
 
-mod tiles;
+mod gather;
+mod scatter;
+mod tile;
 mod transform;
 
 use std::ops::Range;
@@ -11,9 +13,9 @@ use std::ops::Range;
 use fearless_simd_macros::simd;
 use fewmul_winograd::Tiling;
 
-pub use self::transform::Tile;
+pub use self::{tile::Tile, transform::MOST_POINTS};
 
-use self::{tiles::Matrices, transform::Coefficients};
+use self::transform::Coefficients;
 use super::{
     Address, Frame, Kernel,
     epilogue::{Epilogue, Sink},
@@ -28,68 +30,88 @@ use crate::{
     view::{Pixels, View},
 };
 
-/// How a Winograd layer is cut into tasks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct WinogradSchedule {
-    pub tile: Tile,
-    /// How the tiles and the panels are cut.
-    pub split: Split,
-}
-
 /// A Winograd layer, apart from its operands.
 #[derive(Clone, Debug)]
 pub struct WinogradPlan {
     geometry: Geometry,
     panels: Panels,
-    schedule: WinogradSchedule,
+    tile: Tile,
+    split: Split,
     /// Whether each 2×2 block of outputs is stored as its maximum.
     pools: bool,
-    coefficients: Coefficients,
+    /// Down and across.
+    coefficients: [&'static Coefficients; 2],
     tilings: [Tiling; 2],
     tile_counts: [usize; 2],
 }
 
-/// How `geometry`'s rows and columns are cut into tiles.
-pub fn tilings(geometry: &Geometry, tile: Tile) -> [Tiling; 2] {
-    let tile = tile.side();
-    [1, 2].map(|i| geometry.axes[i]).map(|a| Tiling {
-        outputs: a.windows,
-        dilation: a.dilation,
-        tile,
-    })
+/// How many floats ahead the matrices are prefetched. There is a stream for each point, which is more
+/// than the hardware follows.
+const AHEAD: usize = 32;
+
+/// One matrix of tiles by channels for each point.
+#[derive(Clone, Copy)]
+struct Matrices {
+    start: Address,
+    point_stride: usize,
+    row_stride: usize,
+}
+
+impl Matrices {
+    #[inline(always)]
+    fn at(&self, point: usize, row: usize) -> *mut f32 {
+        self.start.at(point * self.point_stride + row * self.row_stride)
+    }
+
+    /// The matrices that start at this row and column.
+    #[inline(always)]
+    fn skip(self, rows: usize, columns: usize) -> Self {
+        Self { start: Address(self.at(0, rows).wrapping_add(columns)), ..self }
+    }
 }
 
 impl WinogradPlan {
-    pub fn new(
-        geometry: Geometry,
-        panels: Panels,
-        schedule: WinogradSchedule,
-        pools: bool,
-    ) -> Self {
-        let [depth, down, across] = geometry.axes;
-        assert!(
-            geometry.groups == 1 && !geometry.transposed && depth == fewmul_ir::ops::Axis::UNIT
-        );
-        assert!(
-            [down, across]
-                .iter()
-                .all(|a| a.kernel == 3 && a.stride == 1 && (!pools || a.dilation == 1))
-        );
-
-        let tilings = tilings(&geometry, schedule.tile);
-        let (coefficients, tile_counts) =
-            (Coefficients::new(schedule.tile.transform()), tilings.map(|t| t.count()));
-        let plan = Self { geometry, panels, schedule, pools, coefficients, tilings, tile_counts };
-        assert!(schedule.split.groups <= plan.tiles().div_ceil(ROWS), "no group may be empty");
+    pub fn new(geometry: Geometry, panels: Panels, tile: Tile, split: Split, pools: bool) -> Self {
+        assert!(!geometry.transposed && Tile::new(&geometry, tile.width()) == Some(tile));
+        assert!(geometry.groups == 1 || tile.slabs() == 1, "a group's inputs must be one run");
+        assert!(!pools || Self::can_pool(&geometry, &tile));
+        let tilings = tile.tilings(&geometry);
+        let coefficients = [1, 2].map(|axis| tile.sides[axis].coefficients());
+        let tile_counts = tilings.map(|tiling| tiling.count());
+        let plan =
+            Self { geometry, panels, tile, split, pools, coefficients, tilings, tile_counts };
+        assert!(split.groups <= plan.tiles().div_ceil(ROWS), "no group may be empty");
         plan
     }
 
+    /// Whether each 2×2 block of outputs lies within one tile.
+    pub fn can_pool(geometry: &Geometry, tile: &Tile) -> bool {
+        tile.is_three_by_three() && geometry.axes.iter().all(|axis| axis.dilation == 1)
+    }
+
+    /// The length of the inner product at each point.
+    fn depth(&self) -> usize {
+        self.geometry.channels * self.tile.slabs()
+    }
+
+    /// A tile's plane, which is its image unless there are three axes, and its first output's row and
+    /// column.
+    #[inline(always)]
+    fn origin(&self, tile: usize) -> (usize, usize, usize) {
+        let [rows, columns] = self.tile_counts;
+        let (row, column) = (tile / columns, tile % columns);
+        (row / rows, self.tilings[0].origin(row % rows), self.tilings[1].origin(column))
+    }
+
     fn points(&self) -> usize {
-        self.schedule.tile.points()
+        self.tile.points()
     }
 
     fn tiles(&self) -> usize {
-        self.geometry.batch * self.tile_counts[0] * self.tile_counts[1]
+        self.geometry.batch
+            * self.geometry.axes[0].windows
+            * self.tile_counts[0]
+            * self.tile_counts[1]
     }
 
     /// The floats from one point's matrix to the next. An odd number of cache lines keeps a tile's
@@ -99,11 +121,14 @@ impl WinogradPlan {
     }
 
     fn group_rows(&self) -> usize {
-        self.schedule.split.most_rows(self.tiles())
+        self.split.most_rows(self.tiles())
     }
 
     fn inputs(&self, start: Address) -> Matrices {
-        let row_stride = self.geometry.channels.next_multiple_of(LINE);
+        // Whole vectors are stored, from the start of the last slab on.
+        let channels = self.geometry.groups * self.geometry.channels;
+        let last_slab = (self.tile.slabs() - 1) * channels;
+        let row_stride = (last_slab + channels.next_multiple_of(LINE)).next_multiple_of(LINE);
         Matrices {
             start,
             row_stride,
@@ -131,7 +156,7 @@ impl WinogradPlan {
 pub struct Winograd {
     plan: WinogradPlan,
     input: Pixels,
-    /// `[panel][point][channel][filter]`, which is the order that they are read in.
+    /// `[group][panel][point][slab][channel][filter]`, which is the order that they are read in.
     weights: View,
     epilogue: Epilogue,
     zeros: Vec<f32>,
@@ -142,12 +167,12 @@ impl Winograd {
         let g = &plan.geometry;
         let pooled = g.batch * (g.axes[1].windows / 2) * (g.axes[2].windows / 2);
         let stored = if plan.pools { pooled } else { g.output_pixels() };
-        input.assert_size(g.input_pixels(), g.channels);
-        epilogue.assert_size(g.output_pixels(), stored, g.filters);
+        input.assert_size(g.input_pixels(), g.groups * g.channels);
+        epilogue.assert_size(g.output_pixels(), stored, g.groups * g.filters);
         assert!(!plan.pools || epilogue.costly_activation().is_none());
         assert_eq!(plan.panels.filters, g.filters);
-        assert_eq!(weights.shape, [plan.panels.padded() * plan.points() * g.channels]);
-        Self { zeros: vec![0.0; g.channels], plan, input, weights, epilogue }
+        assert_eq!(weights.shape, [g.groups * plan.panels.padded() * plan.points() * plan.depth()]);
+        Self { zeros: vec![0.0; g.groups * g.channels], plan, input, weights, epilogue }
     }
 }
 
@@ -169,18 +194,19 @@ impl Kernel for Winograd {
     }
 
     fn run(&self, frame: &Frame) {
-        let (plan, level, split) = (&self.plan, frame.level, self.plan.schedule.split);
+        let (plan, level, split) = (&self.plan, frame.level, self.plan.split);
         let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
         let job = &Job { layer: self, input, weights, sink: self.epilogue.bind(frame) };
         let [_, products_size] = plan.sizes();
-        split.run(frame, self, plan.panels.count, |group, panel, scratch, is_loaded| {
+        let panels = plan.geometry.groups * plan.panels.count;
+        split.run(frame, self, panels, |group, panel, scratch, is_loaded| {
             let tiles = split.group(plan.tiles(), group);
             let products = plan.products(scratch);
             let inputs = plan.inputs(Address(scratch.at(products_size)));
             // SAFETY: the worker's memory holds a group, and tasks differ in tiles or in channels.
             with_simd!(level, simd => unsafe {
                 if !is_loaded {
-                    job.gather(simd, tiles.clone(), inputs);
+                    gather::gather(simd, job, tiles.clone(), inputs);
                 }
                 job.apply_panel(simd, tiles, panel, inputs, products);
             });
@@ -189,19 +215,6 @@ impl Kernel for Winograd {
 }
 
 impl Job<'_> {
-    /// # Safety
-    /// `inputs` must have a row for each of `tiles`.
-    unsafe fn gather<S: Isa>(&self, simd: S, tiles: Range<usize>, inputs: Matrices) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.layer.plan.schedule.tile {
-                Tile::F2 => tiles::gather::<S, 4>(simd, self, tiles, inputs),
-                Tile::F4 => tiles::gather::<S, 6>(simd, self, tiles, inputs),
-                Tile::F6 => tiles::gather::<S, 8>(simd, self, tiles, inputs),
-            }
-        }
-    }
-
     /// Computes and stores one panel's channels of `tiles`.
     ///
     /// # Safety
@@ -215,14 +228,17 @@ impl Job<'_> {
         products: Matrices,
     ) {
         let plan = &self.layer.plan;
-        let (panel, depth) = (plan.panels.get(panel), plan.geometry.channels);
-        let Panel { start, width, .. } = panel;
+        let (group, depth) = (panel / plan.panels.count, plan.depth());
+        let Panel { start, width, filters } = plan.panels.get(panel % plan.panels.count);
+        let inputs = inputs.skip(0, group * depth);
         let blocks = row_blocks(tiles.len());
         let mut block = Block {
             inputs: inputs.at(0, 0),
             next_inputs: inputs.at(0, 0),
             input_stride: inputs.row_stride,
-            weights: self.weights.at(start * plan.points() * depth),
+            weights: self
+                .weights
+                .at((group * plan.panels.padded() + start) * plan.points() * depth),
             depth,
             products: products.at(0, 0),
             product_stride: products.row_stride,
@@ -249,14 +265,9 @@ impl Job<'_> {
             }
             block.weights = block.weights.wrapping_add(width * depth);
         }
+        let first = group * plan.geometry.filters + start;
         // SAFETY: the products are complete now.
-        unsafe {
-            match plan.schedule.tile {
-                Tile::F2 => tiles::scatter::<S, 4>(simd, self, tiles, panel, products),
-                Tile::F4 => tiles::scatter::<S, 6>(simd, self, tiles, panel, products),
-                Tile::F6 => tiles::scatter::<S, 8>(simd, self, tiles, panel, products),
-            }
-        }
+        unsafe { scatter::scatter(simd, self, tiles, first..first + filters, products) };
     }
 }
 

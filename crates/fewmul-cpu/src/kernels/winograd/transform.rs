@@ -1,69 +1,62 @@
-//! The 1-D transforms of F(N - 2, 3), on vectors of channels.
+//! The 1-D transforms of F(m, r) with N points, on vectors of channels.
 //!
 //! They rely on the order of points that [`Transform`] promises. The rows for `p` and `-p` share an
 //! even and an odd partial sum, and the entries that are always zero or one are skipped.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use fearless_simd::prelude::*;
-use fewmul_winograd::Transform;
+use fewmul_winograd::{Matrix, Transform};
 
 use crate::kernels::simd::{Isa, Vector};
 
-/// The outputs on each side of a tile.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Tile {
-    F2 = 2,
-    F4 = 4,
-    F6 = 6,
-}
-
-impl Tile {
-    pub const ALL: [Self; 3] = [Self::F2, Self::F4, Self::F6];
-
-    pub fn side(self) -> usize {
-        self as usize
-    }
-
-    /// The products for one tile, channel and filter.
-    pub fn points(self) -> usize {
-        (self.side() + 2).pow(2)
-    }
-
-    pub fn transform(self) -> &'static Transform {
-        static TRANSFORMS: LazyLock<[Transform; 3]> = LazyLock::new(|| {
-            Tile::ALL.map(|tile| Transform::new(tile.side(), 3).expect("4, 6 and 8 points exist"))
-        });
-        &TRANSFORMS[self.side() / 2 - 1]
-    }
-}
-
 /// The most points on one axis.
-const MOST_POINTS: usize = 8;
+pub const MOST_POINTS: usize = 8;
 
-/// A [`Transform`]'s input and output matrices, rounded.
-#[derive(Clone, Debug)]
+type Table = [[f32; MOST_POINTS]; MOST_POINTS];
+
+/// A [`Transform`]'s matrices, rounded and padded with zeros.
+#[derive(Debug)]
 pub struct Coefficients {
-    input: [[f32; MOST_POINTS]; MOST_POINTS],
-    output: [[f32; MOST_POINTS]; MOST_POINTS],
+    input: Table,
+    output: Table,
+    pub filter: Table,
+    /// See [`Transform::growth`].
+    pub growth: f64,
 }
 
 impl Coefficients {
-    pub fn new(transform: &Transform) -> Self {
-        let points = transform.points();
-        let table = |matrix: &fewmul_winograd::Matrix, rows: usize| {
-            let entry = |r, c| if r < rows && c < points { matrix.at(r, c) as f32 } else { 0.0 };
-            std::array::from_fn(|row| std::array::from_fn(|column| entry(row, column)))
-        };
-        Self {
-            input: table(&transform.input, points),
-            output: table(&transform.output, points - 2),
-        }
+    /// For 4, 6 or 8 points and fewer taps, or for the identity: one point and one tap.
+    pub fn of(points: usize, taps: usize) -> &'static Self {
+        static ALL: [[OnceLock<Coefficients>; MOST_POINTS]; MOST_POINTS + 1] =
+            [const { [const { OnceLock::new() }; MOST_POINTS] }; MOST_POINTS + 1];
+        ALL[points][taps].get_or_init(|| {
+            let outputs = points + 1 - taps;
+            let Some(transform) = Transform::new(outputs, taps) else {
+                assert_eq!((points, taps), (1, 1));
+                let one = [[1.0; MOST_POINTS]; MOST_POINTS];
+                return Self { input: one, output: one, filter: one, growth: 1.0 };
+            };
+            let table = |matrix: &Matrix, rows: usize, columns: usize| {
+                let entry =
+                    |r, c| if r < rows && c < columns { matrix.at(r, c) as f32 } else { 0.0 };
+                std::array::from_fn(|row| std::array::from_fn(|column| entry(row, column)))
+            };
+            Self {
+                input: table(&transform.input, points, points),
+                output: table(&transform.output, outputs, points),
+                filter: table(&transform.filter, points, taps),
+                growth: transform.growth(),
+            }
+        })
     }
 
     /// From `N` inputs to `N` points.
     #[inline(always)]
     pub fn input<S: Isa, const N: usize>(&self, x: [Vector<S>; N]) -> [Vector<S>; N] {
+        if N == 1 {
+            return x;
+        }
         let d = &self.input;
         let mut y = x;
         (y[0], y[N - 1]) = (x[N - 2], x[N - 1]);
@@ -85,19 +78,28 @@ impl Coefficients {
         y
     }
 
-    /// From `N` points to `N - 2` outputs. The last two elements of the result mean nothing.
+    /// From `N` points to the outputs, after which the result's elements mean nothing. `THREE`
+    /// promises that there are three taps, which spares the work that is known to give zero.
     #[inline(always)]
-    pub fn output<S: Isa, const N: usize>(&self, m: [Vector<S>; N]) -> [Vector<S>; N] {
-        let a = &self.output;
+    pub fn output<S: Isa, const N: usize, const THREE: bool>(
+        &self,
+        m: [Vector<S>; N],
+    ) -> [Vector<S>; N] {
+        if N == 1 {
+            return m;
+        }
+        let (a, rows) = (&self.output, if THREE { N - 2 } else { N - 1 });
         let mut y = m;
-        y[N - 3] = m[N - 1];
+        for row in 1..rows {
+            y[row] = if THREE { m[N - 1] } else { m[N - 1] * a[row][N - 1] };
+        }
         for pair in 0..N / 2 - 1 {
             let point = 2 * pair + 1;
             let (sum, difference) = (m[point] + m[point + 1], m[point] - m[point + 1]);
             y[0] += sum;
-            for row in 1..N - 2 {
+            for row in 1..rows {
                 let term = if row % 2 == 0 { sum } else { difference };
-                let starts = pair == 0 && row < N - 3;
+                let starts = THREE && pair == 0 && row + 1 < rows;
                 y[row] =
                     if starts { term * a[row][point] } else { term.mul_add(a[row][point], y[row]) };
             }

@@ -2,12 +2,15 @@
 //!
 //! Lanes run along the channels. Each output pixel has a list of the taps that are inside the map.
 //! Away from the left and right edges the list is the same for a whole row, and several pixels go
-//! through it together.
+//! through it together. The common windows have a faster kernel, in [`rows`].
+
+mod rows;
 
 use std::{ops::Range, slice};
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
+use fewmul_ir::ops::Axis;
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
@@ -71,6 +74,23 @@ impl Sliding {
         inside * size_of::<Tap>() / size_of::<f32>()
     }
 
+    /// The tasks that a layer is cut into.
+    pub fn tasks(geometry: &Geometry, threads: usize) -> usize {
+        let pixels = geometry.output_pixels();
+        let work = (pixels * geometry.groups).saturating_mul(geometry.taps()) / 4;
+        let most = if threads == 1 { 1 } else { 16 * threads };
+        // A long task would keep an interrupt waiting.
+        work.div_ceil(TASK_ELEMENTS).min(most.max(work >> 22)).clamp(1, pixels)
+    }
+
+    /// Whether the kernel that reads each input of a row only once applies.
+    pub fn has_row_kernel(geometry: &Geometry, is_filter: bool) -> bool {
+        let Axis { kernel, stride, dilation, .. } = geometry.axes[2];
+        geometry.axes[0] == Axis::UNIT
+            && (kernel == 3 || is_filter && matches!(kernel, 5 | 7))
+            && matches!((stride, dilation), (1, _) | (2, 1))
+    }
+
     fn weights(&self) -> Option<&View> {
         if let Combine::Filter(weights) = &self.combine { Some(weights) } else { None }
     }
@@ -89,13 +109,15 @@ impl Kernel for Sliding {
         let (input, sink) = (frame.read(&self.input.view), self.epilogue.bind(frame));
         let weights = self.weights().map_or(input, |weights| frame.read(weights));
         let (scratch, level) = (frame.scratch(self), frame.level);
-        let pixels = self.geometry.output_pixels();
-        let work = (pixels * self.geometry.groups).saturating_mul(self.geometry.taps()) / 4;
-        let tasks = work.div_ceil(TASK_ELEMENTS).min(16 * frame.threads).clamp(1, pixels);
+        let (pixels, tasks) =
+            (self.geometry.output_pixels(), Self::tasks(&self.geometry, frame.threads));
+        let by_rows = Self::has_row_kernel(&self.geometry, self.weights().is_some());
         frame.team.run(tasks, |index, worker| {
             let job = Job { layer: self, input, weights, sink, taps: scratch.of(worker) };
             let pixels = share(pixels, tasks, index);
             with_simd!(level, simd => match self.combine {
+                Combine::Filter(_) if by_rows => rows::filter(simd, &job, tasks, index),
+                Combine::Max if by_rows => rows::maximum(simd, &job, tasks, index),
                 Combine::Filter(_) => slide::<_, FILTER>(simd, &job, pixels),
                 Combine::Max => slide::<_, MAX>(simd, &job, pixels),
                 Combine::Sum | Combine::Mean { .. } => slide::<_, MEAN>(simd, &job, pixels),
@@ -236,8 +258,6 @@ unsafe fn windows<S: Isa, const MODE: u8, const P: usize>(
         if whole < channels {
             vector!(whole, channels - whole);
         }
-        for p in 0..P {
-            sink.activate_stored(simd, pixel + p, 0, channels);
-        }
+        sink.activate_stored(simd, pixel, 1, P, 0..channels);
     }
 }

@@ -1,0 +1,172 @@
+//! Runs a chain of layers a few rows at a time, so that the maps between them never exist whole.
+//!
+//! A worker takes one strip through every layer, with ordinary kernels that were built for those
+//! rows. The rows in between lie in its scratch memory, and so in its cache. Where windows overlap,
+//! the next strip needs the last few of them again: a worker that goes on to that strip keeps them,
+//! and one that starts there computes them.
+
+mod rows;
+
+use std::ops::Range;
+
+pub use self::rows::{Link, Part, parts};
+use super::{Address, Frame, Kernel, frame::Strip, tasks::HEADER};
+use crate::{
+    buffer::LINE,
+    geometry::Geometry,
+    pool::Team,
+    view::{Pixels, View},
+};
+
+/// The windows of a strip's kernels, for [`Storage::Window`](super::Storage::Window).
+pub const INPUT: usize = 0;
+pub const OUTPUT: usize = 1;
+pub const RESIDUAL: usize = 2;
+
+/// One layer's part, and which kernel does it unless there is nothing to do.
+type Call = (Part, Option<usize>);
+
+pub struct Strips {
+    chain: Vec<Link>,
+    /// For each strip of an image: the calls to start there, and those to carry on.
+    strips: Vec<[Vec<Call>; 2]>,
+    kernels: Vec<Box<dyn Kernel>>,
+    /// Each inner map's place in a worker's scratch memory. Its newest row is always at the end.
+    buffers: Vec<Range<usize>>,
+    input: Pixels,
+    residual: Option<Pixels>,
+    output: Pixels,
+}
+
+impl Strips {
+    /// Cuts the last layer into strips of `height` stored rows. `build` makes the kernel for one layer
+    /// and some of its rows, which works on the windows. Only the last layer can have a residual.
+    pub fn new(
+        chain: Vec<Link>,
+        height: usize,
+        (input, residual, output): (Pixels, Option<Pixels>, Pixels),
+        mut build: impl FnMut(usize, Geometry) -> Box<dyn Kernel>,
+    ) -> Self {
+        assert!(chain.iter().all(|link| Link::obstacle(&link.geometry).is_none()));
+        assert!(height.is_multiple_of(chain[chain.len() - 1].unit()), "strips must not overlap");
+        let (mut built, mut kernels) = (Vec::new(), Vec::new());
+        let mut call = |(layer, part): (usize, Part)| {
+            let kernel = (!part.stored.is_empty()).then(|| {
+                let key = (layer, chain[layer].cut(&part));
+                built.iter().position(|known| *known == key).unwrap_or_else(|| {
+                    built.push(key);
+                    kernels.push(build(layer, key.1));
+                    kernels.len() - 1
+                })
+            });
+            (part, kernel)
+        };
+        let total = chain[chain.len() - 1].stored_sizes()[0];
+        let strip = |first: usize| {
+            [false, first > 0].map(|carries_on| {
+                let parts = parts(&chain, first..total.min(first + height), carries_on);
+                Vec::from_iter(parts.into_iter().enumerate().map(&mut call))
+            })
+        };
+        let strips: Vec<_> = (0..total).step_by(height).map(strip).collect();
+
+        let mut end = HEADER;
+        let buffer = |layer: usize| {
+            let rows = strips
+                .iter()
+                .flatten()
+                .map(|calls| held_rows(&calls[layer].0, &calls[layer + 1].0))
+                .max();
+            let start = end;
+            end += (rows.unwrap_or(0) * chain[layer].row_length()).next_multiple_of(LINE);
+            start..end
+        };
+        let buffers = (0..chain.len() - 1).map(buffer).collect();
+        Self { chain, strips, kernels, buffers, input, residual, output }
+    }
+
+    /// Where the kernels' own scratch memory starts.
+    fn inner_scratch(&self) -> usize {
+        self.buffers.last().map_or(HEADER, |buffer| buffer.end)
+    }
+
+    /// The window on the last `rows` of an inner map.
+    fn last_rows(&self, layer: usize, scratch: Address, rows: usize) -> (Address, usize) {
+        let (buffer, len) = (&self.buffers[layer], rows * self.chain[layer].row_length());
+        assert!(len <= buffer.len(), "the buffer holds any strip's rows");
+        (Address(scratch.at(buffer.end - len)), len)
+    }
+}
+
+/// The rows of an inner map that are in its buffer once `part` is done, for `next` to read.
+fn held_rows(part: &Part, next: &Part) -> usize {
+    if next.inputs.is_empty() {
+        0
+    } else {
+        part.stored.end - part.stored.start.min(next.inputs.start)
+    }
+}
+
+/// The window on `map` from one row of one image to its end. `start` is the map's address.
+fn from_row(map: &Pixels, start: Address, image: usize, row: usize) -> (Address, usize) {
+    let (shape, extent) = (&map.view.shape, map.view.extent());
+    let offset = (image * shape[2] + row) * shape[3] * map.stride;
+    (Address(start.at(offset)), extent.len().saturating_sub(offset))
+}
+
+impl Kernel for Strips {
+    fn views(&self) -> Vec<&View> {
+        let maps = [Some(&self.input), self.residual.as_ref(), Some(&self.output)];
+        let inner = self.kernels.iter().flat_map(|kernel| kernel.views());
+        inner.chain(maps.into_iter().flatten().map(|map| &map.view)).collect()
+    }
+
+    fn scratch(&self) -> usize {
+        self.inner_scratch() + self.kernels.iter().map(|k| k.scratch()).max().unwrap_or(0)
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (input, output) = (frame.read(&self.input.view), frame.write(&self.output.view));
+        let residual = self.residual.as_ref().map(|map| (map, frame.read(&map.view)));
+        let (scratch, level, memory) = (frame.scratch(self), frame.level, frame.memory);
+        let latest = |worker| scratch.of(worker).at(0).cast::<Option<usize>>();
+        // SAFETY: each worker's memory starts with the header, and no task is running yet.
+        (0..frame.threads).for_each(|worker| unsafe { latest(worker).write(None) });
+        frame.team.run(self.chain[0].geometry.batch * self.strips.len(), |index, worker| {
+            // SAFETY: the header is this worker's own.
+            let carries_on =
+                unsafe { latest(worker).replace(Some(index)) }.is_some_and(|i| i + 1 == index);
+            let image = index / self.strips.len();
+            let calls = &self.strips[index % self.strips.len()][usize::from(carries_on)];
+            let (own, team, inner) = (scratch.of(worker), Team::alone(), self.inner_scratch());
+            for (layer, (part, kernel)) in calls.iter().enumerate() {
+                let Some(kernel) = kernel else { continue };
+                let source = match layer {
+                    0 => from_row(&self.input, input, image, part.inputs.start),
+                    _ => self.last_rows(
+                        layer - 1,
+                        own,
+                        calls[layer - 1].0.stored.end - part.inputs.start,
+                    ),
+                };
+                let mut windows =
+                    [source, from_row(&self.output, output, image, part.stored.start), (own, 0)];
+                if let Some((next, _)) = calls.get(layer + 1) {
+                    let held = held_rows(part, next);
+                    let (from, len) = self.last_rows(layer, own, held - part.stored.len());
+                    let (to, _) = self.last_rows(layer, own, held);
+                    // SAFETY: both lie in this worker's buffer.
+                    unsafe { to.at(0).copy_from(from.at(0), len) };
+                    windows[OUTPUT] = self.last_rows(layer, own, part.stored.len());
+                } else if let Some((map, start)) = residual {
+                    windows[RESIDUAL] = from_row(map, start, image, part.outputs.start);
+                }
+                let strip = Some(Strip {
+                    windows,
+                    scratch: (Address(own.at(inner)), memory.scratch - inner),
+                });
+                self.kernels[*kernel].run(&Frame { level, team: &team, threads: 1, memory, strip });
+            }
+        });
+    }
+}

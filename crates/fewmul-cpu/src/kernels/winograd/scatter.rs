@@ -1,0 +1,200 @@
+//! Scatters products out of the Winograd domain, with bias, residual, activation and pooling.
+
+use std::{mem::MaybeUninit, ops::Range};
+
+use fearless_simd_macros::simd;
+
+use super::{AHEAD, Job, Matrices, WinogradPlan, transform::Coefficients};
+use crate::kernels::{
+    epilogue::Sink,
+    simd::{Isa, Vector, prefetch},
+};
+
+/// Transforms consecutive rows of `from`, and stores them as these `channels` of `tiles`.
+///
+/// # Safety
+/// `from` must have those rows in whole vectors, and the channels must exist.
+pub(super) unsafe fn scatter<S: Isa>(
+    simd: S,
+    job: &Job,
+    tiles: Range<usize>,
+    channels: Range<usize>,
+    from: Matrices,
+) {
+    let tile = &job.layer.plan.tile;
+    let scatter = match (tile.points(), tile.is_three_by_three()) {
+        (4, _) => scatter_tiles::<S, 1, 4, false>,
+        (6, _) => scatter_tiles::<S, 1, 6, false>,
+        (8, _) => scatter_tiles::<S, 1, 8, false>,
+        (16, false) => scatter_tiles::<S, 4, 4, false>,
+        (36, false) => scatter_tiles::<S, 6, 6, false>,
+        (64, false) => scatter_tiles::<S, 8, 8, false>,
+        (16, true) => scatter_tiles::<S, 4, 4, true>,
+        (36, true) => scatter_tiles::<S, 6, 6, true>,
+        (64, true) => scatter_tiles::<S, 8, 8, true>,
+        _ => unreachable!("there is no such tile"),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { scatter(simd, job, tiles, channels, from) }
+}
+
+/// The part of a tile that lies inside the output.
+struct Target {
+    pixel: usize,
+    steps: [usize; 2],
+    rows: usize,
+    columns: usize,
+    pooled_pixel: usize,
+    pooled_width: usize,
+    pools: bool,
+    /// The pixels from this tile to the next one of its phase.
+    ahead: usize,
+}
+
+impl Target {
+    /// A tile that is transformed only downwards is turned, so that it is one row.
+    #[inline(always)]
+    fn new(plan: &WinogradPlan, tile: usize) -> Self {
+        let (plane, y, x) = plan.origin(tile);
+        let [down, across] = plan.tilings;
+        let (height, width) = (down.outputs, across.outputs);
+        let mut steps = [down.dilation * width, across.dilation];
+        let mut counts = [(down, y), (across, x)]
+            .map(|(t, at)| (t.outputs - at).div_ceil(t.dilation).min(t.tile));
+        if across.tile == 1 {
+            steps.reverse();
+            counts.reverse();
+        }
+        Self {
+            pixel: (plane * height + y) * width + x,
+            steps,
+            rows: counts[0],
+            columns: counts[1],
+            pooled_pixel: (plane * (height / 2) + y / 2) * (width / 2) + x / 2,
+            pooled_width: width / 2,
+            pools: plan.pools,
+            ahead: across.tile * across.dilation,
+        }
+    }
+
+    #[inline(always)]
+    fn at(&self, row: usize, column: usize) -> usize {
+        self.pixel + row * self.steps[0] + column * self.steps[1]
+    }
+}
+
+/// # Safety
+/// As for [`scatter`]. The plan's tile must have `M` rows of `N` points, and three taps if `THREE`.
+#[simd]
+#[inline(never)]
+unsafe fn scatter_tiles<S: Isa, const M: usize, const N: usize, const THREE: bool>(
+    simd: S,
+    job: &Job,
+    tiles: Range<usize>,
+    channels: Range<usize>,
+    from: Matrices,
+) {
+    let (plan, sink) = (&job.layer.plan, job.sink);
+    let mut coefficients = plan.coefficients;
+    if THREE || plan.tilings[1].tile == 1 {
+        coefficients[1] = coefficients[0];
+    }
+    for (row, tile) in tiles.enumerate() {
+        let target = Target::new(plan, tile);
+        for channel in channels.clone().step_by(S::LANES) {
+            let from = from.skip(row, channel - channels.start);
+            // SAFETY: the caller's promise, and `target` covers only pixels of the output.
+            unsafe {
+                match channels.end - channel {
+                    count if count < S::LANES || !THREE => scatter_vector::<S, M, N, THREE>(
+                        simd,
+                        coefficients,
+                        &sink,
+                        from,
+                        &target,
+                        channel,
+                        count.min(S::LANES),
+                    ),
+                    _ => scatter_vector::<S, M, N, THREE>(
+                        simd,
+                        coefficients,
+                        &sink,
+                        from,
+                        &target,
+                        channel,
+                        S::LANES,
+                    ),
+                }
+            }
+        }
+        for i in 0..target.rows {
+            // SAFETY: as above. A layer that pools has no costly activation.
+            unsafe {
+                sink.activate_stored(
+                    simd,
+                    target.at(i, 0),
+                    target.steps[1],
+                    target.columns,
+                    channels.clone(),
+                )
+            };
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn scatter_vector<S: Isa, const M: usize, const N: usize, const THREE: bool>(
+    simd: S,
+    [down, across]: [&Coefficients; 2],
+    sink: &Sink,
+    from: Matrices,
+    target: &Target,
+    channel: usize,
+    count: usize,
+) {
+    let mut half = MaybeUninit::<[[Vector<S>; M]; N]>::uninit();
+    let half = half.as_mut_ptr().cast::<[Vector<S>; M]>();
+    let (mut row, mut column) = ([simd.splat(0.0); N], [simd.splat(0.0); M]);
+    // SAFETY: the caller's promise. The first loop fills `half` before the second reads it.
+    unsafe {
+        for j in 0..N {
+            for (i, value) in column.iter_mut().enumerate() {
+                prefetch(from.at(j * M + i, 0).wrapping_add(AHEAD));
+                *value = simd.load(from.at(j * M + i, 0));
+            }
+            half.add(j).write(down.output::<S, M, THREE>(column));
+        }
+        let bias = sink.bias(simd, channel, count);
+        let mut above = row;
+        for i in 0..target.rows {
+            for (j, value) in row.iter_mut().enumerate() {
+                *value = (*half.add(j))[i];
+            }
+            let mut outputs = across.output::<S, N, THREE>(row);
+            if !(THREE && target.pools) {
+                for (j, &sum) in outputs.iter().enumerate().take(if THREE { N - 2 } else { N - 1 })
+                {
+                    if j < target.columns {
+                        sink.prefetch(target.at(i, j) + target.ahead, channel);
+                        sink.emit(simd, sum + bias, target.at(i, j), channel, count);
+                    }
+                }
+                continue;
+            }
+            for j in 0..N / 2 - 1 {
+                if 2 * j + 1 < target.columns {
+                    for j in [2 * j, 2 * j + 1] {
+                        outputs[j] =
+                            sink.finish(simd, outputs[j] + bias, target.at(i, j), channel, count);
+                    }
+                    let pair = simd.maximum(outputs[2 * j], outputs[2 * j + 1]);
+                    if i % 2 == 1 {
+                        let pixel = target.pooled_pixel + i / 2 * target.pooled_width + j;
+                        sink.store(simd, simd.maximum(above[j], pair), pixel, channel, count);
+                    }
+                    above[j] = pair;
+                }
+            }
+        }
+    }
+}
