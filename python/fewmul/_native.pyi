@@ -24,7 +24,9 @@ class Session:
         threads: int,
         precision: str | None,
         algorithm: str | None,
+        fusion: str | None,
         memory_limit: int | None,
+        tune: bool,
     ) -> Session: ...
     def inputs(self) -> list[_Declaration]: ...
     def overridable_inputs(self) -> list[_Declaration]: ...

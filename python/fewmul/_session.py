@@ -51,8 +51,12 @@ class InferenceSession:
         precision: "fp32".
         algorithm: The convolution algorithm, such as "direct" or "winograd". The default, "auto",
             lets the cost model choose for each layer.
-        memory_limit: Bytes, or a size such as "512M". Loading or running that would need more is
-            refused. The default is the memory of the machine or container.
+        fusion: How nodes are grouped into steps: "search", the default, "greedy" or "none".
+        memory_limit: Bytes, or a size such as "512M". The plan gives up speed to stay within it,
+            and a load or run that cannot is refused. The default is the memory of the machine or
+            container.
+        tune: Whether to time the promising algorithms, rather than trust the cost model. That takes
+            seconds for each of the first four sets of input shapes.
     """
 
     def __init__(
@@ -66,9 +70,14 @@ class InferenceSession:
         threads: int | None = None,
         precision: str | None = None,
         algorithm: str | None = None,
+        fusion: str | None = None,
         memory_limit: int | str | None = None,
+        tune: bool = False,
     ) -> None:
-        for name, value in ("device", device), ("precision", precision), ("algorithm", algorithm):
+        if not isinstance(tune, bool):
+            raise Error(f"tune must be True or False, not {tune!r}")
+        names = "device", "precision", "algorithm", "fusion"
+        for name, value in zip(names, (device, precision, algorithm, fusion), strict=True):
             if not isinstance(value, str | None):
                 raise Error(f"{name} must be str or None, not {value!r}")
         if isinstance(path_or_bytes, bytearray | memoryview):
@@ -76,7 +85,9 @@ class InferenceSession:
         self._provider = choose_provider(providers) if device is None else CPU_PROVIDER
         threads = _thread_count(threads, sess_options)
         limit = None if memory_limit is None else _byte_count(memory_limit)
-        self._session = _native.Session(path_or_bytes, device, threads, precision, algorithm, limit)
+        self._session = _native.Session(
+            path_or_bytes, device, threads, precision, algorithm, fusion, limit, tune
+        )
 
     def run(
         self,

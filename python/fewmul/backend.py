@@ -3,8 +3,9 @@
     outputs = fewmul.backend.run_model(onnx.load("model.onnx"), [array])
 
 A `device` is "CPU" or one of fewmul's own, such as "reference". The keywords `threads`,
-`precision`, `algorithm` and `memory_limit` go to `InferenceSession`. Others are ignored, because
-ONNX's test runner passes its tolerances along. Only `run_node` imports the onnx package.
+`precision`, `algorithm`, `fusion`, `memory_limit` and `tune` go to `InferenceSession`. Others are
+ignored, because ONNX's test runner passes its tolerances along. Only `run_node` imports the onnx
+package.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 Inputs = Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
 
 _DEVICES = {"cpu": "cpu", "cpu:0": "cpu", "reference": "reference"}
-_SESSION_KEYWORDS = "threads", "precision", "algorithm", "memory_limit"
+_SESSION_KEYWORDS = "threads", "precision", "algorithm", "fusion", "memory_limit", "tune"
 
 
 class Outputs(tuple[NDArray[Any], ...]):

@@ -32,13 +32,16 @@ pub struct Session(fewmul::Session);
 #[pymethods]
 impl Session {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "one for each of Python's keywords")]
     fn new(
         model: &Bound<PyAny>,
         device: Option<&str>,
         threads: usize,
         precision: Option<&str>,
         algorithm: Option<&str>,
+        fusion: Option<&str>,
         memory_limit: Option<usize>,
+        tune: bool,
     ) -> PyResult<Self> {
         fn choice<T: Default + std::str::FromStr<Err = fewmul::Error>>(
             name: Option<&str>,
@@ -49,7 +52,9 @@ impl Session {
             .device(choice(device)?)
             .threads(threads)
             .precision(choice(precision)?)
-            .algorithm(choice(algorithm)?);
+            .algorithm(choice(algorithm)?)
+            .fusion(choice(fusion)?)
+            .tune(tune);
         if let Some(bytes) = memory_limit {
             options = options.memory_limit(bytes);
         }
