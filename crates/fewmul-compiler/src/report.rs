@@ -31,7 +31,8 @@ pub struct StepReport {
     /// The names of the tensors that it reads, constants aside. Each is an input of the model, or
     /// among the `results` of an earlier step.
     pub operands: Vec<String>,
-    /// The names of the tensors that it makes.
+    /// The names of the tensors that it makes: each is its node's, with `#2`, `#3` and so on after
+    /// it where that would repeat.
     pub results: Vec<String>,
     /// The shape of its last result.
     pub shape: Vec<usize>,
@@ -69,7 +70,7 @@ impl StepReport {
             inputs.filter(|id| !nodes.contains(id) && graph.constant(*id).is_none()).collect();
         operands.sort_unstable();
         operands.dedup();
-        let name = |&id: &NodeId| graph[id].names.last().cloned().unwrap_or_default();
+        let name = |&id: &NodeId| graph.result_name(id).to_owned();
         let macs = nodes.iter().map(|&id| multiply_adds(graph, id)).sum();
         Self {
             nodes: names,

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use half::f16;
+use serde::{Deserialize, Serialize};
 
 use crate::Scalar;
 
@@ -15,10 +16,10 @@ pub trait Element: storage::Stored + Copy + Default + Send + Sync + 'static {
 macro_rules! element_types {
     ($($variant:ident($rust:ty) = $name:literal,)*) => {
         /// The type of a tensor's elements.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum DType {
-            $(#[doc = concat!("`", stringify!($rust), "`")] $variant),*
+            $(#[doc = concat!("`", stringify!($rust), "`")] #[serde(rename = $name)] $variant),*
         }
 
         impl DType {

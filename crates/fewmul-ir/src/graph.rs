@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, fmt, ops::Index};
 
-use crate::{Fault, GraphError, Op, Tensor};
+use crate::{
+    Fault, GraphError, Op, Tensor,
+    ops::{Operator, check_wiring},
+};
 
 /// Names a node of one [`Graph`], and the one tensor that the node produces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,8 +65,10 @@ pub struct Output {
 /// Nodes in an order that can be executed. The [`Op::Input`] nodes, in order, are its inputs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
-    nodes: Vec<Node>,
+    pub(crate) nodes: Vec<Node>,
     outputs: Vec<Output>,
+    /// See [`Self::result_name`].
+    pub(crate) renamed: HashMap<NodeId, String>,
 }
 
 /// A part of a graph, as a graph of its own.
@@ -78,6 +83,12 @@ pub struct Subgraph<G> {
 }
 
 impl Graph {
+    /// The most operations of a model, counting those in its branches.
+    pub const MAX_OPERATIONS: usize = 1_000_000;
+
+    /// How deep a model's branches may nest.
+    pub const MAX_NESTING: usize = 16;
+
     /// Appends a node.
     pub fn push(&mut self, node: Node) -> NodeId {
         self.nodes.push(node);
@@ -151,7 +162,7 @@ impl Graph {
         decides
     }
 
-    /// Checks what does not depend on shapes: order, operand counts and outputs.
+    /// Checks what does not depend on shapes: order, operand counts, attributes and outputs.
     pub fn verify(&self) -> Result<(), GraphError> {
         for (id, node) in self.nodes() {
             let refuse = |message| Err(node.error(Fault::Structure(message)));
@@ -162,14 +173,17 @@ impl Graph {
             if count > *arity.end() {
                 return refuse(format!("takes at most {} inputs, has {count}", arity.end()));
             }
-            if let Op::If(branch) = &node.op {
-                branch.arms.iter().try_for_each(Self::verify)?;
-            }
             if node.inputs.iter().any(|&input| input >= id) {
                 return refuse("uses a result that is computed after it".to_owned());
             }
+            if let Op::If(branch) = &node.op {
+                branch.arms.iter().try_for_each(Self::verify)?;
+            }
+            let attributes = node.op.operator().map_or(Ok(()), Operator::check_attributes);
+            attributes.and_then(|()| check_wiring(self, id)).map_err(|fault| node.error(fault))?;
         }
-        match self.outputs.iter().find(|output| output.node.0 >= self.nodes.len()) {
+        let is_tensor = |node: &Node| !matches!(node.op, Op::If(_));
+        match self.outputs.iter().find(|out| !self.nodes.get(out.node.0).is_some_and(is_tensor)) {
             Some(output) => Err(GraphError {
                 node: output.name.clone(),
                 op: "output",
@@ -252,7 +266,9 @@ impl Graph {
         for &id in ids {
             let mut node = if is_fed(id) { self[id].as_leaf(Op::Input) } else { self[id].clone() };
             node.inputs.iter_mut().for_each(|input| *input = places[input]);
-            places.insert(id, graph.push(node));
+            let place = graph.push(node);
+            graph.rename(place, self.result_name(id));
+            places.insert(id, place);
         }
         (graph, places)
     }

@@ -5,12 +5,14 @@
 mod budget;
 mod element;
 mod error;
+mod exact_float;
 mod graph;
 pub mod index;
 pub mod interrupt;
 mod model;
 pub mod ops;
 pub mod reference;
+mod result_names;
 mod scalar;
 mod tensor;
 mod typed;

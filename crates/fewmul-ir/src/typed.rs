@@ -47,6 +47,7 @@ impl TypedGraph {
             // A node whose value is known is followed by a constant, which its users see instead.
             let constant = value.map(|value| node.as_leaf(Op::Constant(value)));
             let place = typed.push(node, ty.clone());
+            typed.graph.rename(place, graph.result_name(id));
             places.push(constant.map_or(place, |constant| typed.push(constant, ty)));
         }
         for output in graph.outputs() {

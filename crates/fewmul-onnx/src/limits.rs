@@ -3,12 +3,14 @@
 
 use std::collections::HashMap;
 
+use fewmul_ir::Graph;
+
 use crate::{ImportError, proto};
 
 /// The most nodes of a model, counting those of a function once for each call.
-const MAX_NODES: usize = 1_000_000;
+const MAX_NODES: usize = Graph::MAX_OPERATIONS;
 /// How deep branches and function calls may nest.
-const MAX_NESTING: usize = 16;
+const MAX_NESTING: usize = Graph::MAX_NESTING;
 
 /// A model's functions, by domain, name and overload.
 pub type Functions<'a> = HashMap<[&'a str; 3], &'a proto::Function>;

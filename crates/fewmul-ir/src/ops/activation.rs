@@ -2,44 +2,58 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Operands, Operator};
-use crate::{Fault, Scalar, Tensor, Type};
+use crate::{Fault, Scalar, Tensor, Type, error::require};
 
 /// A function of one element, which a back end can apply inside the kernel that produces it.
 ///
 /// Those without a comment are ONNX's operators of the same name.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[allow(missing_docs)]
 pub enum Activation {
     /// `min(max(x, low), high)`, for bounds that are not NaN.
     Clamp {
+        #[serde(with = "crate::exact_float")]
         low: f32,
+        #[serde(with = "crate::exact_float")]
         high: f32,
     },
     /// With this slope.
-    LeakyRelu(f32),
+    LeakyRelu(#[serde(with = "crate::exact_float")] f32),
     /// With this threshold.
-    ThresholdedRelu(f32),
+    ThresholdedRelu(#[serde(with = "crate::exact_float")] f32),
     /// `gain * x` above zero, and `gain * alpha * (exp(x / width) - 1)` below: Elu, Selu and Celu.
     Elu {
+        #[serde(with = "crate::exact_float")]
         alpha: f32,
+        #[serde(with = "crate::exact_float")]
         gain: f32,
+        #[serde(with = "crate::exact_float")]
         width: f32,
     },
     HardSigmoid {
+        #[serde(with = "crate::exact_float")]
         alpha: f32,
+        #[serde(with = "crate::exact_float")]
         beta: f32,
     },
     /// `x * sigmoid(x * this)`.
-    Swish(f32),
+    Swish(#[serde(with = "crate::exact_float")] f32),
     /// `alpha * x + beta`, which only recurrent layers name.
     Affine {
+        #[serde(with = "crate::exact_float")]
         alpha: f32,
+        #[serde(with = "crate::exact_float")]
         beta: f32,
     },
     /// `alpha * tanh(beta * x)`, likewise.
     ScaledTanh {
+        #[serde(with = "crate::exact_float")]
         alpha: f32,
+        #[serde(with = "crate::exact_float")]
         beta: f32,
     },
     Gelu,
@@ -167,6 +181,14 @@ impl Operator for Activation {
             Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Round Sigmoid Sign Sin Softplus Softsign
             Sqrt Tan Tanh
         )
+    }
+
+    fn check_attributes(&self) -> Result<(), Fault> {
+        if let Self::Clamp { low, high } = *self {
+            let is_range = low <= high;
+            require!(is_range, Value, "the bounds {low} and {high} are no range");
+        }
+        Ok(())
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

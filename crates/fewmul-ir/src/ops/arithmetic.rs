@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A function of two elements of one type. Those without a comment are as in ONNX.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Binary {
     Add,
@@ -147,7 +149,7 @@ impl Operator for Binary {
 }
 
 /// The second operand where the first is true, and the third elsewhere.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Where;
 
 impl Operator for Where {
@@ -174,7 +176,7 @@ impl Operator for Where {
 }
 
 /// Conversion to another element type, as in [`Tensor::cast`].
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cast {
     /// To this type.
     To(DType),

@@ -1,5 +1,7 @@
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
 
@@ -7,7 +9,8 @@ use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
 ///
 /// The operands are the boxes, the scores, and optionally the most boxes for a class, the overlap
 /// that suppresses, and the score to exceed.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct NonMaxSuppression {
     /// Whether a box is its centre and size rather than two opposite corners.
     pub centred: bool,

@@ -3,8 +3,10 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
-use crate::{Fault, Graph, NodeId, Tensor, Type};
+use crate::{Fault, Graph, NodeId, Op, Tensor, Type, error::require};
 
 /// Runs the first arm if the first operand is true, and otherwise the second. The other operands are
 /// the inputs of both. [`Outcome`] nodes follow it directly, and stand for the arm's outputs.
@@ -41,8 +43,29 @@ impl If {
 }
 
 /// This output of the [`If`] that is its operand.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outcome(pub usize);
+
+/// Checks that a node, whose operands come before it, keeps the rules for [`If`] and [`Outcome`].
+pub(crate) fn check_wiring(graph: &Graph, id: NodeId) -> Result<(), Fault> {
+    let node = &graph[id];
+    if let Op::Outcome(Outcome(output)) = node.op {
+        let (source, previous) = (node.inputs[0], &graph.nodes[id.index() - 1]);
+        let follows = source.index() + 1 == id.index()
+            || matches!(previous.op, Op::Outcome(_)) && previous.inputs == [source];
+        let exists = matches!(&graph[source].op, Op::If(If { arms })
+            if arms.iter().all(|arm| output < arm.outputs().len()));
+        require!(follows && exists, Structure, "no branch before it has an output {output}");
+        return Ok(());
+    }
+    let reads_branch = node.inputs.iter().any(|&input| matches!(graph[input].op, Op::If(_)));
+    require!(!reads_branch, Structure, "an operand is a branch, and not one of its outputs");
+    if let Op::If(If { arms }) = &node.op {
+        let fits = arms.iter().all(|arm| arm.inputs().count() + 1 == node.inputs.len());
+        require!(fits, Structure, "its arms do not take its operands");
+    }
+    Ok(())
+}
 
 macro_rules! never_evaluated {
     ($name:ident, $arity:expr) => {

@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     Axis, Operands, Operator, Padding, Window,
     window::{check_rank, taps_of},
@@ -13,7 +15,8 @@ const MAX_TAPS: usize = 1 << 22;
 const MAX_PHASES: usize = 1 << 14;
 
 /// Cross-correlation of `[N, C, ...]` with weights `[K, C / groups, ...]`, plus an optional bias.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Conv {
     /// How the kernel slides.
     pub window: Window,
@@ -73,7 +76,8 @@ impl Operator for Conv {
 }
 
 /// The adjoint of [`Conv`], with weights `[C, K / groups, ...]` and an optional bias.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ConvTranspose {
     /// How the kernel slides over the output.
     pub window: Window,

@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Operands, Operator, Statistic};
 use crate::{Fault, Scalar, Tensor, Type, index};
 
 /// Picks the positions on this axis that the second operand lists.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gather(pub i64);
 
 impl Gather {
@@ -43,7 +45,7 @@ impl Operator for Gather {
 }
 
 /// How the second operand addresses the first.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Addressing {
     /// Each index replaces its own position on this axis.
     Elements(i64),
@@ -103,7 +105,7 @@ impl Addressing {
 }
 
 /// Reads what is addressed: ONNX's GatherElements and GatherND.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pick(pub Addressing);
 
 impl Operator for Pick {
@@ -125,7 +127,8 @@ impl Operator for Pick {
 }
 
 /// Writes the third operand to what is addressed: ONNX's ScatterElements and ScatterND.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Scatter {
     /// Where the updates go.
     pub addressing: Addressing,

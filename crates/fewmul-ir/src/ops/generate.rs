@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Operands, Operator};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
@@ -14,7 +16,7 @@ pub(super) fn sizes(inputs: Operands, i: usize) -> Result<Vec<usize>, Fault> {
 }
 
 /// Broadcasts the first operand against the shape that the second gives.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Expand;
 
 impl Operator for Expand {
@@ -41,7 +43,7 @@ impl Operator for Expand {
 }
 
 /// The numbers from the first operand up to the second, in steps of the third.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Range;
 
 impl Operator for Range {
@@ -73,7 +75,7 @@ impl Operator for Range {
 }
 
 /// The first operand, provided that the ratio and the training mode, which follow, drop nothing.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Dropout;
 
 impl Operator for Dropout {

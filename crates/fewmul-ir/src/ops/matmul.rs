@@ -1,10 +1,13 @@
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Operands, Operator};
 use crate::{Fault, Scalar, Tensor, Type, error::require, index};
 
 /// NumPy's matrix product: the leading axes broadcast, and a vector is a row or a column.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct MatMul {
     /// Whether each operand is stored with its last two axes swapped.
     pub transposed: [bool; 2],

@@ -1,4 +1,7 @@
 //! The operators. Each has its attributes, its shape rule and its reference evaluation in one place.
+//!
+//! Compiled files hold the names of these types' variants and fields. To rename one, keep its stored
+//! name with `#[serde(rename)]`; a new field needs `#[serde(default)]`. See `docs/format.md`.
 
 mod activation;
 mod arithmetic;
@@ -26,6 +29,7 @@ use std::ops::RangeInclusive;
 pub use activation::Activation;
 pub use arithmetic::{Binary, Cast, Where};
 pub use boxes::NonMaxSuppression;
+pub(crate) use branch::check_wiring;
 pub use branch::{If, Outcome};
 pub use conv::{Conv, ConvTranspose};
 pub use gather::{Addressing, Gather, Pick, Scatter};
@@ -43,6 +47,8 @@ pub use sample::{GridSample, RoiAlign};
 pub use search::{ArgMax, NonZero, TopK};
 pub use shape::{Reshape, Shape};
 pub use window::{Axis, Padding, Window};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{DType, Element, Fault, Scalar, Tensor, TensorView, Type, error::require};
 
@@ -142,6 +148,11 @@ pub trait Operator {
         1..=1
     }
 
+    /// Refuses attributes that no operands could make valid, and that `infer` relies on.
+    fn check_attributes(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Whether the value of operand `i`, and not only its type, decides the result's shape.
     fn shape_depends_on(&self, _i: usize) -> bool {
         false
@@ -165,15 +176,17 @@ pub trait Operator {
 }
 
 macro_rules! operators {
-    ($($name:ident),*) => {
-        /// What a node does.
-        #[derive(Clone, Debug, PartialEq)]
+    ($($(#[$meta:meta])* $name:ident),*) => {
+        /// What a node does. Inputs, constants and branches are stored by other means than serde.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         pub enum Op {
             /// A tensor that the caller feeds.
+            #[serde(skip)]
             Input,
             /// A tensor that is part of the model.
+            #[serde(skip)]
             Constant(Tensor),
-            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name)),*
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $(#[$meta])* $name($name)),*
         }
 
         impl Op {
@@ -195,10 +208,10 @@ macro_rules! operators {
 }
 operators! {
     Activation, ArgMax, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, CumSum, Dequantize,
-    Dropout, Expand, Gather, GridSample, If, LocalResponse, MatMul, MaxPoolIndices, MaxUnpool,
-    NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, Quantize, Range, Recurrent, Reduce,
-    Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize, TopK,
-    Transpose, Where
+    Dropout, Expand, Gather, GridSample, #[serde(skip)] If, LocalResponse, MatMul, MaxPoolIndices,
+    MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, Quantize, Range, Recurrent,
+    Reduce, Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize,
+    TopK, Transpose, Where
 }
 
 impl Op {

@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{Fault, Tensor, TensorView, Type, error::require, index, with_element};
 
@@ -26,7 +28,7 @@ fn take_spans(x: TensorView, spans: &[Span], shape: &[usize]) -> Result<Tensor, 
 }
 
 /// Reorders the axes. Without a list, it reverses them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transpose(pub Option<Vec<i64>>);
 
 impl Transpose {
@@ -55,7 +57,7 @@ impl Operator for Transpose {
 }
 
 /// Joins its operands along this axis.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Concat(pub i64);
 
 impl Operator for Concat {
@@ -97,7 +99,7 @@ impl Operator for Concat {
 }
 
 /// Takes evenly spaced elements. The operands are the data, starts, ends, axes and steps.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice;
 
 /// What a [`Slice`] takes from one axis.
@@ -174,7 +176,8 @@ impl Operator for Slice {
 
 /// One of the parts of an axis. A second operand may list their sizes; otherwise they are equal, but
 /// for a smaller last one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Split {
     /// The axis.
     pub axis: i64,
@@ -223,6 +226,12 @@ impl Operator for Split {
         i == 1
     }
 
+    fn check_attributes(&self) -> Result<(), Fault> {
+        let fits = self.index < self.parts && self.parts <= Tensor::MAX_ELEMENTS;
+        require!(fits, Value, "there is no part {} of {}", self.index, self.parts);
+        Ok(())
+    }
+
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         Type::new(inputs.dtype(0), self.spans(inputs)?.iter().map(|s| s.count).collect::<Vec<_>>())
     }
@@ -233,7 +242,8 @@ impl Operator for Split {
 }
 
 /// Operators that split axes, reorder or repeat them, and join them again.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum Shuffle {
     /// Spreads channels over blocks of pixels, or gathers them from there.
     Blocks {

@@ -2,13 +2,17 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator, reduce::lanes};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// Inference-time batch normalisation. The operands are the input, scale, bias, mean and variance.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct BatchNorm {
     /// Added to the variance.
+    #[serde(with = "crate::exact_float")]
     pub epsilon: f32,
 }
 
@@ -75,7 +79,8 @@ fn map_lanes(
 }
 
 /// `exp(x)` over its sum along an axis.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Softmax {
     /// The axis.
     pub axis: i64,
@@ -119,13 +124,15 @@ impl Operator for Softmax {
 
 /// Gives the elements from one axis on a mean of 0 and a variance of 1: the first half of instance,
 /// group and layer normalisation.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Standardize {
     /// The first axis that the statistics cover.
     pub axis: i64,
     /// The parts of that axis that have statistics of their own.
     pub groups: usize,
     /// Added to the variance.
+    #[serde(with = "crate::exact_float")]
     pub epsilon: f32,
 }
 
@@ -169,13 +176,17 @@ impl Operator for Standardize {
 }
 
 /// ONNX's LRN: `x / (bias + alpha * mean of the squares of neighbouring channels) ^ beta`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[allow(missing_docs)]
 pub struct LocalResponse {
     /// The channels in a neighbourhood.
     pub size: usize,
+    #[serde(with = "crate::exact_float")]
     pub alpha: f32,
+    #[serde(with = "crate::exact_float")]
     pub beta: f32,
+    #[serde(with = "crate::exact_float")]
     pub bias: f32,
 }
 

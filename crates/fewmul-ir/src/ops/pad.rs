@@ -1,10 +1,12 @@
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{Fault, Scalar, Tensor, Type, error::require, index};
 
 /// What lies beyond the end of an axis.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Edge {
     /// A constant.
     Constant,
@@ -35,7 +37,7 @@ impl Edge {
 ///
 /// The operands are the data, the amounts (all those before, then all those after), and optionally
 /// the constant and the axes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pad(pub Edge);
 
 impl Pad {

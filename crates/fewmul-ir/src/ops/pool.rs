@@ -2,11 +2,14 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Axis, Operands, Operator, Statistic, Window, window::taps_of};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A statistic of each window of each channel of `[N, C, ...]`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Pool {
     /// The maximum, the mean or the sum.
     pub statistic: Statistic,
@@ -33,6 +36,12 @@ impl Pool {
 impl Operator for Pool {
     fn name(&self) -> &'static str {
         if self.statistic == Statistic::Max { "MaxPool" } else { "AveragePool" }
+    }
+
+    fn check_attributes(&self) -> Result<(), Fault> {
+        let is_known = matches!(self.statistic, Statistic::Max | Statistic::Mean | Statistic::Sum);
+        require!(is_known, Value, "there is no pooling by {:?}", self.statistic);
+        Ok(())
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -68,7 +77,8 @@ fn windows<'a>(
 }
 
 /// Where in the flattened input a [`Pool`] first finds each maximum.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct MaxPoolIndices {
     /// The pooling.
     pub pool: Pool,
@@ -105,7 +115,7 @@ impl Operator for MaxPoolIndices {
 
 /// Puts values back where [`MaxPoolIndices`], the second operand, found them, with zeros elsewhere.
 /// A third operand may give the shape.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MaxUnpool(pub Pool);
 
 impl MaxUnpool {

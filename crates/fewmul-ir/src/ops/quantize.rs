@@ -4,11 +4,14 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// Which elements share a scale and a zero point.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Granularity {
     /// The axis that a list of scales runs along.
     pub axis: i64,
@@ -81,7 +84,8 @@ impl Granularity {
 }
 
 /// `round(x / scale) + zero`, saturated. Halves round to even, and NaN gives the least value.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Quantize {
     /// Which elements share parameters.
     pub granularity: Granularity,
@@ -116,7 +120,7 @@ impl Operator for Quantize {
 }
 
 /// `(x - zero) * scale`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Dequantize(pub Granularity);
 
 impl Operator for Dequantize {

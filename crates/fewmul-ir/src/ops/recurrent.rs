@@ -4,11 +4,14 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Activation, Operands, Operator};
 use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
 
 /// The kind of recurrent layer.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum Cell {
     /// The gates are input, output, forget and cell.
     Lstm {
@@ -34,13 +37,15 @@ impl Cell {
 ///
 /// The result is `[steps + 2, directions, batch, hidden]`: each step's output, then the last hidden
 /// state, then the last cell state.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Recurrent {
     /// The kind.
     pub cell: Cell,
     /// For each direction, whether it runs backwards, and ONNX's functions `f`, `g` and `h`.
     pub directions: Vec<(bool, [Activation; 3])>,
     /// The bound on the gates' inputs.
+    #[serde(with = "crate::exact_float")]
     pub clip: f32,
 }
 
@@ -161,6 +166,12 @@ impl Operator for Recurrent {
 
     fn arity(&self) -> RangeInclusive<usize> {
         2..=7
+    }
+
+    fn check_attributes(&self) -> Result<(), Fault> {
+        let count = self.directions.len();
+        require!((1..=2).contains(&count), Value, "there are {count} directions");
+        self.directions.iter().flat_map(|(_, all)| all).try_for_each(Activation::check_attributes)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Binary, Operands, Operator};
 use crate::{DType, Fault, Scalar, Tensor, Type, index};
 
 /// What a group of values is reduced to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Statistic {
     /// The largest, or NaN if there is one.
     Max,
@@ -60,7 +62,7 @@ fn log_add(a: f64, b: f64) -> f64 {
 }
 
 /// The axes that a [`Reduce`] covers when its second operand lists none.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ReduceAxes {
     /// No axis.
     None,
@@ -71,7 +73,8 @@ pub enum ReduceAxes {
 }
 
 /// A statistic over the axes that an optional second operand lists.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Reduce {
     /// The statistic.
     pub statistic: Statistic,
@@ -145,7 +148,8 @@ impl Operator for Reduce {
 }
 
 /// Running sums along the axis that the second operand gives.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct CumSum {
     /// Whether an element is left out of its own sum.
     pub exclusive: bool,

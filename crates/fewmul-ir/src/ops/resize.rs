@@ -2,18 +2,20 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{Fault, Scalar, Tensor, Type, error::require, index};
 
 /// How a value between samples is found.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Interpolation {
     /// From one sample.
     Nearest(Rounding),
     /// From two.
     Linear,
     /// From four, by Keys's kernel with this coefficient.
-    Cubic(f32),
+    Cubic(#[serde(with = "crate::exact_float")] f32),
 }
 
 impl Interpolation {
@@ -40,7 +42,7 @@ impl Interpolation {
 }
 
 /// Which sample is the nearest.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Rounding {
     HalfDown,
@@ -65,7 +67,7 @@ impl Rounding {
 }
 
 /// Where an output lies in the input: ONNX's `coordinate_transformation_mode`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Coordinates {
     HalfPixel,
@@ -78,7 +80,7 @@ pub enum Coordinates {
 }
 
 /// How given sizes are met: ONNX's `keep_aspect_ratio_policy`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Aspect {
     Stretch,
@@ -87,7 +89,8 @@ pub enum Aspect {
 }
 
 /// ONNX's Resize. The operands are the data, the region, the scales and the sizes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[allow(missing_docs)]
 pub struct Resize {
     pub interpolation: Interpolation,
@@ -100,6 +103,7 @@ pub struct Resize {
     /// Whether samples past the edge are left out, rather than taken from the edge.
     pub exclude_outside: bool,
     /// The result where a region leaves the input.
+    #[serde(with = "crate::exact_float")]
     pub extrapolation: f32,
 }
 

@@ -2,12 +2,15 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Edge, Interpolation, Operands, Operator};
 use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt};
 
 /// Samples `[N, C, ...]` at the points `[N, ..., axes]`, whose coordinates run from -1 to 1 and list
 /// the last axis first.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct GridSample {
     /// How a value between samples is found.
     pub interpolation: Interpolation,
@@ -97,13 +100,15 @@ fn cross(outer: &[(usize, f64)], inner: &[(usize, f64)], size: usize) -> Vec<(us
 
 /// Pools regions of `[N, C, H, W]` to one size. The other operands are the regions `[R, 4]`, as
 /// left, top, right and bottom, and the image of each.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct RoiAlign {
     /// The rows and columns of bins.
     pub bins: [usize; 2],
     /// The samples along each side of a bin. With 0, about one for each pixel.
     pub samples: usize,
     /// From the regions' units to pixels.
+    #[serde(with = "crate::exact_float")]
     pub scale: f32,
     /// Whether a pixel's centre lies at a half. If not, a region is at least one pixel wide.
     pub half_pixel: bool,

@@ -2,11 +2,14 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator, reduce::lanes};
 use crate::{DType, Fault, Tensor, Type, error::require, index};
 
 /// The position of the largest or the smallest element along an axis. As in NumPy, a NaN wins.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ArgMax {
     /// The axis.
     pub axis: i64,
@@ -52,7 +55,8 @@ impl Operator for ArgMax {
 
 /// The positions of the extreme elements along an axis, in order. The second operand says how many.
 /// A tie goes to the earlier position.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct TopK {
     /// The axis.
     pub axis: i64,
@@ -104,7 +108,7 @@ impl Operator for TopK {
 }
 
 /// The positions of the elements that are not zero: a row for each axis, and a column for each.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NonZero;
 
 impl Operator for NonZero {

@@ -2,11 +2,14 @@
 
 use std::ops::RangeInclusive;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operands, Operator};
 use crate::{DType, Fault, Tensor, Type, error::require, index};
 
 /// The sizes of a range of the operand's axes. The bounds may count from the end, and are clamped.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Shape {
     /// The first axis.
     pub start: i64,
@@ -41,7 +44,8 @@ impl Operator for Shape {
 }
 
 /// The same elements, in the same order, under another shape.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum Reshape {
     /// The second operand gives the sizes. One may be -1, for whatever is left.
     To {

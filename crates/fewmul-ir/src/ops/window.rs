@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Fault, error::require};
 
 /// The largest stride, dilation or pad. With the limit on tensor size, no position overflows.
 const MAX_STEP: usize = 1 << 24;
 
 /// How the input's edges are extended.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Padding {
     /// The amounts before and after each spatial axis. An empty list means none.
     Explicit(Vec<[usize; 2]>),
@@ -25,7 +27,8 @@ impl Default for Padding {
 }
 
 /// How a kernel slides over the spatial axes. An empty list means 1 on every axis.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Window {
     /// The distance between neighbouring windows.
     pub strides: Vec<usize>,

@@ -1,0 +1,62 @@
+//! Tells results apart in reports. Nodes may share a name, and one of the model's may become several.
+
+use std::{collections::HashMap, sync::Arc};
+
+use crate::{Graph, NodeId, Op};
+
+/// The names that are given out, each with the last number that was put after it.
+#[derive(Default)]
+struct Taken(HashMap<String, usize>);
+
+impl Taken {
+    fn claim(&mut self, wanted: &str) -> String {
+        let mut name = wanted.to_owned();
+        while self.0.contains_key(&name) {
+            let number = self.0.entry(wanted.to_owned()).and_modify(|last| *last += 1).or_insert(1);
+            name = format!("{wanted}#{number}");
+        }
+        self.0.insert(name.clone(), 1);
+        name
+    }
+}
+
+impl Graph {
+    /// What reports call a node's result: the last of its names, unless [`Self::with_distinct_results`]
+    /// has changed that.
+    pub fn result_name(&self, id: NodeId) -> &str {
+        self.renamed.get(&id).or(self[id].names.last()).map_or("", String::as_str)
+    }
+
+    /// Puts `#2`, `#3` and so on after each [result's name](Self::result_name) that repeats, in the
+    /// arms of branches too. The parts that are cut from the graph keep these names.
+    pub fn with_distinct_results(mut self) -> Self {
+        let mut taken = Taken::default();
+        let inputs = self.inputs().map(|id| taken.claim(self.result_name(id))).collect::<Vec<_>>();
+        self.name_results(&inputs, &mut taken);
+        self
+    }
+
+    fn name_results(&mut self, inputs: &[String], taken: &mut Taken) {
+        let ids: Vec<_> = self.inputs().collect();
+        ids.into_iter().zip(inputs).for_each(|(id, name)| self.rename(id, name));
+        for id in self.operations().map(|(id, _)| id).collect::<Vec<_>>() {
+            let Op::If(mut branch) = self[id].op.clone() else {
+                let name = taken.claim(self.result_name(id));
+                self.rename(id, &name);
+                continue;
+            };
+            let operands = self[id].inputs.iter().skip(1);
+            let captured: Vec<_> = operands.map(|&id| self.result_name(id).to_owned()).collect();
+            for arm in Arc::make_mut(&mut branch.arms) {
+                arm.name_results(&captured, taken);
+            }
+            self.nodes[id.index()].op = branch.into();
+        }
+    }
+
+    pub(crate) fn rename(&mut self, id: NodeId, name: &str) {
+        if self.result_name(id) != name {
+            self.renamed.insert(id, name.to_owned());
+        }
+    }
+}
