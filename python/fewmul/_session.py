@@ -42,7 +42,7 @@ class InferenceSession:
     """A model that is ready to run, from any number of threads.
 
     Args:
-        path_or_bytes: An ONNX file, or its content.
+        path_or_bytes: An ONNX file, a compiled file from `save`, or the content of either.
         sess_options: Its `intra_op_num_threads` is the default for `threads`.
         providers: An order of preference. One that is not available gives a warning.
         provider_options: Ignored.
@@ -50,8 +50,9 @@ class InferenceSession:
         threads: The number of threads. The default, or 0, is one for each core.
         precision: "fp32".
         algorithm: The convolution algorithm, such as "direct" or "winograd". The default, "auto",
-            lets the cost model choose for each layer.
-        fusion: How nodes are grouped into steps: "search", the default, "greedy" or "none".
+            lets the cost model choose for each layer. A compiled file has its own default.
+        fusion: How nodes are grouped into steps: "search", the default, "greedy" or "none". A
+            compiled file has its own default.
         memory_limit: Bytes, or a size such as "512M". The plan gives up speed to stay within it,
             and a load or run that cannot is refused. The default is the memory of the machine or
             container.
@@ -133,6 +134,14 @@ class InferenceSession:
             with contextlib.suppress(Error):
                 self._session.prepare({})
         return self._explanation()
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a compiled file, as `fewmul compile` does, which loads wherever a model does.
+
+        It holds the choices for the shapes that have been run or explained. It appears whole or not
+        at all, and never replaces a model.
+        """
+        self._session.save(path)
 
     def _explanation(self) -> dict[str, Any]:
         explanation: dict[str, Any] = json.loads(self._session.explain_json())

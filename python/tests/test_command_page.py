@@ -97,19 +97,18 @@ def test_a_model_that_fails_on_sample_data_gets_estimates():
 def test_branches_lie_side_by_side_with_their_real_edges():
     page = Page(*diamond())
     joined = {("input", "1"), ("1", "2"), ("1", "3"), ("1", "4"), ("2", "4"), ("3", "4")}
-    assert page.edges() == joined and not page.of_class("guessed")
+    assert page.edges() == joined
     source, fork, left, right, join = page.boxes()
     assert source.top < fork.top < left.top == right.top < join.top
     assert not page.has_overlaps()
 
 
 @pytest.mark.parametrize("name", ["", "same", "x0"])
-def test_an_edge_between_nodes_of_one_name_is_right_or_marked(name):
+def test_an_edge_between_nodes_of_one_name_is_right(name):
     real = Page(*diamond()).edges()
     page = Page(*diamond([name] * 4))
     assert len(page.boxes()) == 5 and not page.has_overlaps()
-    for edge in page.of_class("edge"):
-        assert (edge["data-from"], edge["data-to"]) in real or "guessed" in edge["class"]
+    assert page.edges() == real
 
 
 @pytest.mark.parametrize("name", AWKWARD_NAMES, ids=range(len(AWKWARD_NAMES)))

@@ -11,6 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 import fewmul
+from compiled_file import reloaded
 from fewmul import _native
 from oracle import expected_outputs
 
@@ -87,12 +88,15 @@ def arrays(values):
 
 def run_case(case, device):
     prepared = fewmul.backend.prepare(case.model, device)
+    stored = fewmul.backend.BackendRep(reloaded(prepared.session)) if device == "CPU" else None
     for inputs, expected in case.data_sets:
         inputs, expected = arrays(inputs), arrays(expected)
         if is_misstated(case, device):
             names = [declared.name for declared in case.model.graph.input]
             expected = expected_outputs(case.model, dict(zip(names, inputs, strict=True)))
         Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
+        if stored:
+            Runner.assert_similar_outputs(expected, stored.run(inputs), case.rtol, case.atol)
 
 
 @pytest.mark.parametrize("device", ["CPU", "reference"])

@@ -30,6 +30,13 @@ pub fn report(error: &Error) {
     note(format_args!("error: {error}"));
 }
 
+/// A bar that shows only on a terminal, and goes away when it is dropped.
+pub fn bar(length: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {eta} left  {wide_msg}");
+    let bar = ProgressBar::new(length as u64).with_style(style.expect("the template is valid"));
+    bar.with_finish(ProgressFinish::AndClear)
+}
+
 /// A bar on a terminal, and a plain line for each item elsewhere. One item alone shows nothing.
 pub struct Progress {
     bar: ProgressBar,
@@ -38,16 +45,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(items: usize) -> Self {
-        let on_terminal = io::stderr().is_terminal();
-        let bar = match items > 1 && on_terminal {
-            true => ProgressBar::no_length(),
-            false => ProgressBar::hidden(),
-        };
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {eta} left  {wide_msg}");
-        bar.set_style(style.expect("the template is valid"));
-        bar.set_length(items as u64);
-        let bar = bar.with_finish(ProgressFinish::AndClear);
-        Self { bar, plain_lines: items > 1 && !on_terminal }
+        let bar = if items > 1 { bar(items) } else { ProgressBar::hidden() };
+        Self { bar, plain_lines: items > 1 && !io::stderr().is_terminal() }
     }
 
     /// Counts an item as done.

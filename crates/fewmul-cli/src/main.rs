@@ -12,13 +12,14 @@ mod model;
 mod picture;
 mod signals;
 mod text;
+mod tuning;
 
 use std::{io::ErrorKind, panic, process::ExitCode};
 
 use clap::Parser;
 
 use crate::{
-    commands::{bench, check, explain, run},
+    commands::{bench, check, compile, explain, run},
     error::Error,
 };
 
@@ -34,6 +35,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Compare each step and each output with the reference interpreter
     Check(check::Arguments),
+    /// Save the optimised graph, its weights and the plan's choices in one file
+    Compile(compile::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::bench(arguments),
         Command::Explain(arguments) => explain::explain(arguments),
         Command::Check(arguments) => check::check(arguments),
+        Command::Compile(arguments) => compile::compile(arguments),
     });
     match outcome {
         Ok(Ok(())) => ExitCode::SUCCESS,

@@ -3,16 +3,17 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use fewmul::{Algorithm, Device, Options, Port, Precision, Session, Tensor, TensorView};
+use fewmul::{Algorithm, Device, Fusion, Options, Port, Precision, Session, Tensor, TensorView};
 
 use crate::{
     error::{Error, Result},
     memory::{self, MemoryLimit},
+    tuning,
 };
 
 #[derive(clap::Args)]
 pub struct ModelArguments {
-    /// An ONNX file
+    /// An ONNX file, or one from `fewmul compile`
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// Where the model runs
@@ -27,10 +28,16 @@ pub struct ModelArguments {
     /// The number format to compute in
     #[arg(long, default_value_t, value_parser = one_of::<Precision>(Precision::NAMES))]
     precision: Precision,
-    /// The convolution algorithm, for the layers that it applies to
-    #[arg(long, default_value_t, value_parser = one_of::<Algorithm>(Algorithm::NAMES))]
-    algorithm: Algorithm,
-    /// Refuse work that needs more memory, such as 512M or 2G [default: the machine's memory]
+    /// The convolution algorithm, for the layers that it applies to [default: auto, or as compiled]
+    #[arg(long, value_parser = one_of::<Algorithm>(Algorithm::NAMES))]
+    algorithm: Option<Algorithm>,
+    /// How nodes are grouped into steps [default: search, or as compiled]
+    #[arg(long, value_parser = one_of::<Fusion>(Fusion::NAMES))]
+    fusion: Option<Fusion>,
+    /// Time the promising algorithms, rather than trust the cost model. It takes seconds
+    #[arg(long)]
+    pub tune: bool,
+    /// Plan within this memory, such as 512M or 2G, or refuse the work [default: the machine's memory]
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     memory_limit: Option<usize>,
 }
@@ -83,7 +90,14 @@ impl ModelArguments {
             .device(device)
             .threads(self.threads.unwrap_or(0))
             .precision(self.precision)
-            .algorithm(self.algorithm);
+            .tune(self.tune)
+            .on_progress(tuning::listener());
+        if let Some(algorithm) = self.algorithm {
+            options = options.algorithm(algorithm);
+        }
+        if let Some(fusion) = self.fusion {
+            options = options.fusion(fusion);
+        }
         if let Some(bytes) = self.memory_limit {
             options = options.memory_limit(bytes);
         }

@@ -52,9 +52,14 @@ impl Session {
             .device(choice(device)?)
             .threads(threads)
             .precision(choice(precision)?)
-            .algorithm(choice(algorithm)?)
-            .fusion(choice(fusion)?)
             .tune(tune);
+        // Left unset, these two are a compiled file's own.
+        if algorithm.is_some() {
+            options = options.algorithm(choice(algorithm)?);
+        }
+        if fusion.is_some() {
+            options = options.fusion(choice(fusion)?);
+        }
         if let Some(bytes) = memory_limit {
             options = options.memory_limit(bytes);
         }
@@ -105,6 +110,12 @@ impl Session {
     fn prepare(&self, py: Python, shapes: BTreeMap<String, Vec<usize>>) -> PyResult<()> {
         let shapes: Vec<_> = shapes.iter().map(|(name, shape)| (&name[..], &shape[..])).collect();
         without_gil(py, || self.0.prepare(&shapes))
+    }
+
+    fn save(&self, path: &Bound<PyAny>) -> PyResult<()> {
+        let file = path.extract::<PathBuf>();
+        let file = file.map_err(|_| wrong_type("the path", "str or PathLike", path))?;
+        without_gil(path.py(), || self.0.save(file))
     }
 
     fn explain_json(&self, py: Python) -> PyResult<String> {

@@ -1,6 +1,7 @@
 use std::{io, path::PathBuf};
 
 use fewmul_compiler::Failure;
+use fewmul_format::FormatError;
 use fewmul_ir::{Fault, GraphError};
 use fewmul_onnx::ImportError;
 
@@ -17,12 +18,28 @@ pub enum Error {
         cause: io::Error,
     },
     /// The model is not ONNX, is invalid, or uses what fewmul does not support.
-    #[error("{}{cause}", path.as_ref().map(|p| format!("'{}': ", p.display())).unwrap_or_default())]
+    #[error("{}{cause}", prefix(path))]
     Model {
         /// The file, if the model came from one.
         path: Option<PathBuf>,
         /// What is wrong with it.
         cause: ImportError,
+    },
+    /// The compiled file is damaged, invalid, or from a later release.
+    #[error("{}{cause}", prefix(path))]
+    Compiled {
+        /// The file, if the model came from one.
+        path: Option<PathBuf>,
+        /// What is wrong with it.
+        cause: FormatError,
+    },
+    /// A compiled file could not be written, or would replace what it must not.
+    #[error("cannot write '{}': {cause}", path.display())]
+    Write {
+        /// The file.
+        path: PathBuf,
+        /// What stood in the way.
+        cause: io::Error,
     },
     /// An input is missing, unknown, or of the wrong type or shape.
     #[error("input '{name}' {problem}")]
@@ -60,6 +77,10 @@ pub enum Error {
         /// The size of the allocation.
         bytes: usize,
     },
+}
+
+fn prefix(path: &Option<PathBuf>) -> String {
+    path.as_ref().map(|path| format!("'{}': ", path.display())).unwrap_or_default()
 }
 
 impl From<Failure> for Error {

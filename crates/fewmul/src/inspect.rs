@@ -7,7 +7,7 @@ use fewmul_cpu::Cpu;
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
 use serde::Serialize;
 
-use crate::{Error, Session, stages::latest_path};
+use crate::{Error, SavedChoices, Session, choices, stages::latest_path};
 
 /// The relative L2 error that one fp32 step may have against the reference.
 pub const LAYER_TOLERANCE: f64 = 2e-5;
@@ -31,6 +31,10 @@ pub struct Explanation {
     pub vector_level: Option<String>,
     /// The nodes that have no plan yet, because their shapes are not known.
     pub unplanned_nodes: Vec<String>,
+    /// Whether timing has chosen any of the steps, in this session or for its compiled file.
+    pub tuned: bool,
+    /// What became of the file's choices, if the model came from a compiled file.
+    pub saved_choices: Option<SavedChoices>,
 }
 
 impl Session {
@@ -39,21 +43,25 @@ impl Session {
         let vector_level = self.planner.cpu.as_ref().map(|cpu| cpu.level().name().to_owned());
         let mut explanation =
             Explanation { threads: self.threads, vector_level, ..Explanation::default() };
-        let mut weights = HashMap::new();
+        let (mut weights, mut outcomes) = (HashMap::new(), Vec::new());
         for cache in latest_path(&self.stages) {
-            let Some(plan) = cache.latest() else {
+            let Some(entry) = cache.latest() else {
                 let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());
                 explanation.unplanned_nodes.extend(names);
                 continue;
             };
-            explanation.steps.extend(plan.steps().cloned());
-            for Segment { executable, .. } in plan.segments.parts() {
+            explanation.steps.extend(entry.plan.steps().cloned());
+            explanation.tuned |= entry.is_tuned;
+            outcomes.extend(entry.saved_choices.clone());
+            for Segment { executable, .. } in entry.plan.segments.parts() {
                 weights.extend(executable.weights());
                 explanation.arena_bytes = explanation.arena_bytes.max(executable.arena_bytes());
             }
         }
         explanation.unplanned_nodes.dedup();
         explanation.weight_bytes = weights.values().sum();
+        explanation.saved_choices =
+            self.planner.saved.as_ref().map(|s| choices::summary(s, &outcomes));
         explanation
     }
 

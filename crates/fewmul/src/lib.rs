@@ -15,15 +15,20 @@
 //! ```
 
 mod cache;
+mod choices;
 mod error;
 mod inspect;
+mod load;
 mod memory;
 mod options;
+mod save;
 mod session;
 mod stages;
 
+pub use choices::SavedChoices;
 pub use error::Error;
 pub use fewmul_compiler::{Alternative, Peak, Progress, StepReport};
+pub use fewmul_format::FormatError;
 pub use fewmul_ir::{
     DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
     interrupt::interruptible, reference::relative_error, with_element,
@@ -31,6 +36,7 @@ pub use fewmul_ir::{
 pub use fewmul_onnx::{ImportError, OPERATORS, OPSETS, Operator, Unsupported};
 pub use inspect::{Explanation, LAYER_TOLERANCE, NETWORK_TOLERANCE};
 pub use options::{Algorithm, Device, Fusion, Options, Precision};
+pub use save::check_save_path;
 pub use session::Session;
 
 /// Decodes an ONNX `TensorProto`, as in a `.pb` file, and gives its name too.

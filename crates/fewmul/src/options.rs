@@ -1,7 +1,6 @@
 use std::{env, fmt, num::NonZero, str::FromStr, sync::Arc, thread};
 
 use fewmul_compiler::Progress;
-
 use fewmul_cpu::Level;
 use fewmul_ir::Budget;
 
@@ -117,12 +116,12 @@ impl fmt::Debug for Listener {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub(crate) device: Device,
-    pub(crate) algorithm: Algorithm,
-    pub(crate) fusion: Fusion,
+    pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) fusion: Option<Fusion>,
     pub(crate) tunes: bool,
     pub(crate) listener: Option<Listener>,
     threads: usize,
-    memory_limit: Option<usize>,
+    pub(crate) memory_limit: Option<usize>,
 }
 
 impl Options {
@@ -137,18 +136,19 @@ impl Options {
         Self { threads, ..self }
     }
 
-    /// Sets the convolution algorithm. The default lets the cost model choose.
+    /// Sets the convolution algorithm. The default is a compiled file's own, or else [`Algorithm::Auto`].
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
-        Self { algorithm, ..self }
+        Self { algorithm: Some(algorithm), ..self }
     }
 
-    /// Sets how nodes are grouped into steps. The default is the search.
+    /// Sets how nodes are grouped into steps. The default is a compiled file's own, or else the search.
     pub fn fusion(self, fusion: Fusion) -> Self {
-        Self { fusion, ..self }
+        Self { fusion: Some(fusion), ..self }
     }
 
     /// Sets whether the promising candidates are timed, rather than left to the cost model. That
     /// takes seconds for each of the first four sets of input shapes; later ones are not tuned.
+    /// A compiled file's tuned choices are followed either way, and not timed again.
     pub fn tune(self, tunes: bool) -> Self {
         Self { tunes, ..self }
     }

@@ -1,103 +1,84 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    fs::File,
-    io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use fewmul_compiler::{CacheLock, Failure, Plan, Stage};
 use fewmul_cpu::Cpu;
-use fewmul_ir::{Dim, Graph, Port, Tensor, TensorView, Type};
-use fewmul_onnx::ImportError;
+use fewmul_format::Compiled;
+use fewmul_ir::{Budget, Dim, Model, Port, Tensor, TensorView, Type};
 
 use crate::{
-    Device, Error, Options,
+    Device, Error, Options, choices,
+    load::{self, Source},
     options::vector_level,
-    stages::{Planner, RunPlan, Stages},
+    stages::{self, Planner, RunPlan, Stages},
 };
-
-/// Protobuf's limit. Larger models keep their weights in other files.
-const MAX_FILE_BYTES: u64 = 2 << 30;
 
 /// A model that is ready to run.
 ///
 /// Each new set of input shapes is planned on first use, and shares the weights that are packed
 /// already. One session may be used from several threads at once.
 pub struct Session {
-    inputs: Vec<Port>,
-    outputs: Vec<Port>,
-    metadata: BTreeMap<String, String>,
-    overridable: Vec<Port>,
-    overrides: Option<Overrides>,
+    /// Its graph is the rewritten one, whose weights the stages share. Rewrites use weights up, so a
+    /// model with overridable ones keeps the graph as its file has it.
+    pub(crate) model: Model,
+    pub(crate) is_rewritten: bool,
+    /// The model's file, with links resolved.
+    pub(crate) file: Option<PathBuf>,
+    /// The inputs of the last run that replaced weights, and the stages for that.
+    overridden: CacheLock<Option<(Vec<String>, Arc<Stages>)>>,
     pub(crate) stages: Stages,
     pub(crate) planner: Planner,
     pub(crate) threads: usize,
 }
 
-/// What it takes to run with some weights replaced. Folding has used them up, so that needs the
-/// graph as the file has it.
-struct Overrides {
-    graph: Graph,
-    /// The names that were replaced last, and the stages for that.
-    latest: CacheLock<Option<(Vec<String>, Arc<Stages>)>>,
-}
-
 impl Session {
-    /// Loads an ONNX file, and any files of weights beside it.
+    /// Loads an ONNX file and any files of weights beside it, or a file from [`Self::save`]. The
+    /// content tells which it is.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let path = path.as_ref();
-        let failed = |cause| Error::Read { path: path.into(), cause };
-        let too_large =
-            || failed(io::Error::other("it is over the limit of 2 GiB for an ONNX file"));
-        let file = File::open(path).map_err(failed)?;
-        let size = file.metadata().map_err(failed)?.len();
-        if size > MAX_FILE_BYTES {
-            return Err(too_large());
-        }
-        options.budget().allow(size as usize).map_err(Failure::Plan)?;
-        // A pipe has no size to go by.
-        let mut bytes = Vec::with_capacity(size as usize);
-        if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(failed)? as u64
-            > MAX_FILE_BYTES
-        {
-            return Err(too_large());
-        }
-        Self::load(bytes, Some(path), options)
+        Self::new(options, path.canonicalize().ok(), |budget| load::from_path(path, budget))
     }
 
-    /// Loads a serialised ONNX model that holds all its weights.
-    pub fn from_bytes(bytes: impl Into<Vec<u8>>, options: &Options) -> Result<Self, Error> {
-        Self::load(bytes.into(), None, options)
+    /// Loads the content of an ONNX file that holds all its weights, or of a file from [`Self::save`].
+    pub fn from_bytes(
+        bytes: impl AsRef<[u8]> + Into<Vec<u8>>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        Self::new(options, None, |budget| load::from_bytes(bytes, budget))
     }
 
-    fn load(bytes: Vec<u8>, path: Option<&Path>, options: &Options) -> Result<Self, Error> {
+    fn new(
+        options: &Options,
+        file: Option<PathBuf>,
+        read: impl FnOnce(&mut Budget) -> Result<Source, Error>,
+    ) -> Result<Self, Error> {
         let threads = options.thread_count()?;
-        let mut budget = options.budget();
-        let model = fewmul_onnx::import(bytes, path, &mut budget).map_err(|cause| match cause {
-            ImportError::Interrupted => Error::Interrupted,
-            ImportError::Memory(fault) => Failure::Plan(fault).into(),
-            cause => Error::Model { path: path.map(Path::to_path_buf), cause },
-        })?;
+        let (mut options, mut budget) = (options.clone(), options.budget());
+        let source = read(&mut budget)?;
         let cpu = match options.device {
             Device::Cpu => Some(Cpu::new(vector_level()?.checked(), threads)),
             Device::Reference => None,
         };
         let threads = if cpu.is_some() { threads } else { 1 };
-        let planner = Planner { cpu, options: options.clone(), budget };
-        let session = Self {
-            stages: planner.stages(&model.graph)?,
-            overrides: (!model.overridable.is_empty())
-                .then(|| Overrides { graph: model.graph, latest: CacheLock::default() }),
-            inputs: model.inputs,
-            outputs: model.outputs,
-            metadata: model.metadata,
-            overridable: model.overridable,
-            planner,
-            threads,
+        let (mut model, mut is_rewritten, saved) = match source {
+            Source::Onnx(model) => (model, false, None),
+            Source::Compiled(Compiled { model, is_rewritten, choices }) => {
+                (model, is_rewritten, Some(choices::adopt(choices, cpu.as_ref(), &mut options)))
+            }
         };
-        if session.inputs.iter().all(|port| port.fixed_shape().is_some()) {
+        let planner = Planner { cpu, options, budget, saved };
+        let graph =
+            if is_rewritten { model.graph.clone() } else { planner.rewrite(&model.graph)? };
+        if planner.cpu.is_some() && model.overridable.is_empty() {
+            (model.graph, is_rewritten) = (graph.clone(), true);
+        }
+        let (stages, overridden) = (stages::numbered(graph), CacheLock::default());
+        let session = Self { model, is_rewritten, file, overridden, stages, planner, threads };
+        if session.model.inputs.iter().all(|port| port.fixed_shape().is_some()) {
             session.prepare(&[])?;
         }
         Ok(session)
@@ -105,23 +86,23 @@ impl Session {
 
     /// The inputs to feed. Weights that the file lists as inputs are not among them.
     pub fn inputs(&self) -> &[Port] {
-        &self.inputs
+        &self.model.inputs
     }
 
     /// The weights that the file lists as inputs. A run may feed any of them, to replace it for that
     /// run. They are then packed on each such run.
     pub fn overridable_inputs(&self) -> &[Port] {
-        &self.overridable
+        &self.model.overridable
     }
 
     /// The outputs, in the order that [`Self::run`] returns them.
     pub fn outputs(&self) -> &[Port] {
-        &self.outputs
+        &self.model.outputs
     }
 
     /// The model's free-form properties.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
-        &self.metadata
+        &self.model.metadata
     }
 
     /// Runs the model on a tensor for each input's name, and returns all its outputs.
@@ -160,33 +141,36 @@ impl Session {
         inputs: &[(&str, TensorView)],
         run_plan: &mut RunPlan,
     ) -> Result<Vec<Tensor>, Error> {
-        let weight = |name: &str| self.overridable.iter().find(|port| port.name == name);
+        let weight = |name: &str| self.model.overridable.iter().find(|port| port.name == name);
         let (weights, inputs): (Vec<_>, Vec<_>) =
             inputs.iter().copied().partition(|(name, _)| weight(name).is_some());
         let mut ordered = Vec::new();
-        for (port, tensor) in self.inputs.iter().zip(self.by_port(&inputs)?) {
+        for (port, tensor) in self.model.inputs.iter().zip(self.by_port(&inputs)?) {
             let tensor = tensor.ok_or_else(|| input_error(&port.name, "is missing"))?;
             check_input(port, &tensor.into())?;
             ordered.push(tensor);
         }
-        let Some(overrides) = self.overrides.as_ref().filter(|_| !weights.is_empty()) else {
+        if weights.is_empty() {
             return Ok(self.planner.run(&self.stages, &ordered, run_plan)?);
-        };
+        }
 
         weights.iter().try_for_each(|&(name, tensor)| {
             weight(name).map_or(Ok(()), |port| check_input(port, &tensor.into()))
         })?;
         let graph =
-            overrides.graph.with_inputs(&Vec::from_iter(weights.iter().map(|(name, _)| *name)));
+            self.model.graph.with_inputs(&Vec::from_iter(weights.iter().map(|(name, _)| *name)));
         let names: Vec<_> = graph.inputs().map(|id| graph[id].label().to_owned()).collect();
         let tensor = |name: &String| {
             weights.iter().chain(&inputs).find(|(own, _)| own == name).map(|(_, tensor)| *tensor)
         };
         let ordered: Vec<_> = names.iter().filter_map(tensor).collect();
-        let mut latest = overrides.latest.lock();
+        let mut latest = self.overridden.lock();
         let stages = match &*latest {
             Some((known, stages)) if *known == names => Arc::clone(stages),
-            _ => Arc::clone(&latest.insert((names, Arc::new(self.planner.stages(&graph)?))).1),
+            _ => {
+                let stages = Arc::new(stages::unnumbered(self.planner.rewrite(&graph)?));
+                Arc::clone(&latest.insert((names, stages)).1)
+            }
         };
         drop(latest);
         Ok(self.planner.run(&stages, &ordered, run_plan)?)
@@ -201,15 +185,16 @@ impl Session {
                 ty.map_err(|fault| input_error(&port.name, format!("is too large: {fault}")))?;
             check_input(port, &ty).map(|()| ty)
         };
-        self.inputs.iter().zip(self.by_port(shapes)?).map(input_type).collect()
+        self.model.inputs.iter().zip(self.by_port(shapes)?).map(input_type).collect()
     }
 
     /// Sorts named values into the order of the inputs.
     fn by_port<T: Copy>(&self, named: &[(&str, T)]) -> Result<Vec<Option<T>>, Error> {
-        let mut sorted = vec![None; self.inputs.len()];
+        let mut sorted = vec![None; self.model.inputs.len()];
         for &(name, value) in named {
-            let Some(at) = self.inputs.iter().position(|port| port.name == name) else {
-                let known: Vec<_> = self.inputs.iter().map(|p| format!("'{}'", p.name)).collect();
+            let Some(at) = self.model.inputs.iter().position(|port| port.name == name) else {
+                let known: Vec<_> =
+                    self.model.inputs.iter().map(|p| format!("'{}'", p.name)).collect();
                 let problem = format!("is not in the model, whose inputs are {}", known.join(", "));
                 return Err(input_error(name, problem));
             };
@@ -224,7 +209,10 @@ impl Session {
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("Session");
-        fields.field("inputs", &self.inputs).field("outputs", &self.outputs).finish_non_exhaustive()
+        fields
+            .field("inputs", &self.model.inputs)
+            .field("outputs", &self.model.outputs)
+            .finish_non_exhaustive()
     }
 }
 

@@ -1,12 +1,12 @@
 //! Runs a graph's stages, and plans each as its inputs become known.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{cell::Cell, sync::atomic::Ordering::Relaxed};
 
 use fewmul_compiler::{Decision, Failure, Goal, Grouping, Plan, Sequence, Stage};
 use fewmul_cpu::Cpu;
 use fewmul_ir::{Budget, DType, Fault, Graph, Tensor, TensorView, TypedGraph};
 
-use crate::{Algorithm, Fusion, Options, cache::PlanCache};
+use crate::{Algorithm, Fusion, Options, cache::PlanCache, choices::Saved};
 
 pub type Stages = Sequence<Stage<PlanCache>>;
 
@@ -19,16 +19,34 @@ pub struct Planner {
     pub cpu: Option<Cpu>,
     pub options: Options,
     pub budget: Budget,
+    /// Unless the model came from an ONNX file.
+    pub saved: Option<Saved>,
+}
+
+/// The stages of a session's own graph, with the numbers by which a compiled file knows them.
+pub fn numbered(graph: Graph) -> Stages {
+    let next = Cell::new(0);
+    let cache = |stage| PlanCache::new(stage, Some(next.replace(next.get() + 1)));
+    fewmul_compiler::stages(&graph.with_distinct_results(), &cache)
+}
+
+/// The stages of a graph that no saved choices are for.
+pub fn unnumbered(graph: Graph) -> Stages {
+    fewmul_compiler::stages(&graph.with_distinct_results(), &|stage| PlanCache::new(stage, None))
 }
 
 impl Planner {
-    pub fn stages(&self, graph: &Graph) -> Result<Stages, Failure> {
-        let rewritten = self
-            .cpu
-            .as_ref()
-            .map(|_| fewmul_compiler::rewrite(graph, &mut { self.budget }))
-            .transpose()?;
-        Ok(fewmul_compiler::stages(rewritten.as_ref().unwrap_or(graph), &PlanCache::new))
+    /// The graph that the device is to run.
+    pub fn rewrite(&self, graph: &Graph) -> Result<Graph, Failure> {
+        match self.cpu {
+            Some(_) => Ok(fewmul_compiler::rewrite(graph, &mut { self.budget })?),
+            None => Ok(graph.clone()),
+        }
+    }
+
+    /// Whether candidates are to be timed. Greedy fusion and the reference look at no costs.
+    pub fn tunes(&self) -> bool {
+        self.options.tunes && self.cpu.is_some() && self.options.fusion != Some(Fusion::Greedy)
     }
 
     pub fn build(
@@ -38,16 +56,16 @@ impl Planner {
         earlier: &[Vec<Decision>],
     ) -> Result<Plan, Failure> {
         let Some(cpu) = &self.cpu else { return Plan::reference(graph, self.budget) };
-        let Options { algorithm, fusion, tunes, ref listener, .. } = self.options;
+        let Options { algorithm, fusion, ref listener, .. } = self.options;
         let report = |progress| listener.iter().for_each(|listener| listener.0(progress));
         let goal = Goal {
-            preferred: (algorithm != Algorithm::Auto).then(|| algorithm.name()),
-            grouping: match fusion {
+            preferred: algorithm.filter(|&name| name != Algorithm::Auto).map(Algorithm::name),
+            grouping: match fusion.unwrap_or_default() {
                 Fusion::Search => Grouping::Cheapest,
                 Fusion::Greedy => Grouping::Greedy,
                 Fusion::None => Grouping::Separate,
             },
-            tuning: (tunes && may_tune).then_some(&report),
+            tuning: (self.tunes() && may_tune).then_some(&report),
             earlier,
         };
         Plan::build(cpu, graph, &goal, self.budget)
@@ -60,7 +78,7 @@ impl Planner {
         run_plan: &mut RunPlan,
     ) -> Result<Vec<Tensor>, Failure> {
         stages.run(inputs, |stage, inputs| match stage {
-            Stage::Static(cache) => run_plan(&*cache.plan_for(inputs, self)?, inputs),
+            Stage::Static(cache) => run_plan(&cache.plan_for(inputs, self)?.plan, inputs),
             Stage::Branch { node, arms, outputs, latest } => {
                 let arm = match inputs[0].values::<bool>() {
                     Ok(&[condition]) => usize::from(!condition),
@@ -83,14 +101,25 @@ impl Planner {
 
 /// The static stages in order. Of a branch, only the arm that ran last counts.
 pub fn latest_path(stages: &Stages) -> Vec<&PlanCache> {
-    let mut caches = Vec::new();
+    caches(stages, |arm, latest| arm == latest)
+}
+
+/// The static stages in order, with both arms of each branch.
+pub fn all_caches(stages: &Stages) -> Vec<&PlanCache> {
+    caches(stages, |_, _| true)
+}
+
+fn caches(stages: &Stages, counts: fn(arm: usize, latest: usize) -> bool) -> Vec<&PlanCache> {
+    let mut found = Vec::new();
     for stage in stages.parts() {
         match stage {
-            Stage::Static(cache) => caches.push(cache),
+            Stage::Static(cache) => found.push(cache),
             Stage::Branch { arms, latest, .. } => {
-                caches.extend(latest_path(&arms[latest.load(Relaxed)]))
+                let latest = latest.load(Relaxed);
+                let wanted = (0..arms.len()).filter(|&arm| counts(arm, latest));
+                found.extend(wanted.flat_map(|arm| caches(&arms[arm], counts)));
             }
         }
     }
-    caches
+    found
 }

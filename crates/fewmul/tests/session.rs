@@ -6,7 +6,8 @@ use std::{
 };
 
 use fewmul::{
-    Algorithm, DType, Device, Error, ImportError, Options, Session, Tensor, relative_error,
+    Algorithm, DType, Device, Error, FormatError, ImportError, Options, Session, Tensor,
+    relative_error,
 };
 
 const DENOISER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/denoise/denoiser.onnx");
@@ -96,6 +97,25 @@ fn a_warm_run_allocates_little_but_its_output() {
     session.run(&[("image", input.view())]).unwrap();
     let beyond_output = ALLOCATED.get() - before - 3 * 64 * 64 * size_of::<f32>();
     assert!(beyond_output < 2048, "{beyond_output} bytes");
+}
+
+#[test]
+fn a_compiled_file_gives_the_same_answers() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, options) = (folder.path().join("denoiser.fewmul"), Options::default().threads(1));
+    let (session, input) = (Session::open(DENOISER, &options).unwrap(), picture(20, 24));
+    let expected = session.run(&[("image", input.view())]).unwrap();
+    session.save(&path).unwrap();
+    let bytes = std::fs::read(&path).unwrap();
+
+    let loaded = Session::open(&path, &options).unwrap();
+    assert_eq!(loaded.run(&[("image", input.view())]).unwrap(), expected);
+    assert!(loaded.explain().saved_choices.unwrap().followed);
+    assert!(matches!(loaded.save(&path), Err(Error::Write { .. })));
+    assert!(matches!(
+        Session::from_bytes(&bytes[..100], &options),
+        Err(Error::Compiled { cause: FormatError::Truncated, .. })
+    ));
 }
 
 #[test]

@@ -31,6 +31,16 @@ pub fn work(steps: &[StepReport]) -> Option<String> {
     }
 }
 
+/// Where the choices come from, unless it is the cost model as usual.
+fn origin(explanation: &Explanation) -> Option<String> {
+    let how = if explanation.tuned { "tuned by timing" } else { "made by the cost model" };
+    match explanation.saved_choices.as_ref().map(|saved| &saved.reason) {
+        None => explanation.tuned.then(|| how.to_owned()),
+        Some(None) => Some(format!("followed from the compiled file, {how}")),
+        Some(Some(reason)) => Some(format!("not followed from the compiled file: {reason}")),
+    }
+}
+
 pub fn totals(explanation: &Explanation) -> Vec<Fact> {
     let Explanation { steps, weight_bytes, arena_bytes, unplanned_nodes, .. } = explanation;
     let mut facts = vec![("steps", steps.len().to_string())];
@@ -41,6 +51,7 @@ pub fn totals(explanation: &Explanation) -> Vec<Fact> {
         ("threads", explanation.threads.to_string()),
     ]);
     facts.extend(explanation.vector_level.clone().map(|level| ("vectors", level)));
+    facts.extend(origin(explanation).map(|origin| ("choices", origin)));
     if !unplanned_nodes.is_empty() {
         let mut nodes = unplanned_nodes[..unplanned_nodes.len().min(MOST_NAMED)].join(", ");
         if unplanned_nodes.len() > MOST_NAMED {

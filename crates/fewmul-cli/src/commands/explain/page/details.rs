@@ -5,7 +5,7 @@ use std::slice;
 use fewmul::Alternative;
 
 use super::{
-    flow::{Edge, Flow, Role},
+    flow::{Flow, Role},
     markup::{self, escape},
     sheet::{Sheet, Source},
 };
@@ -18,20 +18,19 @@ pub fn render(sheet: &Sheet, flow: &Flow) -> String {
     let mut cards = "<h2>Every step</h2>\n".to_owned();
     for vertex in &flow.vertices {
         if let Role::Step(index) = vertex.role {
-            let reads = vertex.reads.iter().map(|edge| source_of(flow, edge));
+            let reads = vertex.reads.iter().map(|&from| source_of(flow, from));
             cards += &card(sheet, index, reads.collect());
         }
     }
     cards
 }
 
-fn source_of(flow: &Flow, edge: &Edge) -> String {
-    let source = match flow.vertices[edge.from].role {
+fn source_of(flow: &Flow, vertex: usize) -> String {
+    match flow.vertices[vertex].role {
         Role::Input(name) => format!("the input {}", markup::name(name)),
         Role::Value(name) => format!("the value {}", markup::name(name)),
         Role::Step(index) => markup::step_link(index, &format!("step {}", index + 1)),
-    };
-    if edge.guessed { source + " (a guess)" } else { source }
+    }
 }
 
 fn card(sheet: &Sheet, index: usize, reads: Vec<String>) -> String {

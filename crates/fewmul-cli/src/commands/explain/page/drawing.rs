@@ -28,16 +28,11 @@ pub fn render(sheet: &Sheet, flow: &Flow) -> String {
             Role::Step(index) => step_box(sheet, index, &place(at)),
         };
     }
-    let any_guessed = flow.vertices.iter().flat_map(|v| &v.reads).any(|edge| edge.guessed);
-    let guesses = match any_guessed {
-        true => " A dashed line is a guess between results that share a name.",
-        false => "",
-    };
     let (width, height) = (layout.width, layout.rows.len() * ROW_HEIGHT);
     format!(
         r#"<aside>
 <header><h2>The fused graph</h2>
-<p>Each box is a step. Its bar shows its time, and its title leads to the details.{guesses}</p>
+<p>Each box is a step. Its bar shows its time, and its title leads to the details.</p>
 </header>
 <div class="scroller"><div class="graph" style="width:{width}px;height:{height}px;--box-width:{BOX_WIDTH}px;--box-height:{BOX_HEIGHT}px">
 <svg width="{width}" height="{height}" aria-hidden="true">
@@ -106,17 +101,16 @@ fn edges(flow: &Flow, layout: &Layout) -> String {
     for (at, vertex) in flow.vertices.iter().enumerate() {
         let row = layout.row_of[at];
         let mut sources: Vec<_> =
-            vertex.reads.iter().map(|edge| (layout.rows[row - 1][&edge.from], edge)).collect();
+            vertex.reads.iter().map(|from| (layout.rows[row - 1][from], *from)).collect();
         sources.sort_by(|a, b| a.0.total_cmp(&b.0));
         let count = sources.len() as f64;
         let spacing = PORT_SPACING.min(BOX_WIDTH / (count + 1.0));
-        for (port, (x, edge)) in sources.into_iter().enumerate() {
+        for (port, (x, from)) in sources.into_iter().enumerate() {
             let end = (layout.x(at) + (port as f64 - (count - 1.0) / 2.0) * spacing).round();
             let start = bottom(row - 1);
             paths += &format!(
-                "<path class=\"edge{}\" data-from=\"{}\" data-to=\"{}\" d=\"M{x} {start}{}\"/>\n",
-                if edge.guessed { " guessed" } else { "" },
-                label(edge.from),
+                "<path class=\"edge\" data-from=\"{}\" data-to=\"{}\" d=\"M{x} {start}{}\"/>\n",
+                label(from),
                 label(at),
                 curve((x, start), (end, row * ROW_HEIGHT - ARROW_LENGTH)),
             );

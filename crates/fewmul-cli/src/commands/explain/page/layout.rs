@@ -36,8 +36,8 @@ impl Layout {
         let row_of = assign_rows(flow);
         let mut last_row = row_of.clone();
         for (vertex, row) in flow.vertices.iter().zip(&row_of) {
-            for edge in &vertex.reads {
-                last_row[edge.from] = last_row[edge.from].max(row - 1);
+            for &from in &vertex.reads {
+                last_row[from] = last_row[from].max(row - 1);
             }
         }
         let mut members = vec![Vec::new(); row_of.iter().max().map_or(0, |last| last + 1)];
@@ -77,7 +77,7 @@ impl Layout {
             return Slot { vertex, is_lane: false, order: self.width, wanted: self.width / 2.0 };
         }
         let mean = |place: &dyn Fn(usize) -> f64| {
-            reads.iter().map(|edge| place(edge.from)).sum::<f64>() / reads.len() as f64
+            reads.iter().map(|&from| place(from)).sum::<f64>() / reads.len() as f64
         };
         Slot { vertex, is_lane: false, order: mean(&above), wanted: mean(&|from| self.x(from)) }
     }
@@ -87,9 +87,9 @@ fn assign_rows(flow: &Flow) -> Vec<usize> {
     let mut rows: Vec<usize> = Vec::new();
     let mut first_read = vec![usize::MAX; flow.vertices.len()];
     for vertex in &flow.vertices {
-        let row = vertex.reads.iter().map(|edge| rows[edge.from] + 1).max().unwrap_or(0);
-        for edge in &vertex.reads {
-            first_read[edge.from] = first_read[edge.from].min(row);
+        let row = vertex.reads.iter().map(|&from| rows[from] + 1).max().unwrap_or(0);
+        for &from in &vertex.reads {
+            first_read[from] = first_read[from].min(row);
         }
         rows.push(row);
     }

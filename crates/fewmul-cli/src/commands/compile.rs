@@ -1,0 +1,49 @@
+//! `fewmul compile`
+
+use std::path::PathBuf;
+
+use crate::{
+    console,
+    error::{Error, Result},
+    model::{Model, ModelArguments, views},
+    signals,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// The file to write
+    #[arg(short, long, value_name = "FILE.fewmul")]
+    output: PathBuf,
+}
+
+pub fn compile(Arguments { model: arguments, output }: &Arguments) -> Result<()> {
+    fewmul::check_save_path(output, Some(&arguments.path))?;
+    let model = arguments.load()?;
+    match model.prepare() {
+        Ok(()) => plan_later_stages(&model),
+        // The file is of use without choices, but tuning is not.
+        Err(Error::Usage(advice)) if !arguments.tune => {
+            console::note(format_args!("note: no plan is made, because {advice}"));
+        }
+        Err(error) => return Err(error),
+    }
+    let saved = signals::deferred(|| Ok(model.session.save(output)));
+    saved.map_err(|cause| Error::write(output, cause))??;
+    console::note(format_args!("wrote {}", output.display()));
+    Ok(())
+}
+
+/// What follows a branch, or a size that depends on data, is planned only as a run reaches it.
+fn plan_later_stages(model: &Model) {
+    if model.session.explain().unplanned_nodes.is_empty() {
+        return;
+    }
+    let run = model.sample_feeds().and_then(|feeds| Ok(model.session.run(&views(&feeds))?));
+    if let Err(error) = run {
+        console::note(format_args!(
+            "note: a part of the model has no plan, because it did not run on sample data: {error}"
+        ));
+    }
+}

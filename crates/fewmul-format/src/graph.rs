@@ -1,0 +1,114 @@
+//! A graph as the header has it.
+
+use std::sync::Arc;
+
+use fewmul_ir::{Graph, Node, NodeId, Op, Tensor, ops::If};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    FormatError,
+    error::invalid,
+    tensors::{Numbering, numbered},
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StoredGraph {
+    nodes: Vec<StoredNode>,
+    outputs: Vec<StoredOutput>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredNode {
+    names: Vec<String>,
+    kind: Kind,
+    inputs: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Kind {
+    Input,
+    Constant(usize),
+    If(Box<[StoredGraph; 2]>),
+    Operator(Box<Op>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredOutput {
+    name: String,
+    node: usize,
+}
+
+impl StoredGraph {
+    pub fn new(graph: &Graph, tensors: &mut Numbering) -> Self {
+        let node = |(_, node): (_, &Node)| StoredNode {
+            names: node.names.clone(),
+            kind: match &node.op {
+                Op::Input => Kind::Input,
+                Op::Constant(tensor) => Kind::Constant(tensors.number(tensor)),
+                Op::If(If { arms }) => {
+                    Kind::If(Box::new(arms.each_ref().map(|arm| Self::new(arm, tensors))))
+                }
+                op => Kind::Operator(Box::new(op.clone())),
+            },
+            inputs: node.inputs.iter().map(|id| id.index()).collect(),
+        };
+        let outputs = graph.outputs().iter();
+        let outputs = outputs.map(|o| StoredOutput { name: o.name.clone(), node: o.node.index() });
+        Self { nodes: graph.nodes().map(node).collect(), outputs: outputs.collect() }
+    }
+
+    pub fn check_limits(&self) -> Result<(), FormatError> {
+        let (count, limit) = (self.count_operations(0)?, Graph::MAX_OPERATIONS);
+        match count <= limit {
+            true => Ok(()),
+            false => Err(invalid(format!("the number of nodes is over the limit of {limit}"))),
+        }
+    }
+
+    fn count_operations(&self, depth: usize) -> Result<usize, FormatError> {
+        let limit = Graph::MAX_NESTING;
+        if depth > limit {
+            return Err(invalid(format!("the nesting of branches is over the limit of {limit}")));
+        }
+        let count = |node: &StoredNode| match &node.kind {
+            Kind::Input | Kind::Constant(_) => Ok(0),
+            Kind::If(arms) => Ok(1
+                + arms[0].count_operations(depth + 1)?
+                + arms[1].count_operations(depth + 1)?),
+            Kind::Operator(_) => Ok(1),
+        };
+        self.nodes.iter().map(count).sum()
+    }
+
+    /// The graph, which has yet to be verified.
+    pub fn resolve(self, tensors: &[Tensor]) -> Result<Graph, FormatError> {
+        let (mut graph, mut ids) = (Graph::default(), Vec::new());
+        let earlier = |ids: &[NodeId], at: usize| {
+            ids.get(at)
+                .copied()
+                .ok_or_else(|| invalid(format!("node {at} is used before it is made")))
+        };
+        for StoredNode { names, kind, inputs } in self.nodes {
+            let op = match kind {
+                Kind::Input => Op::Input,
+                Kind::Constant(number) => Op::Constant(numbered(tensors, number)?),
+                Kind::If(arms) => {
+                    let [first, second] = arms.map(|arm| arm.resolve(tensors));
+                    If { arms: Arc::new([first?, second?]) }.into()
+                }
+                Kind::Operator(op) => *op,
+            };
+            let inputs =
+                inputs.into_iter().map(|at| earlier(&ids, at)).collect::<Result<_, _>>()?;
+            ids.push(graph.push(Node { names, op, inputs }));
+        }
+        for output in self.outputs {
+            graph.add_output(&output.name, earlier(&ids, output.node)?);
+        }
+        // The compiler counts on every node being needed.
+        Ok(graph.prune())
+    }
+}

@@ -1,0 +1,70 @@
+//! The header: everything but the tensors' elements.
+
+use std::collections::BTreeMap;
+
+use fewmul_ir::{Model, Port, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Choices, Compiled, FormatError,
+    error::invalid,
+    graph::StoredGraph,
+    tensors::{Entry, Numbering, numbered},
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Header {
+    inputs: Vec<Port>,
+    overridable: Vec<Port>,
+    outputs: Vec<Port>,
+    metadata: BTreeMap<String, String>,
+    rewritten: bool,
+    pub graph: StoredGraph,
+    choices: Option<Choices<usize>>,
+    pub tensors: Vec<Entry>,
+}
+
+impl Header {
+    /// The header, and the tensors that it lists.
+    pub fn new(Compiled { model, is_rewritten, choices }: Compiled) -> (Self, Vec<Tensor>) {
+        let Model { graph, inputs, overridable, outputs, metadata } = model;
+        let mut numbering = Numbering::default();
+        let header = Self {
+            inputs,
+            overridable,
+            outputs,
+            metadata,
+            rewritten: is_rewritten,
+            graph: StoredGraph::new(&graph, &mut numbering),
+            choices: choices.map(|choices| choices.map_values(|value| numbering.number(&value))),
+            tensors: numbering.tensors.iter().map(Entry::of).collect(),
+        };
+        (header, numbering.tensors)
+    }
+
+    pub fn resolve(self, tensors: &[Tensor]) -> Result<Compiled, FormatError> {
+        let Self { inputs, overridable, outputs, metadata, rewritten, graph, choices, .. } = self;
+        let graph = graph.resolve(tensors)?;
+        graph.verify().map_err(invalid)?;
+        if !graph.inputs().map(|id| graph[id].label()).eq(names(&inputs)) {
+            return Err(invalid("the declared inputs are not the graph's"));
+        }
+        if outputs.is_empty() || !graph.outputs().iter().map(|out| &*out.name).eq(names(&outputs)) {
+            return Err(invalid("the declared outputs are not the graph's"));
+        }
+        if rewritten && !overridable.is_empty() {
+            return Err(invalid("the weights of a rewritten graph cannot be overridable"));
+        }
+        let choices = choices.map(|all| all.try_map_values(|number| numbered(tensors, number)));
+        Ok(Compiled {
+            model: Model { graph, inputs, overridable, outputs, metadata },
+            is_rewritten: rewritten,
+            choices: choices.transpose()?,
+        })
+    }
+}
+
+fn names(ports: &[Port]) -> impl Iterator<Item = &str> {
+    ports.iter().map(|port| port.name.as_str())
+}
