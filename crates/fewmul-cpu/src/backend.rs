@@ -115,8 +115,11 @@ impl Cpu {
 /// Whether each node of a chain works on the previous one's result, element for element.
 fn is_one_pass(graph: &TypedGraph, nodes: &[NodeId]) -> bool {
     nodes.array_windows().all(|&[previous, id]| {
-        let is_data = matches!(graph[id].op, Op::Binary(_)) || graph[id].inputs[0] == previous;
-        is_data && graph.shape(id) == graph.shape(previous)
+        let operands = &graph[id].inputs;
+        let is_data = matches!(graph[id].op, Op::Binary(_)) || operands[0] == previous;
+        // Only the running value is at hand, and only once.
+        let inner_operands = operands.iter().filter(|operand| nodes.contains(operand)).count();
+        is_data && inner_operands == 1 && graph.shape(id) == graph.shape(previous)
     })
 }
 

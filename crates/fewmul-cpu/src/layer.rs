@@ -48,12 +48,11 @@ impl Layer {
         };
         let layers = nodes.chunk_by(|_, &next| !starts(next)).map(|nodes| Self::of(graph, nodes));
         let layers = layers.collect::<Option<Vec<_>>>()?;
-        // A layer's result could also be the next one's weights.
+        // A layer's result could also be a later one's weights or residual.
         let feeds = |[a, b]: &[Self; 2]| {
             let operands = &graph[b.head].inputs;
-            operands[0] == a.last
-                && !operands[1..].contains(&a.last)
-                && b.fused.residual != Some(a.last)
+            let mut others = operands[1..].iter().chain(&b.fused.residual);
+            operands[0] == a.last && !others.any(|other| nodes.contains(other))
         };
         layers.array_windows().all(feeds).then_some(layers)
     }
@@ -69,8 +68,14 @@ impl Layer {
             Vec::from_iter(nodes.iter().copied().filter(|&id| id == head || reads(id, head)))
         };
         let chains: Vec<_> = heads.map(with_follower).collect();
-        let is_fed_inside = |chain: &Vec<NodeId>| graph[chain[0]].inputs.iter().any(|id| nodes.contains(id));
-if chains.len() < 2 || chains.iter().any(is_fed_inside) || chains.concat().len() != nodes.len() { return None; }
+        let is_fed_inside =
+            |chain: &Vec<NodeId>| graph[chain[0]].inputs.iter().any(|id| nodes.contains(id));
+        if chains.len() < 2
+            || chains.iter().any(is_fed_inside)
+            || chains.concat().len() != nodes.len()
+        {
+            return None;
+        }
         chains.iter().map(|chain| Self::of(graph, chain)).collect()
     }
 
@@ -87,7 +92,7 @@ impl Fused {
         for &[previous, id] in nodes.array_windows() {
             match &graph[id].op {
                 Op::Binary(Binary::Add) => {
-                    let other = *graph[id].inputs.iter().find(|&&input| input != previous)?;
+                    let other = *graph[id].inputs.iter().find(|&input| !nodes.contains(input))?;
                     // A dense layer's bias arrives this way, repeated for each row.
                     let may_repeat = matches!(graph[previous].op, Op::MatMul(_));
                     let same = |id| graph.shape(id) == graph.shape(previous);

@@ -58,9 +58,12 @@ impl Request<'_> {
             return offer.declined.push(Alternative::new("strips", reason));
         }
         if layers[..layers.len() - 1].iter().any(|layer| layer.fused.residual.is_some()) {
-            return offer.declined.push(Alternative::new("strips", "only their last layer can add a residual"));
+            return offer
+                .declined
+                .push(Alternative::new("strips", "only their last layer can add a residual"));
         }
-        let ways: Vec<_> = layers.iter().map(|layer| self.ways(layer, &mut offer.declined)).collect();
+        let ways: Vec<_> =
+            layers.iter().map(|layer| self.ways(layer, &mut offer.declined)).collect();
         offer.declined.dedup();
         offer.candidates.extend(cost::strips(&self.cpu.machine, layers, &ways));
     }

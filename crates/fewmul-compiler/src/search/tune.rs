@@ -41,6 +41,12 @@ pub(super) fn tune<B: Backend>(
     if total == 0 {
         return Ok(untuned);
     }
+    // A trial is in memory together with the untuned plan and the inputs.
+    let mut room = untuned.budget;
+    let input_bytes = space.graph.inputs().map(|id| space.graph.ty(id).bytes()).sum();
+    if room.spend(input_bytes).is_err() {
+        return Ok(untuned);
+    }
     let sample = |(id, seed)| Tensor::sample(space.graph.ty(id).dtype, space.graph.shape(id), seed);
     let inputs = space.graph.inputs().zip(0..).map(sample).collect::<Result<Vec<_>, _>>()?;
     let inputs: Vec<_> = inputs.iter().map(Tensor::view).collect();
@@ -49,7 +55,7 @@ pub(super) fn tune<B: Backend>(
     let mut samples = vec![Vec::new(); space.moves.len()];
     let mut unit = 0.0;
     for _ in 0..MOST_TRIALS {
-        progress(Progress { done: total - untimed.len(), total });
+        progress(Progress { done: total - untimed.len().max(1), total });
         let cover = path::cheapest(space, &|own| match untimed.contains(&own.index) {
             true => own.seconds / PENALTY,
             false => own.seconds,
@@ -58,7 +64,7 @@ pub(super) fn tune<B: Backend>(
             break;
         }
         // Both plans are in memory at once.
-        let trial = match space.lower(cover, untuned.budget) {
+        let trial = match space.lower(cover, room) {
             Err(Failure::Plan(Fault::Memory { .. })) => continue,
             outcome => outcome?,
         };
@@ -81,10 +87,18 @@ pub(super) fn tune<B: Backend>(
                 * if own.is_measured { median(samples) } else { own.seconds / estimated * PENALTY };
         }
         // The fastest of many noisy measurements flatters itself, so the winner has to win again.
-        let tuned = fastest_that_fits(space, budget)?;
-        let totals = race([&best, &tuned], &inputs, 3)?.map(|times| times.iter().sum::<f64>());
-        if totals[1] < totals[0] {
-            best = tuned;
+        match fastest_that_fits(space, room) {
+            Ok(tuned) => {
+                let totals =
+                    race([&best, &tuned], &inputs, 3)?.map(|times| times.iter().sum::<f64>());
+                if totals[1] < totals[0] {
+                    // Lowering again finds the packed weights, and charges the budget for this plan alone.
+                    drop(best);
+                    best = space.lower(tuned.cover.clone(), budget)?;
+                }
+            }
+            Err(Failure::Plan(Fault::Memory { .. })) => {}
+            Err(failure) => return Err(failure),
         }
     }
     progress(Progress { done: total, total });
