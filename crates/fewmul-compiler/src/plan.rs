@@ -2,7 +2,9 @@
 
 use fewmul_ir::{Budget, Subgraph, Tensor, TensorView, TypedGraph};
 
-use crate::{Alternative, Backend, Decision, Failure, Goal, Segment, Sequence, StepReport};
+use crate::{
+    Alternative, Backend, Decision, Failure, Goal, Segment, Sequence, StepReport, rewrite,
+};
 
 /// Static segments that run one after another, cut where the device changes.
 pub struct Plan {
@@ -18,6 +20,8 @@ impl Plan {
         goal: &Goal,
         mut budget: Budget,
     ) -> Result<Self, Failure> {
+        let folded = rewrite::fold_late_padding(graph, budget)?;
+        let graph = folded.as_ref().unwrap_or(graph);
         let decline = |id| Some(Alternative::new(backend.device(), backend.declines(graph, id)?));
         let nodes: Vec<_> = graph.operations().map(|(id, _)| (id, decline(id))).collect();
         let use_counts = graph.use_counts();

@@ -9,6 +9,7 @@ use crate::{
         direct::{Direct, DirectPlan, Head},
         epilogue::Epilogue,
         multiply::Panels,
+        planar::Planar,
         sliding::{Combine, Sliding},
         tasks::Split,
         winograd::{Tile, Winograd, WinogradPlan},
@@ -21,6 +22,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
     Direct { skips_padding: bool },
+    Planar,
     Winograd(Tile),
     Depthwise,
     Pool { statistic: Statistic, count_padding: bool },
@@ -29,7 +31,7 @@ pub enum Method {
 impl Method {
     pub fn form(self) -> Option<Form> {
         match self {
-            Self::Direct { .. } => Some(Form::Direct),
+            Self::Direct { .. } | Self::Planar => Some(Form::Direct),
             Self::Winograd(tile) => Some(Form::Winograd(tile)),
             Self::Depthwise => Some(Form::Depthwise),
             Self::Pool { .. } => None,
@@ -39,6 +41,7 @@ impl Method {
     pub fn name(self, op: &Op, geometry: &Geometry) -> String {
         let name = match (self, op) {
             (Self::Winograd(tile), _) => return tile.name(),
+            (Self::Planar, _) => "direct-planar",
             (Self::Depthwise, _) => "depthwise",
             (Self::Pool { .. }, _) => "pool",
             (_, Op::MatMul(_)) => "dense",
@@ -60,7 +63,7 @@ impl Method {
         let taps = windows as f64 * geometry.taps() as f64;
         let products = match self {
             Self::Direct { skips_padding: true } => taps * geometry.share_inside(),
-            Self::Direct { .. } | Self::Depthwise => taps,
+            Self::Direct { .. } | Self::Planar | Self::Depthwise => taps,
             Self::Winograd(tile) => {
                 tile.count(geometry) as f64 * (tile.points() * tile.slabs()) as f64
             }
@@ -76,7 +79,7 @@ pub struct Blueprint {
     pub method: Method,
     pub geometry: Geometry,
     pub panels: Panels,
-    /// The kernels that slide a window cut up their work themselves.
+    /// Only the direct and the Winograd kernel are told how to cut up their work.
     pub split: Split,
     pub pools: bool,
 }
@@ -92,14 +95,15 @@ impl Blueprint {
             Method::Winograd(tile) => {
                 WinogradPlan::new(geometry, panels, tile, split, pools).scratch()
             }
+            Method::Planar => Planar::scratch_for(&geometry),
             Method::Depthwise | Method::Pool { .. } => Sliding::scratch_for(&geometry),
         }
     }
 
-    /// All but pooling have weights.
+    /// All but pooling have weights, and all but [`Method::Planar`] need the channels last.
     pub fn kernel(
         &self,
-        input: Pixels,
+        input: View,
         weights: Option<View>,
         epilogue: Epilogue,
     ) -> Box<dyn Kernel> {
@@ -110,13 +114,16 @@ impl Blueprint {
                 let plan = DirectPlan::new(geometry, panels.widest(), split, skips_padding);
                 return Box::new(Direct::new(
                     plan,
-                    input,
+                    Pixels::new(input),
                     vec![Head { panels, weights: weights(), epilogue }],
                 ));
             }
             Method::Winograd(tile) => {
                 let plan = WinogradPlan::new(geometry, panels, tile, split, pools);
-                return Box::new(Winograd::new(plan, input, weights(), epilogue));
+                return Box::new(Winograd::new(plan, Pixels::new(input), weights(), epilogue));
+            }
+            Method::Planar => {
+                return Box::new(Planar::new(geometry, panels, input, weights(), epilogue));
             }
             Method::Depthwise => Combine::Filter(weights()),
             Method::Pool { statistic: Statistic::Max, .. } => Combine::Max,
@@ -125,6 +132,6 @@ impl Blueprint {
             }
             Method::Pool { .. } => Combine::Sum,
         };
-        Box::new(Sliding::new(geometry, input, combine, epilogue))
+        Box::new(Sliding::new(geometry, Pixels::new(input), combine, epilogue))
     }
 }

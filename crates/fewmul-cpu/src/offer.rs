@@ -8,6 +8,7 @@ use crate::{
     backend::Choice,
     cost::{self, Way},
     kernels::{
+        planar::Planar,
         strips::Link,
         winograd::{Tile, WinogradPlan},
     },
@@ -151,7 +152,9 @@ impl Request<'_> {
             && geometry.share_inside() < MOSTLY_INSIDE
             && self.graph.constant(node.inputs[1]).is_some()
             && may_skip();
-        let mut methods = vec![Method::Direct { skips_padding }];
+        let is_picture = self.graph.shape(layer.head).len() == 4 && Planar::suits(geometry);
+        let mut methods =
+            vec![if is_picture { Method::Planar } else { Method::Direct { skips_padding } }];
         if !is_filter {
             return methods;
         }

@@ -12,7 +12,7 @@ mod softmax;
 use std::sync::Arc;
 
 use fewmul_ir::{
-    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, Type,
+    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, Type, TypedGraph,
     ops::{If, Operand, Operands},
     reference,
 };
@@ -78,6 +78,30 @@ struct Edit {
 
 /// Folds constants, batch normalisation and padding, and recognises activations.
 pub fn rewrite(graph: &Graph, budget: &mut Budget) -> Result<Graph, GraphError> {
+    apply(graph, &RULES, Some(budget))
+}
+
+/// Folds the padding whose amounts only the shapes have settled, if there is any.
+pub(crate) fn fold_late_padding(
+    graph: &TypedGraph,
+    budget: Budget,
+) -> Result<Option<TypedGraph>, GraphError> {
+    let is_padded =
+        |node: &Node| matches!((&node.op, &graph[node.inputs[0]].op), (Op::Conv(_), Op::Pad(_)));
+    if !graph.operations().any(|(_, node)| is_padded(node)) {
+        return Ok(None);
+    }
+    let inputs: Vec<_> =
+        graph.inputs().map(|id| Operand { ty: graph.ty(id), value: None }).collect();
+    TypedGraph::infer(&apply(graph, &[padding::fold_into_conv], None)?, &inputs, budget).map(Some)
+}
+
+/// Constants are folded too if there is a budget for them.
+fn apply(
+    graph: &Graph,
+    rules: &[Rule],
+    mut budget: Option<&mut Budget>,
+) -> Result<Graph, GraphError> {
     graph.verify()?;
     let uses = graph.use_counts();
     let mut context = Context { graph: Graph::default(), uses: Vec::new() };
@@ -85,12 +109,14 @@ pub fn rewrite(graph: &Graph, budget: &mut Budget) -> Result<Graph, GraphError> 
     for (id, node) in graph.nodes() {
         let mut node = node.clone();
         node.inputs.iter_mut().for_each(|input| *input = places[input.index()]);
-        if let Op::If(If { arms }) = &mut node.op {
-            *arms = Arc::new([rewrite(&arms[0], budget)?, rewrite(&arms[1], budget)?]);
-        } else if let Some(value) = constant_value(&context.graph, &node, budget)? {
-            node = node.as_leaf(Op::Constant(value));
+        if let Some(budget) = budget.as_deref_mut() {
+            if let Op::If(If { arms }) = &mut node.op {
+                *arms = Arc::new([rewrite(&arms[0], budget)?, rewrite(&arms[1], budget)?]);
+            } else if let Some(value) = constant_value(&context.graph, &node, budget)? {
+                node = node.as_leaf(Op::Constant(value));
+            }
         }
-        while let Some(edit) = RULES.iter().find_map(|rule| rule(&context, &node)) {
+        while let Some(edit) = rules.iter().find_map(|rule| rule(&context, &node)) {
             node = context.apply(edit, &node);
         }
         places.push(context.push(node, uses[id.index()]));

@@ -1,16 +1,19 @@
 //! Schedules a direct layer.
 
-use super::{CYCLE, FLOAT, Machine, block_rows, multiply_seconds, overlapped};
+use super::{CYCLE, FLOAT, MULTIPLY, Machine, block_rows, multiply_seconds, overlapped};
 use crate::{
     geometry::Geometry,
     kernels::{
         multiply::{Panels, ROWS},
+        planar::Planar,
         tasks::Split,
     },
 };
 
 /// Enough pixels to pay for fetching the weights, and few enough that their inputs stay in cache.
 const GROUP_PIXELS: usize = 108;
+/// A shallow layer takes more, up to this many inputs, to pay for starting a task.
+const GROUP_INPUTS: usize = 5 << 10;
 /// Threads run at different speeds, so each needs several tasks for the others to help with.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -45,7 +48,9 @@ pub fn best(
     let parts = if weight_bytes > 3.0 * input_bytes { machine.threads.min(all_panels) } else { 1 };
     let tasks = if machine.threads == 1 { 1 } else { machine.threads * TASKS_PER_THREAD };
     let wanted = tasks.div_ceil(phases * all_panels);
-    let groups = pixels.div_ceil(GROUP_PIXELS).max(wanted);
+    let groups = pixels
+        .div_ceil(GROUP_PIXELS.max(GROUP_INPUTS / (geometry.taps() * geometry.channels).max(16)))
+        .max(wanted);
     let groups =
         groups.next_multiple_of(machine.threads.div_ceil(parts)).min(pixels.div_ceil(ROWS));
     let split = Split { groups, parts };
@@ -59,6 +64,18 @@ pub fn best(
     let runs = geometry.taps() / if geometry.merges_taps() { geometry.axes[2].kernel } else { 1 };
     let tables =
         pixels as f64 * (10.0 * phases as f64 + runs as f64 * (2.0 + all_panels as f64)) * CYCLE;
+    let tables = if geometry.is_pointwise() { 0.0 } else { tables };
     let arithmetic = (products + tables) * machine.busiest_share(phases * groups * all_panels);
     (split, machine.join() + overlapped(arithmetic, machine.first_read(weight_bytes)))
+}
+
+/// The same for the planar kernel, whose tasks are the split's groups.
+pub fn planar(machine: &Machine, geometry: &Geometry, panels: Panels) -> (Split, f64) {
+    let tasks = Planar::tasks(geometry);
+    let vectors = (geometry.output_pixels() * panels.padded() / machine.registers.lanes) as f64;
+    let each = 1.1 * (geometry.taps() * geometry.channels) as f64 * MULTIPLY + 3.0 * CYCLE;
+    (
+        Split { groups: tasks, parts: 1 },
+        machine.join() + vectors * each * machine.busiest_share(tasks),
+    )
 }

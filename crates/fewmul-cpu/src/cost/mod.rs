@@ -50,6 +50,7 @@ pub fn schedule(
             direct::best(machine, geometry, &[panels], skips_padding)
         }
         Method::Winograd(tile) => winograd::best(machine, geometry, panels, &tile),
+        Method::Planar => direct::planar(machine, geometry, panels),
         Method::Depthwise | Method::Pool { .. } => {
             let split = Split { groups: Sliding::tasks(geometry, machine.threads), parts: 1 };
             (split, sliding_seconds(machine, geometry, method, split.groups))
@@ -74,7 +75,7 @@ fn describe(
 ) -> Candidate<Choice> {
     let &Blueprint { method, ref geometry, panels, split, .. } = blueprint;
     let (schedule, tasks) = match method {
-        Method::Depthwise | Method::Pool { .. } => (String::new(), split.groups),
+        Method::Planar | Method::Depthwise | Method::Pool { .. } => (String::new(), split.groups),
         _ => (
             split.to_string(),
             split.groups * direct::phases(geometry) * geometry.groups * panels.count,

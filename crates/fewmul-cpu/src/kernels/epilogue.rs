@@ -9,7 +9,10 @@ use super::{
     activation::{Runs, activate},
     simd::{Isa, Vector, prefetch},
 };
-use crate::view::{Pixels, View};
+use crate::{
+    buffer::LINE,
+    view::{Pixels, View},
+};
 
 /// Whether an activation is applied to stored values rather than in registers.
 pub fn is_costly(activation: &Activation) -> bool {
@@ -54,6 +57,7 @@ impl Epilogue {
             costly: self.costly_activation(),
             output: frame.write(&self.output.view),
             output_stride: self.output.stride,
+            is_cached: frame.strip.is_some_and(|strip| strip.is_inner),
         }
     }
 }
@@ -74,6 +78,8 @@ pub struct Sink {
     costly: Option<Activation>,
     output: Address,
     output_stride: usize,
+    /// Whether the output is known to be in this core's cache.
+    is_cached: bool,
 }
 
 impl Sink {
@@ -134,6 +140,53 @@ impl Sink {
         };
     }
 
+    /// [`Self::emit`] for the first `rows` of a block, each of which is `channels` of `pixel(row)`. Only
+    /// a row's last vector may be partial. Each choice is made once for the whole block.
+    #[inline(always)]
+    pub(super) unsafe fn emit_block<S: Isa, const R: usize, const V: usize>(
+        &self,
+        simd: S,
+        sums: &mut [[Vector<S>; V]; R],
+        rows: usize,
+        pixel: impl Fn(usize) -> usize,
+        channels: &Range<usize>,
+    ) {
+        let last = channels.len() - (V - 1) * S::LANES;
+        macro_rules! each {
+            (|$sum:ident, $place:ident, $lanes:ident| in $start:expr, $stride:expr => $action:expr) => {
+                if last == S::LANES { each!(@ $sum, $place, $lanes, $start, $stride, $action, S::LANES) }
+                else { each!(@ $sum, $place, $lanes, $start, $stride, $action, last.min(S::LANES - 1)) }
+            };
+            (@ $sum:ident, $place:ident, $lanes:ident, $start:expr, $stride:expr, $action:expr, $last:expr) => {
+                for row in 0..R {
+                    if row < rows {
+                        let first = $start.at(pixel(row) * $stride + channels.start);
+                        for v in 0..V {
+                            let ($sum, $place) = (&mut sums[row][v], first.wrapping_add(v * S::LANES));
+                            let $lanes = if v + 1 < V { S::LANES } else { $last };
+                            // SAFETY: the caller's promise.
+                            unsafe { $action };
+                        }
+                    }
+                }
+            };
+        }
+        if let Some((residual, stride)) = self.residual {
+            each!(|sum, place, lanes| in residual, stride => *sum += simd.load_up_to(place, lanes));
+        }
+        let [low, high] = self.bounds;
+        if high < f32::INFINITY {
+            for sum in sums.as_flattened_mut() {
+                *sum = simd.clamp(*sum, simd.splat(low), simd.splat(high));
+            }
+        } else if low > f32::NEG_INFINITY {
+            for sum in sums.as_flattened_mut() {
+                *sum = simd.at_least(*sum, simd.splat(low));
+            }
+        }
+        each!(|sum, place, lanes| in self.output, self.output_stride => simd.store_up_to(place, lanes, *sum));
+    }
+
     /// Whether stored values still need [`Self::activate_stored`].
     #[inline(always)]
     pub(super) fn has_costly_activation(&self) -> bool {
@@ -155,6 +208,23 @@ impl Sink {
             let runs = Runs { count, length: channels.len(), stride: step * self.output_stride };
             // SAFETY: the caller's promise.
             unsafe { activate(simd, activation, values, values, runs) };
+        }
+    }
+
+    /// [`Self::prefetch`] for `V` vectors of each of `R` pixels.
+    #[inline(always)]
+    pub(super) fn prefetch_block<S: Isa, const R: usize, const V: usize>(
+        &self,
+        pixel: impl Fn(usize) -> usize,
+        channel: usize,
+    ) {
+        let output = Some((self.output, self.output_stride)).filter(|_| !self.is_cached);
+        for (start, stride) in [output, self.residual].into_iter().flatten() {
+            for row in 0..R {
+                for line in 0..const { (V * S::LANES).div_ceil(LINE) } {
+                    prefetch(start.at(pixel(row) * stride + channel + line * LINE));
+                }
+            }
         }
     }
 

@@ -75,6 +75,8 @@ pub struct Strip {
     /// The input, the output and the residual.
     pub(super) windows: [(Address, usize); 3],
     pub(super) scratch: (Address, usize),
+    /// Whether the output is a buffer of the worker's own.
+    pub(super) is_inner: bool,
 }
 
 /// Finds each worker's scratch memory.

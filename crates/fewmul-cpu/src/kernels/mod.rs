@@ -18,6 +18,8 @@ pub mod lanes;
 pub mod multiply;
 pub mod pack;
 pub mod peak;
+pub mod planar;
+pub mod planes;
 pub mod recurrent;
 pub mod resample;
 pub mod simd;

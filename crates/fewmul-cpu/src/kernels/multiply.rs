@@ -102,18 +102,22 @@ pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
 ) {
     let mut k = 0;
     while k + UNROLL <= depth {
-        for i in 0..UNROLL {
-            // This keeps up if there are at least two blocks. With one, the hardware does.
-            let lines = (UNROLL * V * S::LANES).div_ceil(2 * LINE);
-            for line in share(lines, UNROLL, i) {
-                prefetch(lookahead.weights.wrapping_add(line * LINE));
-            }
-            if let Some(next_rows) = next_rows.filter(|_| i % 2 == 0) {
-                prefetch(next_rows.wrapping_add((k + i) * ROWS));
-            }
-            // SAFETY: the caller's promise.
-            unsafe { step(simd, sums, rows, weights, k + i) };
+        // Written out, since the compiler does not always see that unrolling makes these constants.
+        macro_rules! steps {
+            ($($i:literal)*) => {$(
+                // This keeps up if there are at least two blocks. With one, the hardware does.
+                let lines = const { (UNROLL * V * S::LANES).div_ceil(2 * LINE) };
+                for line in lines * $i / UNROLL..lines * ($i + 1) / UNROLL {
+                    prefetch(lookahead.weights.wrapping_add(line * LINE));
+                }
+                if let Some(next_rows) = next_rows.filter(|_| $i % 2 == 0) {
+                    prefetch(next_rows.wrapping_add((k + $i) * ROWS));
+                }
+                // SAFETY: the caller's promise.
+                unsafe { step(simd, sums, rows, weights, k + $i) };
+            )*};
         }
+        steps!(0 1 2 3);
         lookahead.weights = lookahead.weights.wrapping_byte_add(lookahead.step);
         k += UNROLL;
     }

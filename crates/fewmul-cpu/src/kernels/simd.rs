@@ -3,7 +3,7 @@
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
-use std::{marker::PhantomData, slice};
+use std::marker::PhantomData;
 
 use fearless_simd::{Fallback, prelude::*};
 
@@ -25,8 +25,10 @@ pub trait Isa: Simd {
     /// `from` must be readable for `LANES` floats.
     #[inline(always)]
     unsafe fn load(self, from: *const f32) -> Vector<Self> {
-        // SAFETY: the caller's promise.
-        <Vector<Self>>::from_slice(self, unsafe { slice::from_raw_parts(from, Self::LANES) })
+        const { assert!(size_of::<Vector<Self>>() == Self::LANES * size_of::<f32>()) };
+        // SAFETY: the caller's promise. A vector is its floats and a token without a size, which we
+        // hold. Going through a slice would leave a test for null in the inner loops.
+        unsafe { from.cast::<Vector<Self>>().read_unaligned() }
     }
 
     /// # Safety
@@ -98,12 +100,31 @@ pub trait Isa: Simd {
         vector
     }
 
+    /// Emits no instruction, but keeps an address in one register. Intel's cores take an extra step
+    /// for a multiplication whose operand's address is the sum of two.
+    #[inline(always)]
+    fn settle_address(self, address: *const f32) -> *const f32 {
+        #[cfg(target_arch = "x86_64")]
+        let address = address.map_addr(|mut raw| {
+            // SAFETY: the assembly is only a comment.
+            unsafe { std::arch::asm!("/* {} */", inout(reg) raw, options(pure, nomem, nostack, preserves_flags)) };
+            raw
+        });
+        address
+    }
+
     /// Limits `x` to bounds that are not NaN. A NaN stays one.
     ///
     /// On x86 `max` and `min` then return their second operand, and on Arm the NaN.
     #[inline(always)]
     fn clamp(self, x: Vector<Self>, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
         high.min(low.max(x))
+    }
+
+    /// [`Self::clamp`] without an upper bound.
+    #[inline(always)]
+    fn at_least(self, x: Vector<Self>, low: Vector<Self>) -> Vector<Self> {
+        low.max(x)
     }
 
     /// The larger of two values, or NaN if either is. It relies on the same behaviour.
@@ -141,6 +162,11 @@ impl Isa for Fallback {
     fn clamp(self, x: Vector<Self>, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
         let x = x.simd_lt(low).select(low, x);
         x.simd_gt(high).select(high, x)
+    }
+
+    #[inline(always)]
+    fn at_least(self, x: Vector<Self>, low: Vector<Self>) -> Vector<Self> {
+        x.simd_lt(low).select(low, x)
     }
 
     #[inline(always)]

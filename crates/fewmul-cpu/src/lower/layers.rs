@@ -58,7 +58,7 @@ impl Lowering<'_> {
         }
         let widest = heads.iter().map(|head| head.panels.widest()).max().unwrap_or(0);
         let plan = DirectPlan::new(layers[0].geometry, widest, split, false);
-        self.builder.emit(Box::new(Direct::new(plan, input, heads)));
+        self.builder.emit(Box::new(Direct::new(plan, Pixels::new(input), heads)));
         Ok(results)
     }
 
@@ -82,30 +82,29 @@ impl Lowering<'_> {
             let window = |index: usize,
                           channels: usize,
                           [_, rows, columns]: [usize; 3],
-                          outer: Option<&Pixels>| {
-                let stride = outer.map_or(channels, |map| map.stride) as isize;
-                let strides = vec![0, 1, columns as isize * stride, stride];
-                let view = View {
-                    buffer: windows[index],
-                    offset: 0,
-                    shape: vec![1, channels, rows, columns],
-                    strides,
-                };
-                Pixels { view, stride: stride as usize }
+                          outer: Option<&View>| {
+                let dense = View::dense(
+                    windows[index],
+                    &[1, channels, rows, columns],
+                    Layout::ChannelsLast,
+                );
+                View { strides: outer.unwrap_or(&dense).strides.clone(), ..dense }
             };
             let (is_last, pools) = (i + 1 == chain.len(), layer.fused.pools);
             let (filters, sizes) = (geometry.groups * geometry.filters, geometry.output_sizes());
             let residual = end.residual.as_ref().filter(|_| is_last);
             let epilogue = Epilogue {
                 bias,
-                residual: residual.map(|map| window(strips::RESIDUAL, filters, sizes, Some(map))),
+                residual: residual.map(|map| {
+                    Pixels::new(window(strips::RESIDUAL, filters, sizes, Some(&map.view)))
+                }),
                 activation: layer.fused.activation,
-                output: window(
+                output: Pixels::new(window(
                     strips::OUTPUT,
                     filters,
                     sizes.map(|size| size >> u8::from(pools)),
-                    is_last.then_some(&end.output),
-                ),
+                    is_last.then_some(&end.output.view),
+                )),
             };
             let source = window(
                 strips::INPUT,
@@ -116,7 +115,11 @@ impl Lowering<'_> {
             cost::schedule(&core, &geometry, method, pools).0.kernel(source, weights, epilogue)
         };
         let links = chain.iter().map(|(layer, method)| layer.link(*method)).collect();
-        let maps = (input.clone(), end.residual.clone(), end.output.clone());
+        let maps = (
+            input.clone(),
+            end.residual.as_ref().map(|map| map.view.clone()),
+            end.output.view.clone(),
+        );
         self.builder.emit(Box::new(Strips::new(links, height, maps, build)));
         Ok(result)
     }
@@ -148,15 +151,18 @@ impl Lowering<'_> {
         (result, epilogue)
     }
 
-    fn input(&mut self, layer: &Layer, method: Method) -> Pixels {
+    fn input(&mut self, layer: &Layer, method: Method) -> View {
         let view = self.value(self.graph[layer.head].inputs[0]);
+        if method == Method::Planar && view.strides.iter().all(|&stride| stride >= 0) {
+            return view;
+        }
         let view =
             Product::of(self.graph, layer.head).map_or(view.clone(), |p| p.operand(0, &view));
         let (input, geometry) = (self.pixels(layer, view), &layer.geometry);
         let needs_no_gaps = matches!(method, Method::Direct { .. }) && geometry.merges_taps();
         match needs_no_gaps && input.stride != geometry.channels {
-            true => Pixels::new(self.builder.compact(&input.view, Layout::ChannelsLast)),
-            false => input,
+            true => self.builder.compact(&input.view, Layout::ChannelsLast),
+            false => input.view,
         }
     }
 

@@ -117,13 +117,27 @@ impl Lowering<'_> {
             if matches!(node.op, Op::Concat(_))
                 && node.inputs.iter().any(|&input| self.is_map(input))
             {
-                let whole = self.result_view(id, Layout::ChannelsLast);
+                let whole = self
+                    .housed_together(id)
+                    .unwrap_or_else(|| self.result_view(id, Layout::ChannelsLast));
                 for (input, part) in self.concatenated_parts(id, &whole) {
                     self.homes.entry(input).or_insert(part);
                 }
                 self.homes.insert(id, whole);
             }
         }
+    }
+
+    /// Where a concatenation is already, if a later one has all its operands side by side. That is how
+    /// a densely connected block grows.
+    fn housed_together(&self, id: NodeId) -> Option<View> {
+        let first =
+            self.homes.get(&self.graph[id].inputs[0]).filter(|_| !self.homes.contains_key(&id))?;
+        let whole = View { shape: self.graph.shape(id).to_vec(), ..first.clone() };
+        let is_there = |(input, part): &(NodeId, View)| self.homes.get(input) == Some(part);
+        (whole.has(Layout::ChannelsLast)
+            && self.concatenated_parts(id, &whole).iter().all(is_there))
+        .then_some(whole)
     }
 
     /// Whether `id` is likely to be channels-last: a layer computed it, or did so a few nodes earlier.

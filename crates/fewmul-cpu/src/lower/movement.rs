@@ -7,7 +7,7 @@ use fewmul_ir::{
 
 use super::{CHECKED, Lowering};
 use crate::{
-    kernels::{Storage, epilogue::Epilogue, resample::Resample},
+    kernels::{Storage, epilogue::Epilogue, planes::ResizePlanes, resample::Resample},
     layer::Fused,
     view::{Layout, Pixels, View},
 };
@@ -31,6 +31,13 @@ impl Lowering<'_> {
                 for (input, part) in self.concatenated_parts(id, &whole) {
                     let source = self.value(input);
                     self.builder.copy(&source, &part);
+                    // A later concatenation may have the same home for it.
+                    if self.homes.get(&input) == Some(&part)
+                        && part.has(Layout::ChannelsLast)
+                        && source.has(Layout::ChannelsLast)
+                    {
+                        self.values.insert(input, part);
+                    }
                 }
                 whole
             }
@@ -95,7 +102,28 @@ impl Lowering<'_> {
         let Op::Resize(resize) = &node.op else { unreachable!("not a resize") };
         let mut samplings =
             self.graph.with_operands(node, |inputs| resize.samplings(inputs)).expect(CHECKED);
-        self.resample(nodes, samplings.split_off(2))
+        let samplings = samplings.split_off(2);
+        // Vectors along the channels would be mostly empty, or the result would have to be turned.
+        let (id, x) = (nodes[0], self.value(node.inputs[0]));
+        let is_wanted_plain = self
+            .homes
+            .get(&id)
+            .is_some_and(|home| !home.has(Layout::ChannelsLast) && home.has(Layout::Plain));
+        let is_picture = x.shape[1] <= 4 && !self.homes.contains_key(&id);
+        if let ([_], [Some(down), Some(across)]) = (nodes, &samplings[..])
+            && (is_picture || is_wanted_plain)
+            && 2 * down.outputs() >= x.shape[2]
+            && ResizePlanes::suits(across)
+        {
+            let result = self.result_view(id, Layout::Plain);
+            self.builder.emit(Box::new(ResizePlanes::new(
+                x,
+                [down.clone(), across.clone()],
+                result.clone(),
+            )));
+            return result;
+        }
+        self.resample(nodes, samplings)
     }
 
     fn resample(&mut self, nodes: &[NodeId], samplings: Vec<Option<Sampling>>) -> View {

@@ -26,6 +26,11 @@ fn overlap(a: &Extent, b: &Extent) -> f32 {
     if common > 0.0 { common / (area(a) + area(b) - common) } else { 0.0 }
 }
 
+/// A quick test that settles most pairs.
+fn are_apart(a: &Extent, b: &Extent) -> bool {
+    (a[0][1] <= b[0][0]) | (b[0][1] <= a[0][0]) | (a[1][1] <= b[1][0]) | (b[1][1] <= a[1][0])
+}
+
 impl NonMaxSuppression {
     fn extent(&self, corners: &[f32; 4]) -> Extent {
         [0, 1].map(|axis| match (corners[axis], corners[axis + 2]) {
@@ -57,15 +62,19 @@ impl NonMaxSuppression {
                 (0..count).filter(|&i| least.is_none_or(|least| scores[i] > least)).collect();
             // Adding zero makes the two zeros tie.
             candidates.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
-            let mut kept: Vec<usize> = Vec::new();
+            let (mut kept, mut taken) = (Vec::new(), Vec::new());
             for candidate in candidates {
                 if kept.len() as i128 >= most {
                     break;
                 }
                 interrupt::check()?;
-                if !kept.iter().any(|&other| overlap(&boxes[candidate], &boxes[other]) > threshold)
+                let own = boxes[candidate];
+                if !taken
+                    .iter()
+                    .any(|other| !are_apart(&own, other) && overlap(&own, other) > threshold)
                 {
                     kept.push(candidate);
+                    taken.push(own);
                 }
             }
             selected

@@ -1,10 +1,12 @@
-//! Direct convolution as an indirect matrix product. It also serves 1×1, transposed and dense layers.
+//! Direct convolution as an indirect matrix product. It also serves transposed layers, and through
+//! [`pointwise`] 1×1 and dense ones.
 //!
 //! A task takes a group of output pixels and writes down, for each tap, where each pixel's input
 //! lies. Padding points at a row of zeros. It then passes panels of weights over that table. Sibling
 //! layers, which differ only in their filters, share the table and the cached inputs.
 
 mod phase;
+mod pointwise;
 mod tables;
 
 use std::ops::Range;
@@ -41,6 +43,7 @@ pub struct DirectPlan {
     widest: usize,
     split: Split,
     skips_padding: bool,
+    is_pointwise: bool,
     phases: Vec<Phase>,
     /// Where things start in a worker's scratch memory. The bias comes first.
     partial_at: usize,
@@ -54,7 +57,8 @@ impl DirectPlan {
     /// Skipping the taps that lie in the padding is right only if all weights are finite.
     pub fn new(mut geometry: Geometry, widest: usize, split: Split, skips_padding: bool) -> Self {
         assert!(!(skips_padding && geometry.merges_taps()));
-        if geometry.is_pointwise() {
+        let is_pointwise = geometry.is_pointwise();
+        if is_pointwise {
             let pixels = geometry.output_pixels();
             geometry.axes =
                 [Axis::UNIT, Axis::UNIT, Axis { size: pixels, windows: pixels, ..Axis::UNIT }];
@@ -78,6 +82,7 @@ impl DirectPlan {
             widest,
             split,
             skips_padding,
+            is_pointwise,
             phases,
             partial_at,
             pixels_at,
@@ -154,6 +159,9 @@ impl Kernel for Direct {
             let head = bound.iter().flatten().rfind(|head| head.0 <= panel);
             let &(first, panels, weights, sink) = head.expect("the first head starts at 0");
             let task = Task { layer: self, phase, pixels, input, panels, weights, sink, scratch };
+            if self.plan.is_pointwise {
+                return with_simd!(level, simd => pointwise::multiply(simd, &task, panel - first));
+            }
             if !is_loaded {
                 task.write_tables();
             }
@@ -195,22 +203,48 @@ struct Block<'a> {
     sink: &'a Sink,
 }
 
+/// One panel of one group.
+struct Columns {
+    /// Its first row of weights.
+    weights: *const f32,
+    width: usize,
+    /// The group's first channel in the input.
+    input_channel: usize,
+    /// Its channels in the output.
+    channels: Range<usize>,
+    /// In whole vectors.
+    bias: *const f32,
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn columns<S: Isa>(&self, simd: S, panel: usize) -> Columns {
+        let (geometry, panels) = (&self.layer.plan.geometry, self.panels);
+        let group = panel / panels.count;
+        let Panel { start, width, filters } = panels.get(panel % panels.count);
+        let (channel, bias) = (group * panels.filters + start, self.scratch.at(0));
+        for at in (0..filters).step_by(S::LANES) {
+            // SAFETY: these channels exist, and the plan has room for a panel's bias.
+            unsafe { simd.store(bias.add(at), self.sink.bias(simd, channel + at, filters - at)) };
+        }
+        Columns {
+            weights: self
+                .weights
+                .at((group * panels.padded() + start) * geometry.taps() * geometry.channels),
+            width,
+            input_channel: group * geometry.channels,
+            channels: channel..channel + filters,
+            bias,
+        }
+    }
+}
+
 /// Computes and stores one panel's channels of the task's pixels.
 #[simd]
 fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
-    let (DirectPlan { geometry, partial_at, skips_padding, .. }, panels) =
-        (&task.layer.plan, task.panels);
-    let group = panel / panels.count;
-    let Panel { start, width, filters } = panels.get(panel % panels.count);
+    let DirectPlan { geometry, partial_at, skips_padding, .. } = &task.layer.plan;
+    let Columns { weights, width, input_channel, channels, bias } = task.columns(simd, panel);
     let panel_rows = geometry.taps() * geometry.channels;
-    let weights = task.weights.at((group * panels.padded() + start) * panel_rows);
-    let channel = group * panels.filters + start;
-    let bias = task.scratch.at(0);
-    for at in (0..filters).step_by(S::LANES) {
-        // SAFETY: these channels exist, and the plan has room for a panel's bias.
-        unsafe { simd.store(bias.add(at), task.sink.bias(simd, channel + at, filters - at)) };
-    }
-
     let (slices, blocks) = (&task.phase.slices, row_blocks(task.pixels.len()));
     for (i, runs) in slices.iter().enumerate() {
         let next_row = slices.get(i + 1).map_or(panel_rows, |next| next[0].weight_row);
@@ -218,18 +252,18 @@ fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
             table: task.table(0),
             runs,
             skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
-            input_channel: group * geometry.channels,
+            input_channel,
             weights,
             lookahead: Lookahead::new(weights.wrapping_add(next_row * width), width, blocks.len()),
             addend: (bias, 0),
             partial: None,
             output_pixels: task.output_pixels(),
-            channels: channel..channel + filters,
+            channels: channels.clone(),
             sink: &task.sink,
         };
         for (number, rows) in blocks.clone().enumerate() {
             let partial = task.scratch.at(partial_at + rows.start * width);
-            block.addend = if i == 0 { (bias, 0) } else { (partial, width) };
+            block.addend = if i == 0 { (bias, 0) } else { (partial.cast_const(), width) };
             block.partial = (i + 1 < slices.len()).then_some(partial);
             block.table = task.table(number);
             block.output_pixels = task.output_pixels().wrapping_add(rows.start);
@@ -246,17 +280,13 @@ fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
 #[simd]
 #[inline(never)]
 unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block: &mut Block) {
-    let (sink, channel, count) = (*block.sink, block.channels.start, block.channels.len());
+    let (sink, channels) = (*block.sink, block.channels.clone());
 
     // SAFETY: the caller's promise, and the sizes that `Direct::new` has asserted.
     unsafe {
         let pixels = block.output_pixels.cast::<[usize; R]>();
         if block.partial.is_none() {
-            for pixel in *pixels {
-                for line in 0..(V * S::LANES).div_ceil(LINE) {
-                    sink.prefetch(pixel, channel + line * LINE);
-                }
-            }
+            sink.prefetch_block::<S, R, V>(|row| (*pixels)[row], channels.start);
         }
         let mut sums = [[simd.splat(0.0); V]; R];
         let mut lookahead = block.lookahead;
@@ -284,17 +314,12 @@ unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block:
             }
             return;
         }
-        for (sums, pixel) in sums.iter().zip(*pixels) {
-            for (v, &sum) in sums.iter().enumerate() {
-                let available = if v + 1 < V { S::LANES } else { count - v * S::LANES };
-                sink.emit(simd, sum, pixel, channel + v * S::LANES, available);
-            }
-        }
+        sink.emit_block(simd, &mut sums, R, |row| (*pixels)[row], &channels);
         if sink.has_costly_activation() {
             // The pixels of a transposed layer's phase are not neighbours.
             let together = if (*pixels)[R - 1] - (*pixels)[0] == R - 1 { R } else { 1 };
             for &pixel in (*pixels).iter().step_by(together) {
-                sink.activate_stored(simd, pixel, 1, together, channel..channel + count);
+                sink.activate_stored(simd, pixel, 1, together, channels.clone());
             }
         }
     }

@@ -55,6 +55,8 @@ pub struct Sliding {
     input: Pixels,
     combine: Combine,
     epilogue: Epilogue,
+    /// Empty unless the row kernel runs.
+    spans: Vec<rows::Span>,
 }
 
 impl Sliding {
@@ -66,7 +68,10 @@ impl Sliding {
         if let Combine::Filter(weights) = &combine {
             assert_eq!(weights.shape, [geometry.taps() * geometry.groups]);
         }
-        Self { geometry, input, combine, epilogue }
+        let by_rows = matches!(combine, Combine::Filter(_) | Combine::Max)
+            && Self::has_row_kernel(&geometry, matches!(combine, Combine::Filter(_)));
+        let spans = if by_rows { rows::spans(geometry.axes[2]) } else { Vec::new() };
+        Self { geometry, input, combine, epilogue, spans }
     }
 
     pub fn scratch_for(geometry: &Geometry) -> usize {
@@ -111,7 +116,7 @@ impl Kernel for Sliding {
         let (scratch, level) = (frame.scratch(self), frame.level);
         let (pixels, tasks) =
             (self.geometry.output_pixels(), Self::tasks(&self.geometry, frame.threads));
-        let by_rows = Self::has_row_kernel(&self.geometry, self.weights().is_some());
+        let by_rows = !self.spans.is_empty();
         frame.team.run(tasks, |index, worker| {
             let job = Job { layer: self, input, weights, sink, taps: scratch.of(worker) };
             let pixels = share(pixels, tasks, index);

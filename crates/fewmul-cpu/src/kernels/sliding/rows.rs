@@ -1,14 +1,13 @@
 //! Windows that are 3, 5 or 7 wide. A run of neighbouring outputs stays in registers, and each input
 //! is loaded once for all the windows that cover it.
 
-use std::ops::Range;
-
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
+use fewmul_ir::ops::Axis;
 use fewmul_winograd::Tiling;
 
 use super::{FILTER, Job, MAX};
-use crate::kernels::{share, simd::Isa};
+use crate::kernels::{epilogue::Sink, share, simd::Isa};
 
 /// The outputs of a run. With seven weights and an input, they fill sixteen registers.
 const RUN: usize = 8;
@@ -39,18 +38,45 @@ pub(super) fn maximum<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
     kernel(simd, job, parts, index);
 }
 
-/// Up to [`RUN`] outputs of one row, a dilation apart.
+/// Up to [`RUN`] outputs of any row, a dilation apart.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    first: usize,
+    count: usize,
+    /// A bit for each column of inputs that is inside and needed.
+    columns: u32,
+}
+
+/// Cuts a row evenly.
+pub(super) fn spans(across: Axis) -> Vec<Span> {
+    let longest = across.windows.div_ceil(across.dilation);
+    let tiling = Tiling {
+        outputs: across.windows,
+        dilation: across.dilation,
+        tile: longest.div_ceil(longest.div_ceil(RUN)),
+    };
+    let span = |first: usize| {
+        let count = (across.windows - first).div_ceil(across.dilation).min(tiling.tile);
+        let together = Axis { kernel: (count - 1) * across.stride + across.kernel, ..across };
+        let columns = together.taps_within(first, 0..across.size as isize);
+        Span { first, count, columns: (1 << columns.end) - (1 << columns.start) }
+    };
+    (0..tiling.count()).map(|number| span(tiling.origin(number))).collect()
+}
+
+/// A [`Span`] in one row.
 struct Run {
     /// The first input of the first kernel row that is inside. It may lie in the padding.
     input: *const f32,
     /// The floats from one kernel row's inputs to the next's, and from one column to the next.
     steps: [usize; 2],
+    /// The weights of that kernel row, and the floats from one tap's to the next's.
+    weights: (*const f32, usize),
     /// The kernel rows that are inside the map.
-    rows: Range<usize>,
-    /// A bit for each column of inputs that is inside and needed.
-    columns: u32,
-    pixel: usize,
-    count: usize,
+    rows: usize,
+    span: Span,
+    /// The first output, and the distance to the next.
+    pixels: (usize, usize),
 }
 
 #[simd]
@@ -61,15 +87,10 @@ fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
     parts: usize,
     index: usize,
 ) {
-    let (geometry, stride) = (&job.layer.geometry, job.layer.input.stride);
-    let ([_, down, across], channels) = (geometry.axes, geometry.groups);
-    let longest = across.windows.div_ceil(across.dilation);
-    let tiling = Tiling {
-        outputs: across.windows,
-        dilation: across.dilation,
-        tile: longest.div_ceil(longest.div_ceil(RUN)),
-    };
-    let in_row = tiling.count();
+    let (geometry, stride, sink) = (&job.layer.geometry, job.layer.input.stride, job.sink);
+    let ([_, down, across], channels, spans) =
+        (geometry.axes, geometry.groups, &job.layer.spans[..]);
+    let in_row = spans.len();
     let own = share(geometry.batch * down.windows * in_row, parts, index);
     let whole = channels / S::LANES * S::LANES;
     for row in own.start / in_row..own.end.div_ceil(in_row) {
@@ -77,30 +98,28 @@ fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
         let rows = down.taps_within(y, 0..down.size as isize);
         let top = ((image * down.size) as isize + down.position(y, rows.start))
             .wrapping_mul(across.size as isize);
-        for number in own.start.saturating_sub(row * in_row)..in_row.min(own.end - row * in_row) {
-            let x = tiling.origin(number);
-            let count = (across.windows - x).div_ceil(across.dilation).min(tiling.tile);
-            let needed = fewmul_ir::ops::Axis { kernel: (count - 1) * STRIDE + K, ..across };
-            let columns = needed.taps_within(x, 0..across.size as isize);
+        for &span in
+            &spans[own.start.saturating_sub(row * in_row)..in_row.min(own.end - row * in_row)]
+        {
             let run = Run {
                 input: job.input.at_signed(
-                    top.wrapping_add(across.position(x, 0)).wrapping_mul(stride as isize),
+                    top.wrapping_add(across.position(span.first, 0)).wrapping_mul(stride as isize),
                 ),
                 steps: [down.dilation * across.size * stride, across.dilation * stride],
-                rows: rows.clone(),
-                columns: (1 << columns.end) - (1 << columns.start),
-                pixel: row * across.windows + x,
-                count,
+                weights: (job.weights.at(rows.start * K * channels), channels),
+                rows: rows.len(),
+                span,
+                pixels: (row * across.windows + span.first, across.dilation),
             };
             // SAFETY: the run lists only inputs and outputs that exist, and is this task's alone.
             unsafe {
                 for channel in (0..whole).step_by(S::LANES) {
-                    vector::<S, MODE, K, STRIDE>(simd, job, &run, channel, S::LANES);
+                    vector::<S, MODE, K, STRIDE>(simd, &sink, &run, channel, S::LANES);
                 }
                 if whole < channels {
-                    vector::<S, MODE, K, STRIDE>(simd, job, &run, whole, channels - whole);
+                    vector::<S, MODE, K, STRIDE>(simd, &sink, &run, whole, channels % S::LANES);
                 }
-                job.sink.activate_stored(simd, run.pixel, across.dilation, count, 0..channels);
+                sink.activate_stored(simd, run.pixels.0, run.pixels.1, span.count, 0..channels);
             }
         }
     }
@@ -111,12 +130,11 @@ fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
 #[inline(always)]
 unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
     simd: S,
-    job: &Job,
+    sink: &Sink,
     run: &Run,
     channel: usize,
     lanes: usize,
 ) {
-    let (sink, geometry) = (&job.sink, &job.layer.geometry);
     // SAFETY: the caller's promise.
     unsafe {
         let start = if MODE == MAX {
@@ -124,21 +142,22 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
         } else {
             sink.bias(simd, channel, lanes)
         };
-        let mut totals = [start; RUN];
+        let mut totals = [[start]; RUN];
+        let mut next_weight = run.weights.0.wrapping_add(channel);
         let mut first = run.input.wrapping_add(channel);
-        for row in run.rows.clone() {
+        for _ in 0..run.rows {
             let mut weights = [start; K];
-            for (k, weight) in weights.iter_mut().enumerate().filter(|_| MODE == FILTER) {
-                *weight = simd
-                    .load_up_to(job.weights.at((row * K + k) * geometry.groups + channel), lanes);
+            for weight in weights.iter_mut().filter(|_| MODE == FILTER) {
+                *weight = simd.load_up_to(next_weight, lanes);
+                next_weight = next_weight.wrapping_add(run.weights.1);
             }
             let mut input = first;
             // Written out, since every index has to be a constant for the totals to stay in registers.
             macro_rules! columns {
                 ($($column:literal)*) => {$(
-                    if $column < (RUN - 1) * STRIDE + K && run.columns & 1 << $column != 0 {
+                    if $column < (RUN - 1) * STRIDE + K && run.span.columns & 1 << $column != 0 {
                         let x = simd.load_up_to(input, lanes);
-                        for (p, total) in totals.iter_mut().enumerate() {
+                        for (p, [total]) in totals.iter_mut().enumerate() {
                             if let Some(&weight) = weights.get(usize::wrapping_sub($column, p * STRIDE)) {
                                 *total = if MODE == MAX { simd.maximum(x, *total) } else { x.mul_add(weight, *total) };
                             }
@@ -151,10 +170,7 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
             let _ = input;
             first = first.wrapping_add(run.steps[0]);
         }
-        for (p, total) in totals.into_iter().enumerate() {
-            if p < run.count {
-                sink.emit(simd, total, run.pixel + p * geometry.axes[2].dilation, channel, lanes);
-            }
-        }
+        let pixel = |p| run.pixels.0 + p * run.pixels.1;
+        sink.emit_block(simd, &mut totals, run.span.count, pixel, &(channel..channel + lanes));
     }
 }

@@ -11,12 +11,7 @@ use std::ops::Range;
 
 pub use self::rows::{Link, Part, parts};
 use super::{Address, Frame, Kernel, frame::Strip, tasks::HEADER};
-use crate::{
-    buffer::LINE,
-    geometry::Geometry,
-    pool::Team,
-    view::{Pixels, View},
-};
+use crate::{buffer::LINE, geometry::Geometry, pool::Team, view::View};
 
 /// The windows of a strip's kernels, for [`Storage::Window`](super::Storage::Window).
 pub const INPUT: usize = 0;
@@ -33,9 +28,9 @@ pub struct Strips {
     kernels: Vec<Box<dyn Kernel>>,
     /// Each inner map's place in a worker's scratch memory. Its newest row is always at the end.
     buffers: Vec<Range<usize>>,
-    input: Pixels,
-    residual: Option<Pixels>,
-    output: Pixels,
+    input: View,
+    residual: Option<View>,
+    output: View,
 }
 
 impl Strips {
@@ -44,7 +39,7 @@ impl Strips {
     pub fn new(
         chain: Vec<Link>,
         height: usize,
-        (input, residual, output): (Pixels, Option<Pixels>, Pixels),
+        (input, residual, output): (View, Option<View>, View),
         mut build: impl FnMut(usize, Geometry) -> Box<dyn Kernel>,
     ) -> Self {
         assert!(chain.iter().all(|link| Link::obstacle(&link.geometry).is_none()));
@@ -108,17 +103,17 @@ fn held_rows(part: &Part, next: &Part) -> usize {
 }
 
 /// The window on `map` from one row of one image to its end. `start` is the map's address.
-fn from_row(map: &Pixels, start: Address, image: usize, row: usize) -> (Address, usize) {
-    let (shape, extent) = (&map.view.shape, map.view.extent());
-    let offset = (image * shape[2] + row) * shape[3] * map.stride;
-    (Address(start.at(offset)), extent.len().saturating_sub(offset))
+fn from_row(map: &View, start: Address, image: usize, row: usize) -> (Address, usize) {
+    let offset = image as isize * map.strides[0] + row as isize * map.strides[2];
+    let offset = usize::try_from(offset).expect("the map runs forwards");
+    (Address(start.at(offset)), map.extent().len().saturating_sub(offset))
 }
 
 impl Kernel for Strips {
     fn views(&self) -> Vec<&View> {
         let maps = [Some(&self.input), self.residual.as_ref(), Some(&self.output)];
         let inner = self.kernels.iter().flat_map(|kernel| kernel.views());
-        inner.chain(maps.into_iter().flatten().map(|map| &map.view)).collect()
+        inner.chain(maps.into_iter().flatten()).collect()
     }
 
     fn scratch(&self) -> usize {
@@ -126,8 +121,8 @@ impl Kernel for Strips {
     }
 
     fn run(&self, frame: &Frame) {
-        let (input, output) = (frame.read(&self.input.view), frame.write(&self.output.view));
-        let residual = self.residual.as_ref().map(|map| (map, frame.read(&map.view)));
+        let (input, output) = (frame.read(&self.input), frame.write(&self.output));
+        let residual = self.residual.as_ref().map(|map| (map, frame.read(map)));
         let (scratch, level, memory) = (frame.scratch(self), frame.level, frame.memory);
         let latest = |worker| scratch.of(worker).at(0).cast::<Option<usize>>();
         // SAFETY: each worker's memory starts with the header, and no task is running yet.
@@ -164,6 +159,7 @@ impl Kernel for Strips {
                 let strip = Some(Strip {
                     windows,
                     scratch: (Address(own.at(inner)), memory.scratch - inner),
+                    is_inner: layer + 1 < calls.len(),
                 });
                 self.kernels[*kernel].run(&Frame { level, team: &team, threads: 1, memory, strip });
             }

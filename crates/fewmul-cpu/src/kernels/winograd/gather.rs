@@ -1,10 +1,11 @@
 //! Gathers tiles into the Winograd domain. Padding, stride and dilation are all addressing.
 
-use std::{mem::MaybeUninit, ops::Range};
+use std::{hint::select_unpredictable, mem::MaybeUninit, ops::Range};
 
 use fearless_simd_macros::simd;
+use fewmul_ir::ops::Axis;
 
-use super::{AHEAD, Job, MOST_POINTS, Matrices, transform::Coefficients};
+use super::{AHEAD, Job, Matrices, transform::Coefficients};
 use crate::kernels::simd::{Isa, Vector, prefetch};
 
 /// Transforms the inputs of `tiles` into consecutive rows of `to`.
@@ -28,27 +29,50 @@ pub(super) unsafe fn gather<S: Isa>(simd: S, job: &Job, tiles: Range<usize>, to:
 }
 
 /// The inputs of one slab of one tile, row by row. Those in the padding are the row of zeros.
-type Sources = [*const f32; MOST_POINTS * MOST_POINTS];
+type Sources<const M: usize, const N: usize> = [[*const f32; N]; M];
+
+/// Stands for the offset of a row or a column in the padding. Any sum with it is negative.
+const OUTSIDE: isize = isize::MIN / 2;
+
+/// The offsets of a tile's `N` inputs on one axis, in units of `step`.
+#[inline(always)]
+fn offsets<const N: usize>(axis: &Axis, output: usize, tap: usize, step: usize) -> [isize; N] {
+    let mut offsets = [OUTSIDE; N];
+    for (i, offset) in offsets.iter_mut().enumerate() {
+        *offset =
+            axis.inside(output + i * axis.dilation, tap).map_or(OUTSIDE, |at| (at * step) as isize);
+    }
+    offsets
+}
 
 impl Job<'_> {
     #[inline(always)]
-    fn locate(&self, (plane, y, x): (usize, usize, usize), slab: usize, sources: &mut Sources) {
-        let plan = &self.layer.plan;
-        let ([deep, down, across], tile) = (&plan.geometry.axes, &plan.tile);
-        let (slab, [_, tall, wide]) = (tile.slab(slab), &tile.sides);
-        let z = deep.inside(plane % deep.windows, slab[0]);
-        let first_row = z.map(|z| (plane / deep.windows * deep.size + z) * down.size);
+    fn locate<const M: usize, const N: usize>(
+        &self,
+        (image, z, y, x): (usize, usize, usize, usize),
+        slab: [usize; 3],
+    ) -> Sources<M, N> {
+        let (plan, zeros) = (&self.layer.plan, self.layer.zeros.as_ptr());
+        let ([deep, down, across], [_, tall, wide]) = (&plan.geometry.axes, &plan.tile.sides);
+        let mut sources = [[zeros; N]; M];
+        let Some(z) = deep.inside(z, slab[0]) else { return sources };
+        let (pixel, row) = (self.layer.input.stride, across.size * self.layer.input.stride);
+        let plane = self.input.at((image * deep.size + z) * down.size * row).cast_const();
         let (top, left) = (tall.tap(slab[1], 0), wide.tap(slab[2], 0));
-        for (i, sources) in sources.chunks_mut(wide.points).take(tall.points).enumerate() {
-            let row =
-                first_row.zip(down.inside(y + i * down.dilation, top)).map(|(first, y)| first + y);
-            for (j, source) in sources.iter_mut().enumerate() {
-                *source = match row.zip(across.inside(x + j * across.dilation, left)) {
-                    Some((y, x)) => self.input.at((y * across.size + x) * self.layer.input.stride),
-                    None => self.layer.zeros.as_ptr(),
-                };
+        let (outer, inner): ([_; M], [_; N]) = match wide.points == N {
+            true => (offsets(down, y, top, row), offsets(across, x, left, pixel)),
+            false => (offsets(across, x, left, pixel), offsets(down, y, top, row)),
+        };
+        for (sources, outer) in sources.iter_mut().zip(outer) {
+            for (source, inner) in sources.iter_mut().zip(inner) {
+                *source = select_unpredictable(
+                    outer + inner >= 0,
+                    plane.wrapping_offset(outer + inner),
+                    zeros,
+                );
             }
         }
+        sources
     }
 }
 
@@ -69,13 +93,21 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
     // The input transform depends only on the number of points.
     let coefficients = plan.coefficients[usize::from(plan.tile.sides[2].points == N)];
     let whole = channels / S::LANES * S::LANES;
-    let mut sources = [std::ptr::null(); _];
+    let (depth, slabs) = (plan.geometry.axes[0].windows, plan.tile.sides.map(|side| side.slabs));
     for (row, tile) in tiles.enumerate() {
-        let origin = plan.origin(tile);
+        let (plane, y, x) = plan.origin(tile);
+        let origin =
+            if depth == 1 { (plane, 0, y, x) } else { (plane / depth, plane % depth, y, x) };
+        let mut slab = [0; 3];
         // In order, since a slab's last vector may reach into the next one's place.
-        for slab in 0..plan.tile.slabs() {
-            job.locate(origin, slab, &mut sources);
-            let to = to.skip(row, slab * channels);
+        for number in 0..plan.tile.slabs() {
+            let (sources, to) = (job.locate::<M, N>(origin, slab), to.skip(row, number * channels));
+            for (at, count) in slab.iter_mut().zip(slabs).rev() {
+                *at = if *at + 1 < count { *at + 1 } else { 0 };
+                if *at > 0 {
+                    break;
+                }
+            }
             // SAFETY: every source is a pixel or the row of zeros; the caller vouches for `to`.
             unsafe {
                 for channel in (0..whole).step_by(S::LANES) {
@@ -109,7 +141,7 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
 unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
     simd: S,
     coefficients: &Coefficients,
-    sources: &Sources,
+    sources: &Sources<M, N>,
     channel: usize,
     count: usize,
     ahead: usize,
@@ -122,7 +154,7 @@ unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
     unsafe {
         for i in 0..M {
             for (j, value) in row.iter_mut().enumerate() {
-                let source = sources[i * N + j];
+                let source = sources[i][j];
                 *value = simd.load_up_to(source.add(channel), count);
                 // The next tile along the row shares at least a column or two with this one.
                 if j >= 2 {

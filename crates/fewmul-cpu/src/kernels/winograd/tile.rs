@@ -57,7 +57,9 @@ impl Side {
     /// Where element `i` of a slab lies in the filter. The same goes for the inputs of a tile.
     #[inline(always)]
     pub fn tap(&self, slab: usize, i: usize) -> usize {
-        (slab / self.step * self.taps + i) * self.step + slab % self.step
+        let (stretch, phase) =
+            if slab < self.step { (0, slab) } else { (slab / self.step, slab % self.step) };
+        (stretch * self.taps + i) * self.step + phase
     }
 
     pub fn coefficients(&self) -> &'static Coefficients {
