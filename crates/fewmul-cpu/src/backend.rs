@@ -98,12 +98,9 @@ impl Cpu {
 
     /// All that the costs assume about this machine. Choices carry over where it is the same.
     pub fn hardware(&self) -> String {
-        let Machine { threads, private_cache, .. } = self.machine;
-        format!(
-            "{}, {threads} threads, {} KiB of private cache",
-            self.level().name(),
-            private_cache / 1024.0
-        )
+        let Machine { threads, private_cache, memory, .. } = self.machine;
+        let (level, kibibytes) = (self.level().name(), private_cache / 1024.0);
+        format!("{level}, {threads} threads, {kibibytes} KiB of private cache, {}", memory.name)
     }
 
     /// Measures what the threads can do together.

@@ -21,7 +21,7 @@ use crate::{
 /// A further form has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
 /// With fewer of its taps inside the map, a direct layer looks out for those in the padding.
-const MOSTLY_INSIDE: f64 = 0.75;
+const MOSTLY_INSIDE: f64 = 0.85;
 
 /// What a match is offered for.
 pub struct Request<'a> {
@@ -158,8 +158,7 @@ impl Request<'_> {
         if !is_filter {
             return methods;
         }
-        let tiles: Vec<_> =
-            Tile::POINTS.iter().filter_map(|&points| Tile::new(geometry, points)).collect();
+        let tiles = Tile::all(geometry);
         if let Some(reason) = cost::winograd::obstacle(geometry, &tiles) {
             declined.push(Alternative::new("winograd", reason));
             return methods;

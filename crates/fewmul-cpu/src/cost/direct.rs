@@ -66,7 +66,7 @@ pub fn best(
         pixels as f64 * (10.0 * phases as f64 + runs as f64 * (2.0 + all_panels as f64)) * CYCLE;
     let tables = if geometry.is_pointwise() { 0.0 } else { tables };
     let arithmetic = (products + tables) * machine.busiest_share(phases * groups * all_panels);
-    (split, machine.join() + overlapped(arithmetic, machine.first_read(weight_bytes)))
+    (split, machine.join() + overlapped(arithmetic, machine.first_read(weight_bytes, parts)))
 }
 
 /// The same for the planar kernel, whose tasks are the split's groups.

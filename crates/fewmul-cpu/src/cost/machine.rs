@@ -14,10 +14,28 @@ const JOIN: f64 = 1.5e-6;
 /// Seconds to call a kernel on one strip.
 const CALL: f64 = 0.3e-6;
 
-/// Bytes a second from the shared cache to one core.
-const CACHE_RATE: f64 = 60e9;
 /// The part of the shared cache that a layer can count on.
 const SHARED_CACHE: f64 = 20e6;
+
+/// The bytes a second that reach one core.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub name: &'static str,
+    from_cache: f64,
+    from_memory: f64,
+    /// The rate from memory grows as this power of the cores.
+    scaling: f64,
+}
+
+impl Memory {
+    /// A few cores around a fast shared cache, and a narrow path to memory.
+    const CLUSTER: Self =
+        Self { name: "cluster", from_cache: 60e9, from_memory: 18e9, scaling: 0.5 };
+    /// The processors of that kind with the widest vectors also have the newest memory.
+    const NEW_CLUSTER: Self = Self { name: "new cluster", from_memory: 26e9, ..Self::CLUSTER };
+    /// Intel's servers: the shared cache is far away, and each core's latency is the limit.
+    const MESH: Self = Self { name: "mesh", from_cache: 18e9, from_memory: 13e9, scaling: 0.85 };
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
@@ -25,16 +43,23 @@ pub struct Machine {
     pub threads: usize,
     /// The bytes of the largest cache that a core has to itself.
     pub private_cache: f64,
+    pub memory: Memory,
     /// If this is one core that works through strips, the bytes that each strip passes through.
     strip_bytes: Option<f64>,
 }
 
 impl Machine {
     pub fn new(registers: Registers, threads: usize) -> Self {
+        let memory = match registers.lanes {
+            _ if is_intel_server() => Memory::MESH,
+            16.. => Memory::NEW_CLUSTER,
+            _ => Memory::CLUSTER,
+        };
         Self {
             registers,
             threads,
             private_cache: private_cache().unwrap_or(512 << 10) as f64,
+            memory,
             strip_bytes: None,
         }
     }
@@ -53,11 +78,12 @@ impl Machine {
         if self.threads == 1 { CALL } else { JOIN }
     }
 
-    /// Seconds for a kernel's first pass over its weights. A strip finds them where the last one left them.
-    pub fn first_read(&self, bytes: f64) -> f64 {
+    /// Seconds for a kernel's first pass over its weights, of which each thread reads one of `parts`. A
+    /// strip finds them where the last one left them.
+    pub fn first_read(&self, bytes: f64, parts: usize) -> f64 {
         match self.strip_bytes {
             Some(all) => self.warm_read(bytes * self.spilled(all), all),
-            None => self.cold_read(bytes),
+            None => self.cold_read(bytes).max(bytes / parts as f64 / self.memory.from_cache),
         }
     }
 
@@ -69,15 +95,14 @@ impl Machine {
 
     /// Seconds to fetch `bytes` that are in no cache. More cores raise the rate, but slowly.
     pub fn cold_read(&self, bytes: f64) -> f64 {
-        // The processors with the widest vectors are also those with the newest memory.
-        let one_core = if self.registers.lanes >= 16 { 26e9 } else { 18e9 };
-        bytes / (one_core * (self.threads as f64).sqrt())
+        bytes / (self.memory.from_memory * (self.threads as f64).powf(self.memory.scaling))
     }
 
     /// Seconds for all threads together to move `bytes` of a tensor of `size` that was used lately.
     pub fn warm_read(&self, bytes: f64, size: f64) -> f64 {
         let cached = 1.0 - self.evicted(size);
-        cached * bytes / (CACHE_RATE * self.threads as f64) + self.cold_read((1.0 - cached) * bytes)
+        cached * bytes / (self.memory.from_cache * self.threads as f64)
+            + self.cold_read((1.0 - cached) * bytes)
     }
 
     /// The part of a working set of `bytes` that a core's own cache has lost by the time it is reused.
@@ -106,6 +131,18 @@ fn private_cache() -> Option<usize> {
     // Both AMD and Intel give the second-level cache's kibibytes in this leaf.
     let kibibytes = std::arch::x86_64::__cpuid(0x8000_0006).ecx >> 16;
     (kibibytes >= 128).then_some(kibibytes as usize * 1024)
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_intel_server() -> bool {
+    // Its other processors have no AVX-512, apart from two generations.
+    let vendor = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes();
+    vendor == *b"Genu" && is_x86_feature_detected!("avx512f")
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_intel_server() -> bool {
+    false
 }
 
 #[cfg(not(target_arch = "x86_64"))]

@@ -85,7 +85,7 @@ fn seconds(
     let rereads = (groups - 1) as f64
         * weight_bytes
         * machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
-    let traffic =
-        machine.first_read(weight_bytes) + machine.warm_read(rereads, weight_bytes + all_scratch);
+    let traffic = machine.first_read(weight_bytes, parts)
+        + machine.warm_read(rereads, weight_bytes + all_scratch);
     machine.join() + transforms * share + overlapped(products * share, traffic)
 }

@@ -155,6 +155,10 @@ impl Kernel for Elementwise {
         self.views.iter().collect()
     }
 
+    fn in_place(&self) -> Option<[&View; 2]> {
+        Some([&self.views[1], &self.views[0]])
+    }
+
     fn run(&self, frame: &Frame) {
         let mut addresses = [frame.write(&self.views[0]); MOST_VIEWS];
         addresses

@@ -34,6 +34,11 @@ impl Epilogue {
         [self.bias.as_ref(), residual, Some(&self.output.view)].into_iter().flatten()
     }
 
+    /// For [`Kernel::in_place`](super::Kernel::in_place).
+    pub(super) fn in_place(&self) -> Option<[&View; 2]> {
+        Some([&self.residual.as_ref()?.view, &self.output.view])
+    }
+
     /// The kernel has sums for `pixels`, and stores `stored_pixels`: fewer if it pools them.
     pub(super) fn assert_size(&self, pixels: usize, stored_pixels: usize, channels: usize) {
         assert!(self.bias.as_ref().is_none_or(|bias| bias.shape == [channels] && bias.is_unit(0)));

@@ -5,7 +5,8 @@
 //!
 //! - Its constructor asserts that its views have the sizes that its loops assume.
 //! - [`Frame`] hands out a pointer only for a view that lies inside its buffer.
-//! - Tasks write disjoint elements, and the memory plan keeps a kernel's operands apart from its result.
+//! - Tasks write disjoint elements, and the memory plan keeps a kernel's operands apart from its result,
+//!   except as [`Kernel::in_place`] allows.
 
 #![allow(unsafe_code)]
 
@@ -43,6 +44,12 @@ pub trait Kernel: Send + Sync {
     /// The floats of scratch memory that each worker needs. Their contents start out arbitrary.
     fn scratch(&self) -> usize {
         0
+    }
+
+    /// An operand and the result, if each element of the result is stored only after the same element
+    /// of the operand has been read for the last time. The two may then share their memory.
+    fn in_place(&self) -> Option<[&View; 2]> {
+        None
     }
 
     fn run(&self, frame: &Frame);

@@ -62,6 +62,10 @@ impl Kernel for Resample {
             / size_of::<f32>()
     }
 
+    fn in_place(&self) -> Option<[&View; 2]> {
+        self.epilogue.in_place()
+    }
+
     fn run(&self, frame: &Frame) {
         let (input, sink) = (frame.read(&self.input.view), self.epilogue.bind(frame));
         let (scratch, level, elements) =

@@ -106,6 +106,31 @@ impl Builder {
         self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), results });
     }
 
+    /// Lets a result take over the memory of an operand that dies with it, which halves the traffic of a
+    /// residual connection. Gives the buffer whose memory each one has, and moves the lifetimes there.
+    fn share_in_place(&self, lifetimes: &mut [Option<[usize; 2]>]) -> Vec<usize> {
+        let mut hosts: Vec<_> = (0..self.buffers.len()).collect();
+        let arena_len = |view: &View| match self.buffers[view.buffer.0] {
+            Storage::Arena { len, .. } => Some(len),
+            _ => None,
+        };
+        for (kernel, now) in self.steps.iter().flat_map(|step| &step.kernels).zip(1..) {
+            let Some([operand, result]) = kernel.in_place() else { continue };
+            let (host, guest) = (hosts[operand.buffer.0], result.buffer.0);
+            let is_alike = arena_len(operand).is_some_and(|len| arena_len(result) == Some(len))
+                && *operand == View { buffer: operand.buffer, ..result.clone() };
+            if let (true, Some([first, death]), Some([birth, last])) =
+                (is_alike, lifetimes[host], lifetimes[guest])
+                && (death, birth) == (now, now)
+                && kernel.views().iter().filter(|view| view.buffer == operand.buffer).count() == 1
+            {
+                (hosts[guest], lifetimes[host], lifetimes[guest]) =
+                    (host, Some([first, last]), None);
+            }
+        }
+        hosts
+    }
+
     pub fn finish(mut self, runtime: &Arc<Runtime>, outputs: Vec<Type>) -> Program {
         let mut scratch = 0;
         let mut lifetimes = vec![None; self.buffers.len()];
@@ -122,6 +147,7 @@ impl Builder {
             step.results.iter().for_each(|(view, _)| touch(view, now));
         }
 
+        let hosts = self.share_in_place(&mut lifetimes);
         let request =
             |(storage, lifetime): (&Storage, Option<[usize; 2]>)| match (storage, lifetime) {
                 (Storage::Arena { len, .. }, Some([first, last])) => {
@@ -132,9 +158,9 @@ impl Builder {
         let placement =
             memory::place(&Vec::from_iter(self.buffers.iter().zip(lifetimes).map(request)));
         let start = scratch * runtime.pool.threads();
-        for (storage, placed) in self.buffers.iter_mut().zip(placement.offsets) {
+        for (storage, host) in self.buffers.iter_mut().zip(hosts) {
             if let Storage::Arena { offset, .. } = storage {
-                *offset = start + placed;
+                *offset = start + placement.offsets[host];
             }
         }
         let (Self { steps, buffers, .. }, arena_len) = (self, start + placement.size);

@@ -138,6 +138,10 @@ impl Kernel for Direct {
         self.plan.scratch
     }
 
+    fn in_place(&self) -> Option<[&View; 2]> {
+        self.heads[0].epilogue.in_place()
+    }
+
     fn run(&self, frame: &Frame) {
         let DirectPlan { geometry, split, phases, .. } = &self.plan;
         let (input, level) = (frame.read(&self.input.view), frame.level);

@@ -17,6 +17,8 @@ struct Sweep<'a> {
     pixel: usize,
     input: *const f32,
     stride: usize,
+    /// How far ahead the inputs are fetched.
+    ahead: usize,
     weights: *const f32,
     depth: usize,
     lookahead: Lookahead,
@@ -42,6 +44,8 @@ pub(super) fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
             pixel: pixels.start,
             input: task.input.at(pixels.start * stride + columns.input_channel + run.start),
             stride,
+            // Only rows without gaps can be fetched as one run.
+            ahead: if stride == run.depth { 2 * ROWS * stride } else { 0 },
             weights,
             depth: run.depth,
             lookahead: Lookahead::new(weights.wrapping_add(run.depth * width), width, blocks),
@@ -98,7 +102,8 @@ unsafe fn multiply_blocks<S: Isa, const R: usize, const V: usize>(
                 sink.prefetch_block::<S, R, V>(|row| pixel + row, channels.start);
             }
             let rows = std::array::from_fn(|row| input.add(row * stride));
-            accumulate(simd, &mut sums, rows, weights, depth, &mut lookahead, None);
+            let next_rows = input.wrapping_add(sweep.ahead);
+            accumulate(simd, &mut sums, rows, weights, depth, &mut lookahead, Some(next_rows));
             // Adding slices together, rather than running on, keeps the rounding error down.
             if !sweep.is_first {
                 for (i, sum) in sums.as_flattened_mut().iter_mut().enumerate() {

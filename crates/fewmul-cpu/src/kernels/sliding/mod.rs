@@ -110,6 +110,10 @@ impl Kernel for Sliding {
         Self::scratch_for(&self.geometry)
     }
 
+    fn in_place(&self) -> Option<[&View; 2]> {
+        self.epilogue.in_place()
+    }
+
     fn run(&self, frame: &Frame) {
         let (input, sink) = (frame.read(&self.input.view), self.epilogue.bind(frame));
         let weights = self.weights().map_or(input, |weights| frame.read(weights));

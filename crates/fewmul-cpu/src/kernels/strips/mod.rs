@@ -120,6 +120,10 @@ impl Kernel for Strips {
         self.inner_scratch() + self.kernels.iter().map(|k| k.scratch()).max().unwrap_or(0)
     }
 
+    fn in_place(&self) -> Option<[&View; 2]> {
+        Some([self.residual.as_ref()?, &self.output])
+    }
+
     fn run(&self, frame: &Frame) {
         let (input, output) = (frame.read(&self.input), frame.write(&self.output));
         let residual = self.residual.as_ref().map(|map| (map, frame.read(map)));

@@ -72,7 +72,7 @@ impl Matrices {
 
 impl WinogradPlan {
     pub fn new(geometry: Geometry, panels: Panels, tile: Tile, split: Split, pools: bool) -> Self {
-        assert!(!geometry.transposed && Tile::new(&geometry, tile.width()) == Some(tile));
+        assert!(!geometry.transposed && Tile::all(&geometry).contains(&tile));
         assert!(geometry.groups == 1 || tile.slabs() == 1, "a group's inputs must be one run");
         assert!(!pools || Self::can_pool(&geometry, &tile));
         let tilings = tile.tilings(&geometry);
@@ -191,6 +191,10 @@ impl Kernel for Winograd {
 
     fn scratch(&self) -> usize {
         self.plan.scratch()
+    }
+
+    fn in_place(&self) -> Option<[&View; 2]> {
+        self.epilogue.in_place()
     }
 
     fn run(&self, frame: &Frame) {

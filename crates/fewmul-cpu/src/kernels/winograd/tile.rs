@@ -77,12 +77,25 @@ impl Tile {
     /// The points on a transformed axis that there are kernels for.
     pub const POINTS: [usize; 3] = [4, 6, 8];
 
-    /// The tile with `points` on each of the last two axes that can be transformed, if one can.
-    pub fn new(geometry: &Geometry, points: usize) -> Option<Self> {
+    /// The tiles that there are kernels for, on each of the last two axes that can be transformed.
+    pub fn all(geometry: &Geometry) -> Vec<Self> {
         let [deep, down, across] = &geometry.axes;
-        let sides =
-            [Side::untransformed(deep), Side::new(down, points)?, Side::new(across, points)?];
-        Some(Self { sides }).filter(|tile| tile.points() > 1)
+        let tile = |down: Option<Side>, points| {
+            let sides = [Side::untransformed(deep), down?, Side::new(across, points)?];
+            Some(Self { sides }).filter(|tile| tile.points() > 1)
+        };
+        let mut tiles: Vec<_> = Self::POINTS
+            .into_iter()
+            .filter_map(|points| tile(Side::new(down, points), points))
+            .collect();
+        // Its weights are hardly larger than the filter, for a layer that spends its time fetching them.
+        if geometry.groups == 1
+            && across.stride == 1
+            && tiles.first().is_some_and(|tile| tile.is_three_by_three())
+        {
+            tiles.extend(tile(Some(Side::untransformed(down)), Self::POINTS[0]));
+        }
+        tiles
     }
 
     /// The products for one tile, filter, slab and channel.
@@ -114,7 +127,9 @@ impl Tile {
     /// Such as `winograd-f4`, after the outputs on a side.
     pub fn name(&self) -> String {
         match [1, 2].map(|axis| self.sides[axis].outputs()) {
-            [1, outputs] | [outputs, 1] => format!("winograd-f{outputs}"),
+            [1, outputs] | [outputs, 1] if self.sides[1].kernel.min(self.sides[2].kernel) == 1 => {
+                format!("winograd-f{outputs}")
+            }
             [down, across] if down == across => format!("winograd-f{down}"),
             [down, across] => format!("winograd-f{down}x{across}"),
         }
