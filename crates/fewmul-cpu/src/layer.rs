@@ -80,8 +80,7 @@ impl Layer {
     }
 
     pub fn link(&self, method: Method) -> Link {
-        let tile = if let Method::Winograd(tile) = &method { Some(tile) } else { None };
-        Link::new(self.geometry, self.fused.pools, tile)
+        Link::new(self.geometry, self.fused.pools, method.tile().as_ref())
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{
         direct::{Direct, DirectPlan, Head},
         epilogue::Epilogue,
         multiply::Panels,
-        planar::Planar,
+        planar::{Planar, PlanarPlan},
         sliding::{Combine, Sliding},
         tasks::Split,
         winograd::{Tile, Winograd, WinogradPlan},
@@ -21,18 +21,31 @@ use crate::{
 /// The kernel of a convolution, a matrix product or a pooling.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
-    Direct { skips_padding: bool },
-    Planar,
+    Direct {
+        skips_padding: bool,
+    },
+    /// For pictures. With a tile, the columns are transformed.
+    Planar(Option<Tile>),
     Winograd(Tile),
     Depthwise,
-    Pool { statistic: Statistic, count_padding: bool },
+    Pool {
+        statistic: Statistic,
+        count_padding: bool,
+    },
 }
 
 impl Method {
+    pub fn tile(self) -> Option<Tile> {
+        match self {
+            Self::Winograd(tile) | Self::Planar(Some(tile)) => Some(tile),
+            _ => None,
+        }
+    }
+
     pub fn form(self) -> Option<Form> {
         match self {
-            Self::Direct { .. } | Self::Planar => Some(Form::Direct),
-            Self::Winograd(tile) => Some(Form::Winograd(tile)),
+            Self::Direct { .. } | Self::Planar(None) => Some(Form::Direct),
+            Self::Winograd(tile) | Self::Planar(Some(tile)) => Some(Form::Winograd(tile)),
             Self::Depthwise => Some(Form::Depthwise),
             Self::Pool { .. } => None,
         }
@@ -41,7 +54,8 @@ impl Method {
     pub fn name(self, op: &Op, geometry: &Geometry) -> String {
         let name = match (self, op) {
             (Self::Winograd(tile), _) => return tile.name(),
-            (Self::Planar, _) => "direct-planar",
+            (Self::Planar(Some(_)), _) => "winograd-planar",
+            (Self::Planar(None), _) => "direct-planar",
             (Self::Depthwise, _) => "depthwise",
             (Self::Pool { .. }, _) => "pool",
             (_, Op::MatMul(_)) => "dense",
@@ -63,8 +77,8 @@ impl Method {
         let taps = windows as f64 * geometry.taps() as f64;
         let products = match self {
             Self::Direct { skips_padding: true } => taps * geometry.share_inside(),
-            Self::Direct { .. } | Self::Planar | Self::Depthwise => taps,
-            Self::Winograd(tile) => {
+            Self::Direct { .. } | Self::Planar(None) | Self::Depthwise => taps,
+            Self::Winograd(tile) | Self::Planar(Some(tile)) => {
                 tile.count(geometry) as f64 * (tile.points() * tile.slabs()) as f64
             }
             Self::Pool { .. } => 0.0,
@@ -95,7 +109,7 @@ impl Blueprint {
             Method::Winograd(tile) => {
                 WinogradPlan::new(geometry, panels, tile, split, pools).scratch()
             }
-            Method::Planar => Planar::scratch_for(&geometry),
+            Method::Planar(tile) => PlanarPlan::new(geometry, tile).scratch(),
             Method::Depthwise | Method::Pool { .. } => Sliding::scratch_for(&geometry),
         }
     }
@@ -122,8 +136,14 @@ impl Blueprint {
                 let plan = WinogradPlan::new(geometry, panels, tile, split, pools);
                 return Box::new(Winograd::new(plan, Pixels::new(input), weights(), epilogue));
             }
-            Method::Planar => {
-                return Box::new(Planar::new(geometry, panels, input, weights(), epilogue));
+            Method::Planar(tile) => {
+                return Box::new(Planar::new(
+                    PlanarPlan::new(geometry, tile),
+                    panels,
+                    input,
+                    weights(),
+                    epilogue,
+                ));
             }
             Method::Depthwise => Combine::Filter(weights()),
             Method::Pool { statistic: Statistic::Max, .. } => Combine::Max,

@@ -8,7 +8,7 @@ use crate::{
     backend::Choice,
     cost::{self, Way},
     kernels::{
-        planar::Planar,
+        planar::PlanarPlan,
         strips::Link,
         winograd::{Tile, WinogradPlan},
     },
@@ -152,11 +152,14 @@ impl Request<'_> {
             && geometry.share_inside() < MOSTLY_INSIDE
             && self.graph.constant(node.inputs[1]).is_some()
             && may_skip();
-        let is_picture = self.graph.shape(layer.head).len() == 4 && Planar::suits(geometry);
+        let is_picture = self.graph.shape(layer.head).len() == 4 && PlanarPlan::suits(geometry);
         let mut methods =
-            vec![if is_picture { Method::Planar } else { Method::Direct { skips_padding } }];
+            vec![if is_picture { Method::Planar(None) } else { Method::Direct { skips_padding } }];
         if !is_filter {
             return methods;
+        }
+        if is_picture {
+            methods.extend(Tile::column(geometry).map(|tile| Method::Planar(Some(tile))));
         }
         let tiles = Tile::all(geometry);
         if let Some(reason) = cost::winograd::obstacle(geometry, &tiles) {

@@ -13,7 +13,7 @@ use fewmul_ir::{Budget, Fault, Tensor, TensorView};
 
 use super::{
     Lowered, fastest_that_fits, path,
-    space::{Cover, Space},
+    space::{Cover, Group, Space},
 };
 use crate::{Backend, Executable, Failure, Progress, StepEvent};
 
@@ -109,11 +109,11 @@ pub(super) fn tune<B: Backend>(
 fn shortlist<B: Backend>(space: &mut Space<B>, cover: &Cover) -> HashSet<usize> {
     let shares = space.shares(cover);
     let least = LEAST_SHARE * shares.iter().sum::<f64>();
-    let mut shortlist = HashSet::new();
+    let (mut shortlist, alone) = (HashSet::new(), space.seconds_alone());
     for index in 0..space.moves.len() {
         let instead: f64 = space.group_of(index).places.iter().map(|&place| shares[place]).sum();
         let ratio = space.moves[index].seconds / instead;
-        if instead > least && ratio <= SHORTLIST {
+        if instead > least && ratio <= SHORTLIST && !is_needlessly_small(space, index, &alone) {
             shortlist.insert(index);
             if ratio <= VARIED {
                 shortlist.extend(space.vary(index));
@@ -122,6 +122,28 @@ fn shortlist<B: Backend>(space: &mut Space<B>, cover: &Cover) -> HashSet<usize> 
     }
     cover.iter().for_each(|index| _ = shortlist.remove(index));
     shortlist
+}
+
+/// Whether the same algorithm can take in more nodes for less than they cost alone, as a convolution
+/// does with its activation.
+fn is_needlessly_small<B: Backend>(space: &Space<B>, index: usize, alone: &[f64]) -> bool {
+    let (own, places) = (&space.moves[index], &space.group_of(index).places);
+    let is_larger = |group: &&Group| {
+        group.places.len() > places.len() && places.iter().all(|place| group.places.contains(place))
+    };
+    space.starting_at(places[0]).iter().filter(is_larger).any(|group| {
+        let added: f64 = group
+            .places
+            .iter()
+            .filter(|place| !places.contains(place))
+            .map(|&place| alone[place])
+            .sum();
+        let mut moves = group.moves.iter().map(|&index| &space.moves[index]);
+        moves.any(|other| {
+            other.candidate.algorithm == own.candidate.algorithm
+                && other.seconds < own.seconds + added
+        })
+    })
 }
 
 /// The median seconds of each step of two plans that take turns, for `length` times a trial's length.

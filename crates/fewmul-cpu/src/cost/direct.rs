@@ -5,8 +5,9 @@ use crate::{
     geometry::Geometry,
     kernels::{
         multiply::{Panels, ROWS},
-        planar::Planar,
+        planar::PlanarPlan,
         tasks::Split,
+        winograd::Tile,
     },
 };
 
@@ -70,10 +71,21 @@ pub fn best(
 }
 
 /// The same for the planar kernel, whose tasks are the split's groups.
-pub fn planar(machine: &Machine, geometry: &Geometry, panels: Panels) -> (Split, f64) {
-    let tasks = Planar::tasks(geometry);
-    let vectors = (geometry.output_pixels() * panels.padded() / machine.registers.lanes) as f64;
-    let each = 1.1 * (geometry.taps() * geometry.channels) as f64 * MULTIPLY + 3.0 * CYCLE;
+pub fn planar(
+    machine: &Machine,
+    geometry: &Geometry,
+    panels: Panels,
+    tile: Option<Tile>,
+) -> (Split, f64) {
+    let tasks = PlanarPlan::new(*geometry, tile).tasks();
+    let (sums, taps, cycles) = match tile {
+        Some(tile) => (tile.count(geometry) * tile.points(), tile.slabs(), 8.0),
+        None => (geometry.output_pixels(), geometry.taps(), 3.0),
+    };
+    let vectors = (sums * panels.padded() / machine.registers.lanes) as f64;
+    // With one vector of filters, each product waits for a load.
+    let slowdown = if panels.widest() == machine.registers.lanes { 1.7 } else { 1.1 };
+    let each = slowdown * (taps * geometry.channels) as f64 * MULTIPLY + cycles * CYCLE;
     (
         Split { groups: tasks, parts: 1 },
         machine.join() + vectors * each * machine.busiest_share(tasks),

@@ -6,7 +6,7 @@ mod strips;
 pub mod winograd;
 
 use fewmul_compiler::{Candidate, Offer};
-use fewmul_ir::{NodeId, Op, TypedGraph};
+use fewmul_ir::{NodeId, Op, TypedGraph, ops::Statistic};
 
 use self::machine::{CYCLE, MULTIPLY, overlapped};
 pub use self::{
@@ -50,7 +50,7 @@ pub fn schedule(
             direct::best(machine, geometry, &[panels], skips_padding)
         }
         Method::Winograd(tile) => winograd::best(machine, geometry, panels, &tile),
-        Method::Planar => direct::planar(machine, geometry, panels),
+        Method::Planar(tile) => direct::planar(machine, geometry, panels, tile),
         Method::Depthwise | Method::Pool { .. } => {
             let split = Split { groups: Sliding::tasks(geometry, machine.threads), parts: 1 };
             (split, sliding_seconds(machine, geometry, method, split.groups))
@@ -75,7 +75,9 @@ fn describe(
 ) -> Candidate<Choice> {
     let &Blueprint { method, ref geometry, panels, split, .. } = blueprint;
     let (schedule, tasks) = match method {
-        Method::Planar | Method::Depthwise | Method::Pool { .. } => (String::new(), split.groups),
+        Method::Planar(_) | Method::Depthwise | Method::Pool { .. } => {
+            (String::new(), split.groups)
+        }
         _ => (
             split.to_string(),
             split.groups * direct::phases(geometry) * geometry.groups * panels.count,
@@ -216,7 +218,11 @@ fn output_bytes(Layer { geometry, fused, .. }: &Layer) -> f64 {
 fn sliding_seconds(machine: &Machine, geometry: &Geometry, method: Method, tasks: usize) -> f64 {
     let vectors = geometry.output_pixels() * geometry.groups.div_ceil(machine.registers.lanes);
     let is_filter = method == Method::Depthwise;
-    let per_tap = if is_filter && Sliding::has_row_kernel(geometry, true) { 0.7 } else { 1.5 };
+    let per_tap = match method {
+        Method::Pool { statistic, .. } if statistic != Statistic::Max => 1.5,
+        _ if Sliding::has_row_kernel(geometry, is_filter) => 0.9,
+        _ => 2.0,
+    };
     let cycles = vectors as f64 * (geometry.taps() as f64 * per_tap + 3.0);
     machine.join() + cycles * CYCLE * machine.busiest_share(tasks)
 }

@@ -159,8 +159,7 @@ pub fn strips(machine: &Machine, layers: &[Layer], ways: &[Vec<Way>]) -> Vec<Can
     let ranked: Vec<_> = layers.iter().zip(ways.iter().map(Vec::as_slice)).map(ranked).collect();
     let mut candidates: Vec<Candidate<_>> = Vec::new();
     for limit in [0].into_iter().chain(Tile::POINTS) {
-        let is_allowed =
-            |way: &&Way| !matches!(way.method, Method::Winograd(tile) if tile.width() > limit);
+        let is_allowed = |way: &&Way| way.method.tile().is_none_or(|tile| tile.width() <= limit);
         let chosen = ranked.iter().map(|ways| ways.iter().find(is_allowed));
         let Some(chosen) = chosen.collect::<Option<Vec<_>>>() else { continue };
         let algorithm = Vec::from_iter(chosen.iter().map(|way| &*way.name)).join("+");
@@ -197,9 +196,8 @@ fn best_cut<'a>(machine: &'a Machine, chain: &'a Chain) -> (Cut<'a>, f64) {
 }
 
 fn is_accurate(chain: &Chain) -> bool {
-    let variance = |(layer, method): &(Layer, Method)| match method {
-        Method::Winograd(tile) => tile.expected_error(layer.geometry.channels).powi(2),
-        _ => 0.0,
+    let variance = |(layer, method): &(Layer, Method)| {
+        method.tile().map_or(0.0, |tile| tile.expected_error(layer.geometry.channels).powi(2))
     };
     chain.iter().map(variance).sum::<f64>().sqrt() <= ERROR_BUDGET
 }

@@ -73,8 +73,13 @@ fn seconds(
 
     // Fitted to measurements: each vector of each point waits for whichever cache holds it.
     let all_scratch = scratch_bytes * machine.threads.min(8) as f64;
-    let cycles =
-        3.2 + 0.4 * tile.width() as f64 + 6.0 * spilled + 25.0 * machine.evicted(all_scratch);
+    // Other filters take a transform that skips less, and slabs are gathered from further apart.
+    let unusual = if tile.is_three_by_three() && tile.slabs() == 1 { 0.0 } else { 2.5 };
+    let cycles = 2.6
+        + 0.55 * tile.width() as f64
+        + unusual
+        + 6.0 * spilled
+        + 25.0 * machine.evicted(all_scratch);
     let vectors = points * tiles as f64 / lanes as f64;
     let addresses = 4.0 * points * (tiles * tile.slabs() * parts) as f64;
     let transforms = (vectors * cycles * (channels * parts as f64 + filters) + addresses) * CYCLE;
@@ -87,5 +92,10 @@ fn seconds(
         * machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
     let traffic = machine.first_read(weight_bytes, parts)
         + machine.warm_read(rereads, weight_bytes + all_scratch);
-    machine.join() + transforms * share + overlapped(products * share, traffic)
+    // Threads that share out the filters pass their halves of the maps to each other.
+    let maps = FLOAT
+        * (geometry.input_pixels() as f64 * geometry.channels as f64
+            + geometry.output_pixels() as f64 * filters);
+    let exchange = if parts > 1 { machine.warm_read(maps, 0.0) } else { 0.0 };
+    machine.join() + exchange + transforms * share + overlapped(products * share, traffic)
 }

@@ -113,6 +113,15 @@ pub trait Isa: Simd {
         address
     }
 
+    /// `x` times 2 to the power `n`, a whole number of at most 250 either way.
+    #[inline(always)]
+    fn scale(self, x: Vector<Self>, n: Vector<Self>) -> Vector<Self> {
+        // In two factors, since the power may not be a normal number itself.
+        let n = n.to_int::<Self::i32s>();
+        let (first, second) = (((n >> 1) + 127) << 23, (n - (n >> 1) + 127) << 23);
+        x * first.bitcast::<Vector<Self>>() * second.bitcast::<Vector<Self>>()
+    }
+
     /// Limits `x` to bounds that are not NaN. A NaN stays one.
     ///
     /// On x86 `max` and `min` then return their second operand, and on Arm the NaN.
@@ -219,6 +228,12 @@ impl Isa for fearless_simd::Avx512 {
     const PANEL_VECTORS: usize = 4;
 
     settle_in!(zmm_reg, __m512, "avx512f", "/* {} */");
+
+    #[inline(always)]
+    fn scale(self, x: Vector<Self>, n: Vector<Self>) -> Vector<Self> {
+        // SAFETY: the token proves AVX-512.
+        unsafe { _mm512_scalef_ps(x.into(), n.into()) }.simd_into(self)
+    }
 
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {

@@ -153,7 +153,7 @@ impl Lowering<'_> {
 
     fn input(&mut self, layer: &Layer, method: Method) -> View {
         let view = self.value(self.graph[layer.head].inputs[0]);
-        if method == Method::Planar && view.strides.iter().all(|&stride| stride >= 0) {
+        if matches!(method, Method::Planar(_)) && view.strides.iter().all(|&stride| stride >= 0) {
             return view;
         }
         let view =

@@ -101,6 +101,26 @@ proptest! {
     }
 
     #[test]
+    fn pictures(
+        sizes in [1..30usize, prop_oneof![4 => 42..80usize, 1 => 520..560usize]], kernel in [1..12usize, 2..12usize],
+        strides in [1..3usize, 1..3usize], pads in [[0..6usize, 0..6usize], [0..6usize, 0..6usize]],
+        channels in 1..5usize, filters in channels(), batch in 1..3usize, setting in setting(),
+    ) {
+        let mut net = Net::default();
+        let x = net.layer_input(&[batch, channels, if sizes[1] > 500 { 3 } else { sizes[0] }, sizes[1]], &setting);
+        let operands = [x, net.weights(&[filters, channels, kernel[0], kernel[1]], true), net.constant(&[filters])];
+        let window = Window { strides: strides.to_vec(), padding: Padding::Explicit(pads.to_vec()), ..Window::default() };
+        let y = net.op(Conv { window, groups: 1 }, &operands);
+        prop_assume!(net.shape(y).is_some());
+        let y = net.epilogue(y, &setting);
+        net.layer_output(y, &setting);
+        for steps in net.check(&[Some("direct"), Some("winograd-planar")], setting.threads).chunks(2) {
+            let has = |plan: usize, algorithm| steps[plan].iter().any(|step| step.algorithm == algorithm);
+            prop_assert!(has(0, "direct-planar") && (has(1, "winograd-planar") || kernel[0] <= strides[0]));
+        }
+    }
+
+    #[test]
     fn depthwise_rows(
         sizes in [1..12usize, 1..40usize], kernel in [1..8usize, 1..4usize], strides in [1..3usize, 1..3usize],
         dilation in prop_oneof![2 => Just(1), 1 => 2..5usize], pads in [[0..5usize, 0..5usize], [0..9usize, 0..9usize]],

@@ -67,7 +67,7 @@ proptest! {
 
     #[test]
     fn strips(
-        layers in layers(), pooling in poolings(), sizes in [20..90usize, 6..20usize], channels in 1..24usize,
+        layers in layers(), pooling in poolings(), sizes in [20..90usize, 6..40usize], channels in prop_oneof![1..5usize, 1..24usize],
         batch in 1..3usize, setting in setting(),
     ) {
         let mut net = Net::default();

@@ -1,6 +1,6 @@
 use fewmul_ir::{
     Tensor,
-    ops::{Pool, Reduce, ReduceAxes, Statistic, Window},
+    ops::{Padding, Pool, Reduce, ReduceAxes, Statistic, Window},
 };
 use proptest::prelude::*;
 
@@ -52,4 +52,30 @@ fn a_large_window_keeps_the_promised_accuracy() {
     );
     net.output(y);
     net.check_on_cpu(2);
+}
+
+#[test]
+fn a_maximum_keeps_nan_wherever_it_lies_and_is_not_fooled_by_infinities() {
+    for (stride, at) in
+        [1, 2].into_iter().flat_map(|stride| (0..5 * 19).step_by(7).map(move |at| (stride, at)))
+    {
+        let mut values: Vec<_> = (0..20 * 5 * 19).map(|i| (i % 13) as f32 - 6.0).collect();
+        (values[at], values[200], values[201]) = (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
+        let mut net = Net::default();
+        let x = net.feed(Tensor::new([1, 20, 5, 19], values).unwrap());
+        let window =
+            Window { strides: vec![stride; 2], padding: Padding::SameUpper, ..Window::default() };
+        let y = net.op(
+            Pool {
+                statistic: Statistic::Max,
+                kernel: vec![3; 2],
+                window,
+                ceil: false,
+                count_padding: false,
+            },
+            &[x],
+        );
+        net.output(y);
+        net.check_on_cpu(1);
+    }
 }

@@ -12,6 +12,9 @@ use crate::kernels::{epilogue::Sink, share, simd::Isa};
 /// The outputs of a run. With seven weights and an input, they fill sixteen registers.
 const RUN: usize = 8;
 
+/// A mode besides [`MAX`], which here assumes that there is no NaN.
+const MAX_WITH_NAN: u8 = u8::MAX;
+
 /// Does part `index` of `parts` of a depthwise convolution.
 pub(super) fn filter<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
     let across = job.layer.geometry.axes[2];
@@ -137,12 +140,14 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        let start = if MODE == MAX {
+        let start = if MODE != FILTER {
             simd.splat(f32::NEG_INFINITY)
         } else {
             sink.bias(simd, channel, lanes)
         };
         let mut totals = [[start]; RUN];
+        // A maximum that keeps NaN takes three instructions. Sums of the inputs tell whether it is needed.
+        let mut probes = [simd.splat(0.0); 4];
         let mut next_weight = run.weights.0.wrapping_add(channel);
         let mut first = run.input.wrapping_add(channel);
         for _ in 0..run.rows {
@@ -157,9 +162,12 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
                 ($($column:literal)*) => {$(
                     if $column < (RUN - 1) * STRIDE + K && run.span.columns & 1 << $column != 0 {
                         let x = simd.load_up_to(input, lanes);
+                        if MODE == MAX {
+                            probes[$column % 4] += x;
+                        }
                         for (p, [total]) in totals.iter_mut().enumerate() {
                             if let Some(&weight) = weights.get(usize::wrapping_sub($column, p * STRIDE)) {
-                                *total = if MODE == MAX { simd.maximum(x, *total) } else { x.mul_add(weight, *total) };
+                                *total = match MODE { FILTER => x.mul_add(weight, *total), MAX => x.max(*total), _ => simd.maximum(x, *total) };
                             }
                         }
                     }
@@ -170,7 +178,25 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
             let _ = input;
             first = first.wrapping_add(run.steps[0]);
         }
+        if MODE == MAX && (probes[0] + probes[1] + (probes[2] + probes[3])).is_nan().any_true() {
+            return maximum_with_nan::<S, STRIDE>(simd, sink, run, channel, lanes);
+        }
         let pixel = |p| run.pixels.0 + p * run.pixels.1;
         sink.emit_block(simd, &mut totals, run.span.count, pixel, &(channel..channel + lanes));
     }
+}
+
+/// # Safety
+/// As for [`vector`].
+#[simd]
+#[inline(never)]
+unsafe fn maximum_with_nan<S: Isa, const STRIDE: usize>(
+    simd: S,
+    sink: &Sink,
+    run: &Run,
+    channel: usize,
+    lanes: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { vector::<S, MAX_WITH_NAN, 3, STRIDE>(simd, sink, run, channel, lanes) }
 }

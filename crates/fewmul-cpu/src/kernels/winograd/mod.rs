@@ -13,9 +13,11 @@ use std::ops::Range;
 use fearless_simd_macros::simd;
 use fewmul_winograd::Tiling;
 
-pub use self::{tile::Tile, transform::MOST_POINTS};
+pub use self::{
+    tile::Tile,
+    transform::{Coefficients, MOST_POINTS},
+};
 
-use self::transform::Coefficients;
 use super::{
     Address, Frame, Kernel,
     epilogue::{Epilogue, Sink},

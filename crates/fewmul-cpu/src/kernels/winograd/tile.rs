@@ -80,22 +80,20 @@ impl Tile {
     /// The tiles that there are kernels for, on each of the last two axes that can be transformed.
     pub fn all(geometry: &Geometry) -> Vec<Self> {
         let [deep, down, across] = &geometry.axes;
-        let tile = |down: Option<Side>, points| {
-            let sides = [Side::untransformed(deep), down?, Side::new(across, points)?];
+        let tile = |points| {
+            let sides =
+                [Side::untransformed(deep), Side::new(down, points)?, Side::new(across, points)?];
             Some(Self { sides }).filter(|tile| tile.points() > 1)
         };
-        let mut tiles: Vec<_> = Self::POINTS
-            .into_iter()
-            .filter_map(|points| tile(Side::new(down, points), points))
-            .collect();
-        // Its weights are hardly larger than the filter, for a layer that spends its time fetching them.
-        if geometry.groups == 1
-            && across.stride == 1
-            && tiles.first().is_some_and(|tile| tile.is_three_by_three())
-        {
-            tiles.extend(tile(Some(Side::untransformed(down)), Self::POINTS[0]));
-        }
-        tiles
+        Self::POINTS.into_iter().filter_map(tile).collect()
+    }
+
+    /// The tallest tile that is one column wide, for the planar kernel.
+    pub fn column(geometry: &Geometry) -> Option<Self> {
+        let [deep, down, across] = &geometry.axes;
+        let sides =
+            [Side::untransformed(deep), Side::new(down, MOST_POINTS)?, Side::untransformed(across)];
+        Some(Self { sides }).filter(|tile| tile.points() > 1)
     }
 
     /// The products for one tile, filter, slab and channel.
@@ -127,7 +125,7 @@ impl Tile {
     /// Such as `winograd-f4`, after the outputs on a side.
     pub fn name(&self) -> String {
         match [1, 2].map(|axis| self.sides[axis].outputs()) {
-            [1, outputs] | [outputs, 1] if self.sides[1].kernel.min(self.sides[2].kernel) == 1 => {
+            [1, outputs] | [outputs, 1] => {
                 format!("winograd-f{outputs}")
             }
             [down, across] if down == across => format!("winograd-f{down}"),

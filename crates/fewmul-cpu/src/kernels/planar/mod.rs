@@ -1,0 +1,219 @@
+//! Convolution of a picture: a map with a few channels, read in whatever layout it has.
+//!
+//! A task copies the patch that it needs into planes with their padding. Neighbouring outputs then
+//! read inputs at fixed distances from one address, so a block can have as many pixels as there are
+//! registers for, and no edge needs care.
+//!
+//! A tall filter can take Winograd's transform down the columns. With so few channels that beats the
+//! transform on both axes, because its vectors run along the rows and the inner product stays long.
+
+mod multiply;
+
+use std::ops::Range;
+
+use fewmul_ir::{index::map_indices, ops::Axis};
+
+use self::multiply::Job;
+use super::{
+    Address, Frame, Kernel,
+    epilogue::Epilogue,
+    multiply::Panels,
+    share,
+    winograd::{MOST_POINTS, Tile},
+};
+use crate::{buffer::LINE, geometry::Geometry, level::with_simd, view::View};
+
+/// The rows of outputs in a task, unless it has a tile's.
+const PATCH_ROWS: usize = 4;
+/// The most columns of outputs in a task.
+const PATCH_COLUMNS: usize = 256;
+/// The most pixels in a block. The last block of a row reads, and drops, that many past its end.
+const MOST_PIXELS: usize = 16;
+
+/// A planar layer, apart from its operands.
+#[derive(Clone, Copy)]
+pub struct PlanarPlan {
+    geometry: Geometry,
+    tile: Option<Tile>,
+    /// The rows of outputs in a patch.
+    rows: usize,
+    /// The rows of one plane, and the floats in each.
+    plane: [usize; 2],
+}
+
+pub struct Planar {
+    plan: PlanarPlan,
+    panels: Panels,
+    input: View,
+    /// `[panel][tap][channel][filter]`, or with a tile `[panel][point][slab][channel][filter]`.
+    weights: View,
+    epilogue: Epilogue,
+    /// Where each row of weights finds its input, in the planes or in the rows of one point.
+    offsets: Vec<usize>,
+}
+
+impl PlanarPlan {
+    pub fn suits(geometry: &Geometry) -> bool {
+        let [deep, down, across] = geometry.axes;
+        let is_compact = |axis: Axis| axis.dilation == 1 && axis.kernel <= 11 && axis.stride <= 2;
+        !geometry.transposed
+            && (geometry.groups, deep) == (1, Axis::UNIT)
+            && geometry.channels <= 4
+            && is_compact(down)
+            && is_compact(across)
+            && across.kernel > 1
+            && across.windows >= MOST_PIXELS
+    }
+
+    pub fn new(geometry: Geometry, tile: Option<Tile>) -> Self {
+        assert!(
+            Self::suits(&geometry) && tile.is_none_or(|tile| Tile::column(&geometry) == Some(tile))
+        );
+        let [_, down, across] = geometry.axes;
+        let (rows, height) = match tile.map(|tile| tile.sides[1]) {
+            Some(side) => (side.outputs(), side.tap(side.slabs - 1, side.points - 1) + 1),
+            None => (PATCH_ROWS, (PATCH_ROWS - 1) * down.stride + down.kernel),
+        };
+        let width =
+            (across.windows.min(PATCH_COLUMNS) + MOST_PIXELS) * across.stride + across.kernel;
+        Self { geometry, tile, rows, plane: [height, width.next_multiple_of(LINE)] }
+    }
+
+    /// The floats of the planes. The transformed rows follow them.
+    fn planes_size(&self) -> usize {
+        self.geometry.channels * self.plane[0] * self.plane[1]
+    }
+
+    /// The floats of one point's transformed rows: one for each slab of rows and each channel.
+    fn point_size(&self) -> usize {
+        self.tile.map_or(0, |tile| tile.sides[1].slabs * self.geometry.channels * self.plane[1])
+    }
+
+    pub fn scratch(&self) -> usize {
+        self.planes_size() + MOST_POINTS * self.point_size()
+    }
+
+    fn patches(&self) -> [usize; 2] {
+        let [_, down, across] = self.geometry.axes;
+        [down.windows.div_ceil(self.rows), across.windows.div_ceil(PATCH_COLUMNS)]
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.geometry.batch * self.patches().iter().product::<usize>()
+    }
+}
+
+impl Planar {
+    /// `input` is `[N, C, H, W]`.
+    pub fn new(
+        plan: PlanarPlan,
+        panels: Panels,
+        input: View,
+        weights: View,
+        epilogue: Epilogue,
+    ) -> Self {
+        let (geometry, [height, width]) = (plan.geometry, plan.plane);
+        let Geometry { batch, channels, filters, axes: [_, down, across], .. } = geometry;
+        let offsets = match plan.tile {
+            None => map_indices(&[down.kernel, across.kernel, channels], |at| {
+                (at[2] * height + at[0]) * width + at[1]
+            }),
+            Some(tile) => map_indices(&[tile.sides[1].slabs, across.kernel, channels], |at| {
+                (at[0] * channels + at[2]) * width + at[1]
+            }),
+        };
+        assert_eq!(panels.filters, filters);
+        assert_eq!(input.shape, [batch, channels, down.size, across.size]);
+        assert_eq!(
+            weights.shape,
+            [panels.padded() * plan.tile.map_or(1, |tile| tile.points()) * offsets.len()]
+        );
+        epilogue.assert_size(geometry.output_pixels(), geometry.output_pixels(), filters);
+        Self { plan, panels, input, weights, epilogue, offsets }
+    }
+
+    /// Copies the inputs of a patch of outputs, with zeros for the padding.
+    ///
+    /// # Safety
+    /// `input` must be the input's address, and `planes` must have room for them.
+    unsafe fn stage(&self, input: Address, patch: &Patch, planes: Address) {
+        let ([_, down, across], strides) = (self.plan.geometry.axes, &self.input.strides);
+        let [height, width] = self.plan.plane;
+        let (top, left) =
+            (down.position(patch.rows.start, 0), across.position(patch.columns.start, 0));
+        // A transform reads all the rows, however few of its outputs are wanted.
+        let rows = if self.plan.tile.is_some() {
+            height
+        } else {
+            (patch.rows.len() - 1) * down.stride + down.kernel
+        };
+        let within = |x: isize| x.clamp(0, width as isize) as usize;
+        let inside = within(-left)..within(across.size as isize - left);
+        for channel in 0..self.plan.geometry.channels {
+            for row in 0..rows {
+                let (y, to) = (top + row as isize, planes.at((channel * height + row) * width));
+                let copied =
+                    if (0..down.size as isize).contains(&y) { inside.clone() } else { 0..0 };
+                let position =
+                    [patch.image as isize, channel as isize, y, left + copied.start as isize];
+                let from = input.at_signed(
+                    position
+                        .iter()
+                        .zip(strides)
+                        .map(|(at, stride)| at.wrapping_mul(*stride))
+                        .fold(0, isize::wrapping_add),
+                );
+                // SAFETY: the caller's promise, and only inputs that are inside are read.
+                unsafe {
+                    to.write_bytes(0, copied.start);
+                    match strides[3] {
+                        1 => to.add(copied.start).copy_from_nonoverlapping(from, copied.len()),
+                        stride => copied
+                            .clone()
+                            .zip(0..)
+                            .for_each(|(at, i)| *to.add(at) = *from.offset(i * stride)),
+                    }
+                    to.add(copied.end).write_bytes(0, width - copied.end);
+                }
+            }
+        }
+    }
+}
+
+/// The outputs of one task.
+struct Patch {
+    image: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
+
+impl Kernel for Planar {
+    fn views(&self) -> Vec<&View> {
+        [&self.input, &self.weights].into_iter().chain(self.epilogue.views()).collect()
+    }
+
+    fn scratch(&self) -> usize {
+        self.plan.scratch()
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (input, weights) = (frame.read(&self.input), frame.read(&self.weights));
+        let (sink, scratch, level) = (self.epilogue.bind(frame), frame.scratch(self), frame.level);
+        let ([_, down, across], [tall, wide]) = (self.plan.geometry.axes, self.plan.patches());
+        frame.team.run(self.plan.tasks(), |index, worker| {
+            let top = index / wide % tall * self.plan.rows;
+            let patch = Patch {
+                image: index / wide / tall,
+                rows: top..down.windows.min(top + self.plan.rows),
+                columns: share(across.windows, wide, index % wide),
+            };
+            let planes = scratch.of(worker);
+            // SAFETY: the planes are this worker's, and the patch's outputs are this task's.
+            unsafe {
+                self.stage(input, &patch, planes);
+                let job = Job { layer: self, patch: &patch, planes, weights, sink };
+                with_simd!(level, simd => job.run(simd));
+            }
+        });
+    }
+}

@@ -1,0 +1,255 @@
+//! The arithmetic on a staged patch.
+
+use std::{mem::MaybeUninit, ops::Range};
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use super::{MOST_PIXELS, Patch, Planar};
+use crate::kernels::{
+    Address,
+    epilogue::Sink,
+    multiply::Panel,
+    simd::{Isa, Vector},
+    winograd::{MOST_POINTS, Tile},
+};
+
+pub(super) struct Job<'a> {
+    pub layer: &'a Planar,
+    pub patch: &'a Patch,
+    pub planes: Address,
+    pub weights: Address,
+    pub sink: Sink,
+}
+
+impl Job<'_> {
+    /// # Safety
+    /// The patch must be staged in `planes`, which has the plan's scratch memory.
+    pub unsafe fn run<S: Isa>(&self, simd: S) {
+        let Planar { plan, panels, .. } = self.layer;
+        // SAFETY: the caller's promise.
+        unsafe {
+            plan.tile.inspect(|tile| transform_rows(simd, self, tile));
+            for panel in (0..panels.count).map(|panel| panels.get(panel)) {
+                match plan.geometry.axes[2].stride {
+                    1 => self.run_panel::<S, 1>(simd, panel),
+                    _ => self.run_panel::<S, 2>(simd, panel),
+                }
+            }
+        }
+    }
+
+    /// Picks the block that fills the registers, of which there are eight for each vector of a panel.
+    unsafe fn run_panel<S: Isa, const STRIDE: usize>(&self, simd: S, panel: Panel) {
+        macro_rules! block {
+            ($rows:expr, $vectors:literal) => {
+                match &self.layer.plan.tile {
+                    Some(tile) => {
+                        winograd::<S, { $rows }, $vectors, STRIDE>(simd, self, panel, tile)
+                    }
+                    None => direct::<S, { $rows }, $vectors, STRIDE>(simd, self, panel),
+                }
+            };
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match panel.width / S::LANES {
+                1 if const { S::PANEL_VECTORS == 4 } => block!(MOST_PIXELS, 1),
+                2 if const { S::PANEL_VECTORS == 4 } => block!(14, 2),
+                3 if const { S::PANEL_VECTORS == 4 } => block!(8, 3),
+                4 if const { S::PANEL_VECTORS == 4 } => block!(6, 4),
+                1 if const { S::PANEL_VECTORS == 2 } => block!(12, 1),
+                2 if const { S::PANEL_VECTORS == 2 } => block!(6, 2),
+                _ => unreachable!("the panels were cut for another level"),
+            }
+            for y in self.patch.rows.clone() {
+                self.sink.activate_stored(
+                    simd,
+                    self.first_pixel(y),
+                    1,
+                    self.patch.columns.len(),
+                    channels(panel),
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn first_pixel(&self, y: usize) -> usize {
+        let [_, down, across] = &self.layer.plan.geometry.axes;
+        (self.patch.image * down.windows + y) * across.windows + self.patch.columns.start
+    }
+
+    #[inline(always)]
+    unsafe fn bias<S: Isa, const V: usize>(&self, simd: S, panel: Panel) -> [Vector<S>; V] {
+        let mut vectors = [simd.splat(0.0); V];
+        for (v, bias) in vectors.iter_mut().enumerate() {
+            // SAFETY: the panel's channels exist.
+            *bias = unsafe {
+                self.sink.bias(simd, panel.start + v * S::LANES, panel.filters - v * S::LANES)
+            };
+        }
+        vectors
+    }
+}
+
+fn channels(panel: Panel) -> Range<usize> {
+    panel.start..panel.start + panel.filters
+}
+
+/// Adds the products of `R` neighbouring pixels to `sums`.
+///
+/// # Safety
+/// There must be `V` vectors of weights for each offset, and inputs from `origin` at each.
+#[inline(always)]
+unsafe fn accumulate<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
+    simd: S,
+    sums: &mut [[Vector<S>; V]; R],
+    origin: *const f32,
+    offsets: &[usize],
+    weights: *const f32,
+) {
+    let mut vectors = sums[0];
+    for (k, &offset) in offsets.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (v, weight) in vectors.iter_mut().enumerate() {
+                *weight = simd.load(weights.add((k * V + v) * S::LANES));
+            }
+            let inputs = simd.settle_address(origin.add(offset));
+            for (i, sums) in sums.iter_mut().enumerate() {
+                let input = simd.splat(*inputs.add(i * STRIDE));
+                for (sum, &weight) in sums.iter_mut().zip(&vectors) {
+                    *sum = simd.settle(input.mul_add(weight, *sum));
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The patch must be staged, the panel `V` vectors wide, and `STRIDE` the layer's along a row.
+#[simd]
+#[inline(never)]
+unsafe fn direct<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
+    simd: S,
+    job: &Job,
+    panel: Panel,
+) {
+    let (&Job { layer, patch, sink, .. }, offsets) = (job, &job.layer.offsets[..]);
+    let row_step = layer.plan.geometry.axes[1].stride * layer.plan.plane[1];
+    let weights = job.weights.at(panel.start * offsets.len());
+    for (row, first) in patch.rows.clone().map(|y| job.first_pixel(y)).enumerate() {
+        for x in (0..patch.columns.len()).step_by(R) {
+            sink.prefetch_block::<S, R, V>(|i| first + x + i, panel.start);
+            // SAFETY: the caller's promise, and the sizes that `Planar::new` has asserted.
+            unsafe {
+                let mut sums = [job.bias(simd, panel); R];
+                accumulate::<S, R, V, STRIDE>(
+                    simd,
+                    &mut sums,
+                    job.planes.at(row * row_step + x * STRIDE),
+                    offsets,
+                    weights,
+                );
+                sink.emit_block(
+                    simd,
+                    &mut sums,
+                    patch.columns.len() - x,
+                    |i| first + x + i,
+                    &channels(panel),
+                );
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Job::run`].
+#[simd]
+unsafe fn transform_rows<S: Isa>(simd: S, job: &Job, tile: &Tile) {
+    let (plan, side) = (&job.layer.plan, &tile.sides[1]);
+    let ([height, width], channels) = (plan.plane, plan.geometry.channels);
+    let (coefficients, point_size) = (side.coefficients(), plan.point_size());
+    let mut column = [simd.splat(0.0); MOST_POINTS];
+    for row in 0..side.slabs * channels {
+        let sources: [_; MOST_POINTS] = std::array::from_fn(|i| {
+            job.planes.at((row % channels * height + side.tap(row / channels, i)) * width)
+        });
+        let target = job.planes.at(plan.planes_size() + row * width);
+        for x in (0..width).step_by(S::LANES) {
+            // SAFETY: the caller's promise. A row of a plane is whole vectors.
+            unsafe {
+                for (value, source) in column.iter_mut().zip(sources) {
+                    *value = simd.load(source.add(x));
+                }
+                for (point, value) in
+                    coefficients.input::<S, MOST_POINTS>(column).into_iter().enumerate()
+                {
+                    simd.store(target.add(point * point_size + x), value);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`direct`], and the rows must be transformed.
+#[simd]
+#[inline(never)]
+unsafe fn winograd<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
+    simd: S,
+    job: &Job,
+    panel: Panel,
+    tile: &Tile,
+) {
+    let (&Job { layer: Planar { plan, offsets, .. }, patch, sink, .. }, coefficients) =
+        (job, tile.sides[1].coefficients());
+    let weights = job.weights.at(panel.start * MOST_POINTS * offsets.len());
+    let mut products = MaybeUninit::<[[[Vector<S>; V]; R]; MOST_POINTS]>::uninit();
+    let products = products.as_mut_ptr().cast::<[[Vector<S>; V]; R]>();
+    let mut column = [simd.splat(0.0); MOST_POINTS];
+    for x in (0..patch.columns.len()).step_by(R) {
+        // SAFETY: the caller's promise. The first loop fills `products` before the others read it.
+        unsafe {
+            for point in 0..MOST_POINTS {
+                if point < patch.rows.len() {
+                    let first = job.first_pixel(patch.rows.start + point) + x;
+                    sink.prefetch_block::<S, R, V>(|i| first + i, panel.start);
+                }
+                let origin =
+                    job.planes.at(plan.planes_size() + point * plan.point_size() + x * STRIDE);
+                let mut sums = [[simd.splat(0.0); V]; R];
+                accumulate::<S, R, V, STRIDE>(
+                    simd,
+                    &mut sums,
+                    origin,
+                    offsets,
+                    weights.add(point * offsets.len() * V * S::LANES),
+                );
+                products.add(point).write(sums);
+            }
+            let bias = job.bias::<S, V>(simd, panel);
+            for at in 0..R * V {
+                let place = |point: usize| products.add(point).cast::<Vector<S>>().add(at);
+                for (point, value) in column.iter_mut().enumerate() {
+                    *value = *place(point);
+                }
+                let outputs = coefficients.output::<S, MOST_POINTS, false>(column);
+                for (row, &output) in outputs[..MOST_POINTS - 1].iter().enumerate() {
+                    *place(row) = output + bias[at % V];
+                }
+            }
+            for (row, y) in patch.rows.clone().enumerate() {
+                let (mut sums, first) = (*products.add(row), job.first_pixel(y) + x);
+                sink.emit_block(
+                    simd,
+                    &mut sums,
+                    patch.columns.len() - x,
+                    |i| first + i,
+                    &channels(panel),
+                );
+            }
+        }
+    }
+}
