@@ -81,7 +81,7 @@ def test_a_profile_compares_each_step_with_the_peak():
     assert conv["macs"] == 32 * 32 * 9 * 24 * 24
     assert conv["gflops"] == pytest.approx(2 * conv["macs"] / seconds / 1e9)
     compute = conv["multiplications"] / seconds / peak["macs_per_second"]
-    assert (conv["compute_share"] or 0) == pytest.approx(compute)
+    assert conv["compute_share"] == pytest.approx(compute)
     bandwidth = conv["weight_bytes"] / seconds / peak["bytes_per_second"]
     assert conv["bandwidth_share"] == pytest.approx(bandwidth)
     assert softmax["gflops"] is softmax["compute_share"] is softmax["bandwidth_share"] is None

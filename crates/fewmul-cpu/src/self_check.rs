@@ -9,8 +9,8 @@ use fewmul_compiler::{Failure, Goal, Grouping, Plan};
 use fewmul_ir::{
     Budget, DType, Graph, Tensor, TypedGraph, interrupt,
     ops::{
-        Activation, Binary, Conv, Edge, Operand, Pad, Padding, Pool, Reduce, ReduceAxes, Softmax,
-        Statistic, Window,
+        Activation, Binary, Conv, Edge, Operand, Pad, Padding, Pool, Reduce, ReduceAxes, Reshape,
+        Softmax, Statistic, Window,
     },
     reference,
 };
@@ -73,7 +73,7 @@ fn worst_error(level: Level) -> Result<f64, Failure> {
         Budget::UNLIMITED,
     )?;
     let mut worst = 0f64;
-    for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6"] {
+    for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6", "winograd-planar"] {
         let found = Plan::build(
             &Cpu::new(level, 1),
             &typed,
@@ -114,6 +114,10 @@ fn every_kernel() -> Graph {
         let other = conv(&mut graph, x, shape, groups);
         graph.add_output("other", other);
     }
+    let shape = graph.add_constant(Tensor::vector(vec![1i64, 3, 10, 21]));
+    let picture = graph.add("picture", Reshape::To { zero_copies: false }, &[x, shape]);
+    let stem = conv(&mut graph, picture, [20, 3, 3, 3], 1);
+    graph.add_output("stem", stem);
     let depthwise = conv(&mut graph, x, [18, 1, 3, 3], 18);
     let narrow = conv(&mut graph, depthwise, [18, 18, 1, 1], 1);
     let sum = graph.add("residual", Binary::Add, &[narrow, depthwise]);

@@ -1,6 +1,6 @@
 //! Schedules a direct layer.
 
-use super::{CYCLE, FLOAT, MULTIPLY, Machine, block_rows, multiply_seconds, overlapped};
+use super::{CYCLE, FLOAT, MULTIPLY, Machine, block_rows, map_bytes, multiply_seconds, overlapped};
 use crate::{
     geometry::Geometry,
     kernels::{
@@ -39,35 +39,44 @@ pub fn best(
     // A block of rows skips a tap only if all of them can.
     let share = if skips_padding { geometry.share_inside().powf(0.8) } else { 1.0 };
     let depth = (geometry.taps() * geometry.channels) as f64 * share;
-    let weight_bytes =
-        FLOAT * depth * (geometry.groups * heads.iter().map(Panels::padded).sum::<usize>()) as f64;
-    let input_bytes =
-        FLOAT * (geometry.input_pixels() * geometry.groups * geometry.channels) as f64;
+    let filters = (geometry.groups * heads.iter().map(Panels::padded).sum::<usize>()) as f64;
+    let weight_bytes = FLOAT * depth * filters;
 
-    // Cores pass inputs to each other slowly, so threads share out the panels only if that spares
-    // them many more bytes of weights.
-    let parts = if weight_bytes > 3.0 * input_bytes { machine.threads.min(all_panels) } else { 1 };
-    let tasks = if machine.threads == 1 { 1 } else { machine.threads * TASKS_PER_THREAD };
-    let wanted = tasks.div_ceil(phases * all_panels);
-    let groups = pixels
-        .div_ceil(GROUP_PIXELS.max(GROUP_INPUTS / (geometry.taps() * geometry.channels).max(16)))
-        .max(wanted);
-    let groups =
-        groups.next_multiple_of(machine.threads.div_ceil(parts)).min(pixels.div_ceil(ROWS));
-    let split = Split { groups, parts };
+    let with_parts = |parts: usize| {
+        let tasks = if machine.threads == 1 { 1 } else { machine.threads * TASKS_PER_THREAD };
+        let wanted = tasks.div_ceil(phases * all_panels);
+        let groups = pixels
+            .div_ceil(
+                GROUP_PIXELS.max(GROUP_INPUTS / (geometry.taps() * geometry.channels).max(16)),
+            )
+            .max(wanted);
+        let groups =
+            groups.next_multiple_of(machine.threads.div_ceil(parts)).min(pixels.div_ceil(ROWS));
+        let split = Split { groups, parts };
 
-    let rows = (pixels * geometry.groups) as f64;
-    let height = block_rows(pixels.div_ceil(groups));
-    let multiply = |&panels| {
-        multiply_seconds(machine, panels, rows * phases as f64, height, depth / phases as f64)
+        let rows = (pixels * geometry.groups) as f64;
+        let height = block_rows(pixels.div_ceil(groups));
+        let multiply = |&panels| {
+            multiply_seconds(machine, panels, rows * phases as f64, height, depth / phases as f64)
+        };
+        let products: f64 = heads.iter().map(multiply).sum();
+        let runs =
+            geometry.taps() / if geometry.merges_taps() { geometry.axes[2].kernel } else { 1 };
+        let tables = pixels as f64
+            * (10.0 * phases as f64 + runs as f64 * (2.0 + all_panels as f64))
+            * CYCLE;
+        let tables = if geometry.is_pointwise() { 0.0 } else { tables };
+        let arithmetic = (products + tables) * machine.busiest_share(phases * groups * all_panels);
+        let exchange = machine.exchange(map_bytes(geometry, filters), parts);
+        (
+            split,
+            machine.join()
+                + exchange
+                + overlapped(arithmetic, machine.first_read(weight_bytes, parts)),
+        )
     };
-    let products: f64 = heads.iter().map(multiply).sum();
-    let runs = geometry.taps() / if geometry.merges_taps() { geometry.axes[2].kernel } else { 1 };
-    let tables =
-        pixels as f64 * (10.0 * phases as f64 + runs as f64 * (2.0 + all_panels as f64)) * CYCLE;
-    let tables = if geometry.is_pointwise() { 0.0 } else { tables };
-    let arithmetic = (products + tables) * machine.busiest_share(phases * groups * all_panels);
-    (split, machine.join() + overlapped(arithmetic, machine.first_read(weight_bytes, parts)))
+    let [whole, shared] = [1, machine.threads.min(all_panels)].map(with_parts);
+    if shared.1 < whole.1 { shared } else { whole }
 }
 
 /// The same for the planar kernel, whose tasks are the split's groups.

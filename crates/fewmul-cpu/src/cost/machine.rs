@@ -9,11 +9,13 @@ use crate::{geometry::Geometry, kernels::multiply::Panels, level::Registers};
 pub const CYCLE: f64 = 1.0 / 3e9;
 /// Seconds for one vector multiply-add, of which a core starts two in a cycle.
 pub const MULTIPLY: f64 = CYCLE / 2.0;
-/// Seconds to start a parallel job and wait for its end.
-const JOIN: f64 = 1.5e-6;
+/// Seconds to start a parallel job, and to wait for its last task.
+const JOIN: f64 = 3.5e-6;
 /// Seconds to call a kernel on one strip.
-const CALL: f64 = 0.3e-6;
+const CALL: f64 = 0.6e-6;
 
+/// Bytes a second that a core takes from the caches of others.
+const BETWEEN_CORES: f64 = 9e9;
 /// The part of the shared cache that a layer can count on.
 const SHARED_CACHE: f64 = 20e6;
 
@@ -23,6 +25,8 @@ pub struct Memory {
     pub name: &'static str,
     from_cache: f64,
     from_memory: f64,
+    /// From memory, while other cores read the same.
+    together: f64,
     /// The rate from memory grows as this power of the cores.
     scaling: f64,
 }
@@ -30,11 +34,12 @@ pub struct Memory {
 impl Memory {
     /// A few cores around a fast shared cache, and a narrow path to memory.
     const CLUSTER: Self =
-        Self { name: "cluster", from_cache: 60e9, from_memory: 18e9, scaling: 0.5 };
+        Self { name: "cluster", from_cache: 60e9, from_memory: 18e9, together: 60e9, scaling: 0.5 };
     /// The processors of that kind with the widest vectors also have the newest memory.
     const NEW_CLUSTER: Self = Self { name: "new cluster", from_memory: 26e9, ..Self::CLUSTER };
     /// Intel's servers: the shared cache is far away, and each core's latency is the limit.
-    const MESH: Self = Self { name: "mesh", from_cache: 18e9, from_memory: 13e9, scaling: 0.85 };
+    const MESH: Self =
+        Self { name: "mesh", from_cache: 18e9, from_memory: 13e9, together: 15e9, scaling: 0.85 };
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,8 +88,14 @@ impl Machine {
     pub fn first_read(&self, bytes: f64, parts: usize) -> f64 {
         match self.strip_bytes {
             Some(all) => self.warm_read(bytes * self.spilled(all), all),
-            None => self.cold_read(bytes).max(bytes / parts as f64 / self.memory.from_cache),
+            None => self.cold_read(bytes).max(bytes / parts as f64 / self.memory.together),
         }
+    }
+
+    /// What it costs when threads share out a layer's filters in `parts`. They then pass their shares
+    /// of `bytes` of maps to each other, before the layer and after it.
+    pub fn exchange(&self, bytes: f64, parts: usize) -> f64 {
+        if parts == 1 { 0.0 } else { bytes / (BETWEEN_CORES * self.threads as f64) }
     }
 
     /// The part of the time for reading and writing `bytes` of maps that arithmetic does not hide.

@@ -205,6 +205,14 @@ pub fn packing_seconds(machine: &Machine, layer: &Layer, method: Method) -> f64 
     bytes as f64 / FLOAT * CYCLE * 2.0 / machine.threads as f64
 }
 
+/// The size of the input that a layer reads, and of its output with this many channels.
+fn map_bytes(geometry: &Geometry, filters: f64) -> f64 {
+    let read =
+        geometry.input_pixels().min(geometry.output_pixels().saturating_mul(geometry.taps()));
+    let inputs = read * geometry.groups * geometry.channels;
+    FLOAT * (inputs as f64 + geometry.output_pixels() as f64 * filters)
+}
+
 fn input_bytes(Layer { geometry, .. }: &Layer) -> f64 {
     FLOAT * (geometry.input_pixels() * geometry.groups * geometry.channels) as f64
 }

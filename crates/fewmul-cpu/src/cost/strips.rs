@@ -102,8 +102,10 @@ impl<'a> Cut<'a> {
         let traffic = machine.map_traffic(outer_bytes(self.chain))
             + self.core.map_traffic(2.0 * inner) * self.busiest_share();
         // Every thread fetches all the weights.
-        let weights = self.core.cold_read(weight_bytes(machine, self.chain) as f64);
-        machine.join() + traffic + overlapped(layers.sum(), weights)
+        let weights = machine.first_read(weight_bytes(machine, self.chain) as f64, 1);
+        // A kernel of its own could give work to the threads that have no strip.
+        let idle = (machine.threads as f64 / self.count as f64).max(1.0);
+        machine.join() + traffic + overlapped(layers.sum(), weights) * idle
     }
 
     fn candidate(&self, algorithm: String, seconds: f64) -> Candidate<Choice> {

@@ -1,6 +1,6 @@
 //! Decides whether Winograd applies to a layer, and schedules it.
 
-use super::{CYCLE, FLOAT, Machine, block_rows, multiply_seconds, overlapped};
+use super::{CYCLE, FLOAT, Machine, block_rows, map_bytes, multiply_seconds, overlapped};
 use crate::{
     geometry::Geometry,
     kernels::{
@@ -92,10 +92,8 @@ fn seconds(
         * machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
     let traffic = machine.first_read(weight_bytes, parts)
         + machine.warm_read(rereads, weight_bytes + all_scratch);
-    // Threads that share out the filters pass their halves of the maps to each other.
-    let maps = FLOAT
-        * (geometry.input_pixels() as f64 * geometry.channels as f64
-            + geometry.output_pixels() as f64 * filters);
-    let exchange = if parts > 1 { machine.warm_read(maps, 0.0) } else { 0.0 };
-    machine.join() + exchange + transforms * share + overlapped(products * share, traffic)
+    machine.join()
+        + machine.exchange(map_bytes(geometry, filters), parts)
+        + transforms * share
+        + overlapped(products * share, traffic)
 }

@@ -8,7 +8,7 @@ use fewmul_ir::{
     Budget, DType, Tensor,
     ops::{
         Activation, BatchNorm, Binary, Concat, Conv, ConvTranspose, Edge, LocalResponse, Pad,
-        Window,
+        Shape, Window,
     },
 };
 
@@ -187,4 +187,77 @@ fn a_deep_chain_reuses_its_buffers() {
     let plan = plan_for(&Cpu::new(Level::available()[0], 2), &net, &[1, 16, 64, 64], None);
     let arena = plan.segments.parts().next().unwrap().executable.arena_bytes();
     assert!(arena < 16 * 64 * 64 * 4 * 5 / 2, "{arena} bytes");
+}
+
+#[test]
+fn a_growing_concatenation_and_a_residual_take_no_new_memory() {
+    let map = 16 * 64 * 64 * 4;
+    let arena = |net: &Net| {
+        net.check_on_cpu(2);
+        let plan = plan_for(
+            &Cpu::new(Level::available()[0], 1),
+            net,
+            net.inputs[0].shape(),
+            Some("direct"),
+        );
+        let segment = plan.segments.parts().next().unwrap();
+        segment.executable.arena_bytes()
+            - plan.steps().map(|step| step.workspace_bytes).max().unwrap()
+    };
+    let start = |net: &mut Net| {
+        let x = net.input(&[1, 2, 64, 64]);
+        net.conv(x, 2, 16, 3)
+    };
+
+    let mut dense = Net::default();
+    let mut features = vec![start(&mut dense)];
+    for count in 1..5 {
+        let all = dense.op(Concat(1), &features);
+        features.push(dense.conv(all, 16 * count, 16, 1));
+    }
+    let all = dense.op(Concat(1), &features);
+    let y = dense.conv(all, 80, 1, 1);
+    dense.output(y);
+    assert!(arena(&dense) < map * 11 / 2);
+
+    let mut residual = Net::default();
+    let mut y = start(&mut residual);
+    for _ in 0..3 {
+        let narrow = residual.conv(y, 16, 1, 1);
+        residual.output(narrow);
+        let operands = [residual.conv(narrow, 1, 16, 1), y];
+        y = residual.op(Binary::Add, &operands);
+    }
+    let y = residual.conv(y, 16, 1, 1);
+    residual.output(y);
+    assert!(arena(&residual) < map * 3 / 2);
+}
+
+#[test]
+fn the_layers_of_a_residual_network_have_work_for_many_threads() {
+    let cpu = Cpu::new(Level::available()[0], 64);
+    for (channels, size) in [(64, 56), (128, 28), (256, 14), (512, 7)] {
+        let mut net = Net::default();
+        let mut y = net.graph.add_input("x");
+        for (from, to, kernel) in [(4, 1, 1), (1, 1, 3), (1, 4, 1)] {
+            y = net.conv(y, from * channels, to * channels, kernel);
+        }
+        net.output(y);
+        for step in plan_for(&cpu, &net, &[1, 4 * channels, size, size], None).steps() {
+            assert!(step.tasks >= 64, "{step:?}");
+        }
+    }
+}
+
+#[test]
+fn padding_that_depends_on_the_shape_folds_too() {
+    let mut net = Net::default();
+    let x = net.input(&[1, 6, 3, 4]);
+    let (sizes, mask) = (net.op(Shape { start: 0, end: 4 }, &[x]), net.integers(&[0, 0, 1, 1]));
+    let half = net.op(Binary::Mul, &[sizes, mask]);
+    let amounts = net.op(Concat(0), &[half, half]);
+    let operands = [net.op(Pad(Edge::Constant), &[x, amounts]), net.weights(&[8, 6, 3, 3], true)];
+    let y = net.op(Conv { window: Window::default(), groups: 1 }, &operands);
+    net.output(y);
+    assert_eq!(operators(&net.check_on_cpu(1)[0]), ["Conv"]);
 }
