@@ -80,11 +80,11 @@ named_choices! {
         Direct = "direct",
         /// Winograd, with the tile that the cost model finds fastest.
         Winograd = "winograd",
-        /// Winograd F(2×2, 3×3).
+        /// Winograd with two outputs on a side of a tile, as in F(2×2, 3×3).
         WinogradF2 = "winograd-f2",
-        /// Winograd F(4×4, 3×3).
+        /// Winograd with four.
         WinogradF4 = "winograd-f4",
-        /// Winograd F(6×6, 3×3).
+        /// Winograd with six.
         WinogradF6 = "winograd-f6",
     }
 }
