@@ -102,12 +102,12 @@ proptest! {
 
     #[test]
     fn pictures(
-        sizes in [1..30usize, prop_oneof![4 => 42..80usize, 1 => 520..560usize]], kernel in [1..12usize, 2..12usize],
+        height in 1..30usize, width in prop_oneof![4 => 42..80usize, 1 => 520..560usize], kernel in [1..12usize, 2..12usize],
         strides in [1..3usize, 1..3usize], pads in [[0..6usize, 0..6usize], [0..6usize, 0..6usize]],
         channels in 1..5usize, filters in channels(), batch in 1..3usize, setting in setting(),
     ) {
         let mut net = Net::default();
-        let x = net.layer_input(&[batch, channels, if sizes[1] > 500 { 3 } else { sizes[0] }, sizes[1]], &setting);
+        let x = net.layer_input(&[batch, channels, if width > 500 { 3 } else { height }, width], &setting);
         let operands = [x, net.weights(&[filters, channels, kernel[0], kernel[1]], true), net.constant(&[filters])];
         let window = Window { strides: strides.to_vec(), padding: Padding::Explicit(pads.to_vec()), ..Window::default() };
         let y = net.op(Conv { window, groups: 1 }, &operands);

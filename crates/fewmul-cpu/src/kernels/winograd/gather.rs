@@ -152,9 +152,8 @@ unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
     let (mut row, mut column) = ([simd.splat(0.0); N], [simd.splat(0.0); M]);
     // SAFETY: the caller's promise. The first loop fills `half` before the second reads it.
     unsafe {
-        for i in 0..M {
-            for (j, value) in row.iter_mut().enumerate() {
-                let source = sources[i][j];
+        for (i, sources) in sources.iter().enumerate() {
+            for (j, (value, source)) in row.iter_mut().zip(sources).enumerate() {
                 *value = simd.load_up_to(source.add(channel), count);
                 // The next tile along the row shares at least a column or two with this one.
                 if j >= 2 {
