@@ -114,11 +114,13 @@ impl Builder {
             Storage::Arena { len, .. } => Some(len),
             _ => None,
         };
+        // Broadcasting settles the strides of axes that have one element.
+        let pattern = |view: &View| View { buffer: BufferId(0), ..view.broadcast(&view.shape) };
         for (kernel, now) in self.steps.iter().flat_map(|step| &step.kernels).zip(1..) {
             let Some([operand, result]) = kernel.in_place() else { continue };
             let (host, guest) = (hosts[operand.buffer.0], result.buffer.0);
             let is_alike = arena_len(operand).is_some_and(|len| arena_len(result) == Some(len))
-                && *operand == View { buffer: operand.buffer, ..result.clone() };
+                && pattern(operand) == pattern(result);
             if let (true, Some([first, death]), Some([birth, last])) =
                 (is_alike, lifetimes[host], lifetimes[guest])
                 && (death, birth) == (now, now)

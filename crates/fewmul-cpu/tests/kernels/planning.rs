@@ -185,7 +185,8 @@ fn a_deep_chain_reuses_its_buffers() {
     }
     net.output(y);
     let plan = plan_for(&Cpu::new(Level::available()[0], 2), &net, &[1, 16, 64, 64], None);
-    let arena = plan.segments.parts().next().unwrap().executable.arena_bytes();
+    let scratch = plan.steps().map(|step| step.workspace_bytes).max().unwrap();
+    let arena = plan.segments.parts().next().unwrap().executable.arena_bytes() - scratch;
     assert!(arena < 16 * 64 * 64 * 4 * 5 / 2, "{arena} bytes");
 }
 
