@@ -89,8 +89,10 @@ def test_matches_onnx_runtime(build, algorithm):
     assert relative_error(session.run(None, other)[0], session.run(None, feeds)[0]) > 0.01
     steps = session.explain()["steps"]
     assert {step["device"] for step in steps} == {"cpu"}
-    tiles = {step["algorithm"] for step in steps if step["algorithm"].startswith("winograd")}
+    kernels = {kernel for step in steps for kernel in step["algorithm"].split("+")}
     if algorithm == "direct":
-        assert not tiles
+        assert not any(kernel.startswith("winograd") for kernel in kernels)
     elif algorithm != "auto" and build is not mobilenet:
-        assert tiles == {algorithm}
+        # A layer has another kernel only if that tile does not exist for it.
+        declined = {other["algorithm"] for step in steps for other in step["declined"]}
+        assert algorithm in kernels - declined

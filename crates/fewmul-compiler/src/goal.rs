@@ -42,6 +42,8 @@ pub struct Goal<'a> {
     pub preferred: Option<&'a str>,
     /// How nodes are grouped.
     pub grouping: Grouping,
+    /// Whether the least memory counts, rather than the least time.
+    pub is_frugal: bool,
     /// If it is there, candidates are timed, and it is told how that goes.
     pub tuning: Option<&'a dyn Fn(Progress)>,
     /// [`Plan::decisions`](crate::Plan::decisions) of an earlier plan. A segment follows its own if

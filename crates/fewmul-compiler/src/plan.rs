@@ -1,6 +1,6 @@
 //! A stage compiled for one set of shapes.
 
-use fewmul_ir::{Budget, Subgraph, Tensor, TensorView, TypedGraph};
+use fewmul_ir::{Budget, Fault, Subgraph, Tensor, TensorView, TypedGraph};
 
 use crate::{
     Alternative, Backend, Decision, Failure, Goal, Segment, Sequence, StepReport, rewrite,
@@ -18,15 +18,38 @@ impl Plan {
         backend: &B,
         graph: &TypedGraph,
         goal: &Goal,
-        mut budget: Budget,
+        budget: Budget,
     ) -> Result<Self, Failure> {
         let folded = rewrite::fold_late_padding(graph, budget)?;
         let graph = folded.as_ref().unwrap_or(graph);
+        let mut refused = 0;
+        match Self::build_segments(backend, graph, goal, budget, &mut refused) {
+            // The segments before it have taken what they liked.
+            Err(Failure::Plan(Fault::Memory { .. })) if refused > 0 => Self::build_segments(
+                backend,
+                graph,
+                &Goal { is_frugal: true, earlier: &[], ..*goal },
+                budget,
+                &mut refused,
+            ),
+            outcome => outcome,
+        }
+    }
+
+    /// `reached` is the number of the last segment that was tried.
+    fn build_segments<B: Backend>(
+        backend: &B,
+        graph: &TypedGraph,
+        goal: &Goal,
+        mut budget: Budget,
+        reached: &mut usize,
+    ) -> Result<Self, Failure> {
         let decline = |id| Some(Alternative::new(backend.device(), backend.declines(graph, id)?));
         let nodes: Vec<_> = graph.operations().map(|(id, _)| (id, decline(id))).collect();
         let use_counts = graph.use_counts();
         let mut segments = Vec::new();
         for group in nodes.chunk_by(|a, b| a.1.is_none() && b.1.is_none()) {
+            *reached = segments.len();
             let members: Vec<_> = group.iter().map(|(id, _)| *id).collect();
             let Subgraph { graph, inputs, outputs } = graph.extract(&members, &use_counts);
             let segment = match &group[0].1 {

@@ -55,7 +55,11 @@ impl Request<'_> {
     }
 
     fn strips(&self, layers: &[Layer], offer: &mut Offer<Choice>) {
-        if let Some(reason) = layers.iter().find_map(|layer| Link::obstacle(&layer.geometry)) {
+        let other_rank = (self.graph.shape(layers[0].head).len() != 4)
+            .then_some("strips need maps with two axes");
+        if let Some(reason) =
+            other_rank.or_else(|| layers.iter().find_map(|layer| Link::obstacle(&layer.geometry)))
+        {
             return offer.declined.push(Alternative::new("strips", reason));
         }
         if layers[..layers.len() - 1].iter().any(|layer| layer.fused.residual.is_some()) {

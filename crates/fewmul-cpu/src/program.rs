@@ -1,6 +1,10 @@
 //! Runs a lowered segment.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
 use fewmul_compiler::{CacheLock, Executable, Failure, StepEvent};
 use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
@@ -19,15 +23,38 @@ pub struct Runtime {
     pub pool: Pool,
     /// One for each run that has overlapped with others, as large as the largest plan that used it.
     arenas: CacheLock<Vec<Buffer>>,
+    /// The length of arena that each living program needs.
+    claims: CacheLock<Vec<Weak<usize>>>,
 }
 
 impl Runtime {
     pub fn new(level: Level, threads: usize) -> Self {
-        Self { level, pool: Pool::new(threads), arenas: CacheLock::default() }
+        Self {
+            level,
+            pool: Pool::new(threads),
+            arenas: CacheLock::default(),
+            claims: CacheLock::default(),
+        }
     }
 
     pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
         Frame { level: self.level, team, threads: self.pool.threads(), memory, strip: None }
+    }
+
+    /// Notes that a program needs an arena of `len`, for as long as it keeps the result.
+    pub fn claim(&self, len: usize) -> Arc<usize> {
+        let claim = Arc::new(len);
+        self.claims.lock().push(Arc::downgrade(&claim));
+        claim
+    }
+
+    /// The bytes of an arena that suits every living program. Larger ones are given back.
+    pub fn arena_bytes(&self) -> usize {
+        let mut claims = self.claims.lock();
+        claims.retain(|claim| claim.strong_count() > 0);
+        let len = claims.iter().filter_map(Weak::upgrade).map(|claim| *claim).max().unwrap_or(0);
+        self.arenas.lock().retain(|arena| arena.len() <= len);
+        len.saturating_mul(size_of::<f32>())
     }
 
     fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {
@@ -47,7 +74,7 @@ pub struct Program {
     pub steps: Vec<ProgramStep>,
     pub buffers: Vec<Storage>,
     pub scratch: usize,
-    pub arena_len: usize,
+    pub arena_len: Arc<usize>,
     pub outputs: Vec<Type>,
 }
 
@@ -68,7 +95,7 @@ impl Executable for Program {
         );
         let outputs = self.outputs.iter().map(|ty| Output::allocate(ty.elements()));
         let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
-        let arena = self.runtime.take_arena(self.arena_len)?;
+        let arena = self.runtime.take_arena(*self.arena_len)?;
         let (buffers, scratch) = (&self.buffers, self.scratch);
         let memory = Memory { buffers, inputs, outputs: &outputs, arena: Some(&arena), scratch };
         let team = self.runtime.pool.team();
@@ -101,7 +128,7 @@ impl Executable for Program {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.arena_len * size_of::<f32>()
+        *self.arena_len * size_of::<f32>()
     }
 
     fn weights(&self) -> HashMap<usize, usize> {

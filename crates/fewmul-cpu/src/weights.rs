@@ -90,6 +90,15 @@ impl WeightCache {
         self.finite.lock().entry(tensor.address()).or_insert_with(|| (tensor.clone(), scan())).1
     }
 
+    /// The size of each form that some plan holds, by its address.
+    pub fn sizes(&self) -> Vec<(usize, usize)> {
+        let forms = self.forms.lock();
+        let alive = forms.values().flatten().filter_map(Weak::upgrade);
+        alive
+            .map(|packed| (packed.buffer.as_ptr().addr(), packed.buffer.len() * size_of::<f32>()))
+            .collect()
+    }
+
     pub fn forget_unused(&self) {
         self.forms.lock().retain(|_, forms| {
             forms.retain(|form| form.strong_count() > 0);

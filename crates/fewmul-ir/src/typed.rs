@@ -111,10 +111,25 @@ fn fold(
     let is_float_work = ty.dtype == DType::F32 && operands.0[0].ty.dtype == DType::F32;
     let is_light = !node.op.is_sized_by_data() && (!is_float_work || ty.elements() <= SMALL);
     let folds = (decides_a_shape || is_light) && operands.0.iter().enumerate().all(is_known);
-    let room = if folds { budget.spend_on_reference(&ty) } else { budget.allow(ty.bytes()) };
+    let room = if folds {
+        budget.spend_on_reference(&ty)
+    } else {
+        budget.allow(least_bytes(&node.op, &ty))
+    };
     room.map_err(|fault| node.error(fault))?;
     let value = folds.then(|| reference::compute(node, operands, &ty)).transpose()?;
     Ok((ty, value))
+}
+
+/// What a result takes in any plan. A back end may hold a map between two layers a few rows at a time.
+fn least_bytes(op: &Op, ty: &Type) -> usize {
+    const MOST_STRIPS: usize = 64;
+    match (op, &ty.shape[..]) {
+        (Op::Conv(_) | Op::Activation(_) | Op::Pool(_) | Op::Binary(_), &[images, _, rows, _]) => {
+            ty.bytes() / (images * rows).clamp(1, MOST_STRIPS)
+        }
+        _ => ty.bytes(),
+    }
 }
 
 impl Deref for TypedGraph {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
-use fewmul_ir::{Tensor, TensorView, Type, TypedGraph, ops::Operand};
+use fewmul_ir::{Fault, Tensor, TensorView, Type, TypedGraph, ops::Operand};
 
 use crate::{SavedChoices, choices, stages::Planner};
 
@@ -63,7 +63,15 @@ impl PlanCache {
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
-        let entry = Arc::new(self.build(key, planner)?);
+        let entry = match self.build(key.clone(), planner) {
+            // The other plans may be holding the memory, in weights of other forms or in a larger arena.
+            Err(Failure::Plan(Fault::Memory { .. })) if self.latest().is_some() => {
+                self.plans.lock().clear();
+                self.build(key, planner)
+            }
+            outcome => outcome,
+        };
+        let entry = Arc::new(entry?);
         let mut plans = self.plans.lock();
         plans.insert(0, Arc::clone(&entry));
         plans.truncate(if self.stage.is_sized_by_data { 1 } else { CAPACITY });

@@ -67,6 +67,7 @@ impl Planner {
             },
             tuning: (self.tunes() && may_tune).then_some(&report),
             earlier,
+            is_frugal: false,
         };
         Plan::build(cpu, graph, &goal, self.budget)
     }

@@ -13,7 +13,7 @@ mod tune;
 
 use fewmul_ir::{Budget, Fault, NodeId, TypedGraph};
 
-use self::space::{Cover, Space};
+use self::space::{Cover, Move, Space};
 use crate::{Alternative, Backend, Candidate, Decision, Executable, Failure, Goal, Grouping};
 
 /// How often a smaller cover is tried before the smallest.
@@ -53,6 +53,7 @@ pub(crate) fn compile<B: Backend>(
     let followed = space.follow(earlier).and_then(|cover| space.lower(cover, *budget).ok());
     let lowered = match (followed, goal.tuning) {
         (Some(lowered), _) => lowered,
+        (None, _) if goal.is_frugal => smallest(&space, path::trade_offs(&space)?.pop(), *budget)?,
         (None, Some(progress)) if goal.grouping != Grouping::Greedy => {
             tune::tune(&mut space, *budget, progress)?
         }
@@ -85,8 +86,45 @@ fn fastest_that_fits<B: Backend>(space: &Space<B>, budget: Budget) -> Result<Low
         };
         covers.retain(|cover| space.bytes(cover) < bytes);
         let room = if attempt < ATTEMPTS_TO_FIT { bytes.saturating_sub(needed - limit) } else { 0 };
-        let next = covers.iter().find(|cover| space.bytes(cover) <= room).or(covers.last());
-        cover = next.ok_or(Fault::Memory { needed, limit })?.clone();
+        let next = covers.iter().find(|cover| space.bytes(cover) <= room).cloned();
+        let Some(next) = next else {
+            return smallest(space, covers.pop(), budget)
+                .map_err(|failure| least_of(failure, needed));
+        };
+        cover = next;
     }
     unreachable!("each attempt leaves fewer covers")
+}
+
+/// Tries the cover with the least estimate. That knows nothing of views and of gaps in the arena, so
+/// two plain ones follow: those with the least weights in the fewest steps, and in the most.
+fn smallest<B: Backend>(
+    space: &Space<B>,
+    estimated: Option<Cover>,
+    budget: Budget,
+) -> Result<Lowered, Failure> {
+    let mut covers = Vec::from_iter(estimated);
+    for each_step in [1.0, -1.0] {
+        let cost = |own: &Move<B::Choice>| match space.groups[own.group].found.results.len() {
+            1 => own.candidate.weight_bytes as f64 + each_step,
+            _ => f64::INFINITY,
+        };
+        covers.push(path::cheapest(space, &cost)?);
+    }
+    let mut outcome = space.lower(covers.remove(0), budget);
+    for cover in covers {
+        let Err(Failure::Plan(Fault::Memory { needed, .. })) = outcome else { break };
+        outcome = space.lower(cover, budget).map_err(|failure| least_of(failure, needed));
+    }
+    outcome
+}
+
+/// A refusal should name the least memory that any attempt needed.
+fn least_of(failure: Failure, other: usize) -> Failure {
+    match failure {
+        Failure::Plan(Fault::Memory { needed, limit }) => {
+            Fault::Memory { needed: needed.min(other), limit }.into()
+        }
+        failure => failure,
+    }
 }

@@ -33,8 +33,9 @@ pub fn depth_first(graph: &Graph) -> Vec<NodeId> {
 /// Sorts moves that compute each node once so that they can run, as near to the graph's order as
 /// that allows.
 ///
-/// Two sets of siblings can each wait for the other. The error is then the group of one of them.
-pub fn executable<B: Backend>(space: &Space<B>, moves: &[usize]) -> Result<Cover, usize> {
+/// Two sets of siblings can each wait for the other. The error then has the groups of siblings that are
+/// held up, the earliest first.
+pub fn executable<B: Backend>(space: &Space<B>, moves: &[usize]) -> Result<Cover, Vec<usize>> {
     let found = |step: usize| &space.group_of(moves[step]).found;
     let mut step_of = vec![None; space.graph.nodes().len()];
     for step in 0..moves.len() {
@@ -61,8 +62,11 @@ pub fn executable<B: Backend>(space: &Space<B>, moves: &[usize]) -> Result<Cover
         }
     }
     let stuck = (0..moves.len()).filter(|&step| waits[step] > 0 && found(step).results.len() > 1);
-    match stuck.min_by_key(|&step| found(step).results[0]) {
-        Some(step) => Err(space.moves[moves[step]].group),
-        None => Ok(cover),
+    let mut stuck: Vec<_> = stuck.collect();
+    stuck.sort_by_key(|&step| found(step).results[0]);
+    if stuck.is_empty() {
+        Ok(cover)
+    } else {
+        Err(stuck.into_iter().map(|step| space.moves[moves[step]].group).collect())
     }
 }

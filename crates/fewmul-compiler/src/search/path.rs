@@ -5,7 +5,7 @@
 //! barrier, at which all paths that reach it compete. Between barriers, the states enumerate the
 //! choices that reach across: which branch absorbs an addition, and which siblings merge.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use fewmul_ir::{Fault, interrupt};
 
@@ -17,9 +17,11 @@ use crate::{Backend, Failure};
 
 /// The states that are kept at one node. Real networks have far fewer, so their result is exact.
 const MOST_STATES: usize = 256;
+/// The most nodes that a state may have computed ahead.
+const MOST_AHEAD: usize = 32;
 /// The trade-offs between time and memory that are kept for one state.
 const MOST_LABELS: usize = 96;
-/// Very large graphs keep fewer, so that the work stays about linear.
+/// Very large graphs keep fewer of both, so that the work stays about linear.
 const LABELS_IN_ALL: usize = 100_000;
 
 type Cost<'a, B> = &'a dyn Fn(&Move<<B as Backend>::Choice>) -> f64;
@@ -53,7 +55,7 @@ pub fn trade_offs<B: Backend>(space: &Space<B>) -> Result<Vec<Cover>, Failure> {
 
 /// Gives the first node that is left its largest match, and that match its cheapest candidate.
 pub fn greedy<B: Backend>(space: &Space<B>) -> Cover {
-    let mut banned = Vec::new();
+    let mut banned = HashSet::new();
     loop {
         let mut is_done = vec![false; space.order.len()];
         let mut moves = Vec::new();
@@ -70,9 +72,16 @@ pub fn greedy<B: Backend>(space: &Space<B>) -> Cover {
         }
         match order::executable(space, &moves) {
             Ok(cover) => return cover,
-            Err(group) => banned.push(group),
+            Err(stuck) => ban(&mut banned, stuck),
         }
     }
+}
+
+/// Rules out siblings that wait for each other: the first few one by one, which spares those that are
+/// only held up by them, and then all at once.
+fn ban(banned: &mut HashSet<usize>, stuck: Vec<usize>) {
+    let count = if banned.len() < 4 { 1 } else { stuck.len() };
+    banned.extend(&stuck[..count]);
 }
 
 fn covers<B: Backend>(
@@ -80,12 +89,12 @@ fn covers<B: Backend>(
     cost: Cost<B>,
     most_labels: usize,
 ) -> Result<Vec<Cover>, Failure> {
-    let mut banned = Vec::new();
+    let mut banned = HashSet::new();
     loop {
         let paths = shortest_paths(space, cost, most_labels, &banned)?;
         match paths.iter().map(|moves| order::executable(space, moves)).collect() {
             Ok(covers) => return Ok(covers),
-            Err(group) => banned.push(group),
+            Err(stuck) => ban(&mut banned, stuck),
         }
     }
 }
@@ -94,9 +103,10 @@ fn shortest_paths<B: Backend>(
     space: &Space<B>,
     cost: Cost<B>,
     most_labels: usize,
-    banned: &[usize],
+    banned: &HashSet<usize>,
 ) -> Result<Vec<Vec<usize>>, Failure> {
-    let alone = space.seconds_alone();
+    let (alone, most_states) =
+        (space.seconds_alone(), (LABELS_IN_ALL / space.order.len().max(1)).clamp(16, MOST_STATES));
     let start = Label { peak: least_peak(space), ..Label::default() };
     // By the first place that is left, and then by the later places that are done.
     let mut pending = BTreeMap::from([(0, BTreeMap::from([(Vec::new(), vec![start])]))]);
@@ -111,12 +121,12 @@ fn shortest_paths<B: Backend>(
         if place == space.order.len() {
             return Ok(paths_to(&states[0].1, &trail));
         }
-        if states.len() > MOST_STATES {
+        if states.len() > most_states {
             let behind = |(done, labels): &(Vec<usize>, Vec<Label>)| {
                 labels[0].cost - done.iter().map(|&place| alone[place]).sum::<f64>()
             };
             states.sort_by(|a, b| behind(a).total_cmp(&behind(b)));
-            states.truncate(MOST_STATES);
+            states.truncate(most_states);
         }
 
         for (done, labels) in states {
@@ -129,6 +139,9 @@ fn shortest_paths<B: Backend>(
                     continue;
                 }
                 let (next, later) = advance(place, &done, &group.places);
+                if later.len() > MOST_AHEAD {
+                    continue;
+                }
                 let reached = pending.entry(next).or_default().entry(later).or_default();
                 for own in group.moves.iter().map(|&index| &space.moves[index]) {
                     reached.extend(labels.iter().zip(first..).map(|(label, from)| Label {

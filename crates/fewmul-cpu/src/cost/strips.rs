@@ -15,6 +15,8 @@ use crate::{
 
 /// The heights to try, in the last layer's blocks, besides those that share the rows evenly.
 const HEIGHTS: [usize; 4] = [1, 2, 4, 8];
+/// A plan keeps a table for each strip of an image, so a very tall one gets higher strips.
+const MOST_STRIPS: usize = 2048;
 /// A strip's own rows may fill the private cache this many times, unless it cannot be lower.
 const MOST_CACHES: f64 = 4.0;
 /// The expected error that the layers may have together. A step is held to 2e-5, as a layer is.
@@ -185,13 +187,15 @@ fn best_cut<'a>(machine: &'a Machine, chain: &'a Chain) -> (Cut<'a>, f64) {
     let blocks = last.stored_sizes()[0].div_ceil(last.unit());
     let even =
         [1, 2].map(|each| blocks.div_ceil((each * machine.threads).div_ceil(last.geometry.batch)));
-    let mut heights: Vec<_> =
-        HEIGHTS.into_iter().chain(even).filter(|&height| height <= blocks).collect();
+    let lowest = blocks.div_ceil(MOST_STRIPS);
+    let heights = HEIGHTS.map(|height| height * lowest).into_iter().chain(even);
+    let mut heights: Vec<_> = heights.filter(|height| (lowest..=blocks).contains(height)).collect();
     heights.sort_unstable();
     heights.dedup();
     let cuts = heights.into_iter().map(|height| Cut::new(machine, chain, height * last.unit()));
     let fit = cuts.filter(|cut| {
-        cut.height == last.unit() || cut.buffer_bytes <= MOST_CACHES * machine.private_cache
+        cut.height == lowest * last.unit()
+            || cut.buffer_bytes <= MOST_CACHES * machine.private_cache
     });
     let timed = fit.map(|cut| (cut.seconds(), cut)).min_by(|a, b| a.0.total_cmp(&b.0));
     timed.map(|(seconds, cut)| (cut, seconds)).expect("the lowest strips always count")

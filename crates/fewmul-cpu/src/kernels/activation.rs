@@ -140,7 +140,9 @@ pub unsafe fn activate<S: Isa>(
         Activation::Square => each!(|x| x * x),
         Activation::Sqrt => each!(|x| x.sqrt()),
         Activation::Reciprocal => each!(|x| one / x),
-        Activation::Sign => each!(|x| x.simd_gt(0.0).select(one, x.simd_lt(0.0).select(-one, x))),
+        Activation::Sign => {
+            each!(|x| x.simd_gt(0.0).select(one, x.simd_lt(0.0).select(-one, x * zero)))
+        }
         Activation::Abs => each!(|x| x.abs()),
         Activation::Neg => each!(|x| -x),
         Activation::Floor => each!(|x| x.floor()),

@@ -165,7 +165,8 @@ impl Builder {
                 *offset = start + placement.offsets[host];
             }
         }
-        let (Self { steps, buffers, .. }, arena_len) = (self, start + placement.size);
+        let (Self { steps, buffers, .. }, arena_len) =
+            (self, runtime.claim(start + placement.size));
         Program { runtime: Arc::clone(runtime), steps, buffers, scratch, arena_len, outputs }
     }
 }

@@ -58,13 +58,11 @@ pub fn lower(
 
     // Only now is it known whether everything fits, and so no weight has been packed yet.
     let outputs = program.outputs.iter().map(Type::elements).sum::<usize>() * size_of::<f32>();
-    let new_weights = lowering
-        .packing
-        .values()
-        .flatten()
-        .map(|(packed, _)| packed.buffer.len() * size_of::<f32>());
-    budget.allow(program.weights().values().sum::<usize>() + program.arena_bytes() + outputs)?;
-    budget.spend(new_weights.sum::<usize>() + outputs)?;
+    // The session's other plans keep their weights, and they all share one arena.
+    let mut weights = program.weights();
+    weights.extend(cpu.weights.sizes());
+    budget.allow(weights.values().sum::<usize>() + cpu.runtime.arena_bytes() + outputs)?;
+    budget.spend(outputs)?;
     let (team, memory) =
         (cpu.runtime.pool.team(), Memory { buffers: &program.buffers, ..Memory::default() });
     for (packed, packer) in lowering.packing.values().flatten() {

@@ -30,11 +30,9 @@ pub struct Walk {
 }
 
 impl Walk {
-    fn all(axis: Axis, transposed: bool, skips_padding: bool) -> Vec<Self> {
+    fn all(axis: Axis, transposed: bool) -> Vec<Self> {
         if !transposed {
-            let taps =
-                (0..axis.kernel).filter(|&tap| !skips_padding || windows_inside(&axis, tap) > 0);
-            let taps = taps.map(|tap| (tap, axis.position(0, tap))).collect();
+            let taps = (0..axis.kernel).map(|tap| (tap, axis.position(0, tap))).collect();
             return vec![Self::new(axis.windows, axis.size, axis.stride, taps)];
         }
         let stride = axis.stride as isize;
@@ -94,13 +92,17 @@ pub struct Phase {
 
 impl Phase {
     pub fn all(geometry: &Geometry, skips_padding: bool) -> Vec<Self> {
-        let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed, skips_padding));
+        let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed));
         map_indices(&walks.each_ref().map(Vec::len), |at| {
-            Self::new(geometry, std::array::from_fn(|axis| walks[axis][at[axis]].clone()))
+            Self::new(
+                geometry,
+                std::array::from_fn(|axis| walks[axis][at[axis]].clone()),
+                skips_padding,
+            )
         })
     }
 
-    fn new(geometry: &Geometry, walks: [Walk; 3]) -> Self {
+    fn new(geometry: &Geometry, walks: [Walk; 3], skips_padding: bool) -> Self {
         let [_, height, width] = geometry.input_sizes().map(|size| size as isize);
         let [_, kernel_height, kernel_width] = geometry.axes.map(|axis| axis.kernel);
         let mut counts = walks.each_ref().map(|walk| walk.taps.len());
@@ -108,7 +110,7 @@ impl Phase {
         let tap_depth = merged * geometry.channels;
         let pieces = tap_depth.div_ceil(SLICE_DEPTH);
 
-        let (mut taps, mut runs) = (Vec::new(), Vec::new());
+        let (mut taps, mut runs, mut is_needed) = (Vec::new(), Vec::new(), Vec::new());
         map_indices(&counts, |at| {
             let [(kz, z), (ky, y), (kx, x)] =
                 std::array::from_fn(|axis| walks[axis].taps[at[axis]]);
@@ -121,11 +123,30 @@ impl Phase {
             let distance =
                 z.wrapping_mul(height).wrapping_add(y).wrapping_mul(width).wrapping_add(x);
             taps.push(Tap { offsets: [z, y, x], distance });
+            is_needed.push(
+                !skips_padding
+                    || geometry
+                        .axes
+                        .iter()
+                        .zip([kz, ky, kx])
+                        .all(|(axis, tap)| windows_inside(axis, tap) > 0),
+            );
         });
 
         let slice_count = runs.len().div_ceil((SLICE_DEPTH / tap_depth).max(1)).max(1);
-        let slice = |index| runs[share(runs.len(), slice_count, index)].to_vec();
+        // Runs are dropped after slicing, so that the order of a sum is the same in any strip of the map.
+        let slice = |index| {
+            Vec::from_iter(
+                runs[share(runs.len(), slice_count, index)]
+                    .iter()
+                    .copied()
+                    .filter(|run| is_needed[run.tap]),
+            )
+        };
+        let mut slices: Vec<_> =
+            (0..slice_count).map(slice).filter(|runs| !runs.is_empty()).collect();
+        slices.resize(slices.len().max(1), Vec::new());
         let pixels = geometry.batch * walks.iter().map(|walk| walk.count).product::<usize>();
-        Self { slices: (0..slice_count).map(slice).collect(), walks, taps, pixels }
+        Self { slices, walks, taps, pixels }
     }
 }

@@ -44,6 +44,7 @@ impl Strips {
     ) -> Self {
         assert!(chain.iter().all(|link| Link::obstacle(&link.geometry).is_none()));
         assert!(height.is_multiple_of(chain[chain.len() - 1].unit()), "strips must not overlap");
+        assert!([&input, &output].into_iter().chain(&residual).all(|map| map.shape.len() == 4));
         let (mut built, mut kernels) = (Vec::new(), Vec::new());
         let mut call = |(layer, part): (usize, Part)| {
             let kernel = (!part.stored.is_empty()).then(|| {
