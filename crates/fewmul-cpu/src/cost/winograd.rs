@@ -23,6 +23,15 @@ pub fn obstacle(geometry: &Geometry, tiles: &[Tile]) -> Option<&'static str> {
         Some(tile) if geometry.groups > 1 && tile.slabs() > 1 => {
             Some("with groups, it needs a stride of 1 and a short filter on two axes at most")
         }
+        Some(tile)
+            if tile
+                .sides
+                .iter()
+                .zip(&geometry.axes)
+                .any(|(side, axis)| side.taps == 2 && axis.stride > 1) =>
+        {
+            Some("the phases of its stride have two taps, which is too few to gain")
+        }
         Some(_) => None,
     }
 }

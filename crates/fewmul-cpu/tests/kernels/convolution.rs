@@ -220,7 +220,7 @@ fn winograd_takes_other_filters_and_strides() {
         (&[3, 5], 1, "winograd-f6x4"),
         (&[15], 1, "winograd-f4"),
         (&[3, 3, 3], 1, "winograd-f4"),
-        (&[3, 3], 2, "winograd-f5"),
+        (&[5, 5], 2, "winograd-f4"),
         (&[7, 7], 2, "winograd-f5"),
     ];
     for (kernel, stride, algorithm) in cases {

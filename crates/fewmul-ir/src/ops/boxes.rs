@@ -26,9 +26,32 @@ fn overlap(a: &Extent, b: &Extent) -> f32 {
     if common > 0.0 { common / (area(a) + area(b) - common) } else { 0.0 }
 }
 
-/// A quick test that settles most pairs.
-fn are_apart(a: &Extent, b: &Extent) -> bool {
-    (a[0][1] <= b[0][0]) | (b[0][1] <= a[0][0]) | (a[1][1] <= b[1][0]) | (b[1][1] <= a[1][0])
+/// The boxes that were kept, with each edge in a list of its own, so that many are compared at once.
+#[derive(Default)]
+struct Taken([Vec<f32>; 4]);
+
+impl Taken {
+    fn push(&mut self, extent: &Extent) {
+        self.0.iter_mut().zip(extent.as_flattened()).for_each(|(edges, &edge)| edges.push(edge));
+    }
+
+    fn suppresses(&self, own: &Extent, threshold: f32) -> bool {
+        const TOGETHER: usize = 32;
+        let [tops, bottoms, lefts, rights] = self.0.each_ref().map(|edges| edges.chunks(TOGETHER));
+        tops.zip(bottoms).zip(lefts.zip(rights)).any(|((tops, bottoms), (lefts, rights))| {
+            let mut touches = [false; TOGETHER];
+            let edges = tops.iter().zip(bottoms).zip(lefts.iter().zip(rights));
+            for (touches, ((&top, &bottom), (&left, &right))) in touches.iter_mut().zip(edges) {
+                *touches = !((own[0][1] <= top)
+                    | (bottom <= own[0][0])
+                    | (own[1][1] <= left)
+                    | (right <= own[1][0]));
+            }
+            let other = |i: usize| [[tops[i], bottoms[i]], [lefts[i], rights[i]]];
+            touches != [false; TOGETHER]
+                && (0..tops.len()).any(|i| touches[i] && overlap(own, &other(i)) > threshold)
+        })
+    }
 }
 
 impl NonMaxSuppression {
@@ -62,19 +85,16 @@ impl NonMaxSuppression {
                 (0..count).filter(|&i| least.is_none_or(|least| scores[i] > least)).collect();
             // Adding zero makes the two zeros tie.
             candidates.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
-            let (mut kept, mut taken) = (Vec::new(), Vec::new());
+            let (mut kept, mut taken) = (Vec::new(), Taken::default());
             for candidate in candidates {
                 if kept.len() as i128 >= most {
                     break;
                 }
                 interrupt::check()?;
                 let own = boxes[candidate];
-                if !taken
-                    .iter()
-                    .any(|other| !are_apart(&own, other) && overlap(&own, other) > threshold)
-                {
+                if !taken.suppresses(&own, threshold) {
                     kept.push(candidate);
-                    taken.push(own);
+                    taken.push(&own);
                 }
             }
             selected
