@@ -80,9 +80,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def heading(engines: Sequence[str], threads: int, batch: int = 1) -> str:
+def heading(engines: Sequence[str], threads: int, batch: int | None = 1) -> str:
     installed = ", ".join(f"{engine} {number}" for engine, number in versions(engines).items())
-    return f"{cpu_name()}. Batch {batch}, fp32, {threads} threads.\n{installed}."
+    precision = f"Batch {batch}, fp32" if batch else "fp32"
+    return f"{cpu_name()}. {precision}, {threads} threads.\n{installed}."
 
 
 def left_out_notes(results: Mapping[str, Mapping[str, Outcome]]) -> str:

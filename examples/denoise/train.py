@@ -1,6 +1,7 @@
 """Train the dilated denoiser, and write it out with a photograph that it has never seen."""
 
 import argparse
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -167,12 +168,19 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bfloat16", action="store_true", help="faster on CPUs that have it")
+    parser.add_argument("--fewmul", action="store_true", help="train with fewmul's convolutions")
     args = parser.parse_args()
 
     args.folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(args.seed)
     model = Denoiser()
+    if args.fewmul:
+        import fewmul.torch
+
+        fewmul.torch.convert(model)
+    start = time.perf_counter()
     train(model, args.steps, seed=args.seed, bfloat16=args.bfloat16)
+    print(f"trained in {time.perf_counter() - start:.0f} s")
     export(model, args.folder / "denoiser.onnx")
     write_pictures(args.folder, args.seed)
     before, after = measure(args.folder)

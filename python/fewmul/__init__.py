@@ -6,6 +6,9 @@ The interface follows ONNX Runtime's:
     outputs = session.run(None, {"image": array})
 """
 
+from importlib import import_module
+from types import ModuleType
+
 from fewmul import backend
 from fewmul._native import VERSION, Error
 from fewmul._options import (
@@ -16,8 +19,20 @@ from fewmul._options import (
     get_available_providers,
 )
 from fewmul._session import InferenceSession, ModelMetadata, NodeArg
+from fewmul._training import PassReport, conv_backward_filter
 
 __version__ = VERSION
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `fewmul.torch` on first use, since nothing else needs PyTorch."""
+    if name == "torch":
+        try:
+            return import_module("fewmul.torch")
+        except ModuleNotFoundError as cause:
+            raise AttributeError(f"fewmul.torch needs PyTorch: {cause}") from cause
+    raise AttributeError(f"module 'fewmul' has no attribute '{name}'")
+
 
 __all__ = [
     "Error",
@@ -26,8 +41,10 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "PassReport",
     "RunOptions",
     "SessionOptions",
     "backend",
+    "conv_backward_filter",
     "get_available_providers",
 ]

@@ -38,3 +38,16 @@ class Session:
     def prepare(self, shapes: dict[str, list[int]]) -> None: ...
     def save(self, path: str | PathLike[str]) -> None: ...
     def explain_json(self) -> str: ...
+
+@final
+class Trainer:
+    def __new__(
+        cls, device: str, threads: int, precision: str, algorithm: str, library: str | None
+    ) -> Trainer: ...
+    def run(
+        self,
+        name: str,
+        attributes: tuple[Sequence[int], Sequence[tuple[int, int]], Sequence[int], int],
+        operands: Sequence[tuple[NDArray[Any], Sequence[int], Sequence[int], int]],
+        result: tuple[NDArray[Any], Sequence[int], bool],
+    ) -> tuple[str, int, int, int]: ...

@@ -13,6 +13,7 @@ use crate::{
     lower::lower,
     method::Method,
     offer::Request,
+    pool::{OpenMp, Pool},
     program::Runtime,
     support,
     weights::WeightCache,
@@ -83,9 +84,14 @@ pub struct Cpu {
 impl Cpu {
     /// `threads` counts the caller, and is at least 1.
     pub fn new(level: Level, threads: usize) -> Self {
+        Self::with_openmp(level, threads, None)
+    }
+
+    /// As [`Self::new`], but if there is an OpenMP runtime, its threads do the work.
+    pub fn with_openmp(level: Level, threads: usize, openmp: Option<OpenMp>) -> Self {
         let machine = Machine::new(level.registers(), threads);
         Self {
-            runtime: Arc::new(Runtime::new(level, threads)),
+            runtime: Arc::new(Runtime::new(level, Pool::new(threads, openmp))),
             weights: WeightCache::default(),
             machine,
         }

@@ -1,5 +1,7 @@
 //! One description for every convolution, pooling and dense layer.
 
+use std::ops::Range;
+
 use fewmul_ir::ops::Axis;
 
 /// A layer's sizes, lifted to three spatial axes.
@@ -45,10 +47,18 @@ impl Geometry {
         self.batch * self.output_sizes().iter().product::<usize>()
     }
 
+    /// A transposed layer has one for each output position modulo the stride.
+    pub fn phases(&self) -> usize {
+        match self.transposed {
+            true => self.axes.iter().map(|axis| axis.stride.min(axis.size)).product(),
+            false => 1,
+        }
+    }
+
     /// The share of all the windows' taps that do not lie in the padding.
     pub fn share_inside(&self) -> f64 {
         let share = |axis: &Axis| {
-            let inside: usize = (0..axis.kernel).map(|tap| windows_inside(axis, tap)).sum();
+            let inside: usize = (0..axis.kernel).map(|tap| windows_with(axis, tap).len()).sum();
             inside as f64 / axis.kernel as f64 / axis.windows as f64
         };
         self.axes.iter().map(share).product()
@@ -74,10 +84,10 @@ impl Geometry {
     }
 }
 
-/// The number of windows for which `tap` does not lie in the padding.
-pub fn windows_inside(axis: &Axis, tap: usize) -> usize {
+/// The windows for which `tap` does not lie in the padding.
+pub fn windows_with(axis: &Axis, tap: usize) -> Range<usize> {
     let reaching = |position: isize| {
         ((position - axis.position(0, tap)).max(0) as usize).div_ceil(axis.stride).min(axis.windows)
     };
-    reaching(axis.size as isize) - reaching(0)
+    reaching(0)..reaching(axis.size as isize)
 }

@@ -16,8 +16,10 @@ mod pool;
 mod program;
 mod self_check;
 mod support;
+pub mod training;
 mod view;
 mod weights;
 
 pub use backend::Cpu;
 pub use level::Level;
+pub use pool::OpenMp;

@@ -1,6 +1,6 @@
 //! The kernels that a layer can have.
 
-use fewmul_ir::{Op, ops::Statistic};
+use fewmul_ir::ops::Statistic;
 
 use crate::{
     geometry::Geometry,
@@ -51,17 +51,16 @@ impl Method {
         }
     }
 
-    pub fn name(self, op: &Op, geometry: &Geometry) -> String {
-        let name = match (self, op) {
-            (Self::Winograd(tile), _) => return tile.name(),
-            (Self::Planar(Some(_)), _) => "winograd-planar",
-            (Self::Planar(None), _) => "direct-planar",
-            (Self::Depthwise, _) => "depthwise",
-            (Self::Pool { .. }, _) => "pool",
-            (_, Op::MatMul(_)) => "dense",
-            (_, Op::ConvTranspose(_)) => "direct-transposed",
-            _ if geometry.taps() == 1 => "direct-1x1",
-            _ => "direct",
+    pub fn name(self, geometry: &Geometry) -> String {
+        let name = match self {
+            Self::Winograd(tile) => return tile.name(),
+            Self::Planar(Some(_)) => "winograd-planar",
+            Self::Planar(None) => "direct-planar",
+            Self::Depthwise => "depthwise",
+            Self::Pool { .. } => "pool",
+            Self::Direct { .. } if geometry.transposed => "direct-transposed",
+            Self::Direct { .. } if geometry.taps() == 1 => "direct-1x1",
+            Self::Direct { .. } => "direct",
         };
         name.to_owned()
     }
@@ -99,6 +98,19 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
+    /// The tasks that the threads share.
+    pub fn tasks(&self) -> usize {
+        match self.method {
+            Method::Planar(_) | Method::Depthwise | Method::Pool { .. } => self.split.groups,
+            _ => {
+                self.split.groups
+                    * self.geometry.phases()
+                    * self.geometry.groups
+                    * self.panels.count
+            }
+        }
+    }
+
     /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
         let Self { method, geometry, panels, split, pools } = *self;

@@ -92,8 +92,10 @@ impl Request<'_> {
     /// The kernels that a layer may have here. The others are added to `declined`.
     fn ways(&self, layer: &Layer, declined: &mut Vec<Alternative>) -> Vec<Way> {
         let op = &self.graph[layer.head].op;
-        let way =
-            |method: Method| Way { method, name: method.name(op, &layer.geometry), packing: 0.0 };
+        let name = |method: Method| {
+            if let Op::MatMul(_) = op { "dense".to_owned() } else { method.name(&layer.geometry) }
+        };
+        let way = |method: Method| Way { method, name: name(method), packing: 0.0 };
         let mut ways: Vec<_> = self.methods(layer, declined).into_iter().map(way).collect();
         let mut keep = |ways: &mut Vec<Way>, is_kept: &dyn Fn(&Way) -> bool, reason: &str| {
             declined.extend(
@@ -115,7 +117,7 @@ impl Request<'_> {
 
         let held = self.held_forms(layer);
         for way in &mut ways {
-            let packing = cost::packing_seconds(&self.cpu.machine, layer, way.method);
+            let packing = cost::packing_seconds(&self.cpu.machine, &layer.geometry, way.method);
             way.packing = match &held {
                 None => packing,
                 Some(held)
@@ -159,22 +161,8 @@ impl Request<'_> {
         let is_picture = self.graph.shape(layer.head).len() == 4 && PlanarPlan::suits(geometry);
         let mut methods =
             vec![if is_picture { Method::Planar(None) } else { Method::Direct { skips_padding } }];
-        if !is_filter {
-            return methods;
-        }
-        if is_picture {
-            methods.extend(Tile::column(geometry).map(|tile| Method::Planar(Some(tile))));
-        }
-        let tiles = Tile::all(geometry);
-        if let Some(reason) = cost::winograd::obstacle(geometry, &tiles) {
-            declined.push(Alternative::new("winograd", reason));
-            return methods;
-        }
-        for tile in tiles {
-            match cost::winograd::inaccuracy(geometry, &tile) {
-                Some(reason) => declined.push(Alternative::new(tile.name(), reason)),
-                None => methods.push(Method::Winograd(tile)),
-            }
+        if is_filter {
+            methods.extend(cost::winograd::methods(geometry, is_picture, declined));
         }
         methods
     }

@@ -28,13 +28,8 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn new(level: Level, threads: usize) -> Self {
-        Self {
-            level,
-            pool: Pool::new(threads),
-            arenas: CacheLock::default(),
-            claims: CacheLock::default(),
-        }
+    pub fn new(level: Level, pool: Pool) -> Self {
+        Self { level, pool, arenas: CacheLock::default(), claims: CacheLock::default() }
     }
 
     pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
@@ -78,26 +73,17 @@ pub struct Program {
     pub outputs: Vec<Type>,
 }
 
-impl Executable for Program {
-    fn run(
+impl Program {
+    /// Runs every step, on inputs that are fp32.
+    pub fn run_into(
         &self,
         inputs: &[TensorView],
+        outputs: &[Output],
         mut observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
-        let widen =
-            |input: &TensorView| (input.dtype() != DType::F32).then(|| input.cast(DType::F32));
-        let widened: Vec<_> = inputs.iter().map(widen).collect();
-        let inputs = &Vec::from_iter(
-            inputs
-                .iter()
-                .zip(&widened)
-                .map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view)),
-        );
-        let outputs = self.outputs.iter().map(|ty| Output::allocate(ty.elements()));
-        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+    ) -> Result<(), Failure> {
         let arena = self.runtime.take_arena(*self.arena_len)?;
         let (buffers, scratch) = (&self.buffers, self.scratch);
-        let memory = Memory { buffers, inputs, outputs: &outputs, arena: Some(&arena), scratch };
+        let memory = Memory { buffers, inputs, outputs, arena: Some(&arena), scratch };
         let team = self.runtime.pool.team();
         let frame = self.runtime.frame(&team, memory);
         for (index, step) in self.steps.iter().enumerate() {
@@ -119,10 +105,37 @@ impl Executable for Program {
             }
         }
         self.runtime.arenas.lock().push(arena);
-        let tensor = |(output, ty): (Output, &Type)| {
-            Tensor::new(&*ty.shape, output.into_values())
-                .expect("allocated for this shape")
-                .cast(ty.dtype)
+        Ok(())
+    }
+}
+
+impl Executable for Program {
+    fn run(
+        &self,
+        inputs: &[TensorView],
+        observer: Option<&mut dyn FnMut(StepEvent)>,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let widen =
+            |input: &TensorView| (input.dtype() != DType::F32).then(|| input.cast(DType::F32));
+        let widened: Vec<_> = inputs.iter().map(widen).collect();
+        let inputs = &Vec::from_iter(
+            inputs
+                .iter()
+                .zip(&widened)
+                .map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view)),
+        );
+        let allocate = |ty: &Type| {
+            bytemuck::allocation::try_zeroed_vec::<f32>(ty.elements())
+                .map_err(|()| Failure::OutOfMemory(ty.elements() * size_of::<f32>()))
+        };
+        let mut outputs = self.outputs.iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
+        self.run_into(
+            inputs,
+            &Vec::from_iter(outputs.iter_mut().map(|values| Output::new(values))),
+            observer,
+        )?;
+        let tensor = |(output, ty): (Vec<f32>, &Type)| {
+            Tensor::new(&*ty.shape, output).expect("allocated for this shape").cast(ty.dtype)
         };
         Ok(outputs.into_iter().zip(&self.outputs).map(tensor).collect())
     }

@@ -6,6 +6,7 @@ mod arrays;
 mod error;
 mod session;
 mod support;
+mod training;
 
 #[pyo3::pymodule]
 mod _native {
@@ -14,6 +15,7 @@ mod _native {
         error::Error,
         session::Session,
         support::{element_types, newest_opset, operators},
+        training::Trainer,
     };
 
     #[pymodule_export]

@@ -24,6 +24,7 @@ mod options;
 mod save;
 mod session;
 mod stages;
+pub mod training;
 
 pub use choices::SavedChoices;
 pub use error::Error;

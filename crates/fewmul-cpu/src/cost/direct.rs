@@ -18,14 +18,6 @@ const GROUP_INPUTS: usize = 5 << 10;
 /// Threads run at different speeds, so each needs several tasks for the others to help with.
 const TASKS_PER_THREAD: usize = 4;
 
-/// A transposed layer has one for each output position modulo the stride.
-pub fn phases(geometry: &Geometry) -> usize {
-    match geometry.transposed {
-        true => geometry.axes.iter().map(|axis| axis.stride.min(axis.size)).product(),
-        false => 1,
-    }
-}
-
 /// The split, and its seconds. Siblings have several `heads`.
 pub fn best(
     machine: &Machine,
@@ -33,7 +25,7 @@ pub fn best(
     heads: &[Panels],
     skips_padding: bool,
 ) -> (Split, f64) {
-    let phases = phases(geometry);
+    let phases = geometry.phases();
     let pixels = geometry.output_pixels().div_ceil(phases);
     let all_panels = geometry.groups * heads.iter().map(|panels| panels.count).sum::<usize>();
     // A block of rows skips a tap only if all of them can.

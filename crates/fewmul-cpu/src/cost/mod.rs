@@ -1,6 +1,7 @@
 //! The candidates for each match, with their estimated times.
 
 mod direct;
+pub mod gradient;
 mod machine;
 mod strips;
 pub mod winograd;
@@ -74,19 +75,11 @@ fn describe(
     seconds: f64,
 ) -> Candidate<Choice> {
     let &Blueprint { method, ref geometry, panels, split, .. } = blueprint;
-    let (schedule, tasks) = match method {
-        Method::Planar(_) | Method::Depthwise | Method::Pool { .. } => {
-            (String::new(), split.groups)
-        }
-        _ => (
-            split.to_string(),
-            split.groups * direct::phases(geometry) * geometry.groups * panels.count,
-        ),
-    };
+    let is_split = matches!(method, Method::Direct { .. } | Method::Winograd(_));
     Candidate {
         algorithm,
-        schedule,
-        tasks,
+        schedule: if is_split { split.to_string() } else { String::new() },
+        tasks: blueprint.tasks(),
         multiplications: method.multiplications(geometry) as u64,
         seconds,
         workspace_bytes: blueprint.scratch() * machine.threads * size_of::<f32>(),
@@ -130,7 +123,7 @@ pub fn variations(machine: &Machine, candidate: &Candidate<Choice>) -> Vec<Candi
     };
     let geometry = layer.geometry;
     let rows = match method {
-        Method::Direct { .. } => geometry.output_pixels() / direct::phases(&geometry),
+        Method::Direct { .. } => geometry.output_pixels() / geometry.phases(),
         Method::Winograd(tile) => tile.count(&geometry),
         _ => return Vec::new(),
     };
@@ -200,8 +193,8 @@ pub fn glue(
 }
 
 /// Seconds to bring a layer's weights into the form that `method` reads.
-pub fn packing_seconds(machine: &Machine, layer: &Layer, method: Method) -> f64 {
-    let bytes = method.weight_bytes(&layer.geometry, machine.panels(&layer.geometry));
+pub fn packing_seconds(machine: &Machine, geometry: &Geometry, method: Method) -> f64 {
+    let bytes = method.weight_bytes(geometry, machine.panels(geometry));
     bytes as f64 / FLOAT * CYCLE * 2.0 / machine.threads as f64
 }
 

@@ -1,8 +1,7 @@
 //! Turns views into addresses for one run.
 
-use std::sync::Arc;
+use std::{marker::PhantomData, sync::Arc};
 
-use fewmul_compiler::Failure;
 use fewmul_ir::{Tensor, TensorView};
 
 use super::{Address, Kernel};
@@ -29,21 +28,16 @@ pub enum Storage {
     Window(usize),
 }
 
-/// The memory of an output.
-pub struct Output {
-    values: Vec<f32>,
+/// The memory of an output, which kernels write through its address.
+pub struct Output<'a> {
     address: Address,
+    len: usize,
+    _values: PhantomData<&'a mut [f32]>,
 }
 
-impl Output {
-    pub fn allocate(len: usize) -> Result<Self, Failure> {
-        let values = bytemuck::allocation::try_zeroed_vec(len);
-        let mut values = values.map_err(|()| Failure::OutOfMemory(len * size_of::<f32>()))?;
-        Ok(Self { address: Address(values.as_mut_ptr()), values })
-    }
-
-    pub fn into_values(self) -> Vec<f32> {
-        self.values
+impl<'a> Output<'a> {
+    pub fn new(values: &'a mut [f32]) -> Self {
+        Self { address: Address(values.as_mut_ptr()), len: values.len(), _values: PhantomData }
     }
 }
 
@@ -53,7 +47,7 @@ pub struct Memory<'a> {
     /// Indexed by [`BufferId`](crate::view::BufferId).
     pub buffers: &'a [Storage],
     pub inputs: &'a [TensorView<'a>],
-    pub outputs: &'a [Output],
+    pub outputs: &'a [Output<'a>],
     /// It starts with the scratch memory, so that each worker's stays in its cache.
     pub arena: Option<&'a Buffer>,
     /// The floats of scratch memory that each worker has.
@@ -107,9 +101,7 @@ impl Frame<'_> {
         let (start, len) = match &self.memory.buffers[view.buffer.0] {
             Storage::Arena { offset, len } => (self.arena(*offset, *len), *len),
             Storage::Input(i) => of(self.memory.inputs[*i]),
-            Storage::Output(i) => {
-                (self.memory.outputs[*i].address.0, self.memory.outputs[*i].values.len())
-            }
+            Storage::Output(i) => (self.memory.outputs[*i].address.0, self.memory.outputs[*i].len),
             Storage::Constant(tensor) => of(tensor.view()),
             Storage::Window(i) => {
                 let (start, len) = self.strip.expect("only a strip has windows").windows[*i];

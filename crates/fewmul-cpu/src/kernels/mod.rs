@@ -15,6 +15,7 @@ pub mod direct;
 pub mod elementwise;
 pub mod epilogue;
 mod frame;
+pub mod gradient;
 pub mod lanes;
 pub mod multiply;
 pub mod pack;

@@ -2,10 +2,10 @@
 
 mod arithmetic;
 mod axes;
-mod builder;
+pub mod builder;
 mod layers;
 mod movement;
-mod packing;
+pub mod packing;
 
 use std::{collections::HashMap, sync::Arc};
 

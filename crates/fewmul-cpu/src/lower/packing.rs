@@ -30,20 +30,7 @@ impl Lowering<'_> {
         let source =
             layer::filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy");
         let shape = [form.size(geometry, panels)];
-        let packer = |target: &View| -> Box<dyn Kernel> {
-            let tile = match form {
-                Form::Direct => None,
-                Form::Winograd(tile) => Some(tile),
-                Form::Depthwise => {
-                    let source = source.permute(&[3, 0, 1, 2]);
-                    return copy_kernel(
-                        &source,
-                        &target.reshape(&source.shape).expect("it is plain"),
-                    );
-                }
-            };
-            Box::new(Pack::new(source.clone(), panels, tile, target.clone()))
-        };
+        let packer = |target: &View| packer(&source, panels, form, target);
 
         let Storage::Constant(tensor) = self.builder.buffers[source.buffer.0].clone() else {
             let target = self.builder.allocate(&shape, Layout::Plain);
@@ -73,4 +60,17 @@ impl Lowering<'_> {
         self.packing.entry(tensor.address()).or_default().push((packed, packer(&target)));
         Ok(target)
     }
+}
+
+/// The kernel that brings `source`, which is `[group, filter, channel, tap]`, into `form`.
+pub fn packer(source: &View, panels: Panels, form: Form, target: &View) -> Box<dyn Kernel> {
+    let tile = match form {
+        Form::Direct => None,
+        Form::Winograd(tile) => Some(tile),
+        Form::Depthwise => {
+            let source = source.permute(&[3, 0, 1, 2]);
+            return copy_kernel(&source, &target.reshape(&source.shape).expect("it is plain"));
+        }
+    };
+    Box::new(Pack::new(source.clone(), panels, tile, target.clone()))
 }

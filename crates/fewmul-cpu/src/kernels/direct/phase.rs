@@ -8,7 +8,7 @@ use std::ops::Range;
 use fewmul_ir::{index::map_indices, ops::Axis};
 
 use crate::{
-    geometry::{Geometry, windows_inside},
+    geometry::{Geometry, windows_with},
     kernels::share,
 };
 
@@ -129,7 +129,7 @@ impl Phase {
                         .axes
                         .iter()
                         .zip([kz, ky, kx])
-                        .all(|(axis, tap)| windows_inside(axis, tap) > 0),
+                        .all(|(axis, tap)| !windows_with(axis, tap).is_empty()),
             );
         });
 

@@ -78,6 +78,53 @@ impl Coefficients {
         y
     }
 
+    /// The transpose of [`Self::output`]: from gradients of the outputs, with zeros after them, to points.
+    #[inline(always)]
+    pub fn spread<S: Isa, const N: usize>(&self, y: [Vector<S>; N]) -> [Vector<S>; N] {
+        if N == 1 {
+            return y;
+        }
+        let (a, mut m) = (&self.output, y);
+        m[N - 1] = y[1] * a[1][N - 1];
+        for row in 2..N - 1 {
+            m[N - 1] = y[row].mul_add(a[row][N - 1], m[N - 1]);
+        }
+        for point in (1..N - 1).step_by(2) {
+            let mut sums = [y[0], y[1] * a[1][point]];
+            for row in 2..N - 1 {
+                sums[row % 2] = y[row].mul_add(a[row][point], sums[row % 2]);
+            }
+            (m[point], m[point + 1]) = (sums[0] + sums[1], sums[0] - sums[1]);
+        }
+        m
+    }
+
+    /// The transpose of the filter's transform: hands the gradient of each of `taps` to `emit`.
+    #[inline(always)]
+    pub fn collect<S: Isa, const N: usize>(
+        &self,
+        mut m: [Vector<S>; N],
+        taps: usize,
+        mut emit: impl FnMut(usize, Vector<S>),
+    ) {
+        if N == 1 {
+            return emit(0, m[0]);
+        }
+        for point in (1..N - 1).step_by(2) {
+            (m[point], m[point + 1]) = (m[point] + m[point + 1], m[point] - m[point + 1]);
+        }
+        let g = &self.filter;
+        for tap in 0..N - 1 {
+            if tap < taps {
+                let mut sum = if tap == 0 { m[0] * g[0][0] } else { m[N - 1] * g[N - 1][tap] };
+                for point in (1..N - 1).step_by(2) {
+                    sum = m[point + tap % 2].mul_add(g[point][tap], sum);
+                }
+                emit(tap, sum);
+            }
+        }
+    }
+
     /// From `N` points to the outputs, after which the result's elements mean nothing. `THREE`
     /// promises that there are three taps, which spares the work that is known to give zero.
     #[inline(always)]

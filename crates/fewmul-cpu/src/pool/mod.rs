@@ -6,6 +6,8 @@
 
 #![allow(unsafe_code)]
 
+mod openmp;
+
 use std::{
     cell::{Cell, UnsafeCell},
     env, hint,
@@ -25,6 +27,7 @@ use std::{
 use fewmul_compiler::CacheLock;
 use fewmul_ir::interrupt;
 
+pub use self::openmp::OpenMp;
 use crate::kernels::{share, simd::FlushSubnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
@@ -135,12 +138,14 @@ fn pause(waiting_since: Instant) {
 struct Workers {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    /// If it is there, its threads work in place of ours.
+    openmp: Option<OpenMp>,
     /// A forked child inherits this structure, but not the threads.
     process: u32,
 }
 
 impl Workers {
-    fn spawn(count: usize) -> Self {
+    fn spawn(count: usize, openmp: Option<OpenMp>) -> Self {
         let shared = Arc::new(Shared {
             state: AtomicU64::new(0),
             task: UnsafeCell::new(&|_, _| ()),
@@ -156,7 +161,8 @@ impl Workers {
             let builder = thread::Builder::new().name(format!("fewmul-{worker}"));
             builder.spawn(move || shared.serve(worker)).ok()
         };
-        Self { threads: (1..count).map_while(spawn).collect(), shared, process: process::id() }
+        let threads = (1..if openmp.is_some() { 1 } else { count }).map_while(spawn).collect();
+        Self { threads, openmp, shared, process: process::id() }
     }
 
     fn wake(&self) {
@@ -168,6 +174,18 @@ impl Workers {
         for (i, own) in shared.shares.iter().enumerate() {
             own.set(share(tasks, shared.shares.len(), i));
         }
+        match self.openmp {
+            Some(openmp) => openmp.parallel(shared.shares.len(), &|worker| {
+                let _mode = FlushSubnormals::new();
+                shared.work(task, worker);
+            }),
+            None => self.run_on_own_threads(task),
+        }
+        assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+
+    fn run_on_own_threads(&self, task: &Task) {
+        let shared = &*self.shared;
         // SAFETY: no job is open, since a `Team` is neither shared nor re-entered. The borrow ends
         // in time, because nothing below unwinds or returns until every worker has left the job.
         unsafe { *shared.task.get() = mem::transmute::<&Task, &'static Task<'static>>(task) };
@@ -181,7 +199,6 @@ impl Workers {
         while shared.state.load(SeqCst) & JOINED != 0 {
             pause(waiting_since);
         }
-        assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 }
 
@@ -205,12 +222,13 @@ pub struct Pool {
     /// They start with the first job.
     workers: CacheLock<Option<Workers>>,
     threads: usize,
+    openmp: Option<OpenMp>,
 }
 
 impl Pool {
     /// `threads` counts the caller.
-    pub fn new(threads: usize) -> Self {
-        Self { workers: CacheLock::default(), threads }
+    pub fn new(threads: usize, openmp: Option<OpenMp>) -> Self {
+        Self { workers: CacheLock::default(), threads, openmp }
     }
 
     /// Workers' indices are below this.
@@ -225,7 +243,7 @@ impl Pool {
         if let Some(slot) = workers.as_deref_mut()
             && slot.as_ref().is_none_or(|workers| workers.process != process::id())
         {
-            *slot = Some(Workers::spawn(self.threads));
+            *slot = Some(Workers::spawn(self.threads, self.openmp));
         }
         Team { workers, _not_sync: PhantomData }
     }
@@ -250,7 +268,9 @@ impl Team<'_> {
     pub fn run(&self, tasks: usize, task: impl Fn(usize, usize) + Sync) {
         let _mode = FlushSubnormals::new();
         match self.workers.as_deref() {
-            Some(Some(workers)) if tasks > 1 && !workers.threads.is_empty() => {
+            Some(Some(workers))
+                if tasks > 1 && (!workers.threads.is_empty() || workers.openmp.is_some()) =>
+            {
                 workers.run(tasks, &task)
             }
             _ => {
@@ -266,7 +286,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whoever_calls() {
-        let pool = Pool::new(3);
+        let pool = Pool::new(3, None);
         let caller = || {
             for tasks in (0..200).chain([5000]) {
                 let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
@@ -284,7 +304,7 @@ mod tests {
 
     #[test]
     fn sleeping_workers_wake_up() {
-        let pool = Pool::new(2);
+        let pool = Pool::new(2, None);
         drop(pool.team());
         thread::sleep(20 * linger());
         let both = std::sync::Barrier::new(2);
@@ -298,7 +318,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let pool = Pool::new(2);
+        let pool = Pool::new(2, None);
         let faulty = || pool.team().run(8, |index, _| assert_ne!(index, 7));
         assert!(panic::catch_unwind(AssertUnwindSafe(faulty)).is_err());
         let count = AtomicUsize::new(0);

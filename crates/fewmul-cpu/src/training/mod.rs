@@ -1,0 +1,146 @@
+//! The passes that train a convolution, on memory that the caller owns.
+
+mod filter;
+mod layer;
+
+use fewmul_compiler::Failure;
+use fewmul_ir::{DType, TensorView, ops::Axis};
+pub use fewmul_winograd::winrs::Nesting;
+
+use crate::{
+    Cpu,
+    geometry::Geometry,
+    kernels::{Output, Storage},
+    lower::builder::Builder,
+    program::Program,
+    view::{Layout, View},
+};
+
+/// Where a tensor's elements lie in a slice.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Placement {
+    /// The sizes of its axes, none of which is 0.
+    pub shape: Vec<usize>,
+    /// The floats from one index to the next, on each axis.
+    pub strides: Vec<isize>,
+    /// Where its first element lies.
+    pub offset: usize,
+}
+
+/// What a pass computes, and from which operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Task {
+    /// The output, from the input, the weights and perhaps a bias.
+    Forward,
+    /// The input's gradient, from the output's and the weights.
+    BackwardData,
+    /// The weights' gradient, from the input and the output's gradient.
+    BackwardFilter,
+    /// The bias's gradient, from the output's.
+    BackwardBias,
+}
+
+/// A pass for operands that suit each other.
+pub struct Request<'a> {
+    /// What to compute.
+    pub task: Task,
+    /// The groups of the convolution.
+    pub groups: usize,
+    /// Its spatial axes.
+    pub axes: &'a [Axis],
+    /// In the order that [`Task`] gives.
+    pub operands: &'a [Placement],
+    /// The result's shape.
+    pub shape: &'a [usize],
+    /// Whether the result has its second axis innermost, rather than its last.
+    pub channels_last: bool,
+    /// The most that Winograd may do.
+    pub nesting: Nesting,
+}
+
+/// What a pass does, and the memory that it takes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PassReport {
+    /// The algorithm's name, which starts with its family.
+    pub algorithm: String,
+    /// The tasks that the threads share.
+    pub tasks: usize,
+    /// Scratch memory, transformed weights and partial sums.
+    pub workspace_bytes: usize,
+    /// Copies of maps that were not channels-last.
+    pub copy_bytes: usize,
+}
+
+/// A pass that is ready to run.
+pub struct Pass {
+    program: Program,
+    /// What it does.
+    pub report: PassReport,
+}
+
+impl Pass {
+    /// Plans `request`.
+    pub fn new(cpu: &Cpu, request: &Request) -> Self {
+        let mut builder = Builder::default();
+        let operand = |(i, Placement { shape, strides, offset }): (usize, &Placement)| {
+            let whole = builder.external(Storage::Input(i), shape);
+            View { strides: strides.clone(), offset: *offset, ..whole }
+        };
+        let operands: Vec<_> = request.operands.iter().enumerate().map(operand).collect();
+        let layout = if request.channels_last { Layout::ChannelsLast } else { Layout::Plain };
+        let result = View::dense(
+            builder.external(Storage::Output(0), request.shape).buffer,
+            request.shape,
+            layout,
+        );
+        let mut lowering = Lowering { cpu, request, builder, report: PassReport::default() };
+        match request.task {
+            Task::Forward => lowering.forward(&operands, &result),
+            Task::BackwardData => lowering.backward_data(&operands[0], &operands[1], &result),
+            Task::BackwardFilter => lowering.backward_filter(&operands[0], &operands[1], &result),
+            Task::BackwardBias => lowering.backward_bias(&operands[0], &result),
+        }
+        let Lowering { mut builder, mut report, .. } = lowering;
+        builder.end_step(vec![(result, DType::F32)]);
+        let program = builder.finish(&cpu.runtime, Vec::new());
+        report.workspace_bytes += program.scratch * cpu.machine.threads * size_of::<f32>();
+        Self { program, report }
+    }
+
+    /// # Panics
+    /// Unless the slices hold the operands and the result as they were requested.
+    pub fn run(&self, operands: &[&[f32]], result: &mut [f32]) -> Result<(), Failure> {
+        let shapes: Vec<_> = operands.iter().map(|values| [values.len()]).collect();
+        let inputs =
+            shapes.iter().zip(operands).map(|(shape, values)| TensorView::new(shape, values));
+        self.program.run_into(&inputs.collect::<Result<Vec<_>, _>>()?, &[Output::new(result)], None)
+    }
+}
+
+struct Lowering<'a> {
+    cpu: &'a Cpu,
+    request: &'a Request<'a>,
+    builder: Builder,
+    report: PassReport,
+}
+
+impl Lowering<'_> {
+    fn geometry(&self, input: &View, output: &View) -> Geometry {
+        Geometry::new(&input.shape, &output.shape, self.request.groups, self.request.axes)
+    }
+
+    /// `map` with its channels last and, if that is needed, without gaps.
+    fn channels_last(&mut self, map: &View, needs_no_gaps: bool) -> View {
+        if map.pixel_stride().is_some_and(|stride| !needs_no_gaps || stride == map.shape[1]) {
+            return map.clone();
+        }
+        self.report.copy_bytes += map.elements() * size_of::<f32>();
+        self.builder.compact(map, Layout::ChannelsLast)
+    }
+
+    fn workspace(&mut self, len: usize) -> View {
+        self.report.workspace_bytes += len * size_of::<f32>();
+        self.builder.allocate(&[len], Layout::Plain)
+    }
+}

@@ -1,0 +1,138 @@
+"""The gradient of a convolution's filter, on NumPy's arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fewmul import _native
+from fewmul._native import Error
+
+Sizes = int | Sequence[int]
+
+# More than the library's own limits, which it reports, and less than overflows its arguments.
+_LARGEST = 2**32
+
+
+class PassReport(NamedTuple):
+    """What a pass did, and the memory that it took."""
+
+    algorithm: str
+    tasks: int
+    workspace_bytes: int
+    """Scratch memory and partial sums. It does not grow with the batch or the map."""
+    copy_bytes: int
+    """Copies of maps that were not channels-last."""
+
+
+@functools.lru_cache(maxsize=8)
+def trainer(
+    device: str, threads: int, precision: str, algorithm: str, library: str | None
+) -> _native.Trainer:
+    """Kept for their threads, plans and working memory."""
+    return _native.Trainer(device, threads, precision, algorithm, library)
+
+
+def conv_backward_filter(
+    x: ArrayLike,
+    dy: ArrayLike,
+    kernel_shape: Sizes,
+    stride: Sizes = 1,
+    padding: Sizes | Sequence[Sequence[int]] = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str | None = None,
+    algorithm: str = "auto",
+    on_report: Callable[[PassReport], object] | None = None,
+) -> NDArray[np.float32]:
+    """The gradient of a convolution's weights, as `[K, C / groups, *kernel_shape]`.
+
+    Args:
+        x: The input, `[N, C, ...]` with one to three spatial axes, in float32 with any strides.
+        dy: The gradient of the output, `[N, K, ...]`. Both are read in place if their channels are
+            innermost in memory, and copied otherwise.
+        kernel_shape: The filter's size. This and the next three are a number, or one for each axis.
+        stride: The distance between windows.
+        padding: The zeros at each end of an axis. An axis may also have a pair, before and after.
+        dilation: The distance between taps.
+        groups: How many independent parts the channels form.
+        device: "cpu".
+        threads: The number of threads. The default, or 0, is one for each core.
+        precision: "fp32".
+        algorithm: "auto", "winrs" to transform only along the rows, or "direct".
+        on_report: A function that is told the algorithm and the workspace.
+    """
+    x, dy = _floats("x", x), _floats("dy", dy)
+    if x.dtype != np.float32 or dy.dtype != np.float32:
+        raise Error(f"x is {x.dtype} and dy is {dy.dtype}, but both must be float32")
+    if x.ndim != dy.ndim or not 3 <= x.ndim <= 5:
+        raise Error(f"x {list(x.shape)} and dy {list(dy.shape)} must both have 3, 4 or 5 axes")
+    rank, groups = x.ndim - 2, _number("groups", groups)
+    if groups == 0 or x.shape[1] % groups or dy.shape[1] % groups:
+        raise Error(f"x {list(x.shape)} and dy {list(dy.shape)} do not form {groups} groups")
+    pairs = [_sizes("padding", ends, 2) for ends in _each("padding", padding, rank)]
+    attributes = (
+        _sizes("stride", stride, rank),
+        [(before, after) for before, after in pairs],
+        _sizes("dilation", dilation, rank),
+        groups,
+    )
+    shape = [dy.shape[1], x.shape[1] // groups, *_sizes("kernel_shape", kernel_shape, rank)]
+    names = {"device": device, "precision": precision or "fp32", "algorithm": algorithm}
+    for name, value in names.items():
+        if not isinstance(value, str):
+            raise Error(f"{name} must be a string, not {type(value).__name__}")
+    count = 0 if threads is None else _number("threads", threads)
+    passes = trainer(device, count, names["precision"], algorithm, None)
+    try:
+        gradient = np.empty(shape, np.float32)
+    except (MemoryError, ValueError) as cause:
+        raise Error(f"cannot allocate weights of {shape}: {cause}") from cause
+    operands, result = [_flat(x), _flat(dy)], (gradient.reshape(-1), shape, False)
+    report = PassReport(*passes.run("backward_filter", attributes, operands, result))
+    if on_report is not None:
+        on_report(report)
+    return gradient
+
+
+def _floats(name: str, value: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except Exception as cause:  # A foreign array may raise anything.
+        raise Error(f"{name} is no array: {cause}") from cause
+    return np.require(array, array.dtype.newbyteorder("="), ["ALIGNED"])
+
+
+def _flat(array: NDArray[Any]) -> tuple[NDArray[Any], Sequence[int], list[int], int]:
+    """All the memory between an array's elements, and where in it they lie."""
+    strides = [stride // array.itemsize for stride in array.strides]
+    if array.size == 0:
+        return np.empty(0, np.float32), array.shape, strides, 0
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
+    forwards = array[tuple(slice(None, None, -1 if reach < 0 else 1) for reach in reaches)]
+    length = 1 + sum(map(abs, reaches))
+    flat = np.lib.stride_tricks.as_strided(forwards, [length], [array.itemsize], writeable=False)
+    return flat, array.shape, strides, -sum(min(reach, 0) for reach in reaches)
+
+
+def _number(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or not 0 <= int(value) < _LARGEST:
+        raise Error(f"{name} must be a whole number from 0 to {_LARGEST - 1}, not {value!r}")
+    return int(value)
+
+
+def _each(name: str, value: Any, count: int) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence | np.ndarray) else [value] * count
+    if len(values) != count:
+        raise Error(f"{name} must be one number or {count}, not {value!r}")
+    return values
+
+
+def _sizes(name: str, value: object, count: int) -> list[int]:
+    return [_number(name, size) for size in _each(name, value, count)]

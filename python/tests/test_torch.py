@@ -1,0 +1,176 @@
+"""The drop-in layers for PyTorch."""
+
+import copy
+import io
+import pickle
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import fewmul
+import fewmul.torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def distance(actual, expected):
+    return float((actual.detach().double() - expected.detach()).norm() / expected.detach().norm())
+
+
+def engines(model):
+    return [layer.engine for layer in fewmul.torch.report(model)]
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(32, 48, 3, padding=1), nn.Tanh(), nn.Conv2d(48, 8, 1))
+
+
+def pictures():
+    return torch.randn(2, 32, 40, 44)
+
+
+def gradients(model, x, dy=None):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)) if dy is None else dy
+    return [y, *torch.autograd.grad(y, [x, *model.parameters()], dy.to(y.dtype))]
+
+
+def assert_like_float64(layer, x):
+    expected = gradients(copy.deepcopy(layer).double(), x.double())
+    plain = layer(x)
+    found = gradients(fewmul.torch.convert(layer), x)
+    assert max(map(distance, found, expected)) < 2e-5
+    assert found[0].stride() == plain.stride()
+
+
+LAYERS = {
+    "3x3": (lambda: nn.Conv2d(32, 40, 3, padding=1), (2, 32, 41, 43)),
+    "no bias": (lambda: nn.Conv2d(32, 40, (5, 3), bias=False), (2, 32, 41, 43)),
+    "even same": (lambda: nn.Conv2d(32, 40, (4, 2), padding="same"), (2, 32, 41, 43)),
+    "dilated": (lambda: nn.Conv2d(32, 40, 3, padding=7, dilation=3), (2, 32, 41, 43)),
+    "no batch": (lambda: nn.Conv2d(32, 40, 3, padding="valid"), (32, 60, 61)),
+    "one channel": (lambda: nn.Conv2d(1, 64, 5, padding=2), (4, 1, 90, 91)),
+    "1-D": (lambda: nn.Conv1d(32, 40, 9, padding=4), (4, 32, 900)),
+    "3-D": (lambda: nn.Conv3d(16, 24, 3, padding=1), (2, 16, 9, 14, 15)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("layout", ["plain", "input last", "weights last", "sliced"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_output_and_gradients(name, layout):
+    build, shape = LAYERS[name]
+    layer, x = build(), torch.randn(shape)
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(layer.weight.dim())
+    if layout == "input last" and last and x.dim() == layer.weight.dim():
+        x = x.to(memory_format=last)
+    if layout == "weights last" and last:
+        layer = layer.to(memory_format=last)
+    if layout == "sliced":
+        x = torch.randn(*shape[:-1], 2 * shape[-1] + 1)[..., 1::2]
+    assert_like_float64(layer, x)
+    assert engines(layer) == ["fewmul"]
+
+
+@pytest.mark.parametrize(("stride", "groups"), [(2, 1), (3, 2), (2, 6)])
+def test_the_operator_takes_strides_and_groups(stride, groups):
+    layer, x = nn.Conv2d(6, 6, 3, stride, 1, groups=groups), torch.randn(2, 6, 12, 14)
+    expected = gradients(copy.deepcopy(layer).double(), x.double())
+    attributes = ([stride] * 2, [1] * 4, [1, 1], groups)
+    layer.forward = lambda x: torch.ops.fewmul.conv(x, layer.weight, layer.bias, *attributes)
+    assert max(map(distance, gradients(layer, x), expected)) < 2e-5
+
+
+def test_parameters_keys_and_copies_are_kept():
+    model = network()
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    assert fewmul.torch.convert(model) is model and engines(model) == [None, None]
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == keys and isinstance(model[0], nn.Conv2d)
+    x = pictures()
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert type(twin[0]) is fewmul.torch.Conv2d and torch.equal(twin(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "words"),
+    [
+        (
+            fewmul.torch.Conv2d(32, 48, 3, padding=1, padding_mode="reflect"),
+            torch.float32,
+            "reflect",
+        ),
+        (fewmul.torch.Conv2d(32, 48, 3).double(), torch.float64, "float64"),
+        (fewmul.torch.Conv2d(32, 32, 3, groups=32), torch.float32, "groups"),
+        (fewmul.torch.Conv2d(32, 2, 3), torch.float32, "small"),
+        (nn.ConvTranspose2d(32, 2, 3), torch.float32, "not converted"),
+    ],
+)
+def test_the_report_says_why_pytorch_ran_a_layer(layer, dtype, words):
+    layer(pictures().to(dtype)).sum().backward()
+    ((_, engine, reason),) = fewmul.torch.report(layer)
+    assert engine == "pytorch" and words in reason
+
+
+def test_autocast_and_function_transforms_go_to_pytorch():
+    model, x = fewmul.torch.convert(network()), pictures()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(x).dtype == torch.bfloat16
+    found = torch.func.grad(lambda x: model(x).sum())(x)
+    assert distance(found, gradients(model, x, torch.ones(2, 8, 40, 44))[1].double()) < 2e-5
+
+
+def test_a_gradient_can_be_differentiated_again():
+    def penalty_gradient(model, x):
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)[0]
+
+    model, x = network(), pictures()
+    expected = penalty_gradient(copy.deepcopy(model).double(), x.double())
+    assert distance(penalty_gradient(fewmul.torch.convert(model), x), expected) < 2e-5
+    assert engines(model)[0] == "fewmul"
+
+
+def test_compiles_to_one_graph_with_our_operator():
+    model, x, graphs = fewmul.torch.convert(network()), pictures(), []
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert max(map(distance, gradients(compiled, x), gradients(model, x))) < 1e-6
+    torch._dynamo.reset()
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert "fewmul.conv" in graphs[0].code
+    arguments = (x.requires_grad_(), model[0].weight, model[0].bias, [1, 1], [1] * 4, [1, 1], 1)
+    torch.library.opcheck(
+        torch.ops.fewmul.conv, arguments, test_utils=["test_schema", "test_faketensor"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_exports_the_standard_operator(dynamo):
+    model, x, file = fewmul.torch.convert(network()).eval(), pictures(), io.BytesIO()
+    if dynamo:
+        program = torch.onnx.export(model, (x,), input_names=["x"], verbose=False)
+        file.write(program.model_proto.SerializeToString())
+    else:
+        torch.onnx.export(model, (x,), file, input_names=["x"], dynamo=False)
+    operators = [node.op_type for node in onnx.load_from_string(file.getvalue()).graph.node]
+    assert operators == ["Conv", "Tanh", "Conv"]
+    (y,) = fewmul.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    assert distance(torch.from_numpy(y), model(x).double()) < 2e-5
+
+
+def test_results_repeat_on_any_number_of_threads():
+    model, x, threads = fewmul.torch.convert(network()[:1]), pictures(), torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert all(map(torch.equal, gradients(model, x), gradients(model, x)))
+    finally:
+        torch.set_num_threads(threads)
