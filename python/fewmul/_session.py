@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -200,9 +199,8 @@ def _count(subject: str, value: object) -> int:
 
 def _byte_count(size: object) -> int:
     count = int(size) if isinstance(size, Integral) else 0
-    pattern = r"(\d{1,20}(?:\.\d*)?) *(?:([KMGT])(?:I?B)?|B?)"
-    if isinstance(size, str) and (parts := re.fullmatch(pattern, size.upper())):
-        count = int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))
+    if isinstance(size, str) and size.isascii():
+        count = _native.parse_size(size) or 0
     if count <= 0:
         raise Error(f"memory_limit must be a number of bytes or a size like '512M', not {size!r}")
     return min(count, sys.maxsize)

@@ -3,9 +3,9 @@
     outputs = fewmul.backend.run_model(onnx.load("model.onnx"), [array])
 
 A `device` is "CPU" or one of fewmul's own, such as "reference". The keywords `threads`,
-`precision`, `algorithm`, `fusion`, `memory_limit` and `tune` go to `InferenceSession`. Others are
-ignored, because ONNX's test runner passes its tolerances along. Only `run_node` imports the onnx
-package.
+`precision`, `algorithm`, `fusion`, `memory_limit`, `tune` and `arch` go to `InferenceSession`.
+Others are ignored, because ONNX's test runner passes its tolerances along. Only `run_node` imports
+the onnx package.
 """
 
 from __future__ import annotations
@@ -27,7 +27,17 @@ if TYPE_CHECKING:
 
 Inputs = Mapping[str, ArrayLike] | Sequence[ArrayLike] | NDArray[Any]
 
-_SESSION_KEYWORDS = "threads", "precision", "algorithm", "fusion", "memory_limit", "tune"
+__all__ = [
+    "BackendRep",
+    "Outputs",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
+
+_SESSION_KEYWORDS = "threads", "precision", "algorithm", "fusion", "memory_limit", "tune", "arch"
 
 
 class Outputs(tuple[NDArray[Any], ...]):

@@ -2,7 +2,7 @@
 
 use std::io::{BufReader, Cursor, Read, Write};
 
-use fewmul::{DType, Element, Port, Tensor, with_element};
+use fewmul::{DType, Element, Port, Tensor, internal::with_element};
 use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 

@@ -4,10 +4,11 @@ use std::{
     collections::HashSet,
     ffi::OsStr,
     fs,
-    io::{self, Write},
+    io::Write,
     path::{self, Path, PathBuf},
 };
 
+use fewmul::internal::{check_folder, write_whole};
 use image::ImageFormat;
 
 use crate::{
@@ -97,7 +98,7 @@ impl Writer {
     /// Fails if `path` is an input, or has no folder to be in.
     pub fn check_file(&self, path: &Path) -> Result<()> {
         self.refuse_input(path)?;
-        fs::metadata(folder_of(path)).map(drop).map_err(|cause| Error::write(path, cause))
+        check_folder(path).map_err(|cause| Error::write(path, cause))
     }
 
     /// A path in `folder` that no earlier job has had, as `a.jpg` and `a.png` otherwise would.
@@ -118,7 +119,8 @@ impl Writer {
 
     pub fn write(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         self.refuse_input(path)?;
-        signals::deferred(|| write_whole(path, bytes)).map_err(|cause| Error::write(path, cause))
+        signals::deferred(|| write_whole(path, |mut file| file.write_all(bytes)))
+            .map_err(|cause| Error::write(path, cause))
     }
 
     fn refuse_input(&self, path: &Path) -> Result<()> {
@@ -129,18 +131,4 @@ impl Writer {
             false => Ok(()),
         }
     }
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Writes beside `path` and then renames, which is atomic.
-fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    // `File::create_new` gives the usual permissions, where a temporary file's would be private.
-    let mut file =
-        tempfile::Builder::new().make_in(folder_of(path), |at| fs::File::create_new(at))?;
-    file.write_all(bytes)?;
-    file.persist(path)?;
-    Ok(())
 }

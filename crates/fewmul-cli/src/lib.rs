@@ -14,6 +14,7 @@ mod memory;
 mod model;
 mod picture;
 mod signals;
+mod table;
 mod text;
 mod tuning;
 

@@ -18,20 +18,3 @@ impl MemoryLimit {
         }
     }
 }
-
-/// Reads a size such as `4096`, `512M`, `1.5G` or `2GiB`. Each unit is 1024 times the last.
-pub fn parse_size(text: &str) -> Result<usize, &'static str> {
-    const EXPECTED: &str = "expected a size such as 512M or 2G";
-    let is_numeral = |letter: char| letter.is_ascii_digit() || letter == '.';
-    let (number, unit) = text.split_at(text.find(|l| !is_numeral(l)).unwrap_or(text.len()));
-    let power = match unit.trim().to_ascii_uppercase().as_str() {
-        "" | "B" => 0,
-        "K" | "KB" | "KIB" => 1,
-        "M" | "MB" | "MIB" => 2,
-        "G" | "GB" | "GIB" => 3,
-        "T" | "TB" | "TIB" => 4,
-        _ => return Err(EXPECTED),
-    };
-    let bytes = (number.parse::<f64>().map_err(|_| EXPECTED)? * 1024f64.powi(power)) as usize;
-    if bytes > 0 { Ok(bytes) } else { Err(EXPECTED) }
-}

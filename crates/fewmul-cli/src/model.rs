@@ -11,7 +11,7 @@ use fewmul::{
 use crate::{
     console,
     error::{Error, Result},
-    memory::{self, MemoryLimit},
+    memory::MemoryLimit,
     text, tuning,
 };
 
@@ -44,7 +44,7 @@ pub struct ModelArguments {
     #[arg(long)]
     pub tune: bool,
     /// Plan within this memory, such as 512M or 2G, or refuse the work [default: the machine's memory]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = fewmul::internal::parse_size)]
     memory_limit: Option<usize>,
 }
 

@@ -1,6 +1,6 @@
 //! Between NumPy's arrays and tensors, with no copy where the memory allows it.
 
-use fewmul::{DType, Port, Tensor, TensorView, with_element};
+use fewmul::{DType, Port, Tensor, TensorView, internal::with_element};
 use numpy::{
     PyArray1, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray,
     PyUntypedArrayMethods, npyffi::NPY_ORDER,

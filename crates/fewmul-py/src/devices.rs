@@ -25,7 +25,7 @@ pub fn architecture_toml(arch: PathBuf) -> PyResult<String> {
 #[pyfunction]
 pub fn device_problem(py: Python, kind: &str) -> PyResult<Option<String>> {
     let (kind, options) = (kind.parse().map_err(error)?, options(py)?);
-    let devices = without_gil(py, || Ok(fewmul::devices_like(kind, &options)))?;
+    let devices = without_gil(py, || Ok(fewmul::internal::devices_like(kind, &options)))?;
     let is_missing = !devices.iter().any(|device| device.available);
     Ok(devices.into_iter().next().filter(|_| is_missing).map(|device| device.description))
 }

@@ -20,7 +20,7 @@ mod _native {
         error::Error,
         quantize::quantize,
         session::Session,
-        support::{element_types, newest_opset, operators},
+        support::{element_types, newest_opset, operators, parse_size},
         training::Trainer,
     };
 

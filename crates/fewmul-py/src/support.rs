@@ -1,6 +1,9 @@
 //! What the library supports, so that no Python code keeps a list of its own.
 
-use fewmul::{DType, OPERATORS, OPSETS};
+use fewmul::{
+    DType,
+    internal::{self, OPERATORS, OPSETS},
+};
 use pyo3::prelude::*;
 
 /// Each operator's domain and name.
@@ -18,4 +21,10 @@ pub fn element_types() -> Vec<String> {
 #[pyfunction]
 pub fn newest_opset() -> i64 {
     *OPSETS.end()
+}
+
+/// The bytes in a size such as `512M`, or `None` if it is no size.
+#[pyfunction]
+pub fn parse_size(text: &str) -> Option<usize> {
+    internal::parse_size(text).ok()
 }

@@ -4,17 +4,11 @@ use std::{collections::HashMap, time::Duration};
 
 use fewmul_compiler::{Failure, Peak, Segment, StepEvent, StepReport};
 use fewmul_cpu::Cpu;
-use fewmul_gpu::{Counts, Gpu};
+use fewmul_gpu::Gpu;
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
 use serde::Serialize;
 
-use crate::{Error, SavedChoices, Session, choices, stages::latest_path};
-
-/// The relative L2 error that one fp32 step may have against the reference.
-pub const LAYER_TOLERANCE: f64 = 2e-5;
-
-/// The relative L2 error that an fp32 network's output may have against the reference.
-pub const NETWORK_TOLERANCE: f64 = 1e-4;
+use crate::{Error, KernelCounts, SavedChoices, Session, choices, stages::latest_path};
 
 /// How a session runs its model.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -90,10 +84,10 @@ impl Session {
 
     /// Runs the model on the GPU emulator, and tells `on_step` what each step's kernels did. Runs of
     /// other threads at the same time would be counted too.
-    pub fn count(
+    pub fn count_kernels(
         &self,
         inputs: &[(&str, TensorView)],
-        mut on_step: impl FnMut(&StepReport, Counts),
+        mut on_step: impl FnMut(&StepReport, KernelCounts),
     ) -> Result<Vec<Tensor>, Error> {
         let Some(emulator) = &self.planner.emulator else {
             return Err(Error::Option("only the gpu-emulator counts what kernels do".to_owned()));

@@ -17,32 +17,39 @@
 mod cache;
 mod choices;
 mod device;
+mod environment;
 mod error;
 pub mod fpga;
 mod inspect;
+#[doc(hidden)]
+pub mod internal;
 mod load;
-mod memory;
 mod options;
+mod ports;
 pub mod quantize;
 mod save;
 mod session;
 mod stages;
 pub mod training;
+mod whole_file;
 
 pub use choices::SavedChoices;
-pub use device::{Device, DeviceReport, Trial, devices, devices_like, self_test};
+pub use device::{
+    Device,
+    list::{DeviceReport, devices},
+    self_test::{Trial, self_test},
+};
 pub use error::Error;
 pub use fewmul_compiler::{Alternative, DeviceError, Peak, Progress, StepReport};
 pub use fewmul_format::FormatError;
-pub use fewmul_gpu::Counts;
+pub use fewmul_gpu::Counts as KernelCounts;
 pub use fewmul_ir::{
     DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
-    interrupt::interruptible, reference::relative_error, with_element,
+    interrupt::interruptible, reference::relative_error,
 };
-pub use fewmul_onnx::{ImportError, OPERATORS, OPSETS, Operator, Unsupported};
-pub use inspect::{Explanation, LAYER_TOLERANCE, NETWORK_TOLERANCE};
+pub use fewmul_onnx::{ImportError, Unsupported};
+pub use inspect::Explanation;
 pub use options::{Algorithm, Fusion, Options, Precision};
-pub use save::check_save_path;
 pub use session::Session;
 
 /// Decodes an ONNX `TensorProto`, as in a `.pb` file, and gives its name too.

@@ -8,7 +8,11 @@ use std::{
 
 use fewmul_format::{Compiled, Failure, is_compiled};
 
-use crate::{Error, Session, choices, load::first_bytes};
+use crate::{
+    Error, Session, choices,
+    load::first_bytes,
+    whole_file::{check_folder, write_whole},
+};
 
 impl Session {
     /// Writes the optimised graph, its weights, and the choices for the shapes that are planned so
@@ -19,7 +23,12 @@ impl Session {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         check_save_path(path, self.file.as_deref())?;
-        write_whole(path, self.compiled()).map_err(|failure| write_error(path, failure))
+        let write = |file: &File| {
+            fewmul_format::write(BufWriter::new(file), self.compiled())?;
+            // Otherwise a power cut could leave the name without its content.
+            Ok(file.sync_all()?)
+        };
+        write_whole(path, write).map_err(|failure| write_error(path, failure))
     }
 
     /// The content of the file that [`Self::save`] would write, for [`Self::from_bytes`].
@@ -53,7 +62,7 @@ pub fn check_save_path(path: &Path, model: Option<&Path>) -> Result<(), Error> {
     let failed = |cause| Error::Write { path: path.into(), cause };
     let refuse = |reason| Err(failed(io::Error::new(io::ErrorKind::AlreadyExists, reason)));
     let Ok(existing) = fs::metadata(path) else {
-        return fs::metadata(folder_of(path)).map(drop).map_err(failed);
+        return check_folder(path).map_err(failed);
     };
     let real = path.canonicalize().ok();
     if real.is_some() && real == model.and_then(|model| model.canonicalize().ok()) {
@@ -69,19 +78,4 @@ pub fn check_save_path(path: &Path, model: Option<&Path>) -> Result<(), Error> {
         true => Ok(()),
         false => refuse("it exists and is not a compiled file; choose another name"),
     }
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Writes beside `path` and then renames, which is atomic.
-fn write_whole(path: &Path, compiled: Compiled) -> Result<(), Failure> {
-    // `File::create_new` gives the usual permissions, where a temporary file's would be private.
-    let file = tempfile::Builder::new().make_in(folder_of(path), |at| File::create_new(at))?;
-    fewmul_format::write(BufWriter::new(file.as_file()), compiled)?;
-    // Otherwise a power cut could leave the name without its content.
-    file.as_file().sync_all()?;
-    file.persist(path).map_err(io::Error::from)?;
-    Ok(())
 }

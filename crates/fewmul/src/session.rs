@@ -7,11 +7,12 @@ use std::{
 
 use fewmul_compiler::{CacheLock, Failure, Plan, Stage};
 use fewmul_format::Compiled;
-use fewmul_ir::{Budget, Dim, Model, Port, Tensor, TensorView, Type};
+use fewmul_ir::{Budget, Model, Port, Tensor, TensorView, Type};
 
 use crate::{
     Error, Options, choices, fpga,
     load::{self, Source},
+    ports,
     stages::{self, Planner, RunPlan, Stages},
 };
 
@@ -110,7 +111,7 @@ impl Session {
     ///
     /// An input may be left out if its shape is fixed but for the first axis, which is then 1.
     pub fn prepare(&self, shapes: &[(&str, &[usize])]) -> Result<(), Error> {
-        let types = self.input_types(shapes)?;
+        let types = ports::types(self.inputs(), shapes)?;
         // Later stages, and a stage whose shapes depend on an input's value, have to wait for data.
         if let Some((Stage::Static(cache), fed_by)) = self.stages.first()
             && !cache.stage.deciding.contains(&true)
@@ -128,7 +129,7 @@ impl Session {
             budget.spend(ty.bytes()).map_err(Failure::Plan)?;
             Ok(Tensor::sample(ty.dtype, &ty.shape, seed)?)
         };
-        self.input_types(shapes)?.into_iter().zip(0..).map(sample).collect()
+        ports::types(self.inputs(), shapes)?.into_iter().zip(0..).map(sample).collect()
     }
 
     /// Plans each stage as its inputs become known, and hands it to `run_plan`.
@@ -140,19 +141,18 @@ impl Session {
         let weight = |name: &str| self.model.overridable.iter().find(|port| port.name == name);
         let (weights, inputs): (Vec<_>, Vec<_>) =
             inputs.iter().copied().partition(|(name, _)| weight(name).is_some());
-        let mut ordered = Vec::new();
-        for (port, tensor) in self.model.inputs.iter().zip(self.by_port(&inputs)?) {
-            let tensor = tensor.ok_or_else(|| input_error(&port.name, "is missing"))?;
-            check_input(port, &tensor.into())?;
-            ordered.push(tensor);
+        let ordered = ports::in_order(self.inputs(), &inputs)?;
+        for (port, &tensor) in self.inputs().iter().zip(&ordered) {
+            ports::check(port, &tensor.into())?;
         }
         if weights.is_empty() {
             return Ok(self.planner.run(&self.stages, &ordered, run_plan)?);
         }
 
-        weights.iter().try_for_each(|&(name, tensor)| {
-            weight(name).map_or(Ok(()), |port| check_input(port, &tensor.into()))
-        })?;
+        let replaceable = self.overridable_inputs();
+        for (port, tensor) in replaceable.iter().zip(ports::by_port(replaceable, &weights)?) {
+            tensor.map_or(Ok(()), |tensor| ports::check(port, &tensor.into()))?;
+        }
         let graph =
             self.model.graph.with_inputs(&Vec::from_iter(weights.iter().map(|(name, _)| *name)));
         let names: Vec<_> = graph.inputs().map(|id| graph[id].label().to_owned()).collect();
@@ -171,35 +171,6 @@ impl Session {
         drop(latest);
         Ok(self.planner.run(&stages, &ordered, run_plan)?)
     }
-
-    fn input_types(&self, shapes: &[(&str, &[usize])]) -> Result<Vec<Type>, Error> {
-        let input_type = |(port, shape): (&Port, Option<&[usize]>)| {
-            let shape = shape.map(<[_]>::to_vec).or_else(|| default_shape(port));
-            let free = || input_error(&port.name, format!("is {port}, so its shape must be given"));
-            let ty = Type::new(port.dtype, shape.ok_or_else(free)?);
-            let ty =
-                ty.map_err(|fault| input_error(&port.name, format!("is too large: {fault}")))?;
-            check_input(port, &ty).map(|()| ty)
-        };
-        self.model.inputs.iter().zip(self.by_port(shapes)?).map(input_type).collect()
-    }
-
-    /// Sorts named values into the order of the inputs.
-    fn by_port<T: Copy>(&self, named: &[(&str, T)]) -> Result<Vec<Option<T>>, Error> {
-        let mut sorted = vec![None; self.model.inputs.len()];
-        for &(name, value) in named {
-            let Some(at) = self.model.inputs.iter().position(|port| port.name == name) else {
-                let known: Vec<_> =
-                    self.model.inputs.iter().map(|p| format!("'{}'", p.name)).collect();
-                let problem = format!("is not in the model, whose inputs are {}", known.join(", "));
-                return Err(input_error(name, problem));
-            };
-            if sorted[at].replace(value).is_some() {
-                return Err(input_error(name, "is given twice"));
-            }
-        }
-        Ok(sorted)
-    }
 }
 
 impl fmt::Debug for Session {
@@ -210,23 +181,4 @@ impl fmt::Debug for Session {
             .field("outputs", &self.model.outputs)
             .finish_non_exhaustive()
     }
-}
-
-fn default_shape(port: &Port) -> Option<Vec<usize>> {
-    let size = |(axis, dim): (usize, &Dim)| match dim {
-        Dim::Fixed(size) => Some(*size),
-        Dim::Free(_) => (axis == 0).then_some(1),
-    };
-    port.shape.as_ref()?.iter().enumerate().map(size).collect()
-}
-
-fn check_input(port: &Port, ty: &Type) -> Result<(), Error> {
-    if ty.dtype == port.dtype && port.accepts(&ty.shape) {
-        return Ok(());
-    }
-    Err(input_error(&port.name, format!("must be {port}, but is {ty}")))
-}
-
-fn input_error(name: &str, problem: impl Into<String>) -> Error {
-    Error::Input { name: name.to_owned(), problem: problem.into() }
 }

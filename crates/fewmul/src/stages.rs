@@ -13,7 +13,7 @@ use fewmul_ir::{Budget, DType, Fault, Graph, Tensor, TensorView, TypedGraph};
 
 use crate::{
     Algorithm, Device, Error, Fusion, Options, cache::PlanCache, choices::Saved, device::open_gpu,
-    fpga, options::vector_level,
+    environment::vector_level, fpga,
 };
 
 pub type Stages = Sequence<Stage<PlanCache>>;
@@ -56,10 +56,10 @@ impl Planner {
         let (format, is_limited) = (options.precision.format(), options.memory_limit.is_some());
         let gpu = device.map(|device| Gpu::new(device, format, is_limited)).transpose()?;
         match options.device {
-            Device::Cpu => options.cpu_precision()?,
+            Device::Cpu => options.check_for_cpu()?,
             Device::Reference => {}
-            own if own.is_fpga() => options.cpu_precision()?,
-            _ => options.gpu_algorithm()?,
+            own if own.is_fpga() => options.check_for_cpu()?,
+            _ => options.check_for_gpu()?,
         }
         let threads = options.thread_count()?;
         let cpu = match options.device {

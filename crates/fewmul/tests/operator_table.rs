@@ -8,10 +8,10 @@ const MARK: &str = "<!-- The rest is generated: FEWMUL_WRITE_DOCS=1 cargo test -
 #[test]
 fn the_manual_lists_what_the_importer_knows() {
     let mut rows: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for operator in fewmul::OPERATORS {
+    for operator in fewmul::internal::OPERATORS {
         rows.entry((operator.domain, operator.note)).or_default().push(operator.name);
     }
-    let (first, last) = (fewmul::OPSETS.start(), fewmul::OPSETS.end());
+    let (first, last) = (fewmul::internal::OPSETS.start(), fewmul::internal::OPSETS.end());
     let mut table =
         format!("\nOpsets {first} to {last}.\n\n| Domain | Operators | Limits |\n|---|---|---|\n");
     for ((domain, note), names) in rows {

@@ -63,10 +63,7 @@ fn every_algorithm_agrees_with_the_reference() {
     let expected = denoise(Options::default().device(Device::Reference), &input);
     for name in Algorithm::NAMES {
         let found = denoise(Options::default().algorithm(name.parse().unwrap()), &input);
-        assert!(
-            relative_error(found.view(), expected.view()) < fewmul::NETWORK_TOLERANCE,
-            "{name}"
-        );
+        assert!(relative_error(found.view(), expected.view()) < 1e-4, "{name}");
     }
 }
 
@@ -76,10 +73,7 @@ fn check_and_profile_see_the_steps_that_explain_lists() {
     let input = picture(17, 19);
     let (feed, mut checked, mut timed) = ([("image", input.view())], Vec::new(), Vec::new());
     let check = |step: &fewmul::StepReport, error| {
-        assert!(
-            error > 0.0 && error < fewmul::LAYER_TOLERANCE
-                || !step.operators[0].starts_with("Conv")
-        );
+        assert!(error > 0.0 && error < 2e-5 || !step.operators[0].starts_with("Conv"));
         checked.push(step.clone());
     };
     session.check(&feed, check).unwrap();

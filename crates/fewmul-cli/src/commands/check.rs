@@ -10,7 +10,8 @@ use crate::{
     inputs,
     model::{Feeds, ModelArguments, views},
     picture::{Preparation, PreparationFlags},
-    text::{self, Table},
+    table::Table,
+    text,
 };
 
 #[derive(clap::Args)]

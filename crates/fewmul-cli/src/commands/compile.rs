@@ -19,7 +19,7 @@ pub struct Arguments {
 }
 
 pub fn compile(Arguments { model: arguments, output }: &Arguments) -> Result<()> {
-    fewmul::check_save_path(output, Some(&arguments.path))?;
+    fewmul::internal::check_save_path(output, Some(&arguments.path))?;
     let model = arguments.load()?;
     match model.prepare() {
         Ok(()) => plan_later_stages(&model),

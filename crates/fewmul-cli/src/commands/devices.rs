@@ -2,7 +2,7 @@
 
 use fewmul::Options;
 
-use crate::{console, error::Result, text::Table};
+use crate::{console, error::Result, table::Table};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -12,10 +12,10 @@ use crate::{
     destination::{Destination, Writer},
     error::{Error, Result},
     inputs::{self, Job},
-    memory,
     model::{GivenShape, Model, parse_shape, views},
     picture::{Preparation, PreparationFlags},
-    text::{self, Table},
+    table::Table,
+    text,
 };
 
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ pub struct Arguments {
     #[arg(long = "shape", value_name = "NAME=1,3,224,224", value_parser = parse_shape)]
     shapes: Vec<GivenShape>,
     /// Refuse a run or a file that needs more memory, such as 512M or 2G [default: the machine's memory]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = fewmul::internal::parse_size)]
     memory_limit: Option<usize>,
     #[command(flatten)]
     preparation: PreparationFlags,

@@ -4,7 +4,7 @@
 mod assembly;
 mod inspect;
 
-use std::{env, fs, path::Path};
+use std::{fs, path::Path};
 
 use fewmul_compiler::Goal;
 pub use fewmul_fpga::{Architecture, ArchitectureError, Difference};
@@ -19,7 +19,7 @@ pub use self::{
     assembly::{ProgramError, assemble, disassemble},
     inspect::{Cycles, Listing, Span},
 };
-use crate::{Device, Error, Options, Precision, Trial};
+use crate::{Device, Error, Options, Precision, Trial, environment::fpga_stalls};
 
 /// The preset of this name, or else the architecture in the TOML file at this path.
 pub fn architecture(name_or_path: impl AsRef<Path>) -> Result<Architecture, Error> {
@@ -44,23 +44,14 @@ pub fn sources(architecture: &Architecture) -> Vec<(&'static str, String)> {
     rtl::sources(architecture)
 }
 
-/// The seed for random delays in the simulator, and for stalls on the RTL's bus.
-fn stalls() -> Result<Option<u64>, Error> {
-    const VARIABLE: &str = "FEWMUL_FPGA_STALLS";
-    let Some(text) = env::var_os(VARIABLE).filter(|text| !text.is_empty()) else { return Ok(None) };
-    let refuse =
-        || Error::Option(format!("{VARIABLE} is '{}', but must be a number", text.display()));
-    text.to_str().and_then(|text| text.parse().ok()).map(Some).ok_or_else(refuse)
-}
-
 /// `None` unless the options' device is the accelerator.
 pub(crate) fn open(options: &Options) -> Result<Option<Fpga>, Error> {
     let architecture = options.architecture.clone().unwrap_or_default();
     let cores: Box<dyn Cores> = match options.device {
         Device::FpgaSim => Box::new(
-            stalls()?.into_iter().fold(Simulator::new(&architecture), Simulator::with_delays),
+            fpga_stalls()?.into_iter().fold(Simulator::new(&architecture), Simulator::with_delays),
         ),
-        Device::FpgaRtl => Box::new(Rtl::start(&architecture, stalls()?)?),
+        Device::FpgaRtl => Box::new(Rtl::start(&architecture, fpga_stalls()?)?),
         Device::Fpga => board::open(&architecture)?,
         _ if options.architecture.is_none() => return Ok(None),
         other => {

@@ -1,140 +1,16 @@
-use std::{env, fmt, num::NonZero, path::PathBuf, str::FromStr, sync::Arc, thread};
+mod named;
+
+use std::{fmt, num::NonZero, path::PathBuf, sync::Arc, thread};
 
 use fewmul_compiler::Progress;
-use fewmul_cpu::Level;
-use fewmul_gpu::{Format, Libraries};
+use fewmul_gpu::Libraries;
 use fewmul_ir::Budget;
 
-use crate::{Device, Error, fpga::Architecture};
+pub use self::named::{Algorithm, Fusion, Precision};
+use crate::{Device, Error, environment, fpga::Architecture};
 
 /// More threads than any machine has cores. A larger request is a mistake.
 const MAX_THREADS: usize = 1024;
-
-/// Declares an enum that is parsed from and written as a name.
-macro_rules! named_choices {
-    ($(#[$doc:meta])* $name:ident $what:literal { $($(#[$meta:meta])* $variant:ident = $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$meta])* $variant,)*
-        }
-
-        impl $name {
-            /// Every name that [`FromStr`] accepts.
-            pub const NAMES: &[&str] = &[$($text),*];
-
-            /// The name that the command and the Python package use.
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $text,)* }
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = Error;
-
-            fn from_str(text: &str) -> Result<Self, Error> {
-                match text {
-                    $($text => Ok(Self::$variant),)*
-                    _ => Err(Error::Option(format!(
-                        "unknown {} '{text}'; choose from {}", $what, Self::NAMES.join(", ")
-                    ))),
-                }
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str(self.name())
-            }
-        }
-    };
-}
-
-named_choices! {
-    /// The number format that kernels compute in.
-    Precision "precision" {
-        /// Single precision.
-        #[default]
-        Fp32 = "fp32",
-        /// A GPU's matrix units multiply half precision. Transforms and sums stay in single precision.
-        Fp16 = "fp16",
-    }
-}
-
-named_choices! {
-    /// The convolution algorithm. A layer that the choice does not apply to picks its own.
-    Algorithm "algorithm" {
-        /// Whatever the cost model finds fastest, layer by layer.
-        #[default]
-        Auto = "auto",
-        /// Never Winograd.
-        Direct = "direct",
-        /// Winograd, with the tile that the cost model finds fastest.
-        Winograd = "winograd",
-        /// Winograd with two outputs on a side of a tile, as in F(2×2, 3×3).
-        WinogradF2 = "winograd-f2",
-        /// Winograd with four.
-        WinogradF4 = "winograd-f4",
-        /// Winograd with six.
-        WinogradF6 = "winograd-f6",
-        /// On a GPU in fp16: one kernel, which stores no transformed activations.
-        WinogradFused = "winograd-fused",
-        /// That, with two outputs on a side.
-        WinogradF2Fused = "winograd-f2-fused",
-        /// With four.
-        WinogradF4Fused = "winograd-f4-fused",
-        /// On a GPU: a kernel for each transform, and a batched product between them.
-        WinogradUnfused = "winograd-unfused",
-        /// That, with two outputs on a side.
-        WinogradF2Unfused = "winograd-f2-unfused",
-        /// With four.
-        WinogradF4Unfused = "winograd-f4-unfused",
-        /// On a GPU in fp32: one kernel, whose transforms trade values across lanes.
-        WinogradF2Lanes = "winograd-f2-lanes",
-        /// The same kernel, trading through shared memory.
-        WinogradF2Shared = "winograd-f2-shared",
-        /// The same kernel, without trading.
-        WinogradF2Private = "winograd-f2-private",
-        /// On a GPU: binary layers count with the ordinary units, although there are bit MMAs.
-        BinaryPopcount = "binary-popcount",
-    }
-}
-
-impl Precision {
-    /// The relative L2 error that one step may have against the reference.
-    pub fn layer_tolerance(self) -> f64 {
-        self.format().tolerance()
-    }
-
-    /// The same for a network's output.
-    pub fn network_tolerance(self) -> f64 {
-        match self {
-            Self::Fp32 => crate::NETWORK_TOLERANCE,
-            Self::Fp16 => 1e-2,
-        }
-    }
-
-    pub(crate) fn format(self) -> Format {
-        match self {
-            Self::Fp32 => Format::Fp32,
-            Self::Fp16 => Format::Fp16,
-        }
-    }
-}
-
-named_choices! {
-    /// How nodes are grouped into steps. The other ways are there to show what the search gains.
-    Fusion "fusion" {
-        /// Fusions and algorithms are chosen together, for the least time of the whole graph.
-        #[default]
-        Search = "search",
-        /// The first node that is left takes its largest match, whatever that costs.
-        Greedy = "greedy",
-        /// Each node is a step.
-        None = "none",
-    }
-}
 
 /// Hears how tuning goes.
 #[derive(Clone)]
@@ -206,6 +82,7 @@ impl Options {
     }
 
     /// Sets folders of installed Python packages, where wheels may have put NVRTC or HIP.
+    #[doc(hidden)]
     pub fn site_packages(self, site_packages: Vec<PathBuf>) -> Self {
         Self { libraries: Libraries { site_packages }, ..self }
     }
@@ -219,7 +96,7 @@ impl Options {
     }
 
     /// A forced algorithm that no layer could take would leave the user timing another.
-    pub(crate) fn gpu_algorithm(&self) -> Result<(), Error> {
+    pub(crate) fn check_for_gpu(&self) -> Result<(), Error> {
         use Algorithm::*;
         let problem = match (self.algorithm, self.precision) {
             (Some(WinogradF6), _) => "runs only on the cpu",
@@ -234,7 +111,7 @@ impl Options {
         Err(Error::Option(format!("{} {problem}", self.algorithm.unwrap_or_default())))
     }
 
-    pub(crate) fn cpu_precision(&self) -> Result<(), Error> {
+    pub(crate) fn check_for_cpu(&self) -> Result<(), Error> {
         match self.precision {
             Precision::Fp32 => Ok(()),
             other => Err(Error::Option(format!("{other} needs a GPU; the cpu computes in fp32"))),
@@ -242,7 +119,7 @@ impl Options {
     }
 
     pub(crate) fn budget(&self) -> Budget {
-        Budget::new(self.memory_limit.unwrap_or_else(crate::memory::available))
+        Budget::new(self.memory_limit.unwrap_or_else(environment::memory))
     }
 
     pub(crate) fn thread_count(&self) -> Result<usize, Error> {
@@ -252,18 +129,4 @@ impl Options {
             count => Err(Error::Option(format!("{count} threads; the most is {MAX_THREADS}"))),
         }
     }
-}
-
-/// The fastest vector level of this machine, unless the environment names another.
-pub(crate) fn vector_level() -> Result<Level, Error> {
-    const VARIABLE: &str = "FEWMUL_VECTOR_LEVEL";
-    let levels = Level::available();
-    let Some(name) = env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
-        return Ok(levels[0]);
-    };
-    levels.iter().copied().find(|level| name == level.name()).ok_or_else(|| {
-        let names: Vec<_> = levels.iter().map(|level| level.name()).collect();
-        let (name, names) = (name.display(), names.join(", "));
-        Error::Option(format!("{VARIABLE} is '{name}', but this machine runs only {names}"))
-    })
 }

@@ -4,7 +4,7 @@ use fewmul_ir::{
     Budget, Dim, Graph, Model, Op, Port, TensorView, Type, TypedGraph, ops::Operand, with_element,
 };
 
-use crate::Error;
+use crate::{Error, ports};
 
 /// One input's array.
 struct Array<'a> {
@@ -21,7 +21,12 @@ pub struct Samples<'a> {
 
 impl<'a> Samples<'a> {
     pub fn new(model: &Model, inputs: &[(&str, TensorView<'a>)]) -> Result<Self, Error> {
-        let wholes = in_order(&model.inputs, inputs)?;
+        // It may be one of the weights that a run can replace.
+        let is_input = |name: &str| model.inputs.iter().any(|port| port.name == name);
+        if let Some((name, _)) = inputs.iter().find(|(name, _)| !is_input(name)) {
+            return Err(ports::input_error(name, "is not one that calibration feeds"));
+        }
+        let wholes = ports::in_order(&model.inputs, inputs)?;
         let cuts: Vec<_> =
             model.inputs.iter().zip(&wholes).map(|(p, x)| forced_cut(p, x.shape())).collect();
         let forced = cuts.iter().flatten().map(|(count, _)| *count).next();
@@ -51,7 +56,7 @@ impl<'a> Samples<'a> {
             if whole.dtype() != port.dtype || !port.accepts(share) {
                 let problem =
                     format!("must be {port} for each sample, but is {}", Type::from(*whole));
-                return Err(Error::Input { name: port.name.clone(), problem });
+                return Err(ports::input_error(&port.name, problem));
             }
         }
         Ok(samples)
@@ -117,24 +122,4 @@ fn forced_cut(port: &Port, shape: &[usize]) -> Option<Cut> {
         }
         _ => None,
     }
-}
-
-fn in_order<'a>(
-    ports: &[Port],
-    inputs: &[(&str, TensorView<'a>)],
-) -> Result<Vec<TensorView<'a>>, Error> {
-    let refuse =
-        |name: &str, problem: &str| Error::Input { name: name.into(), problem: problem.into() };
-    if let Some((name, _)) = inputs.iter().find(|(name, _)| ports.iter().all(|p| p.name != *name)) {
-        return Err(refuse(name, "is not one that calibration feeds"));
-    }
-    let find = |port: &Port| {
-        let mut given = inputs.iter().filter(|(name, _)| *name == port.name);
-        match (given.next(), given.next()) {
-            (Some(&(_, tensor)), None) => Ok(tensor),
-            (None, _) => Err(refuse(&port.name, "is missing")),
-            _ => Err(refuse(&port.name, "is given twice")),
-        }
-    };
-    ports.iter().map(find).collect()
 }

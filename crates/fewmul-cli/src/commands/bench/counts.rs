@@ -1,13 +1,14 @@
 //! What stands in for timings on the GPU emulator, whose own speed says nothing about a GPU's.
 
-use fewmul::{Counts, Device, StepReport};
+use fewmul::{Device, KernelCounts, StepReport};
 use serde::Serialize;
 
 use crate::{
     console,
     error::Result,
     model::{Model, views},
-    text::{self, Table},
+    table::Table,
+    text,
 };
 
 const KEY: &str = "\
@@ -22,7 +23,7 @@ struct Report {
     device: &'static str,
     gpu: Option<String>,
     #[serde(flatten)]
-    total: Counts,
+    total: KernelCounts,
     steps: Vec<Step>,
 }
 
@@ -31,12 +32,12 @@ struct Step {
     #[serde(flatten)]
     step: StepReport,
     #[serde(flatten)]
-    counts: Counts,
+    counts: KernelCounts,
 }
 
 pub fn report(model: &Model, json: bool) -> Result<()> {
-    let (mut steps, mut total) = (Vec::new(), Counts::default());
-    model.session.count(&views(&model.sample_feeds()?), |step, counts| {
+    let (mut steps, mut total) = (Vec::new(), KernelCounts::default());
+    model.session.count_kernels(&views(&model.sample_feeds()?), |step, counts| {
         total += counts;
         steps.push(Step { step: step.clone(), counts });
     })?;
@@ -53,7 +54,7 @@ pub fn report(model: &Model, json: bool) -> Result<()> {
     console::print(format_args!("{}\n\n{KEY}", table.render()))
 }
 
-fn cells(counts: &Counts) -> impl Iterator<Item = String> {
+fn cells(counts: &KernelCounts) -> impl Iterator<Item = String> {
     let bytes = [
         counts.global_read_bytes,
         counts.global_written_bytes,

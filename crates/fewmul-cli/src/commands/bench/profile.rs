@@ -4,11 +4,7 @@ use fewmul::{Peak, Session, StepReport, TensorView};
 use serde::Serialize;
 
 use super::quantile::quantile;
-use crate::{
-    console,
-    error::Result,
-    text::{self, Table},
-};
+use crate::{console, error::Result, table::Table, text};
 
 const KEY: &str = "\
 GFLOP/s    by the model's own count, at two for a multiply-add; Winograd can take it over the peak

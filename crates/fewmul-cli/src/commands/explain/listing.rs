@@ -5,7 +5,7 @@ use std::slice;
 use fewmul::{Explanation, StepReport};
 
 use super::{breakdown::Breakdown, facts};
-use crate::text::{self, Table};
+use crate::{table::Table, text};
 
 const SLOWEST_STEPS: usize = 5;
 /// About a screenful.
