@@ -139,8 +139,11 @@ pub trait Device: Send {
     /// Returns when `core` is not running, or after about this many cycles.
     fn wait(&mut self, core: usize, cycles: u64) -> Outcome<()>;
 
-    /// Whether a forked process gets cores and a memory of its own.
-    fn is_copied_by_fork(&self) -> bool {
-        false
+    /// `None` if a forked process would share the cores and the memory with its parent.
+    fn renewal(&self) -> Option<Renewal> {
+        None
     }
 }
+
+/// Makes an idle device like another, for a forked process whose copy of that was in use.
+pub type Renewal = Box<dyn Fn() -> Box<dyn Device> + Send + Sync>;

@@ -1,12 +1,6 @@
 //! A segment's program, with the conversions between its words and tensors.
 
-use std::{
-    cell::OnceCell,
-    collections::HashMap,
-    ops::Range,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{cell::OnceCell, collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use fewmul_compiler::{Executable, Failure, StepEvent};
 use fewmul_ir::{
@@ -56,7 +50,7 @@ pub struct Program {
     steps: Vec<Step>,
     constants: Arc<Vec<u8>>,
     linked: Linked,
-    runtime: Arc<Mutex<Runtime>>,
+    runtime: Arc<Runtime>,
 }
 
 /// The values of a tensor of 8-bit integers, made signed.
@@ -72,7 +66,7 @@ impl Program {
         graph: &TypedGraph,
         network: Arc<Network>,
         steps: &[Step],
-        runtime: Arc<Mutex<Runtime>>,
+        runtime: Arc<Runtime>,
         budget: &mut Budget,
     ) -> Result<Self, Failure> {
         let linked = Linked::new(graph, &network, steps, false)?;
@@ -152,8 +146,7 @@ impl Program {
             outputs: &Vec::from_iter(wanted.iter().map(bytes)),
             most_cycles: most_cycles as u64,
         };
-        let results =
-            self.runtime.lock().unwrap_or_else(PoisonError::into_inner).run(&job, usage)?;
+        let results = self.runtime.run(&job, usage)?;
         let tensor = |(at, &id): (usize, &NodeId)| {
             let ty = self.graph.ty(id);
             let values = results.iter().flat_map(|image| network.layout(id).unpack(&image[at]));

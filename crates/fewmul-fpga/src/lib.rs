@@ -7,6 +7,7 @@ pub mod board;
 mod compiler;
 pub mod device;
 mod executable;
+mod file_lock;
 mod hazards;
 pub mod isa;
 pub mod rtl;

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     num::NonZero,
+    process,
     sync::{
         Arc, LazyLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -25,7 +26,9 @@ pub struct Device {
     pub name: &'static str,
     /// What it is.
     pub hardware: Hardware,
-    pub(crate) driver: Arc<dyn Driver>,
+    driver: Arc<dyn Driver>,
+    /// The process that has opened it.
+    owner: u32,
     pub(crate) toolchain: Box<dyn Toolchain>,
     cache: Cache,
     /// The algorithms that have passed their check here.
@@ -46,7 +49,8 @@ impl Device {
         cache: Cache,
     ) -> Arc<Self> {
         let (trusted, late_failure) = Default::default();
-        Arc::new(Self { name, hardware, driver, toolchain, cache, trusted, late_failure })
+        let owner = process::id();
+        Arc::new(Self { name, hardware, driver, owner, toolchain, cache, trusted, late_failure })
     }
 
     /// A vendor's devices, or for each why it cannot be used. This opens none of them.
@@ -66,7 +70,7 @@ impl Device {
         static OPENED: LazyLock<CacheLock<Opened>> = LazyLock::new(CacheLock::default);
         let mut opened = OPENED.lock();
         if let Some(device) = opened.get(&(vendor, ordinal)) {
-            return Ok(Arc::clone(device));
+            return device.driver().map(|_| Arc::clone(device));
         }
         let (name, devices) = (vendor.device(), Self::list(vendor, libraries)?);
         let last = devices.len() - 1;
@@ -97,8 +101,13 @@ impl Device {
         self.name != Emulator::NAME
     }
 
+    /// Its driver, unless this is a forked child.
+    pub(crate) fn driver(&self) -> Outcome<&dyn Driver> {
+        driver::refuse_forked(self.owner).map(|()| &*self.driver)
+    }
+
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Outcome<Allocation> {
-        let address = self.driver.allocate(bytes.max(1))?;
+        let address = self.driver()?.allocate(bytes.max(1))?;
         Ok(Allocation { device: Arc::clone(self), address, bytes })
     }
 
@@ -136,15 +145,15 @@ impl Device {
     }
 
     pub(crate) fn load(self: &Arc<Self>, image: &[u8], shared_bytes: usize) -> Outcome<Module> {
-        Ok(Module { handle: self.driver.load(image, shared_bytes)?, device: Arc::clone(self) })
+        Ok(Module { handle: self.driver()?.load(image, shared_bytes)?, device: Arc::clone(self) })
     }
 
     pub(crate) fn take_late_failure(&self) -> Outcome<()> {
         self.late_failure.lock().take().map_or(Ok(()), Err)
     }
 
-    fn note(&self, outcome: Outcome<()>) {
-        if let Err(error) = outcome {
+    fn give_back(&self, call: impl FnOnce(&dyn Driver) -> Outcome<()>) {
+        if let Err(error) = self.driver().and_then(call) {
             self.late_failure.lock().get_or_insert(error);
         }
     }
@@ -159,7 +168,7 @@ pub(crate) struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.device.note(self.device.driver.free(self.address));
+        self.device.give_back(|driver| driver.free(self.address));
     }
 }
 
@@ -171,6 +180,6 @@ pub(crate) struct Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        self.device.note(self.device.driver.unload(self.handle));
+        self.device.give_back(|driver| driver.unload(self.handle));
     }
 }

@@ -46,7 +46,7 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
     );
     let (bits, result) =
         (device.allocate(4 * words.len())?, device.allocate(4 * groups * THREADS)?);
-    device.driver.upload(bits.address, bytemuck::cast_slice(&words))?;
+    device.driver()?.upload(bits.address, bytemuck::cast_slice(&words))?;
     let measure = |path: BitPath| {
         let mut builder = Builder::new(gpu);
         let [input, output] = [(0, words.len()), (1, groups * THREADS)]
@@ -68,9 +68,9 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
         let mut launch = || program.launch_on(&[bits.address, result.address], None);
         let (mut time, mut totals) = (Duration::MAX, vec![0u32; groups * THREADS]);
         for _ in 0..5 {
-            time = time.min(device.driver.time(&mut launch)?);
+            time = time.min(device.driver()?.time(&mut launch)?);
         }
-        device.driver.download(result.address, bytemuck::cast_slice_mut(&mut totals))?;
+        device.driver()?.download(result.address, bytemuck::cast_slice_mut(&mut totals))?;
         let products = (groups * THREADS / hardware.target.wave * 32 * 32 * 128 * blocks) as u64;
         Ok(Measurement {
             path: path.name(),

@@ -14,7 +14,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Owner, System};
-use crate::{device::Outcome, isa::PAGE};
+use crate::{device::Outcome, file_lock::Unlocking, isa::PAGE};
 
 const NAME: &str = "fewmul";
 
@@ -25,7 +25,8 @@ struct Core {
 
 pub struct Linux {
     cores: Vec<Core>,
-    buffer: File,
+    /// Its lock keeps other sessions away.
+    buffer: Unlocking,
     addresses: Range<u64>,
     /// The buffer's folder in sysfs.
     attributes: PathBuf,
@@ -71,8 +72,8 @@ impl Linux {
         }
         let (start, size) =
             (number(&attributes.join("phys_addr"))?, number(&attributes.join("size"))?);
-        let buffer = open(&root.join("dev").join(NAME))?;
-        if let Err(TryLockError::WouldBlock) = buffer.try_lock() {
+        let buffer = Unlocking::from(open(&root.join("dev").join(NAME))?);
+        if let Err(TryLockError::WouldBlock) = buffer.file.try_lock() {
             return Err(DeviceError::Unavailable(
                 "another session is using the accelerator".to_owned(),
             ));
@@ -101,7 +102,7 @@ impl System for Linux {
     }
 
     fn store(&mut self, core: usize, offset: usize, value: u32) -> io::Result<()> {
-        // SAFETY: as above, and no reference to the mapping exists.
+        // SAFETY: the pointer is aligned, and lies in a mapping that `self` keeps and nothing borrows.
         unsafe { self.register(core, offset).write_volatile(value) };
         Ok(())
     }
@@ -126,11 +127,11 @@ impl System for Linux {
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.buffer.write_all_at(bytes, offset)
+        self.buffer.file.write_all_at(bytes, offset)
     }
 
     fn read(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        self.buffer.read_exact_at(bytes, offset)
+        self.buffer.file.read_exact_at(bytes, offset)
     }
 
     fn synchronise(&mut self, offsets: Range<u64>, owner: Owner) -> io::Result<()> {

@@ -54,13 +54,13 @@ pub(crate) fn macs(graph: &TypedGraph, id: NodeId) -> u64 {
 pub struct Fpga {
     name: &'static str,
     architecture: Architecture,
-    runtime: Arc<Mutex<Runtime>>,
+    runtime: Arc<Runtime>,
 }
 
 impl Fpga {
     /// Compiles for `architecture`, and runs on `device`, which reports call `name`.
     pub fn new(name: &'static str, architecture: &Architecture, device: Box<dyn Device>) -> Self {
-        let runtime = Arc::new(Mutex::new(Runtime::new(device, architecture.cores())));
+        let runtime = Arc::new(Runtime::new(device, architecture.cores()));
         Self { name, architecture: architecture.clone(), runtime }
     }
 

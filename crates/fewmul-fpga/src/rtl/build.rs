@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::{HARNESS, LIST, modules, owned};
-use crate::{Architecture, device::Outcome};
+use crate::{Architecture, device::Outcome, file_lock::Unlocking};
 
 const VARIABLE: &str = "FEWMUL_VERILATOR";
 /// The lines of a failed build's output that the error has.
@@ -68,7 +68,8 @@ pub fn harness(architecture: &Architecture) -> Outcome<Built> {
     let cached = cached.map(|folder| folder.join(name));
     // Others who want the same core wait for this build.
     let lock = cached.as_ref().and_then(|path| fs::File::create(path.with_extension("lock")).ok());
-    _ = lock.as_ref().map(fs::File::lock);
+    let lock = lock.map(Unlocking::from);
+    _ = lock.as_ref().map(|own| own.file.lock());
     if let Some(path) = cached.clone().filter(|path| path.is_file()) {
         return Ok(Built { path, _folder: None });
     }

@@ -16,7 +16,7 @@ use self::{
 };
 use crate::{
     Architecture,
-    device::{Device, Outcome, Register, Status},
+    device::{Device, Outcome, Register, Renewal, Status},
     isa::{Access, BYTES, Core, Extents, Instruction, Operation, PAGE, Region},
     verify::check_alone,
 };
@@ -176,8 +176,11 @@ fn outside(address: u64) -> DeviceError {
 }
 
 impl Device for Simulator {
-    fn is_copied_by_fork(&self) -> bool {
-        true
+    fn renewal(&self) -> Option<Renewal> {
+        let (architecture, jitter) = (self.architecture.clone(), self.jitter.clone());
+        Some(Box::new(move || {
+            Box::new(Self { jitter: jitter.clone(), ..Self::new(&architecture) })
+        }))
     }
 
     fn register(&mut self, core: usize, register: Register) -> Outcome<u32> {

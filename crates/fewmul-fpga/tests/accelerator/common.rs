@@ -1,9 +1,9 @@
-use std::{any::Any, env, sync::Arc};
+use std::{any::Any, env, ops::Range, sync::Arc};
 
 use fewmul_compiler::{Failure, Goal, Grouping, Plan};
 use fewmul_fpga::{
     Architecture, Fpga, Job, Program, Runtime, Simulator, Usage,
-    device::Device,
+    device::{Device, Outcome, Register, Renewal, Status},
     isa::{self, Instruction, Operation},
     sample::{KINDS, Sample},
 };
@@ -26,7 +26,7 @@ pub fn architecture(text: &str) -> Architecture {
 }
 
 /// `FEWMUL_TEST_SWEEP=1` tries many more.
-pub fn seeds(count: u64) -> std::ops::Range<u64> {
+pub fn seeds(count: u64) -> Range<u64> {
     0..count * if env::var_os("FEWMUL_TEST_SWEEP").is_some() { 30 } else { 1 }
 }
 
@@ -65,11 +65,7 @@ pub fn begin(architecture: &Architecture) -> String {
 }
 
 /// Runs bytes that nothing has verified, on seeded data, and returns the first 4096 bytes of activations.
-pub fn run_bytes(
-    runtime: &mut Runtime,
-    program: Vec<u8>,
-    most_cycles: u64,
-) -> Result<Vec<u8>, String> {
+pub fn run_bytes(runtime: &Runtime, program: Vec<u8>, most_cycles: u64) -> Result<Vec<u8>, String> {
     let noise = |seed| {
         let mut bytes = vec![0; 1 << 14];
         fastrand::Rng::with_seed(seed).fill(&mut bytes);
@@ -92,14 +88,14 @@ pub fn run_bytes(
 
 /// Each fault gets its message, and the core runs again afterwards.
 pub fn check_faults(architecture: &Architecture, device: Box<dyn Device>) {
-    let (mut runtime, begin) = (Runtime::new(device, 1), begin(architecture));
+    let (runtime, begin) = (Runtime::new(device, 1), begin(architecture));
     let copy = "load region=activations planes=1 rows=1 words=100 address=200 signal=save
         save region=activations planes=1 rows=1 words=100 wait=load\n";
     let bytes = |body: &str| isa::encode(&assembled(&format!("{begin}{copy}{body}")));
-    let right = run_bytes(&mut runtime, bytes("end"), 100_000).unwrap();
+    let right = run_bytes(&runtime, bytes("end"), 100_000).unwrap();
     assert_ne!(
         right,
-        run_bytes(&mut runtime, isa::encode(&assembled(&format!("{begin}end"))), 100_000).unwrap()
+        run_bytes(&runtime, isa::encode(&assembled(&format!("{begin}end"))), 100_000).unwrap()
     );
 
     let damaged = |at: usize, value| {
@@ -135,12 +131,100 @@ pub fn check_faults(architecture: &Architecture, device: Box<dyn Device>) {
         ),
     ];
     for (program, message) in cases {
-        let problem = run_bytes(&mut runtime, program, 100_000).unwrap_err();
+        let problem = run_bytes(&runtime, program, 100_000).unwrap_err();
         assert!(problem.contains(message), "{problem}");
-        assert_eq!(
-            run_bytes(&mut runtime, bytes("end"), 100_000).unwrap(),
-            right,
-            "after {message}"
-        );
+        assert_eq!(run_bytes(&runtime, bytes("end"), 100_000).unwrap(), right, "after {message}");
+    }
+}
+
+/// Only the four settings can be written, and not during a run.
+pub fn check_registers(architecture: &Architecture, device: &mut dyn Device) {
+    use Register::{ActivationsPage, ConstantsPage, Control, Instructions, ProgramPage};
+    const SETTINGS: [Register; 4] = [ProgramPage, Instructions, ConstantsPage, ActivationsPage];
+    let read = |device: &mut dyn Device, register| device.register(0, register).unwrap();
+    for &(register, _) in Register::ALL.iter().filter(|(own, _)| *own != Control) {
+        let expected = if SETTINGS.contains(&register) { 77 } else { read(device, register) };
+        device.set_register(0, register, 77).unwrap();
+        assert_eq!(read(device, register), expected, "{register:?}");
+    }
+
+    let load = "load region=activations planes=1 rows=1 words=500\n";
+    let program = assembled(&format!("{}{}end", begin(architecture), load.repeat(4)));
+    let start = device.memory().start;
+    device.write(start, &isa::encode(&program)).unwrap();
+    let page = (start / isa::PAGE as u64) as u32;
+    let values = [page, program.len() as u32, page + 1, page + 2];
+    for (register, value) in SETTINGS.into_iter().zip(values).chain([(Control, 1)]) {
+        device.set_register(0, register, value).unwrap();
+    }
+    for register in SETTINGS.into_iter().chain([Control]) {
+        device.set_register(0, register, 1).unwrap();
+    }
+    assert_eq!(read(device, Register::Status), Status::Running as u32);
+    assert_eq!(SETTINGS.map(|register| read(device, register)), values);
+    assert_eq!(read(device, Control), 0);
+    device.wait(0, 100_000).unwrap();
+    assert_eq!(read(device, Register::Status), Status::Done as u32);
+
+    // A core that has stopped takes settings, but starts only once it is idle.
+    for (register, value) in [(ProgramPage, 1), (Control, 1)] {
+        device.set_register(0, register, value).unwrap();
+    }
+    let state = [Register::Status, ProgramPage, Control].map(|register| read(device, register));
+    assert_eq!(state, [Status::Done as u32, 1, 0]);
+
+    // The next start clears the counts, even if its program lies outside the memory.
+    for value in [0, 1] {
+        device.set_register(0, Control, value).unwrap();
+    }
+    device.wait(0, 100_000).unwrap();
+    let state = [Register::Status, Register::LoadCycles].map(|register| read(device, register));
+    assert_eq!(state, [Status::BusError as u32, 0]);
+    assert!(device.register(architecture.cores(), Control).is_err());
+}
+
+/// The simulator, with hooks.
+pub struct Tampered {
+    pub simulator: Simulator,
+    pub on_write: fn(&[u8]) -> Vec<u8>,
+    pub before_wait: Box<dyn FnMut() + Send>,
+    /// Otherwise a fork shares it, as it would a board.
+    pub is_copied: bool,
+}
+
+impl Tampered {
+    pub fn new(simulator: Simulator) -> Self {
+        Self { simulator, on_write: <[u8]>::to_vec, before_wait: Box::new(|| {}), is_copied: true }
+    }
+}
+
+impl Device for Tampered {
+    fn register(&mut self, core: usize, register: Register) -> Outcome<u32> {
+        self.simulator.register(core, register)
+    }
+
+    fn set_register(&mut self, core: usize, register: Register, value: u32) -> Outcome<()> {
+        self.simulator.set_register(core, register, value)
+    }
+
+    fn memory(&self) -> Range<u64> {
+        self.simulator.memory()
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Outcome<()> {
+        self.simulator.write(address, &(self.on_write)(bytes))
+    }
+
+    fn read(&mut self, address: u64, bytes: &mut [u8]) -> Outcome<()> {
+        self.simulator.read(address, bytes)
+    }
+
+    fn wait(&mut self, core: usize, cycles: u64) -> Outcome<()> {
+        (self.before_wait)();
+        self.simulator.wait(core, cycles)
+    }
+
+    fn renewal(&self) -> Option<Renewal> {
+        self.simulator.renewal().filter(|_| self.is_copied)
     }
 }

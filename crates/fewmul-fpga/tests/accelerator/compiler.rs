@@ -1,9 +1,8 @@
-use std::{collections::HashSet, ops::Range};
+use std::collections::HashSet;
 
 use fewmul_compiler::Goal;
 use fewmul_fpga::{
     Architecture, Fpga, Simulator, Usage,
-    device::{Device, Outcome, Register},
     isa::{self, Instruction, Operation},
     sample::Sample,
 };
@@ -94,45 +93,23 @@ fn two_cores_split_a_batch() {
     assert!(two.cycles * 19 < one.cycles * 10, "{one:?} {two:?}");
 }
 
-/// A core whose POOL adds 1 to its results.
-struct Faulty(Simulator);
-
-impl Device for Faulty {
-    fn register(&mut self, core: usize, register: Register) -> Outcome<u32> {
-        self.0.register(core, register)
-    }
-
-    fn set_register(&mut self, core: usize, register: Register, value: u32) -> Outcome<()> {
-        self.0.set_register(core, register, value)
-    }
-
-    fn memory(&self) -> Range<u64> {
-        self.0.memory()
-    }
-
-    fn write(&mut self, address: u64, bytes: &[u8]) -> Outcome<()> {
-        let Ok(mut program) = isa::decode(bytes) else { return self.0.write(address, bytes) };
-        for instruction in &mut program {
-            if let Operation::Pool(_, window, _) = &mut instruction.operation {
-                window.zero += 1;
-            }
+/// Has a core's POOL add 1 to its results.
+fn raise_pooling(bytes: &[u8]) -> Vec<u8> {
+    let Ok(mut program) = isa::decode(bytes) else { return bytes.to_vec() };
+    for instruction in &mut program {
+        if let Operation::Pool(_, window, _) = &mut instruction.operation {
+            window.zero += 1;
         }
-        self.0.write(address, &isa::encode(&program))
     }
-
-    fn read(&mut self, address: u64, bytes: &mut [u8]) -> Outcome<()> {
-        self.0.read(address, bytes)
-    }
-
-    fn wait(&mut self, core: usize, cycles: u64) -> Outcome<()> {
-        self.0.wait(core, cycles)
-    }
+    isa::encode(&program)
 }
 
 #[test]
 fn the_first_wrong_layer_is_named_with_its_instruction_even_inside_a_step() {
     let (architecture, mut inside) = (architecture(SMALL), 0);
-    let faulty = Fpga::new("fpga", &architecture, Box::new(Faulty(Simulator::new(&architecture))));
+    let device =
+        Tampered { on_write: raise_pooling, ..Tampered::new(Simulator::new(&architecture)) };
+    let faulty = Fpga::new("fpga", &architecture, Box::new(device));
     for seed in 0..20 {
         let sample = Sample::new(seed, &["conv", "max", "pointwise"], 5, 12);
         let first_difference = |fpga| {

@@ -99,14 +99,14 @@ fn random_program(begin: &str, random: &mut Rng) -> Vec<Instruction> {
 #[ignore = "needs Verilator"]
 fn random_programs_give_the_simulators_bytes() {
     for architecture in [TINY, SMALL].map(architecture) {
-        let mut rtl = Runtime::new(Box::new(Rtl::start(&architecture, Some(2)).unwrap()), 1);
-        let mut simulator = Runtime::new(Box::new(Simulator::new(&architecture)), 1);
+        let rtl = Runtime::new(Box::new(Rtl::start(&architecture, Some(2)).unwrap()), 1);
+        let simulator = Runtime::new(Box::new(Simulator::new(&architecture)), 1);
         let (begin, mut computing) = (begin(&architecture), 0);
         for seed in seeds(150) {
             let program = random_program(&begin, &mut Rng::with_seed(seed));
             computing +=
                 program.iter().filter(|own| own.operation.engine() == Some(Engine::Conv)).count();
-            let [found, expected] = [&mut rtl, &mut simulator]
+            let [found, expected] = [&rtl, &simulator]
                 .map(|own| run_bytes(own, isa::encode(&program), 1 << 22).unwrap());
             let text = || String::from_iter(program.iter().map(|own| format!("{own}\n")));
             assert!(found == expected, "seed {seed}:\n{}", text());
@@ -153,6 +153,13 @@ fn the_simulator_counts_the_cycles_of_the_rtl() {
 fn the_core_stops_on_faults() {
     let architecture = architecture(SMALL);
     check_faults(&architecture, Box::new(Rtl::start(&architecture, Some(3)).unwrap()));
+}
+
+#[test]
+#[ignore = "needs Verilator"]
+fn the_core_guards_its_registers() {
+    let architecture = architecture(SMALL);
+    check_registers(&architecture, &mut Rtl::start(&architecture, None).unwrap());
 }
 
 #[test]

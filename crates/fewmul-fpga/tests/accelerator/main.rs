@@ -2,6 +2,8 @@
 
 mod common;
 mod compiler;
+#[cfg(unix)]
+mod fork;
 mod hardware;
 mod manual;
 mod validation;

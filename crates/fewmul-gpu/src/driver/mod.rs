@@ -4,7 +4,13 @@ mod cuda;
 mod hip;
 mod native;
 
-use std::time::Duration;
+use std::{
+    process,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::Duration,
+};
+
+use fewmul_compiler::DeviceError;
 
 use crate::{Hardware, Libraries, Outcome, Target, Toolchain, Vendor};
 
@@ -95,9 +101,27 @@ pub(crate) trait Platform {
     fn open(self: Box<Self>, ordinal: usize) -> Outcome<Box<dyn Driver>>;
 }
 
+/// Fails in any process but `owner`. A forked child has a driver's locks and not its threads, so any
+/// call might hang.
+pub(crate) fn refuse_forked(owner: u32) -> Outcome<()> {
+    if process::id() == owner {
+        return Ok(());
+    }
+    let problem = "a forked process cannot use a GPU that its parent has opened or listed";
+    Err(DeviceError::Unavailable(problem.to_owned()))
+}
+
 pub(crate) fn platform(vendor: Vendor, libraries: &Libraries) -> Outcome<Box<dyn Platform>> {
-    Ok(match vendor {
+    /// For each vendor, the process that has loaded its driver, or else 0.
+    static OWNERS: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
+    let owner = &OWNERS[vendor as usize];
+    if let known @ 1.. = owner.load(Relaxed) {
+        refuse_forked(known)?;
+    }
+    let platform: Box<dyn Platform> = match vendor {
         Vendor::Nvidia => Box::new(cuda::Cuda::load(libraries)?),
         Vendor::Amd => Box::new(hip::Hip::load(libraries)?),
-    })
+    };
+    owner.store(process::id(), Relaxed);
+    Ok(platform)
 }

@@ -4,7 +4,10 @@ mod plan;
 
 use std::{
     mem,
-    sync::{Arc, Once},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use fewmul_compiler::{Failure, geometry::Geometry, view::View};
@@ -72,7 +75,7 @@ impl Request {
 pub struct Gradient {
     device: Arc<Device>,
     program: Arc<Program>,
-    kept: Once,
+    is_kept: AtomicBool,
     /// What it does.
     pub report: Report,
 }
@@ -89,7 +92,7 @@ impl Gradient {
             )?;
         }
         let program = Arc::new(Program::new(gpu, blueprint, &mut { Budget::UNLIMITED })?);
-        Ok(Self { device: Arc::clone(&gpu.device), program, kept: Once::new(), report })
+        Ok(Self { device: Arc::clone(&gpu.device), program, is_kept: false.into(), report })
     }
 
     /// Runs it on the host's memory: that of each operand from its start, and the result's.
@@ -105,9 +108,9 @@ impl Gradient {
         memory
             .iter()
             .zip(operands)
-            .try_for_each(|(own, bytes)| device.driver.upload(own.address, bytes))?;
+            .try_for_each(|(own, bytes)| device.driver()?.upload(own.address, bytes))?;
         self.program.launch_on(&Vec::from_iter(memory.iter().map(|own| own.address)), None)?;
-        device.driver.download(memory[2].address, result)
+        device.driver()?.download(memory[2].address, result)
     }
 
     /// Starts it on the caller's stream and memory: the two operands, the result and the workspace.
@@ -118,7 +121,9 @@ impl Gradient {
     #[allow(unsafe_code)]
     pub unsafe fn launch(&self, memory: [Address; 4], stream: Stream) -> Outcome<()> {
         // Nothing here learns when that stream is done with the kernels, so they stay loaded.
-        self.kept.call_once(|| mem::forget(Arc::clone(&self.program)));
+        if !self.is_kept.swap(true, Relaxed) {
+            mem::forget(Arc::clone(&self.program));
+        }
         self.device.take_late_failure()?;
         self.program.launch_on(&memory, Some(stream))
     }

@@ -129,7 +129,7 @@ impl<'a> Construction<'a> {
         if gpu.is_limited {
             budget.allow(needed)?;
         }
-        Budget::new(gpu.device.driver.free_bytes()? + held + allocated).allow(needed)?;
+        Budget::new(gpu.device.driver()?.free_bytes()? + held + allocated).allow(needed)?;
         Ok(budget.spend(
             self.blueprint.outputs.iter().map(|output| buffers[output.buffer.0].bytes()).sum(),
         )?)
@@ -156,7 +156,7 @@ impl<'a> Construction<'a> {
         let resident =
             Arc::new(Resident { allocation, source: source.clone(), recipe: recipe.clone() });
         if recipe.is_none() {
-            device.driver.upload(resident.allocation.address, bytes_of(source))?;
+            device.driver()?.upload(resident.allocation.address, bytes_of(source))?;
             self.gpu.residents.insert(&resident);
         }
         Ok(Place::Resident(resident))
@@ -172,7 +172,7 @@ impl<'a> Construction<'a> {
             self.call(packer, packer.arguments.iter().map(argument).collect::<Outcome<_>>()?),
         );
         // It has to be over before its source is freed.
-        device.driver.time(&mut || call.launch(device, Frame::default()))?;
+        device.driver()?.time(&mut || call.launch(device, Frame::default()))?;
         if let Some(Place::Resident(packed)) = &self.places[packed_by(packer).0] {
             self.gpu.residents.insert(packed);
         }

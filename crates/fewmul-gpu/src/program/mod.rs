@@ -60,7 +60,7 @@ impl Call {
         let arguments = &Vec::from_iter(
             self.arguments.iter().map(|(place, role)| place.argument(frame, *role)),
         );
-        device.driver.launch(&Launch {
+        device.driver()?.launch(&Launch {
             family,
             handle: self.module.handle,
             blocks,
@@ -112,7 +112,7 @@ impl Program {
         let Argument { address, bytes, .. } = place.argument(frame, Role::Reads);
         let mut values = bytemuck::try_zeroed_vec(bytes / size_of::<T>())
             .map_err(|()| Failure::OutOfMemory(bytes))?;
-        self.device.driver.download(address, bytemuck::cast_slice_mut(&mut values))?;
+        self.device.driver()?.download(address, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
@@ -154,12 +154,13 @@ impl Executable for Program {
             let frame = Frame { arena, ..Frame::default() };
             for (place, input) in self.inputs.iter().zip(inputs) {
                 let address = place.argument(frame, Role::Writes).address;
-                device.driver.upload(address, bytemuck::cast_slice(input.values::<f32>()?))?;
+                device.driver()?.upload(address, bytemuck::cast_slice(input.values::<f32>()?))?;
             }
             for (index, (calls, result)) in self.steps.iter().enumerate() {
                 let mut launch = || calls.iter().try_for_each(|call| call.launch(device, frame));
                 if let Some(observer) = &mut observer {
-                    let (elapsed, failure) = (device.driver.time(&mut launch)?, RefCell::new(None));
+                    let (elapsed, failure) =
+                        (device.driver()?.time(&mut launch)?, RefCell::new(None));
                     let fetch =
                         || self.fetch(result, frame).map_err(|cause| failure.replace(Some(cause)));
                     observer(StepEvent { index, elapsed, results: &|| Vec::from_iter(fetch()) });

@@ -2,6 +2,8 @@
 //! are few; set `PROPTEST_CASES` and `PROPTEST_RNG_SEED` for a longer sweep.
 
 mod binary;
+#[cfg(unix)]
+mod fork;
 mod glue;
 mod gradient;
 mod harness;

@@ -1,0 +1,140 @@
+//! Runs programs through the registers of any [`Device`].
+
+mod cores;
+mod residents;
+
+use std::{ops::Range, process, sync::Arc};
+
+use fewmul_compiler::{CacheLock, DeviceError, Failure};
+
+use self::{cores::Cores, residents::Residents};
+use crate::{
+    device::{Device, Outcome, Renewal},
+    isa::{ENGINES, Extents, Instruction, Operation, PAGE},
+};
+
+/// What runs have taken, by the cores' counters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// From start to end. Of cores that run together, the slowest counts.
+    pub cycles: u64,
+    /// Instructions included.
+    pub bytes_read: u64,
+    /// To DDR.
+    pub bytes_written: u64,
+    /// For each engine the cycles in which it had an instruction under way, over all cores.
+    pub busy: [u64; ENGINES],
+}
+
+/// A program and its data.
+pub struct Job<'a> {
+    /// The encoded instructions.
+    pub program: &'a Arc<Vec<u8>>,
+    /// The weights and biases.
+    pub constants: &'a Arc<Vec<u8>>,
+    /// How often the program runs.
+    pub images: usize,
+    /// What to write to an image's activations beforehand, each with its offset.
+    pub inputs: &'a dyn Fn(usize) -> Vec<(usize, Vec<u8>)>,
+    /// The bytes of them to read afterwards.
+    pub outputs: &'a [Range<usize>],
+    /// A core that takes longer has hung.
+    pub most_cycles: u64,
+}
+
+/// A device, on which the runs of several threads take turns.
+pub struct Runtime {
+    cores: usize,
+    /// The process that has opened the device.
+    owner: u32,
+    renewal: Option<Renewal>,
+    /// `None` in a child that was forked during a run.
+    state: CacheLock<Option<State>>,
+}
+
+struct State {
+    cores: Cores,
+    residents: Residents,
+}
+
+fn failed<T>(problem: String) -> Outcome<T> {
+    Err(DeviceError::Failed(problem))
+}
+
+fn pages(bytes: usize) -> u64 {
+    bytes.next_multiple_of(PAGE) as u64
+}
+
+impl Runtime {
+    /// For the first `cores` of `device`.
+    pub fn new(device: Box<dyn Device>, cores: usize) -> Self {
+        let (renewal, state) = (device.renewal(), CacheLock::default());
+        *state.lock() = Some(State::new(device));
+        Self { cores, owner: process::id(), renewal, state }
+    }
+
+    /// Returns the outputs of each image, and adds what that took to `usage`.
+    pub fn run(&self, job: &Job, usage: &mut Usage) -> Result<Vec<Vec<Vec<u8>>>, Failure> {
+        let mut state = self.state.lock();
+        let state = match (&mut *state, &self.renewal) {
+            (state, Some(renew)) => state.get_or_insert_with(|| State::new(renew())),
+            (Some(state), None) if process::id() == self.owner => state,
+            // It would write over the programs that its parent takes for resident.
+            _ => {
+                let problem =
+                    "a forked process cannot use the accelerator that its parent has opened";
+                return Err(DeviceError::Unavailable(problem.to_owned()).into());
+            }
+        };
+        state.run(job, self.cores, usage)
+    }
+}
+
+impl State {
+    fn new(device: Box<dyn Device>) -> Self {
+        Self { cores: Cores { device }, residents: Residents::default() }
+    }
+
+    fn run(
+        &mut self,
+        job: &Job,
+        most_cores: usize,
+        usage: &mut Usage,
+    ) -> Result<Vec<Vec<Vec<u8>>>, Failure> {
+        let first = job.program.first_chunk().and_then(|bytes| Instruction::decode(bytes).ok());
+        let Some(Operation::Begin(core, Extents { activation_words, .. })) =
+            first.map(|own| own.operation)
+        else {
+            return Ok(failed("the program does not start with begin".to_owned())?);
+        };
+        let (cores, size) = (most_cores.min(job.images), pages(activation_words * core.channels));
+        (0..cores).try_for_each(|unit| self.cores.check(unit, &core))?;
+        let [program, constants, activations] =
+            self.residents.place(&mut *self.cores.device, job, size * cores as u64)?;
+        let mut results = Vec::new();
+        for first in (0..job.images).step_by(most_cores) {
+            let bases = Vec::from_iter(
+                (0..cores.min(job.images - first)).map(|unit| activations + size * unit as u64),
+            );
+            for (image, base) in (first..).zip(&bases) {
+                for (offset, bytes) in (job.inputs)(image) {
+                    self.cores.device.write(base + offset as u64, &bytes)?;
+                }
+            }
+            let outcome = self.cores.run(job, [program, constants], &bases, core.channels, usage);
+            // Whatever has happened, no core may go on writing to memory that is then used again.
+            let stopped =
+                (0..bases.len()).map(|unit| self.cores.stop(unit)).fold(Ok(()), Result::and);
+            outcome?;
+            stopped?;
+            for base in bases {
+                let read = |range: &Range<usize>| {
+                    let mut bytes = vec![0; range.len()];
+                    self.cores.device.read(base + range.start as u64, &mut bytes).map(|()| bytes)
+                };
+                results.push(job.outputs.iter().map(read).collect::<Outcome<_>>()?);
+            }
+        }
+        Ok(results)
+    }
+}
