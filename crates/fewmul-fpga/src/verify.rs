@@ -74,6 +74,8 @@ pub fn verify(program: &[Instruction]) -> Result<(), Flaw> {
     }
     let mut held = None;
     for (index, &Instruction { operation, wait, signal }) in program.iter().enumerate() {
+        // This comes first, since the other checks rely on the widths to keep their sums from overflowing.
+        program[index].check_fields().map_err(|problem| illegal(index, &problem))?;
         let tokens = Engines(wait.0 | signal.0);
         let Some(engine) = operation.engine() else {
             if index != 0 && index != last {

@@ -45,8 +45,8 @@ impl Linked {
         let homes = Homes::new(graph, network, steps, keeps_all);
         let extents =
             Extents { constant_words: network.constant_words, activation_words: homes.words };
-        let begin = Operation::Begin(network.core, extents);
-        if begin.overflow().is_some() {
+        let begin = Instruction::from(Operation::Begin(network.core, extents));
+        if begin.check_fields().is_err() {
             let bytes = (network.constant_words + homes.words) * network.core.channels;
             return Err(DeviceError::OutOfMemory { bytes: Some(bytes) });
         }
@@ -66,7 +66,7 @@ impl Linked {
         let schedule = Schedule::new(&tasks, &network.architecture, true);
         let body = with_tokens(&tasks, &schedule).into_iter();
         let instructions =
-            Vec::from_iter([begin.into()].into_iter().chain(body).chain([Operation::End.into()]));
+            Vec::from_iter([begin].into_iter().chain(body).chain([Operation::End.into()]));
         verify(&instructions).map_err(|flaw| {
             DeviceError::Failed(format!("the compiler has made a faulty program: {flaw}"))
         })?;

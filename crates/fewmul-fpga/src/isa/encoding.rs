@@ -19,9 +19,9 @@ pub struct DecodeError {
 }
 
 impl Instruction {
-    /// Its bytes. No field may [overflow](Operation::overflow).
+    /// Its bytes. Each value has to fit its field, as it does once it is parsed, decoded or verified.
     pub fn encode(&self) -> [u8; BYTES] {
-        debug_assert_eq!(self.operation.overflow(), None);
+        debug_assert_eq!(self.check_fields(), Ok(()));
         let (position, numbers) = self.operation.numbers();
         let masks = [self.wait, self.signal].map(|set| (ENGINES as u32, i64::from(set.0)));
         let head = [(OPCODE_BITS, position as i64 + 1)].into_iter().chain(masks);

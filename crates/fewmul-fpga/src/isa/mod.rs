@@ -356,13 +356,6 @@ impl Operation {
             _ => Self::End,
         }
     }
-
-    /// The first field whose value it cannot hold.
-    pub fn overflow(&self) -> Option<(&'static str, i64)> {
-        let (position, numbers) = self.numbers();
-        let mut pairs = fields_of(position).zip(numbers);
-        pairs.find(|(field, number)| !field.range().contains(number)).map(|(f, n)| (f.name, n))
-    }
 }
 
 fn fields_of(position: usize) -> impl Iterator<Item = &'static Field> + Clone {
@@ -378,6 +371,25 @@ pub struct Instruction {
     pub wait: Engines,
     /// It gives a token to each of these when it is complete.
     pub signal: Engines,
+}
+
+impl Instruction {
+    /// Fails on the first value that the encoding cannot hold.
+    pub(crate) fn check_fields(&self) -> Result<(), String> {
+        let (position, numbers) = self.operation.numbers();
+        let sets = [("wait", self.wait), ("signal", self.signal)]
+            .map(|(name, set)| (name, 0..=(1 << ENGINES) - 1, i64::from(set.0)));
+        let fields =
+            fields_of(position).zip(numbers).map(|(own, number)| (own.name, own.range(), number));
+        match fields.chain(sets).find(|(_, range, number)| !range.contains(number)) {
+            Some((name, range, number)) => Err(format!(
+                "{name} is {number}, but must be from {} to {}",
+                range.start(),
+                range.end()
+            )),
+            None => Ok(()),
+        }
+    }
 }
 
 impl From<Operation> for Instruction {

@@ -89,6 +89,11 @@ impl Simulator {
         Self { jitter: Some(fastrand::Rng::with_seed(seed)), ..self }
     }
 
+    fn unit(&self, core: usize) -> Outcome<&Unit> {
+        let missing = || DeviceError::Failed(format!("the simulator has no core {core}"));
+        self.units.get(core).ok_or_else(missing)
+    }
+
     fn start(&mut self, core: usize) {
         let unit = &mut self.units[core];
         let size = unit.registers[Register::Instructions as usize] as usize * BYTES;
@@ -100,7 +105,7 @@ impl Simulator {
             check_alone(&instruction.operation, &own, &extents).is_ok().then_some(instruction)
         };
         let Some(bytes) = bytes_at(&mut self.ddr, unit.address(Register::ProgramPage), size) else {
-            unit.status = Status::BusError;
+            (unit.status, unit.timing) = (Status::BusError, None);
             return;
         };
         let program = bytes.as_chunks().0.iter().map(legal).collect();
@@ -184,7 +189,7 @@ impl Device for Simulator {
     }
 
     fn register(&mut self, core: usize, register: Register) -> Outcome<u32> {
-        let unit = &self.units[core];
+        let unit = self.unit(core)?;
         let counts = unit.timing.as_ref().map_or_else(Counts::default, |timing| timing.counts);
         let sizes = self.architecture.core().numbers().into_iter().map(|size| size as u64);
         let mut listed =
@@ -204,10 +209,16 @@ impl Device for Simulator {
     }
 
     fn set_register(&mut self, core: usize, register: Register, value: u32) -> Outcome<()> {
-        match (register, self.units[core].status) {
-            (Register::Control, _) if value & 1 == 0 => self.units[core].status = Status::Idle,
-            (Register::Control, Status::Idle) => self.start(core),
-            _ => self.units[core].registers[register as usize] = value,
+        use Register::{ActivationsPage, ConstantsPage, Control, Instructions, ProgramPage};
+        match (register, self.unit(core)?.status) {
+            (Control, _) if value & 1 == 0 => self.units[core].status = Status::Idle,
+            (Control, Status::Idle) => self.start(core),
+            // A run's addresses cannot be changed under it.
+            (_, Status::Running) => {}
+            (ProgramPage | Instructions | ConstantsPage | ActivationsPage, _) => {
+                self.units[core].registers[register as usize] = value;
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -234,7 +245,7 @@ impl Device for Simulator {
         let (own, mut events) = (self.architecture.core(), Vec::new());
         let mut wishes = vec![[false; 2]; self.units.len()];
         for _ in 0..cycles {
-            if self.units[core].status != Status::Running {
+            if self.unit(core)?.status != Status::Running {
                 break;
             }
             for (wish, unit) in wishes.iter_mut().zip(&self.units) {

@@ -1,6 +1,6 @@
 use fewmul_fpga::{
     Problem, Runtime, Simulator,
-    isa::{self, Engine, Engines, Instruction},
+    isa::{self, Engine, Engines, Extents, Instruction, Operation, Target, Window},
     verify,
 };
 
@@ -104,8 +104,8 @@ fn the_simulator_reports_a_race() {
     let text =
         "load planes=1 rows=1 words=100\nsave region=activations planes=1 rows=1 words=100\nend";
     let program = isa::encode(&assembled(&(begin(&architecture) + text)));
-    let mut runtime = Runtime::new(Box::new(Simulator::new(&architecture)), 1);
-    let problem = run_bytes(&mut runtime, program, 100_000).unwrap_err();
+    let runtime = Runtime::new(Box::new(Simulator::new(&architecture)), 1);
+    let problem = run_bytes(&runtime, program, 100_000).unwrap_err();
     assert_eq!(problem, "instructions 1 and 2 use the same words at the same time");
 }
 
@@ -135,4 +135,50 @@ fn the_verifier_finds_bad_addresses_and_a_full_queue() {
 fn the_simulator_stops_on_faults() {
     let architecture = architecture(SMALL);
     check_faults(&architecture, Box::new(Simulator::new(&architecture)));
+}
+
+#[test]
+fn the_simulator_guards_its_registers() {
+    let architecture = architecture(SMALL);
+    check_registers(&architecture, &mut Simulator::new(&architecture));
+}
+
+#[test]
+fn the_verifier_refuses_what_the_encoding_cannot_hold() {
+    let pool = "pool height=1 width=1 kernel_y=1 kernel_x=1 stride_y=1 stride_x=1 dilation_y=1 \
+        dilation_x=1 target=8 planes=1 rows=1 columns=1 column_pitch=1 pixels=1";
+    let text = format!("{}{pool}\nend", begin(&architecture(SMALL)));
+    let problem = |change: fn(&mut Extents, &mut Target, &mut Window, &mut Engines)| {
+        let mut program = assembled(&text);
+        let [
+            Instruction { operation: Operation::Begin(_, extents), .. },
+            Instruction { operation: Operation::Pool(target, window, _), signal, .. },
+            _,
+        ] = &mut program[..]
+        else {
+            panic!()
+        };
+        change(extents, target, window, signal);
+        verify(&program).err().map(|flaw| flaw.to_string()).unwrap_or_default()
+    };
+    assert_eq!(problem(|_, _, window, _| (window.stride_y, window.pad) = (255, -128)), "");
+    assert_eq!(
+        problem(|_, _, window, _| window.stride_y = 256),
+        "instruction 1: stride_y is 256, but must be from 0 to 255"
+    );
+    assert_eq!(
+        problem(|_, _, window, _| window.pad = -129),
+        "instruction 1: pad is -129, but must be from -128 to 127"
+    );
+    assert_eq!(
+        problem(|extents, _, _, _| extents.constant_words = 1 << 28),
+        "instruction 0: constant_words is 268435456, but must be from 0 to 268435455"
+    );
+    assert_eq!(
+        problem(|_, _, _, signal| signal.0 = 32),
+        "instruction 1: signal is 32, but must be from 0 to 31"
+    );
+    assert!(
+        problem(|_, target, _, _| target.rows = usize::MAX).starts_with("instruction 1: rows is ")
+    );
 }
