@@ -2,6 +2,8 @@
 
 mod build;
 mod package;
+mod sources;
+mod verilator;
 mod wrapper;
 
 use std::{
@@ -13,76 +15,12 @@ use std::{
 
 use fewmul_compiler::DeviceError;
 
-pub use self::build::verilator_version;
+pub use self::{sources::sources, verilator::verilator_version};
 use crate::{
     Architecture,
     device::{Device, Outcome, Register},
     simulator::MEMORY,
 };
-
-macro_rules! files {
-    ($($name:literal,)*) => {
-        &[$(($name, include_str!(concat!("../../../../rtl/", $name)))),*]
-    };
-}
-
-/// Packages come before the modules that import them.
-const MODULES: &[(&str, &str)] = files![
-    "fewmul_types.sv",
-    "fewmul_array.sv",
-    "fewmul_bank_router.sv",
-    "fewmul_burst_walker.sv",
-    "fewmul_constant_buffer.sv",
-    "fewmul_control.sv",
-    "fewmul_conv.sv",
-    "fewmul_core.sv",
-    "fewmul_delay.sv",
-    "fewmul_dispatch.sv",
-    "fewmul_dot_pair.sv",
-    "fewmul_eltwise.sv",
-    "fewmul_engines.sv",
-    "fewmul_feature_bank.sv",
-    "fewmul_feature_buffer.sv",
-    "fewmul_fetch.sv",
-    "fewmul_fifo.sv",
-    "fewmul_lane_port.sv",
-    "fewmul_line_walker.sv",
-    "fewmul_load.sv",
-    "fewmul_pool.sv",
-    "fewmul_queue.sv",
-    "fewmul_reader.sv",
-    "fewmul_register_port.sv",
-    "fewmul_requantiser.sv",
-    "fewmul_save.sv",
-    "fewmul_stepper.sv",
-    "fewmul_window_walker.sv",
-    "fewmul_writer.sv",
-];
-const HARNESS: &[(&str, &str)] = files!["sim/harness.cpp", "sim/ddr.h",];
-const SCRIPTS: &[(&str, &str)] = files!["kria.tcl",];
-
-/// The file that lists the SystemVerilog ones, in the order in which tools have to read them.
-const LIST: &str = "files.f";
-
-/// The name and the text of each file that makes up a core of this architecture.
-pub fn sources(architecture: &Architecture) -> Vec<(&'static str, String)> {
-    let mut all = modules(architecture);
-    all.push(("fewmul_top.v", wrapper::wrapper(architecture)));
-    all.extend(owned(SCRIPTS));
-    all
-}
-
-fn owned(files: &'static [(&str, &str)]) -> impl Iterator<Item = (&'static str, String)> {
-    files.iter().map(|&(name, text)| (name, text.to_owned()))
-}
-
-/// The SystemVerilog files and their list.
-fn modules(architecture: &Architecture) -> Vec<(&'static str, String)> {
-    let mut all = vec![("fewmul_isa.sv", package::package(architecture))];
-    all.extend(owned(MODULES));
-    all.push((LIST, all.iter().map(|(name, _)| format!("{name}\n")).collect()));
-    all
-}
 
 /// As the harness numbers them.
 #[derive(Clone, Copy)]

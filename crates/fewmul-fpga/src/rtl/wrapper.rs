@@ -1,7 +1,7 @@
 //! Wraps the core in plain Verilog. A Vivado block design takes neither SystemVerilog nor a port whose
 //! width comes from a package.
 
-use super::MODULES;
+use super::sources::MODULES;
 use crate::{Architecture, isa::PAGE};
 
 /// The text of `fewmul_top.v`, which has the ports of `fewmul_core`.

@@ -26,29 +26,42 @@ pub struct Host {
 }
 
 impl Host {
-    /// Fails if it does not run.
+    /// Fails unless it can build a library.
     pub fn find() -> Outcome<Self> {
-        let program = env::var_os("CXX").filter(|name| !name.is_empty()).unwrap_or("c++".into());
-        let output = Command::new(&program).arg("--version").output().map_err(|cause| {
-            DeviceError::Unavailable(format!(
-                "the emulator cannot run '{}': {cause}; install g++ or clang++, or name one in CXX",
-                program.display()
-            ))
-        })?;
-        Ok(Self { program, version: String::from_utf8_lossy(&output.stdout).into_owned() })
+        Self::named(env::var_os("CXX").filter(|name| !name.is_empty()).unwrap_or("c++".into()))
+    }
+
+    fn named(program: OsString) -> Outcome<Self> {
+        let host = Self { program, version: String::new() };
+        // A driver whose compiler or linker is missing still tells its version.
+        let version = output_of(Command::new(&host.program).arg("--version"))
+            .and_then(|version| host.build("int trial() { return 0; }\n").map(|_| version))
+            .map_err(|cause| {
+                DeviceError::Unavailable(format!(
+                    "the emulator cannot compile with '{}': {cause}; install g++ or clang++, or name one in CXX",
+                    host.program.display()
+                ))
+            })?;
+        Ok(Self { version, ..host })
     }
 
     fn build(&self, source: &str) -> io::Result<Vec<u8>> {
         let folder = tempfile::tempdir()?;
         let [input, library] = ["kernel.cpp", "kernel.so"].map(|name| folder.path().join(name));
-        fs::write(&input, format!("{source}\nENTRY\n"))?;
+        fs::write(&input, source)?;
         let mut command = Command::new(&self.program);
-        let output =
-            command.args(OPTIONS).arg(&input).args(["-lm", "-lc", "-o"]).arg(&library).output()?;
-        match output.status.success() {
-            true => fs::read(library),
-            false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim())),
-        }
+        output_of(command.args(OPTIONS).arg(&input).args(["-lm", "-lc", "-o"]).arg(&library))?;
+        fs::read(library).map_err(|_| io::Error::other("it has made no library"))
+    }
+}
+
+/// What a command prints if it succeeds. Otherwise the error has its complaint.
+fn output_of(command: &mut Command) -> io::Result<String> {
+    let output = command.output()?;
+    match String::from_utf8_lossy(&output.stderr).trim() {
+        _ if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        "" => Err(io::Error::other(output.status.to_string())),
+        complaint => Err(io::Error::other(complaint)),
     }
 }
 
@@ -63,8 +76,25 @@ impl Toolchain for Host {
 
     fn compile(&self, source: &str, _: &Target) -> Outcome<Vec<u8>> {
         let program = self.program.display();
-        self.build(source).map_err(|cause| {
+        self.build(&format!("{source}\nENTRY\n")).map_err(|cause| {
             DeviceError::Failed(format!("{program} could not compile a kernel: {cause}"))
         })
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_that_builds_nothing_is_no_compiler() {
+        for (program, cause) in
+            [("no-such-compiler", "os error"), ("false", "exit status: 1"), ("true", "no library")]
+        {
+            let Err(DeviceError::Unavailable(message)) = Host::named(program.into()) else {
+                panic!("{program} has passed")
+            };
+            assert!(message.contains(cause) && message.contains("install g++"), "{message}");
+        }
     }
 }
