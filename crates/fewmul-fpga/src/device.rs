@@ -79,7 +79,7 @@ numbered! {
 
 impl Register {
     /// What [`Self::Identity`] holds.
-    pub const IDENTITY: u32 = u32::from_le_bytes(*b"fewm");
+    pub(crate) const IDENTITY: u32 = u32::from_le_bytes(*b"fewm");
 
     /// Its first byte.
     pub fn offset(self) -> usize {
@@ -87,12 +87,12 @@ impl Register {
     }
 
     /// Those that hold the fields of a [`Core`].
-    pub fn of_core() -> impl Iterator<Item = Self> {
+    pub(crate) fn of_core() -> impl Iterator<Item = Self> {
         Self::Version.onwards().take(Core::FORMAT.fields.len())
     }
 
     /// Those that count each engine's cycles.
-    pub fn of_engines() -> impl Iterator<Item = Self> {
+    pub(crate) fn of_engines() -> impl Iterator<Item = Self> {
         Self::LoadCycles.onwards().take(ENGINES)
     }
 

@@ -97,7 +97,7 @@ impl Device {
     }
 
     /// Whether it is anything but the emulator, which the tests have checked and whose times mean nothing.
-    pub fn is_real(&self) -> bool {
+    pub(crate) fn is_real(&self) -> bool {
         self.name != Emulator::NAME
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fewmul_compiler::{
-    Failure,
+    DeviceError, Failure,
     view::{Layout, View},
 };
 use fewmul_ir::Budget;
@@ -37,7 +37,11 @@ pub struct Measurement {
 /// Multiplies `blocks` blocks of 128 bits in each wave of a full device, on each path that it has.
 /// Half the products are ones.
 pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measurement>, Failure> {
-    assert!(STRIDES.contains(&stride) && blocks.is_multiple_of(2));
+    if !STRIDES.contains(&stride) || !blocks.is_multiple_of(2) {
+        let problem =
+            format!("the probe needs a stride in {STRIDES:?} and an even count of blocks");
+        return Err(DeviceError::Failed(problem).into());
+    }
     let (device, hardware) = (&gpu.device, &gpu.device.hardware);
     let groups = if device.is_real() { 8 * hardware.multiprocessors } else { 1 };
     // The filters' half is all ones, so that xor finds as many as AND.

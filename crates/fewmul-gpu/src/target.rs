@@ -77,7 +77,7 @@ impl Target {
     }
 
     /// Whether its matrix instruction takes fp16 values under 6e-5 for zeros, as the MI200's does.
-    pub fn flushes_subnormals(&self) -> bool {
+    pub(crate) fn flushes_subnormals(&self) -> bool {
         self.name == "gfx90a"
     }
 }

@@ -117,7 +117,7 @@ impl Access {
 
 impl Transfer {
     /// Between `block` and the words from `place` on, in the longest rows that it has.
-    pub fn new(buffer: Buffer, place: usize, region: Region, block: Block) -> Self {
+    pub(crate) fn new(buffer: Buffer, place: usize, region: Region, block: Block) -> Self {
         let Block { start, axes: [[planes, plane_pitch], [rows, row_pitch]], length } =
             block.merged();
         Self {
@@ -134,7 +134,7 @@ impl Transfer {
     }
 
     /// Its words in DDR.
-    pub fn block(&self) -> Block {
+    pub(crate) fn block(&self) -> Block {
         let axes = [[self.planes, self.plane_pitch], [self.rows, self.row_pitch]];
         Block { start: self.address, axes, length: self.words }
     }
@@ -162,7 +162,7 @@ impl Window {
 
 impl Operation {
     /// What it reads, and then what it writes, on a core whose words have this many `channels`.
-    pub fn accesses(&self, channels: usize) -> Vec<Access> {
+    pub(crate) fn accesses(&self, channels: usize) -> Vec<Access> {
         let local = |own: &Transfer| {
             (Space::Buffer(own.buffer), Block::run(own.place, own.block().words()))
         };

@@ -147,7 +147,7 @@ macro_rules! format_of {
             };
 
             /// A number for each field.
-            pub fn numbers(&self) -> Vec<i64> {
+            pub(crate) fn numbers(&self) -> Vec<i64> {
                 vec![$(self.$field.to_number()),*]
             }
 

@@ -9,25 +9,28 @@ mod encoding;
 mod fields;
 
 use self::fields::{Value, format_of, names};
-pub use self::{
+pub(crate) use self::{
     access::{Access, Block, Space},
+    encoding::OPCODE_BITS,
+};
+pub use self::{
     assembly::{AssemblyError, Line, parse},
-    encoding::{BYTES, DecodeError, OPCODE_BITS, decode, encode},
+    encoding::{BYTES, DecodeError, decode, encode},
     fields::{Field, Format, Kind},
 };
 
 /// That of the encoding and the registers.
-pub const VERSION: usize = 1;
+pub(crate) const VERSION: usize = 1;
 /// The instructions that wait in front of each engine.
 pub const QUEUE: usize = 16;
 /// The most words of a burst.
-pub const BURST: usize = 16;
+pub(crate) const BURST: usize = 16;
 /// The most bursts that a core has outstanding in each direction.
-pub const MOST_BURSTS: usize = 8;
+pub(crate) const MOST_BURSTS: usize = 8;
 /// No burst crosses a multiple of this many bytes, and regions start at one.
 pub const PAGE: usize = 4096;
 /// The cycles that CONV takes to requantise a line of results.
-pub const PASSES: usize = 4;
+pub(crate) const PASSES: usize = 4;
 
 names! {
     /// A unit that executes its instructions in order, beside the others.
@@ -108,15 +111,15 @@ format_of! {
 
 impl Core {
     /// The words that hold the biases of one word of filters: 8 bytes for each filter.
-    pub const BIAS_WORDS: usize = 8;
+    pub(crate) const BIAS_WORDS: usize = 8;
 
     /// The size of a buffer.
-    pub fn words(&self, buffer: Buffer) -> usize {
+    pub(crate) fn words(&self, buffer: Buffer) -> usize {
         [self.feature_words, self.weight_words, self.bias_words][buffer as usize]
     }
 
     /// The most pixels of a line on `engine`, if they lie `strides` words apart. Each needs a bank of its own.
-    pub fn most_pixels(&self, engine: Engine, strides: &[usize]) -> usize {
+    pub(crate) fn most_pixels(&self, engine: Engine, strides: &[usize]) -> usize {
         let banks = 2 * self.pixels;
         let width = if engine == Engine::Conv { self.pixels } else { self.lanes / self.channels };
         let distinct = |stride: &usize| banks >> stride.trailing_zeros().min(banks.ilog2());
@@ -186,7 +189,7 @@ format_of! {
 
 impl Target {
     /// The lines of all the planes.
-    pub fn lines(&self) -> usize {
+    pub(crate) fn lines(&self) -> usize {
         self.planes * self.rows * self.columns.div_ceil(self.pixels)
     }
 }
@@ -227,7 +230,7 @@ format_of! {
 
 impl Window {
     /// The taps on one plane.
-    pub fn taps(&self) -> usize {
+    pub(crate) fn taps(&self) -> usize {
         self.kernel_y * self.kernel_x
     }
 }

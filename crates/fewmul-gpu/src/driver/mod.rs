@@ -114,6 +114,9 @@ pub(crate) fn refuse_forked(owner: u32) -> Outcome<()> {
 pub(crate) fn platform(vendor: Vendor, libraries: &Libraries) -> Outcome<Box<dyn Platform>> {
     /// For each vendor, the process that has loaded its driver, or else 0.
     static OWNERS: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
+    if !cfg!(target_os = "linux") {
+        return Err(DeviceError::Unavailable(format!("{} needs Linux", vendor.device())));
+    }
     let owner = &OWNERS[vendor as usize];
     if let known @ 1.. = owner.load(Relaxed) {
         refuse_forked(known)?;

@@ -157,7 +157,8 @@ impl<C: Context> Driver for Native<C> {
             Vec::from_iter(launch.arguments.iter().map(|argument| argument.address));
         let mut parameters = [addresses.as_mut_ptr().cast::<c_void>()];
         let (function, parameters) = (launch.handle.function, parameters.as_mut_ptr());
-        // SAFETY: the kernel's one parameter is a struct of as many addresses, which the call copies.
+        // SAFETY: the kernel's one parameter is a struct of as many addresses, which the call copies. A
+        // `Launch` is made only with buffers of the sizes that its kernel was generated for.
         self.with(|own, api| unsafe {
             checked!(
                 own,

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use fewmul_compiler::{Failure, geometry::Geometry, view::View};
+use fewmul_compiler::{DeviceError, Failure, geometry::Geometry, view::View};
 use fewmul_ir::Budget;
 
 use crate::{
@@ -102,7 +102,10 @@ impl Gradient {
         device.take_late_failure()?;
         let sizes =
             [operands[0].len(), operands[1].len(), result.len(), self.report.workspace_bytes];
-        assert!(self.program.fits_in(&sizes), "the memory suits the request");
+        if !self.program.fits_in(&sizes) {
+            let problem = "an operand or the result is smaller than the gradient was compiled for";
+            return Err(DeviceError::Failed(problem.to_owned()));
+        }
         let memory =
             sizes.into_iter().map(|bytes| device.allocate(bytes)).collect::<Outcome<Vec<_>>>()?;
         memory

@@ -34,6 +34,11 @@ fn in_rows(view: &View, layer: &Geometry) -> Option<View> {
     Some(matrices.permute(&[1, 0, 2, 3, 4, 5]))
 }
 
+/// A layer's outputs, in its coordinates.
+pub fn outputs_of(layer: &Geometry, channels: usize) -> Vec<usize> {
+    [&[layer.batch, 1], &layer.output_sizes()[..], &[channels]].concat()
+}
+
 /// A layer's tensors, in its coordinates.
 pub struct Operands {
     pub input: View,

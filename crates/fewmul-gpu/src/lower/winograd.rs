@@ -7,7 +7,10 @@ use fewmul_compiler::{
 };
 use fewmul_ir::NodeId;
 
-use super::{Element, Lowering, layers::Operands};
+use super::{
+    Element, Lowering,
+    layers::{Operands, outputs_of},
+};
 use crate::{
     Format,
     cost::quad_blocks,
@@ -50,8 +53,7 @@ impl Lowering<'_> {
         let (geometry, (chain, pools)) =
             (geometry(self.graph, head).expect(CHECKED), before_pooling(self.graph, nodes));
         let (mut operands, tensor) = self.map_operands(chain, nodes[nodes.len() - 1], 1);
-        let sums =
-            [&[geometry.batch, 1], &geometry.output_sizes()[..], &[geometry.filters]].concat();
+        let sums = outputs_of(&geometry, geometry.filters);
         operands.stages.splice(..0, self.unscaling(head, packing, &sums));
         operands.input = self.in_chunks(operands.input);
         let weights = self.packed(head, &geometry, &geometry.axes.map(Walk::of), packing);

@@ -8,7 +8,7 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{NodeId, Op};
 
-use super::{Request, candidate, decline, is_named};
+use super::{Request, candidate};
 use crate::{
     lower::{Chain, packed_bytes},
     method::{BitBlocks, BitPath, Method, Sizes, Walk},
@@ -99,14 +99,7 @@ impl Request<'_> {
             .flat_map(|path| sizes.iter().map(move |&patches| BitBlocks { path, patches }))
             .map(with);
         let mut offer = Offer { candidates: candidates.collect(), declined: Vec::new() };
-        if let Some(wanted) = self
-            .preferred
-            .filter(|wanted| offer.candidates.iter().any(|own| is_named(&own.algorithm, wanted)))
-        {
-            decline(&mut offer, &format!("{wanted} was asked for"), |own| {
-                !is_named(&own.algorithm, wanted)
-            });
-        }
+        self.keep_preferred(&mut offer);
         Some(offer)
     }
 }

@@ -146,12 +146,9 @@ impl Request<'_> {
             None => offer.candidates.extend(self.winograd(layer)),
         }
 
-        let is_wanted = |own: &Candidate<_>| {
-            self.preferred.is_some_and(|wanted| is_named(&own.algorithm, wanted))
-        };
-        if let Some(wanted) = self.preferred.filter(|_| offer.candidates.iter().any(is_wanted)) {
-            decline(&mut offer, &format!("{wanted} was asked for"), |own| !is_wanted(own));
-        } else if let Some(held) = self.transformed_already() {
+        if !self.keep_preferred(&mut offer)
+            && let Some(held) = self.transformed_already()
+        {
             let is_other = |own: &Candidate<_>| matches!(own.choice, Method::Winograd(tile, form) if Packing::of(tile, form) != held);
             decline(&mut offer, "its weights are on the device for another tile", is_other);
         }
@@ -166,6 +163,17 @@ impl Request<'_> {
             );
         }
         offer
+    }
+
+    /// Declines all but the algorithm that was asked for, and says whether that is on offer.
+    fn keep_preferred(&self, offer: &mut Offer<Method>) -> bool {
+        let Some(wanted) = self.preferred else { return false };
+        let is_wanted = |own: &Candidate<_>| is_named(&own.algorithm, wanted);
+        let is_offered = offer.candidates.iter().any(is_wanted);
+        if is_offered {
+            decline(offer, &format!("{wanted} was asked for"), |own| !is_wanted(own));
+        }
+        is_offered
     }
 
     /// A layer keeps at most one transformed form of its weights, which later shapes share.

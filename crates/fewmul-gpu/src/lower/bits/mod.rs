@@ -18,7 +18,7 @@ pub use self::{
     format::{Bits, packed_bytes},
     layer::Chain,
 };
-use super::{Element, Held, Lowering, Storage, in_groups};
+use super::{Element, Held, Lowering, Storage, in_groups, layers::outputs_of};
 use crate::{
     method::Walk,
     source::{Stage, body},
@@ -36,11 +36,6 @@ fn unmoved(shape: &[usize]) -> Geometry {
         shape[1],
         &Vec::from_iter(shape[2..].iter().map(|&size| Axis { size, windows: size, ..Axis::UNIT })),
     )
-}
-
-/// A layer's outputs, in its coordinates.
-fn outputs_of(layer: &Geometry, channels: usize) -> Vec<usize> {
-    [&[layer.batch, 1], &layer.output_sizes()[..], &[channels]].concat()
 }
 
 impl Lowering<'_> {

@@ -1,47 +1,19 @@
 //! A segment's program, with the conversions between its words and tensors.
 
-use std::{cell::OnceCell, collections::HashMap, ops::Range, sync::Arc, time::Duration};
+mod difference;
+mod listing;
+
+use std::{cell::OnceCell, collections::HashMap, sync::Arc};
 
 use fewmul_compiler::{Executable, Failure, StepEvent};
-use fewmul_ir::{
-    Budget, DType, NodeId, Tensor, TensorView, TypedGraph,
-    ops::{Operand, Operands},
-    reference,
-};
+use fewmul_ir::{Budget, DType, NodeId, Tensor, TensorView, TypedGraph};
 
+pub use self::{difference::Difference, listing::Span};
 use crate::{
     Job, Runtime, Usage,
-    compiler::{Linked, Network, Step, excess, macs},
-    isa::{Engine, Instruction},
-    simulator::timeline,
+    compiler::{Linked, Network, Step, macs},
+    isa::Instruction,
 };
-
-/// When an instruction is under way, by the simulator.
-#[derive(Clone, Debug)]
-pub struct Span {
-    /// The engine that executes it.
-    pub engine: Engine,
-    /// The step that it is for.
-    pub step: usize,
-    /// From the program's start.
-    pub cycles: Range<u64>,
-}
-
-/// The first value that is not the integer reference's.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Difference {
-    /// The layer that makes it from the right operands.
-    pub layer: String,
-    /// The value's indices.
-    pub index: Vec<usize>,
-    /// What the accelerator has made.
-    pub found: i64,
-    /// What the reference has.
-    pub expected: i64,
-    /// The position and the text of the instruction that computes it. A view has none.
-    pub instruction: Option<(usize, String)>,
-}
 
 /// The code of a segment on the accelerator.
 pub struct Program {
@@ -164,100 +136,8 @@ impl Program {
     fn trace(&self, inputs: &[TensorView]) -> Result<HashMap<NodeId, Tensor>, Failure> {
         let linked = Linked::new(&self.graph, &self.network, &self.steps, true)?;
         let all = Vec::from_iter(self.graph.operations().map(|(id, _)| id));
-        let mut tensors = self.execute(&linked, inputs, &all, &mut Usage::default())?;
-        Ok(all.into_iter().zip(tensors.drain(..)).collect())
-    }
-
-    /// Compares each layer with the integer reference. `outputs` are those of a run on `inputs`.
-    pub fn first_difference(
-        &self,
-        inputs: &[TensorView],
-        outputs: &[Tensor],
-    ) -> Result<Option<Difference>, Failure> {
-        let (graph, mut found) = (&self.graph, self.trace(inputs)?);
-        // The outputs are those of the program itself, in case the saves hide a fault.
-        found.extend(graph.outputs().iter().map(|output| output.node).zip(outputs.iter().cloned()));
-        let mut values: HashMap<_, _> =
-            graph.inputs().zip(inputs.iter().map(|x| x.to_tensor())).collect();
-        for (id, node) in graph.operations() {
-            let operand = |input: &NodeId| {
-                let value = graph.constant(*input).or(values.get(input));
-                Operand { ty: graph.ty(*input), value: value.map(Tensor::view) }
-            };
-            let operands = Vec::from_iter(node.inputs.iter().map(operand));
-            let expected = reference::compute(node, Operands(&operands), graph.ty(id))?;
-            let pairs = signed(found[&id].view())?.into_iter().zip(signed(expected.view())?);
-            let is_made =
-                |&(at, _): &(usize, _)| self.network.is_view(id) || self.maker(id, at).is_some();
-            // Inside a step, a value that no later layer reads may never be computed.
-            if let Some((at, pair)) = pairs.enumerate().filter(|(_, (a, b))| a != b).find(is_made) {
-                return Ok(Some(self.difference(id, at, pair.into())));
-            }
-            values.insert(id, expected);
-        }
-        Ok(None)
-    }
-
-    /// The position of the last instruction that computes a value.
-    fn maker(&self, id: NodeId, at: usize) -> Option<usize> {
-        let position =
-            self.network.layout(id).position(at % (self.graph.ty(id).elements() / self.images()));
-        self.linked.maker(id, position)
-    }
-
-    fn difference(&self, id: NodeId, at: usize, values: [i8; 2]) -> Difference {
-        let ty = self.graph.ty(id);
-        let [found, expected] = values.map(|value| i64::from(i32::from(value) + excess(ty.dtype)));
-        let index =
-            |axis: usize| at / ty.shape[axis + 1..].iter().product::<usize>() % ty.shape[axis];
-        Difference {
-            layer: self.graph[id].label().to_owned(),
-            index: (0..ty.shape.len()).map(index).collect(),
-            found,
-            expected,
-            instruction: self
-                .maker(id, at)
-                .map(|at| (at, self.linked.instructions[at].to_string())),
-        }
-    }
-
-    /// Its instructions in the simulator, for one image on a core that has the DDR to itself.
-    pub fn timeline(&self) -> Vec<Span> {
-        let Linked { instructions, origins, .. } = &self.linked;
-        let span = |(instruction, cycles): (usize, Range<u64>)| {
-            let engine = instructions[instruction].operation.engine()?;
-            Some(Span { engine, step: origins[instruction - 1].step, cycles })
-        };
-        timeline(&self.network.architecture, instructions)
-            .into_iter()
-            .enumerate()
-            .filter_map(span)
-            .collect()
-    }
-
-    /// Its text. Each instruction has its position and the tensor that it works on as a comment.
-    pub fn assembly(&self) -> String {
-        let line = |(index, instruction): (usize, &Instruction)| {
-            let origin = index.checked_sub(1).and_then(|at| self.linked.origins.get(at));
-            let name = origin.map_or("", |origin| self.graph[origin.node].label());
-            format!("{}\n", format!("{instruction} ; {index} {}", name.escape_debug()).trim_end())
-        };
-        self.linked.instructions.iter().enumerate().map(line).collect()
-    }
-
-    /// Each step's part of a run's `cycles`. Steps overlap, so each has the time from the end of the last.
-    fn step_times(&self, cycles: u64) -> Vec<Duration> {
-        let mut ends = vec![0; self.steps.len()];
-        self.timeline()
-            .iter()
-            .for_each(|span| ends[span.step] = span.cycles.end.max(ends[span.step]));
-        let all = ends.iter().copied().fold(1, u64::max);
-        let seconds = cycles as f64 / self.network.architecture.clock_hertz();
-        let time = |last: &mut u64, end: u64| {
-            let own = end.saturating_sub(std::mem::replace(last, end.max(*last)));
-            Some(Duration::from_secs_f64(seconds * own as f64 / all as f64))
-        };
-        ends.into_iter().scan(0, time).collect()
+        let tensors = self.execute(&linked, inputs, &all, &mut Usage::default())?;
+        Ok(all.into_iter().zip(tensors).collect())
     }
 }
 
