@@ -79,7 +79,7 @@ numbered! {
 
 impl Register {
     /// What [`Self::Identity`] holds.
-    pub const IDENTITY: u32 = u32::from_le_bytes(*b"fewm");
+    pub(crate) const IDENTITY: u32 = u32::from_le_bytes(*b"fewm");
 
     /// Its first byte.
     pub fn offset(self) -> usize {
@@ -87,12 +87,12 @@ impl Register {
     }
 
     /// Those that hold the fields of a [`Core`].
-    pub fn of_core() -> impl Iterator<Item = Self> {
+    pub(crate) fn of_core() -> impl Iterator<Item = Self> {
         Self::Version.onwards().take(Core::FORMAT.fields.len())
     }
 
     /// Those that count each engine's cycles.
-    pub fn of_engines() -> impl Iterator<Item = Self> {
+    pub(crate) fn of_engines() -> impl Iterator<Item = Self> {
         Self::LoadCycles.onwards().take(ENGINES)
     }
 
@@ -139,8 +139,11 @@ pub trait Device: Send {
     /// Returns when `core` is not running, or after about this many cycles.
     fn wait(&mut self, core: usize, cycles: u64) -> Outcome<()>;
 
-    /// Whether a forked process gets cores and a memory of its own.
-    fn is_copied_by_fork(&self) -> bool {
-        false
+    /// `None` if a forked process would share the cores and the memory with its parent.
+    fn renewal(&self) -> Option<Renewal> {
+        None
     }
 }
+
+/// Makes an idle device like another, for a forked process whose copy of that was in use.
+pub type Renewal = Box<dyn Fn() -> Box<dyn Device> + Send + Sync>;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fewmul_compiler::{
-    Failure,
+    DeviceError, Failure,
     view::{Layout, View},
 };
 use fewmul_ir::Budget;
@@ -37,7 +37,11 @@ pub struct Measurement {
 /// Multiplies `blocks` blocks of 128 bits in each wave of a full device, on each path that it has.
 /// Half the products are ones.
 pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measurement>, Failure> {
-    assert!(STRIDES.contains(&stride) && blocks.is_multiple_of(2));
+    if !STRIDES.contains(&stride) || !blocks.is_multiple_of(2) {
+        let problem =
+            format!("the probe needs a stride in {STRIDES:?} and an even count of blocks");
+        return Err(DeviceError::Failed(problem).into());
+    }
     let (device, hardware) = (&gpu.device, &gpu.device.hardware);
     let groups = if device.is_real() { 8 * hardware.multiprocessors } else { 1 };
     // The filters' half is all ones, so that xor finds as many as AND.
@@ -46,7 +50,7 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
     );
     let (bits, result) =
         (device.allocate(4 * words.len())?, device.allocate(4 * groups * THREADS)?);
-    device.driver.upload(bits.address, bytemuck::cast_slice(&words))?;
+    device.driver()?.upload(bits.address, bytemuck::cast_slice(&words))?;
     let measure = |path: BitPath| {
         let mut builder = Builder::new(gpu);
         let [input, output] = [(0, words.len()), (1, groups * THREADS)]
@@ -68,9 +72,9 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
         let mut launch = || program.launch_on(&[bits.address, result.address], None);
         let (mut time, mut totals) = (Duration::MAX, vec![0u32; groups * THREADS]);
         for _ in 0..5 {
-            time = time.min(device.driver.time(&mut launch)?);
+            time = time.min(device.driver()?.time(&mut launch)?);
         }
-        device.driver.download(result.address, bytemuck::cast_slice_mut(&mut totals))?;
+        device.driver()?.download(result.address, bytemuck::cast_slice_mut(&mut totals))?;
         let products = (groups * THREADS / hardware.target.wave * 32 * 32 * 128 * blocks) as u64;
         Ok(Measurement {
             path: path.name(),

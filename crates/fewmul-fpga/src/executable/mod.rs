@@ -1,0 +1,176 @@
+//! A segment's program, with the conversions between its words and tensors.
+
+mod difference;
+mod listing;
+
+use std::{cell::OnceCell, collections::HashMap, sync::Arc};
+
+use fewmul_compiler::{Executable, Failure, StepEvent};
+use fewmul_ir::{Budget, DType, NodeId, Tensor, TensorView, TypedGraph};
+
+pub use self::{difference::Difference, listing::Span};
+use crate::{
+    Job, Runtime, Usage,
+    compiler::{Linked, Network, Step, macs},
+    isa::Instruction,
+};
+
+/// The code of a segment on the accelerator.
+pub struct Program {
+    graph: TypedGraph,
+    network: Arc<Network>,
+    steps: Vec<Step>,
+    constants: Arc<Vec<u8>>,
+    linked: Linked,
+    runtime: Arc<Runtime>,
+}
+
+/// The values of a tensor of 8-bit integers, made signed.
+fn signed(tensor: TensorView) -> Result<Vec<i8>, Failure> {
+    Ok(match tensor.dtype() {
+        DType::U8 => tensor.values::<u8>()?.iter().map(|&value| (value ^ 0x80) as i8).collect(),
+        _ => tensor.values::<i8>()?.to_vec(),
+    })
+}
+
+impl Program {
+    pub(crate) fn new(
+        graph: &TypedGraph,
+        network: Arc<Network>,
+        steps: &[Step],
+        runtime: Arc<Runtime>,
+        budget: &mut Budget,
+    ) -> Result<Self, Failure> {
+        let linked = Linked::new(graph, &network, steps, false)?;
+        let words = network.constant_words + linked.homes.words * network.architecture.cores();
+        budget.spend(words * network.core.channels + linked.bytes.len())?;
+        let constants = Arc::new(network.constants());
+        Ok(Self {
+            graph: graph.clone(),
+            network,
+            steps: steps.to_vec(),
+            constants,
+            linked,
+            runtime,
+        })
+    }
+
+    /// Its instructions.
+    pub fn instructions(&self) -> &[Instruction] {
+        &self.linked.instructions
+    }
+
+    /// The useful multiply-adds of a run.
+    pub fn macs(&self) -> u64 {
+        self.graph.operations().map(|(id, _)| macs(&self.graph, id)).sum()
+    }
+
+    /// The cycles of one image, if they all filled the array.
+    pub fn full_cycles(&self) -> f64 {
+        let core = self.network.core;
+        self.macs() as f64 / (self.images() * core.pixels * core.channels.pow(2)) as f64
+    }
+
+    fn images(&self) -> usize {
+        self.graph.shape(self.steps[0].nodes[0])[0]
+    }
+
+    /// Runs it, and adds what that took to `usage`.
+    pub fn measure(
+        &self,
+        inputs: &[TensorView],
+        usage: &mut Usage,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let outputs = Vec::from_iter(self.graph.outputs().iter().map(|output| output.node));
+        self.execute(&self.linked, inputs, &outputs, usage)
+    }
+
+    fn execute(
+        &self,
+        linked: &Linked,
+        inputs: &[TensorView],
+        wanted: &[NodeId],
+        usage: &mut Usage,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let (network, images, word) = (&*self.network, self.images(), self.network.core.channels);
+        let data = self.graph.inputs().zip(inputs).filter(|(id, _)| network.has(*id));
+        let values = data.map(|(id, &tensor)| Ok((id, signed(tensor)?)));
+        let values: Vec<_> = values.collect::<Result<_, Failure>>()?;
+        let pack = |image: usize| {
+            let copies = |(id, all): &(NodeId, Vec<i8>)| {
+                let size = all.len() / images;
+                let bytes = network.pack(*id, &all[image * size..][..size]);
+                linked.homes.of(*id).iter().map(move |home| (home * word, bytes.clone()))
+            };
+            values.iter().flat_map(copies).collect()
+        };
+        let bytes = |&id: &NodeId| {
+            let start = linked.homes.of(id)[0];
+            start * word..(start + network.layout(id).words()) * word
+        };
+        // Far more than a busy DDR, or the random delays of a test, can add.
+        let most_cycles = 32 * linked.estimated_cycles + 4096 * linked.instructions.len();
+        let job = Job {
+            program: &linked.bytes,
+            constants: &self.constants,
+            images,
+            inputs: &pack,
+            outputs: &Vec::from_iter(wanted.iter().map(bytes)),
+            most_cycles: most_cycles as u64,
+        };
+        let results = self.runtime.run(&job, usage)?;
+        let tensor = |(at, &id): (usize, &NodeId)| {
+            let ty = self.graph.ty(id);
+            let values = results.iter().flat_map(|image| network.layout(id).unpack(&image[at]));
+            Ok(match ty.dtype {
+                DType::U8 => {
+                    Tensor::new(&*ty.shape, values.map(|value| value as u8 ^ 0x80).collect())?
+                }
+                _ => Tensor::new(&*ty.shape, values.collect())?,
+            })
+        };
+        wanted.iter().enumerate().map(tensor).collect()
+    }
+
+    /// Every node's result, from the same steps with a SAVE for each.
+    fn trace(&self, inputs: &[TensorView]) -> Result<HashMap<NodeId, Tensor>, Failure> {
+        let linked = Linked::new(&self.graph, &self.network, &self.steps, true)?;
+        let all = Vec::from_iter(self.graph.operations().map(|(id, _)| id));
+        let tensors = self.execute(&linked, inputs, &all, &mut Usage::default())?;
+        Ok(all.into_iter().zip(tensors).collect())
+    }
+}
+
+impl Executable for Program {
+    fn run(
+        &self,
+        inputs: &[TensorView],
+        observer: Option<&mut dyn FnMut(StepEvent)>,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let mut usage = Usage::default();
+        let outputs = self.measure(inputs, &mut usage)?;
+        let Some(observer) = observer else { return Ok(outputs) };
+        let traced = OnceCell::new();
+        for (index, (step, elapsed)) in
+            self.steps.iter().zip(self.step_times(usage.cycles)).enumerate()
+        {
+            let results = &|| match traced.get_or_init(|| self.trace(inputs)) {
+                Ok(all) => step.results.iter().map(|id| all[id].clone()).collect(),
+                Err(_) => Vec::new(),
+            };
+            observer(StepEvent { index, elapsed, results });
+            if traced.get().is_some_and(Result::is_err) {
+                break;
+            }
+        }
+        traced.into_inner().transpose().map(|_| outputs)
+    }
+
+    fn arena_bytes(&self) -> usize {
+        self.linked.homes.words * self.network.core.channels * self.network.architecture.cores()
+    }
+
+    fn weights(&self) -> HashMap<usize, usize> {
+        HashMap::from([(Arc::as_ptr(&self.constants).addr(), self.constants.len())])
+    }
+}
