@@ -35,7 +35,7 @@ pub struct StepReport {
     /// among the `results` of an earlier step.
     pub operands: Vec<String>,
     /// The names of the tensors that it makes: each is its node's, with `#2`, `#3` and so on after
-    /// it where that would repeat.
+    /// it where that would repeat. A tensor that the model lacks has a suffix such as `:int`.
     pub results: Vec<String>,
     /// The shape of its last result.
     pub shape: Vec<usize>,

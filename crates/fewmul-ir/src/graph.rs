@@ -120,6 +120,18 @@ impl Graph {
         self.nodes.iter().enumerate().map(|(i, node)| (NodeId(i), node))
     }
 
+    /// Every node, and those in the arms of branches too.
+    pub fn nodes_with_arms(&self) -> Vec<&Node> {
+        let mut all = Vec::new();
+        for node in &self.nodes {
+            all.push(node);
+            if let Op::If(branch) = &node.op {
+                all.extend(branch.arms.iter().flat_map(Self::nodes_with_arms));
+            }
+        }
+        all
+    }
+
     /// The nodes that compute something: all but inputs and constants.
     pub fn operations(&self) -> impl DoubleEndedIterator<Item = (NodeId, &Node)> {
         self.nodes().filter(|(_, node)| node.op.operator().is_some())

@@ -1,24 +1,10 @@
 //! Tells results apart in reports. Nodes may share a name, and one of the model's may become several.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
-use crate::{Graph, Node, NodeId, Op};
+use crate::{Graph, Names, Node, NodeId, Op};
 
-/// The names that are given out, each with the last number that was put after it.
-#[derive(Default)]
-struct Taken(HashMap<String, usize>);
-
-impl Taken {
-    fn claim(&mut self, wanted: &str) -> String {
-        let mut name = wanted.to_owned();
-        while self.0.contains_key(&name) {
-            let number = self.0.entry(wanted.to_owned()).and_modify(|last| *last += 1).or_insert(1);
-            name = format!("{wanted}#{number}");
-        }
-        self.0.insert(name.clone(), 1);
-        name
-    }
-}
+const SEPARATOR: char = '#';
 
 impl Graph {
     /// What reports call a node's result: the last of its names, unless [`Self::with_distinct_results`]
@@ -30,13 +16,14 @@ impl Graph {
     /// Puts `#2`, `#3` and so on after each [result's name](Self::result_name) that repeats, in the
     /// arms of branches too. The parts that are cut from the graph keep these names.
     pub fn with_distinct_results(mut self) -> Self {
-        let mut taken = Taken::default();
+        let own = self.nodes_with_arms().into_iter().filter_map(|node| node.names.last());
+        let mut taken = Names::new(SEPARATOR, own.map(String::as_str));
         let inputs = self.inputs().map(|id| taken.claim(self.result_name(id))).collect::<Vec<_>>();
         self.name_results(&inputs, &mut taken);
         self
     }
 
-    fn name_results(&mut self, inputs: &[String], taken: &mut Taken) {
+    fn name_results(&mut self, inputs: &[String], taken: &mut Names) {
         let ids: Vec<_> = self.inputs().collect();
         ids.into_iter().zip(inputs).for_each(|(id, name)| self.rename(id, name));
         for id in self.operations().map(|(id, _)| id).collect::<Vec<_>>() {
@@ -54,7 +41,13 @@ impl Graph {
         }
     }
 
-    /// Appends a node whose result has this name.
+    /// Where a pass gets names for the results that it adds to this graph.
+    pub fn unused_result_names(&self) -> Names {
+        Names::new(SEPARATOR, []).without(self.nodes().map(|(id, _)| self.result_name(id)))
+    }
+
+    /// Appends a node whose result has this name. A pass that copies a graph has to keep the
+    /// names, since other stages know the results by them.
     pub fn push_named(&mut self, name: &str, node: Node) -> NodeId {
         let id = self.push(node);
         self.rename(id, name);

@@ -61,6 +61,12 @@ impl TypedGraph {
         Ok(Self::new(rounded_later(&graph), graph, types))
     }
 
+    /// Infers the types of `changed`, which a pass has made from this graph and has the same inputs.
+    pub fn infer_changed(&self, changed: &Graph, budget: Budget) -> Result<Self, GraphError> {
+        let inputs = self.inputs().map(|id| Operand { ty: self.ty(id), value: None });
+        Self::infer(changed, &Vec::from_iter(inputs), budget)
+    }
+
     fn push(&mut self, node: Node, ty: Type) -> NodeId {
         self.types.push(ty);
         self.graph.push(node)

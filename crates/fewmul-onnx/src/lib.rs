@@ -13,6 +13,8 @@ mod operators;
 mod order;
 mod proto;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 pub use error::{ImportError, Unsupported};
 pub use export::{ExportError, export};

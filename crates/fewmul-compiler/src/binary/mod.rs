@@ -13,7 +13,7 @@ use std::collections::{HashMap, HashSet};
 
 use fewmul_ir::{
     Budget, Graph, GraphError, Node, NodeId, Op, TypedGraph,
-    ops::{Activation, Binary, Edge, Operand, Pad, Rise, Statistic, Threshold},
+    ops::{Activation, Binary, Edge, Pad, Rise, Statistic, Threshold},
 };
 
 pub use self::{
@@ -164,26 +164,28 @@ fn threshold_node(threshold: Threshold, names: Vec<String>, source: NodeId) -> N
     Node { names, op: threshold.into(), inputs: vec![source] }
 }
 
-/// Puts chains in the place of nodes. Each node of a chain but the first works on the one before.
+/// Puts chains in the place of nodes. Each node of a chain but the first works on the one before, and
+/// the last takes over the result's name.
 fn replace(
     graph: &TypedGraph,
     mut chains: HashMap<NodeId, Vec<Node>>,
     budget: Budget,
 ) -> Result<TypedGraph, GraphError> {
     let (mut new, mut places) = (Graph::default(), Vec::<NodeId>::new());
+    let mut unused = graph.unused_result_names();
     for (id, node) in graph.nodes() {
+        let chain = chains.remove(&id).unwrap_or_else(|| vec![node.clone()]);
+        let own = graph.result_name(id);
+        let parts = (1..chain.len()).map(|_| unused.claim(&format!("{own}:part")));
         let mut last = None;
-        for mut node in chains.remove(&id).unwrap_or_else(|| vec![node.clone()]) {
+        for (mut node, name) in chain.into_iter().zip(parts.chain([own.to_owned()])) {
             node.inputs.iter_mut().for_each(|input| *input = last.unwrap_or(places[input.index()]));
-            last = Some(new.push(node));
+            last = Some(new.push_named(&name, node));
         }
         places.extend(last);
     }
-    graph
-        .outputs()
-        .iter()
-        .for_each(|output| new.add_output(&output.name, places[output.node.index()]));
-    let inputs: Vec<_> =
-        graph.inputs().map(|id| Operand { ty: graph.ty(id), value: None }).collect();
-    TypedGraph::infer(&new.prune().with_distinct_results(), &inputs, budget)
+    for output in graph.outputs() {
+        new.add_output(&output.name, places[output.node.index()]);
+    }
+    graph.infer_changed(&new.prune(), budget)
 }

@@ -9,10 +9,8 @@ mod weights;
 use std::{collections::HashMap, sync::Arc};
 
 use fewmul_ir::{
-    Budget, DType, Graph, GraphError, Node, NodeId, Op, Type, TypedGraph,
-    ops::{
-        Activation, Arithmetic, Averaging, Axis, Binary, Integer, Operand, Outlet, Statistic, Term,
-    },
+    Budget, DType, Graph, GraphError, Names, Node, NodeId, Op, Type, TypedGraph,
+    ops::{Activation, Arithmetic, Averaging, Axis, Binary, Integer, Outlet, Statistic, Term},
 };
 
 /// How far a quantisation moves up.
@@ -33,10 +31,10 @@ pub struct Recognised {
 
 /// Whether a graph converts between floats and integers at all, in its branches or outside them.
 pub fn is_quantised(graph: &Graph) -> bool {
-    graph.operations().any(|(_, node)| match &node.op {
-        Op::If(branch) => branch.arms.iter().any(is_quantised),
-        op => matches!(op, Op::Quantize(_) | Op::Dequantize(_)),
-    })
+    graph
+        .nodes_with_arms()
+        .iter()
+        .any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_)))
 }
 
 /// Replaces what it can, but for the nodes in `reasons`.
@@ -52,6 +50,7 @@ pub fn recognise(
         lifted: HashMap::new(),
         reasons,
         origins: HashMap::new(),
+        unused: graph.unused_result_names(),
     };
     for (id, node) in graph.nodes() {
         let lifted = match (&node.op, Grid::of(graph, id)) {
@@ -68,8 +67,7 @@ pub fn recognise(
     for output in graph.outputs() {
         new.add_output(&output.name, places[output.node.index()]);
     }
-    let inputs = Vec::from_iter(graph.inputs().map(|id| Operand { ty: graph.ty(id), value: None }));
-    Ok(Recognised { graph: TypedGraph::infer(&new.prune(), &inputs, budget)?, reasons, origins })
+    Ok(Recognised { graph: graph.infer_changed(&new.prune(), budget)?, reasons, origins })
 }
 
 /// The integers that stand for a tensor, and the bounds that they are kept in.
@@ -129,6 +127,7 @@ struct Lifter<'a> {
     lifted: HashMap<(NodeId, u32, Outlet, bool), Option<NodeId>>,
     reasons: Reasons,
     origins: HashMap<String, String>,
+    unused: Names,
 }
 
 impl Lifter<'_> {
@@ -172,10 +171,7 @@ impl Lifter<'_> {
         names.dedup();
         // The float node may stay beside it, and may be put on several grids.
         let own = self.old.result_name(origin);
-        let name = (1..)
-            .map(|n| if n == 1 { format!("{own}:int") } else { format!("{own}:int{n}") })
-            .find(|name| !self.origins.contains_key(name))
-            .expect("the numbers have no end");
+        let name = self.unused.claim(&format!("{own}:int"));
         let place = self.new.push_named(&name, Node { names, op, inputs });
         self.origins.insert(name, own.to_owned());
         place

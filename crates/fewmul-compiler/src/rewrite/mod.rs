@@ -52,9 +52,9 @@ impl Context {
         self.graph.constant(id)?.values().ok()
     }
 
-    fn push(&mut self, node: Node, uses: usize) -> NodeId {
+    fn push(&mut self, name: &str, node: Node, uses: usize) -> NodeId {
         self.uses.push(uses);
-        self.graph.push(node)
+        self.graph.push_named(name, node)
     }
 
     fn apply(&mut self, edit: Edit, old: &Node) -> Node {
@@ -63,7 +63,7 @@ impl Context {
         let mut inputs = edit.inputs;
         for tensor in edit.new_constants {
             let node = Node { names: Vec::new(), op: Op::Constant(tensor), inputs: Vec::new() };
-            inputs.push(self.push(node, 1));
+            inputs.push(self.push("", node, 1));
         }
         Node { names, op: edit.op, inputs }
     }
@@ -94,9 +94,7 @@ pub(crate) fn fold_late_padding(
     if !graph.operations().any(|(_, node)| is_padded(node)) {
         return Ok(None);
     }
-    let inputs: Vec<_> =
-        graph.inputs().map(|id| Operand { ty: graph.ty(id), value: None }).collect();
-    TypedGraph::infer(&apply(graph, &[padding::fold_into_conv], None)?, &inputs, budget).map(Some)
+    graph.infer_changed(&apply(graph, &[padding::fold_into_conv], None)?, budget).map(Some)
 }
 
 /// Constants are folded too if there is a budget for them.
@@ -122,7 +120,7 @@ fn apply(
         while let Some(edit) = rules.iter().find_map(|rule| rule(&context, &node)) {
             node = context.apply(edit, &node);
         }
-        places.push(context.push(node, uses[id.index()]));
+        places.push(context.push(graph.result_name(id), node, uses[id.index()]));
     }
     for output in graph.outputs() {
         context.graph.add_output(&output.name, places[output.node.index()]);

@@ -49,7 +49,7 @@ pub enum ExportError {
 
 /// Serialises a verified model. Its overridable weights become plain ones.
 pub fn export(model: &Model) -> Result<Vec<u8>, ExportError> {
-    let mut writer = Writer::new(model.inputs.iter().chain(&model.outputs).map(|port| &port.name));
+    let mut writer = Writer::new(model);
     let input = |port: &Port| Value {
         name: port.name.clone(),
         dtype: port.dtype,

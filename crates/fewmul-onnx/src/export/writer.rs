@@ -1,8 +1,6 @@
 //! Collects nodes and weights, and gives each a name of its own.
 
-use std::collections::HashMap;
-
-use fewmul_ir::{DType, Element, Tensor, f16, with_element};
+use fewmul_ir::{DType, Element, Model, Names, Tensor, f16, with_element};
 
 use super::attribute::int;
 use crate::{
@@ -39,24 +37,6 @@ impl Value {
     }
 }
 
-/// The names that are given out, each with the last number that was put after it.
-#[derive(Default)]
-struct Names(HashMap<String, usize>);
-
-impl Names {
-    fn claim(&mut self, wanted: &str) -> String {
-        let wanted = if wanted.is_empty() { "unnamed" } else { wanted };
-        let mut name = wanted.to_owned();
-        while self.0.contains_key(&name) {
-            let number = self.0.entry(wanted.to_owned()).and_modify(|last| *last += 1).or_insert(1);
-            name = format!("{wanted}_{number}");
-        }
-        self.0.insert(name.clone(), 1);
-        name
-    }
-}
-
-#[derive(Default)]
 pub struct Writer {
     /// Those of the graph or the arm that is being written.
     pub nodes: Vec<proto::Node>,
@@ -71,10 +51,17 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new<'a>(ports: impl Iterator<Item = &'a String>) -> Self {
+    pub fn new(model: &Model) -> Self {
+        let nodes = model.graph.nodes_with_arms();
+        let names = || Names::new('_', nodes.iter().map(|node| node.label()));
+        let ports = model.inputs.iter().chain(&model.outputs).map(|port| port.name.as_str());
         Self {
-            tensor_names: Names(ports.map(|name| (name.clone(), 1)).collect()),
-            ..Self::default()
+            nodes: Vec::new(),
+            initializers: Vec::new(),
+            label: String::new(),
+            least_opset: 0,
+            node_names: names(),
+            tensor_names: names().without(ports),
         }
     }
 
@@ -99,12 +86,13 @@ impl Writer {
         attributes: impl IntoIterator<Item = Attribute>,
         count: usize,
     ) -> Vec<Value> {
-        let outputs: Vec<_> = (0..count).map(|_| self.tensor_names.claim(&self.label)).collect();
+        let label = if self.label.is_empty() { "unnamed" } else { &self.label };
+        let outputs: Vec<_> = (0..count).map(|_| self.tensor_names.claim(label)).collect();
         let given = inputs.iter().rposition(|input| !input.name.is_empty()).map_or(0, |at| at + 1);
         self.nodes.push(proto::Node {
             inputs: inputs[..given].iter().map(|input| input.name.clone()).collect(),
             outputs: outputs.clone(),
-            name: self.node_names.claim(&self.label),
+            name: self.node_names.claim(label),
             op_type: kind.to_owned(),
             attributes: attributes.into_iter().collect(),
             ..proto::Node::default()
