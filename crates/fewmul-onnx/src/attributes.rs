@@ -1,6 +1,8 @@
 //! Typed access to a node's attributes.
 
-use crate::{error::Refusal, proto};
+use fewmul_ir::Tensor;
+
+use crate::{error::Refusal, proto, tensor};
 
 /// The attributes that have not been read yet. One that is never read makes its node unsupported,
 /// so that no attribute is ignored by accident.
@@ -26,6 +28,17 @@ impl<'a> Attributes<'a> {
     pub fn with_defaults(mut self, defaults: &'a [proto::Attribute]) -> Self {
         self.0.extend(defaults.iter().map(|attribute| (attribute.name.as_str(), attribute)));
         self
+    }
+
+    /// The memory of those that are weights: tensors, and lists longer than any of axes or pads. Each
+    /// call of a function makes its own copy.
+    pub fn weight_bytes(&self) -> usize {
+        let bytes = |(_, own): &(&str, &proto::Attribute)| {
+            let is_long = own.floats.len() + own.ints.len() > 2 * Tensor::MAX_RANK;
+            let lists = size_of_val(&*own.floats) + size_of_val(&*own.ints);
+            own.tensor.as_ref().map_or(0, tensor::held_bytes) + if is_long { lists } else { 0 }
+        };
+        self.0.iter().map(bytes).fold(0, usize::saturating_add)
     }
 
     /// Removes an attribute, which must have ONNX's type code `kind`.

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, path::Path};
 
 use fewmul_ir::{
-    Budget, Graph, Node, NodeId, Op, Tensor, Type, interrupt,
+    Budget, Graph, Node, NodeId, Op, Tensor, interrupt,
     ops::{If, Outcome},
 };
 
@@ -12,7 +12,7 @@ use crate::{
     attributes::{Attributes, required},
     error::Refusal,
     limits::{Functions, check_nesting, check_nodes},
-    operators::{OPERATORS, QONNX_DOMAINS, Translation, widened},
+    operators::{OPERATORS, QONNX_DOMAINS, Translation},
     order, proto, tensor,
 };
 
@@ -77,6 +77,8 @@ pub struct Importer<'a> {
     unsupported: Vec<Unsupported>,
     /// Weights that cannot be decoded. They matter only if something uses them.
     unreadable: Vec<(NodeId, Unsupported)>,
+    /// What the arms of branches return, which no node of `graph` uses.
+    returned: Vec<NodeId>,
     nodes: usize,
 }
 
@@ -89,12 +91,14 @@ impl<'a> Importer<'a> {
             budget,
             unsupported: Vec::new(),
             unreadable: Vec::new(),
+            returned: Vec::new(),
             nodes: 0,
         }
     }
 
     pub fn finish(mut self) -> Result<Graph, ImportError> {
-        let uses = self.graph.use_counts();
+        let mut uses = self.graph.use_counts();
+        self.returned.iter().for_each(|id| uses[id.index()] += 1);
         let used = self.unreadable.iter().filter(|(id, _)| uses[id.index()] > 0);
         self.unsupported.extend(used.map(|(_, part)| part.clone()));
         if !self.unsupported.is_empty() {
@@ -125,18 +129,13 @@ impl<'a> Importer<'a> {
     ) -> Result<(), ImportError> {
         for stored in &source.initializers {
             let subject = format!("tensor '{}'", stored.name);
-            if let Ok(ty) = tensor::declared_type(stored) {
-                self.budget
-                    .spend(Type { dtype: widened(ty.dtype), ..ty }.bytes())
-                    .map_err(ImportError::Memory)?;
-            }
+            self.budget.spend(tensor::held_bytes(stored)).map_err(ImportError::Memory)?;
             let node =
-                match tensor::decode(stored, self.file).map_err(|refusal| refusal.about(subject)) {
+                match tensor::weight(stored, self.file).map_err(|refusal| refusal.about(subject)) {
                     Ok(value) => {
                         // Only the outermost weights can be replaced by name.
                         let names = Vec::from_iter((scope.depth == 0).then(|| stored.name.clone()));
-                        let op = Op::Constant(value.cast(widened(value.dtype())));
-                        self.graph.push(Node { names, op, inputs: Vec::new() })
+                        self.graph.push(Node { names, op: Op::Constant(value), inputs: Vec::new() })
                     }
                     Err(ImportError::Unsupported(parts)) => {
                         let placeholder = self.placeholder();
@@ -216,6 +215,7 @@ impl<'a> Importer<'a> {
                 }
             }
             (None, Some(operator)) => {
+                self.budget.spend(attributes.weight_bytes()).map_err(ImportError::Memory)?;
                 // A part that nobody names still takes its share of a Split.
                 let output_count =
                     if operator.name == "Split" { node.outputs.len() } else { output_count };
@@ -301,6 +301,7 @@ impl<'a> Importer<'a> {
                 "the branches of node '{name}' differ in their number of outputs"
             )));
         }
+        self.returned.extend(outputs.iter().flatten());
         let (branch, captured) = If::enclose(&self.graph, first, [&outputs[0], &outputs[1]]);
         let branch = self.graph.add(name, branch, &[&[condition], &captured[..]].concat());
         Ok((0..outputs[0].len()).map(|i| self.graph.add(name, Outcome(i), &[branch])).collect())

@@ -1,17 +1,23 @@
 //! Puts nodes in an order that can be executed. ONNX asks for one, but graph editors forget.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::{ImportError, proto};
 
-/// The tensors that a node uses, those that its subgraphs use included.
+/// The tensors that a node uses, with those that its subgraphs take from outside.
 fn uses(node: &proto::Node) -> Vec<&str> {
-    let mut names: Vec<_> = node.inputs.iter().map(String::as_str).collect();
-    for graph in node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref()) {
-        names.extend(graph.nodes.iter().flat_map(uses));
-        names.extend(graph.outputs.iter().map(|output| output.name.as_str()));
-    }
-    names
+    let graphs = node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref());
+    node.inputs.iter().map(String::as_str).chain(graphs.flat_map(captures)).collect()
+}
+
+/// The tensors that a subgraph uses and does not define. Its own names hide those outside.
+fn captures(graph: &proto::Graph) -> Vec<&str> {
+    let inputs = graph.inputs.iter().map(|input| &input.name);
+    let weights = graph.initializers.iter().map(|stored| &stored.name);
+    let results = graph.nodes.iter().flat_map(|node| &node.outputs);
+    let own: HashSet<_> = inputs.chain(weights).chain(results).map(String::as_str).collect();
+    let outputs = graph.outputs.iter().map(|output| output.name.as_str());
+    graph.nodes.iter().flat_map(uses).chain(outputs).filter(|name| !own.contains(name)).collect()
 }
 
 /// Keeps the given order where that is valid.

@@ -38,7 +38,22 @@ pub fn read_tensor(bytes: Vec<u8>) -> Result<(String, Tensor), ImportError> {
     Ok((stored.name, tensor))
 }
 
-pub fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
+/// The type that a tensor has inside the graph: half precision is only for inputs and outputs.
+fn widened(dtype: DType) -> DType {
+    if dtype == DType::F16 { DType::F32 } else { dtype }
+}
+
+/// The memory that [`weight`] will take, or 0 if it refuses the type.
+pub fn held_bytes(stored: &proto::Tensor) -> usize {
+    declared_type(stored).map_or(0, |ty| Type { dtype: widened(ty.dtype), ..ty }.bytes())
+}
+
+/// Decodes `stored` for the graph. `file` is the model's, if it came from one.
+pub fn weight(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
+    decode(stored, file).map(|value| value.cast(widened(value.dtype())))
+}
+
+fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
     let dtype = element_type(stored.data_type.into())?;
     let shape: Result<Vec<_>, _> = stored.dims.iter().map(|&size| usize::try_from(size)).collect();
     let shape =
@@ -46,8 +61,7 @@ pub fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
     Type::new(dtype, shape).map_err(|fault| Refusal::Invalid(fault.to_string()))
 }
 
-/// Decodes `stored`. `file` is the model's, if it came from one.
-pub fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
+fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
     let ty = declared_type(stored)?;
     let external =
         stored.is_external.then(|| read_external(stored, file, ty.bytes())).transpose()?;

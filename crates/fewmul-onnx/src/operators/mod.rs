@@ -13,7 +13,7 @@ mod table;
 
 use std::path::Path;
 
-use fewmul_ir::{DType, Element, Graph, NodeId, Op, Tensor, ops::Cast};
+use fewmul_ir::{Element, Graph, NodeId, Op, Tensor, ops::Cast};
 
 pub use self::{
     qonnx::DOMAINS as QONNX_DOMAINS,
@@ -126,9 +126,4 @@ impl Translation<'_> {
         self.ints_as_input(1, "axes")?;
         self.plain(op)
     }
-}
-
-/// The type that a tensor has inside the graph: half precision is only for inputs and outputs.
-pub fn widened(dtype: DType) -> DType {
-    if dtype == DType::F16 { DType::F32 } else { dtype }
 }

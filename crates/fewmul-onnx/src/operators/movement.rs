@@ -5,7 +5,7 @@ use fewmul_ir::{
     ops::{Edge, Expand, Pad, Reduce, ReduceAxes, Shape, Shuffle, Slice, Split, Statistic},
 };
 
-use super::{Added, Translation, widened};
+use super::{Added, Translation};
 use crate::{
     attributes::{Attributes, required},
     error::Refusal,
@@ -13,8 +13,7 @@ use crate::{
 };
 
 fn stored_value(t: &mut Translation) -> Result<Option<Tensor>, Refusal> {
-    let stored = t.attributes.tensor("value")?.map(|stored| tensor::decode(stored, t.file));
-    Ok(stored.transpose()?.map(|value| value.cast(widened(value.dtype()))))
+    t.attributes.tensor("value")?.map(|stored| tensor::weight(stored, t.file)).transpose()
 }
 
 pub fn constant(t: &mut Translation) -> Added {
