@@ -3,6 +3,7 @@
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
 mod budget;
+mod distance;
 mod element;
 mod error;
 mod exact_float;

@@ -1,5 +1,6 @@
 //! The slow, obvious interpreter that judges every back end. Its sums are in float64.
 
+pub use crate::distance::{Distance, relative_error};
 use crate::{
     Graph, GraphError, Node, Op, Tensor, TensorView, Type, interrupt,
     ops::{Operand, Operands, Operator},
@@ -62,23 +63,4 @@ pub fn run(graph: &Graph, inputs: &[TensorView]) -> Result<Vec<Tensor>, GraphErr
         }
     }
     Ok(graph.outputs().iter().map(|output| live(&values[output.node.index()]).clone()).collect())
-}
-
-/// The L2 distance from `expected` to `found`, relative to the norm of `expected`.
-///
-/// It is infinite if the types differ, or if NaNs or infinities are not in the same places.
-pub fn relative_error(found: TensorView, expected: TensorView) -> f64 {
-    if Type::from(found) != Type::from(expected) {
-        return f64::INFINITY;
-    }
-    let (mut distance, mut norm) = (0.0, 0.0);
-    for (found, expected) in found.floats().zip(expected.floats()) {
-        if found.is_finite() && expected.is_finite() {
-            distance += (found - expected).powi(2);
-            norm += expected.powi(2);
-        } else if found != expected && !(found.is_nan() && expected.is_nan()) {
-            return f64::INFINITY;
-        }
-    }
-    if distance == 0.0 { 0.0 } else { (distance / norm).sqrt() }
 }

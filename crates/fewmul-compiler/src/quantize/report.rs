@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use fewmul_ir::{Graph, Model, NodeId, Op, Tensor, ops::Binary};
+use fewmul_ir::{Graph, Model, NodeId, Op, Tensor, ops::Binary, reference::Distance};
 use serde::Serialize;
 
 use super::{
@@ -54,37 +54,6 @@ pub struct OutputError {
     pub error: f64,
 }
 
-/// The sums behind a relative error.
-#[derive(Clone, Default)]
-struct Distance {
-    difference: f64,
-    norm: f64,
-}
-
-impl Distance {
-    fn add(&mut self, found: f64, expected: f64) {
-        if found.is_finite() && expected.is_finite() {
-            self.difference += (found - expected).powi(2);
-            self.norm += expected * expected;
-        } else if found != expected && !(found.is_nan() && expected.is_nan()) {
-            self.difference = f64::INFINITY;
-        }
-    }
-
-    fn add_tensors(&mut self, found: &Tensor, expected: &Tensor) {
-        if found.shape() != expected.shape() {
-            self.difference = f64::INFINITY;
-        }
-        for (found, expected) in found.view().floats().zip(expected.view().floats()) {
-            self.add(found, expected);
-        }
-    }
-
-    fn relative(&self) -> f64 {
-        if self.difference == 0.0 { 0.0 } else { (self.difference / self.norm).sqrt() }
-    }
-}
-
 fn floats(tensor: &Tensor) -> &[f32] {
     tensor.values().unwrap_or_default()
 }
@@ -126,7 +95,7 @@ impl<'a> Comparison<'a> {
             let found = &quantized.inner[&self.inserted.layers[at].result];
             // The sizes after a choice of boxes may differ.
             if found.shape() != expected.shape() {
-                result.difference = f64::INFINITY;
+                result.add_mismatch();
             }
             let (factor, shape) = (factors.of(id), expected.shape());
             let channels = (0..shape.get(1).copied().unwrap_or(1)).cycle();
@@ -143,7 +112,7 @@ impl<'a> Comparison<'a> {
             }
         }
         for (at, distance) in self.of_outputs.iter_mut().enumerate() {
-            distance.add_tensors(&quantized.outputs[at], &float.outputs[at]);
+            distance.add_tensors(quantized.outputs[at].view(), float.outputs[at].view());
         }
         self.samples += 1;
     }

@@ -1,6 +1,6 @@
 //! Rounds a layer's weights to int8 and its bias to int32.
 
-use fewmul_ir::{Op, Tensor};
+use fewmul_ir::{Op, Tensor, reference::Distance};
 
 use super::layout::Layout;
 
@@ -56,16 +56,15 @@ pub fn round(layer: &Float) -> Option<Rounded> {
     let mut weights = Vec::with_capacity(values.len());
     // The taps of a strided transposed convolution reach different results.
     let together = if layout.density == 1.0 { usize::MAX } else { 1 };
-    let (mut distance, mut norm) = (0.0, 0.0);
+    let mut distance = Distance::default();
     for (taps, filter, channel) in layout.runs(&values) {
         let (scale, mut excess) = (weight_scales[filter % weight_scales.len()], 0.0);
         let start = weights.len();
         taps.chunks(together).for_each(|kernel| round_kernel(kernel, scale, &mut weights));
         for (&weight, &steps) in taps.iter().zip(&weights[start..]) {
-            let error = f64::from(steps) * f64::from(scale) - f64::from(weight);
-            excess += error;
-            distance += error * error;
-            norm += f64::from(weight).powi(2);
+            let rounded = f64::from(steps) * f64::from(scale);
+            excess += rounded - f64::from(weight);
+            distance.add(rounded, weight.into());
         }
         // Inputs are seldom centred, so the rounding shifts each result. The bias takes that back.
         bias[filter] -=
@@ -82,7 +81,7 @@ pub fn round(layer: &Float) -> Option<Rounded> {
         weight_scales,
         axis: layout.scale_axis(),
         bias: bias.iter().zip(&bias_scales).map(steps).collect(),
-        error: if norm == 0.0 { 0.0 } else { (distance / norm).sqrt() },
+        error: distance.relative(),
         bias_scales: Some(bias_scales).filter(|all| all.iter().all(|scale| scale.is_finite()))?,
     })
 }
