@@ -29,7 +29,7 @@ impl Budget {
 
     /// Takes `bytes` for good.
     pub fn spend(&mut self, bytes: usize) -> Result<(), Fault> {
-        self.allow(bytes).map(|()| self.spent += bytes)
+        self.allow(bytes).map(|()| self.spent = self.spent.saturating_add(bytes))
     }
 
     /// Takes the memory for a result of the reference interpreter, which also needs wide sums.

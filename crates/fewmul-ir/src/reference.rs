@@ -4,6 +4,7 @@ pub use crate::distance::{Distance, relative_error};
 use crate::{
     Graph, GraphError, Node, Op, Tensor, TensorView, Type, interrupt,
     ops::{Operand, Operands, Operator},
+    tensor::check_size,
 };
 
 fn operator(node: &Node) -> &dyn Operator {
@@ -13,7 +14,9 @@ fn operator(node: &Node) -> &dyn Operator {
 /// Checks an operation's operands, and gives the type of its result.
 pub fn infer(node: &Node, operands: Operands) -> Result<Type, GraphError> {
     interrupt::check().map_err(|fault| node.error(fault))?;
-    operator(node).infer(operands).map_err(|fault| node.error(fault))
+    // `Tensor::vector` can make an operand that no `Type::new` has seen.
+    let sizes = operands.0.iter().try_for_each(|operand| check_size(&operand.ty.shape));
+    sizes.and_then(|()| operator(node).infer(operands)).map_err(|fault| node.error(fault))
 }
 
 /// The result of an operation whose type has been inferred.

@@ -5,6 +5,7 @@ use crate::{Tensor, index};
 impl Tensor {
     /// The magnitude at each index of `axis`, if the tensor is fp32 and all the elements there have it.
     /// It is finite, and may be 0.
+    #[doc(hidden)]
     pub fn magnitudes(&self, axis: usize) -> Option<Vec<f32>> {
         let values =
             self.values::<f32>().ok().filter(|v| !v.is_empty() && axis < self.shape().len())?;

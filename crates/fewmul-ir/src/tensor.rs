@@ -43,7 +43,7 @@ impl fmt::Display for Type {
     }
 }
 
-fn check_size(shape: &[usize]) -> Result<(), Fault> {
+pub(crate) fn check_size(shape: &[usize]) -> Result<(), Fault> {
     let (rank, limit) = (shape.len(), Tensor::MAX_RANK);
     require!(rank <= limit, Shape, "a tensor with {rank} axes is over the limit of {limit}");
     // An empty axis must not hide huge ones: their strides would still overflow.
@@ -87,7 +87,9 @@ impl Tensor {
         Self { shape: Vec::new(), data: Arc::new(T::own(vec![value])) }
     }
 
-    /// A tensor with one axis.
+    /// A tensor with one axis, for the compiler's own lists. Unlike [`Self::new`] it cannot refuse one
+    /// that is too long: shape inference does that.
+    #[doc(hidden)]
     pub fn vector<T: Element>(values: Vec<T>) -> Self {
         Self { shape: vec![values.len()], data: Arc::new(T::own(values)) }
     }
