@@ -205,19 +205,6 @@ impl Graph {
         }
     }
 
-    /// Turns the constants that have these names into inputs.
-    pub fn with_inputs(&self, names: &[&str]) -> Self {
-        let mut graph = self.clone();
-        for node in &mut graph.nodes {
-            if matches!(node.op, Op::Constant(_))
-                && node.names.first().is_some_and(|n| names.contains(&&**n))
-            {
-                node.op = Op::Input;
-            }
-        }
-        graph
-    }
-
     /// Drops the nodes that no output needs. Inputs stay, so that callers feed the same list.
     pub fn prune(&self) -> Self {
         self.prune_with_origins().0

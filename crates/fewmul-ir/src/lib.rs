@@ -13,6 +13,7 @@ pub mod interrupt;
 mod model;
 mod names;
 pub mod ops;
+mod overriding;
 pub mod reference;
 mod result_names;
 mod scalar;
