@@ -1,7 +1,5 @@
 //! What a caller asks of the search.
 
-use serde::{Deserialize, Serialize};
-
 /// How nodes are grouped into steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Grouping {
@@ -25,7 +23,7 @@ pub struct Progress {
 }
 
 /// A step's nodes and candidate, in a form that can be stored.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decision {
     /// The nodes' positions in their segment's graph.
     pub nodes: Vec<usize>,

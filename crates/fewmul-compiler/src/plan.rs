@@ -43,15 +43,15 @@ impl Plan {
         goal: &Goal,
         budget: Budget,
     ) -> Result<Self, Failure> {
-        let mut refused = 0;
-        match Self::build_segments(devices, graph, goal, budget, &mut refused) {
+        let mut reached = 0;
+        match Self::build_segments(devices, graph, goal, budget, &mut reached) {
             // The segments before it have taken what they liked.
-            Err(Failure::Plan(Fault::Memory { .. })) if refused > 0 => Self::build_segments(
+            Err(Failure::Plan(Fault::Memory { .. })) if reached > 0 => Self::build_segments(
                 devices,
                 graph,
                 &Goal { is_frugal: true, earlier: &[], ..*goal },
                 budget,
-                &mut refused,
+                &mut reached,
             ),
             outcome => outcome,
         }

@@ -41,7 +41,7 @@ impl Template {
     }
 
     /// What reports call it.
-    pub fn name(&self) -> &'static str {
+    pub(crate) fn name(&self) -> &'static str {
         self.name
     }
 

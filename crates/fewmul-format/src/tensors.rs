@@ -5,7 +5,7 @@ use std::{
     io::{Read, Write},
 };
 
-use fewmul_ir::{DType, Tensor, Type, index, with_element};
+use fewmul_ir::{BoolBytes, DType, Tensor, Type, index, with_element};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -69,22 +69,6 @@ impl Numbering {
 
 pub fn numbered(tensors: &[Tensor], number: usize) -> Result<Tensor, FormatError> {
     tensors.get(number).cloned().ok_or_else(|| invalid(format!("there is no tensor {number}")))
-}
-
-/// Gives `bool` the conversions that the other element types have.
-trait ByteSized {
-    fn from_le_bytes(bytes: [u8; 1]) -> Self;
-    fn to_le_bytes(self) -> [u8; 1];
-}
-
-impl ByteSized for bool {
-    fn from_le_bytes([byte]: [u8; 1]) -> Self {
-        byte != 0
-    }
-
-    fn to_le_bytes(self) -> [u8; 1] {
-        [self.into()]
-    }
 }
 
 pub fn read(stream: &mut Stream<impl Read>, entry: &Entry, ty: Type) -> Result<Tensor, Failure> {

@@ -134,6 +134,24 @@ impl fmt::Display for DType {
     }
 }
 
+/// Gives `bool` the conversions that the other element types have, for use in [`with_element`].
+pub trait BoolBytes {
+    /// Any byte but 0 is true.
+    fn from_le_bytes(bytes: [u8; 1]) -> Self;
+    /// 0 or 1.
+    fn to_le_bytes(self) -> [u8; 1];
+}
+
+impl BoolBytes for bool {
+    fn from_le_bytes([byte]: [u8; 1]) -> Self {
+        byte != 0
+    }
+
+    fn to_le_bytes(self) -> [u8; 1] {
+        [self.into()]
+    }
+}
+
 /// Converts as ONNX's Cast does: floats round towards zero, and integers wrap.
 pub trait Number: Sized {
     const RANGE: [f64; 2];

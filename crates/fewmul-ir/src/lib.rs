@@ -22,7 +22,7 @@ mod tensor;
 mod typed;
 
 pub use budget::Budget;
-pub use element::{DType, Element};
+pub use element::{BoolBytes, DType, Element};
 pub use error::{Fault, GraphError};
 pub use graph::{Graph, Node, NodeId, Output, Subgraph};
 pub use half::f16;

@@ -3,7 +3,7 @@
 pub use crate::distance::{Distance, relative_error};
 use crate::{
     Graph, GraphError, Node, Op, Tensor, TensorView, Type, interrupt,
-    ops::{Operand, Operands, Operator},
+    ops::{Operands, Operator},
     tensor::check_size,
 };
 
@@ -29,11 +29,8 @@ pub fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, Gra
 }
 
 /// Evaluates one operation of a verified graph.
-fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
-    let types: Vec<Type> = inputs.iter().map(|&input| input.into()).collect();
-    let operands: Vec<_> =
-        types.iter().zip(inputs).map(|(ty, &value)| Operand { ty, value: Some(value) }).collect();
-    compute(node, Operands(&operands), &infer(node, Operands(&operands))?)
+pub fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
+    Operands::with_values(inputs, |operands| compute(node, operands, &infer(node, operands)?))
 }
 
 /// Evaluates a whole graph.

@@ -23,7 +23,7 @@ impl Scalar {
 
     /// Rounds towards zero.
     #[inline]
-    pub fn integer(self) -> i128 {
+    pub(crate) fn integer(self) -> i128 {
         match self {
             Self::Float(x) if x.abs() < i64::MAX as f64 => (x as i64).into(),
             Self::Float(x) => x as i128,
@@ -32,12 +32,12 @@ impl Scalar {
     }
 
     /// Whether it is a float that is not a number.
-    pub fn is_nan(self) -> bool {
+    pub(crate) fn is_nan(self) -> bool {
         matches!(self, Self::Float(x) if x.is_nan())
     }
 
     /// Whether it is zero, or false.
-    pub fn is_zero(self) -> bool {
+    pub(crate) fn is_zero(self) -> bool {
         self == Self::Integer(0)
     }
 

@@ -2,7 +2,11 @@
 
 use fewmul_ir::Tensor;
 
-use crate::{error::Refusal, proto, tensor};
+use crate::{
+    error::Refusal,
+    proto::{self, kind},
+    tensor,
+};
 
 /// The attributes that have not been read yet. One that is never read makes its node unsupported,
 /// so that no attribute is ignored by accident.
@@ -53,11 +57,11 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn float(&mut self, name: &str) -> Read<f32> {
-        Ok(self.take(name, 1)?.map(|a| a.float()))
+        Ok(self.take(name, kind::FLOAT)?.map(|a| a.float()))
     }
 
     pub fn int(&mut self, name: &str) -> Read<i64> {
-        Ok(self.take(name, 2)?.map(|a| a.int()))
+        Ok(self.take(name, kind::INT)?.map(|a| a.int()))
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool, Refusal> {
@@ -71,35 +75,36 @@ impl<'a> Attributes<'a> {
 
     /// What the attribute's text stands for. The first choice is the default.
     pub fn choice<T: Clone>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T, Refusal> {
-        let text =
-            self.take(name, 3)?.map_or(choices[0].0.into(), |a| String::from_utf8_lossy(&a.text));
+        let text = self
+            .take(name, kind::TEXT)?
+            .map_or(choices[0].0.into(), |a| String::from_utf8_lossy(&a.text));
         let chosen = choices.iter().find(|(own, _)| *own == text).map(|(_, value)| value.clone());
         chosen.ok_or_else(|| Refusal::Unsupported(format!("attribute '{name}' = {text}")))
     }
 
     pub fn text(&mut self, name: &str) -> Read<String> {
-        Ok(self.take(name, 3)?.map(|a| String::from_utf8_lossy(&a.text).into_owned()))
+        Ok(self.take(name, kind::TEXT)?.map(|a| String::from_utf8_lossy(&a.text).into_owned()))
     }
 
     pub fn texts(&mut self, name: &str) -> Result<Vec<String>, Refusal> {
-        let texts = self.take(name, 8)?.into_iter().flat_map(|a| &a.texts);
+        let texts = self.take(name, kind::TEXTS)?.into_iter().flat_map(|a| &a.texts);
         Ok(texts.map(|text| String::from_utf8_lossy(text).into_owned()).collect())
     }
 
     pub fn graph(&mut self, name: &str) -> Read<&'a proto::Graph> {
-        Ok(self.take(name, 5)?.and_then(|a| a.graph.as_ref()))
+        Ok(self.take(name, kind::GRAPH)?.and_then(|a| a.graph.as_ref()))
     }
 
     pub fn tensor(&mut self, name: &str) -> Read<&'a proto::Tensor> {
-        Ok(self.take(name, 4)?.and_then(|a| a.tensor.as_ref()))
+        Ok(self.take(name, kind::TENSOR)?.and_then(|a| a.tensor.as_ref()))
     }
 
     pub fn floats(&mut self, name: &str) -> Read<Vec<f32>> {
-        Ok(self.take(name, 6)?.map(|a| a.floats.clone()))
+        Ok(self.take(name, kind::FLOATS)?.map(|a| a.floats.clone()))
     }
 
     pub fn ints(&mut self, name: &str) -> Read<Vec<i64>> {
-        Ok(self.take(name, 7)?.map(|a| a.ints.clone()))
+        Ok(self.take(name, kind::INTS)?.map(|a| a.ints.clone()))
     }
 
     /// A list that cannot be negative. It is empty if the attribute is absent.

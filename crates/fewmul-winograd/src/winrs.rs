@@ -170,6 +170,7 @@ impl Region {
 
 /// Which axes may be transformed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Nesting {
     /// Neither.
     Direct,

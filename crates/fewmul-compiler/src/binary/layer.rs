@@ -63,7 +63,7 @@ impl Judge {
             Op::MatMul(product) => {
                 let is_plain = !product.transposed[0] && graph.shape(node.inputs[1]).len() == 2;
                 (
-                    usize::from(!product.transposed[1]),
+                    product.filter_axis(),
                     (!is_plain).then_some("bits need rows of inputs, and one matrix of weights"),
                 )
             }

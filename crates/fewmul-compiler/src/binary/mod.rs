@@ -13,7 +13,7 @@ use std::collections::{HashMap, HashSet};
 
 use fewmul_ir::{
     Budget, Graph, GraphError, Node, NodeId, Op, TypedGraph,
-    ops::{Activation, Binary, Edge, Pad, Rise, Statistic, Threshold},
+    ops::{Activation, Axis, Binary, Edge, Pad, Rise, Statistic, Threshold},
 };
 
 pub use self::{
@@ -69,10 +69,7 @@ pub fn pad_value(graph: &TypedGraph, id: NodeId) -> Option<f32> {
 fn is_max_pool(graph: &TypedGraph, id: NodeId) -> bool {
     let Op::Pool(pool) = &graph[id].op else { return false };
     let axes = graph.with_operands(&graph[id], |inputs| pool.axes(inputs)).unwrap_or_default();
-    pool.statistic == Statistic::Max
-        && axes
-            .iter()
-            .all(|axis| (0..axis.windows).all(|window| axis.counted_taps(window, false) > 0))
+    pool.statistic == Statistic::Max && !axes.iter().any(Axis::has_empty_window)
 }
 
 /// The operands whose values `id` passes on, if it makes no new ones besides a known padding.

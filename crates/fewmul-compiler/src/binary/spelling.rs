@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use fewmul_ir::{
     DType, Node, NodeId, Op, Tensor, Type, TypedGraph,
-    ops::{Activation, Binary, Operand, Operands, Rise, Threshold},
+    ops::{Activation, Binary, Rise, Threshold},
     reference,
 };
 
@@ -168,9 +168,5 @@ fn uniform(tensor: &Tensor) -> Option<Cases> {
 }
 
 fn evaluate<'a>(node: &Node, operands: impl Iterator<Item = &'a Tensor>) -> Option<Tensor> {
-    let typed: Vec<_> = operands.map(|tensor| (Type::from(tensor.view()), tensor.view())).collect();
-    let operands: Vec<_> =
-        typed.iter().map(|(ty, value)| Operand { ty, value: Some(*value) }).collect();
-    let ty = reference::infer(node, Operands(&operands)).ok()?;
-    reference::compute(node, Operands(&operands), &ty).ok()
+    reference::evaluate(node, &Vec::from_iter(operands.map(Tensor::view))).ok()
 }

@@ -266,9 +266,8 @@ impl Lifter<'_> {
     fn full_windows(&self, id: NodeId) -> Result<Vec<Axis>, String> {
         let Op::Pool(pool) = &self.old[id].op else { unreachable!("it is a pooling") };
         let axes = self.old.with_operands(&self.old[id], |inputs| pool.axes(inputs));
-        let is_full = |axis: &Axis| (0..axis.windows).all(|at| axis.counted_taps(at, false) > 0);
         axes.ok()
-            .filter(|axes| axes.iter().all(is_full))
+            .filter(|axes| !axes.iter().any(Axis::has_empty_window))
             .ok_or_else(|| "a window lies wholly in the padding".to_owned())
     }
 

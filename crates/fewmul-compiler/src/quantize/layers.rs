@@ -1,8 +1,8 @@
 //! Finds the groups of nodes that can work on 8-bit tensors.
 
 use fewmul_ir::{
-    DType, Graph, Node, NodeId, Op, Tensor, Type,
-    ops::{Activation, Binary, Operand, Operands, Pool, Reduce, Statistic},
+    DType, Graph, Node, NodeId, Op, Tensor,
+    ops::{Activation, Binary, Operands, Pool, Reduce, Statistic},
 };
 
 use super::{QuantizeError, probe::Values};
@@ -79,11 +79,9 @@ impl Layer {
 fn is_global(graph: &Graph, node: &Node, reduce: &Reduce, x: &Tensor) -> bool {
     let axes = node.inputs[1..].iter().filter_map(|&id| graph.constant(id));
     let tensors: Vec<_> = [x].into_iter().chain(axes).map(Tensor::view).collect();
-    let types: Vec<Type> = tensors.iter().map(|&tensor| tensor.into()).collect();
-    let operands: Vec<_> =
-        types.iter().zip(tensors).map(|(ty, value)| Operand { ty, value: Some(value) }).collect();
     let spatial = (0..x.shape().len()).map(|axis| axis >= 2);
-    x.shape().len() > 2 && reduce.reduced(Operands(&operands)).is_ok_and(|r| spatial.eq(r))
+    let reduced = Operands::with_values(&tensors, |operands| reduce.reduced(operands));
+    x.shape().len() > 2 && reduced.is_ok_and(|reduced| spatial.eq(reduced))
 }
 
 /// The layers that the graph's structure allows, in the order of their operators.
@@ -161,7 +159,7 @@ fn classify(graph: &Graph, node: &Node) -> Option<(Kind, usize)> {
 /// The constant that `user` adds to each row of `product`, if it does.
 fn dense_bias(graph: &Graph, product: &Node, user: &Node) -> Option<NodeId> {
     let (Op::MatMul(op), Op::Binary(Binary::Add)) = (&product.op, &user.op) else { return None };
-    let columns = graph.constant(product.inputs[1])?.shape()[usize::from(!op.transposed[1])];
+    let columns = graph.constant(product.inputs[1])?.shape()[op.filter_axis()];
     let is_row = |tensor: &Tensor| match *tensor.shape() {
         [] => true,
         [size] | [1, size] => size == columns || size == 1,
@@ -174,9 +172,7 @@ fn first_quantized(graph: &Graph) -> Option<&Node> {
     graph.operations().find_map(|(_, node)| match &node.op {
         Op::Quantize(_) | Op::Dequantize(_) => Some(node),
         Op::Conv(_) => has_one_bit_weights(graph, node, 0).then_some(node),
-        Op::MatMul(op) => {
-            has_one_bit_weights(graph, node, usize::from(!op.transposed[1])).then_some(node)
-        }
+        Op::MatMul(op) => has_one_bit_weights(graph, node, op.filter_axis()).then_some(node),
         Op::If(branch) => branch.arms.iter().find_map(first_quantized),
         _ => None,
     })

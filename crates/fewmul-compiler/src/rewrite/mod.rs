@@ -13,8 +13,8 @@ mod softmax;
 use std::sync::Arc;
 
 use fewmul_ir::{
-    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, Type, TypedGraph,
-    ops::{If, Operand, Operands},
+    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, TypedGraph,
+    ops::{If, Operands},
     reference,
 };
 
@@ -145,12 +145,11 @@ fn constant_value(
     else {
         return Ok(None);
     };
-    let types: Vec<Type> = values.iter().map(|&value| value.into()).collect();
-    let operands: Vec<_> =
-        types.iter().zip(values).map(|(ty, value)| Operand { ty, value: Some(value) }).collect();
-    let largest = SMALL + 2 * types.iter().map(Type::elements).sum::<usize>();
-    let ty = reference::infer(node, Operands(&operands)).ok().filter(|ty| ty.elements() <= largest);
-    let Some(ty) = ty else { return Ok(None) };
-    budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
-    Ok(reference::compute(node, Operands(&operands), &ty).ok())
+    Operands::with_values(&values, |operands| {
+        let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
+        let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
+        let Some(ty) = ty else { return Ok(None) };
+        budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
+        Ok(reference::compute(node, operands, &ty).ok())
+    })
 }

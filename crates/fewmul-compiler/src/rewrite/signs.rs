@@ -21,7 +21,7 @@ pub(super) fn is_binary(weights: &Tensor) -> bool {
 pub(super) fn even_out_weights(context: &Context, node: &Node) -> Option<Edit> {
     let axis = match node.op {
         Op::Conv(_) => 0,
-        Op::MatMul(product) => usize::from(!product.transposed[1]),
+        Op::MatMul(product) => product.filter_axis(),
         _ => return None,
     };
     let weights = context.graph.constant(node.inputs[1])?;

@@ -2,7 +2,10 @@
 
 use std::{ops::RangeInclusive, sync::Arc};
 
-use super::{Axis, Operands, Operator, window::taps_of};
+use super::{
+    Axis, Operands, Operator,
+    window::{counted_taps_of, taps_of},
+};
 use crate::{Fault, Scalar, Tensor, Type, interrupt};
 
 /// A positive factor, as `multiplier / 2^shift`.
@@ -143,11 +146,7 @@ impl Averaging {
     fn means(&self, x: &[i32]) -> Vec<i64> {
         let windows: usize = self.axes.iter().map(|axis| axis.windows).product();
         let mean = |plane: &[i32], window: usize| {
-            let (mut rest, mut count) = (window, 1);
-            for axis in self.axes.iter().rev() {
-                count *= axis.counted_taps(rest % axis.windows, self.count_padding);
-                rest /= axis.windows;
-            }
+            let count = counted_taps_of(&self.axes, window, self.count_padding);
             let taps = taps_of(&self.axes, window).into_iter();
             self.scaling(count).apply(taps.map(|(_, at)| plane[at] - self.zero).sum())
         };

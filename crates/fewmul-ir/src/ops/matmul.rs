@@ -14,6 +14,11 @@ pub struct MatMul {
 }
 
 impl MatMul {
+    /// The axis of a matrix of weights, the second operand, that has one index for each result column.
+    pub fn filter_axis(&self) -> usize {
+        usize::from(!self.transposed[1])
+    }
+
     /// The leading axes of operand `i`, and the rows and columns of its matrices.
     fn matrices<'a>(
         &self,

@@ -69,6 +69,15 @@ pub struct Operand<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Operands<'a>(pub &'a [Operand<'a>]);
 
+impl Operands<'_> {
+    /// Calls `f` on operands whose values are all known.
+    pub fn with_values<T>(values: &[TensorView], f: impl FnOnce(Operands) -> T) -> T {
+        let types = Vec::from_iter(values.iter().map(|&value| Type::from(value)));
+        let known = types.iter().zip(values).map(|(ty, &value)| Operand { ty, value: Some(value) });
+        f(Operands(&Vec::from_iter(known)))
+    }
+}
+
 impl<'a> Operands<'a> {
     fn has(self, i: usize) -> bool {
         i < self.0.len()

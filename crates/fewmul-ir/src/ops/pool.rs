@@ -4,7 +4,10 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Axis, Operands, Operator, Statistic, Window, window::taps_of};
+use super::{
+    Axis, Operands, Operator, Statistic, Window,
+    window::{counted_taps_of, taps_of},
+};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A statistic of each window of each channel of `[N, C, ...]`.
@@ -52,11 +55,7 @@ impl Operator for Pool {
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let (axes, x) = (self.axes(inputs)?, inputs.value(0)?);
         let mut results = windows(&axes, ty).map(|(window, offsets)| {
-            let (mut rest, mut count) = (window, 1);
-            for axis in axes.iter().rev() {
-                count *= axis.counted_taps(rest % axis.windows, self.count_padding);
-                rest /= axis.windows;
-            }
+            let count = counted_taps_of(&axes, window, self.count_padding);
             self.statistic.of(ty.dtype, offsets.into_iter().map(|at| x.get(at)), count)
         });
         Tensor::collect(ty.dtype, &ty.shape, &mut results)

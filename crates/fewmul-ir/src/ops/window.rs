@@ -106,6 +106,18 @@ impl Axis {
         let [before, after] = if count_padding { self.pads } else { [0; 2] };
         self.taps_within(window, -before..self.size as isize + after).len()
     }
+
+    /// Whether some window lies wholly in the padding.
+    pub fn has_empty_window(&self) -> bool {
+        (0..self.windows).any(|window| self.counted_taps(window, false) == 0)
+    }
+}
+
+/// As [`Axis::counted_taps`], for the window with the row-major index `window`.
+pub(super) fn counted_taps_of(axes: &[Axis], window: usize, count_padding: bool) -> usize {
+    let Some((last, outer)) = axes.split_last() else { return 1 };
+    last.counted_taps(window % last.windows, count_padding)
+        * counted_taps_of(outer, window / last.windows, count_padding)
 }
 
 /// The row-major index and position of each tap that is not in the padding, for the window with the

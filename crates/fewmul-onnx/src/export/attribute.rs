@@ -1,17 +1,17 @@
 //! Makes attributes of each of ONNX's kinds.
 
-use crate::proto::{self, Attribute};
+use crate::proto::{self, Attribute, kind};
 
 fn empty(name: &str, kind: i32) -> Attribute {
     Attribute { name: name.to_owned(), kind, ..Attribute::default() }
 }
 
 pub fn float(name: &str, value: f32) -> Attribute {
-    Attribute { float: Some(value), ..empty(name, 1) }
+    Attribute { float: Some(value), ..empty(name, kind::FLOAT) }
 }
 
 pub fn int(name: &str, value: impl Into<i64>) -> Attribute {
-    Attribute { int: Some(value.into()), ..empty(name, 2) }
+    Attribute { int: Some(value.into()), ..empty(name, kind::INT) }
 }
 
 pub fn size(name: &str, value: usize) -> Attribute {
@@ -19,21 +19,21 @@ pub fn size(name: &str, value: usize) -> Attribute {
 }
 
 pub fn text(name: &str, value: &str) -> Attribute {
-    Attribute { text: value.into(), ..empty(name, 3) }
+    Attribute { text: value.into(), ..empty(name, kind::TEXT) }
 }
 
 pub fn graph(name: &str, value: proto::Graph) -> Attribute {
-    Attribute { graph: Some(value), ..empty(name, 5) }
+    Attribute { graph: Some(value), ..empty(name, kind::GRAPH) }
 }
 
 /// An empty list is left out, which gives the default.
 pub fn floats(name: &str, floats: Vec<f32>) -> Option<Attribute> {
-    (!floats.is_empty()).then(|| Attribute { floats, ..empty(name, 6) })
+    (!floats.is_empty()).then(|| Attribute { floats, ..empty(name, kind::FLOATS) })
 }
 
 /// Likewise.
 pub fn ints(name: &str, ints: Vec<i64>) -> Option<Attribute> {
-    (!ints.is_empty()).then(|| Attribute { ints, ..empty(name, 7) })
+    (!ints.is_empty()).then(|| Attribute { ints, ..empty(name, kind::INTS) })
 }
 
 /// Likewise.
@@ -42,5 +42,8 @@ pub fn sizes(name: &str, values: &[usize]) -> Option<Attribute> {
 }
 
 pub fn texts(name: &str, values: &[&str]) -> Attribute {
-    Attribute { texts: values.iter().map(|&value| value.into()).collect(), ..empty(name, 8) }
+    Attribute {
+        texts: values.iter().map(|&value| value.into()).collect(),
+        ..empty(name, kind::TEXTS)
+    }
 }

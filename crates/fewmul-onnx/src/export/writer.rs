@@ -1,6 +1,6 @@
 //! Collects nodes and weights, and gives each a name of its own.
 
-use fewmul_ir::{DType, Element, Model, Names, Tensor, f16, with_element};
+use fewmul_ir::{BoolBytes, DType, Model, Names, Tensor, with_element};
 
 use super::attribute::int;
 use crate::{
@@ -111,7 +111,7 @@ impl Writer {
             dims: tensor.shape().iter().map(|&size| size as i64).collect(),
             data_type: type_code(tensor.dtype()),
             name: name.clone(),
-            raw: with_element!(tensor.dtype(), T => raw_bytes::<T>(&tensor)).into(),
+            raw: raw_bytes(&tensor).into(),
             ..proto::Tensor::default()
         });
         let shape = Some(tensor.shape().to_vec());
@@ -152,29 +152,9 @@ impl Writer {
     }
 }
 
-trait LittleEndian: Element {
-    fn append_to(self, bytes: &mut Vec<u8>);
-}
-
-macro_rules! little_endian {
-    ($($rust:ty),*) => {
-        $(impl LittleEndian for $rust {
-            fn append_to(self, bytes: &mut Vec<u8>) {
-                bytes.extend_from_slice(&self.to_le_bytes());
-            }
-        })*
-    };
-}
-little_endian!(f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64);
-
-impl LittleEndian for bool {
-    fn append_to(self, bytes: &mut Vec<u8>) {
-        bytes.push(self.into());
-    }
-}
-
-fn raw_bytes<T: LittleEndian>(tensor: &Tensor) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(tensor.bytes());
-    tensor.values::<T>().unwrap_or_default().iter().for_each(|value| value.append_to(&mut bytes));
-    bytes
+fn raw_bytes(tensor: &Tensor) -> Vec<u8> {
+    with_element!(tensor.dtype(), T => {
+        let values = tensor.values::<T>().unwrap_or_default();
+        values.iter().flat_map(|&value| T::to_le_bytes(value)).collect()
+    })
 }
