@@ -9,11 +9,8 @@ use std::{
 use fewmul_ir::{Budget, DType, Dim, Model, Port, ops::Cast};
 
 use crate::{
-    ImportError, Unsupported,
-    error::Refusal,
-    file, limits,
-    nodes::{Importer, Scope},
-    proto, tensor,
+    ImportError, Unsupported, error::Refusal, file, limits, nodes::Importer, proto, scope::Scope,
+    tensor,
 };
 
 /// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules.

@@ -5,6 +5,7 @@
 mod attributes;
 mod error;
 mod export;
+mod external;
 mod file;
 mod import;
 mod limits;
@@ -12,6 +13,7 @@ mod nodes;
 mod operators;
 mod order;
 mod proto;
+mod scope;
 mod tensor;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 //! Walks nodes, into branches and functions, and collects everything that stops them from running.
 
-use std::{collections::HashMap, path::Path};
+use std::path::Path;
 
 use fewmul_ir::{
     Budget, Graph, Node, NodeId, Op, Tensor, interrupt,
@@ -11,63 +11,15 @@ use crate::{
     ImportError, OPSETS, Unsupported,
     attributes::{Attributes, required},
     error::Refusal,
-    limits::{Functions, check_nesting, check_nodes},
+    limits::{Functions, check_nodes},
     operators::{OPERATORS, QONNX_DOMAINS, Translation},
-    order, proto, tensor,
+    order, proto,
+    scope::Scope,
+    tensor,
 };
 
 /// Exporters may name an old opset for a model whose operators have not changed since.
 const AGELESS: [&str; 5] = ["Constant", "Identity", "Not", "Shape", "Size"];
-
-/// What names mean in one graph or function.
-pub struct Scope<'a, 'outer> {
-    /// A function's input that its caller leaves out is `None`.
-    values: HashMap<&'a str, Option<NodeId>>,
-    /// The graph that a branch lies in.
-    outer: Option<&'outer Scope<'a, 'outer>>,
-    /// The attributes of the function that is being called.
-    arguments: Attributes<'a>,
-    /// Goes before the names of nodes, to tell a function's calls apart.
-    prefix: String,
-    opset: i64,
-    depth: usize,
-}
-
-impl<'a> Scope<'a, '_> {
-    pub fn new(opset: i64) -> Self {
-        Self {
-            values: HashMap::new(),
-            outer: None,
-            arguments: Attributes::default(),
-            prefix: String::new(),
-            opset,
-            depth: 0,
-        }
-    }
-
-    pub fn define(&mut self, name: &'a str, node: NodeId) -> Result<(), ImportError> {
-        match self.values.insert(name, Some(node)) {
-            Some(_) => Err(ImportError::Invalid(format!("tensor '{name}' is defined twice"))),
-            None => Ok(()),
-        }
-    }
-
-    fn optional(&self, name: &str, user: &str) -> Result<Option<NodeId>, ImportError> {
-        match (self.values.get(name), self.outer) {
-            _ if name.is_empty() => Ok(None),
-            (Some(&node), _) => Ok(node),
-            (None, Some(outer)) => outer.optional(name, user),
-            (None, None) => Err(ImportError::Invalid(format!(
-                "{user} needs tensor '{name}', which nothing produces"
-            ))),
-        }
-    }
-
-    pub fn lookup(&self, name: &str, user: &str) -> Result<NodeId, ImportError> {
-        self.optional(name, user)?
-            .ok_or_else(|| ImportError::Invalid(format!("{user} lacks a tensor")))
-    }
-}
 
 pub struct Importer<'a> {
     pub graph: Graph,
@@ -253,15 +205,7 @@ impl<'a> Importer<'a> {
         arguments: Attributes<'a>,
         caller: &Scope<'a, '_>,
     ) -> Result<Vec<NodeId>, ImportError> {
-        let inputs = inputs.into_iter().chain(std::iter::repeat(None));
-        let mut scope = Scope {
-            values: function.inputs.iter().map(String::as_str).zip(inputs).collect(),
-            outer: None,
-            arguments: arguments.with_defaults(&function.defaults),
-            prefix: format!("{name}/"),
-            opset: proto::standard_opset(&function.opsets).unwrap_or(caller.opset),
-            depth: check_nesting(caller.depth + 1)?,
-        };
+        let mut scope = Scope::of_call(function, name, inputs, arguments, caller)?;
         self.add_nodes(&function.nodes, &mut scope)?;
         function
             .outputs
@@ -279,14 +223,7 @@ impl<'a> Importer<'a> {
     ) -> Result<Vec<NodeId>, ImportError> {
         let first = self.graph.nodes().len();
         let mut add_arm = |arm: &'a proto::Graph| {
-            let (arguments, prefix) = (outer.arguments.clone(), outer.prefix.clone());
-            let mut scope = Scope {
-                outer: Some(outer),
-                arguments,
-                prefix,
-                depth: check_nesting(outer.depth + 1)?,
-                ..Scope::new(outer.opset)
-            };
+            let mut scope = Scope::of_arm(outer)?;
             self.add_weights(arm, &mut scope)?;
             self.add_nodes(&arm.nodes, &mut scope)?;
             let user = format!("a branch of node '{name}'");

@@ -3,6 +3,7 @@
 //! Fusion and algorithm are one choice: every candidate of every match is a [`space::Move`], and
 //! [`path`] finds the cheapest set of moves that computes each node once.
 
+mod lifetimes;
 mod order;
 mod path;
 mod reasons;

@@ -23,6 +23,8 @@ mod resize;
 mod sample;
 mod search;
 mod shape;
+mod shuffle;
+mod slice;
 mod threshold;
 mod window;
 
@@ -38,7 +40,7 @@ pub use gather::{Addressing, Gather, Pick, Scatter};
 pub use generate::{Dropout, Expand, Range};
 pub use integer::{Arithmetic, Averaging, Filtering, Integer, Outlet, Scaling, Term};
 pub use matmul::MatMul;
-pub use movement::{Concat, Pattern, Shuffle, Slice, Span, Split, Transpose};
+pub use movement::{Concat, Transpose};
 pub use normalize::{BatchNorm, LocalResponse, Softmax, Standardize};
 pub use pad::{Edge, Pad};
 pub use pool::{MaxPoolIndices, MaxUnpool, Pool};
@@ -49,6 +51,8 @@ pub use resize::{Aspect, Coordinates, Interpolation, Resize, Rounding, Sampling}
 pub use sample::{GridSample, RoiAlign};
 pub use search::{ArgMax, NonZero, TopK};
 pub use shape::{Reshape, Shape};
+pub use shuffle::{Pattern, Shuffle};
+pub use slice::{Slice, Span, Split};
 pub use threshold::{Rise, Threshold};
 pub use window::{Axis, Padding, Window};
 

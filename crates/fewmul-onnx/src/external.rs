@@ -1,0 +1,66 @@
+//! Reads weights from files beside the model.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    path::{Component, Path},
+};
+
+use crate::{error::Refusal, proto};
+
+/// The `length` bytes of `stored`. `file` is the model's, if it came from one.
+pub fn read(
+    stored: &proto::Tensor,
+    file: Option<&Path>,
+    length: usize,
+) -> Result<Vec<u8>, Refusal> {
+    let entry = |key| stored.external.iter().find(|e| e.key == key).map(|e| e.value.as_str());
+    let number = |key| {
+        let invalid = |_| Refusal::Invalid(format!("the external {key} is not a number"));
+        entry(key).map(str::parse::<u64>).transpose().map_err(invalid)
+    };
+    let location = entry("location").unwrap_or_default();
+    // A model from a stranger must not be able to read the user's other files.
+    let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    let outside = || Refusal::Invalid(format!("'{location}' is not a file in the model's folder"));
+    if location.is_empty() || !Path::new(location).components().all(stays) {
+        return Err(outside());
+    }
+    if number("length")?.is_some_and(|stated| stated != length as u64) {
+        return Err(Refusal::Invalid(format!(
+            "the external length is not {length}, the tensor's size"
+        )));
+    }
+    let Some(file) = file else {
+        let cause = io::Error::other("a model with external weights must be opened by its path");
+        return Err(Refusal::WeightsFile(location.into(), cause));
+    };
+    let path = file.with_file_name(location);
+    let failed = |cause| Refusal::WeightsFile(path.clone(), cause);
+    let real = path.canonicalize().map_err(failed)?;
+    // A link may not lead out either. Model hubs' caches link both the model and its weights into
+    // one other folder, which therefore counts too.
+    let folders = [
+        file.with_file_name(".").canonicalize(),
+        file.canonicalize().map(|real| real.with_file_name("")),
+    ];
+    if !real.is_file() || !folders.iter().flatten().any(|folder| real.starts_with(folder)) {
+        return Err(outside());
+    }
+    read_range(&real, number("offset")?.unwrap_or(0), length).map_err(failed)
+}
+
+fn read_range(path: &Path, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    if file.metadata()?.len() < offset.saturating_add(length as u64) {
+        let mut start = Vec::new();
+        file.take(32).read_to_end(&mut start)?;
+        let problem = crate::file::impostor(&start).unwrap_or("it is shorter than the model says");
+        return Err(io::Error::other(problem));
+    }
+    file.seek(SeekFrom::Start(offset))?;
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(length)?;
+    file.take(length as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
