@@ -8,16 +8,15 @@ use super::{Binary, Operands, Operator};
 use crate::{Fault, Scalar, Tensor, Type, error::require};
 
 /// A function of one element, which a back end can apply inside the kernel that produces it.
-///
-/// Those without a comment are ONNX's operators of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[allow(missing_docs)]
 pub enum Activation {
     /// `min(max(x, low), high)`, for bounds that are not NaN.
     Clamp {
+        /// The least result.
         #[serde(with = "crate::exact_float")]
         low: f32,
+        /// The greatest.
         #[serde(with = "crate::exact_float")]
         high: f32,
     },
@@ -27,16 +26,22 @@ pub enum Activation {
     ThresholdedRelu(#[serde(with = "crate::exact_float")] f32),
     /// `gain * x` above zero, and `gain * alpha * (exp(x / width) - 1)` below: Elu, Selu and Celu.
     Elu {
+        /// The depth below zero.
         #[serde(with = "crate::exact_float")]
         alpha: f32,
+        /// The factor on both sides.
         #[serde(with = "crate::exact_float")]
         gain: f32,
+        /// How slowly that depth is reached.
         #[serde(with = "crate::exact_float")]
         width: f32,
     },
+    /// `alpha * x + beta`, clamped to 0 and 1.
     HardSigmoid {
+        /// The slope.
         #[serde(with = "crate::exact_float")]
         alpha: f32,
+        /// The offset.
         #[serde(with = "crate::exact_float")]
         beta: f32,
     },
@@ -44,42 +49,69 @@ pub enum Activation {
     Swish(#[serde(with = "crate::exact_float")] f32),
     /// `alpha * x + beta`, which only recurrent layers name.
     Affine {
+        /// The slope.
         #[serde(with = "crate::exact_float")]
         alpha: f32,
+        /// The offset.
         #[serde(with = "crate::exact_float")]
         beta: f32,
     },
     /// `alpha * tanh(beta * x)`, likewise.
     ScaledTanh {
+        /// The factor on the result.
         #[serde(with = "crate::exact_float")]
         alpha: f32,
+        /// The factor on `x`.
         #[serde(with = "crate::exact_float")]
         beta: f32,
     },
+    /// `x * (1 + erf(x / √2)) / 2`.
     Gelu,
     /// Gelu's approximation by a tanh.
     GeluTanh,
+    /// `x * x`.
     Square,
+    /// The magnitude.
     Abs,
+    /// The arctangent.
     Atan,
+    /// Rounds up.
     Ceil,
+    /// The cosine.
     Cos,
+    /// The error function.
     Erf,
+    /// The exponential.
     Exp,
+    /// Rounds down.
     Floor,
+    /// `x * clamp(x / 6 + 1 / 2, 0, 1)`.
     HardSwish,
+    /// The natural logarithm.
     Log,
+    /// `x * tanh(softplus(x))`.
     Mish,
+    /// `-x`.
     Neg,
+    /// `1 / x`.
     Reciprocal,
+    /// Rounds to the nearest, and halves to even.
     Round,
+    /// `1 / (1 + exp(-x))`.
     Sigmoid,
+    /// −1, 0 or +1.
     Sign,
+    /// The sine.
     Sin,
+    /// `ln(1 + exp(x))`.
     Softplus,
+    /// `x / (1 + |x|)`.
     Softsign,
+    /// The square root.
     Sqrt,
+    /// The tangent.
     Tan,
+    /// The hyperbolic tangent.
     Tanh,
 }
 

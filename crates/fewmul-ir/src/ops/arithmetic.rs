@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 use super::{Operands, Operator};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
-/// A function of two elements of one type. Those without a comment are as in ONNX.
+/// A function of two elements of one type.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub enum Binary {
+    /// `a + b`. Integers wrap, here and below.
     Add,
+    /// `a - b`.
     Sub,
+    /// `a * b`.
     Mul,
     /// Integers round towards zero.
     Div,
@@ -26,14 +28,23 @@ pub enum Binary {
     Max,
     /// The smaller, or NaN if either is.
     Min,
+    /// `a * b` where `a` is negative, and `a` elsewhere.
     PRelu,
+    /// `a == b`. Like the other comparisons it gives a bool, which is false for a NaN.
     Equal,
+    /// `a < b`.
     Less,
+    /// `a <= b`.
     LessOrEqual,
+    /// `a > b`.
     Greater,
+    /// `a >= b`.
     GreaterOrEqual,
+    /// Whether both bools are true.
     And,
+    /// Whether either is.
     Or,
+    /// Whether they differ.
     Xor,
 }
 

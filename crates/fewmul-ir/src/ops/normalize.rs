@@ -178,14 +178,16 @@ impl Operator for Standardize {
 /// ONNX's LRN: `x / (bias + alpha * mean of the squares of neighbouring channels) ^ beta`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[allow(missing_docs)]
 pub struct LocalResponse {
     /// The channels in a neighbourhood.
     pub size: usize,
+    /// The factor on the mean.
     #[serde(with = "crate::exact_float")]
     pub alpha: f32,
+    /// The exponent.
     #[serde(with = "crate::exact_float")]
     pub beta: f32,
+    /// Added before the power is taken.
     #[serde(with = "crate::exact_float")]
     pub bias: f32,
 }

@@ -43,12 +43,16 @@ impl Interpolation {
 
 /// Which sample is the nearest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub enum Rounding {
+    /// A tie goes to the earlier one.
     HalfDown,
+    /// A tie goes to the later one.
     HalfUp,
+    /// A tie goes to the even one.
     HalfEven,
+    /// The one at or before the position.
     Floor,
+    /// The one at or after it.
     Ceil,
     /// The floor when enlarging and the ceiling when shrinking, as before opset 11.
     ByScale,
@@ -68,33 +72,43 @@ impl Rounding {
 
 /// Where an output lies in the input: ONNX's `coordinate_transformation_mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub enum Coordinates {
+    /// `(i + 0.5) / scale - 0.5`.
     HalfPixel,
+    /// The same, but centred when the size has been rounded down.
     HalfPixelSymmetric,
+    /// As `HalfPixel`, but a single output lies at 0.
     PytorchHalfPixel,
+    /// `(i + 0.5) / scale`.
     TfHalfPixelForNearest,
+    /// The first and the last output lie on the first and the last input.
     AlignCorners,
+    /// `i / scale`.
     Asymmetric,
+    /// They lie on the ends of the region, which is in fractions of the input's size.
     CropAndResize,
 }
 
 /// How given sizes are met: ONNX's `keep_aspect_ratio_policy`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub enum Aspect {
+    /// Each axis gets its size.
     Stretch,
+    /// All axes take the smallest of their scales.
     NotLarger,
+    /// All take the largest.
     NotSmaller,
 }
 
 /// ONNX's Resize. The operands are the data, the region, the scales and the sizes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[allow(missing_docs)]
 pub struct Resize {
+    /// How a value between samples is found.
     pub interpolation: Interpolation,
+    /// Where an output lies in the input.
     pub coordinates: Coordinates,
+    /// How given sizes are met.
     pub aspect: Aspect,
     /// The axes that the other operands speak of. Empty means all.
     pub axes: Vec<i64>,

@@ -27,11 +27,14 @@ pub enum Shuffle {
 /// What a [`Shuffle`] does: reshape to `split`, transpose by `order`, broadcast to `spread`, and
 /// reshape to `joined`.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Pattern {
+    /// The operand's shape, with axes cut in two.
     pub split: Vec<usize>,
+    /// For each axis of `spread`, the axis of `split` that it comes from.
     pub order: Vec<usize>,
+    /// The shape after that, with the repeats.
     pub spread: Vec<usize>,
+    /// The result's shape.
     pub joined: Vec<usize>,
 }
 
