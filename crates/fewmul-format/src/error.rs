@@ -2,7 +2,7 @@ use std::io;
 
 use fewmul_ir::Fault;
 
-use crate::VERSION;
+use crate::file::VERSION;
 
 /// What is wrong with a compiled file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -13,7 +13,7 @@ mod tensors;
 pub use choices::{Choices, Plan, PlanInput, Step};
 pub use error::{Failure, FormatError};
 use fewmul_ir::Model;
-pub use file::{MAGIC, VERSION, is_compiled, read, write};
+pub use file::{MAGIC, is_compiled, read, write};
 
 /// What a compiled file holds.
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! Models that are built from protobuf messages.
 
-use fewmul_ir::{Budget, DType, Fault, Model};
+use fewmul_ir::{Budget, DType, Fault, Model, Op, Port, Tensor};
 use prost::Message;
 
 use crate::{
@@ -142,4 +142,19 @@ fn export_leaves_the_models_own_names_to_their_nodes() {
     let nodes = proto::Model::decode(&bytes[..]).unwrap().graph.unwrap().nodes;
     assert_eq!(Vec::from_iter(nodes.iter().map(|node| &node.name)), ["a", "a_3", "a_2"]);
     assert_eq!(Vec::from_iter(nodes.iter().map(|node| &node.outputs[0])), ["a", "a_3", "y"]);
+}
+
+#[test]
+fn weights_of_every_type_come_back_from_export() {
+    for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::F16) {
+        let weights = Tensor::vector(vec![0i64, 1, -2, 70_000]).cast(dtype);
+        let mut graph = fewmul_ir::Graph::default();
+        let y = graph.add_constant(weights.clone());
+        graph.add_output("y", y);
+        let (inputs, overridable, metadata) = Default::default();
+        let outputs = vec![Port::new("y".into(), dtype, None)];
+        let bytes = export(&Model { graph, inputs, overridable, outputs, metadata }).unwrap();
+        let graph = import(bytes, None, &mut { Budget::UNLIMITED }).unwrap().graph;
+        assert_eq!(graph[graph.outputs()[0].node].op, Op::Constant(weights));
+    }
 }

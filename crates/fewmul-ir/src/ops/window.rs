@@ -205,3 +205,18 @@ impl Window {
         Ok(axes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_counts_the_taps_of_all_its_axes() {
+        let window =
+            Window { padding: Padding::Explicit(vec![[1, 0], [0, 2]]), ..Window::default() };
+        let axes = window.slide(&[2, 2], &[2, 2], false).unwrap();
+        let counts = |padded| Vec::from_iter((0..6).map(|at| counted_taps_of(&axes, at, padded)));
+        assert_eq!((counts(false), counts(true)), (vec![2, 1, 0, 4, 2, 0], vec![4; 6]));
+        assert_eq!(Vec::from_iter(axes.iter().map(Axis::has_empty_window)), [false, true]);
+    }
+}
