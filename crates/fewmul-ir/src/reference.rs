@@ -1,8 +1,10 @@
 //! The slow, obvious interpreter that judges every back end. Its sums are in float64.
 
+pub use crate::distance::{Distance, relative_error};
 use crate::{
     Graph, GraphError, Node, Op, Tensor, TensorView, Type, interrupt,
-    ops::{Operand, Operands, Operator},
+    ops::{Operands, Operator},
+    tensor::check_size,
 };
 
 fn operator(node: &Node) -> &dyn Operator {
@@ -12,7 +14,9 @@ fn operator(node: &Node) -> &dyn Operator {
 /// Checks an operation's operands, and gives the type of its result.
 pub fn infer(node: &Node, operands: Operands) -> Result<Type, GraphError> {
     interrupt::check().map_err(|fault| node.error(fault))?;
-    operator(node).infer(operands).map_err(|fault| node.error(fault))
+    // `Tensor::vector` can make an operand that no `Type::new` has seen.
+    let sizes = operands.0.iter().try_for_each(|operand| check_size(&operand.ty.shape));
+    sizes.and_then(|()| operator(node).infer(operands)).map_err(|fault| node.error(fault))
 }
 
 /// The result of an operation whose type has been inferred.
@@ -25,11 +29,8 @@ pub fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, Gra
 }
 
 /// Evaluates one operation of a verified graph.
-fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
-    let types: Vec<Type> = inputs.iter().map(|&input| input.into()).collect();
-    let operands: Vec<_> =
-        types.iter().zip(inputs).map(|(ty, &value)| Operand { ty, value: Some(value) }).collect();
-    compute(node, Operands(&operands), &infer(node, Operands(&operands))?)
+pub fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError> {
+    Operands::with_values(inputs, |operands| compute(node, operands, &infer(node, operands)?))
 }
 
 /// Evaluates a whole graph.
@@ -62,23 +63,4 @@ pub fn run(graph: &Graph, inputs: &[TensorView]) -> Result<Vec<Tensor>, GraphErr
         }
     }
     Ok(graph.outputs().iter().map(|output| live(&values[output.node.index()]).clone()).collect())
-}
-
-/// The L2 distance from `expected` to `found`, relative to the norm of `expected`.
-///
-/// It is infinite if the types differ, or if NaNs or infinities are not in the same places.
-pub fn relative_error(found: TensorView, expected: TensorView) -> f64 {
-    if Type::from(found) != Type::from(expected) {
-        return f64::INFINITY;
-    }
-    let (mut distance, mut norm) = (0.0, 0.0);
-    for (found, expected) in found.floats().zip(expected.floats()) {
-        if found.is_finite() && expected.is_finite() {
-            distance += (found - expected).powi(2);
-            norm += expected.powi(2);
-        } else if found != expected && !(found.is_nan() && expected.is_nan()) {
-            return f64::INFINITY;
-        }
-    }
-    if distance == 0.0 { 0.0 } else { (distance / norm).sqrt() }
 }

@@ -5,6 +5,7 @@
 mod attributes;
 mod error;
 mod export;
+mod external;
 mod file;
 mod import;
 mod limits;
@@ -12,7 +13,10 @@ mod nodes;
 mod operators;
 mod order;
 mod proto;
+mod scope;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 pub use error::{ImportError, Unsupported};
 pub use export::{ExportError, export};

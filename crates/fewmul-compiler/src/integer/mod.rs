@@ -4,16 +4,17 @@
 //! at each quantisation and moves it up the graph: a clamp becomes its bounds, and it passes through
 //! operators that only select or move values, until it meets the arithmetic that it belongs to.
 
+mod grid;
 mod weights;
 
 use std::{collections::HashMap, sync::Arc};
 
 use fewmul_ir::{
-    Budget, DType, Graph, GraphError, Node, NodeId, Op, Type, TypedGraph,
-    ops::{
-        Activation, Arithmetic, Averaging, Axis, Binary, Integer, Operand, Outlet, Statistic, Term,
-    },
+    Budget, DType, Graph, GraphError, Names, Node, NodeId, Op, Type, TypedGraph,
+    ops::{Activation, Arithmetic, Averaging, Axis, Binary, Integer, Outlet, Statistic},
 };
+
+use self::grid::Grid;
 
 /// How far a quantisation moves up.
 const MOST_DEPTH: usize = 64;
@@ -33,10 +34,10 @@ pub struct Recognised {
 
 /// Whether a graph converts between floats and integers at all, in its branches or outside them.
 pub fn is_quantised(graph: &Graph) -> bool {
-    graph.operations().any(|(_, node)| match &node.op {
-        Op::If(branch) => branch.arms.iter().any(is_quantised),
-        op => matches!(op, Op::Quantize(_) | Op::Dequantize(_)),
-    })
+    graph
+        .nodes_with_arms()
+        .iter()
+        .any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_)))
 }
 
 /// Replaces what it can, but for the nodes in `reasons`.
@@ -52,6 +53,7 @@ pub fn recognise(
         lifted: HashMap::new(),
         reasons,
         origins: HashMap::new(),
+        unused: graph.unused_result_names(),
     };
     for (id, node) in graph.nodes() {
         let lifted = match (&node.op, Grid::of(graph, id)) {
@@ -68,55 +70,7 @@ pub fn recognise(
     for output in graph.outputs() {
         new.add_output(&output.name, places[output.node.index()]);
     }
-    let inputs = Vec::from_iter(graph.inputs().map(|id| Operand { ty: graph.ty(id), value: None }));
-    Ok(Recognised { graph: TypedGraph::infer(&new.prune(), &inputs, budget)?, reasons, origins })
-}
-
-/// The integers that stand for a tensor, and the bounds that they are kept in.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Grid {
-    dtype: DType,
-    scale: f32,
-    outlet: Outlet,
-}
-
-impl Grid {
-    /// That of a quantisation or a dequantisation, if it is one for the whole tensor and has 8 bits.
-    fn of(graph: &TypedGraph, id: NodeId) -> Option<Self> {
-        let node = &graph[id];
-        let dtype = match node.op {
-            Op::Quantize(_) => graph.ty(id).dtype,
-            Op::Dequantize(_) => graph.ty(node.inputs[0]).dtype,
-            _ => return None,
-        };
-        let scalar = |&id| {
-            let tensor = graph.constant(id).filter(|_| graph.ty(id).elements() == 1)?;
-            tensor.view().floats().next()
-        };
-        let scale = scalar(&node.inputs[1])? as f32;
-        let zero = node.inputs.get(2).map_or(Some(0.0), scalar)? as i32;
-        let [low, high] = dtype.range().map(|end| end as i32);
-        let is_usable = matches!(dtype, DType::I8 | DType::U8)
-            && scale.is_normal()
-            && scale > 0.0
-            && (low..=high).contains(&zero)
-            && graph.ty(id).elements() > 0;
-        is_usable.then_some(Self { dtype, scale, outlet: Outlet { zero, low, high } })
-    }
-
-    fn clamped(self, bounds: [f32; 2]) -> Self {
-        let steps = |bound: f32| (bound / self.scale).round_ties_even() as i32;
-        let [low, high] = bounds.map(|bound| self.outlet.apply(steps(bound).into()));
-        Self { outlet: Outlet { low: low.min(high), high, ..self.outlet }, ..self }
-    }
-
-    fn term(self, result: Self) -> Result<Term, String> {
-        let ratio = f64::from(self.scale) / f64::from(result.scale);
-        match (ratio * f64::from(1 << Term::FRACTION)).round() as i32 {
-            multiplier @ ..Term::LIMIT => Ok(Term { zero: self.outlet.zero, multiplier }),
-            _ => Err(format!("an operand's scale is {ratio:.0} times the result's")),
-        }
-    }
+    Ok(Recognised { graph: graph.infer_changed(&new.prune(), budget)?, reasons, origins })
 }
 
 /// A node's new operator and operands, or why it has none.
@@ -129,6 +83,7 @@ struct Lifter<'a> {
     lifted: HashMap<(NodeId, u32, Outlet, bool), Option<NodeId>>,
     reasons: Reasons,
     origins: HashMap<String, String>,
+    unused: Names,
 }
 
 impl Lifter<'_> {
@@ -172,10 +127,7 @@ impl Lifter<'_> {
         names.dedup();
         // The float node may stay beside it, and may be put on several grids.
         let own = self.old.result_name(origin);
-        let name = (1..)
-            .map(|n| if n == 1 { format!("{own}:int") } else { format!("{own}:int{n}") })
-            .find(|name| !self.origins.contains_key(name))
-            .expect("the numbers have no end");
+        let name = self.unused.claim(&format!("{own}:int"));
         let place = self.new.push_named(&name, Node { names, op, inputs });
         self.origins.insert(name, own.to_owned());
         place
@@ -270,9 +222,8 @@ impl Lifter<'_> {
     fn full_windows(&self, id: NodeId) -> Result<Vec<Axis>, String> {
         let Op::Pool(pool) = &self.old[id].op else { unreachable!("it is a pooling") };
         let axes = self.old.with_operands(&self.old[id], |inputs| pool.axes(inputs));
-        let is_full = |axis: &Axis| (0..axis.windows).all(|at| axis.counted_taps(at, false) > 0);
         axes.ok()
-            .filter(|axes| axes.iter().all(is_full))
+            .filter(|axes| !axes.iter().any(Axis::has_empty_window))
             .ok_or_else(|| "a window lies wholly in the padding".to_owned())
     }
 

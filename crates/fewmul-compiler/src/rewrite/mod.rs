@@ -13,8 +13,8 @@ mod softmax;
 use std::sync::Arc;
 
 use fewmul_ir::{
-    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, Type, TypedGraph,
-    ops::{If, Operand, Operands},
+    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, TypedGraph,
+    ops::{If, Operands},
     reference,
 };
 
@@ -52,9 +52,9 @@ impl Context {
         self.graph.constant(id)?.values().ok()
     }
 
-    fn push(&mut self, node: Node, uses: usize) -> NodeId {
+    fn push(&mut self, name: &str, node: Node, uses: usize) -> NodeId {
         self.uses.push(uses);
-        self.graph.push(node)
+        self.graph.push_named(name, node)
     }
 
     fn apply(&mut self, edit: Edit, old: &Node) -> Node {
@@ -63,7 +63,7 @@ impl Context {
         let mut inputs = edit.inputs;
         for tensor in edit.new_constants {
             let node = Node { names: Vec::new(), op: Op::Constant(tensor), inputs: Vec::new() };
-            inputs.push(self.push(node, 1));
+            inputs.push(self.push("", node, 1));
         }
         Node { names, op: edit.op, inputs }
     }
@@ -94,9 +94,7 @@ pub(crate) fn fold_late_padding(
     if !graph.operations().any(|(_, node)| is_padded(node)) {
         return Ok(None);
     }
-    let inputs: Vec<_> =
-        graph.inputs().map(|id| Operand { ty: graph.ty(id), value: None }).collect();
-    TypedGraph::infer(&apply(graph, &[padding::fold_into_conv], None)?, &inputs, budget).map(Some)
+    graph.infer_changed(&apply(graph, &[padding::fold_into_conv], None)?, budget).map(Some)
 }
 
 /// Constants are folded too if there is a budget for them.
@@ -122,7 +120,7 @@ fn apply(
         while let Some(edit) = rules.iter().find_map(|rule| rule(&context, &node)) {
             node = context.apply(edit, &node);
         }
-        places.push(context.push(node, uses[id.index()]));
+        places.push(context.push(graph.result_name(id), node, uses[id.index()]));
     }
     for output in graph.outputs() {
         context.graph.add_output(&output.name, places[output.node.index()]);
@@ -147,12 +145,11 @@ fn constant_value(
     else {
         return Ok(None);
     };
-    let types: Vec<Type> = values.iter().map(|&value| value.into()).collect();
-    let operands: Vec<_> =
-        types.iter().zip(values).map(|(ty, value)| Operand { ty, value: Some(value) }).collect();
-    let largest = SMALL + 2 * types.iter().map(Type::elements).sum::<usize>();
-    let ty = reference::infer(node, Operands(&operands)).ok().filter(|ty| ty.elements() <= largest);
-    let Some(ty) = ty else { return Ok(None) };
-    budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
-    Ok(reference::compute(node, Operands(&operands), &ty).ok())
+    Operands::with_values(&values, |operands| {
+        let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
+        let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
+        let Some(ty) = ty else { return Ok(None) };
+        budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
+        Ok(reference::compute(node, operands, &ty).ok())
+    })
 }

@@ -23,6 +23,8 @@ mod resize;
 mod sample;
 mod search;
 mod shape;
+mod shuffle;
+mod slice;
 mod threshold;
 mod window;
 
@@ -38,7 +40,7 @@ pub use gather::{Addressing, Gather, Pick, Scatter};
 pub use generate::{Dropout, Expand, Range};
 pub use integer::{Arithmetic, Averaging, Filtering, Integer, Outlet, Scaling, Term};
 pub use matmul::MatMul;
-pub use movement::{Concat, Pattern, Shuffle, Slice, Span, Split, Transpose};
+pub use movement::{Concat, Transpose};
 pub use normalize::{BatchNorm, LocalResponse, Softmax, Standardize};
 pub use pad::{Edge, Pad};
 pub use pool::{MaxPoolIndices, MaxUnpool, Pool};
@@ -49,6 +51,8 @@ pub use resize::{Aspect, Coordinates, Interpolation, Resize, Rounding, Sampling}
 pub use sample::{GridSample, RoiAlign};
 pub use search::{ArgMax, NonZero, TopK};
 pub use shape::{Reshape, Shape};
+pub use shuffle::{Pattern, Shuffle};
+pub use slice::{Slice, Span, Split};
 pub use threshold::{Rise, Threshold};
 pub use window::{Axis, Padding, Window};
 
@@ -68,6 +72,15 @@ pub struct Operand<'a> {
 /// The operands of one node, whose number the verifier has checked.
 #[derive(Clone, Copy, Debug)]
 pub struct Operands<'a>(pub &'a [Operand<'a>]);
+
+impl Operands<'_> {
+    /// Calls `f` on operands whose values are all known.
+    pub fn with_values<T>(values: &[TensorView], f: impl FnOnce(Operands) -> T) -> T {
+        let types = Vec::from_iter(values.iter().map(|&value| Type::from(value)));
+        let known = types.iter().zip(values).map(|(ty, &value)| Operand { ty, value: Some(value) });
+        f(Operands(&Vec::from_iter(known)))
+    }
+}
 
 impl<'a> Operands<'a> {
     fn has(self, i: usize) -> bool {

@@ -106,6 +106,18 @@ impl Axis {
         let [before, after] = if count_padding { self.pads } else { [0; 2] };
         self.taps_within(window, -before..self.size as isize + after).len()
     }
+
+    /// Whether some window lies wholly in the padding.
+    pub fn has_empty_window(&self) -> bool {
+        (0..self.windows).any(|window| self.counted_taps(window, false) == 0)
+    }
+}
+
+/// As [`Axis::counted_taps`], for the window with the row-major index `window`.
+pub(super) fn counted_taps_of(axes: &[Axis], window: usize, count_padding: bool) -> usize {
+    let Some((last, outer)) = axes.split_last() else { return 1 };
+    last.counted_taps(window % last.windows, count_padding)
+        * counted_taps_of(outer, window / last.windows, count_padding)
 }
 
 /// The row-major index and position of each tap that is not in the padding, for the window with the
@@ -191,5 +203,20 @@ impl Window {
             }
         }
         Ok(axes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_counts_the_taps_of_all_its_axes() {
+        let window =
+            Window { padding: Padding::Explicit(vec![[1, 0], [0, 2]]), ..Window::default() };
+        let axes = window.slide(&[2, 2], &[2, 2], false).unwrap();
+        let counts = |padded| Vec::from_iter((0..6).map(|at| counted_taps_of(&axes, at, padded)));
+        assert_eq!((counts(false), counts(true)), (vec![2, 1, 0, 4, 2, 0], vec![4; 6]));
+        assert_eq!(Vec::from_iter(axes.iter().map(Axis::has_empty_window)), [false, true]);
     }
 }
