@@ -1,80 +1,27 @@
 //! What the CPU offers the compiler.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use fewmul_compiler::{
-    Backend, Candidate, Executable, Failure, Link, Offer, Peak, Step, Template,
-    lowering::is_one_pass,
+    Backend, Candidate, Executable, Failure, Offer, Peak, Step, Template, lowering::is_one_pass,
 };
-use fewmul_ir::{Budget, NodeId, Op, TypedGraph, ops::Binary};
+use fewmul_ir::{Budget, NodeId, Op, TypedGraph};
 
 use crate::{
     Level,
     binary::BitChoice,
     cost::{self, Machine},
-    kernels::{direct::MOST_HEADS, tasks::Split},
+    kernels::{peak, tasks::Split},
     layer::{self, Fused, Layer},
     lower::lower,
     method::Method,
     offer::Request,
     pool::{OpenMp, Pool},
-    program::Runtime,
+    runtime::Runtime,
     support,
+    templates::{self, ARITHMETIC},
     weights::WeightCache,
 };
-
-const CONV: Link = |op| matches!(op, Op::Conv(_));
-const ADD: Link = |op| *op == Op::Binary(Binary::Add);
-const ACTIVATION: Link = |op| matches!(op, Op::Activation(_));
-const POOL: Link = |op| matches!(op, Op::Pool(_));
-
-/// Element-wise in its first operand, or in either for a binary one.
-const CHAINS: Link = |op| {
-    matches!(
-        op,
-        Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_) | Op::Dequantize(_) | Op::Quantize(_)
-    )
-};
-const ARITHMETIC: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
-
-static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let other_layer: Link = |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
-    let conv = |name| Template::new(name, CONV);
-    let finish = |template: Template| template.maybe(ADD).maybe(ACTIVATION).maybe(POOL);
-    let follow = |template: Template| template.maybe(ACTIVATION).then(CONV);
-    let mut templates = vec![
-        conv("epilogue").maybe(ADD).maybe(ACTIVATION),
-        Template::new("epilogue", other_layer).maybe(ADD).maybe(ACTIVATION),
-        Template::new("epilogue", POOL).then(ACTIVATION),
-        Template::new("element-wise", ARITHMETIC)
-            .then(CHAINS)
-            .maybe(CHAINS)
-            .maybe(CHAINS)
-            .maybe(CHAINS),
-        finish(conv("pooling")),
-        Template::new("two layers", POOL).then(CONV).maybe(ACTIVATION),
-        finish(follow(conv("two layers"))),
-        finish(follow(follow(conv("three layers")))),
-    ];
-    let mut siblings = conv("siblings").maybe(ACTIVATION);
-    for _ in 1..MOST_HEADS {
-        siblings = siblings.beside(CONV).maybe(ACTIVATION);
-        templates.push(siblings.clone());
-    }
-    templates
-});
-
-static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let layer: Link = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
-    let stage: Link = |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
-    let own = [
-        Template::new("threshold", layer).then(|op| matches!(op, Op::Threshold(_))),
-        (1..7).fold(Template::new("epilogue", layer).then(stage), |template, _| {
-            template.maybe(stage)
-        }),
-    ];
-    TEMPLATES.iter().cloned().chain(own).collect()
-});
 
 /// How a step runs.
 #[derive(Clone, Debug)]
@@ -128,7 +75,7 @@ impl Cpu {
 
     /// Measures what the threads can do together.
     pub fn measure_peak(&self) -> Result<Peak, Failure> {
-        crate::kernels::peak::measure(&self.runtime)
+        peak::measure(&self.runtime)
     }
 }
 
@@ -144,7 +91,7 @@ impl Backend for Cpu {
     }
 
     fn templates(&self, graph: &TypedGraph) -> &[Template] {
-        if graph.has_thresholds() { &BINARY_TEMPLATES } else { &TEMPLATES }
+        templates::of(graph)
     }
 
     fn offer(

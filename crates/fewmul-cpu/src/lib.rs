@@ -2,8 +2,10 @@
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
+mod applicable;
 mod backend;
 mod binary;
+mod blueprint;
 mod buffer;
 mod cost;
 mod geometry;
@@ -15,8 +17,10 @@ mod method;
 mod offer;
 mod pool;
 mod program;
+mod runtime;
 mod self_check;
 mod support;
+mod templates;
 pub mod training;
 mod view;
 mod weights;

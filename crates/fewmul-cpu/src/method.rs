@@ -4,17 +4,7 @@ use fewmul_ir::ops::Statistic;
 
 use crate::{
     geometry::Geometry,
-    kernels::{
-        Kernel,
-        direct::{Direct, DirectPlan, Head},
-        epilogue::Epilogue,
-        multiply::Panels,
-        planar::{Planar, PlanarPlan, Target},
-        sliding::{Combine, Sliding},
-        tasks::Split,
-        winograd::{Tile, Winograd, WinogradPlan},
-    },
-    view::{Pixels, View},
+    kernels::{multiply::Panels, winograd::Tile},
     weights::Form,
 };
 
@@ -83,87 +73,5 @@ impl Method {
             Self::Pool { .. } => 0.0,
         };
         products * (geometry.groups * geometry.channels * geometry.filters) as f64
-    }
-}
-
-/// A layer's kernel, apart from its operands.
-#[derive(Clone, Copy, Debug)]
-pub struct Blueprint {
-    pub method: Method,
-    pub geometry: Geometry,
-    pub panels: Panels,
-    /// Only the direct and the Winograd kernel are told how to cut up their work.
-    pub split: Split,
-    pub pools: bool,
-}
-
-impl Blueprint {
-    /// The tasks that the threads share.
-    pub fn tasks(&self) -> usize {
-        match self.method {
-            Method::Planar(_) | Method::Depthwise | Method::Pool { .. } => self.split.groups,
-            _ => {
-                self.split.groups
-                    * self.geometry.phases()
-                    * self.geometry.groups
-                    * self.panels.count
-            }
-        }
-    }
-
-    /// The floats that each worker needs.
-    pub fn scratch(&self) -> usize {
-        let Self { method, geometry, panels, split, pools } = *self;
-        match method {
-            Method::Direct { skips_padding } => {
-                DirectPlan::new(geometry, panels.widest(), split, skips_padding).scratch()
-            }
-            Method::Winograd(tile) => {
-                WinogradPlan::new(geometry, panels, tile, split, pools).scratch()
-            }
-            Method::Planar(tile) => PlanarPlan::new(geometry, tile).scratch(),
-            Method::Depthwise | Method::Pool { .. } => Sliding::scratch_for(&geometry),
-        }
-    }
-
-    /// All but pooling have weights, and all but [`Method::Planar`] need the channels last.
-    pub fn kernel(
-        &self,
-        input: View,
-        weights: Option<View>,
-        epilogue: Epilogue,
-    ) -> Box<dyn Kernel> {
-        let Self { method, geometry, panels, split, pools } = *self;
-        let weights = || weights.expect("the layer has weights");
-        let combine = match method {
-            Method::Direct { skips_padding } => {
-                let plan = DirectPlan::new(geometry, panels.widest(), split, skips_padding);
-                return Box::new(Direct::new(
-                    plan,
-                    Pixels::new(input),
-                    vec![Head { panels, weights: weights(), epilogue }],
-                ));
-            }
-            Method::Winograd(tile) => {
-                let plan = WinogradPlan::new(geometry, panels, tile, split, pools);
-                return Box::new(Winograd::new(plan, Pixels::new(input), weights(), epilogue));
-            }
-            Method::Planar(tile) => {
-                return Box::new(Planar::new(
-                    PlanarPlan::new(geometry, tile),
-                    panels,
-                    input,
-                    weights(),
-                    Target::Floats(epilogue),
-                ));
-            }
-            Method::Depthwise => Combine::Filter(weights()),
-            Method::Pool { statistic: Statistic::Max, .. } => Combine::Max,
-            Method::Pool { statistic: Statistic::Mean, count_padding } => {
-                Combine::Mean { count_padding }
-            }
-            Method::Pool { .. } => Combine::Sum,
-        };
-        Box::new(Sliding::new(geometry, Pixels::new(input), combine, epilogue))
     }
 }

@@ -4,10 +4,9 @@ use fewmul_compiler::{Alternative, Offer};
 use fewmul_ir::{NodeId, Op, TypedGraph};
 
 use crate::{
-    Cpu,
+    Cpu, applicable,
     backend::Choice,
     cost::{self, Way},
-    geometry::merges_taps,
     kernels::{
         strips::Link,
         winograd::{Tile, WinogradPlan},
@@ -20,8 +19,6 @@ use crate::{
 
 /// A further form has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
-/// With fewer of its taps inside the map, a direct layer looks out for those in the padding.
-const MOSTLY_INSIDE: f64 = 0.85;
 
 /// What a match is offered for.
 pub struct Request<'a> {
@@ -147,24 +144,9 @@ impl Request<'_> {
             }];
         }
         declined.extend(self.why_not_bits(layer.head));
-        // The zeros of the padding, times an infinite weight, would be NaN.
-        let may_skip =
-            || self.graph.constant(node.inputs[1]).is_none_or(|w| self.cpu.weights.is_finite(w));
-        if geometry.is_depthwise() && may_skip() {
-            return vec![Method::Depthwise];
-        }
-        let is_filter = matches!(node.op, Op::Conv(_)) && geometry.taps() > 1;
-        let skips_padding = is_filter
-            && !merges_taps(geometry)
-            && geometry.share_inside() < MOSTLY_INSIDE
-            && self.graph.constant(node.inputs[1]).is_some()
-            && may_skip();
-        let mut methods = cost::filter_methods(
-            geometry,
-            self.graph.shape(layer.head).len(),
-            skips_padding,
-            declined,
-        );
+        let is_finite = || Some(self.cpu.weights.is_finite(self.graph.constant(node.inputs[1])?));
+        let rank = self.graph.shape(layer.head).len();
+        let mut methods = applicable::methods(geometry, rank, is_finite, declined);
         if methods.len() > 1 && self.graph.is_rounded_later(layer.head) && self.preferred.is_none()
         {
             declined.push(Alternative::new(

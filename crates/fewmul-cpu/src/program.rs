@@ -1,62 +1,15 @@
 //! Runs a lowered segment.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-    time::Instant,
-};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use fewmul_compiler::{CacheLock, Executable, Failure, StepEvent};
+use fewmul_compiler::{Executable, Failure, StepEvent};
 use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
 
 use crate::{
-    Level,
-    buffer::Buffer,
     kernels::{Frame, Kernel, Memory, Output, Storage, binary::Bits},
-    pool::{Pool, Team},
+    runtime::Runtime,
     view::View,
 };
-
-/// What all the programs of a session share.
-pub struct Runtime {
-    pub level: Level,
-    pub pool: Pool,
-    /// One for each run that has overlapped with others, as large as the largest plan that used it.
-    arenas: CacheLock<Vec<Buffer>>,
-    /// The length of arena that each living program needs.
-    claims: CacheLock<Vec<Weak<usize>>>,
-}
-
-impl Runtime {
-    pub fn new(level: Level, pool: Pool) -> Self {
-        Self { level, pool, arenas: CacheLock::default(), claims: CacheLock::default() }
-    }
-
-    pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
-        Frame { level: self.level, team, threads: self.pool.threads(), memory, strip: None }
-    }
-
-    /// Notes that a program needs an arena of `len`, for as long as it keeps the result.
-    pub fn claim(&self, len: usize) -> Arc<usize> {
-        let claim = Arc::new(len);
-        self.claims.lock().push(Arc::downgrade(&claim));
-        claim
-    }
-
-    /// The bytes of an arena that suits every living program. Larger ones are given back.
-    pub fn arena_bytes(&self) -> usize {
-        let mut claims = self.claims.lock();
-        claims.retain(|claim| claim.strong_count() > 0);
-        let len = claims.iter().filter_map(Weak::upgrade).map(|claim| *claim).max().unwrap_or(0);
-        self.arenas.lock().retain(|arena| arena.len() <= len);
-        len.saturating_mul(size_of::<f32>())
-    }
-
-    fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {
-        let spare = self.arenas.lock().pop().filter(|arena| arena.len() >= len);
-        spare.map_or_else(|| Buffer::zeroed(len), Ok)
-    }
-}
 
 /// The kernels of one step: its own, and the copies that bring its operands and result into shape.
 pub struct ProgramStep {
@@ -123,7 +76,7 @@ impl Program {
                 observer(StepEvent { index, elapsed: start.elapsed(), results });
             }
         }
-        self.runtime.arenas.lock().push(arena);
+        self.runtime.return_arena(arena);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ mod machine;
 mod strips;
 mod winograd;
 
-use fewmul_compiler::{Alternative, Candidate, Offer};
+use fewmul_compiler::{Candidate, Offer};
 use fewmul_ir::{NodeId, Op, TypedGraph, ops::Statistic};
 
 use self::machine::{CYCLE, MULTIPLY, overlapped};
@@ -18,16 +18,16 @@ pub use self::{
 use crate::{
     backend::Choice,
     binary::BitChoice,
+    blueprint::Blueprint,
     geometry::Geometry,
     kernels::{
         TASK_ELEMENTS,
         multiply::{Panels, ROWS},
-        planar::PlanarPlan,
         sliding::Sliding,
         tasks::Split,
     },
     layer::Layer,
-    method::{Blueprint, Method},
+    method::Method,
 };
 
 const FLOAT: f64 = size_of::<f32>() as f64;
@@ -39,22 +39,6 @@ pub struct Way {
     pub name: String,
     /// What a run is charged for packing the weights.
     pub packing: f64,
-}
-
-/// The direct kernel for a layer whose maps have `rank` axes, and the Winograd kernels that suit it.
-pub fn filter_methods(
-    geometry: &Geometry,
-    rank: usize,
-    skips_padding: bool,
-    declined: &mut Vec<Alternative>,
-) -> Vec<Method> {
-    let is_picture = rank == 4 && PlanarPlan::suits(geometry);
-    let mut methods =
-        vec![if is_picture { Method::Planar(None) } else { Method::Direct { skips_padding } }];
-    if !geometry.transposed && geometry.taps() > 1 {
-        methods.extend(winograd::methods(geometry, is_picture, declined));
-    }
-    methods
 }
 
 /// The best schedule of a kernel, and its seconds apart from moving the maps.

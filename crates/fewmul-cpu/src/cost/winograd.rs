@@ -1,6 +1,4 @@
-//! Decides whether Winograd applies to a layer, and schedules it.
-
-use fewmul_compiler::Alternative;
+//! Schedules a Winograd layer.
 
 use super::{CYCLE, FLOAT, Machine, block_rows, map_bytes, multiply_seconds, overlapped};
 use crate::{
@@ -10,62 +8,10 @@ use crate::{
         tasks::Split,
         winograd::Tile,
     },
-    method::Method,
 };
-
-/// The expected error that a layer may have. It leaves a margin to the promised 2e-5.
-const ERROR_BUDGET: f64 = 1.2e-5;
 
 /// The sizes of group to try, in blocks of rows. The largest bounds the scratch memory.
 const GROUP_BLOCKS: [usize; 8] = [1, 2, 3, 4, 6, 8, 11, 16];
-
-/// The Winograd kernels that apply to a convolution and are accurate enough. The others are `declined`.
-pub fn methods(
-    geometry: &Geometry,
-    is_picture: bool,
-    declined: &mut Vec<Alternative>,
-) -> Vec<Method> {
-    let column = Tile::column(geometry).filter(|_| is_picture);
-    let (mut methods, tiles) =
-        (Vec::from_iter(column.map(|tile| Method::Planar(Some(tile)))), Tile::all(geometry));
-    if let Some(reason) = obstacle(geometry, &tiles) {
-        declined.push(Alternative::new("winograd", reason));
-        return methods;
-    }
-    for tile in tiles {
-        match inaccuracy(geometry, &tile) {
-            Some(reason) => declined.push(Alternative::new(tile.name(), reason)),
-            None => methods.push(Method::Winograd(tile)),
-        }
-    }
-    methods
-}
-
-/// Why no Winograd kernel applies to a layer that has these tiles.
-fn obstacle(geometry: &Geometry, tiles: &[Tile]) -> Option<&'static str> {
-    match tiles.first() {
-        None => Some("neighbouring outputs share no inputs along the last two axes"),
-        Some(tile) if geometry.groups > 1 && tile.slabs() > 1 => {
-            Some("with groups, it needs a stride of 1 and a short filter on two axes at most")
-        }
-        Some(tile)
-            if tile
-                .sides
-                .iter()
-                .zip(&geometry.axes)
-                .any(|(side, axis)| side.taps == 2 && axis.stride > 1) =>
-        {
-            Some("the phases of its stride have two taps, which is too few to gain")
-        }
-        Some(_) => None,
-    }
-}
-
-/// Why this tile would lose too many digits.
-fn inaccuracy(geometry: &Geometry, tile: &Tile) -> Option<String> {
-    let error = tile.expected_error(geometry.channels);
-    (error > ERROR_BUDGET).then(|| format!("its rounding error would be about {error:.1e}"))
-}
 
 /// The fastest split for `tile`, and its seconds.
 pub fn best(machine: &Machine, geometry: &Geometry, panels: Panels, tile: &Tile) -> (Split, f64) {

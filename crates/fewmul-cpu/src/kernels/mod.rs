@@ -28,6 +28,7 @@ pub mod resample;
 pub mod simd;
 pub mod sliding;
 pub mod strips;
+pub mod subnormals;
 pub mod tasks;
 pub mod transpose;
 pub mod winograd;

@@ -7,7 +7,7 @@ use fearless_simd_macros::simd;
 use fewmul_compiler::{Failure, Peak};
 
 use super::{Address, simd::Isa};
-use crate::{buffer::Buffer, level::with_simd, program::Runtime};
+use crate::{buffer::Buffer, level::with_simd, runtime::Runtime};
 
 /// Enough independent sums to hide the latency, and few enough for any level's registers.
 const SUMS: usize = 12;

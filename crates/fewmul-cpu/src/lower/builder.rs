@@ -8,7 +8,8 @@ use fewmul_ir::Type;
 use crate::{
     buffer::LINE,
     kernels::{Kernel, Storage, elementwise::Elementwise, transpose::Transpose},
-    program::{Program, ProgramStep, Runtime, Stored},
+    program::{Program, ProgramStep, Stored},
+    runtime::Runtime,
     view::{BufferId, Layout, View},
     weights::Packed,
 };

@@ -5,6 +5,7 @@ use fewmul_ir::NodeId;
 
 use super::Lowering;
 use crate::{
+    blueprint::Blueprint,
     cost,
     geometry::{Geometry, merges_taps},
     kernels::{
@@ -15,7 +16,7 @@ use crate::{
         tasks::Split,
     },
     layer::{Layer, Product},
-    method::{Blueprint, Method},
+    method::Method,
     view::{Layout, Pixels, View},
     weights::Form,
 };

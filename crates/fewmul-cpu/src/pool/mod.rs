@@ -28,7 +28,7 @@ use fewmul_compiler::CacheLock;
 use fewmul_ir::interrupt;
 
 pub use self::openmp::OpenMp;
-use crate::kernels::{share, simd::FlushSubnormals};
+use crate::kernels::{share, subnormals::FlushSubnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
 const SPIN: Duration = Duration::from_micros(50);

@@ -4,7 +4,7 @@ use fewmul_ir::ops::{Axis, Span};
 
 use super::{Lowering, Nesting};
 use crate::{
-    cost,
+    applicable, cost,
     geometry::{Geometry, merges_taps},
     kernels::{epilogue::Epilogue, gradient::DepthwiseInputGradient},
     lower::packing::packer,
@@ -75,10 +75,8 @@ impl Lowering<'_> {
         result: &View,
     ) {
         let machine = &self.cpu.machine;
-        let mut methods = match geometry.is_depthwise() {
-            true => vec![Method::Depthwise],
-            false => cost::filter_methods(&geometry, input.shape.len(), false, &mut Vec::new()),
-        };
+        let mut methods =
+            applicable::methods(&geometry, input.shape.len(), || None, &mut Vec::new());
         methods.retain(|method| self.request.nesting != Nesting::Direct || method.tile().is_none());
         let priced = methods.into_iter().map(|method| {
             let (blueprint, seconds) = cost::schedule(machine, &geometry, method, false);

@@ -1,13 +1,8 @@
-//! Tries a vector level's kernels against the reference before they are trusted.
-//!
-//! No one machine can run every level, so the tests that a release has passed need not have covered
-//! this one. The check takes a few milliseconds, once in a process.
-
-use std::sync::OnceLock;
+//! Small problems that together reach every kernel.
 
 use fewmul_compiler::{Failure, Goal, Grouping, Plan};
 use fewmul_ir::{
-    Budget, DType, Graph, Tensor, TypedGraph, index, interrupt,
+    Budget, DType, Graph, Tensor, TypedGraph, index,
     ops::{
         Activation, Axis, Binary, Conv, Edge, Operand, Pad, Padding, Pool, Reduce, ReduceAxes,
         Reshape, Softmax, Statistic, Window,
@@ -20,67 +15,6 @@ use crate::{
     training::{Nesting, Pass, Placement, Request, Task},
 };
 
-const TOLERANCE: f64 = 1e-4;
-
-/// One for each level that a machine can have.
-type Verdicts = [OnceLock<bool>; 3];
-/// Gives the largest error at a level.
-type Check = fn(Level) -> Result<f64, Failure>;
-
-impl Level {
-    /// The fastest level that is no faster than this one and whose kernels give right answers here.
-    /// Each level that fails is reported on standard error.
-    pub fn checked(self) -> Self {
-        static SOUND: Verdicts = [const { OnceLock::new() }; 3];
-        self.checked_by(&SOUND, worst_error)
-    }
-
-    /// As [`Self::checked`], for the kernels that only training needs as well.
-    pub fn checked_for_training(self) -> Self {
-        static SOUND: Verdicts = [const { OnceLock::new() }; 3];
-        self.checked().checked_by(&SOUND, worst_gradient_error)
-    }
-
-    /// The largest error of each group of kernels on the check's cases.
-    pub fn errors(self) -> [(&'static str, Result<f64, Failure>); 2] {
-        [("inference", worst_error(self)), ("training", worst_gradient_error(self))]
-    }
-
-    fn checked_by(self, verdicts: &Verdicts, error: Check) -> Self {
-        step_down(self, |rank, level| {
-            *verdicts[rank].get_or_init(|| warn_unless(is_sound(level, error), level))
-        })
-    }
-}
-
-fn warn_unless(sound: bool, level: Level) -> bool {
-    if !sound {
-        use std::io::Write;
-        let name = level.name();
-        // A closed standard error is no reason to fail.
-        let _ = writeln!(
-            std::io::stderr(),
-            "fewmul: warning: the {name} kernels give wrong results on this machine, so slower ones are used"
-        );
-    }
-    sound
-}
-
-/// `is_sound` also gets the level's place in [`Level::available`]. The last level runs on every
-/// machine, so the tests always cover it and it is not checked.
-fn step_down(fastest: Level, is_sound: impl Fn(usize, Level) -> bool) -> Level {
-    let mut levels = Level::available();
-    let portable = levels.pop().expect("the portable level is always there");
-    let mut allowed =
-        levels.into_iter().enumerate().skip_while(|(_, level)| level.name() != fastest.name());
-    allowed.find(|&(rank, level)| is_sound(rank, level)).map_or(portable, |(_, level)| level)
-}
-
-fn is_sound(level: Level, worst_error: Check) -> bool {
-    // An interrupt would pass for a fault, and the verdict is kept for good.
-    interrupt::interruptible(|| false, || worst_error(level).is_ok_and(|error| error <= TOLERANCE))
-}
-
 fn sample(shape: &[usize], seed: u64) -> Tensor {
     Tensor::sample(DType::F32, shape, seed).expect("the shape is small")
 }
@@ -91,7 +25,7 @@ fn signs(shape: &[usize], seed: u64) -> Tensor {
 }
 
 /// The largest error of any output, under any algorithm.
-fn worst_error(level: Level) -> Result<f64, Failure> {
+pub fn worst_error(level: Level) -> Result<f64, Failure> {
     let algorithms = ["direct", "winograd-f2", "winograd-f4", "winograd-f6", "winograd-planar"];
     let input = sample(&[1, 18, 5, 7], 0);
     let on_floats = graph_error(level, &every_kernel(), &input, &algorithms.map(Some))?;
@@ -128,7 +62,7 @@ fn graph_error(
 }
 
 /// The reference has no gradients, so the portable level stands in for it.
-fn worst_gradient_error(level: Level) -> Result<f64, Failure> {
+pub fn worst_gradient_error(level: Level) -> Result<f64, Failure> {
     let portable = Level::available().pop().expect("the portable level is always there");
     let mut worst = 0f64;
     for (weights, groups, stride) in
@@ -234,28 +168,4 @@ fn bit_kernels() -> Graph {
     }
     graph.add_output("y", x);
     graph
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_level_here_passes() {
-        for level in Level::available() {
-            for check in [worst_error, worst_gradient_error] {
-                assert!(is_sound(level, check), "{}: {:?}", level.name(), check(level));
-            }
-            assert_eq!(level.checked_for_training().name(), level.name());
-        }
-    }
-
-    #[test]
-    fn a_wrong_level_gives_way_to_the_next() {
-        let levels = Level::available();
-        for wrong in 0..levels.len() {
-            assert_eq!(step_down(levels[0], |rank, _| rank >= wrong).name(), levels[wrong].name());
-        }
-        assert_eq!(step_down(levels[0], |_, _| false).name(), "portable");
-    }
 }

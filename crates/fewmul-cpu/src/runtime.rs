@@ -1,0 +1,59 @@
+//! The threads and the working memory of a session.
+
+use std::sync::{Arc, Weak};
+
+use fewmul_compiler::{CacheLock, Failure};
+
+use crate::{
+    Level,
+    buffer::Buffer,
+    kernels::{Frame, Memory},
+    pool::{Pool, Team},
+};
+
+/// What all the programs of a session share.
+pub struct Runtime {
+    pub level: Level,
+    pub pool: Pool,
+    /// One for each run that has overlapped with others, as large as the largest plan that used it.
+    arenas: CacheLock<Vec<Buffer>>,
+    /// The length of arena that each living program needs.
+    claims: CacheLock<Vec<Weak<usize>>>,
+}
+
+impl Runtime {
+    pub fn new(level: Level, pool: Pool) -> Self {
+        Self { level, pool, arenas: CacheLock::default(), claims: CacheLock::default() }
+    }
+
+    pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
+        Frame { level: self.level, team, threads: self.pool.threads(), memory, strip: None }
+    }
+
+    /// Notes that a program needs an arena of `len`, for as long as it keeps the result.
+    pub fn claim(&self, len: usize) -> Arc<usize> {
+        let claim = Arc::new(len);
+        self.claims.lock().push(Arc::downgrade(&claim));
+        claim
+    }
+
+    /// The bytes of an arena that suits every living program. Larger ones are given back.
+    pub fn arena_bytes(&self) -> usize {
+        let mut claims = self.claims.lock();
+        claims.retain(|claim| claim.strong_count() > 0);
+        let len = claims.iter().filter_map(Weak::upgrade).map(|claim| *claim).max().unwrap_or(0);
+        self.arenas.lock().retain(|arena| arena.len() <= len);
+        len.saturating_mul(size_of::<f32>())
+    }
+
+    /// An arena of at least `len` floats, with arbitrary contents.
+    pub fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {
+        let spare = self.arenas.lock().pop().filter(|arena| arena.len() >= len);
+        spare.map_or_else(|| Buffer::zeroed(len), Ok)
+    }
+
+    /// Keeps an arena for a later run.
+    pub fn return_arena(&self, arena: Buffer) {
+        self.arenas.lock().push(arena);
+    }
+}
