@@ -1,10 +1,7 @@
 //! Reads a match as a kernel's operands.
 
+pub use fewmul_compiler::geometry::{Product, filter_view, geometry};
 use fewmul_compiler::lowering::halves_by_maximum;
-pub use fewmul_compiler::{
-    geometry::{Product, filter_view, geometry},
-    lowering::CHECKED,
-};
 use fewmul_ir::{
     NodeId, Op, TypedGraph,
     ops::{Activation, Binary},

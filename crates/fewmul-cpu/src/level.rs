@@ -55,9 +55,14 @@ impl Level {
             fearless_simd::Level::new().as_avx2().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
             fearless_simd::Level::new().as_neon().map(Self::Neon),
-            Some(Self::Portable(Fallback::new())),
+            Some(Self::portable()),
         ];
         levels.into_iter().flatten().collect()
+    }
+
+    /// The level that every machine runs.
+    pub(crate) fn portable() -> Self {
+        Self::Portable(Fallback::new())
     }
 
     /// The name that users see and give.

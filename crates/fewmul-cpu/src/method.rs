@@ -3,7 +3,7 @@
 use fewmul_ir::ops::Statistic;
 
 use crate::{
-    geometry::Geometry,
+    geometry::{Geometry, merges_taps},
     kernels::{multiply::Panels, winograd::Tile},
     weights::Form,
 };
@@ -39,6 +39,11 @@ impl Method {
             Self::Depthwise => Some(Form::Depthwise),
             Self::Pool { .. } => None,
         }
+    }
+
+    /// Whether the pixels of its input must follow each other without gaps.
+    pub fn needs_no_gaps(self, geometry: &Geometry) -> bool {
+        matches!(self, Self::Direct { .. }) && merges_taps(geometry)
     }
 
     pub fn name(self, geometry: &Geometry) -> String {

@@ -120,9 +120,7 @@ impl Executable for Program {
         let views = self.steps.iter().flat_map(|step| &step.kernels).flat_map(|k| k.views());
         let block = |view: &View| match &self.buffers[view.buffer.0] {
             Storage::Constant(tensor) => Some((tensor.address(), tensor.bytes())),
-            Storage::Packed(packed) => {
-                Some((packed.buffer.as_ptr().addr(), packed.buffer.len() * size_of::<f32>()))
-            }
+            Storage::Packed(packed) => Some(packed.block()),
             _ => None,
         };
         views.filter_map(block).collect()

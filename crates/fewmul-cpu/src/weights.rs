@@ -59,6 +59,13 @@ pub struct Packed {
     pub source: (Tensor, Reading),
 }
 
+impl Packed {
+    /// Its address, which tells it from any other that is alive, and its bytes.
+    pub fn block(&self) -> (usize, usize) {
+        (self.buffer.as_ptr().addr(), self.buffer.len() * size_of::<f32>())
+    }
+}
+
 /// The offset, sizes and strides of a constant's groups, filters, channels and taps.
 pub type Reading = (usize, Vec<usize>, Vec<isize>);
 
@@ -106,10 +113,7 @@ impl WeightCache {
     /// The size of each form that some plan holds, by its address.
     pub fn sizes(&self) -> Vec<(usize, usize)> {
         let forms = self.forms.lock();
-        let alive = forms.values().flatten().filter_map(Weak::upgrade);
-        alive
-            .map(|packed| (packed.buffer.as_ptr().addr(), packed.buffer.len() * size_of::<f32>()))
-            .collect()
+        forms.values().flatten().filter_map(Weak::upgrade).map(|packed| packed.block()).collect()
     }
 
     pub fn forget_unused(&self) {

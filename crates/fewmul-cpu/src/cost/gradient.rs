@@ -13,9 +13,8 @@ pub fn cycles(layout: &Layout, region: &Region) -> f64 {
     let [tall, wide] = region.sides.each_ref().map(|side| side.unit);
     let axes = [tall, wide].iter().filter(|unit| unit.points > 1).count() as f64;
 
-    // One vector of filters is too little to keep both multipliers busy.
-
     let Geometry { groups, channels, axes: [deep, ..], .. } = layout.geometry;
+    // One vector of filters is too little to keep both multipliers busy.
     let products = (region.products() * deep.kernel * channels) as f64
         * filters
         * tiles

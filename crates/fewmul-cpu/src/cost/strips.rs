@@ -81,13 +81,8 @@ impl<'a> Cut<'a> {
         // A thread starts on its own share, and again whenever it helps another.
         let starts = match self.machine.threads {
             1 => 0.0,
-            threads => {
-                if self.count <= threads {
-                    0.5
-                } else {
-                    1.5
-                }
-            }
+            threads if self.count <= threads => 0.5,
+            _ => 1.5,
         };
         let overlap = if i + 1 < self.links.len() {
             self.start[i].stored.len().saturating_sub(rows)

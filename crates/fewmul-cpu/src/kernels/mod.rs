@@ -20,6 +20,7 @@ pub mod gradient;
 pub mod lanes;
 pub mod multiply;
 pub mod pack;
+mod padding;
 pub mod peak;
 pub mod planar;
 pub mod planes;

@@ -7,11 +7,47 @@
 
 use std::{fmt, ops::Range};
 
-use super::{Address, Frame, Kernel, multiply::ROWS, share};
+use super::{Address, Frame, Kernel, frame::Scratch, multiply::ROWS, share};
 use crate::buffer::LINE;
 
-/// The floats at the start of a worker's scratch memory that say which group it holds.
+/// The floats at the start of a worker's scratch memory that say what it holds.
 pub const HEADER: usize = LINE;
+
+/// Scratch memory whose headers say what each worker has last put there.
+#[derive(Clone, Copy)]
+pub(super) struct Tagged(Scratch);
+
+impl Tagged {
+    /// Marks every worker's memory as holding nothing.
+    pub fn new(frame: &Frame, kernel: &impl Kernel) -> Self {
+        assert!(kernel.scratch() >= HEADER);
+        let tagged = Self(frame.scratch(kernel));
+        // SAFETY: each worker's memory starts with the header, and no task is running yet.
+        (0..frame.threads).for_each(|worker| unsafe { tagged.tag(worker).write(None) });
+        tagged
+    }
+
+    /// A worker's memory, from the header on.
+    #[inline]
+    pub fn of(self, worker: usize) -> Address {
+        self.0.of(worker)
+    }
+
+    #[inline]
+    fn tag(self, worker: usize) -> *mut Option<usize> {
+        self.of(worker).at(0).cast()
+    }
+
+    /// Gives a worker's memory a new tag, and returns the old one.
+    ///
+    /// # Safety
+    /// The caller must be that worker, in a task of the frame's team.
+    #[inline]
+    pub unsafe fn replace(self, worker: usize, tag: usize) -> Option<usize> {
+        // SAFETY: the caller's promise, and `new` has written the header.
+        unsafe { self.tag(worker).replace(Some(tag)) }
+    }
+}
 
 /// How the rows and the panels are cut.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,18 +80,14 @@ impl Split {
         panels: usize,
         task: impl Fn(usize, usize, Address, bool) + Sync,
     ) {
-        assert!(kernel.scratch() >= HEADER);
-        let scratch = frame.scratch(kernel);
-        let loaded = |worker| scratch.of(worker).at(0).cast::<Option<usize>>();
-        // SAFETY: each worker's memory starts with the header, and no task is running yet.
-        (0..frame.threads).for_each(|worker| unsafe { loaded(worker).write(None) });
+        let scratch = Tagged::new(frame, kernel);
         frame.team.run(self.groups * panels, |index, worker| {
             let part = ((index / self.groups + 1) * self.parts - 1) / panels;
             let part = share(panels, self.parts, part);
             let index = index - part.start * self.groups;
             let (group, panel) = (index / part.len(), part.start + index % part.len());
-            // SAFETY: the header is this worker's own.
-            let is_loaded = unsafe { loaded(worker).replace(Some(group)) } == Some(group);
+            // SAFETY: this task runs on that worker.
+            let is_loaded = unsafe { scratch.replace(worker, group) } == Some(group);
             task(group, panel, Address(scratch.of(worker).at(HEADER)), is_loaded);
         });
     }

@@ -151,10 +151,10 @@ impl Lowering<'_> {
         if input.strides.iter().any(|&stride| stride < 0) {
             input = self.builder.compact(&input, Layout::Plain);
         }
-        let bias = self.graph[head].inputs.get(2).map(|&id| self.value_in(id, Layout::Plain));
+        let bias = self.bias(head);
         let (panels, comparisons) =
             (self.cpu.machine.panels(&geometry), Comparisons::new(&threshold.rises, true));
-        let weights = self.packed(head, &geometry, panels, Form::Direct)?;
+        let weights = self.packed(head, &geometry, Form::Direct)?;
         let result =
             self.allocate_bits(self.graph.shape(head), comparisons.planes(), threshold.magnitude);
         let target = Target::Bits { bias, comparisons, result: result.clone() };
@@ -210,8 +210,7 @@ impl Lowering<'_> {
             });
         }
         let (plan, _) = cost::binary::plan(self.cpu, geometry);
-        let panels = self.cpu.machine.panels(&geometry);
-        let weights = self.packed(head, &geometry, panels, Form::Signs { spread: plan.spread })?;
+        let weights = self.packed(head, &geometry, Form::Signs { spread: plan.spread })?;
 
         let is_conv = matches!(graph[head].op, Op::Conv(_));
         let shape =

@@ -47,7 +47,7 @@ impl Builder {
 
     /// Views packed weights. Layers that share them get the same buffer.
     pub fn packed(&mut self, packed: Arc<Packed>) -> View {
-        let key = packed.buffer.as_ptr().addr();
+        let (key, _) = packed.block();
         if !self.packed.contains_key(&key) {
             let shape = [packed.buffer.len()];
             let view = self.external(Storage::Packed(packed), &shape);

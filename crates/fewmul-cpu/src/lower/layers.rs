@@ -7,7 +7,7 @@ use super::Lowering;
 use crate::{
     blueprint::Blueprint,
     cost,
-    geometry::{Geometry, merges_taps},
+    geometry::Geometry,
     kernels::{
         Storage,
         direct::{Direct, DirectPlan, Head},
@@ -53,7 +53,7 @@ impl Lowering<'_> {
         for layer in layers {
             let (result, epilogue) = self.epilogue(layer);
             let panels = self.cpu.machine.panels(&layer.geometry);
-            let weights = self.packed(layer.head, &layer.geometry, panels, Form::Direct)?;
+            let weights = self.packed(layer.head, &layer.geometry, Form::Direct)?;
             heads.push(Head { panels, weights, epilogue });
             results.push((layer.last, result));
         }
@@ -72,7 +72,7 @@ impl Lowering<'_> {
         let input = self.input(&chain[0].0, chain[0].1);
         let mut operands = Vec::new();
         for (layer, method) in chain {
-            operands.push((self.weights(layer, *method)?, self.bias(layer)));
+            operands.push((self.weights(layer, *method)?, self.bias(layer.head)));
         }
         let core = cost::inside_strip(&self.cpu.machine, chain, height);
         let windows = [strips::INPUT, strips::OUTPUT, strips::RESIDUAL]
@@ -125,8 +125,8 @@ impl Lowering<'_> {
         Ok(result)
     }
 
-    fn bias(&mut self, layer: &Layer) -> Option<View> {
-        self.graph[layer.head].inputs.get(2).map(|&id| self.value_in(id, Layout::Plain))
+    pub(super) fn bias(&mut self, head: NodeId) -> Option<View> {
+        self.graph[head].inputs.get(2).map(|&id| self.value_in(id, Layout::Plain))
     }
 
     /// Gives a layer's result its memory.
@@ -144,7 +144,7 @@ impl Lowering<'_> {
         };
         let residual = fused.residual.map(|id| self.value(id).broadcast(graph.shape(head)));
         let epilogue = Epilogue {
-            bias: self.bias(layer),
+            bias: self.bias(head),
             residual: residual.map(|view| self.pixels(layer, view)),
             activation: fused.activation,
             output: self.pixels(layer, result.clone()),
@@ -160,8 +160,7 @@ impl Lowering<'_> {
         let view =
             Product::of(self.graph, layer.head).map_or(view.clone(), |p| p.operand(0, &view));
         let (input, geometry) = (self.pixels(layer, view), &layer.geometry);
-        let needs_no_gaps = matches!(method, Method::Direct { .. }) && merges_taps(geometry);
-        match needs_no_gaps && input.stride != geometry.channels {
+        match method.needs_no_gaps(geometry) && input.stride != geometry.channels {
             true => self.builder.compact(&input.view, Layout::ChannelsLast),
             false => input.view,
         }
@@ -181,7 +180,6 @@ impl Lowering<'_> {
     }
 
     fn weights(&mut self, layer: &Layer, method: Method) -> Result<Option<View>, Failure> {
-        let panels = self.cpu.machine.panels(&layer.geometry);
-        method.form().map(|form| self.packed(layer.head, &layer.geometry, panels, form)).transpose()
+        method.form().map(|form| self.packed(layer.head, &layer.geometry, form)).transpose()
     }
 }

@@ -10,7 +10,10 @@ pub mod packing;
 
 use std::{collections::HashMap, sync::Arc};
 
-use fewmul_compiler::{Executable, Failure, Step, lowering::house_concatenated};
+use fewmul_compiler::{
+    Executable, Failure, Step,
+    lowering::{CHECKED, house_concatenated},
+};
 use fewmul_ir::{Budget, DType, Fault, NodeId, Op, Type, TypedGraph, interrupt};
 
 use self::builder::Builder;
@@ -18,7 +21,6 @@ use crate::{
     Cpu,
     backend::Choice,
     kernels::{Kernel, Memory, Storage, binary::Bits},
-    layer::CHECKED,
     program::{Program, Stored},
     view::{Layout, View},
     weights::Packed,

@@ -22,9 +22,9 @@ impl Lowering<'_> {
         &mut self,
         id: NodeId,
         geometry: &Geometry,
-        panels: Panels,
         form: Form,
     ) -> Result<View, Failure> {
+        let panels = self.cpu.machine.panels(geometry);
         let weights = self.value(self.graph[id].inputs[1]);
         let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
         let source =

@@ -63,7 +63,7 @@ fn graph_error(
 
 /// The reference has no gradients, so the portable level stands in for it.
 pub fn worst_gradient_error(level: Level) -> Result<f64, Failure> {
-    let portable = Level::available().pop().expect("the portable level is always there");
+    let portable = Level::portable();
     let mut worst = 0f64;
     for (weights, groups, stride) in
         [([61, 18, 3, 3], 1, 1), ([20, 18, 2, 2], 1, 2), ([18, 1, 3, 3], 18, 2)]

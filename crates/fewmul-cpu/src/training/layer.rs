@@ -5,7 +5,7 @@ use fewmul_ir::ops::{Axis, Span};
 use super::{Lowering, Nesting};
 use crate::{
     applicable, cost,
-    geometry::{Geometry, merges_taps},
+    geometry::Geometry,
     kernels::{epilogue::Epilogue, gradient::DepthwiseInputGradient},
     lower::packing::packer,
     method::Method,
@@ -88,8 +88,7 @@ impl Lowering<'_> {
             self.pack(weights, &geometry, method.form().expect("a convolution has weights"));
         let input = match method {
             Method::Planar(_) => input.clone(),
-            Method::Direct { .. } => self.channels_last(input, merges_taps(&geometry)),
-            _ => self.channels_last(input, false),
+            _ => self.channels_last(input, method.needs_no_gaps(&geometry)),
         };
         let output = self.output_for(result);
         let epilogue = Epilogue {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fewmul_ir::{index::map_indices, ops::Axis};
 
 use crate::{
-    geometry::{Geometry, merges_taps, windows_with},
+    geometry::{Geometry, merges_taps, readers, windows_with},
     kernels::share,
 };
 
@@ -35,10 +35,8 @@ impl Walk {
             let taps = (0..axis.kernel).map(|tap| (tap, axis.position(0, tap))).collect();
             return vec![Self::new(axis.windows, axis.size, axis.stride, taps)];
         }
-        let stride = axis.stride as isize;
         let phase = |first_output: usize| {
-            let reach = (0..axis.kernel).map(|t| (t, first_output as isize - axis.position(0, t)));
-            let taps = reach.filter(|(_, gap)| gap % stride == 0).map(|(t, gap)| (t, gap / stride));
+            let taps = readers(&axis, first_output);
             let count = (axis.size - first_output).div_ceil(axis.stride);
             Self {
                 first_output,

@@ -1,8 +1,10 @@
 //! Writes down where a group's pixels read and write.
 
 use super::{TapRows, Task, phase::Walk};
-use crate::geometry::merges_taps;
-use crate::kernels::multiply::{ROWS, row_blocks};
+use crate::{
+    geometry::merges_taps,
+    kernels::multiply::{ROWS, row_blocks},
+};
 
 /// An output pixel of a phase.
 struct Pixel {

@@ -76,7 +76,8 @@ impl Kernel for DepthwiseGradient {
                     for taps in taps.chunks(9) {
                         with_simd!(level, simd => match taps.len() {
                             ..=3 => add_row::<_, 3>(simd, self, taps, gradient),
-                            _ => add_row::<_, 9>(simd, self, taps, gradient), });
+                            _ => add_row::<_, 9>(simd, self, taps, gradient),
+                        });
                     }
                     if (own.end - 1 - row).is_multiple_of(together) {
                         let totals = std::slice::from_raw_parts_mut(bucket.at(0), size);

@@ -2,10 +2,9 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
-use fewmul_ir::ops::Axis;
 
 use crate::{
-    geometry::Geometry,
+    geometry::{Geometry, readers},
     kernels::{Address, Frame, Kernel, TASK_ELEMENTS, share, simd::Isa},
     level::with_simd,
     view::{Pixels, View},
@@ -56,15 +55,6 @@ impl Kernel for DepthwiseInputGradient {
             }
         });
     }
-}
-
-/// The taps that may read a position, each with its window, which need not exist.
-fn readers(axis: &Axis, position: usize) -> impl Iterator<Item = (usize, isize)> {
-    let distances =
-        (0..axis.kernel).map(move |tap| (tap, position as isize - axis.position(0, tap)));
-    distances
-        .filter(|(_, distance)| distance % axis.stride as isize == 0)
-        .map(|(tap, distance)| (tap, distance / axis.stride as isize))
 }
 
 /// # Safety

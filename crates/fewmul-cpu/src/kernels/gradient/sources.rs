@@ -1,11 +1,14 @@
 //! Finds the pixels of a bundle's tiles. Padding, stride and dilation are all addressing.
 
-use std::{hint::select_unpredictable, iter::repeat_n, ops::Range};
+use std::{iter::repeat_n, ops::Range};
 
 use super::{Bundle, Task};
 use crate::{
     geometry::windows_with,
-    kernels::winograd::{MOST_POINTS, OUTSIDE},
+    kernels::{
+        padding::{OUTSIDE, pixel_or_zeros},
+        winograd::MOST_POINTS,
+    },
 };
 
 /// Tiles that lie side by side.
@@ -180,8 +183,7 @@ impl Sources {
             })
         }
         let (zeros, [height, width]) = (task.layer.zeros.as_ptr(), self.sides);
-        let pixel =
-            |offset: isize| select_unpredictable(offset >= 0, start.wrapping_offset(offset), zeros);
+        let pixel = |offset: isize| pixel_or_zeros(start, offset, zeros);
         for run in runs {
             let rows = offsets(height, |i| row(run, i));
             for x in run.tiles.clone().map(|tile| bundle.region.sides[1].origin(tile)) {

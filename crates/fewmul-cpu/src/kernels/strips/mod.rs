@@ -10,7 +10,11 @@ mod rows;
 use std::ops::Range;
 
 pub use self::rows::{Link, Part, parts};
-use super::{Address, Frame, Kernel, frame::Strip, tasks::HEADER};
+use super::{
+    Address, Frame, Kernel,
+    frame::Strip,
+    tasks::{HEADER, Tagged},
+};
 use crate::{buffer::LINE, geometry::Geometry, pool::Team, view::View};
 
 /// The windows of a strip's kernels, for [`Storage::Window`](super::Storage::Window).
@@ -128,14 +132,11 @@ impl Kernel for Strips {
     fn run(&self, frame: &Frame) {
         let (input, output) = (frame.read(&self.input), frame.write(&self.output));
         let residual = self.residual.as_ref().map(|map| (map, frame.read(map)));
-        let (scratch, level, memory) = (frame.scratch(self), frame.level, frame.memory);
-        let latest = |worker| scratch.of(worker).at(0).cast::<Option<usize>>();
-        // SAFETY: each worker's memory starts with the header, and no task is running yet.
-        (0..frame.threads).for_each(|worker| unsafe { latest(worker).write(None) });
+        let (scratch, level, memory) = (Tagged::new(frame, self), frame.level, frame.memory);
         frame.team.run(self.chain[0].geometry.batch * self.strips.len(), |index, worker| {
-            // SAFETY: the header is this worker's own.
+            // SAFETY: this task runs on that worker.
             let carries_on =
-                unsafe { latest(worker).replace(Some(index)) }.is_some_and(|i| i + 1 == index);
+                unsafe { scratch.replace(worker, index) }.is_some_and(|i| i + 1 == index);
             let image = index / self.strips.len();
             let calls = &self.strips[index % self.strips.len()][usize::from(carries_on)];
             let (own, team, inner) = (scratch.of(worker), Team::alone(), self.inner_scratch());

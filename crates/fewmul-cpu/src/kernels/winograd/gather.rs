@@ -1,12 +1,15 @@
 //! Gathers tiles into the Winograd domain. Padding, stride and dilation are all addressing.
 
-use std::{hint::select_unpredictable, mem::MaybeUninit, ops::Range};
+use std::{mem::MaybeUninit, ops::Range};
 
 use fearless_simd_macros::simd;
 use fewmul_ir::ops::Axis;
 
 use super::{AHEAD, Job, Matrices, transform::Coefficients};
-use crate::kernels::simd::{Isa, Vector, prefetch};
+use crate::kernels::{
+    padding::{OUTSIDE, pixel_or_zeros},
+    simd::{Isa, Vector, prefetch},
+};
 
 /// Transforms the inputs of `tiles` into consecutive rows of `to`.
 ///
@@ -30,9 +33,6 @@ pub(super) unsafe fn gather<S: Isa>(simd: S, job: &Job, tiles: Range<usize>, to:
 
 /// The inputs of one slab of one tile, row by row. Those in the padding are the row of zeros.
 type Sources<const M: usize, const N: usize> = [[*const f32; N]; M];
-
-/// Stands for the offset of a row or a column in the padding. Any sum with it is negative.
-pub const OUTSIDE: isize = isize::MIN / 2;
 
 /// The offsets of a tile's `N` inputs on one axis, in units of `step`.
 #[inline(always)]
@@ -65,11 +65,7 @@ impl Job<'_> {
         };
         for (sources, outer) in sources.iter_mut().zip(outer) {
             for (source, inner) in sources.iter_mut().zip(inner) {
-                *source = select_unpredictable(
-                    outer + inner >= 0,
-                    plane.wrapping_offset(outer + inner),
-                    zeros,
-                );
+                *source = pixel_or_zeros(plane, outer + inner, zeros);
             }
         }
         sources

@@ -14,7 +14,6 @@ use fearless_simd_macros::simd;
 use fewmul_winograd::Tiling;
 
 pub use self::{
-    gather::OUTSIDE,
     tile::Tile,
     transform::{Coefficients, MOST_POINTS},
 };
