@@ -46,7 +46,10 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// `threads` counts the caller, and is at least 1.
+    /// `threads` counts the caller.
+    ///
+    /// # Panics
+    /// If it is 0.
     pub fn new(level: Level, threads: usize) -> Self {
         Self::with_openmp(level, threads, None)
     }

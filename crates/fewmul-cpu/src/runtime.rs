@@ -32,15 +32,15 @@ impl Runtime {
 
     /// Notes that a program needs an arena of `len`, for as long as it keeps the result.
     pub fn claim(&self, len: usize) -> Arc<usize> {
-        let claim = Arc::new(len);
-        self.claims.lock().push(Arc::downgrade(&claim));
+        let (claim, mut claims) = (Arc::new(len), self.claims.lock());
+        claims.retain(|claim| claim.strong_count() > 0);
+        claims.push(Arc::downgrade(&claim));
         claim
     }
 
     /// The bytes of an arena that suits every living program. Larger ones are given back.
     pub fn arena_bytes(&self) -> usize {
-        let mut claims = self.claims.lock();
-        claims.retain(|claim| claim.strong_count() > 0);
+        let claims = self.claims.lock();
         let len = claims.iter().filter_map(Weak::upgrade).map(|claim| *claim).max().unwrap_or(0);
         self.arenas.lock().retain(|arena| arena.len() <= len);
         len.saturating_mul(size_of::<f32>())
@@ -55,5 +55,19 @@ impl Runtime {
     /// Keeps an arena for a later run.
     pub fn return_arena(&self, arena: Buffer) {
         self.arenas.lock().push(arena);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_claims_of_dead_programs_do_not_pile_up() {
+        let runtime = Runtime::new(Level::portable(), Pool::new(1, None));
+        let _living = runtime.claim(5);
+        (0..100).for_each(|len| drop(runtime.claim(len)));
+        assert_eq!(runtime.claims.lock().len(), 2);
+        assert_eq!(runtime.arena_bytes(), 5 * size_of::<f32>());
     }
 }

@@ -21,3 +21,9 @@ impl Pixels {
         assert_eq!((self.view.elements(), self.view.shape[1]), (pixels * channels, channels));
     }
 }
+
+/// Asserts that `view` is `len` consecutive floats, for a kernel that ignores its stride.
+#[track_caller]
+pub fn assert_flat(view: &View, len: usize) {
+    assert!(view.shape == [len] && view.is_unit(0), "{view:?} is not {len} floats in a row");
+}

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     buffer::LINE,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// Whether an activation is applied to stored values rather than in registers.
@@ -41,7 +41,7 @@ impl Epilogue {
 
     /// The kernel has sums for `pixels`, and stores `stored_pixels`: fewer if it pools them.
     pub(super) fn assert_size(&self, pixels: usize, stored_pixels: usize, channels: usize) {
-        assert!(self.bias.as_ref().is_none_or(|bias| bias.shape == [channels] && bias.is_unit(0)));
+        self.bias.iter().for_each(|bias| assert_flat(bias, channels));
         self.residual.iter().for_each(|residual| residual.assert_size(pixels, channels));
         self.output.assert_size(stored_pixels, channels);
     }

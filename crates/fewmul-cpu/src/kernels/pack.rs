@@ -12,7 +12,11 @@ use super::{
     transpose::transpose,
     winograd::{MOST_POINTS, Tile},
 };
-use crate::{buffer::LINE, level::with_simd, view::View};
+use crate::{
+    buffer::LINE,
+    level::with_simd,
+    view::{View, assert_flat},
+};
 
 /// The channels of one task. That is a cache line of each filter even with one tap.
 const TASK_CHANNELS: usize = LINE;
@@ -35,7 +39,7 @@ impl Pack {
         );
         let rows =
             source.shape[2] * tile.map_or(source.shape[3], |tile| tile.points() * tile.slabs());
-        assert_eq!(target.shape, [source.shape[0] * panels.padded() * rows]);
+        assert_flat(&target, source.shape[0] * panels.padded() * rows);
         Self { source, panels, tile, target }
     }
 }

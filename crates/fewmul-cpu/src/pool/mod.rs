@@ -228,6 +228,7 @@ pub struct Pool {
 impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: usize, openmp: Option<OpenMp>) -> Self {
+        assert!(threads > 0, "the caller is a worker too, and needs scratch memory");
         Self { workers: CacheLock::default(), threads, openmp }
     }
 

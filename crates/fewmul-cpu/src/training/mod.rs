@@ -5,7 +5,7 @@ mod layer;
 mod slices;
 
 use fewmul_compiler::Failure;
-use fewmul_ir::{TensorView, ops::Axis};
+use fewmul_ir::{DType, TensorView, Type, ops::Axis};
 pub use fewmul_winograd::winrs::Nesting;
 
 use crate::{
@@ -26,6 +26,35 @@ pub struct Placement {
     pub strides: Vec<isize>,
     /// Where its first element lies.
     pub offset: usize,
+}
+
+impl Placement {
+    /// Whether the bounds that a run checks can be computed without overflow.
+    fn is_addressable(&self) -> bool {
+        let reach = |(&size, stride): (&usize, &isize)| {
+            size.saturating_sub(1).saturating_mul(stride.unsigned_abs())
+        };
+        let reaches = self.shape.iter().zip(&self.strides).map(reach);
+        has_elements(&self.shape)
+            && self.strides.len() == self.shape.len()
+            && reaches.fold(self.offset, usize::saturating_add) < isize::MAX as usize
+    }
+}
+
+/// Whether a tensor can have `shape`, and is not empty then.
+fn has_elements(shape: &[usize]) -> bool {
+    Type::new(DType::F32, shape).is_ok_and(|ty| ty.elements() > 0)
+}
+
+/// Whether `axis` is that of a convolution from `size` positions to `windows`.
+fn slides(axis: &Axis, size: usize, windows: usize) -> bool {
+    let steps = [axis.kernel, axis.stride, axis.dilation];
+    let is_small = steps.iter().all(|&step| i32::try_from(step).is_ok_and(|step| step > 0))
+        && axis.pads.iter().all(|&pad| u32::try_from(pad).is_ok());
+    let room = || (size + (axis.pads[0] + axis.pads[1]) as usize).checked_sub(axis.span());
+    is_small
+        && (axis.size, axis.windows) == (size, windows)
+        && room().is_some_and(|room| room / axis.stride + 1 == windows)
 }
 
 /// What a pass computes, and from which operands.
@@ -82,7 +111,14 @@ pub struct Pass {
 
 impl Pass {
     /// Plans `request`.
+    ///
+    /// # Panics
+    /// Unless its shapes and axes suit each other, and no tensor is empty.
     pub fn new(cpu: &Cpu, request: &Request) -> Self {
+        assert!(
+            has_elements(request.shape) && request.operands.iter().all(Placement::is_addressable),
+            "a tensor is empty or too large"
+        );
         let mut builder = Builder::default();
         let operand = |(i, Placement { shape, strides, offset }): (usize, &Placement)| {
             let whole = builder.external(Storage::Input(i), shape);
@@ -109,6 +145,8 @@ impl Pass {
         Self { program, report }
     }
 
+    /// Computes `result`.
+    ///
     /// # Panics
     /// Unless the slices hold the operands and the result as they were requested.
     pub fn run(&self, operands: &[&[f32]], result: &mut [f32]) -> Result<(), Failure> {
@@ -133,7 +171,10 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn geometry(&self, input: &View, output: &View) -> Geometry {
-        Geometry::new(&input.shape, &output.shape, self.request.groups, self.request.axes)
+        let Request { groups, axes, .. } = *self.request;
+        let suits = |(i, axis)| slides(axis, input.shape[2 + i], output.shape[2 + i]);
+        assert!(axes.iter().enumerate().all(suits), "the axes do not suit the maps");
+        Geometry::new(&input.shape, &output.shape, groups, axes)
     }
 
     /// `map` with its channels last and, if that is needed, without gaps.

@@ -20,7 +20,7 @@ use crate::{
     geometry::Geometry,
     kernels::{Address, Frame, Kernel, share, simd::Isa, tasks::Split},
     level::with_simd,
-    view::View,
+    view::{View, assert_flat},
 };
 
 /// The most pixels that go through together. It is a multiple of every kernel's rows.
@@ -93,7 +93,8 @@ impl BitLayer {
         let g = &plan.geometry;
         let size = weights::packed_size(g.filters, g.channels, g.taps(), plan.spread);
         input.assert_size(g.input_pixels(), g.channels);
-        assert!(g.groups == 1 && !g.transposed && weights.shape == [size]);
+        assert!(g.groups == 1 && !g.transposed);
+        assert_flat(&weights, size);
         finish.assert_size(g.output_pixels(), g.filters);
         Self { plan, input, weights, finish }
     }

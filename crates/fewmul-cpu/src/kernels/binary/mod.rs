@@ -24,7 +24,7 @@ pub use self::{
     weights::{PackSigns, packed_size},
 };
 use super::{Address, Frame};
-use crate::view::View;
+use crate::view::{View, assert_flat};
 
 /// The channels in a word.
 pub const WORD: usize = 32;
@@ -57,8 +57,8 @@ impl Bits {
     /// Kernels call this, so that a mistake in lowering cannot send them out of bounds.
     fn assert_size(&self, pixels: usize, channels: usize) {
         assert_eq!((self.pixels(), self.channels()), (pixels, channels));
-        let is_whole = |plane: &View| plane.shape == [pixels * self.words()] && plane.is_unit(0);
-        assert!((1..=2).contains(&self.planes.len()) && self.planes.iter().all(is_whole));
+        assert!((1..=2).contains(&self.planes.len()));
+        self.planes.iter().for_each(|plane| assert_flat(plane, pixels * self.words()));
     }
 
     /// The addresses of both planes, which are the same if there is only one.

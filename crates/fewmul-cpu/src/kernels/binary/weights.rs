@@ -7,7 +7,7 @@
 use super::{WORD, count::store_weights, word_of};
 use crate::{
     kernels::{Frame, Kernel},
-    view::View,
+    view::{View, assert_flat},
 };
 
 /// The words of one filter.
@@ -36,7 +36,7 @@ pub struct PackSigns {
 impl PackSigns {
     pub fn new(source: View, spread: usize, target: View) -> Self {
         let [1, filters, channels, taps] = source.shape[..] else { panic!("there is one group") };
-        assert_eq!(target.shape, [packed_size(filters, channels, taps, spread)]);
+        assert_flat(&target, packed_size(filters, channels, taps, spread));
         Self { source, spread, target }
     }
 }

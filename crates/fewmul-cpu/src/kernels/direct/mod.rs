@@ -26,7 +26,7 @@ use crate::{
     buffer::LINE,
     geometry::{Geometry, merges_taps},
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// The most layers that run as one.
@@ -118,7 +118,7 @@ impl Direct {
         input.assert_size(g.input_pixels(), g.groups * g.channels);
         for Head { panels, weights, epilogue } in &heads {
             epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * panels.filters);
-            assert_eq!(weights.shape, [g.groups * panels.padded() * g.taps() * g.channels]);
+            assert_flat(weights, g.groups * panels.padded() * g.taps() * g.channels);
             assert!(panels.widest() <= plan.widest);
         }
         assert!(heads.len() <= MOST_HEADS && (!merges_taps(g) || input.stride == g.channels));

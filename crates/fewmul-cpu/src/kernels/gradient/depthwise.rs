@@ -12,7 +12,7 @@ use crate::{
         simd::{Isa, prefetch},
     },
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// The most pixels that are summed before they are added to the bucket, which keeps the error down.
@@ -41,7 +41,7 @@ impl DepthwiseGradient {
         let segments = buckets.elements() / (geometry.taps() * geometry.groups);
         input.assert_size(geometry.input_pixels(), geometry.groups);
         gradient.assert_size(geometry.output_pixels(), geometry.groups);
-        assert_eq!(buckets.shape, [segments * geometry.taps() * geometry.groups]);
+        assert_flat(&buckets, segments * geometry.taps() * geometry.groups);
         let across = geometry.axes[2];
         let columns = (0..across.kernel).map(|tap| windows_with(&across, tap)).collect();
         Self { geometry, input, gradient, buckets, segments, is_first, columns }

@@ -7,7 +7,7 @@ use crate::{
     geometry::{Geometry, readers},
     kernels::{Address, Frame, Kernel, TASK_ELEMENTS, share, simd::Isa},
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 pub struct DepthwiseInputGradient {
@@ -23,7 +23,8 @@ impl DepthwiseInputGradient {
     pub fn new(geometry: Geometry, gradient: Pixels, weights: View, result: Pixels) -> Self {
         gradient.assert_size(geometry.output_pixels(), geometry.groups);
         result.assert_size(geometry.input_pixels(), geometry.groups);
-        assert!(geometry.is_depthwise() && weights.shape == [geometry.taps() * geometry.groups]);
+        assert!(geometry.is_depthwise());
+        assert_flat(&weights, geometry.taps() * geometry.groups);
         Self { geometry, gradient, weights, result }
     }
 

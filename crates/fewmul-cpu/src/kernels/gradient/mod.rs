@@ -29,7 +29,7 @@ use super::{Address, Frame, Kernel, multiply::Panel, share, simd::Isa};
 use crate::{
     buffer::LINE,
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 pub struct FilterGradient {
@@ -56,7 +56,7 @@ impl FilterGradient {
         input.assert_size(g.input_pixels(), g.groups * g.channels);
         gradient.assert_size(g.output_pixels(), g.groups * g.filters);
         assert!(!g.transposed && layout.bands.filters == g.filters);
-        assert_eq!(buckets.shape, [layout.segments * layout.bucket_size()]);
+        assert_flat(&buckets, layout.segments * layout.bucket_size());
         for region in &regions {
             let mut sides = region.sides.iter().zip(&g.axes[1..]);
             assert!(sides.all(|(side, axis)| side.outputs.end <= axis.windows));

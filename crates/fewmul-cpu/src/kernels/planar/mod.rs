@@ -22,7 +22,12 @@ use super::{
     share,
     winograd::{MOST_POINTS, Tile},
 };
-use crate::{buffer::LINE, geometry::Geometry, level::with_simd, view::View};
+use crate::{
+    buffer::LINE,
+    geometry::Geometry,
+    level::with_simd,
+    view::{View, assert_flat},
+};
 
 /// The rows of outputs in a task, unless it has a tile's.
 const PATCH_ROWS: usize = 4;
@@ -142,18 +147,16 @@ impl Planar {
         };
         assert_eq!(panels.filters, filters);
         assert_eq!(input.shape, [batch, channels, down.size, across.size]);
-        assert_eq!(
-            weights.shape,
-            [panels.padded() * plan.tile.map_or(1, |tile| tile.points()) * offsets.len()]
+        assert_flat(
+            &weights,
+            panels.padded() * plan.tile.map_or(1, |tile| tile.points()) * offsets.len(),
         );
         let pixels = geometry.output_pixels();
         match &target {
             Target::Floats(epilogue) => epilogue.assert_size(pixels, pixels, filters),
             Target::Bits { bias, comparisons, result } => {
-                assert!(
-                    plan.tile.is_none()
-                        && bias.iter().all(|bias| bias.shape == [filters] && bias.is_unit(0))
-                );
+                assert!(plan.tile.is_none());
+                bias.iter().for_each(|bias| assert_flat(bias, filters));
                 comparisons.assert_size(result, pixels, filters);
             }
         }

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     geometry::Geometry,
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// The pixels that share one load of the weights.
@@ -66,7 +66,7 @@ impl Sliding {
         input.assert_size(geometry.input_pixels(), geometry.groups);
         epilogue.assert_size(geometry.output_pixels(), geometry.output_pixels(), geometry.groups);
         if let Combine::Filter(weights) = &combine {
-            assert_eq!(weights.shape, [geometry.taps() * geometry.groups]);
+            assert_flat(weights, geometry.taps() * geometry.groups);
         }
         let by_rows = matches!(combine, Combine::Filter(_) | Combine::Max)
             && Self::has_row_kernel(&geometry, matches!(combine, Combine::Filter(_)));

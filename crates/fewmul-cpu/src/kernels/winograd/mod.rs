@@ -29,7 +29,7 @@ use crate::{
     buffer::LINE,
     geometry::Geometry,
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// A Winograd layer, apart from its operands.
@@ -173,7 +173,7 @@ impl Winograd {
         epilogue.assert_size(g.output_pixels(), stored, g.groups * g.filters);
         assert!(!plan.pools || epilogue.costly_activation().is_none());
         assert_eq!(plan.panels.filters, g.filters);
-        assert_eq!(weights.shape, [g.groups * plan.panels.padded() * plan.points() * plan.depth()]);
+        assert_flat(&weights, g.groups * plan.panels.padded() * plan.points() * plan.depth());
         Self { zeros: vec![0.0; g.groups * g.channels], plan, input, weights, epilogue }
     }
 }
