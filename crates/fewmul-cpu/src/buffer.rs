@@ -6,6 +6,7 @@ use memmap2::{MmapMut, MmapRaw};
 /// The floats in a cache line, which is also the widest vector.
 pub const LINE: usize = 16;
 
+/// The bytes of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Floats that start on a page boundary, and that kernels read and write through pointers.
@@ -16,6 +17,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// Maps `len` zeros, which take no memory until they are touched.
     pub fn zeroed(len: usize) -> Result<Self, Failure> {
         let bytes = len.saturating_mul(size_of::<f32>());
         // Huge pages spare a streaming kernel most of its TLB misses, but need alignment. The slack

@@ -78,6 +78,7 @@ impl Layer {
         chains.iter().map(|chain| Self::of(graph, chain)).collect()
     }
 
+    /// The layer as part of a chain in strips.
     pub fn link(&self, method: Method) -> Link {
         Link::new(self.geometry, self.fused.pools, method.tile().as_ref())
     }

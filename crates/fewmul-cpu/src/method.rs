@@ -25,6 +25,7 @@ pub enum Method {
 }
 
 impl Method {
+    /// Its Winograd tile, if it has one.
     pub fn tile(self) -> Option<Tile> {
         match self {
             Self::Winograd(tile) | Self::Planar(Some(tile)) => Some(tile),
@@ -32,6 +33,7 @@ impl Method {
         }
     }
 
+    /// The order that it reads weights in, if it has any.
     pub fn form(self) -> Option<Form> {
         match self {
             Self::Direct { .. } | Self::Planar(None) => Some(Form::Direct),
@@ -46,6 +48,7 @@ impl Method {
         matches!(self, Self::Direct { .. }) && merges_taps(geometry)
     }
 
+    /// The name that `explain` shows.
     pub fn name(self, geometry: &Geometry) -> String {
         let name = match self {
             Self::Winograd(tile) => return tile.name(),
@@ -60,6 +63,7 @@ impl Method {
         name.to_owned()
     }
 
+    /// The size of its packed weights.
     pub fn weight_bytes(self, geometry: &Geometry, panels: Panels) -> usize {
         self.form().map_or(0, |form| form.size(geometry, panels) * size_of::<f32>())
     }

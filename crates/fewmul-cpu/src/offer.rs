@@ -29,6 +29,7 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// The offer for a match that starts with a layer, and runs on floats.
     pub fn offer(&self) -> Offer<Choice> {
         let (Self { graph, nodes, .. }, mut offer) = (self, Offer::default());
         if let Some(layers) = Layer::siblings(graph, nodes) {

@@ -40,6 +40,7 @@ impl Stored {
     }
 }
 
+/// A segment that is ready to run.
 pub struct Program {
     pub runtime: Arc<Runtime>,
     pub steps: Vec<ProgramStep>,

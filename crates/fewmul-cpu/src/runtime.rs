@@ -26,6 +26,7 @@ impl Runtime {
         Self { level, pool, arenas: CacheLock::default(), claims: CacheLock::default() }
     }
 
+    /// What a program's kernels run with.
     pub fn frame<'a>(&self, team: &'a Team, memory: Memory<'a>) -> Frame<'a> {
         Frame { level: self.level, team, threads: self.pool.threads(), memory, strip: None }
     }

@@ -69,6 +69,7 @@ impl Packed {
 /// The offset, sizes and strides of a constant's groups, filters, channels and taps.
 pub type Reading = (usize, Vec<usize>, Vec<isize>);
 
+/// The [`Reading`] of a view of weights.
 pub fn reading(view: &View) -> Reading {
     (view.offset, view.shape.clone(), view.strides.clone())
 }
@@ -83,12 +84,14 @@ pub struct WeightCache {
 }
 
 impl WeightCache {
+    /// The living forms of a constant that is read this way.
     pub fn forms(&self, tensor: &Tensor, reading: &Reading) -> Vec<Arc<Packed>> {
         let entries = self.forms.lock();
         let alive = entries.get(&tensor.address()).into_iter().flatten().filter_map(Weak::upgrade);
         alive.filter(|packed| packed.source.1 == *reading).collect()
     }
 
+    /// Offers a form to later plans. It must be packed already.
     pub fn insert(&self, packed: &Arc<Packed>) {
         self.forms
             .lock()
@@ -116,6 +119,7 @@ impl WeightCache {
         forms.values().flatten().filter_map(Weak::upgrade).map(|packed| packed.block()).collect()
     }
 
+    /// Drops the entries of forms that have died.
     pub fn forget_unused(&self) {
         self.forms.lock().retain(|_, forms| {
             forms.retain(|form| form.strong_count() > 0);

@@ -28,6 +28,7 @@ pub fn plan(cpu: &Cpu, geometry: Geometry) -> (BitPlan, f64) {
     (BitPlan::new(geometry, spread(cpu.level()), cpu.machine.threads, cycles), cycles)
 }
 
+/// The candidate for a layer on bits.
 pub fn layer(cpu: &Cpu, found: BitMatch) -> Candidate<Choice> {
     let (machine, geometry) = (&cpu.machine, found.geometry);
     let (plan, cycles) = plan(cpu, geometry);
@@ -48,6 +49,7 @@ pub fn layer(cpu: &Cpu, found: BitMatch) -> Candidate<Choice> {
     }
 }
 
+/// The candidate for a float layer on a picture, with the threshold after it.
 pub fn picture(cpu: &Cpu, found: (Geometry, Threshold)) -> Candidate<Choice> {
     let (machine, geometry) = (&cpu.machine, found.0);
     let panels = machine.panels(&geometry);

@@ -42,6 +42,7 @@ impl Memory {
         Self { name: "mesh", from_cache: 18e9, from_memory: 13e9, together: 15e9, scaling: 0.85 };
 }
 
+/// What the costs know about the processor.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     pub registers: Registers,
@@ -54,6 +55,7 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Asks the processor for its cache and its kind.
     pub fn new(registers: Registers, threads: usize) -> Self {
         let memory = match registers.lanes {
             _ if is_intel_server() => Memory::MESH,
@@ -74,6 +76,7 @@ impl Machine {
         Self { threads: 1, strip_bytes: Some(bytes), ..*self }
     }
 
+    /// How a layer's filters are cut at this vector level.
     pub fn panels(&self, geometry: &Geometry) -> Panels {
         Panels::new(geometry.filters, self.registers)
     }

@@ -168,6 +168,7 @@ fn polynomial<S: Isa, const N: usize>(simd: S, x: Vector<S>, coefficients: [f32;
     sum
 }
 
+/// `e^x`, to a few units in the last place.
 #[inline(always)]
 pub fn exp<S: Isa>(simd: S, x: Vector<S>) -> Vector<S> {
     exponentials(simd, [x])[0][0]

@@ -153,7 +153,7 @@ impl Frame<'_> {
         let address = self.read(view);
         let values = fewmul_ir::index::map_indices(&view.shape, |index| {
             let offset = index.iter().zip(&view.strides).map(|(&i, &stride)| i as isize * stride);
-            // SAFETY: `read` has checked the view, and no kernel is running.
+            // SAFETY: `read` has checked the view, and no task can hold this frame, so none is running.
             unsafe { *address.at_signed(offset.sum()) }
         });
         Tensor::new(&*view.shape, values).expect("one value for each index")

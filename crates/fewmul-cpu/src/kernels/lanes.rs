@@ -33,6 +33,7 @@ pub enum LaneOp {
     },
 }
 
+/// Applies a [`LaneOp`] to every lane.
 pub struct Lanes {
     op: LaneOp,
     /// The input and the output, with the lanes' axis last.
@@ -97,6 +98,9 @@ impl Kernel for Lanes {
 }
 
 /// One contiguous lane if `ALONG`, and otherwise `count` lanes side by side.
+///
+/// # Safety
+/// For every method, the lanes must lie within the input and the output.
 #[derive(Clone, Copy)]
 struct Bundle<const ALONG: bool> {
     ends: [Address; 2],

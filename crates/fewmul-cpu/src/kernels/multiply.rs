@@ -44,6 +44,7 @@ impl Panels {
         self.filters.next_multiple_of(self.lanes)
     }
 
+    /// The width of the widest panel.
     pub fn widest(&self) -> usize {
         self.filters.div_ceil(self.lanes).div_ceil(self.count) * self.lanes
     }

@@ -17,6 +17,7 @@ const TASK_FLOATS: usize = 1 << 18;
 /// Together they read 256 MiB, which is more than the caches hold.
 const READ_TASKS: usize = 256;
 
+/// The best of a few tries, on all the threads.
 pub fn measure(runtime: &Runtime) -> Result<Peak, Failure> {
     let (team, level) = (runtime.pool.team(), runtime.level);
     let best_rate = |tasks: usize, work: usize, task: &(dyn Fn(usize) + Sync)| {

@@ -15,6 +15,7 @@ use crate::{
 /// The most columns of a task.
 const COLUMNS: usize = 1024;
 
+/// A task stretches a band of rows into its scratch memory, and blends those.
 pub struct ResizePlanes {
     input: View,
     output: View,
@@ -78,7 +79,8 @@ impl Kernel for ResizePlanes {
             let (columns, stretched) = (first..width.min(first + COLUMNS), scratch.of(worker));
             let start = (plane / channels) as isize * strides[0] + (plane % channels) as isize * strides[1];
             let own = &self.across[columns.start * taps..columns.end * taps];
-            // SAFETY: `ResizePlanes::new` has checked every tap, and these outputs are this task's.
+            // SAFETY: `new` has checked every tap, the scratch memory holds any band's rows, and
+            // these outputs are this task's.
             unsafe {
                 for (i, row) in sources.clone().enumerate() {
                     let (from, to) = (input.at_signed(start + row as isize * strides[2]), stretched.at(i * columns.len()));

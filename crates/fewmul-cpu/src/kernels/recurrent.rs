@@ -12,6 +12,7 @@ use crate::{
     view::{Layout, View},
 };
 
+/// Every step of a recurrent node.
 pub struct Steps {
     op: Recurrent,
     /// In the order of [`Sequences::floats`].
@@ -33,7 +34,8 @@ impl Kernel for Steps {
     }
 
     fn run(&self, frame: &Frame) {
-        // SAFETY: the view is plain and in bounds, and nothing writes it while this kernel runs.
+        // SAFETY: `new` has asserted that the view is plain, `read` checks its bounds,
+        // and nothing writes it while this kernel runs.
         let borrow =
             |view: &View| unsafe { slice::from_raw_parts(frame.read(view).at(0), view.elements()) };
         let floats = self.operands.each_ref().map(|view| view.as_ref().map_or(&[][..], borrow));

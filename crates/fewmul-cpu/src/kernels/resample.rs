@@ -17,6 +17,7 @@ use crate::{
     view::{Pixels, View},
 };
 
+/// Resamples a channels-last map.
 pub struct Resample {
     input: Pixels,
     /// The input's size on each of three spatial axes.
@@ -73,13 +74,17 @@ impl Kernel for Resample {
         let pixels = elements / self.input.view.shape[1];
         let tasks = (elements + 16 * pixels).div_ceil(2 * TASK_ELEMENTS).min(pixels);
         frame.team.run(tasks, |index, worker| {
-            with_simd!(level, simd => resample(simd, self, input, sink, scratch.of(worker), share(pixels, tasks, index)));
+            let (list, own) = (scratch.of(worker), share(pixels, tasks, index));
+            // SAFETY: the frame has checked the addresses, and tasks differ in their pixels.
+            with_simd!(level, simd => unsafe { resample(simd, self, input, sink, list, own) });
         });
     }
 }
 
+/// # Safety
+/// The addresses must be the kernel's, `scratch` the worker's own, and `pixels` this task's outputs.
 #[simd]
-fn resample<S: Isa>(
+unsafe fn resample<S: Isa>(
     simd: S,
     kernel: &Resample,
     input: Address,

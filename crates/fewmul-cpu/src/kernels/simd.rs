@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 
 use fearless_simd::{Fallback, prelude::*};
 
+/// A level's widest vector of floats.
 pub type Vector<S> = <S as Simd>::f32s;
 
 /// A vector level, as the kernels see it.

@@ -16,6 +16,7 @@ use crate::{
 /// A task works on squares of this side, so that both views are touched in runs of several lines.
 const SIDE: usize = 64;
 
+/// Turns the last two axes, a square at a time.
 pub struct Transpose {
     /// The source is contiguous along the second-to-last axis, and the target along the last.
     source: View,

@@ -14,6 +14,7 @@ use crate::{
     weights::Packed,
 };
 
+/// A program that is being written.
 #[derive(Default)]
 pub struct Builder {
     pub buffers: Vec<Storage>,
@@ -56,14 +57,17 @@ impl Builder {
         self.packed[&key].clone()
     }
 
+    /// A new buffer in the arena.
     pub fn allocate(&mut self, shape: &[usize], layout: Layout) -> View {
         self.allocate_in_order(shape, &layout.order(shape.len()))
     }
 
+    /// The same, with the axes in `order` from outermost to innermost.
     pub fn allocate_in_order(&mut self, shape: &[usize], order: &[usize]) -> View {
         self.add(Storage::Arena { offset: 0, len: shape.iter().product() }, shape, order)
     }
 
+    /// Adds a kernel to the current step.
     pub fn emit(&mut self, kernel: Box<dyn Kernel>) {
         self.pending.push(kernel);
     }
@@ -85,6 +89,7 @@ impl Builder {
         self.compact_in_order(view, &layout.order(view.shape.len()))
     }
 
+    /// The same, with the axes in `order`. Equal requests share one copy.
     pub fn compact_in_order(&mut self, view: &View, order: &[usize]) -> View {
         let key = (view.clone(), order.to_vec());
         if let Some(copy) = self.conversions.get(&key) {
@@ -103,6 +108,7 @@ impl Builder {
         reshaped.expect("a plain view takes any shape")
     }
 
+    /// Closes the current step, which has left these results.
     pub fn end_step(&mut self, results: Vec<(Stored, Type)>) {
         self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), results });
     }
@@ -134,6 +140,7 @@ impl Builder {
         hosts
     }
 
+    /// Places the buffers in the arena, after the scratch memory.
     pub fn finish(mut self, runtime: &Arc<Runtime>, outputs: Vec<Type>) -> Program {
         let mut scratch = 0;
         let mut lifetimes = vec![None; self.buffers.len()];

@@ -26,6 +26,7 @@ use crate::{
     weights::Packed,
 };
 
+/// Builds a segment's program and, if that fits `budget`, packs its weights.
 pub fn lower(
     cpu: &Cpu,
     graph: &TypedGraph,

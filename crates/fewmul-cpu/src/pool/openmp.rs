@@ -20,8 +20,8 @@ impl OpenMp {
         use std::{ffi::CString, mem::transmute, os::unix::ffi::OsStrExt};
 
         let name = CString::new(library.as_os_str().as_bytes()).ok()?;
-        // SAFETY: no code runs, since the library is only looked up. The handle is never closed, so the
-        // functions stay, and the runtimes' interface gives them these types.
+        // SAFETY: the library is only looked up, so no initialiser runs. The handle is never closed, so
+        // the functions stay, and the runtimes' interface gives them these types.
         unsafe {
             let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             let find = |name: &std::ffi::CStr| {

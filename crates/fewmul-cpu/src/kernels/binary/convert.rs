@@ -21,6 +21,7 @@ fn for_pixels(frame: &Frame, bits: &Bits, work: impl Fn(std::ops::Range<usize>) 
     });
 }
 
+/// Takes a map of floats through a threshold.
 pub struct PackBits {
     input: Pixels,
     comparisons: Comparisons,
@@ -57,6 +58,7 @@ impl Kernel for PackBits {
     }
 }
 
+/// Gives the floats that bits stand for.
 pub struct UnpackBits {
     input: Bits,
     result: Pixels,

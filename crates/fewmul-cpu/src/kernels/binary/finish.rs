@@ -28,6 +28,7 @@ pub enum Stage {
     Add(Pixels),
 }
 
+/// What a layer stores, and where.
 pub enum Finish {
     Bits(Comparisons, Bits),
     Floats(Vec<Stage>, Pixels),

@@ -81,6 +81,7 @@ impl BitPlan {
     }
 }
 
+/// A [`BitPlan`] with its operands.
 pub struct BitLayer {
     plan: BitPlan,
     input: Bits,

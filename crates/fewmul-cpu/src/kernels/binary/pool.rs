@@ -10,6 +10,7 @@ use crate::{
 /// The words that make a task worth handing to another thread.
 const TASK_WORDS: usize = 4 << 10;
 
+/// Slides a window over each plane of bits.
 pub struct BitPool {
     geometry: Geometry,
     input: Bits,

@@ -26,6 +26,7 @@ pub fn packed_size(filters: usize, channels: usize, taps: usize, spread: usize) 
     filters.div_ceil(WORD) * strand(channels, taps, spread)[1]
 }
 
+/// Packs weights into strands.
 pub struct PackSigns {
     /// `[1, filter, channel, tap]`.
     source: View,

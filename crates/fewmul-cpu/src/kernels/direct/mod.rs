@@ -92,6 +92,7 @@ impl DirectPlan {
         }
     }
 
+    /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
         self.scratch
     }
@@ -105,6 +106,7 @@ pub struct Head {
     pub epilogue: Epilogue,
 }
 
+/// A [`DirectPlan`] with its operands.
 pub struct Direct {
     plan: DirectPlan,
     input: Pixels,
@@ -163,18 +165,21 @@ impl Kernel for Direct {
             let head = bound.iter().flatten().rfind(|head| head.0 <= panel);
             let &(first, panels, weights, sink) = head.expect("the first head starts at 0");
             let task = Task { layer: self, phase, pixels, input, panels, weights, sink, scratch };
+            let panel = panel - first;
             if self.plan.is_pointwise {
-                return with_simd!(level, simd => pointwise::multiply(simd, &task, panel - first));
+                // SAFETY: the panel is this head's.
+                return with_simd!(level, simd => unsafe { pointwise::multiply(simd, &task, panel) });
             }
             if !is_loaded {
                 task.write_tables();
             }
-            with_simd!(level, simd => multiply(simd, &task, panel - first));
+            // SAFETY: the panel is this head's, and the worker has the group's tables.
+            with_simd!(level, simd => unsafe { multiply(simd, &task, panel) });
         });
     }
 }
 
-/// One group of one phase.
+/// One group of one phase. Its addresses are the layer's, and its scratch memory is the worker's own.
 struct Task<'a> {
     layer: &'a Direct,
     phase: &'a Phase,
@@ -221,8 +226,10 @@ struct Columns {
 }
 
 impl Task<'_> {
+    /// # Safety
+    /// The head must have that panel.
     #[inline(always)]
-    fn columns<S: Isa>(&self, simd: S, panel: usize) -> Columns {
+    unsafe fn columns<S: Isa>(&self, simd: S, panel: usize) -> Columns {
         let (geometry, panels) = (&self.layer.plan.geometry, self.panels);
         let group = panel / panels.count;
         let Panel { start, width, filters } = panels.get(panel % panels.count);
@@ -244,10 +251,15 @@ impl Task<'_> {
 }
 
 /// Computes and stores one panel's channels of the task's pixels.
+///
+/// # Safety
+/// The head must have that panel, and the scratch memory must hold the task's tables.
 #[simd]
-fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
+unsafe fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
     let DirectPlan { geometry, partial_at, skips_padding, .. } = &task.layer.plan;
-    let Columns { weights, width, input_channel, channels, bias } = task.columns(simd, panel);
+    // SAFETY: the caller's promise.
+    let Columns { weights, width, input_channel, channels, bias } =
+        unsafe { task.columns(simd, panel) };
     let panel_rows = geometry.taps() * geometry.channels;
     let (slices, blocks) = (&task.phase.slices, row_blocks(task.pixels.len()));
     for (i, runs) in slices.iter().enumerate() {

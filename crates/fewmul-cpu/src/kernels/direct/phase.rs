@@ -89,6 +89,7 @@ pub struct Phase {
 }
 
 impl Phase {
+    /// With `skips_padding`, a tap that is in the padding for every window has no run.
     pub fn all(geometry: &Geometry, skips_padding: bool) -> Vec<Self> {
         let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed));
         map_indices(&walks.each_ref().map(Vec::len), |at| {

@@ -29,9 +29,13 @@ struct Sweep<'a> {
 }
 
 /// Computes and stores one panel's channels of the task's pixels.
+///
+/// # Safety
+/// The layer must be pointwise, and the head must have that panel.
 #[simd]
-pub(super) fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
-    let (columns, stride) = (&task.columns(simd, panel), task.layer.input.stride);
+pub(super) unsafe fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
+    // SAFETY: the caller's promise.
+    let (columns, stride) = (&unsafe { task.columns(simd, panel) }, task.layer.input.stride);
     let (pixels, slices, width) = (&task.pixels, &task.phase.slices, columns.width);
     // A short last block would wait on latency, so they are all about as high.
     let blocks = pixels.len().div_ceil(ROWS);

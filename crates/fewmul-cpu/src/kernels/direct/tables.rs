@@ -58,9 +58,10 @@ impl Task<'_> {
                     let mut source = self.input.at_signed(offset).cast_const();
                     if pixel.interior == 0 {
                         let position = [0, 1, 2].map(|axis| pixel.origin[axis] + tap.offsets[axis]);
-                        source = self.near_edge(source, position, &mut patches);
+                        // SAFETY: the plan has room for every run of the group.
+                        source = unsafe { self.near_edge(source, position, &mut patches) };
                     }
-                    // SAFETY: as above.
+                    // SAFETY: the plan has room for the table too.
                     unsafe { table.add(i * ROWS + slot).write(source) };
                 }
             }
@@ -87,7 +88,10 @@ impl Task<'_> {
 
     /// What to read for a tap at `position`, which would be `source` if there were no edges. A
     /// merged run that is partly outside is copied to `patches`.
-    fn near_edge(
+    ///
+    /// # Safety
+    /// `source` must be that position's address, and `patches` must have room for a run.
+    unsafe fn near_edge(
         &self,
         source: *const f32,
         position: [isize; 3],
@@ -107,7 +111,7 @@ impl Task<'_> {
         let [start, end, length] =
             [inside.start, inside.end, length].map(|n| n as usize * geometry.channels);
         let patch = *patches;
-        // SAFETY: the plan has room for every run of the group, and `start..end` is in the input.
+        // SAFETY: the caller's promise, and `start..end` is in the input.
         unsafe {
             patch.write_bytes(0, length);
             patch.add(start).copy_from_nonoverlapping(source.wrapping_add(start), end - start);

@@ -10,6 +10,7 @@ use crate::{
     view::{Pixels, View, assert_flat},
 };
 
+/// Each position sums the windows that read it, so tasks write rows of their own.
 pub struct DepthwiseInputGradient {
     /// The forward layer's.
     geometry: Geometry,

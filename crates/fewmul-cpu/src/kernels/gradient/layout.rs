@@ -28,6 +28,7 @@ pub fn tile_stride(width: usize) -> usize {
     if width > BAND { (width.div_ceil(LINE) | 1) * LINE } else { width }
 }
 
+/// The bands, the buckets and the scratch memory of a filter's gradient.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub geometry: Geometry,

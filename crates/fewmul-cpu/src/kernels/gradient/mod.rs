@@ -32,6 +32,7 @@ use crate::{
     view::{Pixels, View, assert_flat},
 };
 
+/// Adds the products of an input and a gradient to the buckets.
 pub struct FilterGradient {
     layout: Layout,
     /// Each with its number of bundles.
@@ -247,7 +248,7 @@ impl Task<'_> {
                     piece: piece(number / lines),
                     channels: first..channels.end.min(first + LINE),
                 };
-                // SAFETY: as above, for the inputs of this piece.
+                // SAFETY: the caller's promise, and these are the inputs of this piece.
                 unsafe {
                     transform(
                         simd,

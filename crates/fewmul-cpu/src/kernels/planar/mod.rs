@@ -47,6 +47,7 @@ pub struct PlanarPlan {
     plane: [usize; 2],
 }
 
+/// A [`PlanarPlan`] with its operands.
 pub struct Planar {
     plan: PlanarPlan,
     panels: Panels,
@@ -70,6 +71,7 @@ pub enum Target {
 }
 
 impl PlanarPlan {
+    /// Whether a layer is one on a picture, with rows long enough to fill a block.
     pub fn suits(geometry: &Geometry) -> bool {
         let [deep, down, across] = geometry.axes;
         let is_compact = |axis: Axis| axis.dilation == 1 && axis.kernel <= 11 && axis.stride <= 2;
@@ -106,6 +108,7 @@ impl PlanarPlan {
         self.tile.map_or(0, |tile| tile.sides[1].slabs * self.geometry.channels * self.plane[1])
     }
 
+    /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
         self.planes_size() + MOST_POINTS * self.point_size()
     }

@@ -42,6 +42,9 @@ impl Job<'_> {
     }
 
     /// Picks the block that fills the registers, of which there are eight for each vector of a panel.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], the rows must be transformed for any tile, and `STRIDE` be the layer's.
     unsafe fn run_panel<S: Isa, const STRIDE: usize>(&self, simd: S, panel: Panel) {
         macro_rules! block {
             ($rows:expr, $vectors:literal) => {
@@ -81,11 +84,13 @@ impl Job<'_> {
         self.patch.first_pixel(&self.layer.plan.geometry, y) - self.origin
     }
 
+    /// # Safety
+    /// The panel must be the layer's, and `V` vectors wide.
     #[inline(always)]
     unsafe fn bias<S: Isa, const V: usize>(&self, simd: S, panel: Panel) -> [Vector<S>; V] {
         let mut vectors = [simd.splat(0.0); V];
         for (v, bias) in vectors.iter_mut().enumerate() {
-            // SAFETY: the panel's channels exist.
+            // SAFETY: the caller's promise.
             *bias = unsafe {
                 self.sink.bias(simd, panel.start + v * S::LANES, panel.filters - v * S::LANES)
             };

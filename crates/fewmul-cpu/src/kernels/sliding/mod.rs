@@ -50,6 +50,7 @@ struct Tap {
     weight: usize,
 }
 
+/// Applies a [`Combine`] to every window.
 pub struct Sliding {
     geometry: Geometry,
     input: Pixels,
@@ -74,6 +75,7 @@ impl Sliding {
         Self { geometry, input, combine, epilogue, spans }
     }
 
+    /// The floats that each worker needs for a pixel's list of taps.
     pub fn scratch_for(geometry: &Geometry) -> usize {
         let inside: usize = geometry.axes.iter().map(|axis| axis.kernel.min(axis.size)).product();
         inside * size_of::<Tap>() / size_of::<f32>()
@@ -124,17 +126,21 @@ impl Kernel for Sliding {
         frame.team.run(tasks, |index, worker| {
             let job = Job { layer: self, input, weights, sink, taps: scratch.of(worker) };
             let pixels = share(pixels, tasks, index);
-            with_simd!(level, simd => match self.combine {
-                Combine::Filter(_) if by_rows => rows::filter(simd, &job, tasks, index),
-                Combine::Max if by_rows => rows::maximum(simd, &job, tasks, index),
-                Combine::Filter(_) => slide::<_, FILTER>(simd, &job, pixels),
-                Combine::Max => slide::<_, MAX>(simd, &job, pixels),
-                Combine::Sum | Combine::Mean { .. } => slide::<_, MEAN>(simd, &job, pixels),
+            // SAFETY: each mode goes to its kernel, and tasks differ in their pixels.
+            with_simd!(level, simd => unsafe {
+                match self.combine {
+                    Combine::Filter(_) if by_rows => rows::filter(simd, &job, tasks, index),
+                    Combine::Max if by_rows => rows::maximum(simd, &job, tasks, index),
+                    Combine::Filter(_) => slide::<_, FILTER>(simd, &job, pixels),
+                    Combine::Max => slide::<_, MAX>(simd, &job, pixels),
+                    Combine::Sum | Combine::Mean { .. } => slide::<_, MEAN>(simd, &job, pixels),
+                }
             });
         });
     }
 }
 
+/// A layer with addresses.
 struct Job<'a> {
     layer: &'a Sliding,
     input: Address,
@@ -178,8 +184,10 @@ impl Job<'_> {
     }
 }
 
+/// # Safety
+/// `MODE` must be the layer's, and `pixels` this task's outputs.
 #[simd]
-fn slide<S: Isa, const MODE: u8>(simd: S, job: &Job, pixels: Range<usize>) {
+unsafe fn slide<S: Isa, const MODE: u8>(simd: S, job: &Job, pixels: Range<usize>) {
     let across = job.layer.geometry.axes[2];
     let step = across.stride * job.layer.input.stride;
     // The windows that have no tap past the right edge.
@@ -211,6 +219,9 @@ fn slide<S: Isa, const MODE: u8>(simd: S, job: &Job, pixels: Range<usize>) {
 }
 
 /// Computes `P` neighbouring output pixels, whose inputs are `step` apart.
+///
+/// # Safety
+/// As for [`slide`], and the taps of all `P` windows must be inside the map.
 #[inline(always)]
 unsafe fn windows<S: Isa, const MODE: u8, const P: usize>(
     simd: S,

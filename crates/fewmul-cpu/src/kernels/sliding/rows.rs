@@ -16,7 +16,10 @@ const RUN: usize = 8;
 const MAX_WITH_NAN: u8 = u8::MAX;
 
 /// Does part `index` of `parts` of a depthwise convolution.
-pub(super) fn filter<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
+///
+/// # Safety
+/// The layer must be of that kind and have spans, and the part must exist and be this task's.
+pub(super) unsafe fn filter<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
     let across = job.layer.geometry.axes[2];
     let kernel = match (across.kernel, across.stride) {
         (3, 1) => runs::<S, FILTER, 3, 1>,
@@ -27,18 +30,23 @@ pub(super) fn filter<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
         (7, 2) => runs::<S, FILTER, 7, 2>,
         _ => unreachable!("there is no row kernel for {across:?}"),
     };
-    kernel(simd, job, parts, index);
+    // SAFETY: the caller's promise.
+    unsafe { kernel(simd, job, parts, index) };
 }
 
 /// The same for max pooling.
-pub(super) fn maximum<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
+///
+/// # Safety
+/// As for [`filter`].
+pub(super) unsafe fn maximum<S: Isa>(simd: S, job: &Job, parts: usize, index: usize) {
     let across = job.layer.geometry.axes[2];
     let kernel = match (across.kernel, across.stride) {
         (3, 1) => runs::<S, MAX, 3, 1>,
         (3, 2) => runs::<S, MAX, 3, 2>,
         _ => unreachable!("there is no row kernel for {across:?}"),
     };
-    kernel(simd, job, parts, index);
+    // SAFETY: the caller's promise.
+    unsafe { kernel(simd, job, parts, index) };
 }
 
 /// Up to [`RUN`] outputs of any row, a dilation apart.
@@ -82,9 +90,11 @@ struct Run {
     pixels: (usize, usize),
 }
 
+/// # Safety
+/// As for [`filter`], and the constants must be the layer's.
 #[simd]
 #[inline(never)]
-fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
+unsafe fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
     simd: S,
     job: &Job,
     parts: usize,

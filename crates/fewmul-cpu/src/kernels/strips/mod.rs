@@ -25,6 +25,7 @@ pub const RESIDUAL: usize = 2;
 /// One layer's part, and which kernel does it unless there is nothing to do.
 type Call = (Part, Option<usize>);
 
+/// A chain of layers, with a kernel for each kind of strip that one has.
 pub struct Strips {
     chain: Vec<Link>,
     /// For each strip of an image: the calls to start there, and those to carry on.
@@ -156,7 +157,7 @@ impl Kernel for Strips {
                     let held = held_rows(part, next);
                     let (from, len) = self.last_rows(layer, own, held - part.stored.len());
                     let (to, _) = self.last_rows(layer, own, held);
-                    // SAFETY: both lie in this worker's buffer.
+                    // SAFETY: `last_rows` has checked that both lie in this worker's buffer.
                     unsafe { to.at(0).copy_from(from.at(0), len) };
                     windows[OUTPUT] = self.last_rows(layer, own, part.stored.len());
                 } else if let Some((map, start)) = residual {

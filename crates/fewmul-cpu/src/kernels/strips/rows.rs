@@ -69,6 +69,7 @@ impl Link {
         self.stored_sizes()[1] * self.geometry.groups * self.geometry.filters
     }
 
+    /// What it takes to store these rows.
     pub fn part(&self, stored: Range<usize>) -> Part {
         let (down, scale) = (self.geometry.axes[1], 1 + usize::from(self.pools));
         let outputs = stored.start * scale..stored.end * scale;

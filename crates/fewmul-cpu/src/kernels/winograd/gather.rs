@@ -133,6 +133,8 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
     }
 }
 
+/// # Safety
+/// Each source must have `count` channels from `channel`, and `to` a whole vector at each point.
 #[inline(always)]
 unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
     simd: S,

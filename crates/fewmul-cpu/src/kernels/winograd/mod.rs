@@ -150,11 +150,13 @@ impl WinogradPlan {
         [self.inputs(nowhere), self.products(nowhere)].map(|m| m.point_stride * self.points())
     }
 
+    /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
         HEADER + self.sizes().iter().sum::<usize>()
     }
 }
 
+/// A [`WinogradPlan`] with its operands.
 pub struct Winograd {
     plan: WinogradPlan,
     input: Pixels,

@@ -142,6 +142,8 @@ unsafe fn scatter_tiles<S: Isa, const M: usize, const N: usize, const THREE: boo
     }
 }
 
+/// # Safety
+/// `from` must have a vector at each point, and the output `count` channels from `channel`.
 #[inline(always)]
 unsafe fn scatter_vector<S: Isa, const M: usize, const N: usize, const THREE: bool>(
     simd: S,

@@ -50,6 +50,7 @@ impl Side {
         })
     }
 
+    /// Those of one tile.
     pub fn outputs(&self) -> usize {
         self.points + 1 - self.taps
     }
@@ -106,6 +107,7 @@ impl Tile {
         self.sides[1].points.max(self.sides[2].points)
     }
 
+    /// Those of all the axes together.
     pub fn slabs(&self) -> usize {
         self.sides.iter().map(|side| side.slabs).product()
     }
@@ -133,6 +135,7 @@ impl Tile {
         }
     }
 
+    /// The relative error of a layer with this many channels in a group.
     pub fn expected_error(&self, channels: usize) -> f64 {
         let growth = self.sides.iter().map(|side| side.coefficients().growth).product();
         expected_error(growth, channels * self.slabs())

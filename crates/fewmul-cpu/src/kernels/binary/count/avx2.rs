@@ -70,6 +70,9 @@ impl BitIsa for Avx2 {
 
 /// Gives each pair of rows the room of four: first twice each row's odd nibbles, as floats, and after a
 /// vector the offset of each nibble's table, in 16 bits. A last single row is paired with itself.
+///
+/// # Safety
+/// As for [`BitIsa::spread_rows`].
 #[target_feature(enable = "avx2")]
 unsafe fn spread_rows(p: &Products, to: *mut u32) {
     let (zero, mask) = (_mm256_setzero_si256(), _mm256_set1_epi8(15));
@@ -137,6 +140,8 @@ pub fn spread_weights(words: &[[u32; WORD]], to: &mut [u32]) {
     starts.copy_from_slice(&odd.map(|odd| (-2.0 * odd as f32).to_bits()));
 }
 
+/// # Safety
+/// As for [`BitIsa::multiply`], with `V` strands.
 #[target_feature(enable = "avx2,fma")]
 unsafe fn pairs<const V: usize>(p: &Products) {
     let mut first = 0;
@@ -153,6 +158,9 @@ unsafe fn pairs<const V: usize>(p: &Products) {
 }
 
 /// Does `P` pairs of rows from `first` on, and returns the number of rows.
+///
+/// # Safety
+/// As for [`pairs`], and there must be that many pairs.
 #[target_feature(enable = "avx2,fma")]
 #[inline(never)]
 unsafe fn block<const P: usize, const V: usize>(products: &Products, first: usize) -> usize {

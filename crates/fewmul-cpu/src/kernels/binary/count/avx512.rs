@@ -22,6 +22,9 @@ impl BitIsa for fearless_simd::Avx512 {
 }
 
 /// Does as many blocks of `R` rows as there are from `first` on, and returns the row after them.
+///
+/// # Safety
+/// As for [`BitIsa::multiply`], and there must be that strand.
 #[target_feature(enable = "avx512f,avx512vpopcntdq")]
 unsafe fn blocks<const R: usize>(products: &Products, strand: usize, mut first: usize) -> usize {
     let p = *products;

@@ -19,6 +19,9 @@ impl BitIsa for fearless_simd::Neon {
 }
 
 /// Does as many blocks of `R` rows as there are from `first` on, and returns the row after them.
+///
+/// # Safety
+/// As for [`BitIsa::multiply`], and there must be that strand.
 #[target_feature(enable = "neon")]
 unsafe fn blocks<const R: usize>(products: &Products, strand: usize, mut first: usize) -> usize {
     let p = *products;
