@@ -81,15 +81,20 @@ impl Kernel for Lanes {
                 let (row, column) = (bundle / across, bundle % across * width);
                 let ends = [0, 1].map(|i| {
                     let view = &self.starts[i];
-                    let within = (row % rows) as isize * view.strides[last - 1] + column as isize * view.strides[last];
+                    let within = (row % rows) as isize * view.strides[last - 1]
+                        + column as isize * view.strides[last];
                     Address(addresses[i].at_signed(matrix_offset(view, row / rows) + within))
                 });
                 let columns = width.min(columns - column);
                 // SAFETY: these lanes lie within both views, and are this task's alone.
                 with_simd!(level, simd => unsafe {
-                    match along {
-                        true => apply_each(simd, self.op, Bundle::<true> { ends, strides, length, count: together }, columns, steps),
-                        false => apply_each(simd, self.op, Bundle::<false> { ends, strides, length, count: together }, columns, steps),
+                    let (op, count) = (self.op, together);
+                    if along {
+                        let first = Bundle::<true> { ends, strides, length, count };
+                        apply_each(simd, op, first, columns, steps)
+                    } else {
+                        let first = Bundle::<false> { ends, strides, length, count };
+                        apply_each(simd, op, first, columns, steps)
                     }
                 });
             }

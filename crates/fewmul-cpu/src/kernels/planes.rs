@@ -75,25 +75,32 @@ impl Kernel for ResizePlanes {
         let (taps, parts) = (self.across.len() / width, width.div_ceil(COLUMNS));
         frame.team.run(batch * channels * self.bands.len() * parts, |index, worker| {
             let (first, index) = (index % parts * COLUMNS, index / parts);
-            let (plane, [rows, sources]) = (index / self.bands.len(), &self.bands[index % self.bands.len()]);
+            let (plane, [rows, sources]) =
+                (index / self.bands.len(), &self.bands[index % self.bands.len()]);
             let (columns, stretched) = (first..width.min(first + COLUMNS), scratch.of(worker));
-            let start = (plane / channels) as isize * strides[0] + (plane % channels) as isize * strides[1];
+            let start =
+                (plane / channels) as isize * strides[0] + (plane % channels) as isize * strides[1];
             let own = &self.across[columns.start * taps..columns.end * taps];
             // SAFETY: `new` has checked every tap, the scratch memory holds any band's rows, and
             // these outputs are this task's.
             unsafe {
                 for (i, row) in sources.clone().enumerate() {
-                    let (from, to) = (input.at_signed(start + row as isize * strides[2]), stretched.at(i * columns.len()));
+                    let (from, to) = (
+                        input.at_signed(start + row as isize * strides[2]),
+                        stretched.at(i * columns.len()),
+                    );
                     match taps {
                         1 => stretch::<1>(own, from, strides[3], to),
                         2 => stretch::<2>(own, from, strides[3], to),
                         _ => stretch::<4>(own, from, strides[3], to),
                     }
                 }
-                let first_row = Address(stretched.at(0).wrapping_sub(sources.start * columns.len()));
+                let first_row =
+                    Address(stretched.at(0).wrapping_sub(sources.start * columns.len()));
                 for row in rows.clone() {
                     let to = output.at((plane * height + row) * width + columns.start);
-                    with_simd!(level, simd => blend(simd, self.down.taps(row), first_row, to, columns.len()));
+                    let taps = self.down.taps(row);
+                    with_simd!(level, simd => blend(simd, taps, first_row, to, columns.len()));
                 }
             }
         });
