@@ -1,10 +1,7 @@
 //! Reads a match as a kernel's operands.
 
+pub use fewmul_compiler::geometry::{Product, filter_view, geometry};
 use fewmul_compiler::lowering::halves_by_maximum;
-pub use fewmul_compiler::{
-    geometry::{Product, filter_view, geometry},
-    lowering::CHECKED,
-};
 use fewmul_ir::{
     NodeId, Op, TypedGraph,
     ops::{Activation, Binary},
@@ -81,6 +78,7 @@ impl Layer {
         chains.iter().map(|chain| Self::of(graph, chain)).collect()
     }
 
+    /// The layer as part of a chain in strips.
     pub fn link(&self, method: Method) -> Link {
         Link::new(self.geometry, self.fused.pools, method.tile().as_ref())
     }

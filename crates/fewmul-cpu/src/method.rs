@@ -3,18 +3,8 @@
 use fewmul_ir::ops::Statistic;
 
 use crate::{
-    geometry::Geometry,
-    kernels::{
-        Kernel,
-        direct::{Direct, DirectPlan, Head},
-        epilogue::Epilogue,
-        multiply::Panels,
-        planar::{Planar, PlanarPlan, Target},
-        sliding::{Combine, Sliding},
-        tasks::Split,
-        winograd::{Tile, Winograd, WinogradPlan},
-    },
-    view::{Pixels, View},
+    geometry::{Geometry, merges_taps},
+    kernels::{multiply::Panels, winograd::Tile},
     weights::Form,
 };
 
@@ -35,6 +25,7 @@ pub enum Method {
 }
 
 impl Method {
+    /// Its Winograd tile, if it has one.
     pub fn tile(self) -> Option<Tile> {
         match self {
             Self::Winograd(tile) | Self::Planar(Some(tile)) => Some(tile),
@@ -42,6 +33,7 @@ impl Method {
         }
     }
 
+    /// The order that it reads weights in, if it has any.
     pub fn form(self) -> Option<Form> {
         match self {
             Self::Direct { .. } | Self::Planar(None) => Some(Form::Direct),
@@ -51,6 +43,12 @@ impl Method {
         }
     }
 
+    /// Whether the pixels of its input must follow each other without gaps.
+    pub fn needs_no_gaps(self, geometry: &Geometry) -> bool {
+        matches!(self, Self::Direct { .. }) && merges_taps(geometry)
+    }
+
+    /// The name that `explain` shows.
     pub fn name(self, geometry: &Geometry) -> String {
         let name = match self {
             Self::Winograd(tile) => return tile.name(),
@@ -65,6 +63,7 @@ impl Method {
         name.to_owned()
     }
 
+    /// The size of its packed weights.
     pub fn weight_bytes(self, geometry: &Geometry, panels: Panels) -> usize {
         self.form().map_or(0, |form| form.size(geometry, panels) * size_of::<f32>())
     }
@@ -83,87 +82,5 @@ impl Method {
             Self::Pool { .. } => 0.0,
         };
         products * (geometry.groups * geometry.channels * geometry.filters) as f64
-    }
-}
-
-/// A layer's kernel, apart from its operands.
-#[derive(Clone, Copy, Debug)]
-pub struct Blueprint {
-    pub method: Method,
-    pub geometry: Geometry,
-    pub panels: Panels,
-    /// Only the direct and the Winograd kernel are told how to cut up their work.
-    pub split: Split,
-    pub pools: bool,
-}
-
-impl Blueprint {
-    /// The tasks that the threads share.
-    pub fn tasks(&self) -> usize {
-        match self.method {
-            Method::Planar(_) | Method::Depthwise | Method::Pool { .. } => self.split.groups,
-            _ => {
-                self.split.groups
-                    * self.geometry.phases()
-                    * self.geometry.groups
-                    * self.panels.count
-            }
-        }
-    }
-
-    /// The floats that each worker needs.
-    pub fn scratch(&self) -> usize {
-        let Self { method, geometry, panels, split, pools } = *self;
-        match method {
-            Method::Direct { skips_padding } => {
-                DirectPlan::new(geometry, panels.widest(), split, skips_padding).scratch()
-            }
-            Method::Winograd(tile) => {
-                WinogradPlan::new(geometry, panels, tile, split, pools).scratch()
-            }
-            Method::Planar(tile) => PlanarPlan::new(geometry, tile).scratch(),
-            Method::Depthwise | Method::Pool { .. } => Sliding::scratch_for(&geometry),
-        }
-    }
-
-    /// All but pooling have weights, and all but [`Method::Planar`] need the channels last.
-    pub fn kernel(
-        &self,
-        input: View,
-        weights: Option<View>,
-        epilogue: Epilogue,
-    ) -> Box<dyn Kernel> {
-        let Self { method, geometry, panels, split, pools } = *self;
-        let weights = || weights.expect("the layer has weights");
-        let combine = match method {
-            Method::Direct { skips_padding } => {
-                let plan = DirectPlan::new(geometry, panels.widest(), split, skips_padding);
-                return Box::new(Direct::new(
-                    plan,
-                    Pixels::new(input),
-                    vec![Head { panels, weights: weights(), epilogue }],
-                ));
-            }
-            Method::Winograd(tile) => {
-                let plan = WinogradPlan::new(geometry, panels, tile, split, pools);
-                return Box::new(Winograd::new(plan, Pixels::new(input), weights(), epilogue));
-            }
-            Method::Planar(tile) => {
-                return Box::new(Planar::new(
-                    PlanarPlan::new(geometry, tile),
-                    panels,
-                    input,
-                    weights(),
-                    Target::Floats(epilogue),
-                ));
-            }
-            Method::Depthwise => Combine::Filter(weights()),
-            Method::Pool { statistic: Statistic::Max, .. } => Combine::Max,
-            Method::Pool { statistic: Statistic::Mean, count_padding } => {
-                Combine::Mean { count_padding }
-            }
-            Method::Pool { .. } => Combine::Sum,
-        };
-        Box::new(Sliding::new(geometry, Pixels::new(input), combine, epilogue))
     }
 }

@@ -59,9 +59,17 @@ pub struct Packed {
     pub source: (Tensor, Reading),
 }
 
+impl Packed {
+    /// Its address, which tells it from any other that is alive, and its bytes.
+    pub fn block(&self) -> (usize, usize) {
+        (self.buffer.as_ptr().addr(), self.buffer.len() * size_of::<f32>())
+    }
+}
+
 /// The offset, sizes and strides of a constant's groups, filters, channels and taps.
 pub type Reading = (usize, Vec<usize>, Vec<isize>);
 
+/// The [`Reading`] of a view of weights.
 pub fn reading(view: &View) -> Reading {
     (view.offset, view.shape.clone(), view.strides.clone())
 }
@@ -76,12 +84,14 @@ pub struct WeightCache {
 }
 
 impl WeightCache {
+    /// The living forms of a constant that is read this way.
     pub fn forms(&self, tensor: &Tensor, reading: &Reading) -> Vec<Arc<Packed>> {
         let entries = self.forms.lock();
         let alive = entries.get(&tensor.address()).into_iter().flatten().filter_map(Weak::upgrade);
         alive.filter(|packed| packed.source.1 == *reading).collect()
     }
 
+    /// Offers a form to later plans. It must be packed already.
     pub fn insert(&self, packed: &Arc<Packed>) {
         self.forms
             .lock()
@@ -106,12 +116,10 @@ impl WeightCache {
     /// The size of each form that some plan holds, by its address.
     pub fn sizes(&self) -> Vec<(usize, usize)> {
         let forms = self.forms.lock();
-        let alive = forms.values().flatten().filter_map(Weak::upgrade);
-        alive
-            .map(|packed| (packed.buffer.as_ptr().addr(), packed.buffer.len() * size_of::<f32>()))
-            .collect()
+        forms.values().flatten().filter_map(Weak::upgrade).map(|packed| packed.block()).collect()
     }
 
+    /// Drops the entries of forms that have died.
     pub fn forget_unused(&self) {
         self.forms.lock().retain(|_, forms| {
             forms.retain(|form| form.strong_count() > 0);

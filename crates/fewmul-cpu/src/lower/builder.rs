@@ -8,11 +8,13 @@ use fewmul_ir::Type;
 use crate::{
     buffer::LINE,
     kernels::{Kernel, Storage, elementwise::Elementwise, transpose::Transpose},
-    program::{Program, ProgramStep, Runtime, Stored},
+    program::{Program, ProgramStep, Stored},
+    runtime::Runtime,
     view::{BufferId, Layout, View},
     weights::Packed,
 };
 
+/// A program that is being written.
 #[derive(Default)]
 pub struct Builder {
     pub buffers: Vec<Storage>,
@@ -46,7 +48,7 @@ impl Builder {
 
     /// Views packed weights. Layers that share them get the same buffer.
     pub fn packed(&mut self, packed: Arc<Packed>) -> View {
-        let key = packed.buffer.as_ptr().addr();
+        let (key, _) = packed.block();
         if !self.packed.contains_key(&key) {
             let shape = [packed.buffer.len()];
             let view = self.external(Storage::Packed(packed), &shape);
@@ -55,14 +57,17 @@ impl Builder {
         self.packed[&key].clone()
     }
 
+    /// A new buffer in the arena.
     pub fn allocate(&mut self, shape: &[usize], layout: Layout) -> View {
         self.allocate_in_order(shape, &layout.order(shape.len()))
     }
 
+    /// The same, with the axes in `order` from outermost to innermost.
     pub fn allocate_in_order(&mut self, shape: &[usize], order: &[usize]) -> View {
         self.add(Storage::Arena { offset: 0, len: shape.iter().product() }, shape, order)
     }
 
+    /// Adds a kernel to the current step.
     pub fn emit(&mut self, kernel: Box<dyn Kernel>) {
         self.pending.push(kernel);
     }
@@ -84,6 +89,7 @@ impl Builder {
         self.compact_in_order(view, &layout.order(view.shape.len()))
     }
 
+    /// The same, with the axes in `order`. Equal requests share one copy.
     pub fn compact_in_order(&mut self, view: &View, order: &[usize]) -> View {
         let key = (view.clone(), order.to_vec());
         if let Some(copy) = self.conversions.get(&key) {
@@ -102,6 +108,7 @@ impl Builder {
         reshaped.expect("a plain view takes any shape")
     }
 
+    /// Closes the current step, which has left these results.
     pub fn end_step(&mut self, results: Vec<(Stored, Type)>) {
         self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), results });
     }
@@ -133,6 +140,7 @@ impl Builder {
         hosts
     }
 
+    /// Places the buffers in the arena, after the scratch memory.
     pub fn finish(mut self, runtime: &Arc<Runtime>, outputs: Vec<Type>) -> Program {
         let mut scratch = 0;
         let mut lifetimes = vec![None; self.buffers.len()];

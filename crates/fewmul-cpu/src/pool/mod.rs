@@ -28,7 +28,7 @@ use fewmul_compiler::CacheLock;
 use fewmul_ir::interrupt;
 
 pub use self::openmp::OpenMp;
-use crate::kernels::{share, simd::FlushSubnormals};
+use crate::kernels::{share, subnormals::FlushSubnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
 const SPIN: Duration = Duration::from_micros(50);
@@ -228,6 +228,7 @@ pub struct Pool {
 impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: usize, openmp: Option<OpenMp>) -> Self {
+        assert!(threads > 0, "the caller is a worker too, and needs scratch memory");
         Self { workers: CacheLock::default(), threads, openmp }
     }
 

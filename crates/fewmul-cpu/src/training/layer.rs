@@ -4,8 +4,8 @@ use fewmul_ir::ops::{Axis, Span};
 
 use super::{Lowering, Nesting};
 use crate::{
-    cost,
-    geometry::{Geometry, merges_taps},
+    applicable, cost,
+    geometry::Geometry,
     kernels::{epilogue::Epilogue, gradient::DepthwiseInputGradient},
     lower::packing::packer,
     method::Method,
@@ -75,10 +75,8 @@ impl Lowering<'_> {
         result: &View,
     ) {
         let machine = &self.cpu.machine;
-        let mut methods = match geometry.is_depthwise() {
-            true => vec![Method::Depthwise],
-            false => cost::filter_methods(&geometry, input.shape.len(), false, &mut Vec::new()),
-        };
+        let mut methods =
+            applicable::methods(&geometry, input.shape.len(), || None, &mut Vec::new());
         methods.retain(|method| self.request.nesting != Nesting::Direct || method.tile().is_none());
         let priced = methods.into_iter().map(|method| {
             let (blueprint, seconds) = cost::schedule(machine, &geometry, method, false);
@@ -90,8 +88,7 @@ impl Lowering<'_> {
             self.pack(weights, &geometry, method.form().expect("a convolution has weights"));
         let input = match method {
             Method::Planar(_) => input.clone(),
-            Method::Direct { .. } => self.channels_last(input, merges_taps(&geometry)),
-            _ => self.channels_last(input, false),
+            _ => self.channels_last(input, method.needs_no_gaps(&geometry)),
         };
         let output = self.output_for(result);
         let epilogue = Epilogue {

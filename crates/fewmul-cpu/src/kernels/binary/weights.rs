@@ -7,7 +7,7 @@
 use super::{WORD, count::store_weights, word_of};
 use crate::{
     kernels::{Frame, Kernel},
-    view::View,
+    view::{View, assert_flat},
 };
 
 /// The words of one filter.
@@ -26,6 +26,7 @@ pub fn packed_size(filters: usize, channels: usize, taps: usize, spread: usize) 
     filters.div_ceil(WORD) * strand(channels, taps, spread)[1]
 }
 
+/// Packs weights into strands.
 pub struct PackSigns {
     /// `[1, filter, channel, tap]`.
     source: View,
@@ -36,7 +37,7 @@ pub struct PackSigns {
 impl PackSigns {
     pub fn new(source: View, spread: usize, target: View) -> Self {
         let [1, filters, channels, taps] = source.shape[..] else { panic!("there is one group") };
-        assert_eq!(target.shape, [packed_size(filters, channels, taps, spread)]);
+        assert_flat(&target, packed_size(filters, channels, taps, spread));
         Self { source, spread, target }
     }
 }

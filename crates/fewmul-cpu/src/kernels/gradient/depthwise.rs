@@ -12,7 +12,7 @@ use crate::{
         simd::{Isa, prefetch},
     },
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// The most pixels that are summed before they are added to the bucket, which keeps the error down.
@@ -41,7 +41,7 @@ impl DepthwiseGradient {
         let segments = buckets.elements() / (geometry.taps() * geometry.groups);
         input.assert_size(geometry.input_pixels(), geometry.groups);
         gradient.assert_size(geometry.output_pixels(), geometry.groups);
-        assert_eq!(buckets.shape, [segments * geometry.taps() * geometry.groups]);
+        assert_flat(&buckets, segments * geometry.taps() * geometry.groups);
         let across = geometry.axes[2];
         let columns = (0..across.kernel).map(|tap| windows_with(&across, tap)).collect();
         Self { geometry, input, gradient, buckets, segments, is_first, columns }
@@ -76,7 +76,8 @@ impl Kernel for DepthwiseGradient {
                     for taps in taps.chunks(9) {
                         with_simd!(level, simd => match taps.len() {
                             ..=3 => add_row::<_, 3>(simd, self, taps, gradient),
-                            _ => add_row::<_, 9>(simd, self, taps, gradient), });
+                            _ => add_row::<_, 9>(simd, self, taps, gradient),
+                        });
                     }
                     if (own.end - 1 - row).is_multiple_of(together) {
                         let totals = std::slice::from_raw_parts_mut(bucket.at(0), size);

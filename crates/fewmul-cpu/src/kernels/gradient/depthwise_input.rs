@@ -2,15 +2,15 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
-use fewmul_ir::ops::Axis;
 
 use crate::{
-    geometry::Geometry,
+    geometry::{Geometry, readers},
     kernels::{Address, Frame, Kernel, TASK_ELEMENTS, share, simd::Isa},
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
+/// Each position sums the windows that read it, so tasks write rows of their own.
 pub struct DepthwiseInputGradient {
     /// The forward layer's.
     geometry: Geometry,
@@ -24,7 +24,8 @@ impl DepthwiseInputGradient {
     pub fn new(geometry: Geometry, gradient: Pixels, weights: View, result: Pixels) -> Self {
         gradient.assert_size(geometry.output_pixels(), geometry.groups);
         result.assert_size(geometry.input_pixels(), geometry.groups);
-        assert!(geometry.is_depthwise() && weights.shape == [geometry.taps() * geometry.groups]);
+        assert!(geometry.is_depthwise());
+        assert_flat(&weights, geometry.taps() * geometry.groups);
         Self { geometry, gradient, weights, result }
     }
 
@@ -56,15 +57,6 @@ impl Kernel for DepthwiseInputGradient {
             }
         });
     }
-}
-
-/// The taps that may read a position, each with its window, which need not exist.
-fn readers(axis: &Axis, position: usize) -> impl Iterator<Item = (usize, isize)> {
-    let distances =
-        (0..axis.kernel).map(move |tap| (tap, position as isize - axis.position(0, tap)));
-    distances
-        .filter(|(_, distance)| distance % axis.stride as isize == 0)
-        .map(|(tap, distance)| (tap, distance / axis.stride as isize))
 }
 
 /// # Safety

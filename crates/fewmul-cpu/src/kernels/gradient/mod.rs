@@ -29,9 +29,10 @@ use super::{Address, Frame, Kernel, multiply::Panel, share, simd::Isa};
 use crate::{
     buffer::LINE,
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
+/// Adds the products of an input and a gradient to the buckets.
 pub struct FilterGradient {
     layout: Layout,
     /// Each with its number of bundles.
@@ -56,7 +57,7 @@ impl FilterGradient {
         input.assert_size(g.input_pixels(), g.groups * g.channels);
         gradient.assert_size(g.output_pixels(), g.groups * g.filters);
         assert!(!g.transposed && layout.bands.filters == g.filters);
-        assert_eq!(buckets.shape, [layout.segments * layout.bucket_size()]);
+        assert_flat(&buckets, layout.segments * layout.bucket_size());
         for region in &regions {
             let mut sides = region.sides.iter().zip(&g.axes[1..]);
             assert!(sides.all(|(side, axis)| side.outputs.end <= axis.windows));
@@ -247,7 +248,7 @@ impl Task<'_> {
                     piece: piece(number / lines),
                     channels: first..channels.end.min(first + LINE),
                 };
-                // SAFETY: as above, for the inputs of this piece.
+                // SAFETY: the caller's promise, and these are the inputs of this piece.
                 unsafe {
                     transform(
                         simd,

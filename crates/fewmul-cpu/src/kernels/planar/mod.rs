@@ -22,7 +22,12 @@ use super::{
     share,
     winograd::{MOST_POINTS, Tile},
 };
-use crate::{buffer::LINE, geometry::Geometry, level::with_simd, view::View};
+use crate::{
+    buffer::LINE,
+    geometry::Geometry,
+    level::with_simd,
+    view::{View, assert_flat},
+};
 
 /// The rows of outputs in a task, unless it has a tile's.
 const PATCH_ROWS: usize = 4;
@@ -42,6 +47,7 @@ pub struct PlanarPlan {
     plane: [usize; 2],
 }
 
+/// A [`PlanarPlan`] with its operands.
 pub struct Planar {
     plan: PlanarPlan,
     panels: Panels,
@@ -65,6 +71,7 @@ pub enum Target {
 }
 
 impl PlanarPlan {
+    /// Whether a layer is one on a picture, with rows long enough to fill a block.
     pub fn suits(geometry: &Geometry) -> bool {
         let [deep, down, across] = geometry.axes;
         let is_compact = |axis: Axis| axis.dilation == 1 && axis.kernel <= 11 && axis.stride <= 2;
@@ -101,6 +108,7 @@ impl PlanarPlan {
         self.tile.map_or(0, |tile| tile.sides[1].slabs * self.geometry.channels * self.plane[1])
     }
 
+    /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
         self.planes_size() + MOST_POINTS * self.point_size()
     }
@@ -142,18 +150,16 @@ impl Planar {
         };
         assert_eq!(panels.filters, filters);
         assert_eq!(input.shape, [batch, channels, down.size, across.size]);
-        assert_eq!(
-            weights.shape,
-            [panels.padded() * plan.tile.map_or(1, |tile| tile.points()) * offsets.len()]
+        assert_flat(
+            &weights,
+            panels.padded() * plan.tile.map_or(1, |tile| tile.points()) * offsets.len(),
         );
         let pixels = geometry.output_pixels();
         match &target {
             Target::Floats(epilogue) => epilogue.assert_size(pixels, pixels, filters),
             Target::Bits { bias, comparisons, result } => {
-                assert!(
-                    plan.tile.is_none()
-                        && bias.iter().all(|bias| bias.shape == [filters] && bias.is_unit(0))
-                );
+                assert!(plan.tile.is_none());
+                bias.iter().for_each(|bias| assert_flat(bias, filters));
                 comparisons.assert_size(result, pixels, filters);
             }
         }

@@ -10,7 +10,11 @@ mod rows;
 use std::ops::Range;
 
 pub use self::rows::{Link, Part, parts};
-use super::{Address, Frame, Kernel, frame::Strip, tasks::HEADER};
+use super::{
+    Address, Frame, Kernel,
+    frame::Strip,
+    tasks::{HEADER, Tagged},
+};
 use crate::{buffer::LINE, geometry::Geometry, pool::Team, view::View};
 
 /// The windows of a strip's kernels, for [`Storage::Window`](super::Storage::Window).
@@ -21,6 +25,7 @@ pub const RESIDUAL: usize = 2;
 /// One layer's part, and which kernel does it unless there is nothing to do.
 type Call = (Part, Option<usize>);
 
+/// A chain of layers, with a kernel for each kind of strip that one has.
 pub struct Strips {
     chain: Vec<Link>,
     /// For each strip of an image: the calls to start there, and those to carry on.
@@ -128,14 +133,11 @@ impl Kernel for Strips {
     fn run(&self, frame: &Frame) {
         let (input, output) = (frame.read(&self.input), frame.write(&self.output));
         let residual = self.residual.as_ref().map(|map| (map, frame.read(map)));
-        let (scratch, level, memory) = (frame.scratch(self), frame.level, frame.memory);
-        let latest = |worker| scratch.of(worker).at(0).cast::<Option<usize>>();
-        // SAFETY: each worker's memory starts with the header, and no task is running yet.
-        (0..frame.threads).for_each(|worker| unsafe { latest(worker).write(None) });
+        let (scratch, level, memory) = (Tagged::new(frame, self), frame.level, frame.memory);
         frame.team.run(self.chain[0].geometry.batch * self.strips.len(), |index, worker| {
-            // SAFETY: the header is this worker's own.
+            // SAFETY: this task runs on that worker.
             let carries_on =
-                unsafe { latest(worker).replace(Some(index)) }.is_some_and(|i| i + 1 == index);
+                unsafe { scratch.replace(worker, index) }.is_some_and(|i| i + 1 == index);
             let image = index / self.strips.len();
             let calls = &self.strips[index % self.strips.len()][usize::from(carries_on)];
             let (own, team, inner) = (scratch.of(worker), Team::alone(), self.inner_scratch());
@@ -155,7 +157,7 @@ impl Kernel for Strips {
                     let held = held_rows(part, next);
                     let (from, len) = self.last_rows(layer, own, held - part.stored.len());
                     let (to, _) = self.last_rows(layer, own, held);
-                    // SAFETY: both lie in this worker's buffer.
+                    // SAFETY: `last_rows` has checked that both lie in this worker's buffer.
                     unsafe { to.at(0).copy_from(from.at(0), len) };
                     windows[OUTPUT] = self.last_rows(layer, own, part.stored.len());
                 } else if let Some((map, start)) = residual {

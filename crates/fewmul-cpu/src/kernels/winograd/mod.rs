@@ -14,7 +14,6 @@ use fearless_simd_macros::simd;
 use fewmul_winograd::Tiling;
 
 pub use self::{
-    gather::OUTSIDE,
     tile::Tile,
     transform::{Coefficients, MOST_POINTS},
 };
@@ -30,7 +29,7 @@ use crate::{
     buffer::LINE,
     geometry::Geometry,
     level::with_simd,
-    view::{Pixels, View},
+    view::{Pixels, View, assert_flat},
 };
 
 /// A Winograd layer, apart from its operands.
@@ -151,11 +150,13 @@ impl WinogradPlan {
         [self.inputs(nowhere), self.products(nowhere)].map(|m| m.point_stride * self.points())
     }
 
+    /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
         HEADER + self.sizes().iter().sum::<usize>()
     }
 }
 
+/// A [`WinogradPlan`] with its operands.
 pub struct Winograd {
     plan: WinogradPlan,
     input: Pixels,
@@ -174,7 +175,7 @@ impl Winograd {
         epilogue.assert_size(g.output_pixels(), stored, g.groups * g.filters);
         assert!(!plan.pools || epilogue.costly_activation().is_none());
         assert_eq!(plan.panels.filters, g.filters);
-        assert_eq!(weights.shape, [g.groups * plan.panels.padded() * plan.points() * plan.depth()]);
+        assert_flat(&weights, g.groups * plan.panels.padded() * plan.points() * plan.depth());
         Self { zeros: vec![0.0; g.groups * g.channels], plan, input, weights, epilogue }
     }
 }
