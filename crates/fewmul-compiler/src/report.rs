@@ -18,6 +18,7 @@ pub struct Alternative {
 
 impl Alternative {
     /// Records why `algorithm` was not used.
+    #[doc(hidden)]
     pub fn new(algorithm: impl Into<String>, reason: impl Into<String>) -> Self {
         Self { algorithm: algorithm.into(), reason: reason.into() }
     }
@@ -117,9 +118,17 @@ fn multiply_adds(graph: &TypedGraph, id: NodeId) -> u64 {
 
 /// The most that a device was measured to do.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Peak {
     /// Multiply-adds on values in registers.
     pub macs_per_second: f64,
     /// Reading from main memory.
     pub bytes_per_second: f64,
+}
+
+impl Peak {
+    #[doc(hidden)]
+    pub fn new(macs_per_second: f64, bytes_per_second: f64) -> Self {
+        Self { macs_per_second, bytes_per_second }
+    }
 }

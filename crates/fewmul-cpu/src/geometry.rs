@@ -13,13 +13,3 @@ pub fn merges_taps(geometry: &Geometry) -> bool {
         && kernel > 1
         && dilation == 1
 }
-
-/// The taps that may read a position, each with its window, which need not exist.
-#[inline]
-pub fn readers(axis: &Axis, position: usize) -> impl Iterator<Item = (usize, isize)> {
-    let distances =
-        (0..axis.kernel).map(move |tap| (tap, position as isize - axis.position(0, tap)));
-    distances
-        .filter(|(_, distance)| distance % axis.stride as isize == 0)
-        .map(|(tap, distance)| (tap, distance / axis.stride as isize))
-}

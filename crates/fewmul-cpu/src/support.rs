@@ -37,8 +37,7 @@ pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
         // A window that lies wholly in the padding would give minus infinity.
         Op::Pool(pool) if input.dtype != DType::F32 && pool.statistic == Statistic::Max => {
             let axes = graph.with_operands(node, |inputs| pool.axes(inputs)).unwrap_or_default();
-            axes.iter()
-                .all(|axis| (0..axis.windows).all(|window| axis.counted_taps(window, false) > 0))
+            !axes.iter().any(|axis| axis.has_empty_window())
         }
         Op::Concat(_)
         | Op::Dequantize(_)

@@ -207,10 +207,9 @@ impl Walk {
     /// inputs. So they are an ordinary convolution that reads backwards.
     fn phase(axis: Axis, phase: usize) -> Self {
         let stride = axis.stride as isize;
-        let distance = |tap: usize| phase as isize - axis.position(0, tap);
-        let taps = Vec::from_iter((0..axis.kernel).filter(|&tap| distance(tap) % stride == 0));
-        let first = taps.first().copied().unwrap_or(0);
-        let step = taps.get(1).map_or(0, |second| second - first) as isize;
+        let taps = Vec::from_iter(axis.readers(phase));
+        let (first, start) = taps.first().copied().unwrap_or_default();
+        let step = taps.get(1).map_or(0, |(second, _)| second - first) as isize;
         Self {
             size: axis.windows,
             outputs: Span {
@@ -221,7 +220,7 @@ impl Walk {
             taps: Span { start: first, step, count: taps.len() },
             stride: 1,
             dilation: -step * axis.dilation as isize / stride,
-            start: distance(first) / stride,
+            start,
         }
     }
 }

@@ -123,6 +123,7 @@ impl DType {
     }
 
     /// The least and the greatest value: infinite for a float.
+    #[doc(hidden)]
     pub fn range(self) -> [f64; 2] {
         with_element!(self, T => T::RANGE)
     }

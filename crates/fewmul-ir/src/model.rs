@@ -30,6 +30,7 @@ pub struct Port {
 
 impl Port {
     /// Declares a tensor.
+    #[doc(hidden)]
     pub fn new(name: String, dtype: DType, shape: Option<Vec<Dim>>) -> Self {
         Self { name, dtype, shape }
     }

@@ -95,6 +95,7 @@ impl Tensor {
     }
 
     /// Repeatable sample data: floats of zero mean and unit variance, and zeros for other types.
+    #[doc(hidden)]
     pub fn sample(dtype: DType, shape: &[usize], seed: u64) -> Result<Self, Fault> {
         let count = Type::new(dtype, shape)?.elements();
         if !dtype.is_float() {
@@ -232,6 +233,7 @@ impl<'a> TensorView<'a> {
     }
 
     /// The elements in row-major order, widened.
+    #[doc(hidden)]
     pub fn floats(self) -> impl Iterator<Item = f64> + 'a {
         self.scalars().map(Scalar::float)
     }

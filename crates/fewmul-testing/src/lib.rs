@@ -3,6 +3,8 @@
 #![allow(missing_docs)]
 
 mod binary;
+#[cfg(unix)]
+mod fork;
 
 use fewmul_ir::{
     Budget, DType, Graph, GraphError, NodeId, Op, Tensor, Type, TypedGraph,
@@ -11,6 +13,8 @@ use fewmul_ir::{
 use proptest::{prelude::*, test_runner::RngSeed};
 
 pub use self::binary::{Spelling, spelling};
+#[cfg(unix)]
+pub use self::fork::holds_in_child;
 
 pub fn config(cases: u32) -> ProptestConfig {
     let fixed = ProptestConfig { cases, rng_seed: RngSeed::Fixed(7), ..Default::default() };

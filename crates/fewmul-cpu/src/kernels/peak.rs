@@ -36,14 +36,14 @@ pub fn measure(runtime: &Runtime) -> Result<Peak, Failure> {
     // SAFETY: as above.
     let read_part = |i| with_simd!(level, simd => unsafe { read(simd, start.at(i * TASK_FLOATS)) });
     let macs = TASK_ROUNDS * SUMS * level.registers().lanes;
-    let peak = Peak {
-        macs_per_second: best_rate(
+    let peak = Peak::new(
+        best_rate(
             64 * runtime.pool.threads(),
             macs,
             &|_| with_simd!(level, simd => multiply(simd)),
         ),
-        bytes_per_second: best_rate(READ_TASKS, TASK_FLOATS * size_of::<f32>(), &read_part),
-    };
+        best_rate(READ_TASKS, TASK_FLOATS * size_of::<f32>(), &read_part),
+    );
     // The tasks that an interrupt has dropped would count as done in no time.
     if interrupt::requested() { Err(Fault::Interrupted.into()) } else { Ok(peak) }
 }

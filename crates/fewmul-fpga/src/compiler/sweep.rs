@@ -54,19 +54,16 @@ impl Run {
     /// A transposed convolution is a plain one for each phase of its stride, with the taps that reach
     /// that phase. So no zero is inserted or multiplied.
     pub fn phases(axis: &Axis) -> Vec<Self> {
-        let stride = axis.stride as i64;
         let phase = |first: usize| {
-            let distance = |tap: usize| first as i64 - axis.position(0, tap) as i64;
-            let reaching = (0..axis.kernel).rev().filter(|&tap| distance(tap) % stride == 0);
-            let taps = Vec::from_iter(reaching);
+            let readers = Vec::from_iter(axis.readers(first));
             Self {
                 first,
                 count: (axis.size - first).div_ceil(axis.stride),
                 pitch: axis.stride,
-                origin: taps.first().map_or(0, |&tap| distance(tap) / stride),
+                origin: readers.last().map_or(0, |&(_, window)| window as i64),
                 stride: 1,
                 dilation: axis.dilation / common_divisor(axis.dilation, axis.stride),
-                taps,
+                taps: readers.iter().rev().map(|&(tap, _)| tap).collect(),
             }
         };
         (0..axis.stride.min(axis.size)).map(phase).collect()

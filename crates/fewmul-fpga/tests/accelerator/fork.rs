@@ -1,30 +1,15 @@
 //! A forked child inherits locks, but not the threads that hold them.
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Barrier},
     thread,
 };
 
 use fewmul_compiler::{DeviceError, Failure, Goal};
 use fewmul_fpga::{Fpga, Simulator};
+use fewmul_testing::holds_in_child;
 
 use crate::common::*;
-
-/// Whether `work` returns true in a forked child, and within a minute.
-#[expect(unsafe_code, reason = "the standard library cannot fork")]
-fn holds_in_child(work: impl FnOnce() -> bool) -> bool {
-    let mut status = 0;
-    // SAFETY: the child never returns to the test harness, and the status is a local.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit((!catch_unwind(AssertUnwindSafe(work)).unwrap_or(false)).into());
-        }
-        child > 0 && libc::waitpid(child, &mut status, 0) == child && status == 0
-    }
-}
 
 /// Forks while another thread waits for a core, and has `judge` see the error of a run in the child.
 fn fork_during_a_run(is_copied: bool, judge: fn(Result<f64, Failure>) -> bool) {

@@ -1,7 +1,6 @@
 //! A forked child inherits a driver's locks, but not the threads that hold them.
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
 };
@@ -9,23 +8,9 @@ use std::{
 use fewmul_compiler::{DeviceError, Failure, Goal};
 use fewmul_gpu::{Format, Gpu};
 use fewmul_ir::Budget;
+use fewmul_testing::holds_in_child;
 
 use crate::harness::*;
-
-/// Whether `work` returns true in a forked child, and within a minute.
-#[expect(unsafe_code, reason = "the standard library cannot fork")]
-fn holds_in_child(work: impl FnOnce() -> bool) -> bool {
-    let mut status = 0;
-    // SAFETY: the child never returns to the test harness, and the status is a local.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit((!catch_unwind(AssertUnwindSafe(work)).unwrap_or(false)).into());
-        }
-        child > 0 && libc::waitpid(child, &mut status, 0) == child && status == 0
-    }
-}
 
 #[test]
 fn a_child_is_refused_the_device_of_its_parent_and_can_drop_it() {

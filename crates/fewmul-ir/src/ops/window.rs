@@ -107,6 +107,17 @@ impl Axis {
         self.taps_within(window, -before..self.size as isize + after).len()
     }
 
+    /// The taps that may read a position, each with its window, which need not exist. They are the
+    /// taps that a transposed convolution has for that output.
+    #[inline]
+    pub fn readers(&self, position: usize) -> impl Iterator<Item = (usize, isize)> {
+        let stride = self.stride as isize;
+        (0..self.kernel)
+            .map(move |tap| (tap, position as isize - self.position(0, tap)))
+            .filter(move |(_, distance)| distance % stride == 0)
+            .map(move |(tap, distance)| (tap, distance / stride))
+    }
+
     /// Whether some window lies wholly in the padding.
     pub fn has_empty_window(&self) -> bool {
         (0..self.windows).any(|window| self.counted_taps(window, false) == 0)

@@ -8,7 +8,7 @@ use std::ops::Range;
 use fewmul_ir::{index::map_indices, ops::Axis};
 
 use crate::{
-    geometry::{Geometry, merges_taps, readers, windows_with},
+    geometry::{Geometry, merges_taps, windows_with},
     kernels::share,
 };
 
@@ -36,7 +36,7 @@ impl Walk {
             return vec![Self::new(axis.windows, axis.size, axis.stride, taps)];
         }
         let phase = |first_output: usize| {
-            let taps = readers(&axis, first_output);
+            let taps = axis.readers(first_output);
             let count = (axis.size - first_output).div_ceil(axis.stride);
             Self {
                 first_output,

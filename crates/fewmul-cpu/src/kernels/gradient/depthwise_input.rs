@@ -2,9 +2,10 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
+use fewmul_ir::ops::Axis;
 
 use crate::{
-    geometry::{Geometry, readers},
+    geometry::Geometry,
     kernels::{Address, Frame, Kernel, TASK_ELEMENTS, share, simd::Isa},
     level::with_simd,
     view::{Pixels, View, assert_flat},
@@ -70,11 +71,6 @@ unsafe fn compute_row<S: Isa>(
 ) {
     let Geometry { axes: [deep, down, across], groups: channels, .. } = kernel.geometry;
     let (plane, stride) = (row / down.size, kernel.gradient.stride);
-    let existing = |axis, position| {
-        readers(axis, position).filter_map(move |(tap, window)| {
-            Some((tap, usize::try_from(window).ok().filter(|&w| w < axis.windows)?))
-        })
-    };
     let (mut terms, mut active) = (Vec::new(), Vec::new());
     // Positions that are a stride apart have the same taps, and consecutive windows.
     for phase in 0..across.stride.min(across.size) {
@@ -87,8 +83,7 @@ unsafe fn compute_row<S: Isa>(
                         * stride);
                 let weights =
                     |k| weights.at(((i * down.kernel + j) * across.kernel + k) * channels);
-                terms
-                    .extend(readers(&across, phase).map(|(k, window)| (first, window, weights(k))));
+                terms.extend(across.readers(phase).map(|(k, window)| (first, window, weights(k))));
             }
         }
         for (step, x) in (phase..across.size).step_by(across.stride).enumerate() {
@@ -113,4 +108,12 @@ unsafe fn compute_row<S: Isa>(
             }
         }
     }
+}
+
+/// The taps that read a position, each with its window.
+#[inline]
+fn existing(axis: &Axis, position: usize) -> impl Iterator<Item = (usize, usize)> {
+    axis.readers(position).filter_map(|(tap, window)| {
+        Some((tap, usize::try_from(window).ok().filter(|&window| window < axis.windows)?))
+    })
 }
