@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,7 +18,8 @@ Sizes = int | Sequence[int]
 _LARGEST = 2**32
 
 
-class PassReport(NamedTuple):
+@dataclass(frozen=True)
+class PassReport:
     """What a pass did, and the memory that it took."""
 
     algorithm: str

@@ -72,3 +72,10 @@ def test_the_copy_chooses_among_the_providers_again(conv_model):
         session = fewmul.InferenceSession(conv_model[0], providers=[("Other", {"device_id": 1})])
     with pytest.warns(UserWarning, match="'Other' is not available"):
         assert copied(session).get_providers() == ["CPUExecutionProvider"]
+
+
+def test_a_pickle_of_the_first_release_opens():
+    """Its model doubles x0 and adds 1. Never make the file again: users have such files."""
+    session = pickle.loads((Path(__file__).with_name("data") / "version1.pickle").read_bytes())
+    assert session.run(None, {"x0": np.float32([1, -2, 3])})[0].tolist() == [3, -3, 7]
+    assert session.explain()["threads"] == 3

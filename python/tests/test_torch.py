@@ -119,7 +119,8 @@ def test_parameters_keys_and_copies_are_kept():
 )
 def test_the_report_says_why_pytorch_ran_a_layer(layer, dtype, words):
     layer(pictures().to(dtype)).sum().backward()
-    ((_, engine, reason),) = fewmul.torch.report(layer)
+    (report,) = fewmul.torch.report(layer)
+    engine, reason = report.engine, report.reason
     assert engine == "pytorch" and words in reason
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,7 +26,8 @@ _MOST_PHASES = 1 << 14
 _NOT_RUN = "it has not run yet"
 
 
-class LayerReport(NamedTuple):
+@dataclass(frozen=True)
+class LayerReport:
     """Where one convolution ran last."""
 
     name: str
