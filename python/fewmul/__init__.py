@@ -17,6 +17,8 @@ from fewmul._options import (
     RunOptions,
     SessionOptions,
     get_available_providers,
+    get_device,
+    set_default_logger_severity,
 )
 from fewmul._quantize import Quantized, quantize
 from fewmul._session import InferenceSession, ModelMetadata, NodeArg
@@ -49,5 +51,7 @@ __all__ = [
     "backend",
     "conv_backward_filter",
     "get_available_providers",
+    "get_device",
     "quantize",
+    "set_default_logger_severity",
 ]

@@ -54,6 +54,15 @@ def get_available_providers() -> list[str]:
     return [*gpus, CPU_PROVIDER]
 
 
+def get_device() -> str:
+    """Either "GPU", if this machine has one that models can run on, or "CPU"."""
+    return "CPU" if get_available_providers() == [CPU_PROVIDER] else "GPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Does nothing: fewmul keeps no log."""
+
+
 def provider_of(device: str) -> str:
     """ONNX Runtime's name for a device. All that run on the host count as the CPU's."""
     kind = device.partition(":")[0]

@@ -22,6 +22,9 @@ from fewmul._options import (
     provider_of,
 )
 
+# A change to the pickled state, or to the keys of its settings, raises this and reads the old too.
+_PICKLE_VERSION = 1
+
 # Where ONNX's name for an element type is not NumPy's.
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -70,6 +73,9 @@ class InferenceSession:
         arch: The FPGA accelerator: "k26", the default, "zu2", "zu9", "ecp5" or a TOML file.
     """
 
+    # Pickles hold this name.
+    __module__ = "fewmul"
+
     def __init__(
         self,
         path_or_bytes: str | PathLike[str] | bytes | bytearray | memoryview,
@@ -96,7 +102,6 @@ class InferenceSession:
                 raise Error(f"{name} must be str or None, not {value!r}")
         if isinstance(path_or_bytes, bytearray | memoryview):
             path_or_bytes = bytes(path_or_bytes)
-        # Pickles hold these, so a later release has to take the same keys.
         self._preferences = [] if device is not None else preferences(providers, provider_options)
         self._settings: dict[str, Any] = {
             "device": device,
@@ -118,11 +123,21 @@ class InferenceSession:
         self._session = _native.Session(model, **self._settings | {"device": device})
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_session": self._session.to_bytes()}
+        own = "_preferences", "_settings", "_provider", "_session"
+        return {
+            "version": _PICKLE_VERSION,
+            "model": self._session.to_bytes(),
+            "preferences": self._preferences,
+            "settings": self._settings,
+            "attributes": {name: value for name, value in vars(self).items() if name not in own},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._open(state["_session"])
+        if state["version"] > _PICKLE_VERSION:
+            raise Error("the session was pickled by a later release; upgrade fewmul")
+        vars(self).update(state["attributes"])
+        self._preferences, self._settings = state["preferences"], state["settings"]
+        self._open(state["model"])
 
     def run(
         self,

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import re
 import warnings
 from pathlib import Path
 
@@ -79,3 +80,14 @@ def test_a_pickle_of_the_first_release_opens():
     session = pickle.loads((Path(__file__).with_name("data") / "version1.pickle").read_bytes())
     assert session.run(None, {"x0": np.float32([1, -2, 3])})[0].tolist() == [3, -3, 7]
     assert session.explain()["threads"] == 3
+
+
+def test_a_pickle_of_a_later_release_is_refused(conv_model):
+    state = fewmul.InferenceSession(conv_model[0]).__getstate__() | {"version": 2}
+    with pytest.raises(fewmul.Error, match="later release"):
+        object.__new__(fewmul.InferenceSession).__setstate__(state)
+
+
+def test_pickles_name_only_public_modules(conv_model):
+    for item in fewmul.InferenceSession(conv_model[0]), fewmul.torch.Conv2d(1, 1, 1):
+        assert not re.search(rb"fewmul[.\w]*\._", pickle.dumps(item))

@@ -88,6 +88,12 @@ def test_threads_override_the_session_options(conv_model, runtime):
     assert fewmul.InferenceSession(conv_model[0], options, threads=1).explain()["threads"] == 1
 
 
+def test_the_module_has_onnx_runtimes_common_functions():
+    fewmul.set_default_logger_severity(3)
+    has_gpu = len(fewmul.get_available_providers()) > 1
+    assert fewmul.get_device() == ("GPU" if has_gpu else "CPU")
+
+
 def test_explain_is_what_the_command_prints(conv_model):
     path, _ = conv_model
     printed = call("explain", path, "--json", "--algorithm", "direct").stdout

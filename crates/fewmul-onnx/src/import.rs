@@ -60,6 +60,8 @@ pub fn import(
         inputs.extend(port);
     }
     importer.add_nodes(&source.nodes, &mut scope)?;
+    let built_in: HashSet<_> = importer.built_in.iter().copied().collect();
+    overridable.retain(|port| scope.lookup(&port.name, "").is_ok_and(|id| !built_in.contains(&id)));
 
     if source.outputs.is_empty() {
         return Err(ImportError::Invalid("the graph has no outputs".to_owned()));

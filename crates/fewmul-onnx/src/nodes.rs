@@ -23,6 +23,8 @@ const AGELESS: [&str; 5] = ["Constant", "Identity", "Not", "Shape", "Size"];
 
 pub struct Importer<'a> {
     pub graph: Graph,
+    /// As in [`Translation`].
+    pub built_in: Vec<NodeId>,
     functions: Functions<'a>,
     file: Option<&'a Path>,
     budget: &'a mut Budget,
@@ -38,6 +40,7 @@ impl<'a> Importer<'a> {
     pub fn new(functions: Functions<'a>, file: Option<&'a Path>, budget: &'a mut Budget) -> Self {
         Self {
             graph: Graph::default(),
+            built_in: Vec::new(),
             functions,
             file,
             budget,
@@ -182,6 +185,7 @@ impl<'a> Importer<'a> {
                     file,
                     output_count,
                     further_outputs,
+                    built_in: &mut self.built_in,
                 }
                 .translate(operator)
             }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use fewmul::{
     Precision,
-    training::{self, Array, Convolution, DeviceArray, Layout, Nesting, PassReport, Target},
+    internal::DeviceArray,
+    training::{self, Array, Convolution, Layout, Nesting, PassReport, Target},
 };
 use numpy::{PyArrayMethods, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArrayMethods};
 use pyo3::prelude::*;

@@ -6,6 +6,7 @@ pub use fewmul_onnx::{OPERATORS, OPSETS};
 pub use crate::{
     device::list::devices_like,
     save::check_save_path,
+    training::gpu::{DeviceArray, DevicePass},
     whole_file::{check_folder, write_whole},
 };
 

@@ -2,7 +2,10 @@ use std::{
     collections::BTreeMap,
     fmt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use fewmul_compiler::{CacheLock, Failure, Plan, Stage};
@@ -29,6 +32,8 @@ pub struct Session {
     pub(crate) file: Option<PathBuf>,
     /// The inputs of the last run that replaced weights, and the stages for that.
     overridden: CacheLock<Option<(Vec<String>, Arc<Stages>)>>,
+    /// Whether that was the last run of all.
+    is_overridden: AtomicBool,
     pub(crate) stages: Stages,
     pub(crate) planner: Planner,
     pub(crate) threads: usize,
@@ -74,7 +79,16 @@ impl Session {
             (model.graph, is_rewritten) = (graph.clone(), true);
         }
         let (stages, overridden) = (stages::numbered(graph), CacheLock::default());
-        let session = Self { model, is_rewritten, file, overridden, stages, planner, threads };
+        let session = Self {
+            model,
+            is_rewritten,
+            file,
+            overridden,
+            is_overridden: AtomicBool::new(false),
+            stages,
+            planner,
+            threads,
+        };
         if session.model.inputs.iter().all(|port| port.fixed_shape().is_some()) {
             session.prepare(&[])?;
         }
@@ -112,6 +126,7 @@ impl Session {
     /// An input may be left out if its shape is fixed but for the first axis, which is then 1.
     pub fn prepare(&self, shapes: &[(&str, &[usize])]) -> Result<(), Error> {
         let types = ports::types(self.inputs(), shapes)?;
+        self.is_overridden.store(false, Relaxed);
         // Later stages, and a stage whose shapes depend on an input's value, have to wait for data.
         if let Some((Stage::Static(cache), fed_by)) = self.stages.first()
             && !cache.stage.deciding.contains(&true)
@@ -146,6 +161,7 @@ impl Session {
             ports::check(port, &tensor.into())?;
         }
         if weights.is_empty() {
+            self.is_overridden.store(false, Relaxed);
             return Ok(self.planner.run(&self.stages, &ordered, run_plan)?);
         }
 
@@ -169,7 +185,15 @@ impl Session {
             }
         };
         drop(latest);
+        self.is_overridden.store(true, Relaxed);
         Ok(self.planner.run(&stages, &ordered, run_plan)?)
+    }
+
+    /// The stages of the last run, if it replaced weights and so could not use the session's own.
+    pub(crate) fn overriding_stages(&self) -> Option<Arc<Stages>> {
+        let latest = self.overridden.lock();
+        let (_, stages) = latest.as_ref().filter(|_| self.is_overridden.load(Relaxed))?;
+        Some(Arc::clone(stages))
     }
 }
 

@@ -61,9 +61,15 @@ fn a_session_can_be_shared_between_threads() {
 fn every_algorithm_agrees_with_the_reference() {
     let input = picture(21, 34);
     let expected = denoise(Options::default().device(Device::Reference), &input);
-    for name in Algorithm::NAMES {
+    let (own, others) = Algorithm::NAMES.split_at(6);
+    for name in own {
         let found = denoise(Options::default().algorithm(name.parse().unwrap()), &input);
         assert!(relative_error(found.view(), expected.view()) < 1e-4, "{name}");
+    }
+    for name in others {
+        let options = Options::default().algorithm(name.parse().unwrap());
+        let error = Session::open(DENOISER, &options).unwrap_err();
+        assert_eq!(error.to_string(), format!("{name} runs only on a GPU"));
     }
 }
 

@@ -179,13 +179,20 @@ class _Conv(nn.modules.conv._ConvNd):
 class Conv1d(_Conv, nn.Conv1d):
     """`torch.nn.Conv1d`, with fewmul's passes."""
 
+    # The checkpoints of whole models hold this name.
+    __module__ = "fewmul.torch"
+
 
 class Conv2d(_Conv, nn.Conv2d):
     """`torch.nn.Conv2d`, with fewmul's passes."""
 
+    __module__ = "fewmul.torch"
+
 
 class Conv3d(_Conv, nn.Conv3d):
     """`torch.nn.Conv3d`, with fewmul's passes."""
+
+    __module__ = "fewmul.torch"
 
 
 _REPLACEMENTS: dict[type, type] = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Conv3d: Conv3d}

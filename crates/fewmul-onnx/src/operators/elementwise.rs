@@ -111,8 +111,8 @@ pub fn dropout(t: &mut Translation) -> Added {
         }
         t.further_outputs.push(mask);
     }
-    let is_off = |id| t.graph.constant(id).is_some_and(|mode| mode.values() == Ok(&[false]));
-    if t.optional(2).is_none_or(is_off) {
+    let is_off = |mode: &Tensor| mode.values() == Ok(&[false]);
+    if t.optional(2).is_none_or(|mode| t.build_in(mode).is_some_and(is_off)) {
         return Ok(x);
     }
     if t.optional(1).is_none() {

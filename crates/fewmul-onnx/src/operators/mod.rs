@@ -35,6 +35,8 @@ pub struct Translation<'a> {
     pub output_count: usize,
     /// What stands for the outputs after the first.
     pub further_outputs: Vec<NodeId>,
+    /// The constants whose values have decided a translation, so that no run may replace them.
+    pub built_in: &'a mut Vec<NodeId>,
 }
 
 type Added = Result<NodeId, Refusal>;
@@ -46,6 +48,12 @@ impl Translation<'_> {
         self.attributes.finish()?;
         self.further_outputs.insert(0, first);
         Ok(self.further_outputs)
+    }
+
+    /// A constant's value, for a translation that depends on it.
+    fn build_in(&mut self, id: NodeId) -> Option<&Tensor> {
+        self.built_in.push(id);
+        self.graph.constant(id)
     }
 
     fn optional(&self, i: usize) -> Option<NodeId> {

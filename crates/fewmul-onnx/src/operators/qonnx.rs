@@ -46,7 +46,8 @@ pub fn truncate(t: &mut Translation) -> Added {
     let steps = in_steps(t, x, scale, zero);
     let steps = t.add(Activation::Round, &[steps]);
     if t.optional(5).is_none() {
-        let steps = t.with_scalar(Binary::Div, steps, (bit_width(t, 3)? - bit_width(t, 4)?).exp2());
+        let dropped_bits = bit_width(t, 3)? - bit_width(t, 4)?;
+        let steps = t.with_scalar(Binary::Div, steps, dropped_bits.exp2());
         let steps = round(t, steps, &rounding)?;
         return Ok(from_steps(t, steps, scale, zero));
     }
@@ -59,7 +60,8 @@ pub fn truncate(t: &mut Translation) -> Added {
     let operands = [t.scalar(2f32), t.add(Activation::Round, &[exponent])];
     let divisor = t.add(Binary::Pow, &operands);
     let [steps, zero] = [steps, zero].map(|value| t.add(Binary::Div, &[value, divisor]));
-    let clamped = t.add(range(bit_width(t, 5)?, is_signed, is_narrow), &[steps]);
+    let bits = bit_width(t, 5)?;
+    let clamped = t.add(range(bits, is_signed, is_narrow), &[steps]);
     let steps = round(t, clamped, &rounding)?;
     Ok(from_steps(t, steps, t.input(4)?, zero))
 }
@@ -74,9 +76,9 @@ fn from_steps(t: &mut Translation, steps: NodeId, scale: NodeId, zero: NodeId) -
     t.add(Binary::Mul, &[centred, scale])
 }
 
-fn bit_width(t: &Translation, i: usize) -> Result<f32, Refusal> {
-    let widths =
-        t.graph.constant(t.input(i)?).map(|tensor| Vec::from_iter(tensor.view().floats().take(2)));
+fn bit_width(t: &mut Translation, i: usize) -> Result<f32, Refusal> {
+    let id = t.input(i)?;
+    let widths = t.build_in(id).map(|tensor| Vec::from_iter(tensor.view().floats().take(2)));
     match widths.as_deref() {
         Some(&[bits]) if (1.0..=64.0).contains(&bits) => Ok(bits as f32),
         Some(&[bits]) => {

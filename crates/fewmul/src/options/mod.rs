@@ -112,10 +112,15 @@ impl Options {
     }
 
     pub(crate) fn check_for_cpu(&self) -> Result<(), Error> {
-        match self.precision {
-            Precision::Fp32 => Ok(()),
-            other => Err(Error::Option(format!("{other} needs a GPU; the cpu computes in fp32"))),
-        }
+        use Algorithm::*;
+        let problem = match (self.precision, self.algorithm.unwrap_or_default()) {
+            (Precision::Fp32, Auto | Direct | Winograd | WinogradF2 | WinogradF4 | WinogradF6) => {
+                return Ok(());
+            }
+            (Precision::Fp32, algorithm) => format!("{algorithm} runs only on a GPU"),
+            (precision, _) => format!("{precision} needs a GPU; the cpu computes in fp32"),
+        };
+        Err(Error::Option(problem))
     }
 
     pub(crate) fn budget(&self) -> Budget {

@@ -7,6 +7,7 @@ use crate::Error;
 
 /// An order of the axes `[N, C, ...]` in memory, without gaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Layout {
     /// The last axis innermost.
     RowMajor,

@@ -154,6 +154,7 @@ impl Trainer {
     }
 
     /// Prepares the weights' gradient for tensors that are in this trainer's GPU already. The result is in fp32.
+    #[doc(hidden)]
     pub fn backward_filter_in_place(
         &self,
         convolution: &Convolution,

@@ -18,7 +18,7 @@
 
 mod arrays;
 mod convolution;
-mod gpu;
+pub(crate) mod gpu;
 
 use std::{fmt, path::Path, sync::Arc};
 
@@ -38,7 +38,6 @@ use self::gpu::Gradients;
 pub use self::{
     arrays::{Array, Layout, Target},
     convolution::Convolution,
-    gpu::{DeviceArray, DevicePass},
 };
 use crate::{Algorithm, Device, Error, Options, device::open_gpu, environment::vector_level};
 
