@@ -25,3 +25,4 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       # The runner has Rust, a C++ compiler and conda, and sets CI=true.
       - run: scripts/test
+      - run: scripts/test ports
