@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, TextIO
+
+from host import cpu_name, stolen_share
 
 
 @dataclass
@@ -50,17 +51,6 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator and denominator else None
 
 
-def cpu_name() -> str:
-    path = Path("/proc/cpuinfo")
-    lines = path.read_text().splitlines() if path.exists() else []
-    info = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
-    if "model name" not in info:
-        return platform.processor() or platform.machine()
-    # A virtual machine often hides the model, and the vector level matters most.
-    level = "AVX-512" if "avx512f" in info.get("flags", "").split() else "no AVX-512"
-    return f"{info['model name']} (family {info.get('cpu family')}, {level})"
-
-
 def versions(engines: Sequence[str]) -> dict[str, str]:
     found = {}
     for engine in engines:
@@ -83,7 +73,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def heading(engines: Sequence[str], threads: int, batch: int | None = 1) -> str:
     installed = ", ".join(f"{engine} {number}" for engine, number in versions(engines).items())
     precision = f"Batch {batch}, fp32" if batch else "fp32"
-    return f"{cpu_name()}. {precision}, {threads} threads.\n{installed}."
+    stolen = f"The host withheld {stolen_share():.1%} of the processor time."
+    return f"{cpu_name()}. {precision}, {threads} threads.\n{installed}.\n{stolen}"
 
 
 def left_out_notes(results: Mapping[str, Mapping[str, Outcome]]) -> str:
