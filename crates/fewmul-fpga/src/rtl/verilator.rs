@@ -96,8 +96,6 @@ impl Verilator {
 
 #[cfg(all(test, unix))]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
 
     #[test]
@@ -109,8 +107,9 @@ mod tests {
             let script = format!(
                 "#!/bin/sh\ncase $2 in MAKE) echo {make};; VERILATOR_ROOT) echo '{root}';; *) echo '{version}';; esac\n"
             );
-            fs::write(&program, script).unwrap();
-            fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+            // Another test's child could inherit a file that we had open, which would then not run.
+            let write = ["-c", r#"printf %s "$0" >"$1" && chmod +x "$1""#, &script];
+            assert!(Command::new("sh").args(write).arg(&program).status().unwrap().success());
             fs::write(folder.path().join("include/verilated.mk"), format!("CXX = {compiler}\n"))
                 .unwrap();
             let found = Verilator::named(program.clone());
