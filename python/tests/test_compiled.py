@@ -176,8 +176,10 @@ def test_weights_stay_overridable_and_are_stored_once():
     session = fewmul.InferenceSession(content)
     assert session.explain()["saved_choices"] == FOLLOWED
     assert [port.name for port in session.get_overridable_initializers()] == ["w1"]
-    for feed in feeds, feeds | {"w1": net.normal(32)}:
+    replaced = feeds | {"w1": net.normal(32)}, "the run has replaced weights"
+    for feed, reason in (feeds, None), replaced, (feeds, None):
         assert_same(session.run(None, feed), expected_outputs(model, feed))
+        assert session.explain()["saved_choices"]["reason"] == reason
 
 
 def test_a_file_from_the_reference_is_optimised_on_loading():

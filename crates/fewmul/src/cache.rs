@@ -30,7 +30,7 @@ pub struct Entry {
 /// A stage and its plans, the most recently used first.
 pub struct PlanCache {
     pub stage: StaticGraph,
-    /// What saved choices know the stage by.
+    /// What saved choices know the stage by. They know none whose weights are replaced.
     pub number: Option<usize>,
     plans: CacheLock<Vec<Arc<Entry>>>,
     /// Held while planning, so that two threads never pack the same weights. Warm runs go on.
@@ -85,8 +85,8 @@ impl PlanCache {
             TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>(), planner.budget)?;
         let may_tune = !self.stage.is_sized_by_data && self.plans.lock().len() < TUNED;
         let tunes = may_tune && planner.tunes();
-        let file = planner.saved.as_ref().zip(self.number.filter(|_| !self.stage.is_sized_by_data));
-        let saved = file.map(|(saved, stage)| choices::find(saved, stage, &key, tunes));
+        let file = planner.saved.as_ref().filter(|_| !self.stage.is_sized_by_data);
+        let saved = file.map(|saved| choices::find(saved, self.number, &key, tunes));
         let earlier = saved.iter().flatten().flat_map(|saved| choices::decisions(saved));
         let plan = planner.build(&graph, may_tune, &earlier.collect::<Vec<_>>())?;
         let followed =

@@ -55,10 +55,11 @@ pub fn adopt(choices: Option<Choices>, hardware: Option<String>, options: &mut O
 /// The file's plan for a stage's inputs, or why there is none to follow.
 pub fn find<'a>(
     saved: &'a Saved,
-    stage: usize,
+    stage: Option<usize>,
     key: &Key,
     tunes: bool,
 ) -> Result<&'a SavedPlan, String> {
+    let stage = stage.ok_or("the run has replaced weights")?;
     let (plans, inputs) = (&saved.as_ref()?.plans, inputs_of(key));
     match plans.iter().find(|plan| plan.stage == stage && plan.inputs == inputs) {
         None => Err("the file has none for these shapes".to_owned()),

@@ -50,11 +50,7 @@ impl Session {
             ..Explanation::default()
         };
         let (mut weights, mut outcomes) = (HashMap::new(), Vec::new());
-        let overriding = self.overriding_stages();
-        if overriding.is_some() {
-            outcomes.push(SavedChoices::new(Some("the run has replaced weights".to_owned())));
-        }
-        for cache in latest_path(overriding.as_deref().unwrap_or(&self.stages)) {
+        for cache in latest_path(&self.latest_stages()) {
             let Some(entry) = cache.latest() else {
                 let names = cache.stage.graph.operations().flat_map(|(_, node)| node.names.clone());
                 explanation.unplanned_nodes.extend(names);

@@ -1,5 +1,5 @@
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     path::{Path, PathBuf},
     sync::{
@@ -30,13 +30,21 @@ pub struct Session {
     pub(crate) is_rewritten: bool,
     /// The model's file, with links resolved.
     pub(crate) file: Option<PathBuf>,
-    /// The inputs of the last run that replaced weights, and the stages for that.
-    overridden: CacheLock<Option<(Vec<String>, Arc<Stages>)>>,
+    /// For the last run that replaced weights.
+    overriding: CacheLock<Option<Arc<Overriding>>>,
     /// Whether that was the last run of all.
     is_overridden: AtomicBool,
-    pub(crate) stages: Stages,
+    pub(crate) stages: Arc<Stages>,
     pub(crate) planner: Planner,
     pub(crate) threads: usize,
+}
+
+/// The model with some of its weights as inputs.
+struct Overriding {
+    weights: BTreeSet<String>,
+    /// The model's own inputs and those of the weights that it uses, in the stages' order.
+    inputs: Vec<String>,
+    stages: Arc<Stages>,
 }
 
 impl Session {
@@ -78,14 +86,13 @@ impl Session {
         if planner.cpu.is_some() && model.overridable.is_empty() {
             (model.graph, is_rewritten) = (graph.clone(), true);
         }
-        let (stages, overridden) = (stages::numbered(graph), CacheLock::default());
         let session = Self {
             model,
             is_rewritten,
             file,
-            overridden,
+            overriding: CacheLock::default(),
             is_overridden: AtomicBool::new(false),
-            stages,
+            stages: Arc::new(stages::numbered(graph)),
             planner,
             threads,
         };
@@ -169,31 +176,32 @@ impl Session {
         for (port, tensor) in replaceable.iter().zip(ports::by_port(replaceable, &weights)?) {
             tensor.map_or(Ok(()), |tensor| ports::check(port, &tensor.into()))?;
         }
-        let graph =
-            self.model.graph.with_inputs(&Vec::from_iter(weights.iter().map(|(name, _)| *name)));
-        let names: Vec<_> = graph.inputs().map(|id| graph[id].label().to_owned()).collect();
+        let overriding = self.overriding(weights.iter().map(|&(name, _)| name.into()).collect())?;
         let tensor = |name: &String| {
             weights.iter().chain(&inputs).find(|(own, _)| own == name).map(|(_, tensor)| *tensor)
         };
-        let ordered: Vec<_> = names.iter().filter_map(tensor).collect();
-        let mut latest = self.overridden.lock();
-        let stages = match &*latest {
-            Some((known, stages)) if *known == names => Arc::clone(stages),
-            _ => {
-                let stages = Arc::new(stages::unnumbered(self.planner.rewrite(&graph)?));
-                Arc::clone(&latest.insert((names, stages)).1)
-            }
-        };
-        drop(latest);
+        let ordered: Vec<_> = overriding.inputs.iter().filter_map(tensor).collect();
         self.is_overridden.store(true, Relaxed);
-        Ok(self.planner.run(&stages, &ordered, run_plan)?)
+        Ok(self.planner.run(&overriding.stages, &ordered, run_plan)?)
     }
 
-    /// The stages of the last run, if it replaced weights and so could not use the session's own.
-    pub(crate) fn overriding_stages(&self) -> Option<Arc<Stages>> {
-        let latest = self.overridden.lock();
-        let (_, stages) = latest.as_ref().filter(|_| self.is_overridden.load(Relaxed))?;
-        Some(Arc::clone(stages))
+    fn overriding(&self, weights: BTreeSet<String>) -> Result<Arc<Overriding>, Failure> {
+        let mut latest = self.overriding.lock();
+        if let Some(known) = latest.as_ref().filter(|known| known.weights == weights) {
+            return Ok(Arc::clone(known));
+        }
+        let names = Vec::from_iter(weights.iter().map(String::as_str));
+        let graph = self.model.graph.with_inputs(&names);
+        let inputs = graph.inputs().map(|id| graph[id].label().to_owned()).collect();
+        let stages = Arc::new(stages::unnumbered(self.planner.rewrite(&graph)?));
+        Ok(Arc::clone(latest.insert(Arc::new(Overriding { weights, inputs, stages }))))
+    }
+
+    /// The stages that were last run or prepared: the session's own, unless that run replaced weights.
+    pub(crate) fn latest_stages(&self) -> Arc<Stages> {
+        let latest = self.overriding.lock();
+        let overriding = latest.as_ref().filter(|_| self.is_overridden.load(Relaxed));
+        Arc::clone(overriding.map_or(&self.stages, |overriding| &overriding.stages))
     }
 }
 

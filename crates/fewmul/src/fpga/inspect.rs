@@ -118,9 +118,8 @@ impl Session {
     /// The accelerator's programs in the plan that was last run or [prepared](Self::prepare).
     pub fn listings(&self) -> Vec<Listing> {
         let (mut listings, mut first) = (Vec::new(), 0);
-        let overriding = self.overriding_stages();
-        let caches = latest_path(overriding.as_deref().unwrap_or(&self.stages));
-        for entry in caches.into_iter().filter_map(|cache| cache.latest()) {
+        let stages = self.latest_stages();
+        for entry in latest_path(&stages).into_iter().filter_map(|cache| cache.latest()) {
             for segment in entry.plan.segments.parts() {
                 let span = |own: fewmul_fpga::Span| Span {
                     engine: own.engine.name(),
