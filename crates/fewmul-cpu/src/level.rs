@@ -7,9 +7,9 @@ use crate::kernels::simd::Isa;
 /// A vector level. A value exists only on a machine that has its instructions.
 #[derive(Clone, Copy, Debug)]
 pub enum Level {
-    /// AVX-512, as in Ice Lake, Zen 4 and later.
+    /// AVX-512, as in Skylake servers, Zen 4 and later.
     #[cfg(target_arch = "x86_64")]
-    Avx512(fearless_simd::Avx512),
+    Avx512(crate::kernels::simd::Avx512),
     /// AVX2 with FMA.
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
@@ -50,7 +50,7 @@ impl Level {
     pub fn available() -> Vec<Self> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
-            fearless_simd::Level::new().as_avx512().map(Self::Avx512),
+            crate::kernels::simd::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             fearless_simd::Level::new().as_avx2().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]

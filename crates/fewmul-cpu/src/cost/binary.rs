@@ -10,7 +10,7 @@ use crate::{
     binary::{BitChoice, BitMatch},
     geometry::Geometry,
     kernels::{
-        binary::{BitPlan, WORD, spread},
+        binary::{BitPlan, WORD, counting_lanes, spread},
         planar::PlanarPlan,
     },
     weights::Form,
@@ -21,7 +21,7 @@ pub fn plan(cpu: &Cpu, geometry: Geometry) -> (BitPlan, f64) {
     // One word, for a vector of filters.
     const STEP_CYCLES: f64 = 1.3;
     let steps = (geometry.taps() * geometry.channels.div_ceil(WORD)) as f64;
-    let vectors = geometry.filters.div_ceil(cpu.machine.registers.lanes) as f64;
+    let vectors = geometry.filters.div_ceil(counting_lanes(cpu.level())) as f64;
     let gathering = 2.0 * (geometry.taps() / geometry.axes[2].kernel) as f64 + steps / 8.0;
     let cycles =
         geometry.output_pixels() as f64 * (vectors * (steps * STEP_CYCLES + 2.0) + gathering);

@@ -5,11 +5,10 @@ use std::{
     ops::Range,
 };
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Activation;
+use fewmul_macros::simd;
 
-use super::simd::{Isa, Vector};
+use super::simd::{Floats, Isa, Mask, Vector};
 
 /// The vectors that go through an exponential together.
 const TOGETHER: usize = 4;

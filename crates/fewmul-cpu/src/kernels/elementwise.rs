@@ -4,18 +4,17 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::{
     Scalar,
     ops::{Activation, Binary},
 };
+use fewmul_macros::simd;
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
     activation::{Runs, activate},
     matrix_offset, share,
-    simd::{Isa, Vector},
+    simd::{Floats, Isa, Mask, Vector},
 };
 use crate::{
     buffer::LINE,

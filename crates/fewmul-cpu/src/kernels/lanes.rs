@@ -3,15 +3,14 @@
 //! A lane is the elements along that axis. If it is contiguous, vectors run along it and end in a
 //! horizontal step. Otherwise each element of a vector belongs to a lane of its own.
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Statistic;
+use fewmul_macros::simd;
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
     activation::exp,
     matrix_offset, share,
-    simd::{Isa, Vector},
+    simd::{Floats, Isa, Mask, Vector},
 };
 use crate::{
     level::with_simd,
@@ -147,7 +146,8 @@ impl<const ALONG: bool> Bundle<ALONG> {
                 // SAFETY: the caller's promise.
                 let mut x = term(unsafe { simd.load_up_to(from, available) }, i);
                 if ALONG && available < S::LANES {
-                    x = S::f32s::from_fn(simd, |lane| lane as f32)
+                    x = simd
+                        .each_lane(|lane| lane as f32)
                         .simd_lt(available as f32)
                         .select(x, neutral);
                 }
@@ -255,9 +255,9 @@ unsafe fn apply<S: Isa, const ALONG: bool>(simd: S, op: LaneOp, bundle: Bundle<A
                     total!(false, |x, _| (x - peak).simd_eq(0.0).select(zero, exp(simd, x - peak)))
                         + (peaks - 1.0);
                 let log = if ALONG {
-                    simd.splat(rest[0].ln_1p())
+                    simd.splat(rest.as_slice()[0].ln_1p())
                 } else {
-                    S::f32s::from_fn(simd, |i| rest[i].ln_1p())
+                    simd.each_lane(|i| rest.as_slice()[i].ln_1p())
                 };
                 bundle.rescale(simd, 0, [peak, log], one);
             }

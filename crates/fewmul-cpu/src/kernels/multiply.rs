@@ -5,11 +5,9 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-
 use super::{
     share,
-    simd::{Isa, Vector, prefetch},
+    simd::{Floats, Isa, Vector, prefetch},
 };
 use crate::{buffer::LINE, level::Registers};
 

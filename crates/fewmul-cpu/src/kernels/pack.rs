@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{
     Address, Frame, Kernel,
     multiply::{Panel, Panels},
-    simd::{Isa, prefetch},
+    simd::{Floats, Isa, prefetch},
     transpose::transpose,
     winograd::{MOST_POINTS, Tile},
 };
@@ -181,7 +180,7 @@ unsafe fn rearrange<S: Isa>(
                     prefetch(from.wrapping_offset(next_task));
                     let vector = match by_filter {
                         1 => simd.load_up_to(from, count),
-                        _ => S::f32s::from_fn(simd, |i| {
+                        _ => simd.each_lane(|i| {
                             if i < count { *from.offset(i as isize * by_filter) } else { 0.0 }
                         }),
                     };

@@ -2,12 +2,14 @@
 
 use std::{hint::black_box, time::Instant};
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_compiler::{Failure, Peak};
 use fewmul_ir::{Fault, interrupt};
+use fewmul_macros::simd;
 
-use super::{Address, simd::Isa};
+use super::{
+    Address,
+    simd::{Floats, Isa},
+};
 use crate::{buffer::Buffer, level::with_simd, runtime::Runtime};
 
 /// Enough independent sums to hide the latency, and few enough for any level's registers.

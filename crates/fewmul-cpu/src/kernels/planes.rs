@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Sampling;
+use fewmul_macros::simd;
 
-use super::{Address, Frame, Kernel, TASK_ELEMENTS, simd::Isa};
+use super::{
+    Address, Frame, Kernel, TASK_ELEMENTS,
+    simd::{Floats, Isa},
+};
 use crate::{
     level::with_simd,
     view::{Layout, View},

@@ -2,11 +2,13 @@
 
 use std::slice;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::{Recurrent, Sequences};
+use fewmul_macros::simd;
 
-use super::{Frame, Kernel, simd::Isa};
+use super::{
+    Frame, Kernel,
+    simd::{Floats, Isa},
+};
 use crate::{
     level::with_simd,
     view::{Layout, View},

@@ -2,15 +2,14 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Sampling;
+use fewmul_macros::simd;
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
     epilogue::{Epilogue, Sink},
     share,
-    simd::Isa,
+    simd::{Floats, Isa},
 };
 use crate::{
     level::with_simd,

@@ -1,11 +1,10 @@
 //! Copies between views whose innermost axes differ, such as into and out of channels-last.
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS, matrix_offset, share,
-    simd::{Isa, prefetch},
+    simd::{Floats, Isa, prefetch},
 };
 use crate::{
     buffer::LINE,

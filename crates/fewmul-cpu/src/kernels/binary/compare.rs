@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Rise;
+use fewmul_macros::simd;
 
 use super::{Bits, WORD, count::BitIsa, word_of};
 use crate::kernels::Address;

@@ -1,18 +1,22 @@
 //! Between floats and bits.
 
+use std::ops::Range;
+
+use fewmul_macros::simd;
+
 use super::{
     Bits, Comparisons, WORD,
     compare::{Rows, compare},
     level,
 };
 use crate::{
-    kernels::{Frame, Kernel, TASK_ELEMENTS, share},
+    kernels::{Address, Frame, Kernel, TASK_ELEMENTS, share, simd::Isa},
     level::with_simd,
     view::{Pixels, View},
 };
 
 /// Calls `work` on a few pixels at a time, which stay in the first-level cache.
-fn for_pixels(frame: &Frame, bits: &Bits, work: impl Fn(std::ops::Range<usize>) + Sync) {
+fn for_pixels(frame: &Frame, bits: &Bits, work: impl Fn(Range<usize>) + Sync) {
     let (pixels, together) = (bits.pixels(), (TASK_ELEMENTS / 4).div_ceil(bits.channels()));
     let tasks = (pixels * bits.channels()).div_ceil(TASK_ELEMENTS).min(pixels);
     frame.team.run(tasks, |index, _| {
@@ -80,20 +84,39 @@ impl Kernel for UnpackBits {
     fn run(&self, frame: &Frame) {
         let (planes, result) =
             (self.input.bind(|plane| frame.read(plane)), frame.write(&self.result.view));
-        let (words, channels, magnitude, level_here) =
-            (self.input.words(), self.input.channels(), self.input.magnitude, frame.level);
+        let level = frame.level;
         for_pixels(frame, &self.input, |pixels| {
-            // It is compiled for the level, so that the loop over a word's bits becomes vectors.
-            with_simd!(level_here, simd => fearless_simd::Simd::vectorize(simd, #[inline(always)] || {
-                for (pixel, first) in pixels.flat_map(|pixel| (0..channels).step_by(WORD).map(move |first| (pixel, first))) {
-                    // SAFETY: `new` has asserted the sizes, and the pixel is this task's.
-                    unsafe {
-                        let word = planes.map(|plane| plane.at(pixel * words + first / WORD).cast::<u32>().read());
-                        let values: [f32; WORD] = std::array::from_fn(|bit| level(word, bit) * magnitude);
-                        result.at(pixel * self.result.stride + first).copy_from_nonoverlapping(values.as_ptr(), WORD.min(channels - first));
-                    }
-                }
-            }));
+            // SAFETY: `new` has asserted the sizes, and the pixels are this task's.
+            with_simd!(level, simd => unsafe { unpack(simd, self, planes, result, pixels) });
         });
+    }
+}
+
+/// It is compiled for the level, so that the loop over a word's bits becomes vectors.
+///
+/// # Safety
+/// The addresses must be the kernel's, and the pixels the caller's to write.
+#[simd]
+unsafe fn unpack<S: Isa>(
+    _simd: S,
+    kernel: &UnpackBits,
+    planes: [Address; 2],
+    result: Address,
+    pixels: Range<usize>,
+) {
+    let (input, stride) = (&kernel.input, kernel.result.stride);
+    let (words, channels, magnitude) = (input.words(), input.channels(), input.magnitude);
+    for pixel in pixels {
+        for first in (0..channels).step_by(WORD) {
+            let at = pixel * words + first / WORD;
+            // SAFETY: the caller's promise.
+            unsafe {
+                let word = planes.map(|plane| plane.at(at).cast::<u32>().read());
+                let values: [f32; WORD] = std::array::from_fn(|bit| level(word, bit) * magnitude);
+                result
+                    .at(pixel * stride + first)
+                    .copy_from_nonoverlapping(values.as_ptr(), WORD.min(channels - first));
+            }
+        }
     }
 }

@@ -1,8 +1,7 @@
 //! What becomes of a layer's sums: bits again, or floats after a few element-wise stages.
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Activation;
+use fewmul_macros::simd;
 
 use super::{
     Bits, Comparisons, WORD,
@@ -13,7 +12,7 @@ use crate::{
     kernels::{
         Address, Frame,
         activation::{Runs, activate},
-        simd::{Isa, prefetch},
+        simd::{Floats, Isa, Mask, prefetch},
     },
     view::{Pixels, View},
 };
@@ -195,7 +194,7 @@ unsafe fn apply<S: Isa>(
                 Stage::Affine { factors, offsets } => each!(|sum, at| *sum =
                     sum.mul_add(simd.load(own(factors).add(at)), simd.load(own(offsets).add(at)))),
                 Stage::Divide(divisors) => {
-                    each!(|sum, at| *sum /= simd.load(own(divisors).add(at)))
+                    each!(|sum, at| *sum = *sum / simd.load(own(divisors).add(at)))
                 }
                 Stage::PRelu(slopes) => each!(|sum, at| *sum =
                     sum.simd_lt(0.0).select(*sum * simd.load(own(slopes).add(at)), *sum)),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use crate::{
     geometry::{Geometry, windows_with},

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{
     Bits, Finish, WORD,
@@ -157,8 +157,8 @@ impl Task<'_> {
     unsafe fn run<S: BitIsa>(&mut self, simd: S, pixels: Range<usize>) {
         let (plan, [rows, spread, sums]) = (&self.layer.plan, self.scratch);
         let (g, words, stride) = (&plan.geometry, plan.words(), plan.stride());
-        assert_eq!(plan.spread, S::SPREAD);
-        let [tap_sums, strand_stride] = weights::strand(g.channels, g.taps(), S::SPREAD);
+        assert_eq!(plan.spread, simd.spread());
+        let [tap_sums, strand_stride] = weights::strand(g.channels, g.taps(), plan.spread);
         // SAFETY: the caller's promise.
         unsafe {
             gather(simd, self.input[0], pixels.clone(), rows, stride, &mut self.outside);
@@ -178,7 +178,7 @@ impl Task<'_> {
                 depth: (g.channels * g.taps()) as f32,
                 sums,
             };
-            if S::SPREAD > 1 {
+            if plan.spread > 1 {
                 simd.spread_rows(&products, spread.cast());
                 products.rows = spread.cast();
             }

@@ -17,7 +17,7 @@ use fewmul_ir::{Tensor, index};
 pub use self::{
     compare::{Comparisons, Rows, compare},
     convert::{PackBits, UnpackBits},
-    count::spread,
+    count::{counting_lanes, spread},
     finish::{Finish, Stage},
     layer::{BitLayer, BitPlan},
     pool::BitPool,

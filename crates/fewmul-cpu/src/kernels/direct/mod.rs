@@ -11,8 +11,8 @@ mod tables;
 
 use std::ops::Range;
 
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
 
 use self::phase::{Phase, Run};
 use super::{

@@ -1,7 +1,7 @@
 //! A layer whose output pixel `i` reads input pixel `i`. It needs no tables, and with few channels
 //! the work around the products is what counts, so one call does many blocks.
 
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{Columns, Task};
 use crate::kernels::{

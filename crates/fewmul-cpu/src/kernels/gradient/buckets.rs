@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use crate::{
-    kernels::{Address, Frame, Kernel, TASK_ELEMENTS, simd::Isa},
+    kernels::{
+        Address, Frame, Kernel, TASK_ELEMENTS,
+        simd::{Floats, Isa, Mask},
+    },
     level::with_simd,
     view::View,
 };

@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use crate::{
     geometry::{Geometry, windows_with},
     kernels::{
         Address, Frame, Kernel, share,
-        simd::{Isa, prefetch},
+        simd::{Floats, Isa, prefetch},
     },
     level::with_simd,
     view::{Pixels, View, assert_flat},

@@ -1,12 +1,14 @@
 //! The gradient of a depthwise layer's input, at any stride. Lanes run along the channels.
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
 
 use crate::{
     geometry::Geometry,
-    kernels::{Address, Frame, Kernel, TASK_ELEMENTS, share, simd::Isa},
+    kernels::{
+        Address, Frame, Kernel, TASK_ELEMENTS, share,
+        simd::{Floats, Isa},
+    },
     level::with_simd,
     view::{Pixels, View, assert_flat},
 };

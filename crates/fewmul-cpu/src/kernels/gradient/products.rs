@@ -1,14 +1,13 @@
 //! Sums products over tiles at each point, transforms the sums back, and adds them to a bucket.
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{Item, Task, layout::PRODUCT_STRIDE};
 use crate::{
     buffer::LINE,
     kernels::{
         multiply::{Panels, ROWS, row_blocks, with_block_size},
-        simd::{Isa, Vector, prefetch},
+        simd::{Floats, Isa, Vector, prefetch},
         winograd::{Coefficients, MOST_POINTS},
     },
 };

@@ -2,7 +2,7 @@
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 use fewmul_winograd::winrs::{Region, Unit};
 
 use super::{

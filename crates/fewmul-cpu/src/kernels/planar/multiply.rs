@@ -2,15 +2,14 @@
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{MOST_PIXELS, Patch, Planar};
 use crate::kernels::{
     Address,
     epilogue::Sink,
     multiply::Panel,
-    simd::{Isa, Vector},
+    simd::{Floats, Isa, Vector},
     winograd::{MOST_POINTS, Tile},
 };
 

@@ -8,15 +8,14 @@ mod rows;
 
 use std::{ops::Range, slice};
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
 
 use super::{
     Address, Frame, Kernel, TASK_ELEMENTS,
     epilogue::{Epilogue, Sink},
     share,
-    simd::Isa,
+    simd::{Floats, Isa},
 };
 use crate::{
     geometry::Geometry,

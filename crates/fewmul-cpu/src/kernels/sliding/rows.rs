@@ -1,13 +1,16 @@
 //! Windows that are 3, 5 or 7 wide. A run of neighbouring outputs stays in registers, and each input
 //! is loaded once for all the windows that cover it.
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
 use fewmul_winograd::Tiling;
 
 use super::{FILTER, Job, MAX};
-use crate::kernels::{epilogue::Sink, share, simd::Isa};
+use crate::kernels::{
+    epilogue::Sink,
+    share,
+    simd::{Floats, Isa, Mask},
+};
 
 /// The outputs of a run. With seven weights and an input, they fill sixteen registers.
 const RUN: usize = 8;

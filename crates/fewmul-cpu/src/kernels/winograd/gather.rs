@@ -2,8 +2,8 @@
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use fearless_simd_macros::simd;
 use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
 
 use super::{AHEAD, Job, Matrices, transform::Coefficients};
 use crate::kernels::{

@@ -10,7 +10,7 @@ mod transform;
 
 use std::ops::Range;
 
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 use fewmul_winograd::Tiling;
 
 pub use self::{

@@ -2,7 +2,7 @@
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use fearless_simd_macros::simd;
+use fewmul_macros::simd;
 
 use super::{AHEAD, Job, Matrices, WinogradPlan, transform::Coefficients};
 use crate::kernels::{

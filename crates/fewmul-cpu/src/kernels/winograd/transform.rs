@@ -5,10 +5,9 @@
 
 use std::sync::OnceLock;
 
-use fearless_simd::prelude::*;
 use fewmul_winograd::{Matrix, Transform};
 
-use crate::kernels::simd::{Isa, Vector};
+use crate::kernels::simd::{Floats, Isa, Vector};
 
 /// The most points on one axis.
 pub const MOST_POINTS: usize = 8;

@@ -33,7 +33,9 @@ static HALVES: Tables = {
 };
 
 impl BitIsa for Avx2 {
-    const SPREAD: usize = 2;
+    fn spread(self) -> usize {
+        2
+    }
 
     unsafe fn spread_rows(self, products: &Products, to: *mut u32) {
         // SAFETY: the caller's promise, and the token proves the features.

@@ -1,18 +1,42 @@
 //! Two words go through a carry-save adder, and only its carries are counted. The adder's first two steps
 //! take in the xor, so that is five instructions where counting each word takes six.
+//!
+//! Before Ice Lake there is no instruction that counts, and AVX2's method is used.
 
 use std::arch::x86_64::*;
 
 use super::{BitIsa, PANEL, Products, WORD};
+use crate::kernels::simd::{Avx512, Isa};
 
 const XOR3: i32 = 0x96;
 /// The carry, from the sum's lowest bit before, between and after two additions: it has fallen once.
 const CARRY: i32 = 0x74;
 
-impl BitIsa for fearless_simd::Avx512 {
+fn has_popcount() -> bool {
+    is_x86_feature_detected!("avx512vpopcntdq")
+}
+
+impl BitIsa for Avx512 {
+    fn spread(self) -> usize {
+        if has_popcount() { 1 } else { self.avx2().spread() }
+    }
+
+    fn counting_lanes(self) -> usize {
+        if has_popcount() { Self::LANES } else { self.avx2().counting_lanes() }
+    }
+
+    unsafe fn spread_rows(self, products: &Products, to: *mut u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.avx2().spread_rows(products, to) }
+    }
+
     unsafe fn multiply(self, products: &Products) {
+        if !has_popcount() {
+            // SAFETY: the caller's promise, and the operands are spread as AVX2 needs them.
+            return unsafe { self.avx2().multiply(products) };
+        }
         for strand in 0..products.strands {
-            // SAFETY: the caller's promise, and the token proves the features.
+            // SAFETY: the caller's promise, the token, and the test above.
             unsafe {
                 let done = blocks::<4>(products, strand, 0);
                 blocks::<1>(products, strand, done);

@@ -7,10 +7,12 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 
-use fearless_simd::prelude::*;
-
 use super::WORD;
-use crate::{Level, kernels::simd::Isa, level::with_simd};
+use crate::{
+    Level,
+    kernels::simd::{Floats, Isa, Mask},
+    level::with_simd,
+};
 
 /// The filters of one call.
 pub const PANEL: usize = 2 * WORD;
@@ -37,9 +39,16 @@ pub struct Products {
 /// A vector level, as the bit kernels see it.
 pub trait BitIsa: Isa {
     /// With 2, rows and weights take twice the room, and each strand ends with a float for each filter.
-    const SPREAD: usize = 1;
+    fn spread(self) -> usize {
+        1
+    }
 
-    /// Brings the rows into the form that [`Self::multiply`] reads, if `SPREAD` is 2.
+    /// The lanes of the vectors that count bits.
+    fn counting_lanes(self) -> usize {
+        Self::LANES
+    }
+
+    /// Brings the rows into the form that [`Self::multiply`] reads, if [`Self::spread`] is 2.
     ///
     /// # Safety
     /// A row's stride must be at least 16 words more than its length. `to` must have room for twice the
@@ -61,18 +70,20 @@ pub trait BitIsa: Isa {
             // SAFETY: the caller's promise.
             let (x, bound) =
                 unsafe { (self.load(values.add(at)), self.load(bounds.as_ptr().add(at))) };
-            word |= (x.simd_ge(bound).to_bitmask() as u32) << at;
+            word |= x.simd_ge(bound).to_bitmask() << at;
         }
         word
     }
 }
 
-/// [`BitIsa::SPREAD`] for a level.
+/// [`BitIsa::spread`] for a level.
 pub fn spread(level: Level) -> usize {
-    fn spread<S: BitIsa>(_: S) -> usize {
-        S::SPREAD
-    }
-    with_simd!(level, simd => spread(simd))
+    with_simd!(level, simd => simd.spread())
+}
+
+/// [`BitIsa::counting_lanes`] for a level.
+pub fn counting_lanes(level: Level) -> usize {
+    with_simd!(level, simd => simd.counting_lanes())
 }
 
 /// Stores a strand's `[word][filter]`: as they are, or spread if there is room.
