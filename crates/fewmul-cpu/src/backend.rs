@@ -11,7 +11,7 @@ use crate::{
     Level,
     binary::BitChoice,
     cost::{self, Machine},
-    kernels::{peak, tasks::Split},
+    kernels::{binary::counting_lanes, peak, tasks::Split},
     layer::{self, Fused, Layer},
     lower::lower,
     method::Method,
@@ -73,7 +73,9 @@ impl Cpu {
     pub fn hardware(&self) -> String {
         let Machine { threads, private_cache, memory, .. } = self.machine;
         let (level, kibibytes) = (self.level().name(), private_cache / 1024.0);
-        format!("{level}, {threads} threads, {kibibytes} KiB of private cache, {}", memory.name)
+        let is_narrow = counting_lanes(self.level()) < self.machine.registers.lanes;
+        let (memory, bits) = (memory.name, if is_narrow { ", no vector popcount" } else { "" });
+        format!("{level}, {threads} threads, {kibibytes} KiB of private cache, {memory}{bits}")
     }
 
     /// Measures what the threads can do together.

@@ -12,7 +12,7 @@ use fearless_simd::Avx2;
 
 use super::{Floats, Isa, Mask, Operand, Token};
 
-/// Proves that the machine has AVX-512 F, BW, DQ and VL.
+/// Proves that the machine has AVX-512 F, BW, DQ and VL, and all that the AVX2 token does.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(Avx2);
 
@@ -36,7 +36,7 @@ impl Avx512 {
 pub struct Sixteen(__m512);
 
 #[derive(Clone, Copy)]
-pub struct Bits(__mmask16);
+pub struct Mask16(__mmask16);
 
 /// Runs intrinsics that touch no memory, in a function that has a token or a vector.
 macro_rules! proven {
@@ -62,7 +62,7 @@ impl Token for Avx512 {
     ) -> R {
         #[inline]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-        // Those of the AVX2 token, whose functions could not be inlined otherwise.
+        // The AVX2 token proves these, which shorten the scalar code around the vectors.
         #[target_feature(enable = "bmi1,bmi2,cmpxchg16b,lzcnt,movbe,popcnt,xsave")]
         fn enter<A, B, C, D, E, F, R>(
             a: A,
@@ -171,16 +171,16 @@ macro_rules! methods {
 macro_rules! comparisons {
     ($($name:ident = $predicate:ident;)*) => {$(
         #[inline(always)]
-        fn $name(self, other: impl Operand<Self>) -> Bits {
+        fn $name(self, other: impl Operand<Self>) -> Mask16 {
             let other = other.like(self);
-            Bits(proven!(_mm512_cmp_ps_mask::<$predicate>(self.0, other.0)))
+            Mask16(proven!(_mm512_cmp_ps_mask::<$predicate>(self.0, other.0)))
         }
     )*};
 }
 
 impl Floats for Sixteen {
     const LEN: usize = 16;
-    type Mask = Bits;
+    type Mask = Mask16;
 
     methods! {
         max(other) = _mm512_max_ps;
@@ -201,8 +201,8 @@ impl Floats for Sixteen {
     }
 
     #[inline(always)]
-    fn is_nan(self) -> Bits {
-        Bits(proven!(_mm512_cmpunord_ps_mask(self.0, self.0)))
+    fn is_nan(self) -> Mask16 {
+        Mask16(proven!(_mm512_cmpunord_ps_mask(self.0, self.0)))
     }
 
     #[inline(always)]
@@ -257,7 +257,7 @@ impl Floats for Sixteen {
     }
 }
 
-impl Mask<Sixteen> for Bits {
+impl Mask<Sixteen> for Mask16 {
     #[inline(always)]
     fn select(self, chosen: Sixteen, otherwise: Sixteen) -> Sixteen {
         Sixteen(proven!(_mm512_mask_blend_ps(self.0, otherwise.0, chosen.0)))

@@ -3,7 +3,6 @@
 
 use fearless_simd::{
     Select, Simd, SimdBase, SimdFloat, SimdMask, f32x4, f32x8, mask32x4, mask32x8,
-    prelude as library,
 };
 
 use super::{Floats, Mask, Operand, Token};
@@ -106,7 +105,7 @@ impl<S: Simd<f32s: Floats>> Token for S {
 
     #[inline(always)]
     fn scale(self, x: S::f32s, n: S::f32s) -> S::f32s {
-        use library::*;
+        use fearless_simd::prelude::*;
 
         // In two factors, since the power may not be a normal number itself.
         let n = n.to_int::<S::i32s>();
@@ -115,6 +114,7 @@ impl<S: Simd<f32s: Floats>> Token for S {
     }
 }
 
+/// The library's attribute knows each of its levels' target features.
 #[fearless_simd_macros::simd]
 #[inline(always)]
 #[allow(clippy::too_many_arguments)]

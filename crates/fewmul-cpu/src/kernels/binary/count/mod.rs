@@ -1,4 +1,4 @@
-//! Dot products of rows of signs with a strand or two of filters. Each level has a method of its own.
+//! Dot products of rows of signs with a strand or two of filters. The method depends on the level.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
