@@ -229,13 +229,19 @@ impl Sink {
         pixel: impl Fn(usize) -> usize,
         channel: usize,
     ) {
-        let output = Some((self.output, self.output_stride)).filter(|_| !self.is_cached);
-        for (start, stride) in [output, self.residual].into_iter().flatten() {
+        // An iterator over the two maps would be built on the stack for every block.
+        let fetch = |start: Address, stride: usize| {
             for row in 0..R {
                 for line in 0..const { (V * S::LANES).div_ceil(LINE) } {
                     prefetch(start.at(pixel(row) * stride + channel + line * LINE));
                 }
             }
+        };
+        if !self.is_cached {
+            fetch(self.output, self.output_stride);
+        }
+        if let Some((residual, stride)) = self.residual {
+            fetch(residual, stride);
         }
     }
 

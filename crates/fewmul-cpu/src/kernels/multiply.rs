@@ -64,6 +64,18 @@ pub fn row_blocks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + 
     (0..blocks).map(move |block| start(block)..start(block + 1))
 }
 
+/// `R` rows that lie `stride` floats apart, for [`accumulate`].
+///
+/// If the compiler can see how they are spaced, it works each address out again in every round.
+#[inline(always)]
+pub fn spaced_rows<S: Isa, const R: usize>(
+    simd: S,
+    first: *const f32,
+    stride: usize,
+) -> [*const f32; R] {
+    std::array::from_fn(|row| simd.settle_address(first.wrapping_add(row * stride)))
+}
+
 /// The steps along the inner dimension that share one round of prefetches.
 const UNROLL: usize = 4;
 
@@ -93,14 +105,14 @@ impl Lookahead {
 pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
     simd: S,
     sums: &mut [[Vector<S>; V]; R],
-    rows: [*const f32; R],
-    weights: *const f32,
+    mut rows: [*const f32; R],
+    mut weights: *const f32,
     depth: usize,
     lookahead: &mut Lookahead,
-    next_rows: Option<*const f32>,
+    mut next_rows: Option<*const f32>,
 ) {
     let mut k = 0;
-    while k + UNROLL <= depth {
+    for _ in 0..depth / UNROLL {
         // Written out, since the compiler does not always see that unrolling makes these constants.
         macro_rules! steps {
             ($($i:literal)*) => {$(
@@ -110,36 +122,46 @@ pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
                     prefetch(lookahead.weights.wrapping_add(line * LINE));
                 }
                 if let Some(next_rows) = next_rows.filter(|_| $i % 2 == 0) {
-                    prefetch(next_rows.wrapping_add((k + $i) * ROWS));
+                    prefetch(next_rows.wrapping_add($i * ROWS));
                 }
                 // SAFETY: the caller's promise.
-                unsafe { step(simd, sums, rows, weights, k + $i) };
+                unsafe { step(simd, sums, rows, k + $i, weights.add($i * V * S::LANES)) };
             )*};
         }
         steps!(0 1 2 3);
         lookahead.weights = lookahead.weights.wrapping_byte_add(lookahead.step);
-        k += UNROLL;
+        weights = weights.wrapping_add(UNROLL * V * S::LANES);
+        next_rows = next_rows.map(|next| next.wrapping_add(UNROLL * ROWS));
+        // One index for all the rows saves five additions. But an input that is used only once is
+        // loaded by its multiplication, and then the index would cost more.
+        if V == 1 {
+            for row in &mut rows {
+                *row = simd.settle_address(row.wrapping_add(UNROLL));
+            }
+        } else {
+            k = simd.settle_index(k + UNROLL);
+        }
     }
-    for k in k..depth {
+    for i in 0..depth % UNROLL {
         // SAFETY: the caller's promise.
-        unsafe { step(simd, sums, rows, weights, k) };
+        unsafe { step(simd, sums, rows, k + i, weights.add(i * V * S::LANES)) };
     }
 }
 
 /// # Safety
-/// As for [`accumulate`], with `k` below the depth.
+/// Each row must be readable at `k`, and `weights` for `V` vectors.
 #[inline(always)]
 unsafe fn step<S: Isa, const R: usize, const V: usize>(
     simd: S,
     sums: &mut [[Vector<S>; V]; R],
     rows: [*const f32; R],
-    weights: *const f32,
     k: usize,
+    weights: *const f32,
 ) {
     let mut panel_row = [simd.splat(0.0); V];
     for (v, vector) in panel_row.iter_mut().enumerate() {
         // SAFETY: the caller's promise.
-        *vector = unsafe { simd.load(weights.add((k * V + v) * S::LANES)) };
+        *vector = unsafe { simd.load(weights.add(v * S::LANES)) };
     }
     for row in 0..R {
         // SAFETY: the caller's promise.

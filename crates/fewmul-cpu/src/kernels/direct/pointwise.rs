@@ -6,7 +6,7 @@ use fewmul_macros::simd;
 use super::{Columns, Task};
 use crate::kernels::{
     epilogue::Sink,
-    multiply::{Lookahead, ROWS, accumulate, with_block_size},
+    multiply::{Lookahead, ROWS, accumulate, spaced_rows, with_block_size},
     simd::Isa,
 };
 
@@ -105,7 +105,7 @@ unsafe fn multiply_blocks<S: Isa, const R: usize, const V: usize>(
             if sweep.is_last {
                 sink.prefetch_block::<S, R, V>(|row| pixel + row, channels.start);
             }
-            let rows = std::array::from_fn(|row| input.add(row * stride));
+            let rows = spaced_rows(simd, input, stride);
             let next_rows = input.wrapping_add(sweep.ahead);
             accumulate(simd, &mut sums, rows, weights, depth, &mut lookahead, Some(next_rows));
             // Adding slices together, rather than running on, keeps the rounding error down.

@@ -149,13 +149,21 @@ pub trait Isa: Token {
     /// for a multiplication whose operand's address is the sum of two.
     #[inline(always)]
     fn settle_address(self, address: *const f32) -> *const f32 {
+        address.map_addr(|raw| self.settle_index(raw))
+    }
+
+    /// Emits no instruction, but hides from the compiler how `index` came about, so that a loop counts
+    /// as it is written.
+    #[inline(always)]
+    fn settle_index(self, index: usize) -> usize {
         #[cfg(target_arch = "x86_64")]
-        let address = address.map_addr(|mut raw| {
-            // SAFETY: the assembly is only a comment.
-            unsafe { std::arch::asm!("/* {} */", inout(reg) raw, options(pure, nomem, nostack, preserves_flags)) };
-            raw
-        });
-        address
+        let mut index = index;
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the assembly is only a comment.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) index, options(pure, nomem, nostack, preserves_flags));
+        }
+        index
     }
 
     /// Limits `x` to bounds that are not NaN. A NaN stays one.

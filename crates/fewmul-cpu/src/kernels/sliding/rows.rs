@@ -109,6 +109,7 @@ unsafe fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
     let in_row = spans.len();
     let own = share(geometry.batch * down.windows * in_row, parts, index);
     let whole = channels / S::LANES * S::LANES;
+    let paired = if takes_pairs::<S, MODE, K>() { whole - whole % (2 * S::LANES) } else { 0 };
     for row in own.start / in_row..own.end.div_ceil(in_row) {
         let (image, y) = (row / down.windows, row % down.windows);
         let rows = down.taps_within(y, 0..down.size as isize);
@@ -129,11 +130,16 @@ unsafe fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
             };
             // SAFETY: the run lists only inputs and outputs that exist, and is this task's alone.
             unsafe {
-                for channel in (0..whole).step_by(S::LANES) {
-                    vector::<S, MODE, K, STRIDE>(simd, &sink, &run, channel, S::LANES);
+                if const { takes_pairs::<S, MODE, K>() } {
+                    for channel in (0..paired).step_by(2 * S::LANES) {
+                        vectors::<S, MODE, K, STRIDE, 2>(simd, &sink, &run, channel, S::LANES);
+                    }
+                }
+                for channel in (paired..whole).step_by(S::LANES) {
+                    vectors::<S, MODE, K, STRIDE, 1>(simd, &sink, &run, channel, S::LANES);
                 }
                 if whole < channels {
-                    vector::<S, MODE, K, STRIDE>(simd, &sink, &run, whole, channels % S::LANES);
+                    vectors::<S, MODE, K, STRIDE, 1>(simd, &sink, &run, whole, channels % S::LANES);
                 }
                 sink.activate_stored(simd, run.pixels.0, run.pixels.1, span.count, 0..channels);
             }
@@ -141,10 +147,17 @@ unsafe fn runs<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
     }
 }
 
+/// Whether two vectors of channels go together, to share a run's tests and addresses. That takes
+/// 32 registers, and a wider window has enough products without it.
+const fn takes_pairs<S: Isa, const MODE: u8, const K: usize>() -> bool {
+    S::PANEL_VECTORS == 4 && MODE == FILTER && K == 3
+}
+
 /// # Safety
-/// The run, and `lanes` channels from `channel`, must lie within the layer.
+/// The run, and `V` vectors of `lanes` channels from `channel`, must lie within the layer. Only a
+/// single vector may be partial.
 #[inline(always)]
-unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
+unsafe fn vectors<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize, const V: usize>(
     simd: S,
     sink: &Sink,
     run: &Run,
@@ -153,20 +166,21 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        let start = if MODE != FILTER {
-            simd.splat(f32::NEG_INFINITY)
-        } else {
-            sink.bias(simd, channel, lanes)
-        };
-        let mut totals = [[start]; RUN];
+        let mut start = [simd.splat(f32::NEG_INFINITY); V];
+        for (v, bias) in start.iter_mut().enumerate().filter(|_| MODE == FILTER) {
+            *bias = sink.bias(simd, channel + v * S::LANES, lanes);
+        }
+        let mut totals = [start; RUN];
         // A maximum that keeps NaN takes three instructions. Sums of the inputs tell whether it is needed.
         let mut probes = [simd.splat(0.0); 4];
         let mut next_weight = run.weights.0.wrapping_add(channel);
         let mut first = run.input.wrapping_add(channel);
         for _ in 0..run.rows {
             let mut weights = [start; K];
-            for weight in weights.iter_mut().filter(|_| MODE == FILTER) {
-                *weight = simd.load_up_to(next_weight, lanes);
+            for tap in weights.iter_mut().filter(|_| MODE == FILTER) {
+                for (v, weight) in tap.iter_mut().enumerate() {
+                    *weight = simd.load_up_to(next_weight.add(v * S::LANES), lanes);
+                }
                 next_weight = next_weight.wrapping_add(run.weights.1);
             }
             let mut input = first;
@@ -174,13 +188,15 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
             macro_rules! columns {
                 ($($column:literal)*) => {$(
                     if $column < (RUN - 1) * STRIDE + K && run.span.columns & 1 << $column != 0 {
-                        let x = simd.load_up_to(input, lanes);
-                        if MODE == MAX {
-                            probes[$column % 4] += x;
-                        }
-                        for (p, [total]) in totals.iter_mut().enumerate() {
-                            if let Some(&weight) = weights.get(usize::wrapping_sub($column, p * STRIDE)) {
-                                *total = match MODE { FILTER => x.mul_add(weight, *total), MAX => x.max(*total), _ => simd.maximum(x, *total) };
+                        for v in 0..V {
+                            let x = simd.load_up_to(input.add(v * S::LANES), lanes);
+                            if MODE == MAX {
+                                probes[$column % 4] += x;
+                            }
+                            for (p, total) in totals.iter_mut().enumerate() {
+                                if let Some(tap) = weights.get(usize::wrapping_sub($column, p * STRIDE)) {
+                                    total[v] = match MODE { FILTER => x.mul_add(tap[v], total[v]), MAX => x.max(total[v]), _ => simd.maximum(x, total[v]) };
+                                }
                             }
                         }
                     }
@@ -195,12 +211,12 @@ unsafe fn vector<S: Isa, const MODE: u8, const K: usize, const STRIDE: usize>(
             return maximum_with_nan::<S, STRIDE>(simd, sink, run, channel, lanes);
         }
         let pixel = |p| run.pixels.0 + p * run.pixels.1;
-        sink.emit_block(simd, &mut totals, run.span.count, pixel, &(channel..channel + lanes));
+        sink.emit_block(simd, &mut totals, run.span.count, pixel, &(channel..channel + V * lanes));
     }
 }
 
 /// # Safety
-/// As for [`vector`].
+/// As for [`vectors`].
 #[simd]
 #[inline(never)]
 unsafe fn maximum_with_nan<S: Isa, const STRIDE: usize>(
@@ -211,5 +227,5 @@ unsafe fn maximum_with_nan<S: Isa, const STRIDE: usize>(
     lanes: usize,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { vector::<S, MAX_WITH_NAN, 3, STRIDE>(simd, sink, run, channel, lanes) }
+    unsafe { vectors::<S, MAX_WITH_NAN, 3, STRIDE, 1>(simd, sink, run, channel, lanes) }
 }

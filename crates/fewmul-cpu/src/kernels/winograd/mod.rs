@@ -21,7 +21,9 @@ pub use self::{
 use super::{
     Address, Frame, Kernel,
     epilogue::{Epilogue, Sink},
-    multiply::{Lookahead, Panel, Panels, ROWS, accumulate, row_blocks, with_block_size},
+    multiply::{
+        Lookahead, Panel, Panels, ROWS, accumulate, row_blocks, spaced_rows, with_block_size,
+    },
     simd::Isa,
     tasks::{HEADER, Split},
 };
@@ -296,7 +298,7 @@ struct Block {
 #[simd]
 #[inline(never)]
 unsafe fn multiply_block<S: Isa, const R: usize, const V: usize>(simd: S, block: &mut Block) {
-    let rows = std::array::from_fn(|row| block.inputs.wrapping_add(row * block.input_stride));
+    let rows = spaced_rows(simd, block.inputs, block.input_stride);
     let mut sums = [[simd.splat(0.0); V]; R];
     let mut lookahead = block.lookahead;
     // SAFETY: the caller's promise.
