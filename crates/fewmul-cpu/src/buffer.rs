@@ -35,6 +35,14 @@ impl Buffer {
         Ok(Self { map, start, len })
     }
 
+    /// The same for memory that should stay in a core's cache. Unless it is small, it takes whole huge
+    /// pages: scattered small ones fall unevenly on the cache's sets, and evict each other.
+    pub fn for_reuse(len: usize) -> Result<Self, Failure> {
+        let page = HUGE_PAGE / size_of::<f32>();
+        let whole = len.checked_next_multiple_of(page).filter(|_| len >= page / 4);
+        Ok(Self { len, ..Self::zeroed(whole.unwrap_or(len))? })
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -50,7 +50,7 @@ impl Runtime {
     /// An arena of at least `len` floats, with arbitrary contents.
     pub fn take_arena(&self, len: usize) -> Result<Buffer, Failure> {
         let spare = self.arenas.lock().pop().filter(|arena| arena.len() >= len);
-        spare.map_or_else(|| Buffer::zeroed(len), Ok)
+        spare.map_or_else(|| Buffer::for_reuse(len), Ok)
     }
 
     /// Keeps an arena for a later run.
