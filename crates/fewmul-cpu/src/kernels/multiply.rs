@@ -83,15 +83,20 @@ const UNROLL: usize = 4;
 /// At batch 1 they come from main memory, and would otherwise stall the first block.
 #[derive(Clone, Copy)]
 pub struct Lookahead {
-    pub weights: *const f32,
+    weights: *const f32,
     /// Bytes for each round of prefetches.
     step: usize,
 }
 
 impl Lookahead {
+    /// Fetches from the start of `left`, the rest of the layer's weights, while `blocks` go through
+    /// `depth` rows of `width`. It stops short of their end, where there may be no page.
     #[inline(always)]
-    pub fn new(weights: *const f32, width: usize, blocks: usize) -> Self {
-        Self { weights, step: (UNROLL * width * size_of::<f32>()).div_ceil(blocks) }
+    pub fn new(left: Range<*const f32>, depth: usize, width: usize, blocks: usize) -> Self {
+        let round = UNROLL * width * size_of::<f32>();
+        let step = if left.is_empty() { 0 } else { round.div_ceil(blocks) };
+        let span = depth / UNROLL * blocks * step + round;
+        Self { weights: left.start.min(left.end.wrapping_byte_sub(span)), step }
     }
 }
 
@@ -122,7 +127,7 @@ pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
                     prefetch(lookahead.weights.wrapping_add(line * LINE));
                 }
                 if let Some(next_rows) = next_rows.filter(|_| $i % 2 == 0) {
-                    prefetch(next_rows.wrapping_add($i * ROWS));
+                    prefetch(next_rows.wrapping_add($i * R));
                 }
                 // SAFETY: the caller's promise.
                 unsafe { step(simd, sums, rows, k + $i, weights.add($i * V * S::LANES)) };
@@ -131,7 +136,7 @@ pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
         steps!(0 1 2 3);
         lookahead.weights = lookahead.weights.wrapping_byte_add(lookahead.step);
         weights = weights.wrapping_add(UNROLL * V * S::LANES);
-        next_rows = next_rows.map(|next| next.wrapping_add(UNROLL * ROWS));
+        next_rows = next_rows.map(|next| next.wrapping_add(UNROLL * R));
         // One index for all the rows saves five additions. But an input that is used only once is
         // loaded by its multiplication, and then the index would cost more.
         if V == 1 {

@@ -216,6 +216,8 @@ struct Block<'a> {
 struct Columns {
     /// Its first row of weights.
     weights: *const f32,
+    /// Where the head's last panel ends.
+    end: *const f32,
     width: usize,
     /// The group's first channel in the input.
     input_channel: usize,
@@ -238,10 +240,10 @@ impl Task<'_> {
             // SAFETY: these channels exist, and the plan has room for a panel's bias.
             unsafe { simd.store(bias.add(at), self.sink.bias(simd, channel + at, filters - at)) };
         }
+        let rows = geometry.taps() * geometry.channels;
         Columns {
-            weights: self
-                .weights
-                .at((group * panels.padded() + start) * geometry.taps() * geometry.channels),
+            weights: self.weights.at((group * panels.padded() + start) * rows),
+            end: self.weights.at(geometry.groups * panels.padded() * rows),
             width,
             input_channel: group * geometry.channels,
             channels: channel..channel + filters,
@@ -258,19 +260,21 @@ impl Task<'_> {
 unsafe fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
     let DirectPlan { geometry, partial_at, skips_padding, .. } = &task.layer.plan;
     // SAFETY: the caller's promise.
-    let Columns { weights, width, input_channel, channels, bias } =
+    let Columns { weights, end, width, input_channel, channels, bias } =
         unsafe { task.columns(simd, panel) };
     let panel_rows = geometry.taps() * geometry.channels;
     let (slices, blocks) = (&task.phase.slices, row_blocks(task.pixels.len()));
     for (i, runs) in slices.iter().enumerate() {
         let next_row = slices.get(i + 1).map_or(panel_rows, |next| next[0].weight_row);
+        let left = weights.wrapping_add(next_row * width)..end;
+        let depth = runs.iter().map(|run| run.depth).sum();
         let mut block = Block {
             table: task.table(0),
             runs,
             skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
             input_channel,
             weights,
-            lookahead: Lookahead::new(weights.wrapping_add(next_row * width), width, blocks.len()),
+            lookahead: Lookahead::new(left, depth, width, blocks.len()),
             addend: (bias, 0),
             partial: None,
             output_pixels: task.output_pixels(),

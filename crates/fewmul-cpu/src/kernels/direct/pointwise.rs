@@ -42,17 +42,18 @@ pub(super) unsafe fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
     let (least, longer) = (pixels.len() / blocks, pixels.len() % blocks);
     for (i, run) in slices.iter().map(|runs| runs[0]).enumerate() {
         let weights = columns.weights.wrapping_add(run.weight_row * width);
+        let left = weights.wrapping_add(run.depth * width)..columns.end;
         let mut sweep = Sweep {
             columns,
             sink: &task.sink,
             pixel: pixels.start,
             input: task.input.at(pixels.start * stride + columns.input_channel + run.start),
             stride,
-            // Only rows without gaps can be fetched as one run.
-            ahead: if stride == run.depth { 2 * ROWS * stride } else { 0 },
+            // Only rows without gaps can be fetched as one run, and only if there are that many.
+            ahead: if stride == run.depth && blocks > 2 { 2 * ROWS * stride } else { 0 },
             weights,
             depth: run.depth,
-            lookahead: Lookahead::new(weights.wrapping_add(run.depth * width), width, blocks),
+            lookahead: Lookahead::new(left, run.depth, width, blocks),
             partial: task.scratch.at(task.layer.plan.partial_at),
             is_first: i == 0,
             is_last: i + 1 == slices.len(),

@@ -187,7 +187,8 @@ pub trait Isa: Token {
     }
 }
 
-/// Asks for a cache line that is needed soon. Any address is harmless.
+/// Asks for a cache line that is needed soon. Any address is safe, but one without a page is slow:
+/// the processor walks the page tables again each time.
 #[inline(always)]
 pub fn prefetch(address: *const f32) {
     #[cfg(target_arch = "x86_64")]

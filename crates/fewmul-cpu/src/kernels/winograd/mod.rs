@@ -242,24 +242,27 @@ impl Job<'_> {
         let Panel { start, width, filters } = plan.panels.get(panel % plan.panels.count);
         let inputs = inputs.skip(0, group * depth);
         let blocks = row_blocks(tiles.len());
-        let mut block = Block {
-            inputs: inputs.at(0, 0),
-            next_inputs: inputs.at(0, 0),
-            input_stride: inputs.row_stride,
-            weights: self
-                .weights
-                .at((group * plan.panels.padded() + start) * plan.points() * depth),
-            depth,
-            products: products.at(0, 0),
-            product_stride: products.row_stride,
-            lookahead: Lookahead::new(self.weights.at(0), width, blocks.len()),
-        };
+        let filter_at =
+            |filter: usize| self.weights.at(filter * plan.points() * depth).cast_const();
+        let mut weights = filter_at(group * plan.panels.padded() + start);
+        let end = filter_at(plan.geometry.groups * plan.panels.padded());
         for point in 0..plan.points() {
-            block.lookahead.weights = block.weights.wrapping_add(width * depth);
+            let next_weights = weights.wrapping_add(width * depth);
+            let mut block = Block {
+                inputs: inputs.at(0, 0),
+                next_inputs: inputs.at(0, 0),
+                input_stride: inputs.row_stride,
+                weights,
+                depth,
+                products: products.at(0, 0),
+                product_stride: products.row_stride,
+                lookahead: Lookahead::new(next_weights..end, depth, width, blocks.len()),
+            };
             for rows in blocks.clone() {
                 block.next_inputs = match rows.end < tiles.len() {
                     true => inputs.at(point, rows.end),
-                    false => inputs.at(point + 1, 0),
+                    false if point + 1 < plan.points() => inputs.at(point + 1, 0),
+                    false => inputs.at(0, 0),
                 };
                 (block.inputs, block.products) =
                     (inputs.at(point, rows.start), products.at(point, rows.start));
@@ -273,7 +276,7 @@ impl Job<'_> {
                     )
                 };
             }
-            block.weights = block.weights.wrapping_add(width * depth);
+            weights = next_weights;
         }
         let first = group * plan.geometry.filters + start;
         // SAFETY: the products are complete now.
