@@ -51,3 +51,18 @@ impl Buffer {
         self.map.as_mut_ptr().wrapping_add(self.start).cast()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_for_reuse_keeps_its_length_and_takes_whole_huge_pages_unless_small() {
+        for (bytes, pages) in [(4096, 0), (HUGE_PAGE / 4, 1), (HUGE_PAGE + 4, 2)] {
+            let buffer = Buffer::for_reuse(bytes / size_of::<f32>()).unwrap();
+            assert_eq!(buffer.len(), bytes / size_of::<f32>());
+            assert_eq!(buffer.map.len() / HUGE_PAGE, pages + usize::from(pages > 0));
+            assert!(pages == 0 || buffer.as_ptr().addr().is_multiple_of(HUGE_PAGE));
+        }
+    }
+}

@@ -90,7 +90,7 @@ pub struct Lookahead {
 
 impl Lookahead {
     /// Fetches from the start of `left`, the rest of the layer's weights, while `blocks` go through
-    /// `depth` rows of `width`. It stops short of their end, where there may be no page.
+    /// `depth` rows of `width`. Near their end it starts earlier, since there may be no page after them.
     #[inline(always)]
     pub fn new(left: Range<*const f32>, depth: usize, width: usize, blocks: usize) -> Self {
         let round = UNROLL * width * size_of::<f32>();
@@ -201,3 +201,24 @@ macro_rules! with_block_size {
     };
 }
 pub(super) use with_block_size;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lookahead_stops_at_the_end_of_the_weights() {
+        for (depth, width, blocks) in [(4, 4, 1), (16, 16, 50), (63, 48, 7), (256, 64, 18)] {
+            let weights = vec![0.0f32; 3 * depth * width];
+            for done in 1..=3 {
+                let left = weights[done * depth * width..].as_ptr_range();
+                let Lookahead { weights: first, step } =
+                    Lookahead::new(left.clone(), depth, width, blocks);
+                let last_round = first.wrapping_byte_add(step * (depth / UNROLL * blocks - 1));
+                assert!(last_round.wrapping_add(UNROLL * width) <= left.end);
+                assert!(first >= weights.as_ptr());
+                assert!(done > 1 || first == left.start, "far from the end, nothing moves");
+            }
+        }
+    }
+}

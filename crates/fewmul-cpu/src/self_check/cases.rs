@@ -134,6 +134,10 @@ fn every_kernel() -> Graph {
     let picture = graph.add("picture", Reshape::To { zero_copies: false }, &[x, shape]);
     let stem = conv(&mut graph, picture, [20, 3, 3, 3], 1);
     graph.add_output("stem", stem);
+    // Enough channels for a pair of the widest vectors, a single one and a partial one.
+    let expanded = conv(&mut graph, x, [61, 18, 1, 1], 1);
+    let paired = conv(&mut graph, expanded, [61, 1, 3, 3], 61);
+    graph.add_output("paired", paired);
     let depthwise = conv(&mut graph, x, [18, 1, 3, 3], 18);
     let narrow = conv(&mut graph, depthwise, [18, 18, 1, 1], 1);
     let sum = graph.add("residual", Binary::Add, &[narrow, depthwise]);

@@ -298,3 +298,29 @@ fn a_depthwise_weight_that_is_nan_reaches_the_border_too() {
     net.output(y);
     net.check_on_cpu(1);
 }
+
+#[test]
+fn depthwise_channels_around_a_pair_of_vectors() {
+    for channels in [31, 32, 33, 47, 48, 63, 64, 80] {
+        for stride in [1, 2] {
+            let setting = Setting {
+                residual: true,
+                activation: Some(Activation::RELU),
+                strided: stride == 1,
+                threads: 2,
+            };
+            let mut net = Net::default();
+            let x = net.layer_input(&[1, channels, 5, 19], &setting);
+            let operands = [x, net.weights(&[channels, 1, 3, 3], true), net.constant(&[channels])];
+            let window = Window {
+                strides: vec![stride; 2],
+                padding: Padding::SameUpper,
+                ..Window::default()
+            };
+            let y = net.op(Conv { window, groups: channels }, &operands);
+            let y = net.epilogue(y, &setting);
+            net.layer_output(y, &setting);
+            net.check_on_cpu(setting.threads);
+        }
+    }
+}

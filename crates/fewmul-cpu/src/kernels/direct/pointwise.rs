@@ -49,7 +49,8 @@ pub(super) unsafe fn multiply<S: Isa>(simd: S, task: &Task, panel: usize) {
             pixel: pixels.start,
             input: task.input.at(pixels.start * stride + columns.input_channel + run.start),
             stride,
-            // Only rows without gaps can be fetched as one run, and only if there are that many.
+            // Only rows without gaps can be fetched as one run. With one or two blocks, all that
+            // lies so far ahead is past the task's inputs.
             ahead: if stride == run.depth && blocks > 2 { 2 * ROWS * stride } else { 0 },
             weights,
             depth: run.depth,
