@@ -61,6 +61,4 @@ def test_nan_survives_a_fused_relu(algorithm, pooled):
     path = net.save("model.onnx", y)
     wanted = np.isnan(fewmul.InferenceSession(path, device="reference").run(None, net.feeds)[0])
     actual = np.isnan(fewmul.InferenceSession(path, algorithm=algorithm).run(None, net.feeds)[0])
-    assert wanted.any() and actual[wanted].all()
-    # Winograd spreads NaN over a tile.
-    assert algorithm != "direct" or np.array_equal(actual, wanted)
+    assert wanted.any() and np.array_equal(actual, wanted)

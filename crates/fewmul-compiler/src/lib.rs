@@ -10,6 +10,7 @@ mod backend;
 pub mod binary;
 mod cache_folder;
 mod cache_lock;
+pub mod filters;
 pub mod geometry;
 mod goal;
 pub mod integer;

@@ -12,6 +12,7 @@ use crate::{
         planar::{Planar, PlanarPlan, Target},
         sliding::{Combine, Sliding},
         tasks::Split,
+        unpacked::Unpacked,
         winograd::{Winograd, WinogradPlan},
     },
     method::Method,
@@ -53,16 +54,18 @@ impl Blueprint {
             Method::Winograd(tile) => {
                 WinogradPlan::new(geometry, panels, tile, split, pools).scratch()
             }
-            Method::Planar(tile) => PlanarPlan::new(geometry, tile).scratch(),
+            Method::Planar(tile) => PlanarPlan::new(geometry, tile).scratch(panels),
             Method::Depthwise | Method::Pool { .. } => Sliding::scratch_for(&geometry),
         }
     }
 
-    /// All but pooling have weights, and all but [`Method::Planar`] need the channels last.
+    /// All but pooling have weights, and those with a tile have them unpacked too. All but
+    /// [`Method::Planar`] need the channels last.
     pub fn kernel(
         &self,
         input: View,
         weights: Option<View>,
+        unpacked: Option<Unpacked>,
         epilogue: Epilogue,
     ) -> Box<dyn Kernel> {
         let Self { method, geometry, panels, split, pools } = *self;
@@ -78,14 +81,16 @@ impl Blueprint {
             }
             Method::Winograd(tile) => {
                 let plan = WinogradPlan::new(geometry, panels, tile, split, pools);
-                return Box::new(Winograd::new(plan, Pixels::new(input), weights(), epilogue));
+                let (input, unpacked) =
+                    (Pixels::new(input), unpacked.expect("the layer has a tile"));
+                return Box::new(Winograd::new(plan, input, weights(), unpacked, epilogue));
             }
             Method::Planar(tile) => {
                 return Box::new(Planar::new(
                     PlanarPlan::new(geometry, tile),
                     panels,
                     input,
-                    weights(),
+                    (weights(), unpacked),
                     Target::Floats(epilogue),
                 ));
             }

@@ -148,15 +148,23 @@ impl Request<'_> {
         let is_finite = || Some(self.cpu.weights.is_finite(self.graph.constant(node.inputs[1])?));
         let rank = self.graph.shape(layer.head).len();
         let mut methods = applicable::methods(geometry, rank, is_finite, declined);
-        if methods.len() > 1 && self.graph.is_rounded_later(layer.head) && self.preferred.is_none()
+        if methods.len() > 1
+            && let Some(reason) = self.why_not_winograd(layer)
         {
-            declined.push(Alternative::new(
-                "winograd",
-                "its error could change the signs or the rounding that follow",
-            ));
+            declined.push(Alternative::new("winograd", reason));
             methods.truncate(1);
         }
         methods
+    }
+
+    /// Weights that are not constant are inspected on each run instead.
+    fn why_not_winograd(&self, &Layer { head, geometry, .. }: &Layer) -> Option<&'static str> {
+        if self.graph.is_rounded_later(head) && self.preferred.is_none() {
+            return Some("its error could change the signs or the rounding that follow");
+        }
+        let weights = self.graph.constant(self.graph[head].inputs[1])?;
+        let traits = self.cpu.weights.filters.traits(weights, geometry.groups);
+        traits.decline_reason(self.graph.is_sensitive(head))
     }
 
     /// The forms that a layer's weights are in already, unless they are packed on every run.

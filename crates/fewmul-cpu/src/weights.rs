@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use fewmul_compiler::{CacheLock, binary::Judge};
+use fewmul_compiler::{CacheLock, binary::Judge, filters::FilterCache};
 use fewmul_ir::Tensor;
 
 use crate::{
@@ -81,6 +81,7 @@ pub struct WeightCache {
     /// Holding a tensor keeps its address from being reused.
     finite: CacheLock<HashMap<usize, (Tensor, bool)>>,
     pub binary: Judge,
+    pub filters: FilterCache,
 }
 
 impl WeightCache {

@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 mod binary;
+mod blemish;
 #[cfg(unix)]
 mod fork;
 
@@ -12,9 +13,12 @@ use fewmul_ir::{
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 
-pub use self::binary::{Spelling, spelling};
 #[cfg(unix)]
 pub use self::fork::holds_in_child;
+pub use self::{
+    binary::{Spelling, spelling},
+    blemish::{BlemishedLayer, OwnWindows, blemished_layer, halving},
+};
 
 pub fn config(cases: u32) -> ProptestConfig {
     let fixed = ProptestConfig { cases, rng_seed: RngSeed::Fixed(7), ..Default::default() };

@@ -3,6 +3,7 @@
 use fewmul_ir::{Node, NodeId, Op, Tensor, ops::Binary};
 
 use super::{Context, Edit};
+use crate::filters::FilterTraits;
 
 /// Absorbs batch normalisation, and multiplication by or addition of per-channel constants.
 pub(super) fn fold_into_weights(context: &Context, node: &Node) -> Option<Edit> {
@@ -33,6 +34,11 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     }
     let filters = transposed_groups.map_or(shape[0], |groups| shape[1] * groups);
     let affine = channel_affine(context, node, side, shape.len(), filters)?;
+    // A count that is scaled afterwards is rounded once. A sum of scaled weights is no longer a count.
+    let scales = affine.iter().any(|&(factor, _)| factor != 1.0);
+    if scales && FilterTraits::of_tensor(weights, 1).counts() {
+        return None;
+    }
     let bias = match conv.inputs.get(2) {
         Some(&id) => per_channel(context, id, filters)?.to_vec(),
         None => vec![0.0; filters],

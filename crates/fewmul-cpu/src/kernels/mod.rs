@@ -32,6 +32,7 @@ pub mod strips;
 pub mod subnormals;
 pub mod tasks;
 pub mod transpose;
+pub mod unpacked;
 pub mod winograd;
 
 use std::ops::Range;

@@ -81,9 +81,9 @@ impl Kernel for Pack {
 
 /// `[row][channel][filter]` for one task. A row is a tap, or a point of a slab.
 #[derive(Clone, Copy)]
-struct Rows {
-    start: Address,
-    stride: usize,
+pub(super) struct Rows {
+    pub start: Address,
+    pub stride: usize,
 }
 
 impl Pack {
@@ -122,7 +122,8 @@ impl Pack {
 /// # Safety
 /// `source` must have the panel's filters and the channels as `view` lays them out, and `target` room.
 #[simd]
-unsafe fn rearrange<S: Isa>(
+#[inline(never)]
+pub(super) unsafe fn rearrange<S: Isa>(
     simd: S,
     view: &View,
     panel: Panel,

@@ -162,7 +162,7 @@ impl Lowering<'_> {
             PlanarPlan::new(geometry, None),
             panels,
             input,
-            weights,
+            (weights, None),
             target,
         )));
         Ok(result)

@@ -30,7 +30,7 @@ impl Lowering<'_> {
     ) -> Result<View, Failure> {
         let (result, epilogue) = self.epilogue(layer);
         let input = self.input(layer, method);
-        let weights = self.weights(layer, method)?;
+        let (weights, unpacked) = (self.weights(layer, method)?, self.unpacked(layer, method));
         let (geometry, pools) = (layer.geometry, layer.fused.pools);
         let blueprint = Blueprint {
             method,
@@ -39,7 +39,7 @@ impl Lowering<'_> {
             split,
             pools,
         };
-        self.builder.emit(blueprint.kernel(input, weights, epilogue));
+        self.builder.emit(blueprint.kernel(input, weights, unpacked, epilogue));
         Ok(result)
     }
 
@@ -72,13 +72,14 @@ impl Lowering<'_> {
         let input = self.input(&chain[0].0, chain[0].1);
         let mut operands = Vec::new();
         for (layer, method) in chain {
-            operands.push((self.weights(layer, *method)?, self.bias(layer.head)));
+            let weights = self.weights(layer, *method)?;
+            operands.push((weights, self.unpacked(layer, *method), self.bias(layer.head)));
         }
         let core = cost::inside_strip(&self.cpu.machine, chain, height);
         let windows = [strips::INPUT, strips::OUTPUT, strips::RESIDUAL]
             .map(|i| self.builder.external(Storage::Window(i), &[]).buffer);
         let build = |i: usize, geometry: Geometry| {
-            let ((layer, method), (weights, bias)) = (chain[i], operands[i].clone());
+            let ((layer, method), (weights, unpacked, bias)) = (chain[i], operands[i].clone());
             // The maps between the layers have no gaps.
             let window = |index: usize,
                           channels: usize,
@@ -113,7 +114,9 @@ impl Lowering<'_> {
                 geometry.input_sizes(),
                 (i == 0).then_some(&input),
             );
-            cost::schedule(&core, &geometry, method, pools).0.kernel(source, weights, epilogue)
+            cost::schedule(&core, &geometry, method, pools)
+                .0
+                .kernel(source, weights, unpacked, epilogue)
         };
         let links = chain.iter().map(|(layer, method)| layer.link(*method)).collect();
         let maps = (

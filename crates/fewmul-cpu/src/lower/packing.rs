@@ -9,8 +9,15 @@ use super::{Lowering, builder::copy_kernel};
 use crate::{
     buffer::Buffer,
     geometry::Geometry,
-    kernels::{Kernel, Storage, binary::PackSigns, multiply::Panels, pack::Pack},
-    layer,
+    kernels::{
+        Kernel, Storage,
+        binary::PackSigns,
+        multiply::Panels,
+        pack::Pack,
+        unpacked::{Inspect, Origin, Unpacked},
+    },
+    layer::{self, Layer},
+    method::Method,
     view::{Layout, View},
     weights::{self, Form, Packed},
 };
@@ -25,10 +32,7 @@ impl Lowering<'_> {
         form: Form,
     ) -> Result<View, Failure> {
         let panels = self.cpu.machine.panels(geometry);
-        let weights = self.value(self.graph[id].inputs[1]);
-        let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
-        let source =
-            layer::filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy");
+        let source = self.filters(id, geometry);
         let shape = [form.size(geometry, panels)];
         let packer = |target: &View| packer(&source, panels, form, target);
 
@@ -59,6 +63,26 @@ impl Lowering<'_> {
         let target = self.builder.packed(Arc::clone(&packed));
         self.packing.entry(tensor.address()).or_default().push((packed, packer(&target)));
         Ok(target)
+    }
+
+    /// The weights that a layer with a tile mends outputs with.
+    pub(super) fn unpacked(&mut self, layer: &Layer, method: Method) -> Option<Unpacked> {
+        method.tile()?;
+        let view = self.filters(layer.head, &layer.geometry);
+        if self.graph.constant(self.graph[layer.head].inputs[1]).is_some() {
+            return Some(Unpacked { view, origin: Origin::Constant });
+        }
+        let verdict = self.builder.allocate(&[1], Layout::Plain);
+        let is_sensitive = self.graph.is_sensitive(layer.head);
+        self.builder.emit(Box::new(Inspect::new(view.clone(), is_sensitive, verdict.clone())));
+        Some(Unpacked { view, origin: Origin::Computed(verdict) })
+    }
+
+    /// A layer's weights as `[group, filter, channel, tap]`.
+    fn filters(&mut self, id: NodeId, geometry: &Geometry) -> View {
+        let weights = self.value(self.graph[id].inputs[1]);
+        let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
+        layer::filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy")
     }
 }
 

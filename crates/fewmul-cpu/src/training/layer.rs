@@ -6,7 +6,11 @@ use super::{Lowering, Nesting};
 use crate::{
     applicable, cost,
     geometry::Geometry,
-    kernels::{epilogue::Epilogue, gradient::DepthwiseInputGradient},
+    kernels::{
+        epilogue::Epilogue,
+        gradient::DepthwiseInputGradient,
+        unpacked::{Origin, Unpacked},
+    },
     lower::packing::packer,
     method::Method,
     view::{Layout, Pixels, View},
@@ -97,7 +101,10 @@ impl Lowering<'_> {
             activation: None,
             output: Pixels::new(output.clone()),
         };
-        self.builder.emit(blueprint.kernel(input, Some(packed), epilogue));
+        let unpacked =
+            method.tile().map(|_| Unpacked { view: weights.clone(), origin: Origin::Inspected });
+        self.has_tile = unpacked.is_some();
+        self.builder.emit(blueprint.kernel(input, Some(packed), unpacked, epilogue));
         self.builder.copy(&output, result);
         (self.report.algorithm, self.report.tasks) = (method.name(&geometry), blueprint.tasks());
     }

@@ -4,7 +4,7 @@ mod filter;
 mod layer;
 mod slices;
 
-use fewmul_compiler::Failure;
+use fewmul_compiler::{Failure, filters::FilterTraits};
 use fewmul_ir::{DType, TensorView, Type, ops::Axis};
 pub use fewmul_winograd::winrs::Nesting;
 
@@ -105,8 +105,11 @@ pub struct PassReport {
 /// A pass that is ready to run.
 pub struct Pass {
     program: Program,
-    /// What it does.
+    /// What it does, if the weights suit that.
     pub report: PassReport,
+    /// For a Winograd layer: its weights as `[group, filter, channel, taps...]`, and the direct pass that
+    /// runs when they do not suit it.
+    fallback: Option<(View, Box<Pass>)>,
 }
 
 impl Pass {
@@ -131,29 +134,54 @@ impl Pass {
             request.shape,
             layout,
         );
-        let mut lowering = Lowering { cpu, request, builder, report: PassReport::default() };
+        let mut lowering =
+            Lowering { cpu, request, builder, report: PassReport::default(), has_tile: false };
         match request.task {
             Task::Forward => lowering.forward(&operands, &result),
             Task::BackwardData => lowering.backward_data(&operands[0], &operands[1], &result),
             Task::BackwardFilter => lowering.backward_filter(&operands[0], &operands[1], &result),
             Task::BackwardBias => lowering.backward_bias(&operands[0], &result),
         }
-        let Lowering { mut builder, mut report, .. } = lowering;
+        let Lowering { mut builder, mut report, has_tile, .. } = lowering;
         builder.end_step(Vec::new());
         let program = builder.finish(&cpu.runtime, Vec::new());
         report.workspace_bytes += program.scratch * cpu.machine.threads * size_of::<f32>();
-        Self { program, report }
+        let fallback = has_tile.then(|| {
+            let (whole, groups) = (&operands[1], request.groups);
+            let grouped = [&[groups, whole.shape[0] / groups], &whole.shape[1..]].concat();
+            let mut weights = whole.reshape(&grouped).expect("any axis can be split");
+            if request.task == Task::BackwardData {
+                weights.shape.swap(1, 2);
+                weights.strides.swap(1, 2);
+            }
+            (weights, Box::new(Self::new(cpu, &Request { nesting: Nesting::Direct, ..*request })))
+        });
+        Self { program, report, fallback }
     }
 
-    /// Computes `result`.
+    /// The pass that is right for the weights among `operands`: this one, or one without Winograd.
+    fn for_weights(&self, operands: &[&[f32]]) -> &Self {
+        let Some((weights, direct)) = &self.fallback else { return self };
+        let traits = FilterTraits::of(operands[1], weights);
+        // There is no graph to say whether a root or a logarithm follows.
+        if traits.decline_reason(false).is_some() || traits.has_one_sign() { direct } else { self }
+    }
+
+    /// Computes `result`, and says how.
     ///
     /// # Panics
     /// Unless the slices hold the operands and the result as they were requested.
-    pub fn run(&self, operands: &[&[f32]], result: &mut [f32]) -> Result<(), Failure> {
+    pub fn run(&self, operands: &[&[f32]], result: &mut [f32]) -> Result<&PassReport, Failure> {
+        let pass = self.for_weights(operands);
         let shapes: Vec<_> = operands.iter().map(|values| [values.len()]).collect();
         let inputs =
             shapes.iter().zip(operands).map(|(shape, values)| TensorView::new(shape, values));
-        self.program.run_into(&inputs.collect::<Result<Vec<_>, _>>()?, &[Output::new(result)], None)
+        pass.program.run_into(
+            &inputs.collect::<Result<Vec<_>, _>>()?,
+            &[Output::new(result)],
+            None,
+        )?;
+        Ok(&pass.report)
     }
 }
 
@@ -167,6 +195,8 @@ struct Lowering<'a> {
     request: &'a Request<'a>,
     builder: Builder,
     report: PassReport,
+    /// Whether the forward pass or the input's gradient has got a Winograd kernel.
+    has_tile: bool,
 }
 
 impl Lowering<'_> {

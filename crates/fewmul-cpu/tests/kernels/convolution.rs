@@ -1,6 +1,6 @@
 use fewmul_ir::{
     Tensor,
-    ops::{Activation, Binary, Conv, ConvTranspose, MatMul, Padding, Pool, Statistic, Window},
+    ops::{Activation, Binary, Conv, ConvTranspose, MatMul, Padding, Window},
 };
 use proptest::prelude::*;
 
@@ -15,17 +15,6 @@ fn grouping() -> impl Strategy<Value = (usize, usize, usize)> {
         1 => (2..5usize, 1..20usize, 1..20usize),
         2 => (channels(), Just(1), Just(1)),
     ]
-}
-
-fn halving() -> Pool {
-    let window = Window { strides: vec![2, 2], ..Window::default() };
-    Pool {
-        statistic: Statistic::Max,
-        kernel: vec![2, 2],
-        window,
-        ceil: false,
-        count_padding: false,
-    }
 }
 
 proptest! {

@@ -31,6 +31,15 @@ pub trait OnCpu {
         grouping: Grouping,
     ) -> Vec<Vec<StepReport>>;
 
+    /// Hands `judge` the outputs of each level under each of `algorithms`, with a name for those two.
+    fn run_each(
+        &self,
+        algorithms: &[Option<&str>],
+        threads: usize,
+        grouping: Grouping,
+        judge: impl Fn(&[Tensor], &str),
+    ) -> Vec<Vec<StepReport>>;
+
     /// As [`Self::check`], and asserts that no node is left to the reference.
     fn check_on_cpu(&self, threads: usize) -> Vec<Vec<StepReport>> {
         let plans = self.check(&[None], threads);
@@ -49,6 +58,22 @@ impl OnCpu for Net {
     ) -> Vec<Vec<StepReport>> {
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
         let expected = reference::run(&self.graph, &inputs).unwrap();
+        self.run_each(algorithms, threads, grouping, |found, context| {
+            for (found, expected) in found.iter().zip(&expected) {
+                let error = reference::relative_error(found.view(), expected.view());
+                assert!(error <= tolerance, "{context}: error {error:e}\n{}", self.graph);
+            }
+        })
+    }
+
+    fn run_each(
+        &self,
+        algorithms: &[Option<&str>],
+        threads: usize,
+        grouping: Grouping,
+        judge: impl Fn(&[Tensor], &str),
+    ) -> Vec<Vec<StepReport>> {
+        let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
         let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
             .unwrap();
         let mut plans = Vec::new();
@@ -63,15 +88,7 @@ impl OnCpu for Net {
                     Budget::UNLIMITED,
                 )
                 .unwrap();
-                for (found, expected) in plan.run(&inputs).unwrap().iter().zip(&expected) {
-                    let error = reference::relative_error(found.view(), expected.view());
-                    assert!(
-                        error <= tolerance,
-                        "{} {algorithm:?}: error {error:e}\n{}",
-                        level.name(),
-                        self.graph
-                    );
-                }
+                judge(&plan.run(&inputs).unwrap(), &format!("{} {algorithm:?}", level.name()));
                 plans.push(plan.steps().cloned().collect());
             }
         }

@@ -10,6 +10,7 @@ mod fusions;
 mod glue;
 mod harness;
 mod misuse;
+mod own_windows;
 mod planning;
 mod pooling;
 mod resampling;

@@ -246,8 +246,8 @@ impl Trainer {
         self.budget
             .allow(pass.report.workspace_bytes.saturating_add(pass.report.copy_bytes))
             .map_err(Failure::Plan)?;
-        pass.run(&Vec::from_iter(operands.iter().map(|operand| operand.values)), result.values)?;
-        Ok(pass.report.clone())
+        let values = Vec::from_iter(operands.iter().map(|operand| operand.values));
+        Ok(pass.run(&values, result.values)?.clone())
     }
 
     fn plan(&self, key: Key, axes: &[Axis]) -> Arc<Pass> {

@@ -6,7 +6,9 @@
 //!
 //! A tall filter can take Winograd's transform down the columns. With so few channels that beats the
 //! transform on both axes, because its vectors run along the rows and the inner product stays long.
+//! A block of pixels that the [`guard`] objects to is computed without it.
 
+mod guard;
 mod multiply;
 
 use std::ops::Range;
@@ -20,6 +22,7 @@ use super::{
     epilogue::{Epilogue, Sink},
     multiply::Panels,
     share,
+    unpacked::Unpacked,
     winograd::{MOST_POINTS, Tile},
 };
 use crate::{
@@ -55,8 +58,12 @@ pub struct Planar {
     /// `[panel][tap][channel][filter]`, or with a tile `[panel][point][slab][channel][filter]`.
     weights: View,
     target: Target,
-    /// Where each row of weights finds its input, in the planes or in the rows of one point.
+    /// With a tile, the weights of the blocks that are computed directly.
+    unpacked: Option<Unpacked>,
+    /// Where each tap and channel finds its input in the planes.
     offsets: Vec<usize>,
+    /// With a tile, the same for each slab and channel in the rows of one point.
+    point_offsets: Vec<usize>,
 }
 
 /// What becomes of the sums.
@@ -90,7 +97,7 @@ impl PlanarPlan {
         );
         let [_, down, across] = geometry.axes;
         let (rows, height) = match tile.map(|tile| tile.sides[1]) {
-            Some(side) => (side.outputs(), side.tap(side.slabs - 1, side.points - 1) + 1),
+            Some(side) => (side.outputs(), side.extent()),
             None => (PATCH_ROWS, (PATCH_ROWS - 1) * down.stride + down.kernel),
         };
         let width =
@@ -108,15 +115,30 @@ impl PlanarPlan {
         self.tile.map_or(0, |tile| tile.sides[1].slabs * self.geometry.channels * self.plane[1])
     }
 
-    /// The floats that each worker needs.
-    pub fn scratch(&self) -> usize {
+    /// Where the guard's rows start, after the transformed ones.
+    fn guard_at(&self) -> usize {
         self.planes_size() + MOST_POINTS * self.point_size()
+    }
+
+    /// Where one panel is packed for the blocks that are computed directly, after the guard's rows.
+    fn panel_at(&self) -> usize {
+        self.guard_at() + guard::ROWS * self.plane[1]
+    }
+
+    /// The floats that each worker needs.
+    pub fn scratch(&self, panels: Panels) -> usize {
+        match self.tile {
+            Some(_) => {
+                self.panel_at() + self.geometry.taps() * self.geometry.channels * panels.widest()
+            }
+            None => self.planes_size(),
+        }
     }
 
     /// The same for a layer that makes bits. A row of sums follows the planes.
     pub fn scratch_for_bits(&self) -> usize {
         let columns = self.geometry.axes[2].windows.min(PATCH_COLUMNS);
-        self.scratch() + columns * self.geometry.filters
+        self.planes_size() + columns * self.geometry.filters
     }
 
     fn patches(&self) -> [usize; 2] {
@@ -130,29 +152,32 @@ impl PlanarPlan {
 }
 
 impl Planar {
-    /// `input` is `[N, C, H, W]`.
+    /// `input` is `[N, C, H, W]`. The unpacked weights go with a tile.
     pub fn new(
         plan: PlanarPlan,
         panels: Panels,
         input: View,
-        weights: View,
+        (weights, unpacked): (View, Option<Unpacked>),
         target: Target,
     ) -> Self {
         let (geometry, [height, width]) = (plan.geometry, plan.plane);
         let Geometry { batch, channels, filters, axes: [_, down, across], .. } = geometry;
-        let offsets = match plan.tile {
-            None => map_indices(&[down.kernel, across.kernel, channels], |at| {
-                (at[2] * height + at[0]) * width + at[1]
-            }),
-            Some(tile) => map_indices(&[tile.sides[1].slabs, across.kernel, channels], |at| {
+        let offsets = map_indices(&[down.kernel, across.kernel, channels], |at| {
+            (at[2] * height + at[0]) * width + at[1]
+        });
+        let point_offsets = plan.tile.map_or(Vec::new(), |tile| {
+            map_indices(&[tile.sides[1].slabs, across.kernel, channels], |at| {
                 (at[0] * channels + at[2]) * width + at[1]
-            }),
-        };
+            })
+        });
+        assert_eq!(plan.tile.is_some(), unpacked.is_some());
+        unpacked.iter().for_each(|unpacked| unpacked.assert_size(&geometry));
         assert_eq!(panels.filters, filters);
         assert_eq!(input.shape, [batch, channels, down.size, across.size]);
         assert_flat(
             &weights,
-            panels.padded() * plan.tile.map_or(1, |tile| tile.points()) * offsets.len(),
+            panels.padded()
+                * plan.tile.map_or(offsets.len(), |tile| tile.points() * point_offsets.len()),
         );
         let pixels = geometry.output_pixels();
         match &target {
@@ -163,7 +188,7 @@ impl Planar {
                 comparisons.assert_size(result, pixels, filters);
             }
         }
-        Self { plan, panels, input, weights, target, offsets }
+        Self { plan, panels, input, weights, unpacked, target, offsets, point_offsets }
     }
 
     /// Calls `work` on each patch, once it is staged at the start of a worker's scratch memory.
@@ -253,12 +278,13 @@ impl Kernel for Planar {
             Target::Floats(epilogue) => epilogue.views().collect(),
             Target::Bits { bias, result, .. } => result.planes.iter().chain(bias).collect(),
         };
-        [&self.input, &self.weights].into_iter().chain(own).collect()
+        let unpacked = self.unpacked.iter().flat_map(Unpacked::views);
+        [&self.input, &self.weights].into_iter().chain(unpacked).chain(own).collect()
     }
 
     fn scratch(&self) -> usize {
         match self.target {
-            Target::Floats(_) => self.plan.scratch(),
+            Target::Floats(_) => self.plan.scratch(self.panels),
             Target::Bits { .. } => self.plan.scratch_for_bits(),
         }
     }
@@ -269,8 +295,10 @@ impl Kernel for Planar {
         match &self.target {
             Target::Floats(epilogue) => {
                 let sink = epilogue.bind(frame);
+                let unpacked = self.unpacked.as_ref().map(|unpacked| unpacked.bind(frame));
                 self.for_patches(frame, |patch, planes| {
-                    let job = Job { layer: self, patch, planes, weights, sink, origin: 0 };
+                    let job =
+                        Job { layer: self, patch, planes, weights, unpacked, sink, origin: 0 };
                     // SAFETY: the patch is staged, and its outputs are this task's.
                     with_simd!(level, simd => unsafe { job.run(simd) });
                 });
@@ -281,7 +309,7 @@ impl Kernel for Planar {
                     result.bind(|plane| frame.write(plane)),
                 );
                 self.for_patches(frame, |patch, planes| {
-                    let (sums, stride) = (planes.at(self.plan.scratch()), geometry.filters);
+                    let (sums, stride) = (planes.at(self.plan.planes_size()), geometry.filters);
                     let sink = Sink::in_scratch(bias, Address(sums), stride);
                     for (row, y) in patch.rows.clone().enumerate() {
                         let patch = &Patch { rows: y..y + 1, ..patch.clone() };
@@ -296,7 +324,8 @@ impl Kernel for Planar {
                         };
                         // SAFETY: as above, and the scratch memory has room for a row of sums.
                         with_simd!(level, simd => unsafe {
-                            Job { layer: self, patch, planes, weights, sink, origin }.run(simd);
+                            Job { layer: self, patch, planes, weights, unpacked: None, sink, origin }
+                                .run(simd);
                             compare(simd, comparisons, &rows, result);
                         });
                     }

@@ -4,12 +4,13 @@ use std::{mem::MaybeUninit, ops::Range};
 
 use fewmul_macros::simd;
 
-use super::{MOST_PIXELS, Patch, Planar};
+use super::{MOST_PIXELS, Patch, Planar, guard};
 use crate::kernels::{
     Address,
     epilogue::Sink,
     multiply::Panel,
     simd::{Floats, Isa, Vector},
+    unpacked,
     winograd::{MOST_POINTS, Tile},
 };
 
@@ -18,9 +19,18 @@ pub(super) struct Job<'a> {
     pub patch: &'a Patch,
     pub planes: Address,
     pub weights: Address,
+    pub unpacked: Option<unpacked::Bound<'a>>,
     pub sink: Sink,
     /// The pixel that the sink starts with.
     pub origin: usize,
+}
+
+/// How a patch is computed.
+#[derive(Clone, Copy)]
+enum Route<'a> {
+    Direct,
+    /// With the guard's flags, if it has set any.
+    Winograd(&'a Tile, Option<*const f32>),
 }
 
 impl Job<'_> {
@@ -28,13 +38,30 @@ impl Job<'_> {
     /// The patch must be staged in `planes`, which has the plan's scratch memory.
     pub unsafe fn run<S: Isa>(&self, simd: S) {
         let Planar { plan, panels, .. } = self.layer;
-        // SAFETY: the caller's promise.
+        // SAFETY: the patch is staged, and with a tile the scratch memory has room for the widest panel.
         unsafe {
-            plan.tile.inspect(|tile| transform_rows(simd, self, tile));
+            let route = match plan.tile.as_ref().zip(self.unpacked) {
+                Some((tile, unpacked)) if !unpacked.is_declined => {
+                    transform_rows(simd, self, tile);
+                    Route::Winograd(tile, guard::spoiled_columns(simd, self, tile))
+                }
+                _ => Route::Direct,
+            };
             for panel in (0..panels.count).map(|panel| panels.get(panel)) {
+                if let Some(unpacked) = self.unpacked
+                    && !matches!(route, Route::Winograd(_, None))
+                {
+                    unpacked.pack(
+                        simd,
+                        0,
+                        panel,
+                        0..plan.geometry.channels,
+                        self.direct_weights(panel),
+                    );
+                }
                 match plan.geometry.axes[2].stride {
-                    1 => self.run_panel::<S, 1>(simd, panel),
-                    _ => self.run_panel::<S, 2>(simd, panel),
+                    1 => self.run_panel::<S, 1>(simd, panel, route),
+                    _ => self.run_panel::<S, 2>(simd, panel, route),
                 }
             }
         }
@@ -43,15 +70,18 @@ impl Job<'_> {
     /// Picks the block that fills the registers, of which there are eight for each vector of a panel.
     ///
     /// # Safety
-    /// As for [`Self::run`], the rows must be transformed for any tile, and `STRIDE` be the layer's.
-    unsafe fn run_panel<S: Isa, const STRIDE: usize>(&self, simd: S, panel: Panel) {
+    /// As for [`Self::run`], the rows and the weights must be ready for `route`, and `STRIDE` be the layer's.
+    unsafe fn run_panel<S: Isa, const STRIDE: usize>(&self, simd: S, panel: Panel, route: Route) {
         macro_rules! block {
             ($rows:expr, $vectors:literal) => {
-                match &self.layer.plan.tile {
-                    Some(tile) => {
-                        winograd::<S, { $rows }, $vectors, STRIDE>(simd, self, panel, tile)
+                match route {
+                    Route::Winograd(tile, spoiled) => {
+                        winograd::<S, { $rows }, $vectors, STRIDE>(simd, self, panel, tile, spoiled)
                     }
-                    None => direct::<S, { $rows }, $vectors, STRIDE>(simd, self, panel),
+                    Route::Direct => {
+                        let columns = 0..self.patch.columns.len();
+                        direct::<S, { $rows }, $vectors, STRIDE>(simd, self, panel, columns)
+                    }
                 }
             };
         }
@@ -76,6 +106,15 @@ impl Job<'_> {
                 );
             }
         }
+    }
+
+    /// A panel as `[tap][channel][filter]`. With a tile, it is packed there when it is needed.
+    #[inline(always)]
+    fn direct_weights(&self, panel: Panel) -> Address {
+        Address(match self.layer.plan.tile {
+            Some(_) => self.planes.at(self.layer.plan.panel_at()),
+            None => self.weights.at(panel.start * self.layer.offsets.len()),
+        })
     }
 
     #[inline(always)]
@@ -132,20 +171,23 @@ unsafe fn accumulate<S: Isa, const R: usize, const V: usize, const STRIDE: usize
     }
 }
 
+/// Computes the blocks that start in these `columns` of the patch.
+///
 /// # Safety
-/// The patch must be staged, the panel `V` vectors wide, and `STRIDE` the layer's along a row.
+/// The patch must be staged, the panel packed and `V` vectors wide, and `STRIDE` the layer's along a row.
 #[simd]
 #[inline(never)]
 unsafe fn direct<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
     simd: S,
     job: &Job,
     panel: Panel,
+    columns: Range<usize>,
 ) {
     let (&Job { layer, patch, sink, .. }, offsets) = (job, &job.layer.offsets[..]);
     let row_step = layer.plan.geometry.axes[1].stride * layer.plan.plane[1];
-    let weights = job.weights.at(panel.start * offsets.len());
+    let weights = job.direct_weights(panel).at(0);
     for (row, first) in patch.rows.clone().map(|y| job.first_pixel(y)).enumerate() {
-        for x in (0..patch.columns.len()).step_by(R) {
+        for x in columns.clone().step_by(R) {
             sink.prefetch_block::<S, R, V>(|i| first + x + i, panel.start);
             // SAFETY: the caller's promise, and the sizes that `Planar::new` has asserted.
             unsafe {
@@ -199,7 +241,7 @@ unsafe fn transform_rows<S: Isa>(simd: S, job: &Job, tile: &Tile) {
 }
 
 /// # Safety
-/// As for [`direct`], and the rows must be transformed.
+/// As for [`direct`], and the rows must be transformed. `spoiled` must be what the guard gave.
 #[simd]
 #[inline(never)]
 unsafe fn winograd<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
@@ -207,9 +249,12 @@ unsafe fn winograd<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
     job: &Job,
     panel: Panel,
     tile: &Tile,
+    spoiled: Option<*const f32>,
 ) {
-    let (&Job { layer: Planar { plan, offsets, .. }, patch, sink, .. }, coefficients) =
-        (job, tile.sides[1].coefficients());
+    let (
+        &Job { layer: Planar { plan, point_offsets: offsets, .. }, patch, sink, .. },
+        coefficients,
+    ) = (job, tile.sides[1].coefficients());
     let weights = job.weights.at(panel.start * MOST_POINTS * offsets.len());
     let mut products = MaybeUninit::<[[[Vector<S>; V]; R]; MOST_POINTS]>::uninit();
     let products = products.as_mut_ptr().cast::<[[Vector<S>; V]; R]>();
@@ -217,6 +262,11 @@ unsafe fn winograd<S: Isa, const R: usize, const V: usize, const STRIDE: usize>(
     for x in (0..patch.columns.len()).step_by(R) {
         // SAFETY: the caller's promise. The first loop fills `products` before the others read it.
         unsafe {
+            let columns = x..patch.columns.len().min(x + R);
+            if spoiled.is_some_and(|flags| columns.clone().any(|x| *flags.add(x * STRIDE) != 0.0)) {
+                direct::<S, R, V, STRIDE>(simd, job, panel, columns);
+                continue;
+            }
             for point in 0..MOST_POINTS {
                 if point < patch.rows.len() {
                     let first = job.first_pixel(patch.rows.start + point) + x;

@@ -5,17 +5,17 @@ use std::{mem::MaybeUninit, ops::Range};
 use fewmul_ir::ops::Axis;
 use fewmul_macros::simd;
 
-use super::{AHEAD, Job, Matrices, transform::Coefficients};
+use super::{AHEAD, Job, Matrices, Origin, Workspace, guard, transform::Coefficients};
 use crate::kernels::{
     padding::{OUTSIDE, pixel_or_zeros},
-    simd::{Isa, Vector, prefetch},
+    simd::{Floats, Isa, Vector, prefetch},
 };
 
-/// Transforms the inputs of `tiles` into consecutive rows of `to`.
+/// Transforms the inputs of `tiles` into consecutive rows of `to`, and leaves the verdicts on them.
 ///
 /// # Safety
 /// `to` must have those rows, as the plan lays them out.
-pub(super) unsafe fn gather<S: Isa>(simd: S, job: &Job, tiles: Range<usize>, to: Matrices) {
+pub(super) unsafe fn gather<S: Isa>(simd: S, job: &Job, tiles: Range<usize>, to: &Workspace) {
     let tile = &job.layer.plan.tile;
     // SAFETY: the caller's promise. A tile with one transformed axis is one row, whichever that is.
     unsafe {
@@ -49,7 +49,7 @@ impl Job<'_> {
     #[inline(always)]
     fn locate<const M: usize, const N: usize>(
         &self,
-        (image, z, y, x): (usize, usize, usize, usize),
+        Origin { image, z, y, x }: Origin,
         slab: [usize; 3],
     ) -> Sources<M, N> {
         let (plan, zeros) = (&self.layer.plan, self.layer.zeros.as_ptr());
@@ -80,7 +80,7 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
     simd: S,
     job: &Job,
     tiles: Range<usize>,
-    to: Matrices,
+    workspace: &Workspace,
 ) {
     let plan = &job.layer.plan;
     let (across, channels) = (plan.geometry.axes[2], job.layer.zeros.len());
@@ -89,25 +89,24 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
     // The input transform depends only on the number of points.
     let coefficients = plan.coefficients[usize::from(plan.tile.sides[2].points == N)];
     let whole = channels / S::LANES * S::LANES;
-    let (depth, slabs) = (plan.geometry.axes[0].windows, plan.tile.sides.map(|side| side.slabs));
+    let (slabs, energies) = (plan.tile.sides.map(|side| side.slabs), workspace.energies.at(0));
     for (row, tile) in tiles.enumerate() {
-        let (plane, y, x) = plan.origin(tile);
-        let origin =
-            if depth == 1 { (plane, 0, y, x) } else { (plane / depth, plane % depth, y, x) };
+        let origin = plan.origin(tile);
         let mut slab = [0; 3];
         // In order, since a slab's last vector may reach into the next one's place.
         for number in 0..plan.tile.slabs() {
-            let (sources, to) = (job.locate::<M, N>(origin, slab), to.skip(row, number * channels));
+            let sources = job.locate::<M, N>(origin, slab);
+            let to = workspace.inputs.skip(row, number * channels);
             for (at, count) in slab.iter_mut().zip(slabs).rev() {
                 *at = if *at + 1 < count { *at + 1 } else { 0 };
                 if *at > 0 {
                     break;
                 }
             }
-            // SAFETY: every source is a pixel or the row of zeros; the caller vouches for `to`.
+            // SAFETY: every source is a pixel or the row of zeros, and the workspace has whole vectors.
             unsafe {
                 for channel in (0..whole).step_by(S::LANES) {
-                    gather_vector::<S, M, N>(
+                    let energy = gather_vector::<S, M, N>(
                         simd,
                         coefficients,
                         &sources,
@@ -116,9 +115,10 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
                         ahead,
                         to,
                     );
+                    add_energy(simd, energies.add(channel), energy, number == 0);
                 }
                 if whole < channels {
-                    gather_vector::<S, M, N>(
+                    let energy = gather_vector::<S, M, N>(
                         simd,
                         coefficients,
                         &sources,
@@ -127,12 +127,25 @@ unsafe fn gather_tiles<S: Isa, const M: usize, const N: usize>(
                         ahead,
                         to,
                     );
+                    add_energy(simd, energies.add(whole), energy, number == 0);
                 }
             }
         }
+        // SAFETY: every slab has added its energies, and the workspace has this row's verdicts.
+        unsafe { guard::judge(simd, job, origin, energies, workspace.verdict(row, 0)) };
     }
 }
 
+/// # Safety
+/// `total` must be a whole vector of this worker's memory.
+#[inline(always)]
+unsafe fn add_energy<S: Isa>(simd: S, total: *mut f32, energy: Vector<S>, is_first: bool) {
+    // SAFETY: no other thread touches that vector.
+    unsafe { simd.store(total, if is_first { energy } else { simd.load(total) + energy }) };
+}
+
+/// Transforms one vector of channels, and gives the sum of the squares of each.
+///
 /// # Safety
 /// Each source must have `count` channels from `channel`, and `to` a whole vector at each point.
 #[inline(always)]
@@ -144,7 +157,9 @@ unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
     count: usize,
     ahead: usize,
     to: Matrices,
-) {
+) -> Vector<S> {
+    // With one sum, each square would wait for the one before.
+    let mut energies = [simd.splat(0.0); 2];
     let mut half = MaybeUninit::<[[Vector<S>; N]; M]>::uninit();
     let half = half.as_mut_ptr().cast::<[Vector<S>; N]>();
     let (mut row, mut column) = ([simd.splat(0.0); N], [simd.splat(0.0); M]);
@@ -153,6 +168,7 @@ unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
         for (i, sources) in sources.iter().enumerate() {
             for (j, (value, source)) in row.iter_mut().zip(sources).enumerate() {
                 *value = simd.load_up_to(source.add(channel), count);
+                energies[j % 2] = value.mul_add(*value, energies[j % 2]);
                 // The next tile along the row shares at least a column or two with this one.
                 if j >= 2 {
                     prefetch(source.wrapping_add(channel + ahead));
@@ -171,4 +187,5 @@ unsafe fn gather_vector<S: Isa, const M: usize, const N: usize>(
             }
         }
     }
+    energies[0] + energies[1]
 }

@@ -2,8 +2,13 @@
 //!
 //! Tiles go through in groups: transform the inputs, then for each panel of filters multiply at every
 //! point and transform back. Scratch memory depends on the group's size and not on the map's.
+//!
+//! The [`guard`] finds the outputs that a value outside their own window would spoil, and [`mend`]
+//! computes those directly.
 
 mod gather;
+mod guard;
+mod mend;
 mod scatter;
 mod tile;
 mod transform;
@@ -13,6 +18,7 @@ use std::ops::Range;
 use fewmul_macros::simd;
 use fewmul_winograd::Tiling;
 
+use self::guard::{Guard, Verdict};
 pub use self::{
     tile::Tile,
     transform::{Coefficients, MOST_POINTS},
@@ -26,6 +32,7 @@ use super::{
     },
     simd::Isa,
     tasks::{HEADER, Split},
+    unpacked::{self, Unpacked},
 };
 use crate::{
     buffer::LINE,
@@ -47,6 +54,16 @@ pub struct WinogradPlan {
     coefficients: [&'static Coefficients; 2],
     tilings: [Tiling; 2],
     tile_counts: [usize; 2],
+    guard: Guard,
+}
+
+/// The position of an output, such as the first of a tile.
+#[derive(Clone, Copy, Default)]
+struct Origin {
+    image: usize,
+    z: usize,
+    y: usize,
+    x: usize,
 }
 
 /// How many floats ahead the matrices are prefetched. There is a stream for each point, which is more
@@ -74,6 +91,33 @@ impl Matrices {
     }
 }
 
+/// A worker's scratch memory. Each tile of the group that it holds is a row.
+struct Workspace {
+    products: Matrices,
+    inputs: Matrices,
+    /// One tile's energy in each channel, in whole vectors.
+    energies: Address,
+    /// `[row][group]`.
+    verdicts: Address,
+    groups: usize,
+    /// The mended outputs of one panel, with a matrix for each place in a tile.
+    sums: Matrices,
+    /// A slice of one panel, as a direct kernel reads it.
+    weights: Address,
+}
+
+impl Workspace {
+    #[inline(always)]
+    fn verdict(&self, row: usize, group: usize) -> *mut Verdict {
+        self.verdicts.at(0).cast::<Verdict>().wrapping_add(row * self.groups + group)
+    }
+
+    #[inline(always)]
+    fn sums(&self, row: usize, output: usize) -> *mut f32 {
+        self.sums.at(output, row)
+    }
+}
+
 impl WinogradPlan {
     pub fn new(geometry: Geometry, panels: Panels, tile: Tile, split: Split, pools: bool) -> Self {
         assert!(!geometry.transposed && Tile::all(&geometry).contains(&tile));
@@ -82,8 +126,18 @@ impl WinogradPlan {
         let tilings = tile.tilings(&geometry);
         let coefficients = [1, 2].map(|axis| tile.sides[axis].coefficients());
         let tile_counts = tilings.map(|tiling| tiling.count());
-        let plan =
-            Self { geometry, panels, tile, split, pools, coefficients, tilings, tile_counts };
+        let guard = Guard::new(&geometry, &tile);
+        let plan = Self {
+            geometry,
+            panels,
+            tile,
+            split,
+            pools,
+            coefficients,
+            tilings,
+            tile_counts,
+            guard,
+        };
         assert!(split.groups <= plan.tiles().div_ceil(ROWS), "no group may be empty");
         plan
     }
@@ -98,13 +152,19 @@ impl WinogradPlan {
         self.geometry.channels * self.tile.slabs()
     }
 
-    /// A tile's plane, which is its image unless there are three axes, and its first output's row and
-    /// column.
+    /// A tile's first output.
     #[inline(always)]
-    fn origin(&self, tile: usize) -> (usize, usize, usize) {
+    fn origin(&self, tile: usize) -> Origin {
         let [rows, columns] = self.tile_counts;
         let (row, column) = (tile / columns, tile % columns);
-        (row / rows, self.tilings[0].origin(row % rows), self.tilings[1].origin(column))
+        let (plane, depth) = (row / rows, self.geometry.axes[0].windows);
+        let (image, z) = if depth == 1 { (plane, 0) } else { (plane / depth, plane % depth) };
+        Origin {
+            image,
+            z,
+            y: self.tilings[0].origin(row % rows),
+            x: self.tilings[1].origin(column),
+        }
     }
 
     fn points(&self) -> usize {
@@ -146,15 +206,45 @@ impl WinogradPlan {
         Matrices { start, row_stride, point_stride }
     }
 
-    /// The floats that the transformed inputs and the products take.
-    fn sizes(&self) -> [usize; 2] {
-        let nowhere = Address(std::ptr::null_mut());
-        [self.inputs(nowhere), self.products(nowhere)].map(|m| m.point_stride * self.points())
+    /// Where each part of a [`Workspace`] starts, in the order of its fields, and where the last ends.
+    fn starts(&self) -> [usize; 7] {
+        let (nowhere, g) = (Address(std::ptr::null_mut()), &self.geometry);
+        let (products, inputs) = (self.products(nowhere), self.inputs(nowhere));
+        let mut end = 0;
+        let sizes = [
+            products.point_stride * self.points(),
+            inputs.point_stride * self.points(),
+            g.groups * g.channels,
+            self.group_rows() * g.groups * size_of::<Verdict>() / size_of::<f32>(),
+            products.point_stride * self.tilings[0].tile * self.tilings[1].tile,
+            g.taps() * self.slice_channels() * self.panels.widest(),
+            0,
+        ];
+        sizes.map(|size| {
+            let next = end + size.next_multiple_of(LINE);
+            std::mem::replace(&mut end, next)
+        })
+    }
+
+    fn workspace(&self, scratch: Address, starts: [usize; 7]) -> Workspace {
+        let [products, inputs, energies, verdicts, sums, weights, _] =
+            starts.map(|start| Address(scratch.at(start)));
+        let products = self.products(products);
+        Workspace {
+            products,
+            inputs: self.inputs(inputs),
+            energies,
+            verdicts,
+            groups: self.geometry.groups,
+            sums: Matrices { start: sums, ..products },
+            weights,
+        }
     }
 
     /// The floats that each worker needs.
     pub fn scratch(&self) -> usize {
-        HEADER + self.sizes().iter().sum::<usize>()
+        let [.., end] = self.starts();
+        HEADER + end
     }
 }
 
@@ -164,12 +254,19 @@ pub struct Winograd {
     input: Pixels,
     /// `[group][panel][point][slab][channel][filter]`, which is the order that they are read in.
     weights: View,
+    unpacked: Unpacked,
     epilogue: Epilogue,
     zeros: Vec<f32>,
 }
 
 impl Winograd {
-    pub fn new(plan: WinogradPlan, input: Pixels, weights: View, epilogue: Epilogue) -> Self {
+    pub fn new(
+        plan: WinogradPlan,
+        input: Pixels,
+        weights: View,
+        unpacked: Unpacked,
+        epilogue: Epilogue,
+    ) -> Self {
         let g = &plan.geometry;
         let pooled = g.batch * (g.axes[1].windows / 2) * (g.axes[2].windows / 2);
         let stored = if plan.pools { pooled } else { g.output_pixels() };
@@ -178,7 +275,8 @@ impl Winograd {
         assert!(!plan.pools || epilogue.costly_activation().is_none());
         assert_eq!(plan.panels.filters, g.filters);
         assert_flat(&weights, g.groups * plan.panels.padded() * plan.points() * plan.depth());
-        Self { zeros: vec![0.0; g.groups * g.channels], plan, input, weights, epilogue }
+        unpacked.assert_size(g);
+        Self { zeros: vec![0.0; g.groups * g.channels], plan, input, weights, unpacked, epilogue }
     }
 }
 
@@ -187,12 +285,14 @@ struct Job<'a> {
     layer: &'a Winograd,
     input: Address,
     weights: Address,
+    unpacked: unpacked::Bound<'a>,
     sink: Sink,
 }
 
 impl Kernel for Winograd {
     fn views(&self) -> Vec<&View> {
-        [&self.input.view, &self.weights].into_iter().chain(self.epilogue.views()).collect()
+        let own = [&self.input.view, &self.weights].into_iter().chain(self.unpacked.views());
+        own.chain(self.epilogue.views()).collect()
     }
 
     fn scratch(&self) -> usize {
@@ -206,42 +306,91 @@ impl Kernel for Winograd {
     fn run(&self, frame: &Frame) {
         let (plan, level, split) = (&self.plan, frame.level, self.plan.split);
         let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
-        let job = &Job { layer: self, input, weights, sink: self.epilogue.bind(frame) };
-        let [_, products_size] = plan.sizes();
+        let (unpacked, sink) = (self.unpacked.bind(frame), self.epilogue.bind(frame));
+        let (job, starts) = (&Job { layer: self, input, weights, unpacked, sink }, plan.starts());
         let panels = plan.geometry.groups * plan.panels.count;
         split.run(frame, self, panels, |group, panel, scratch, is_loaded| {
             let tiles = split.group(plan.tiles(), group);
-            let products = plan.products(scratch);
-            let inputs = plan.inputs(Address(scratch.at(products_size)));
+            let workspace = &plan.workspace(scratch, starts);
             // SAFETY: the worker's memory holds a group, and tasks differ in tiles or in channels.
             with_simd!(level, simd => unsafe {
                 if !is_loaded {
-                    gather::gather(simd, job, tiles.clone(), inputs);
+                    job.load(simd, tiles.clone(), workspace);
                 }
-                job.apply_panel(simd, tiles, panel, inputs, products);
+                job.apply_panel(simd, tiles, panel, workspace);
             });
         });
     }
 }
 
 impl Job<'_> {
+    /// Transforms the inputs of `tiles`, and judges them.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's, and `tiles` one of the plan's groups.
+    unsafe fn load<S: Isa>(&self, simd: S, tiles: Range<usize>, workspace: &Workspace) {
+        let plan = &self.layer.plan;
+        if !self.unpacked.is_declined {
+            // SAFETY: the workspace has a row for each tile of a group.
+            return unsafe { gather::gather(simd, self, tiles, workspace) };
+        }
+        for (row, tile) in tiles.enumerate() {
+            let direct = plan.outputs_inside(plan.origin(tile));
+            for group in 0..workspace.groups {
+                // SAFETY: the workspace has a verdict for each row and group.
+                unsafe {
+                    *workspace.verdict(row, group) = Verdict { direct, ..Verdict::default() }
+                };
+            }
+        }
+    }
+
     /// Computes and stores one panel's channels of `tiles`.
     ///
     /// # Safety
-    /// `inputs` must hold the transformed tiles, and `products` must have a row for each.
+    /// `workspace` must be this worker's, with `tiles` loaded, and the layer must have that panel.
     unsafe fn apply_panel<S: Isa>(
         &self,
         simd: S,
         tiles: Range<usize>,
         panel: usize,
-        inputs: Matrices,
-        products: Matrices,
+        workspace: &Workspace,
     ) {
         let plan = &self.layer.plan;
-        let (group, depth) = (panel / plan.panels.count, plan.depth());
-        let Panel { start, width, filters } = plan.panels.get(panel % plan.panels.count);
-        let inputs = inputs.skip(0, group * depth);
-        let blocks = row_blocks(tiles.len());
+        let (group, panel) =
+            (panel / plan.panels.count, plan.panels.get(panel % plan.panels.count));
+        let first = group * plan.geometry.filters + panel.start;
+        // SAFETY: loading has left the inputs and a verdict for each row. Every output then has either its
+        // products or its mended sum before it is scattered.
+        unsafe {
+            let mended = |row: usize| (*workspace.verdict(row, group)).mended();
+            let is_wholly_mended = |(row, tile)| {
+                mended(row) != 0 && mended(row) == plan.outputs_inside(plan.origin(tile))
+            };
+            if !tiles.clone().enumerate().all(is_wholly_mended) {
+                self.multiply(simd, tiles.len(), (group, panel), workspace);
+            }
+            if (0..tiles.len()).any(|row| mended(row) != 0) {
+                mend::mend(simd, self, tiles.clone(), (group, panel), workspace);
+            }
+            scatter::scatter(simd, self, tiles, (group, first..first + panel.filters), workspace);
+        }
+    }
+
+    /// Multiplies the first `tiles` rows of the transformed inputs by one panel, at every point.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's and hold those rows, and the layer must have that panel.
+    unsafe fn multiply<S: Isa>(
+        &self,
+        simd: S,
+        tiles: usize,
+        (group, Panel { start, width, .. }): (usize, Panel),
+        workspace: &Workspace,
+    ) {
+        let (plan, depth) = (&self.layer.plan, self.layer.plan.depth());
+        let (inputs, products) = (workspace.inputs.skip(0, group * depth), workspace.products);
+        let blocks = row_blocks(tiles);
         let filter_at =
             |filter: usize| self.weights.at(filter * plan.points() * depth).cast_const();
         let mut weights = filter_at(group * plan.panels.padded() + start);
@@ -259,7 +408,7 @@ impl Job<'_> {
                 lookahead: Lookahead::new(next_weights..end, depth, width, blocks.len()),
             };
             for rows in blocks.clone() {
-                block.next_inputs = match rows.end < tiles.len() {
+                block.next_inputs = match rows.end < tiles {
                     true => inputs.at(point, rows.end),
                     false if point + 1 < plan.points() => inputs.at(point + 1, 0),
                     false => inputs.at(0, 0),
@@ -278,9 +427,6 @@ impl Job<'_> {
             }
             weights = next_weights;
         }
-        let first = group * plan.geometry.filters + start;
-        // SAFETY: the products are complete now.
-        unsafe { scatter::scatter(simd, self, tiles, first..first + filters, products) };
     }
 }
 

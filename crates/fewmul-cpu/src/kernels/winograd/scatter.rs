@@ -4,13 +4,14 @@ use std::{mem::MaybeUninit, ops::Range};
 
 use fewmul_macros::simd;
 
-use super::{AHEAD, Job, Matrices, WinogradPlan, transform::Coefficients};
+use super::{AHEAD, Job, Matrices, Origin, WinogradPlan, Workspace, transform::Coefficients};
 use crate::kernels::{
     epilogue::Sink,
     simd::{Isa, Vector, prefetch},
 };
 
-/// Transforms consecutive rows of `from`, and stores them as these `channels` of `tiles`.
+/// Transforms consecutive rows of the products, and stores them as these `channels` of `tiles`, which
+/// belong to one group. An output with a verdict is taken from the mended sums.
 ///
 /// # Safety
 /// `from` must have those rows in whole vectors, and the channels must exist.
@@ -18,8 +19,8 @@ pub(super) unsafe fn scatter<S: Isa>(
     simd: S,
     job: &Job,
     tiles: Range<usize>,
-    channels: Range<usize>,
-    from: Matrices,
+    channels: (usize, Range<usize>),
+    from: &Workspace,
 ) {
     let tile = &job.layer.plan.tile;
     let scatter = match (tile.points(), tile.is_three_by_three()) {
@@ -49,18 +50,21 @@ struct Target {
     pools: bool,
     /// The pixels from this tile to the next one of its phase.
     ahead: usize,
+    /// A bit for each output that has been mended, in rows of `mended_width`.
+    mended: u64,
+    mended_width: usize,
 }
 
 impl Target {
     /// A tile that is transformed only downwards is turned, so that it is one row.
     #[inline(always)]
-    fn new(plan: &WinogradPlan, tile: usize) -> Self {
-        let (plane, y, x) = plan.origin(tile);
+    fn new(plan: &WinogradPlan, tile: usize, mended: u64) -> Self {
+        let Origin { image, z, y, x } = plan.origin(tile);
+        let plane = image * plan.geometry.axes[0].windows + z;
         let [down, across] = plan.tilings;
         let (height, width) = (down.outputs, across.outputs);
         let mut steps = [down.dilation * width, across.dilation];
-        let mut counts = [(down, y), (across, x)]
-            .map(|(t, at)| (t.outputs - at).div_ceil(t.dilation).min(t.tile));
+        let mut counts = plan.counts(y, x);
         if across.tile == 1 {
             steps.reverse();
             counts.reverse();
@@ -74,6 +78,8 @@ impl Target {
             pooled_width: width / 2,
             pools: plan.pools,
             ahead: across.tile * across.dilation,
+            mended,
+            mended_width: across.tile,
         }
     }
 
@@ -91,8 +97,8 @@ unsafe fn scatter_tiles<S: Isa, const M: usize, const N: usize, const THREE: boo
     simd: S,
     job: &Job,
     tiles: Range<usize>,
-    channels: Range<usize>,
-    from: Matrices,
+    (group, channels): (usize, Range<usize>),
+    workspace: &Workspace,
 ) {
     let (plan, sink) = (&job.layer.plan, job.sink);
     let mut coefficients = plan.coefficients;
@@ -100,9 +106,11 @@ unsafe fn scatter_tiles<S: Isa, const M: usize, const N: usize, const THREE: boo
         coefficients[1] = coefficients[0];
     }
     for (row, tile) in tiles.enumerate() {
-        let target = Target::new(plan, tile);
+        // SAFETY: the workspace has a verdict for each row and group.
+        let target = Target::new(plan, tile, unsafe { *workspace.verdict(row, group) }.mended());
         for channel in channels.clone().step_by(S::LANES) {
-            let from = from.skip(row, channel - channels.start);
+            let from =
+                [workspace.products, workspace.sums].map(|m| m.skip(row, channel - channels.start));
             // SAFETY: the caller's promise, and `target` covers only pixels of the output.
             unsafe {
                 match channels.end - channel {
@@ -143,13 +151,14 @@ unsafe fn scatter_tiles<S: Isa, const M: usize, const N: usize, const THREE: boo
 }
 
 /// # Safety
-/// `from` must have a vector at each point, and the output `count` channels from `channel`.
+/// `from` must have a vector at each point, `sums` one for each mended output, and the output `count`
+/// channels from `channel`.
 #[inline(always)]
 unsafe fn scatter_vector<S: Isa, const M: usize, const N: usize, const THREE: bool>(
     simd: S,
     [down, across]: [&Coefficients; 2],
     sink: &Sink,
-    from: Matrices,
+    [from, sums]: [Matrices; 2],
     target: &Target,
     channel: usize,
     count: usize,
@@ -173,6 +182,14 @@ unsafe fn scatter_vector<S: Isa, const M: usize, const N: usize, const THREE: bo
                 *value = (*half.add(j))[i];
             }
             let mut outputs = across.output::<S, N, THREE>(row);
+            if target.mended != 0 {
+                for (j, output) in outputs.iter_mut().enumerate().take(N - 1) {
+                    let bit = i * target.mended_width + j;
+                    if j < target.columns && target.mended >> bit & 1 == 1 {
+                        *output = simd.load(sums.at(bit, 0));
+                    }
+                }
+            }
             if !(THREE && target.pools) {
                 for (j, &sum) in outputs.iter().enumerate().take(if THREE { N - 2 } else { N - 1 })
                 {

@@ -63,6 +63,11 @@ impl Side {
         (stretch * self.taps + i) * self.step + phase
     }
 
+    /// The inputs that a tile reads, over all its slabs.
+    pub fn extent(&self) -> usize {
+        self.tap(self.slabs - 1, self.points - 1) + 1
+    }
+
     pub fn coefficients(&self) -> &'static Coefficients {
         Coefficients::of(self.points, self.taps)
     }

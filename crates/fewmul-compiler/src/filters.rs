@@ -1,0 +1,258 @@
+//! Finds the filters whose results Winograd's algorithm would spoil, whatever the input.
+//!
+//! Training asks on every call. The tests of a filter or a channel end as soon as it is known to be an
+//! ordinary one, which takes a few weights, so only the test for finite values reads them all.
+
+use std::collections::HashMap;
+
+use fewmul_ir::{Tensor, index};
+use fewmul_winograd::guard::LARGEST_WEIGHT;
+
+use crate::{
+    CacheLock,
+    view::{BufferId, Layout, View},
+};
+
+/// A filter counts if its weights are integers of up to this many bits, times a power of two. Trained
+/// weights span more, even those that were stored as bfloat16.
+const COUNTING_BITS: u32 = 12;
+/// Constants up to this size may belong to one plan alone, and must not outlive it.
+const SMALL_BYTES: usize = 4096;
+
+/// What a convolution's weights mean for Winograd's algorithm.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FilterTraits {
+    /// Whether all are finite, and at most [`LARGEST_WEIGHT`].
+    is_moderate: bool,
+    has_masked_taps: bool,
+    /// The fewest bits that hold some filter's weights as integers, if those are within fp32's.
+    fewest_bits: Option<u32>,
+    /// Whether some filter has no two weights of opposite signs.
+    has_one_sign: bool,
+}
+
+impl FilterTraits {
+    /// `view` lays `values` out as `[group, filter, channel, taps...]`.
+    ///
+    /// # Panics
+    /// If it reaches outside them.
+    pub fn of(values: &[f32], view: &View) -> Self {
+        let taps = index::map_indices(&view.shape[3..], |at| {
+            at.iter().zip(&view.strides[3..]).map(|(&i, stride)| i as isize * stride).sum()
+        });
+        let weights = Weights { values, view, taps };
+        let mut traits = Self {
+            is_moderate: weights.are_moderate(),
+            has_masked_taps: false,
+            fewest_bits: None,
+            has_one_sign: false,
+        };
+        for group in 0..view.shape[0] {
+            for filter in 0..view.shape[1] {
+                // A filter that training has driven to zero keeps only scraps of its weights.
+                if !weights.of_filter(group, filter).any(f32::is_normal) {
+                    continue;
+                }
+                let has = |sign: f32| weights.of_filter(group, filter).any(|w| w * sign > 0.0);
+                traits.has_one_sign |= !(has(1.0) && has(-1.0));
+                traits.has_masked_taps |= weights.masks_filter(group, filter);
+                let bits = integer_bits(weights.of_filter(group, filter));
+                traits.fewest_bits = traits.fewest_bits.into_iter().chain(bits).min();
+            }
+            traits.has_masked_taps |=
+                (0..view.shape[2]).any(|channel| weights.masks_channel(group, channel));
+        }
+        traits
+    }
+
+    /// Those of a convolution's weights `[K, C / groups, taps...]`, which must be fp32.
+    pub fn of_tensor(weights: &Tensor, groups: usize) -> Self {
+        let shape = [&[groups, weights.shape()[0] / groups], &weights.shape()[1..]].concat();
+        let values = weights.values().expect("the weights are fp32");
+        Self::of(values, &View::dense(BufferId(0), &shape, Layout::Plain))
+    }
+
+    /// Whether some filter gives exact sums on integers, as a kernel of ones or a Sobel filter does.
+    pub fn counts(&self) -> bool {
+        self.fewest_bits.is_some_and(|bits| bits <= COUNTING_BITS)
+    }
+
+    /// Whether some filter's sums never change sign on an input that does not.
+    pub fn has_one_sign(&self) -> bool {
+        self.has_one_sign
+    }
+
+    /// Why the layer has to be computed directly. `is_sensitive` is what
+    /// [`TypedGraph::is_sensitive`](fewmul_ir::TypedGraph::is_sensitive) says of its result.
+    pub fn decline_reason(&self, is_sensitive: bool) -> Option<&'static str> {
+        let reasons = [
+            (!self.is_moderate, "its weights are not finite, or their transform could overflow"),
+            (
+                self.has_masked_taps,
+                "its filters have masked taps, whose inputs a tile would mix in",
+            ),
+            (
+                self.counts(),
+                "its weights are small integers, whose sums a direct kernel gets exactly",
+            ),
+            (
+                is_sensitive && self.fewest_bits.is_some(),
+                "a direct kernel may get its sums exactly, and what follows depends on that",
+            ),
+            (
+                is_sensitive && self.has_one_sign,
+                "a filter's weights have one sign, and what follows depends on its sums keeping that",
+            ),
+        ];
+        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+    }
+}
+
+/// The traits of a session's constants, each of which is scanned once.
+#[derive(Default)]
+pub struct FilterCache {
+    /// By address and groups. Holding a tensor keeps its address from being reused.
+    known: CacheLock<HashMap<(usize, usize), (Tensor, FilterTraits)>>,
+}
+
+impl FilterCache {
+    /// As [`FilterTraits::of_tensor`].
+    pub fn traits(&self, weights: &Tensor, groups: usize) -> FilterTraits {
+        let scan = || FilterTraits::of_tensor(weights, groups);
+        if weights.bytes() <= SMALL_BYTES {
+            return scan();
+        }
+        let mut known = self.known.lock();
+        let entry =
+            known.entry((weights.address(), groups)).or_insert_with(|| (weights.clone(), scan()));
+        // Reshaped constants share their values.
+        if entry.0.shape() == weights.shape() { entry.1 } else { scan() }
+    }
+}
+
+struct Weights<'a> {
+    values: &'a [f32],
+    view: &'a View,
+    /// The offset of each tap.
+    taps: Vec<isize>,
+}
+
+impl Weights<'_> {
+    fn at(&self, kernel: [usize; 3], tap: isize) -> f32 {
+        let offsets = kernel.iter().zip(&self.view.strides).map(|(&i, stride)| i as isize * stride);
+        self.values[self.view.offset.wrapping_add_signed(offsets.sum::<isize>() + tap)]
+    }
+
+    fn of_filter(&self, group: usize, filter: usize) -> impl Iterator<Item = f32> {
+        (0..self.view.shape[2]).flat_map(move |channel| {
+            self.taps.iter().map(move |&tap| self.at([group, filter, channel], tap))
+        })
+    }
+
+    fn are_moderate(&self) -> bool {
+        let (extent, is_moderate) = (self.view.extent(), |w: f32| w.abs() <= LARGEST_WEIGHT);
+        if extent.len() == self.view.elements() {
+            // Without an early end, this is vectorised.
+            let all = &self.values[extent.start as usize..extent.end as usize];
+            return all.iter().fold(true, |so_far, &w| so_far & is_moderate(w));
+        }
+        let (groups, filters) = (self.view.shape[0], self.view.shape[1]);
+        (0..groups * filters).all(|i| self.of_filter(i / filters, i % filters).all(is_moderate))
+    }
+
+    /// Whether a filter leaves some tap out on every channel.
+    fn masks_filter(&self, group: usize, filter: usize) -> bool {
+        let channels = self.view.shape[2];
+        let is_masked = |&tap| (0..channels).all(|c| self.at([group, filter, c], tap) == 0.0);
+        self.taps.iter().any(is_masked)
+    }
+
+    /// Whether every filter leaves some tap out on a channel, and most of them use another. A channel
+    /// that quantising has rounded to zero, but for a few weights, does not count.
+    fn masks_channel(&self, group: usize, channel: usize) -> bool {
+        let filters = self.view.shape[1];
+        let users = |tap| (0..filters).filter(move |&f| self.at([group, f, channel], tap) != 0.0);
+        self.taps.iter().any(|&tap| users(tap).next().is_none())
+            && self.taps.iter().any(|&tap| users(tap).count() > filters / 2)
+    }
+}
+
+/// The bits from the lowest one that is set in any weight to the highest, unless a sum has too few.
+fn integer_bits(weights: impl Iterator<Item = f32>) -> Option<u32> {
+    const FRACTION: u32 = f32::MANTISSA_DIGITS - 1;
+    let (mut lowest, mut highest) = (u32::MAX, 0);
+    for bits in weights.filter(|&w| w != 0.0).map(|w| w.abs().to_bits()) {
+        let exponent = bits >> FRACTION;
+        lowest = lowest.min(exponent + bits.trailing_zeros().min(FRACTION));
+        highest = highest.max(exponent + FRACTION);
+        if highest - lowest >= FRACTION {
+            return None;
+        }
+    }
+    highest.checked_sub(lowest).map(|span| span + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use fewmul_ir::DType;
+
+    use super::*;
+
+    /// The reason for `[8, 32, 3, 3]` random weights, after `change(filter, channel, tap, weight)`.
+    fn reason(
+        is_sensitive: bool,
+        change: impl Fn(usize, usize, usize, f32) -> f32,
+    ) -> &'static str {
+        let random = Tensor::sample(DType::F32, &[8, 32, 3, 3], 1).unwrap();
+        let values = random.values::<f32>().unwrap().iter().enumerate();
+        let changed = values.map(|(i, &w)| change(i / 288, i / 9 % 32, i % 9, w / 3.0)).collect();
+        let weights = Tensor::new(random.shape(), changed).unwrap();
+        FilterTraits::of_tensor(&weights, 1).decline_reason(is_sensitive).unwrap_or("none")
+    }
+
+    fn unless(is_zero: bool, weight: f32) -> f32 {
+        if is_zero { 0.0 } else { weight }
+    }
+
+    #[test]
+    fn trained_weights_are_not_declined() {
+        assert_eq!(reason(true, |_, _, _, w| w), "none");
+        assert_eq!(reason(true, |f, c, _, w| unless(f == 2 || c == 5, w)), "none", "dead ones");
+        assert_eq!(
+            reason(true, |f, _, t, w| if f == 2 { unless(t > 0, 1e-42) } else { w }),
+            "none"
+        );
+        assert_eq!(reason(false, |_, _, _, w| (w * 20.0).round() * 0.0123), "none", "int8");
+        assert_eq!(reason(false, |_, _, _, w| f32::from_bits(w.to_bits() >> 16 << 16)), "none");
+        assert_eq!(reason(true, |f, c, t, w| unless(c == 5 && (f, t) != (1, 4), w)), "none");
+    }
+
+    #[test]
+    fn masks_are_found_on_one_filter_or_one_channel() {
+        assert!(reason(false, |_, _, t, w| unless(t > 4, w)).contains("masked"));
+        assert!(reason(false, |f, _, t, w| unless((f, t) == (7, 4), w)).contains("masked"));
+        assert!(reason(false, |_, c, t, w| unless((c, t) == (31, 8), w)).contains("masked"));
+    }
+
+    #[test]
+    fn one_counting_filter_is_enough() {
+        assert!(reason(false, |f, _, _, w| if f == 3 { 1.0 } else { w }).contains("integers"));
+        assert!(reason(false, |_, _, t, _| (1 << t) as f32 / -512.0).contains("integers"));
+    }
+
+    #[test]
+    fn wide_integers_and_one_sign_matter_only_to_a_sensitive_graph() {
+        let wide = |_, _, _, w: f32| (w * 1e5).round();
+        assert_eq!([reason(false, wide), reason(false, |_, _, _, w| w.abs())], ["none"; 2]);
+        assert!(reason(true, wide).contains("exactly"));
+        assert!(reason(true, |_, _, _, w| -w.abs()).contains("one sign"));
+    }
+
+    #[test]
+    fn weights_that_would_overflow_are_declined() {
+        for wild in [f32::NAN, f32::NEG_INFINITY, 1e30] {
+            let reason = reason(false, |f, c, t, w| if (f, c, t) == (7, 31, 8) { wild } else { w });
+            assert!(reason.contains("not finite"));
+        }
+    }
+}

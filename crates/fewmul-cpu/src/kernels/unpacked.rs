@@ -1,0 +1,126 @@
+//! A Winograd layer's weights as the model has them, for the outputs that it computes directly.
+//!
+//! Those are rare, so no second packed form is kept. A task packs what it needs into scratch memory.
+
+use std::ops::Range;
+
+use fewmul_compiler::filters::FilterTraits;
+
+use super::{
+    Address, Frame, Kernel,
+    multiply::Panel,
+    pack::{Rows, rearrange},
+    simd::Isa,
+};
+use crate::{
+    geometry::Geometry,
+    view::{View, assert_flat},
+};
+
+/// The weights, and how they are known to suit Winograd.
+#[derive(Clone, Debug)]
+pub struct Unpacked {
+    /// `[group, filter, channel, tap]`, with any strides.
+    pub view: View,
+    pub origin: Origin,
+}
+
+/// Where a layer's weights come from.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    /// A constant of the model, which planning has inspected.
+    Constant,
+    /// An operand that the caller has inspected.
+    Inspected,
+    /// A tensor that changes with each run. An [`Inspect`] kernel leaves its verdict in this float.
+    Computed(View),
+}
+
+impl Unpacked {
+    pub(super) fn assert_size(&self, geometry: &Geometry) {
+        let &Geometry { groups, filters, channels, .. } = geometry;
+        assert_eq!(self.view.shape, [groups, filters, channels, geometry.taps()]);
+    }
+
+    /// Those that have to be kept alive. A constant is left out, since the memory limit has been charged
+    /// for it with the model.
+    pub(super) fn views(&self) -> Vec<&View> {
+        match &self.origin {
+            Origin::Constant => Vec::new(),
+            Origin::Inspected => vec![&self.view],
+            Origin::Computed(verdict) => vec![&self.view, verdict],
+        }
+    }
+
+    pub(super) fn bind(&self, frame: &Frame) -> Bound<'_> {
+        let is_declined = match &self.origin {
+            // SAFETY: `Inspect` has written this float, and no kernel writes it while this one runs.
+            Origin::Computed(verdict) => unsafe { *frame.read(verdict).at(0) != 0.0 },
+            _ => false,
+        };
+        Bound { view: &self.view, start: frame.read(&self.view), is_declined }
+    }
+}
+
+/// [`Unpacked`] weights with their address.
+#[derive(Clone, Copy)]
+pub(super) struct Bound<'a> {
+    view: &'a View,
+    start: Address,
+    /// Whether this run's weights do not suit Winograd, so that every output is computed directly.
+    pub is_declined: bool,
+}
+
+impl Bound<'_> {
+    /// Packs some channels of one panel as `[tap][channel][filter]`.
+    ///
+    /// # Safety
+    /// The weights must have that group, panel and channels, and `target` must have room for them.
+    pub unsafe fn pack<S: Isa>(
+        &self,
+        simd: S,
+        group: usize,
+        panel: Panel,
+        channels: Range<usize>,
+        target: Address,
+    ) {
+        let first = [group, panel.start, channels.start].into_iter().zip(&self.view.strides);
+        let source = Address(self.start.at_signed(first.map(|(i, by)| i as isize * by).sum()));
+        let rows = Rows { start: target, stride: channels.len() * panel.width };
+        // SAFETY: `source` is at the panel's first filter and channel, within the view that `bind` checked.
+        unsafe { rearrange(simd, self.view, panel, channels.len(), source, rows) };
+    }
+}
+
+/// Decides on each run whether weights that are not constant suit Winograd.
+pub struct Inspect {
+    weights: View,
+    is_sensitive: bool,
+    /// One float, which is set to 0 if they do.
+    verdict: View,
+}
+
+impl Inspect {
+    pub fn new(weights: View, is_sensitive: bool, verdict: View) -> Self {
+        assert_flat(&verdict, 1);
+        Self { weights, is_sensitive, verdict }
+    }
+}
+
+impl Kernel for Inspect {
+    fn views(&self) -> Vec<&View> {
+        vec![&self.weights, &self.verdict]
+    }
+
+    fn run(&self, frame: &Frame) {
+        let extent = self.weights.extent();
+        let view =
+            View { offset: self.weights.offset - extent.start as usize, ..self.weights.clone() };
+        let start = frame.read(&self.weights).at_signed(-(view.offset as isize));
+        // SAFETY: `read` has checked that the extent lies in its buffer, and no task is running.
+        let values = unsafe { std::slice::from_raw_parts(start, extent.len()) };
+        let reason = FilterTraits::of(values, &view).decline_reason(self.is_sensitive);
+        // SAFETY: `write` has checked the one float, which is this kernel's result.
+        unsafe { *frame.write(&self.verdict).at(0) = f32::from(reason.is_some()) };
+    }
+}

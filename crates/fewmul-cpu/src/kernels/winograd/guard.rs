@@ -1,0 +1,237 @@
+//! Finds the outputs of a tile that Winograd's algorithm would get wrong. [`fewmul_winograd::guard`] has
+//! the reasons.
+//!
+//! The input transform has summed the tile's energy on the way. Nearly always, a few pixels then show
+//! that no window is too quiet, because every window holds one of them. Only if they do not is each
+//! window measured.
+
+use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
+use fewmul_winograd::guard::{SOUND_ENERGIES, least_share};
+
+use super::{Job, MOST_POINTS, Origin, Tile, WinogradPlan};
+use crate::{
+    geometry::Geometry,
+    kernels::simd::{Floats, Isa},
+};
+
+/// Brings the inputs of a tile whose energy underflows to where the least normal number has a square.
+const MAGNIFICATION: f32 = (1u128 << 64) as f32;
+
+/// The outputs of one tile and group that are not taken from the transform. Each has a bit, row by row.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Verdict {
+    /// Those whose windows hold only zeros.
+    pub zero: u64,
+    /// Those whose windows hold a NaN.
+    pub nan: u64,
+    /// Those that have to be summed directly.
+    pub direct: u64,
+}
+
+impl Verdict {
+    #[inline(always)]
+    pub fn mended(&self) -> u64 {
+        self.zero | self.nan | self.direct
+    }
+}
+
+/// What the guard needs to know of a layer.
+#[derive(Clone, Debug)]
+pub(super) struct Guard {
+    /// The inputs that a tile reads, down and across.
+    extents: [usize; 2],
+    /// The neighbouring outputs whose windows share an input, down and across.
+    overlaps: [usize; 2],
+    /// See [`least_share`].
+    least_share: f32,
+}
+
+impl Guard {
+    pub fn new(geometry: &Geometry, tile: &Tile) -> Self {
+        let [deep, down, across] = tile.sides.map(|side| side.extent());
+        let error = tile.expected_error(geometry.channels);
+        Self {
+            extents: [down, across],
+            overlaps: [1, 2].map(|i| geometry.axes[i].kernel.div_ceil(geometry.axes[i].stride)),
+            least_share: least_share(geometry.taps(), deep * down * across, error),
+        }
+    }
+}
+
+impl WinogradPlan {
+    /// The rows and the columns of a tile that lie inside the output.
+    #[inline(always)]
+    pub(super) fn counts(&self, y: usize, x: usize) -> [usize; 2] {
+        let [down, across] = self.tilings;
+        [(down, y), (across, x)].map(|(t, at)| (t.outputs - at).div_ceil(t.dilation).min(t.tile))
+    }
+
+    /// The bits of those outputs.
+    pub(super) fn outputs_inside(&self, origin: Origin) -> u64 {
+        let [rows, columns] = self.counts(origin.y, origin.x);
+        (0..rows).fold(0, |bits, row| bits | ((1 << columns) - 1) << (row * self.tilings[1].tile))
+    }
+}
+
+impl Job<'_> {
+    /// The pixel that the output at `origin` has for these taps, which may lie past its filter's end.
+    #[inline(always)]
+    pub(super) fn pixel(&self, origin: Origin, [k, i, j]: [usize; 3]) -> Option<*const f32> {
+        let [deep, down, across] = &self.layer.plan.geometry.axes;
+        let plane = origin.image * deep.size + deep.inside(origin.z, k)?;
+        let row = plane * down.size + down.inside(origin.y, i)?;
+        let pixel = row * across.size + across.inside(origin.x, j)?;
+        Some(self.input.at(pixel * self.layer.input.stride))
+    }
+}
+
+/// Writes the verdict on each group of one tile.
+///
+/// # Safety
+/// `energies` must hold the tile's energy in each channel, and `verdicts` must have room for every group.
+#[simd]
+#[inline(never)]
+pub(super) unsafe fn judge<S: Isa>(
+    simd: S,
+    job: &Job,
+    origin: Origin,
+    energies: *const f32,
+    verdicts: *mut Verdict,
+) {
+    let plan = &job.layer.plan;
+    let (Geometry { groups, channels, axes: [deep, down, across], .. }, guard) =
+        (&plan.geometry, &plan.guard);
+    let [rows, columns] = plan.counts(origin.y, origin.x);
+    for group in 0..*groups {
+        let first = group * channels;
+        // SAFETY: `energies` and every pixel have the group's channels, and `verdicts` has its place.
+        unsafe {
+            let total = sum(simd, energies.add(first), *channels, |x, sum| sum + x);
+            let mut is_sound = SOUND_ENERGIES.contains(&total);
+            for i in shared_inputs(down, rows, guard.overlaps[0]) {
+                for j in shared_inputs(across, columns, guard.overlaps[1]) {
+                    let Some(pixel) = job.pixel(origin, [deep.kernel / 2, i, j]) else {
+                        is_sound = false;
+                        continue;
+                    };
+                    let energy = sum(simd, pixel.add(first), *channels, |x, sum| x.mul_add(x, sum));
+                    is_sound &= energy >= total * guard.least_share;
+                }
+            }
+            let scale = if total < *SOUND_ENERGIES.start() { MAGNIFICATION } else { 1.0 };
+            verdicts.add(group).write(match is_sound {
+                true => Verdict::default(),
+                false => measure_windows(simd, job, origin, first, scale),
+            });
+        }
+    }
+}
+
+/// Inputs of a tile on one axis, such that the window of each of its `outputs` holds one.
+#[inline(always)]
+fn shared_inputs(axis: &Axis, outputs: usize, overlap: usize) -> impl Iterator<Item = usize> {
+    // The middle of what the first and the last window of a run share is least likely to be padding.
+    std::iter::successors(Some(0), move |first| Some(first + overlap))
+        .take_while(move |&first| first < outputs)
+        .map(move |first| {
+            let last = outputs.min(first + overlap) - 1;
+            ((first + last) * axis.stride + axis.kernel - 1) / 2
+        })
+}
+
+/// The verdict on the group that starts at `channel`, from its inputs times `scale`.
+///
+/// # Safety
+/// The input must have a whole group from that channel on.
+#[simd]
+#[inline(never)]
+unsafe fn measure_windows<S: Isa>(
+    simd: S,
+    job: &Job,
+    origin: Origin,
+    channel: usize,
+    scale: f32,
+) -> Verdict {
+    let plan = &job.layer.plan;
+    let (Geometry { channels, axes: [deep, down, across], .. }, guard) =
+        (&plan.geometry, &plan.guard);
+    let [rows, columns] = plan.counts(origin.y, origin.x);
+    let holds = |axis: &Axis, output: usize, input: usize| {
+        input.wrapping_sub(output * axis.stride) < axis.kernel
+    };
+
+    let (mut total, mut windows) = (0.0, [[0f32; MOST_POINTS]; MOST_POINTS]);
+    for k in 0..deep.kernel {
+        for i in 0..guard.extents[0] {
+            let mut row = [0f32; MOST_POINTS];
+            for j in 0..guard.extents[1] {
+                let Some(pixel) = job.pixel(origin, [k, i, j]) else { continue };
+                // SAFETY: the pixel is inside the input, which has the group's channels.
+                let energy = unsafe { pixel_energy(simd, pixel.add(channel), *channels, scale) };
+                total += energy;
+                for (x, sum) in row.iter_mut().enumerate() {
+                    *sum += if holds(across, x, j) { energy } else { 0.0 };
+                }
+            }
+            for y in (0..rows).filter(|&y| holds(down, y, i)) {
+                windows[y].iter_mut().zip(row).for_each(|(sum, part)| *sum += part);
+            }
+        }
+    }
+
+    let (mut verdict, is_sound) = (Verdict::default(), SOUND_ENERGIES.contains(&total));
+    for (y, windows) in windows[..rows].iter().enumerate() {
+        for (x, &window) in windows[..columns].iter().enumerate() {
+            let bit = 1 << (y * plan.tilings[1].tile + x);
+            if window == 0.0 {
+                verdict.zero |= bit;
+            } else if window.is_nan() {
+                verdict.nan |= bit;
+            } else if !is_sound || window < total * guard.least_share {
+                verdict.direct |= bit;
+            }
+        }
+    }
+    verdict
+}
+
+/// The energy of `count` floats times `scale`. It is zero only if they all are.
+///
+/// # Safety
+/// `values` must be readable for `count` floats.
+#[inline(always)]
+unsafe fn pixel_energy<S: Isa>(simd: S, values: *const f32, count: usize, scale: f32) -> f32 {
+    // SAFETY: `values` is readable for `count` floats.
+    unsafe {
+        match sum(simd, values, count, |x, sum| (x * scale).mul_add(x * scale, sum)) {
+            0.0 if sum(simd, values, count, |x, sum| sum + x.abs()) > 0.0 => f32::MIN_POSITIVE,
+            energy => energy,
+        }
+    }
+}
+
+/// Folds `count` floats into the lanes of a vector with `add(value, sum)`, and adds up the lanes.
+///
+/// # Safety
+/// `values` must be readable for `count` floats.
+#[inline(always)]
+unsafe fn sum<S: Isa>(
+    simd: S,
+    values: *const f32,
+    count: usize,
+    add: impl Fn(S::Vector, S::Vector) -> S::Vector,
+) -> f32 {
+    let (mut sum, mut at) = (simd.splat(0.0), 0);
+    // SAFETY: no load reaches past `count`.
+    unsafe {
+        while at + S::LANES <= count {
+            sum = add(simd.load(values.add(at)), sum);
+            at += S::LANES;
+        }
+        if at < count {
+            sum = add(simd.load_partial(values.add(at), count - at), sum);
+        }
+    }
+    sum.reduce_sum()
+}
