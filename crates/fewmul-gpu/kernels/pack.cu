@@ -21,12 +21,6 @@ DEVICE Sizes read_sizes(const Word* table) {
         field(10), field(11), {field(12), field(13), field(14)}, as_float(field(15))};
 }
 
-// [group][step][patch of filters], and within a patch as `matrix/patch.h` says.
-DEVICE Index patch_place(const Sizes& s, Index group, Index filter, Index k) {
-    const Index patch = (group * (s.depth / STEP_DEPTH) + k / STEP_DEPTH) * (s.rows / PATCH_FILTERS) + filter / PATCH_FILTERS;
-    return patch * PATCH_WEIGHTS + packed_place(filter % PATCH_FILTERS, k % STEP_DEPTH);
-}
-
 // [64 filters][8 channels][row][4 channels][filter][column][channel], as `winograd_lanes.cu` copies it.
 DEVICE Index lanes_place(const Sizes& s, int row, int column, Index filter, Index k) {
     const Index step = filter / 64 * (s.depth / 8) + k / 8;
@@ -43,7 +37,7 @@ DEVICE void pack(const Arguments& a, const Sizes& s, Index group, Index filter, 
     const auto put = [&](Index at, float value) { store<sizeof(Operand)>(a.packed, at, narrow<Operand, 1>({{value}})); };
 
     if constexpr (FORM == DIRECT) {
-        put(patch_place(s, group, filter, k), weight(k % s.channels, k / s.channels));
+        put(patch_place(s.rows, s.depth, group, filter, k), weight(k % s.channels, k / s.channels));
     } else if constexpr (FORM == DEPTHWISE) {
         put(k * s.groups + group, weight(0, k));
     } else {
@@ -52,7 +46,7 @@ DEVICE void pack(const Arguments& a, const Sizes& s, Index group, Index filter, 
         EACH(row, POINTS) EACH(column, POINTS) {
             double sum = 0;
             EACH(tap, 9) sum += filter_matrix(row, tap / 3) * filter_matrix(column, tap % 3) * taps[tap];
-            put(FORM == WINOGRAD ? patch_place(s, row * POINTS + column, filter, k) : lanes_place(s, row, column, filter, k), sum);
+            put(FORM == WINOGRAD ? patch_place(s.rows, s.depth, row * POINTS + column, filter, k) : lanes_place(s, row, column, filter, k), sum);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use fewmul_compiler::{CacheLock, view::View};
+use fewmul_compiler::{CacheLock, filters::FilterCache, view::View};
 use fewmul_ir::Tensor;
 
 use crate::{Format, device::Allocation, method::Packing};
@@ -24,15 +24,6 @@ pub struct Resident {
     pub recipe: Option<Recipe>,
 }
 
-/// The magnitudes of some weights.
-#[derive(Clone, Copy)]
-pub struct Range {
-    /// Among those that are finite.
-    pub largest: f32,
-    /// Whether all are.
-    pub is_finite: bool,
-}
-
 /// A binary layer's weights, and those as bits with their sums.
 type Signs = (Tensor, [Tensor; 2]);
 
@@ -40,7 +31,8 @@ type Signs = (Tensor, [Tensor; 2]);
 #[derive(Default)]
 pub struct Residents {
     forms: CacheLock<HashMap<usize, Vec<Weak<Resident>>>>,
-    ranges: CacheLock<HashMap<usize, (Tensor, Range)>>,
+    largest: CacheLock<HashMap<usize, (Tensor, f32)>>,
+    pub filters: FilterCache,
     /// With the view of the weights that the layer has.
     signs: CacheLock<HashMap<(usize, View), Signs>>,
 }
@@ -100,19 +92,15 @@ impl Residents {
             .clone()
     }
 
-    pub fn range(&self, tensor: &Tensor) -> Range {
+    /// The largest magnitude among the weights that are finite.
+    pub fn largest(&self, tensor: &Tensor) -> f32 {
         let scan = || {
             let values = tensor.values::<f32>().unwrap_or_default().iter();
-            values.fold(Range { largest: 0.0, is_finite: true }, |range, value| {
-                match value.is_finite() {
-                    true => Range { largest: range.largest.max(value.abs()), ..range },
-                    false => Range { is_finite: false, ..range },
-                }
-            })
+            values.filter(|value| value.is_finite()).fold(0.0, |most, value| value.abs().max(most))
         };
         if tensor.bytes() <= SMALL_BYTES {
             return scan();
         }
-        self.ranges.lock().entry(tensor.address()).or_insert_with(|| (tensor.clone(), scan())).1
+        self.largest.lock().entry(tensor.address()).or_insert_with(|| (tensor.clone(), scan())).1
     }
 }

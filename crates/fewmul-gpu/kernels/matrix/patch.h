@@ -17,3 +17,11 @@ constexpr int PATCH_WEIGHTS = PATCH_FILTERS * STEP_DEPTH;
 
 // Swizzled so that eight rows of one chunk, and two whole rows, each cover all the banks.
 DEVICE int chunk_offset(int row, int chunk) { return row * ROW_BYTES + (chunk ^ (row >> 1 & 3)) * 16; }
+
+DEVICE int packed_place(int filter, int k);
+
+// Where a weight is packed: by [group][step][patch of filters], for filters and a depth as they are padded.
+DEVICE Index patch_place(Index filters, Index depth, Index group, Index filter, Index k) {
+    const Index patch = (group * (depth / STEP_DEPTH) + k / STEP_DEPTH) * (filters / PATCH_FILTERS) + filter / PATCH_FILTERS;
+    return patch * PATCH_WEIGHTS + packed_place(filter % PATCH_FILTERS, k % STEP_DEPTH);
+}

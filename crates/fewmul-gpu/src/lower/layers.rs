@@ -40,6 +40,7 @@ pub fn outputs_of(layer: &Geometry, channels: usize) -> Vec<usize> {
 }
 
 /// A layer's tensors, in its coordinates.
+#[derive(Clone)]
 pub struct Operands {
     pub input: View,
     pub stages: Vec<Stage>,

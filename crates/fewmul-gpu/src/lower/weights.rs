@@ -28,7 +28,7 @@ impl Lowering<'_> {
         };
         let growth =
             packing.tile().map_or(1.0, |tile| Scaled::new(tile, Format::Fp16).growth_of_weights());
-        let largest = f64::from(self.gpu.residents.range(weights).largest) * growth;
+        let largest = f64::from(self.gpu.residents.largest(weights)) * growth;
         (15.0 - largest.log2().ceil()).clamp(-120.0, 120.0).exp2() as f32
     }
 

@@ -1,11 +1,15 @@
-//! Lowers a Winograd layer, in each of its forms.
+//! Lowers a Winograd layer, in each of its forms, and the kernels that mend its result.
 
 use fewmul_compiler::{
     geometry::{Geometry, geometry},
     lowering::CHECKED,
-    view::{BufferId, View},
+    view::{BufferId, Layout, View},
 };
 use fewmul_ir::NodeId;
+use fewmul_winograd::{
+    Transform, expected_error,
+    guard::{SOUND_ENERGIES, least_share},
+};
 
 use super::{
     Element, Lowering,
@@ -16,8 +20,11 @@ use crate::{
     cost::quad_blocks,
     method::{Blocks, Exchange, Form, Packing, ROW_BYTES, Sizes, Walk},
     offer::before_pooling,
-    source::{Draft, body},
+    source::{Draft, STREAMING_THREADS, body},
 };
+
+/// The threads that share a pixel in `winograd_energy.cu`.
+const ENERGY_PARTS: usize = 8;
 
 /// What the forms have in common.
 struct Layer {
@@ -49,29 +56,73 @@ impl Layer {
 
 impl Lowering<'_> {
     pub(super) fn winograd(&mut self, nodes: &[NodeId], tile: usize, form: Form) -> View {
-        let (head, packing) = (nodes[0], Packing::of(tile, form));
+        let head = nodes[0];
         let (geometry, (chain, pools)) =
             (geometry(self.graph, head).expect(CHECKED), before_pooling(self.graph, nodes));
         let (mut operands, tensor) = self.map_operands(chain, nodes[nodes.len() - 1], 1);
-        let sums = outputs_of(&geometry, geometry.filters);
-        operands.stages.splice(..0, self.unscaling(head, packing, &sums));
         operands.input = self.in_chunks(operands.input);
-        let weights = self.packed(head, &geometry, &geometry.axes.map(Walk::of), packing);
-        let layer = Layer {
-            geometry,
-            tile,
-            format: self.format,
-            pools,
-            product: Sizes::winograd(&geometry, tile),
-            operands,
-            weights,
-        };
+        // In fp16 each packing has a scale of its own, which the epilogue takes out again.
+        let [layer, direct] = [Packing::of(tile, form), Packing::Direct].map(|packing| {
+            let (mut operands, sums) = (operands.clone(), outputs_of(&geometry, geometry.filters));
+            operands.stages.splice(..0, self.unscaling(head, packing, &sums));
+            Layer {
+                geometry,
+                tile,
+                format: self.format,
+                pools,
+                product: Sizes::winograd(&geometry, tile),
+                operands,
+                weights: self.packed(head, &geometry, &geometry.axes.map(Walk::of), packing),
+            }
+        });
         match form {
             Form::Unfused(blocks) => self.unfused(&layer, blocks),
             Form::Fused => self.fused(&layer),
             Form::Quads(exchange) => self.quads(&layer, exchange),
         }
+        let energies = self.energies(&layer);
+        self.mend(&direct, &energies);
         tensor
+    }
+
+    /// The sum of squares of each input pixel.
+    fn energies(&mut self, layer: &Layer) -> View {
+        let (input, geometry) = (&layer.operands.input, &layer.geometry);
+        let shape = [&input.shape[..5], &[1]].concat();
+        let energies = self.builder.allocate(&shape, Layout::Plain, Element::Float);
+        let kernel = (self.builder.draft().layer(geometry, &geometry.axes.map(Walk::of)))
+            .number("PARTS", ENERGY_PARTS)
+            .number("RUN", layer.format.per_chunk())
+            .reads("input", input)
+            .result(&energies)
+            .finish(
+                body!("winograd_energy"),
+                (geometry.input_pixels() * ENERGY_PARTS).div_ceil(STREAMING_THREADS),
+                STREAMING_THREADS,
+                8 * STREAMING_THREADS,
+            );
+        self.builder.emit(kernel);
+        energies
+    }
+
+    /// `layer` has the weights of a direct product.
+    fn mend(&mut self, layer: &Layer, energies: &View) {
+        let (geometry, tile) = (&layer.geometry, layer.tile);
+        let direct = Sizes::direct(geometry, &geometry.axes.map(Walk::of));
+        let [filters, depth] = Packing::Direct.padded(&direct, layer.format);
+        // That of fp32 in either format, since fp16 promises nothing about a single window's error.
+        let growth = Transform::new(tile, 3).expect("it has 4 or 6 points").growth();
+        let error = expected_error(growth * growth, geometry.channels);
+        let stored = layer.product.pixels * (tile >> u8::from(layer.pools)).pow(2);
+        let kernel = (layer
+            .whole(self.builder.draft().matrix(layer.format).reads("energies", energies)))
+        .size("PADDED_FILTERS", filters)
+        .size("PADDED_DEPTH", depth)
+        .float("LEAST_SHARE", least_share(geometry.taps(), layer.product.groups, error))
+        .float("LEAST_ENERGY", *SOUND_ENERGIES.start())
+        .float("MOST_ENERGY", *SOUND_ENERGIES.end())
+        .streaming(body!("winograd_mend"), stored);
+        self.builder.emit(kernel);
     }
 
     fn unfused(&mut self, layer: &Layer, blocks: Blocks) {

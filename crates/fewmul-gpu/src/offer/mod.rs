@@ -204,10 +204,10 @@ impl Request<'_> {
                 "this GPU would flush small transformed inputs to zero"
             }
             None => "its weights are not constant",
-            Some(weights) if !self.gpu.residents.range(weights).is_finite => {
-                "its weights are not finite"
+            Some(weights) => {
+                let traits = self.gpu.residents.filters.traits(weights, layer.groups);
+                traits.decline_reason(self.graph.is_sensitive(head))?
             }
-            Some(_) => return None,
         })
     }
 
@@ -319,11 +319,16 @@ impl Request<'_> {
                 (seconds, blocks.count(&product), inputs + sums, blocks.describe())
             }
         };
+        // Mending reads the input again, and keeps the weights of a direct product too.
+        let direct = Sizes::direct(layer, &layer.axes.map(Walk::of));
+        let energies = layer.input_pixels() * size_of::<f32>();
+        let input = layer.input_pixels() * layer.channels * format.bytes();
+        let seconds = seconds + roofline.stream(input + energies) + roofline.stream(energies);
         Candidate {
             schedule,
             multiplications: product.multiplications(),
-            workspace_bytes,
-            weight_bytes,
+            workspace_bytes: workspace_bytes.max(energies),
+            weight_bytes: weight_bytes + Packing::Direct.elements(&direct, format) * format.bytes(),
             ..candidate(&form.name(tile), Method::Winograd(tile, form), seconds, tasks)
         }
     }

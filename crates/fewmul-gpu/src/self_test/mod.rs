@@ -100,13 +100,13 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
         Format::Fp32 => &["winograd-f2-lanes", "winograd-f2-shared", "winograd-f2-private"],
     };
     for &algorithm in fused.iter().chain(&["winograd-f2-unfused", "winograd-f4-unfused"]) {
-        add(algorithm, "dilation 2", usual, Net::conv(1, [72, 72, 3], 1, 2));
+        add(algorithm, "dilation 2", usual, Net::conv(1, [72, 72, 3], 1, 2).with_quiet_rows());
         let halving = Window { strides: vec![2; 2], ..Window::default() };
         add(
             algorithm,
             "odd channels, pooling",
             usual,
-            Net::conv(1, [35, 11, 3], 1, 1).pool(Statistic::Max, 2, halving),
+            Net::conv(1, [35, 11, 3], 1, 1).with_quiet_rows().pool(Statistic::Max, 2, halving),
         );
     }
 

@@ -47,6 +47,14 @@ impl Net {
         )
     }
 
+    /// Makes the last rows of each map so quiet that Winograd's results there have to be mended.
+    pub fn with_quiet_rows(self) -> Self {
+        let (shape, values) = (self.input.shape(), self.input.view().floats().enumerate());
+        let gain = |i: usize| if i / shape[3] % shape[2] < 4 { 1.0 } else { 1.0 / 128.0 };
+        let values = values.map(|(i, x)| x as f32 * gain(i)).collect();
+        Self { input: Tensor::new(shape, values).expect("the shape is the same"), ..self }
+    }
+
     /// A layer on signs, a third of which are zeros. Its sums are small integers, so some are zeros too.
     pub fn binary() -> Self {
         let rounded = |tensor: Tensor, round: fn(f64) -> f64| {

@@ -41,7 +41,7 @@ fn layer(
 }
 
 /// A 3×3 layer on a map of at least twice the dilation.
-fn dilated() -> impl Strategy<Value = Vec<Side>> {
+pub fn dilated() -> impl Strategy<Value = Vec<Side>> {
     let side = (
         prop_oneof![3 => Just(1), 3 => 2..5usize, 1 => Just(8)],
         1..9usize,

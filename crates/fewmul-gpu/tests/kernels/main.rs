@@ -8,4 +8,5 @@ mod glue;
 mod gradient;
 mod harness;
 mod layers;
+mod own_windows;
 mod planning;

@@ -122,9 +122,10 @@ fn a_warm_run_is_launches_between_one_copy_each_way_and_all_is_given_back() {
     run(&net, &first).unwrap();
     driver.take_log();
     assert_matches(&net, &run(&net, &first).unwrap(), 5e-3);
+    let launches = ["winograd_fused", "winograd_energy", "winograd_mend"].repeat(3);
     assert_eq!(
         driver.take_log(),
-        ["upload", "elementwise", "winograd_fused", "winograd_fused", "winograd_fused", "download"]
+        [&["upload", "elementwise"], &launches[..], &["download"]].concat()
     );
 
     let second = plan(&net, &gpu, preferring("winograd-f2-unfused"), Budget::UNLIMITED).unwrap();
@@ -134,7 +135,7 @@ fn a_warm_run_is_launches_between_one_copy_each_way_and_all_is_given_back() {
 }
 
 #[test]
-fn the_fused_form_allocates_only_its_input_output_and_transformed_filter() {
+fn the_fused_form_allocates_no_transformed_activations() {
     let (net, map) = (layers(1, 64, 16), 64 * 16 * 16);
     let used = |algorithm| {
         let (device, driver) = watched(Emulator::NAME, PLENTY, "");
@@ -149,7 +150,8 @@ fn the_fused_form_allocates_only_its_input_output_and_transformed_filter() {
         PLENTY - driver.free_bytes().unwrap()
     };
     // The input arrives in fp32 and is rounded, and the output takes its place. One float is the filter's scale.
-    let maps = 4 * map + 2 * map + 4;
+    // Mending takes the untransformed filter with its scale, and a float for each pixel.
+    let maps = 4 * map + 2 * map + 4 + (2 * 9 * 64 * 64 + 4 + 4 * 16 * 16);
     assert_eq!(used("winograd-f2-fused"), maps + 2 * 16 * 64 * 64);
     assert_eq!(used("winograd-f4-fused"), maps + 2 * 36 * 64 * 64);
     assert!(used("winograd-f2-unfused") >= 2 * 16 * 64 * 64 + 4 * map * (2 + 4));
