@@ -30,12 +30,14 @@ from report import (
 
 @dataclass(frozen=True)
 class Layer:
-    """It has as many filters as channels, and half a filter of padding."""
+    """It has half a filter of padding, and by default as many filters as channels."""
 
     channels: int
     size: Shape
     filter: Shape
     stride: int = 1
+    dilation: int = 1
+    filters: int | None = None
 
     @property
     def input_shape(self) -> Shape:
@@ -61,14 +63,15 @@ PACKAGES = ("fewmul", "onnxruntime")
 
 
 def build(layer: Layer, random: np.random.Generator) -> onnx.ModelProto:
-    shape = (layer.channels, layer.channels, *layer.filter)
+    shape = (layer.filters or layer.channels, layer.channels, *layer.filter)
     weights = random.normal(0, math.sqrt(2 / math.prod(shape[1:])), shape).astype(np.float32)
     node = helper.make_node(
         "Conv",
         [INPUT_NAME, "weights"],
         ["output"],
-        pads=[taps // 2 for taps in layer.filter] * 2,
+        pads=[taps // 2 * layer.dilation for taps in layer.filter] * 2,
         strides=[layer.stride] * len(layer.filter),
+        dilations=[layer.dilation] * len(layer.filter),
     )
     graph = helper.make_graph(
         [node],
