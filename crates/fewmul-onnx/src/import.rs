@@ -46,9 +46,7 @@ pub fn import(
     for input in &source.inputs {
         if weights.contains(&input.name) {
             // Before version 4 of the format, every weight had to be listed.
-            let port =
-                port(input).ok().filter(|port| model.version >= 4 && port.dtype != DType::F16);
-            overridable.extend(port);
+            overridable.extend(port(input).ok().filter(|_| model.version >= 4));
             continue;
         }
         let port = importer.accept(format!("input '{}'", input.name), port(input))?;

@@ -1,6 +1,6 @@
 //! Matches what a caller gives with the inputs that a model declares.
 
-use fewmul_ir::{Dim, Port, TensorView, Type};
+use fewmul_ir::{DType, Dim, Port, Tensor, TensorView, Type};
 
 use crate::Error;
 
@@ -41,6 +41,12 @@ pub fn by_port<T: Copy>(ports: &[Port], named: &[(&str, T)]) -> Result<Vec<Optio
         }
     }
     Ok(sorted)
+}
+
+/// Those of `weights` that are float16, as float32. The graph has them so, since the importer widens them.
+pub fn widened<'a>(weights: &[(&'a str, TensorView)]) -> Vec<(&'a str, Tensor)> {
+    let halves = weights.iter().filter(|(_, tensor)| tensor.dtype() == DType::F16);
+    halves.map(|&(name, tensor)| (name, tensor.cast(DType::F32))).collect()
 }
 
 fn default_shape(port: &Port) -> Option<Vec<usize>> {

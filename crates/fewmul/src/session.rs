@@ -177,8 +177,11 @@ impl Session {
             tensor.map_or(Ok(()), |tensor| ports::check(port, &tensor.into()))?;
         }
         let overriding = self.overriding(weights.iter().map(|&(name, _)| name.into()).collect())?;
+        let widened = ports::widened(&weights);
         let tensor = |name: &String| {
-            weights.iter().chain(&inputs).find(|(own, _)| own == name).map(|(_, tensor)| *tensor)
+            let widened = widened.iter().map(|(own, tensor)| (*own, tensor.view()));
+            let mut given = widened.chain(weights.iter().chain(&inputs).copied());
+            given.find(|(own, _)| own == name).map(|(_, tensor)| tensor)
         };
         let ordered: Vec<_> = overriding.inputs.iter().filter_map(tensor).collect();
         self.is_overridden.store(true, Relaxed);
