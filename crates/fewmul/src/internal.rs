@@ -5,6 +5,7 @@ pub use fewmul_onnx::{OPERATORS, OPSETS};
 
 pub use crate::{
     device::list::devices_like,
+    meaning::{Meaning, Quantity},
     save::check_save_path,
     training::gpu::{DeviceArray, DevicePass},
     whole_file::{check_folder, write_whole},

@@ -24,6 +24,7 @@ mod inspect;
 #[doc(hidden)]
 pub mod internal;
 mod load;
+mod meaning;
 mod options;
 mod ports;
 pub mod quantize;
