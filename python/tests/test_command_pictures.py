@@ -117,6 +117,7 @@ def test_settings_that_cannot_work_are_named(photo):
         ("lossless.webp", "RGB", {"lossless": True}),
         ("plain.bmp", "RGB", {}),
         ("lzw.tif", "RGB", {"compression": "tiff_lzw"}),
+        ("big.tif", "RGB", {"big_tiff": True}),
         ("misnamed.dat", "RGB", {"format": "png"}),
     ],
 )
@@ -133,6 +134,43 @@ def test_16_bits_are_kept():
     Image.fromarray(deep).save("deep.png")
     actual = fed(echo_model(1, 1, None, None), "deep.png")
     np.testing.assert_allclose(actual[0, 0] * 65535, deep, atol=0.1)
+
+
+@pytest.mark.parametrize("name", ["stack.tif", "moving.png", "moving.webp"])
+def test_several_pages_or_frames_are_refused(photo, name):
+    photo.save(name, save_all=True, append_images=[ImageOps.invert(photo), photo])
+    expected = "has 3 pages" if name == "stack.tif" else "is an animation"
+    assert expected in refusal("run", echo_model(*FREE), name)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "message"),
+    [
+        ("F", {}, "holds floats"),
+        ("I", {}, "holds signed integers"),
+        ("RGBX", {}, "has channels beside its colours"),
+        ("L", {"description": "ImageJ=1.54\nimages=40\n"}, "has 40 pages"),
+        ("L", {"tiffinfo": {32997: 5}}, "has 5 pages"),
+    ],
+)
+def test_a_tiff_that_is_more_than_a_picture_is_refused(photo, mode, options, message):
+    photo.convert(mode).save("in.tif", **options)
+    assert message in refusal("run", echo_model(*FREE), "in.tif")
+
+
+def test_a_tiffs_thumbnail_is_no_page(photo):
+    thumbnail = photo.resize((15, 10))
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    photo.save("in.tif", save_all=True, append_images=[thumbnail])
+    np.testing.assert_array_equal(fed(echo_model(*FREE), "in.tif"), levels(photo) / 255)
+
+
+def test_premultiplied_alpha_is_undone():
+    Image.new("RGBA", (8, 8), (10, 20, 51, 51)).save("in.tif")
+    straight, premultiplied = (struct.pack("<HHIH", 338, 3, 1, kind) for kind in (2, 1))
+    Path("in.tif").write_bytes(Path("in.tif").read_bytes().replace(straight, premultiplied))
+    call("run", echo_model(*FREE), "in.tif", "-o", "out.png")
+    assert Image.open("out.png").getpixel((0, 0)) == (50, 100, 255, 51)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -214,17 +252,6 @@ def test_a_picture_gets_a_name_if_none_is_given(photo):
     assert sorted(os.listdir()) == ["echo.onnx", "photo.png"]
     assert call("run", model, "photo.png").stdout == "wrote photo-identity0.png\n"
     np.testing.assert_array_equal(Image.open("photo-identity0.png"), photo)
-
-
-@pytest.mark.parametrize("scale", [0.5, 40])
-def test_a_map_is_stretched_only_if_it_leaves_0_to_1(photo, scale):
-    net = Net()
-    red = net.const(np.reshape([scale, 0, 0], (1, 3, 1, 1)))
-    net.save("red.onnx", net.op("Conv", net.input(1, 3, 1, 1, dims=FREE), red))
-    call("run", "red.onnx", "photo.png", "-o", "map.png")
-    red = levels(photo)[0, 0]
-    expected = red * scale if scale < 1 else 255 * (red - red.min()) / np.ptp(red)
-    np.testing.assert_allclose(Image.open("map.png"), expected, atol=0.51)
 
 
 def test_a_table_of_boxes_is_not_taken_for_a_picture(photo):

@@ -1,12 +1,15 @@
 //! NumPy's `.npy` and `.npz` files, and ONNX's `.pb` tensors.
 
-use std::io::{BufReader, Cursor, Read, Write};
+use std::{
+    io::{BufReader, Cursor, Read, Write},
+    rc::Rc,
+};
 
 use fewmul::{DType, Element, Port, Tensor, internal::with_element};
 use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 
-use crate::{error::Cause, memory::MemoryLimit, model::Feeds};
+use crate::{console, error::Cause, memory::MemoryLimit};
 
 pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 pub const NPZ_MAGIC: &[u8] = b"PK";
@@ -15,37 +18,68 @@ pub fn is_float(dtype: DType) -> bool {
     matches!(dtype, DType::F16 | DType::F32 | DType::F64)
 }
 
-/// Gives `tensor` the element type of `port`.
-///
-/// Floats of any width suit a float input, and integers an integer input. Nothing crosses between
-/// the two, since bytes fed to a float input are most likely a picture that was never normalised.
-fn convert(tensor: Tensor, port: &Port) -> Result<Tensor, Cause> {
-    let (stored, wanted) = (tensor.dtype(), port.dtype);
-    if stored == wanted {
-        return Ok(tensor);
+/// An array whose header is read, so that its shape can be refused before its values take memory.
+pub struct Array<'a> {
+    pub port: &'a Port,
+    pub shape: Vec<usize>,
+    read_stored: Box<dyn FnOnce() -> Result<Tensor, Cause>>,
+}
+
+impl<'a> Array<'a> {
+    /// Floats of any width suit a float input, and integers an integer input. Nothing crosses between
+    /// the two, since bytes fed to a float input are most likely a picture that was never normalised.
+    fn new(
+        port: &'a Port,
+        (stored, shape): (DType, Vec<usize>),
+        read_stored: impl FnOnce() -> Result<Tensor, Cause> + 'static,
+    ) -> Result<Self, Cause> {
+        let kind = |dtype| (is_float(dtype), dtype == DType::Bool);
+        if kind(stored) != kind(port.dtype) {
+            return Err(mismatch(port, format!("{stored}{shape:?}")));
+        }
+        Ok(Self { port, shape, read_stored: Box::new(read_stored) })
     }
-    if is_float(stored) != is_float(wanted) || [stored, wanted].contains(&DType::Bool) {
-        return Err(mismatch(port, format!("{stored}{:?}", tensor.shape())));
+
+    /// Reads the values, and gives them the port's element type.
+    pub fn read(self) -> Result<Tensor, Cause> {
+        let (tensor, wanted) = ((self.read_stored)()?, self.port.dtype);
+        if tensor.dtype() == wanted {
+            return Ok(tensor);
+        }
+        let converted = tensor.cast(wanted);
+        if !is_float(wanted) && widen(&converted) != widen(&tensor) {
+            return Err(format!("a value does not fit {wanted}").into());
+        }
+        Ok(converted)
     }
-    let converted = tensor.cast(wanted);
-    if !is_float(wanted) && widen(&converted) != widen(&tensor) {
-        return Err(format!("a value does not fit {wanted}").into());
-    }
-    Ok(converted)
 }
 
 fn mismatch(port: &Port, found: String) -> Cause {
     format!("input '{}' must be {port}, but the array is {found}", port.name).into()
 }
 
-pub fn read_pb(bytes: Vec<u8>, port: &Port) -> Result<Tensor, Cause> {
+pub fn open_pb(bytes: Vec<u8>, port: &Port) -> Result<Array<'_>, Cause> {
     let (_, tensor) = fewmul::read_onnx_tensor(bytes)?;
-    convert(tensor, port)
+    Array::new(port, (tensor.dtype(), tensor.shape().to_vec()), || Ok(tensor))
 }
 
-/// Reads an array for `port`, in any byte order and either axis order.
-pub fn read_npy(reader: impl Read, port: &Port, memory: MemoryLimit) -> Result<Tensor, Cause> {
+/// Opens an array for `port`, in any byte order and either axis order.
+pub fn open_npy<'a>(
+    reader: impl Read + 'static,
+    port: &'a Port,
+    memory: MemoryLimit,
+) -> Result<Array<'a>, Cause> {
     let file = NpyFile::new(reader)?;
+    let (dtype, shape) = stored_type(&file, port, memory)?;
+    Array::new(port, (dtype, shape), move || with_element!(dtype, T => read_values::<T>(file)))
+}
+
+/// The element type and the shape that a header gives, if they are within the limits.
+fn stored_type(
+    file: &NpyFile<impl Read>,
+    port: &Port,
+    memory: MemoryLimit,
+) -> Result<(DType, Vec<usize>), Cause> {
     let count = file.shape().iter().try_fold(1u64, |count, &size| count.checked_mul(size.max(1)));
     let limit = Tensor::MAX_ELEMENTS;
     if count.is_none_or(|count| count > limit as u64) {
@@ -59,7 +93,11 @@ pub fn read_npy(reader: impl Read, port: &Port, memory: MemoryLimit) -> Result<T
         return Err(mismatch(port, format!("{name}{:?}", file.shape())));
     };
     memory.admit(file.len().saturating_mul(stored.size_field()) as usize)?;
-    convert(with_element!(dtype, T => read_values::<T>(file))?, port)
+    Ok((dtype, sizes(file.shape())))
+}
+
+fn sizes(stored: &[u64]) -> Vec<usize> {
+    stored.iter().map(|&size| size as usize).collect()
 }
 
 fn type_name(stored: &npyz::TypeStr) -> String {
@@ -74,7 +112,6 @@ fn type_name(stored: &npyz::TypeStr) -> String {
 }
 
 fn read_values<T: Element + Deserialize>(file: NpyFile<impl Read>) -> Result<Tensor, Cause> {
-    let sizes = |sizes: &[u64]| sizes.iter().map(|&size| size as usize).collect::<Vec<_>>();
     let (shape, strides, order) = (sizes(file.shape()), sizes(file.strides()), file.order());
     // The vector grows with the data, so that a header alone cannot claim memory.
     let mut values = Vec::new();
@@ -92,16 +129,16 @@ fn read_values<T: Element + Deserialize>(file: NpyFile<impl Read>) -> Result<Ten
     Ok(Tensor::new(shape, values)?)
 }
 
-/// Reads the array of each port's name, and of any `optional` port that the file has one for.
+/// Opens the array of each port's name, and of any `optional` port that the file has one for.
 ///
 /// A lone array suits a lone port under any name, because `numpy.savez` makes names up.
-pub fn read_npz(
-    bytes: &[u8],
-    ports: &[&Port],
-    optional: &[&Port],
+pub fn open_npz<'a>(
+    bytes: Vec<u8>,
+    ports: &[&'a Port],
+    optional: &[&'a Port],
     memory: MemoryLimit,
-) -> Result<Feeds, Cause> {
-    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
+) -> Result<Vec<Array<'a>>, Cause> {
+    let mut archive = ZipArchive::new(Cursor::new(Rc::<[u8]>::from(bytes)))?;
     let mut keys = Vec::new();
     for index in 0..archive.len() {
         let entry = archive.by_index_raw(index)?;
@@ -110,13 +147,27 @@ pub fn read_npz(
     }
     let present: Vec<_> = optional.iter().filter(|port| keys.contains(&port.name)).collect();
     let lone = (keys.len() == 1 && ports.len() == 1 && present.is_empty()).then_some(0);
-    let read = |port: &&Port| {
+    let (mut arrays, mut unused) = (Vec::new(), keys.clone());
+    for &port in ports.iter().chain(present) {
         let Some(index) = keys.iter().position(|key| *key == port.name).or(lone) else {
             return Err(format!("it has no array for input '{}', only {keys:?}", port.name).into());
         };
-        Ok((port.name.clone(), read_npy(BufReader::new(archive.by_index(index)?), port, memory)?))
-    };
-    ports.iter().chain(present).map(read).collect()
+        unused.retain(|key| *key != keys[index]);
+        let (dtype, shape) = stored_type(&NpyFile::new(archive.by_index(index)?)?, port, memory)?;
+        let mut archive = archive.clone();
+        arrays.push(Array::new(port, (dtype, shape), move || {
+            let file = NpyFile::new(BufReader::new(archive.by_index(index)?))?;
+            with_element!(dtype, T => read_values::<T>(file))
+        })?);
+    }
+    // One may be meant for a weight that the model does not list as an input, or be misspelt.
+    if !unused.is_empty() {
+        console::note_once(format_args!(
+            "the .npz arrays {unused:?} are not used: the model has no input or overridable weight \
+             of such a name, or it has another file"
+        ));
+    }
+    Ok(arrays)
 }
 
 pub fn encode_npy(tensor: &Tensor) -> Result<Vec<u8>, Cause> {

@@ -5,7 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use fewmul::{DType, Tensor};
+use fewmul::{
+    DType, Tensor,
+    internal::{Meaning, Quantity},
+};
 
 use crate::{
     arrays,
@@ -16,11 +19,12 @@ use crate::{
 pub struct Scores {
     values: Vec<f32>,
     classes: usize,
+    meaning: Meaning,
 }
 
 impl Scores {
     /// Takes `[classes]`, `[batch, classes]`, and the latter with further axes of size 1.
-    pub fn of(tensor: &Tensor) -> Option<Self> {
+    pub fn of(tensor: &Tensor, meaning: Meaning) -> Option<Self> {
         let classes = match tensor.shape() {
             [classes] => *classes,
             [_batch, rest @ ..] if rest.iter().filter(|&&size| size != 1).count() <= 1 => {
@@ -28,10 +32,13 @@ impl Scores {
             }
             _ => return None,
         };
-        if classes < 2 || !arrays::is_float(tensor.dtype()) {
+        // Integers are scores if they are quantised ones, and otherwise indices, counts or sizes.
+        let are_scores = meaning.quantity != Quantity::Class
+            && (arrays::is_float(tensor.dtype()) || meaning.is_recoded());
+        if classes < 2 || !are_scores {
             return None;
         }
-        Some(Self { values: tensor.cast(DType::F32).into_values().ok()?, classes })
+        Some(Self { values: tensor.cast(DType::F32).into_values().ok()?, classes, meaning })
     }
 
     pub fn is_one_row(&self) -> bool {
@@ -53,16 +60,25 @@ fn ranking(scores: &[f32], count: usize) -> Vec<usize> {
     indices
 }
 
-/// The softmax of `scores`, unless the model has applied it already.
-fn probabilities(scores: &[f32]) -> Vec<f64> {
-    let scores = scores.iter().map(|&score| f64::from(score));
+/// What a row of scores says of each class, from 0 to 1.
+fn probabilities(scores: &[f32], meaning: Meaning) -> Vec<f64> {
+    let scores = scores.iter().map(|&score| meaning.decode(score.into()));
     let is_distribution = scores.clone().all(|score| score >= 0.0)
         && (scores.clone().sum::<f64>() - 1.0).abs() < 1e-3;
-    if is_distribution {
-        return scores.collect();
+    match meaning.quantity {
+        // Quantisation can round one to just over 1.
+        Quantity::Probability => scores.map(|score| score.clamp(0.0, 1.0)).collect(),
+        Quantity::LogProbability => scores.map(|score| score.exp().min(1.0)).collect(),
+        Quantity::Exponential => shares(scores),
+        Quantity::Unknown if is_distribution => scores.collect(),
+        Quantity::Unknown | Quantity::Logit | Quantity::Class => {
+            let highest = scores.clone().fold(f64::NEG_INFINITY, f64::max);
+            shares(scores.map(|score| (score - highest).exp()))
+        }
     }
-    let highest = scores.clone().fold(f64::NEG_INFINITY, f64::max);
-    let weights = scores.map(|score| (score - highest).exp());
+}
+
+fn shares(weights: impl Iterator<Item = f64> + Clone) -> Vec<f64> {
     let total: f64 = weights.clone().sum();
     weights.map(|weight| weight / total).collect()
 }
@@ -80,13 +96,23 @@ impl Labels {
         let text =
             decode(&bytes).ok_or_else(|| Error::read(path, "it is not UTF-8 or UTF-16 text"))?;
         let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim);
-        let names = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
+        let names = lines.filter(|line| !line.is_empty());
+        // A tab parts a class's code from its name in some lists.
+        let names = names.map(|name| name.replace('\t', " ")).collect();
         Ok(Self { path: path.into(), names })
     }
 
-    /// The likeliest classes, from the first output that has a score for each label.
-    pub fn top_classes(&self, outputs: &[Tensor], count: usize) -> Result<Vec<String>> {
-        let candidates: Vec<_> = outputs.iter().filter_map(Scores::of).collect();
+    /// The likeliest classes, from the first output that has a score for each label. Probabilities go
+    /// before logits, since only the model knows whether a softmax or a sigmoid makes them.
+    pub fn top_classes(
+        &self,
+        outputs: &[Tensor],
+        meanings: &[Meaning],
+        count: usize,
+    ) -> Result<Vec<String>> {
+        let scores = |(tensor, &meaning)| Scores::of(tensor, meaning);
+        let mut candidates: Vec<_> = outputs.iter().zip(meanings).filter_map(scores).collect();
+        candidates.sort_by_key(|scores| scores.meaning.quantity != Quantity::Probability);
         let Some(scores) = candidates.iter().find(|s| s.classes == self.names.len()) else {
             let found = match candidates.first() {
                 Some(scores) => format!("the model scores {} classes", scores.classes),
@@ -98,7 +124,7 @@ impl Labels {
         let mut lines = Vec::new();
         for (item, row) in scores.values.chunks(scores.classes).enumerate() {
             let item = if scores.is_one_row() { String::new() } else { format!("[{item}] ") };
-            let probabilities = probabilities(row);
+            let probabilities = probabilities(row, scores.meaning);
             lines.extend(ranking(row, count).into_iter().map(|class| {
                 let percent = 100.0 * probabilities[class];
                 format!("{item}{percent:6.2}%  {class:>5}  {}", self.names[class])

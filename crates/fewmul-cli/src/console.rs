@@ -1,33 +1,72 @@
-//! Results go to standard output, and all else to standard error.
+//! Results go to standard output, and all else to standard error. Nothing that passes through here
+//! can drive a terminal.
 //!
 //! `println!` and `eprintln!` are not used, because they panic on a closed pipe.
 
 use std::{
+    collections::BTreeSet,
     fmt::Display,
     io::{self, IsTerminal, Write},
+    sync::{Mutex, PoisonError},
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 use serde::Serialize;
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    text::{is_unprintable, printable, printable_lines},
+};
 
-/// Writes a line of results.
-pub fn print(line: impl Display) -> Result<()> {
-    writeln!(io::stdout(), "{line}").map_err(Error::Stdout)
+/// What [`note_once`] has said.
+static NOTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// The bar of the latest [`Progress`].
+static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+/// Writes lines of results. A name among them has to be [`printable`] already, or it could add a line.
+pub fn print(lines: impl Display) -> Result<()> {
+    writeln!(io::stdout(), "{}", printable_lines(&lines.to_string())).map_err(Error::Stdout)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value).map_err(|cause| Error::Stdout(cause.into()))?)
+    let json = serde_json::to_string_pretty(value).map_err(|cause| Error::Stdout(cause.into()))?;
+    // JSON has to escape only ASCII's control characters, but may escape any.
+    let escape = |character: char| match character != '\n' && is_unprintable(character) {
+        true => format!("\\u{:04x}", u32::from(character)),
+        false => character.to_string(),
+    };
+    print(json.chars().map(escape).collect::<String>())
 }
 
 /// Writes a line to standard error. If that fails, there is nowhere left to say so.
 pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
+}
+
+/// Writes a note that each of many inputs may give cause for, above the bar if one shows. It must
+/// not be called within [`Progress::suspend`].
+pub fn note_once(line: impl Display) {
+    if NOTED.lock().unwrap_or_else(PoisonError::into_inner).insert(line.to_string()) {
+        let shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let bar = shown.and_then(|bar| bar.upgrade()).unwrap_or_else(ProgressBar::hidden);
+        bar.suspend(|| note(format_args!("note: {line}")));
+    }
+}
+
+/// Names each of `flags` that was given, where it has no effect for the reason `why`.
+pub fn note_idle(flags: &[(&str, bool)], why: impl Display) {
+    for (flag, _) in flags.iter().filter(|(_, is_given)| *is_given) {
+        note_once(format_args!("{flag} has no effect {why}"));
+    }
 }
 
 pub fn report(error: &Error) {
-    note(format_args!("error: {error}"));
+    let message = format!("error: {error}");
+    match error.has_lines() {
+        true => message.lines().for_each(note),
+        false => note(message),
+    }
 }
 
 /// A bar that shows only on a terminal, and goes away when it is dropped.
@@ -46,12 +85,13 @@ pub struct Progress {
 impl Progress {
     pub fn new(items: usize) -> Self {
         let bar = if items > 1 { bar(items) } else { ProgressBar::hidden() };
+        *SHOWN.lock().unwrap_or_else(PoisonError::into_inner) = Some(bar.downgrade());
         Self { bar, plain_lines: items > 1 && !io::stderr().is_terminal() }
     }
 
     /// Counts an item as done.
     pub fn advance(&self, item: impl Display) {
-        self.bar.set_message(item.to_string());
+        self.bar.set_message(printable(&item.to_string()));
         self.bar.inc(1);
         if self.plain_lines {
             let done = self.bar.position();

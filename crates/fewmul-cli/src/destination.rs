@@ -1,19 +1,19 @@
-//! Where results are written. A file appears whole or not at all, and never replaces an input.
+//! Where the results of `run` go, and the names that they get if the user gives none.
 
 use std::{
     collections::HashSet,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs,
-    io::Write,
     path::{self, Path, PathBuf},
 };
 
-use fewmul::internal::{check_folder, write_whole};
+use fewmul::internal::folder_of;
 use image::ImageFormat;
 
 use crate::{
     error::{Error, Result},
-    signals,
+    picture, text,
+    writer::Writer,
 };
 
 /// The kinds of file that the command reads and writes.
@@ -67,68 +67,104 @@ impl Destination {
         };
         Err(Error::Usage(format!("-o '{}' {problem}", path.display())))
     }
+
+    /// Makes the folder, and fails now on what would otherwise fail after the model has run.
+    pub fn prepare(&self, writer: &Writer) -> Result<()> {
+        match self {
+            Self::Unset => Ok(()),
+            Self::Folder(path) => fs::create_dir_all(path).map_err(|e| Error::write(path, e)),
+            Self::File(path, _) => writer.check_file(path),
+        }
+    }
 }
 
-/// Writes the files of one command.
-pub struct Writer {
-    /// With links resolved.
-    inputs: HashSet<PathBuf>,
+/// Derives the names of results from those of their inputs.
+///
+/// The user has not chosen such a name. So it replaces a file only in a folder that is there for
+/// results, and not among the inputs' neighbours or in the current folder.
+pub struct Namer {
+    /// Those that hold an input, with links resolved.
+    input_folders: HashSet<PathBuf>,
     /// In lower case, which some file systems do not tell from upper case.
     names_given: HashSet<String>,
 }
 
-impl Writer {
-    /// Fails now on what would otherwise fail after the model has run.
-    pub fn new<'a>(
-        destination: &Destination,
-        inputs: impl Iterator<Item = &'a Path>,
-    ) -> Result<Self> {
-        let inputs = inputs.filter_map(|path| path.canonicalize().ok()).collect();
-        let writer = Self { inputs, names_given: HashSet::new() };
-        match destination {
-            Destination::Unset => {}
-            Destination::Folder(path) => {
-                fs::create_dir_all(path).map_err(|e| Error::write(path, e))?
-            }
-            Destination::File(path, _) => writer.check_file(path)?,
-        }
-        Ok(writer)
+impl Namer {
+    pub fn new<'a>(inputs: impl Iterator<Item = &'a Path>) -> Self {
+        // An input that is a link has neighbours at both of its ends.
+        let ends = inputs.flat_map(|path| [Some(path.into()), path.canonicalize().ok()]).flatten();
+        let folders = ends.filter_map(|path: PathBuf| folder_of(&path).canonicalize().ok());
+        Self { input_folders: folders.collect(), names_given: HashSet::new() }
     }
 
-    /// Fails if `path` is an input, or has no folder to be in.
-    pub fn check_file(&self, path: &Path) -> Result<()> {
-        self.refuse_input(path)?;
-        check_folder(path).map_err(|cause| Error::write(path, cause))
+    /// The place in `folder` for the result of `input`.
+    pub fn in_folder(
+        &mut self,
+        folder: &Path,
+        input: Option<&Path>,
+        format: Format,
+        writer: &Writer,
+    ) -> PathBuf {
+        let holds_inputs =
+            folder.canonicalize().is_ok_and(|real| self.input_folders.contains(&real));
+        self.first_free(folder, &stem_of(input), format, writer, |_| !holds_inputs)
     }
 
-    /// A path in `folder` that no earlier job has had, as `a.jpg` and `a.png` otherwise would.
-    pub fn unique_path(&mut self, folder: &Path, stem: &OsStr, format: Format) -> PathBuf {
-        let mut attempt = 1;
+    /// The place in the current folder for the picture that `input` has given at the output `name`.
+    pub fn in_current_folder(
+        &mut self,
+        input: Option<&Path>,
+        name: &str,
+        writer: &Writer,
+    ) -> PathBuf {
+        const LONGEST_NAME: usize = 40;
+        // The input may be in the current folder, so its own name will not do.
+        let mut stem = stem_of(input);
+        let name = String::from_iter(name.chars().take(LONGEST_NAME));
+        stem.push(format!("-{}", name.replace(|letter: char| !letter.is_alphanumeric(), "_")));
+        let format = Format::Picture(ImageFormat::Png);
+        self.first_free(Path::new(""), &stem, format, writer, picture::is_result)
+    }
+
+    /// The first of `stem`, `stem-2` and so on that no earlier job has had, as `a.jpg` and `a.png`
+    /// otherwise would, and that is no existing file's unless that is `expendable`.
+    fn first_free(
+        &mut self,
+        folder: &Path,
+        stem: &OsStr,
+        format: Format,
+        writer: &Writer,
+        expendable: impl Fn(&Path) -> bool,
+    ) -> PathBuf {
+        let mut attempt = 0;
         loop {
+            attempt += 1;
             let mut name = stem.to_owned();
             if attempt > 1 {
                 name.push(format!("-{attempt}"));
             }
             name.push(format!(".{}", format.extension()));
-            if self.names_given.insert(name.to_string_lossy().to_lowercase()) {
-                return folder.join(name);
+            let path = folder.join(&name);
+            let is_free = match fs::symlink_metadata(&path) {
+                Err(_) => true,
+                // Writing in place is what was asked for, and the writer says why it will not.
+                Ok(_) if writer.is_input(&path) => attempt == 1,
+                // A link may lead to any folder.
+                Ok(existing) => !existing.is_symlink() && expendable(&path),
+            };
+            if is_free && self.names_given.insert(name.to_string_lossy().to_lowercase()) {
+                return path;
             }
-            attempt += 1;
         }
     }
+}
 
-    pub fn write(&self, path: &Path, bytes: &[u8]) -> Result<()> {
-        self.refuse_input(path)?;
-        signals::deferred(|| write_whole(path, |mut file| file.write_all(bytes)))
-            .map_err(|cause| Error::write(path, cause))
-    }
-
-    fn refuse_input(&self, path: &Path) -> Result<()> {
-        match path.canonicalize().is_ok_and(|real| self.inputs.contains(&real)) {
-            true => {
-                Err(Error::write(path, "it is one of the inputs; choose another place with -o"))
-            }
-            false => Ok(()),
-        }
+/// An input's name without its extension, and without what would drive a terminal that lists it.
+fn stem_of(input: Option<&Path>) -> OsString {
+    let stem = input.and_then(Path::file_stem).unwrap_or(OsStr::new("result"));
+    let letters = stem.to_string_lossy();
+    match letters.contains(text::is_unprintable) {
+        true => letters.replace(text::is_unprintable, "_").into(),
+        false => stem.to_owned(),
     }
 }

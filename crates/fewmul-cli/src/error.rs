@@ -4,6 +4,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use fewmul::ImportError;
+
+use crate::text::printable;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a command failed. Each message is complete.
@@ -13,7 +17,7 @@ pub enum Error {
     #[error("{0}")]
     Usage(String),
     #[error(transparent)]
-    Engine(#[from] fewmul::Error),
+    Engine(fewmul::Error),
     #[error("cannot read '{}': {cause}", path.display())]
     Read { path: PathBuf, cause: String },
     #[error("cannot write '{}': {cause}", path.display())]
@@ -43,11 +47,33 @@ impl Error {
         Self::Unsuitable { path: path.into(), cause: cause.to_string() }
     }
 
+    /// Whether the message has line breaks of its own: a list, an excerpt of a TOML file, or a
+    /// compiler's log. In any other, a line break comes from a name.
+    pub fn has_lines(&self) -> bool {
+        use fewmul::Error::{Device, Model, Option};
+        matches!(
+            self,
+            Self::Engine(Model { cause: ImportError::Unsupported(_), .. } | Option(_) | Device(_))
+        )
+    }
+
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Usage(_) | Self::Engine(fewmul::Error::Option(_)) => 2,
             _ => 1,
         }
+    }
+}
+
+impl From<fewmul::Error> for Error {
+    fn from(mut error: fewmul::Error) -> Self {
+        // This list has a line for each part, so the names in it are spelt out beforehand.
+        if let fewmul::Error::Model { cause: ImportError::Unsupported(parts), .. } = &mut error {
+            for part in parts {
+                (part.subject, part.reason) = (printable(&part.subject), printable(&part.reason));
+            }
+        }
+        Self::Engine(error)
     }
 }
 

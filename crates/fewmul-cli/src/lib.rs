@@ -9,7 +9,9 @@ mod commands;
 mod console;
 mod destination;
 mod error;
+mod folder;
 mod inputs;
+mod loading;
 mod memory;
 mod model;
 mod picture;
@@ -17,6 +19,7 @@ mod signals;
 mod table;
 mod text;
 mod tuning;
+mod writer;
 
 use std::{ffi::OsString, io::ErrorKind, panic};
 

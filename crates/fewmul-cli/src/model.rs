@@ -9,7 +9,7 @@ use fewmul::{
 };
 
 use crate::{
-    console,
+    console::{self, note_idle},
     error::{Error, Result},
     memory::MemoryLimit,
     text, tuning,
@@ -87,7 +87,25 @@ pub fn parse_shape(text: &str) -> Result<GivenShape, &'static str> {
 
 impl ModelArguments {
     pub fn load(&self) -> Result<Model> {
-        Model::new(self.open_on(self.device)?, &self.shapes, self.memory_limit)
+        let model = Model::new(self.open_on(self.device)?, &self.shapes, self.memory_limit)?;
+        self.note_idle_flags();
+        Ok(model)
+    }
+
+    /// Names the flags that this device, or this kind of fusion, has no use for.
+    fn note_idle_flags(&self) {
+        let is_reference = self.device == Device::Reference;
+        let is_untimed =
+            is_reference || self.device == Device::GpuEmulator || self.device.is_fpga();
+        let flags = [
+            ("--precision", is_reference && self.precision != Precision::default()),
+            ("--algorithm", is_reference && self.algorithm.is_some()),
+            ("--fusion", is_reference && self.fusion.is_some()),
+            ("--tune", is_untimed && self.tune),
+        ];
+        note_idle(&flags, format_args!("with --device {}", self.device));
+        let is_greedy = self.fusion == Some(Fusion::Greedy);
+        note_idle(&[("--tune", is_greedy && self.tune)], "with --fusion greedy");
     }
 
     pub fn open_on(&self, device: Device) -> Result<Session> {
@@ -181,32 +199,37 @@ impl Model {
                 [left().map(|step| step.macs).sum(), layers().map(|step| step.macs).sum()];
             let reason = first.declined.first().map_or("", |declined| &declined.reason);
             console::note(format_args!(
-                "note: {} of {} multiply-adds run on the CPU, in float; see `fewmul explain`. {}: {}",
+                "note: {} of {} multiply-adds run on the CPU, in float; see `fewmul explain`. {}: {reason}",
                 text::count(left),
                 text::count(all),
                 text::first_node(first),
-                text::printable(reason),
             ));
         }
     }
 
     /// Plans for the given shapes.
     pub fn prepare(&self) -> Result<()> {
-        self.with_shapes(Session::prepare)
+        self.prepare_other(&self.session)
     }
 
-    /// Sample data of the given shapes.
+    /// Plans for them in another session of the same file.
+    pub fn prepare_other(&self, session: &Session) -> Result<()> {
+        self.with_shapes(|shapes| session.prepare(shapes))
+    }
+
+    /// Sample data of the given shapes. Planning comes first, since it refuses a size at no cost.
     pub fn sample_feeds(&self) -> Result<Feeds> {
+        self.prepare()?;
         let names = self.session.inputs().iter().map(|port| port.name.clone());
-        Ok(names.zip(self.with_shapes(Session::sample_inputs)?).collect())
+        Ok(names.zip(self.with_shapes(|shapes| self.session.sample_inputs(shapes))?).collect())
     }
 
     fn with_shapes<T>(
         &self,
-        call: impl FnOnce(&Session, &[(&str, &[usize])]) -> Result<T, fewmul::Error>,
+        call: impl FnOnce(&[(&str, &[usize])]) -> Result<T, fewmul::Error>,
     ) -> Result<T> {
         let shapes: Vec<_> = self.shapes.iter().map(|(name, s)| (&name[..], &s[..])).collect();
-        call(&self.session, &shapes).map_err(|error| match &error {
+        call(&shapes).map_err(|error| match &error {
             fewmul::Error::Input { name, .. } if self.given_shape(name).is_none() => {
                 Error::Usage(format!("{error}; add --shape {name}=SIZE,SIZE,..."))
             }

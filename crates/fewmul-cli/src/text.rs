@@ -44,16 +44,26 @@ pub fn or_dash(value: Option<f64>, format: impl FnOnce(f64) -> String) -> String
     value.map_or_else(|| "-".to_owned(), format)
 }
 
-/// Spells out control characters, with which a model's names could break lines or drive a terminal.
+/// Whether a character could break a line, drive a terminal, or reorder the text around it.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Spells out such characters, which the names in a model and those of files may hold.
 pub fn printable(text: &str) -> String {
     let mut shown = String::new();
     for character in text.chars() {
-        match character.is_control() {
+        match is_unprintable(character) {
             true => shown.extend(character.escape_default()),
             false => shown.push(character),
         }
     }
     shown
+}
+
+/// As [`printable`], for a text whose line breaks are its own.
+pub fn printable_lines(text: &str) -> String {
+    Vec::from_iter(text.split('\n').map(printable)).join("\n")
 }
 
 pub fn shape(sizes: &[usize]) -> String {

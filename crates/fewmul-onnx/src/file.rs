@@ -31,6 +31,20 @@ const LATER_MARKS: [(usize, &[u8], &str); 3] = [
     (8, b"{\"", "it is a safetensors file, which holds weights but no graph"),
 ];
 
+/// The name that exported files give as their producer's.
+pub const PRODUCER: &[u8] = b"fewmul";
+
+/// Whether a file that starts with `bytes` is a model. ONNX has no signature, but protobuf writers go
+/// by the fields' numbers: the format's version comes first, and then the key of a field from 2 to 8.
+pub fn is_onnx(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x08, 1..0x80, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42, ..])
+}
+
+/// Whether a file that starts with `bytes` is a model from [`export`](crate::export).
+pub fn is_exported(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x08, _, 0x12, length, rest @ ..] if rest.get(..usize::from(*length)) == Some(PRODUCER))
+}
+
 pub fn parse(bytes: Vec<u8>) -> Result<proto::Model, ImportError> {
     let bytes = Bytes::from(bytes);
     if let Ok(proto::Outline { graph: Some(graph) }) = Message::decode(bytes.clone()) {

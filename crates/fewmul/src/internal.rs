@@ -6,9 +6,8 @@ pub use fewmul_onnx::{OPERATORS, OPSETS};
 pub use crate::{
     device::list::devices_like,
     meaning::{Meaning, Quantity},
-    save::check_save_path,
     training::gpu::{DeviceArray, DevicePass},
-    whole_file::{check_folder, write_whole},
+    whole_file::{Content, Writer, folder_of},
 };
 
 /// Reads a size such as `4096`, `512M`, `1.5G` or `2GiB`. Each unit is 1024 times the last.

@@ -56,7 +56,7 @@ pub fn from_bytes(
 }
 
 /// Enough of a file to tell whether it is a compiled one.
-pub fn first_bytes(file: &mut File) -> io::Result<Vec<u8>> {
+fn first_bytes(file: &mut File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(MAGIC.len() as u64).read_to_end(&mut bytes).map(|_| bytes)
 }

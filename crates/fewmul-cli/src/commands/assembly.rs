@@ -6,9 +6,15 @@ use fewmul::fpga;
 
 use crate::{
     console,
-    destination::{Destination, Writer},
     error::{Error, Result},
-    text,
+    writer::{Content, Writer},
+};
+
+/// No extension will do, since `.bin` is also what a model's external weights have.
+const PROGRAM: Content = Content {
+    noun: "an assembled program",
+    owns_start: |start| fpga::disassemble(start).is_ok(),
+    owns_extension: |_| false,
 };
 
 #[derive(clap::Args)]
@@ -32,9 +38,9 @@ pub fn asm(AsmArguments { path, output }: &AsmArguments) -> Result<()> {
     let source = fs::read(path).map_err(|cause| Error::read(path, cause))?;
     // A comment in another encoding does no harm, and anything else gets its line named.
     let bytes = fpga::assemble(&String::from_utf8_lossy(&source))
-        .map_err(|cause| Error::unsuitable(path, text::printable(&cause.to_string())))?;
+        .map_err(|cause| Error::unsuitable(path, cause))?;
     let Some(output) = output else { return console::print("the program is sound") };
-    Writer::new(&Destination::Unset, [path.as_path()].into_iter())?.write(output, &bytes)?;
+    Writer::new(PROGRAM, [path.as_path()]).write(output, &bytes)?;
     console::note(format_args!("wrote {}", output.display()));
     Ok(())
 }

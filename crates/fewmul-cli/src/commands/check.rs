@@ -35,14 +35,19 @@ pub fn check(arguments: &Arguments) -> Result<()> {
         mismatches: 0,
     };
     if arguments.inputs.is_empty() {
+        console::note_idle(&arguments.preparation.given(), "on sample data");
+        // The reference keeps more tensors than a plan does, and may be alone in refusing a size.
+        model.prepare()?;
+        model.prepare_other(&reference)?;
         let tables = compare(&model.session, &reference, &model.sample_feeds()?, &mut tally)?;
         console::print(tables)?;
     } else {
         let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
         for job in inputs::jobs(&arguments.inputs, &model)? {
-            let feeds = job.load(&model, &preparation)?.feeds;
+            let feeds = job.load_for(&[&model.session, &reference], &model, &preparation)?.feeds;
             let tables = compare(&model.session, &reference, &feeds, &mut tally);
-            console::print(format_args!("{}\n{}", job.name(), tables.map_err(|e| job.blame(e))?))?;
+            let name = text::printable(&job.name().to_string());
+            console::print(format_args!("{name}\n{}", tables.map_err(|e| job.blame(e))?))?;
         }
     }
     model.note_layers_on_cpu();

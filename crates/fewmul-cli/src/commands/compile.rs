@@ -7,6 +7,7 @@ use crate::{
     error::{Error, Result},
     model::{Model, ModelArguments, views},
     signals,
+    writer::{Content, Writer},
 };
 
 #[derive(clap::Args)]
@@ -19,7 +20,7 @@ pub struct Arguments {
 }
 
 pub fn compile(Arguments { model: arguments, output }: &Arguments) -> Result<()> {
-    fewmul::internal::check_save_path(output, Some(&arguments.path))?;
+    Writer::new(Content::COMPILED, [arguments.path.as_path()]).check_file(output)?;
     let model = arguments.load()?;
     match model.prepare() {
         Ok(()) => plan_later_stages(&model),

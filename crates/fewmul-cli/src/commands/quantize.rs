@@ -9,13 +9,13 @@ use fewmul::{
 
 use crate::{
     console::{self, Progress},
-    destination::{Destination, Writer},
     error::{Error, Result},
     inputs::{self, Job},
     model::{GivenShape, Model, parse_shape, views},
     picture::{Preparation, PreparationFlags},
     table::Table,
     text,
+    writer::{Content, Writer},
 };
 
 #[derive(clap::Args)]
@@ -63,7 +63,7 @@ pub fn quantize(arguments: &Arguments) -> Result<()> {
     let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
     let jobs = inputs::jobs(&arguments.calibration, &model)?;
     let files = jobs.iter().flat_map(Job::paths).chain([arguments.model.as_path()]);
-    let writer = Writer::new(&Destination::Unset, files)?;
+    let writer = Writer::new(Content::QUANTIZED, files);
     writer.check_file(output)?;
 
     let activations = match arguments.activations {

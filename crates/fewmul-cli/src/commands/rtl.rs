@@ -6,9 +6,9 @@ use fewmul::fpga;
 
 use crate::{
     console,
-    destination::{Destination, Writer},
     error::{Error, Result},
     model::ArchitectureFlag,
+    writer::{self, Writer},
 };
 
 #[derive(clap::Args)]
@@ -26,18 +26,24 @@ pub struct Arguments {
 pub fn rtl(Arguments { architecture, output, force }: &Arguments) -> Result<()> {
     let architecture = architecture.read()?.unwrap_or_default();
     let files = fpga::sources(&architecture);
-    let differs = |(name, text): &&(&str, String)| {
-        fs::read(output.join(name)).is_ok_and(|own| own != text.as_bytes())
-    };
-    // They may have been edited.
-    if let Some((name, _)) = files.iter().find(differs).filter(|_| !force) {
-        return Err(Error::write(
-            &output.join(name),
-            "it exists and differs; add --force to replace it",
-        ));
+    fs::create_dir_all(output).map_err(|cause| Error::write(output, cause))?;
+    let writer = Writer::new(writer::any_name("a source file"), []);
+    // All are checked before any is written, so that a refusal leaves no mix of two cores.
+    let mut changed = Vec::new();
+    for (name, text) in &files {
+        let path = output.join(name);
+        // Only a regular file is read: a pipe would block.
+        if path.is_file() && fs::read(&path).is_ok_and(|own| own == text.as_bytes()) {
+            continue;
+        }
+        writer.check_file(&path)?;
+        // It may have been edited.
+        if path.exists() && !force {
+            return Err(Error::write(&path, "it exists and differs; add --force to replace it"));
+        }
+        changed.push((path, text));
     }
-    let writer = Writer::new(&Destination::Folder(output.clone()), std::iter::empty())?;
-    files.iter().try_for_each(|(name, text)| writer.write(&output.join(name), text.as_bytes()))?;
+    changed.iter().try_for_each(|(path, text)| writer.write(path, text.as_bytes()))?;
     console::note(format_args!(
         "wrote {} files to {}, for {architecture}",
         files.len(),

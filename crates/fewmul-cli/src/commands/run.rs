@@ -1,24 +1,22 @@
 //! `fewmul run`
 
-use std::{
-    ffi::OsStr,
-    num::NonZero,
-    path::{Path, PathBuf},
-};
+use std::{num::NonZero, path::PathBuf};
 
-use fewmul::Tensor;
+use fewmul::{Tensor, internal::Meaning};
 use image::ImageFormat;
 
 use crate::{
     arrays,
     classes::{Labels, Scores},
     console::{self, Progress},
-    destination::{Destination, Format, Writer},
+    destination::{Destination, Format, Namer},
     error::{Error, Result},
     inputs::{self, Job},
+    loading::Loaded,
     model::{Model, ModelArguments, views},
-    picture::{self, Layout, Preparation, PreparationFlags},
+    picture::{self, Layout, Preparation, PreparationFlags, Shown},
     text,
+    writer::{self, Writer},
 };
 
 #[derive(clap::Args)]
@@ -40,6 +38,9 @@ pub struct Arguments {
     /// What the result is; overrides the metadata fewmul.output [default: judged by its shape]
     #[arg(long, value_name = "KIND", ignore_case = true)]
     output_kind: Option<OutputKind>,
+    /// Write a picture from black at the result's least value to white at its greatest
+    #[arg(long)]
+    stretch: bool,
     #[command(flatten)]
     preparation: PreparationFlags,
 }
@@ -58,7 +59,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut failures = 0;
     for job in &jobs {
         let prefix = if jobs.len() > 1 { format!("{}: ", job.name()) } else { String::new() };
-        let print = |line| console::print(format_args!("{prefix}{line}"));
+        let print = |line| console::print(text::printable(&format!("{prefix}{line}")));
         match runner.run_job(job, &progress) {
             Ok(lines) => progress.suspend(|| lines.iter().try_for_each(print))?,
             // Wrong usage would only repeat itself for every file.
@@ -79,18 +80,21 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 /// What all the jobs share.
 struct Runner<'a> {
+    arguments: &'a Arguments,
     model: &'a Model,
+    /// For each output.
+    meanings: Vec<Meaning>,
     preparation: Preparation,
     labels: Option<Labels>,
-    top: usize,
     /// `None` if each result's shape decides.
     kind: Option<OutputKind>,
     destination: Destination,
+    namer: Namer,
     writer: Writer,
 }
 
 impl<'a> Runner<'a> {
-    fn new(arguments: &Arguments, model: &'a Model, jobs: &[Job]) -> Result<Self> {
+    fn new(arguments: &'a Arguments, model: &'a Model, jobs: &[Job]) -> Result<Self> {
         let metadata = model.session.metadata();
         let preparation = Preparation::new(&arguments.preparation, metadata)?;
         let labels = arguments.labels.as_deref().map(Labels::read).transpose()?;
@@ -103,38 +107,57 @@ impl<'a> Runner<'a> {
                     format!("the model has {outputs} outputs, so -o must be .npz, not .npy");
                 return Err(Error::Usage(problem));
             }
-            (Destination::File(_, Format::Picture(_)), _) => Some(OutputKind::Picture),
-            (Destination::File(..), _) => Some(OutputKind::Tensor),
+            (Destination::File(_, Format::Npy | Format::Npz), _) => {
+                let is_picture = arguments.output_kind == Some(OutputKind::Picture);
+                let flags = [("--output-kind", is_picture), ("--stretch", arguments.stretch)];
+                console::note_idle(&flags, "on an array, which keeps the values as they are");
+                Some(OutputKind::Tensor)
+            }
             _ => stated,
         };
-        let files = jobs.iter().flat_map(Job::paths).chain(arguments.labels.as_deref());
-        let writer = Writer::new(&destination, files.chain([arguments.model.path.as_path()]))?;
-        Ok(Self { model, preparation, labels, top: arguments.top.get(), kind, destination, writer })
+        let files = || jobs.iter().flat_map(Job::paths);
+        let others = arguments.labels.as_deref().into_iter().chain([&*arguments.model.path]);
+        let writer = Writer::new(writer::any_name("a result"), files().chain(others));
+        let (meanings, namer) = (model.session.output_meanings()?, Namer::new(files()));
+        destination.prepare(&writer)?;
+        Ok(Self {
+            arguments,
+            model,
+            meanings,
+            preparation,
+            labels,
+            kind,
+            destination,
+            namer,
+            writer,
+        })
     }
 
     /// Runs the model, writes what is to be written, and returns the lines to print.
     fn run_job(&mut self, job: &Job, progress: &Progress) -> Result<Vec<String>> {
         let session = &self.model.session;
-        let loaded = job.load(self.model, &self.preparation)?;
-        if let Some(layout) = &loaded.picture {
-            progress.suspend(|| self.preparation.announce_defaults(layout));
+        let loaded = job.load_for(&[session], self.model, &self.preparation)?;
+        if let Some(original) = &loaded.picture {
+            progress.suspend(|| self.preparation.announce_defaults(original));
         }
         let outputs = session.run(&views(&loaded.feeds)).map_err(|error| job.blame(error))?;
-        let shown = self.find_picture(&outputs, loaded.picture.as_ref())?;
-        let file = self.choose_file(job, shown.map(|(index, _)| index));
+        let shown = self.find_picture(&outputs, &loaded)?;
+        let shown_index = shown.as_ref().map(|shown| shown.index);
+        let file = self.choose_file(job, shown_index);
 
         let mut lines = match &self.labels {
-            Some(labels) => labels.top_classes(&outputs, self.top)?,
+            Some(labels) => {
+                labels.top_classes(&outputs, &self.meanings, self.arguments.top.get())?
+            }
             None if matches!(file, Some((_, Format::Npy | Format::Npz))) => Vec::new(),
-            None => self.describe(&outputs, shown.map(|(index, _)| index)),
+            None => self.describe(&outputs, shown_index),
         };
         if let Some((path, format)) = file {
             let bytes = match (format, shown) {
-                (Format::Picture(format), Some((index, layout))) => {
-                    let input = loaded.picture.as_ref();
-                    let pixels =
-                        picture::to_picture(&outputs[index], &layout, input, &self.preparation);
-                    picture::encode(&pixels, format)
+                (Format::Picture(format), Some(shown)) => {
+                    let (original, stretch) = (loaded.picture.as_ref(), self.arguments.stretch);
+                    picture::to_picture(&shown, original, &self.preparation, stretch, format)
+                        .and_then(|pixels| picture::encode(pixels, format))
                 }
                 (Format::Npy, _) => arrays::encode_npy(&outputs[0]),
                 _ => arrays::encode_npz(session.outputs(), &outputs),
@@ -146,48 +169,60 @@ impl<'a> Runner<'a> {
     }
 
     /// The output to write as a picture, if any is.
-    fn find_picture(
+    fn find_picture<'t>(
         &self,
-        outputs: &[Tensor],
-        input: Option<&Layout>,
-    ) -> Result<Option<(usize, Layout)>> {
-        let layout = |(index, tensor): (usize, &Tensor)| Some((index, Layout::for_output(tensor)?));
-        let mut pictures = outputs.iter().enumerate().filter_map(layout);
-        match self.kind {
-            Some(OutputKind::Tensor) => Ok(None),
-            None => Ok(input.and_then(|input| pictures.find(|(_, layout)| layout.is_map_of(input)))),
-            Some(OutputKind::Picture) => pictures.next().map(Some).ok_or_else(|| {
-                let shapes: Vec<_> = outputs.iter().map(|output| text::shape(output.shape())).collect();
-                Error::Usage(format!(
-                    "the result ({}) is not one picture of 1 or 3 channels; write it to .npy or .npz",
-                    shapes.join(", ")
-                ))
-            }),
+        outputs: &'t [Tensor],
+        loaded: &Loaded,
+    ) -> Result<Option<Shown<'t>>> {
+        let is_needed = match self.destination {
+            Destination::File(_, format) => matches!(format, Format::Picture(_)),
+            _ => self.kind == Some(OutputKind::Picture) || self.arguments.stretch,
+        };
+        let candidate = |(index, tensor)| {
+            let layout = Layout::for_output(tensor)?;
+            Some(Shown { index, tensor, layout, meaning: self.meanings[index] })
+        };
+        let candidates = || outputs.iter().enumerate().filter_map(candidate);
+        let input = loaded.map_size();
+        let is_map = |Shown { layout, .. }: &Shown| {
+            input.map_or_else(|| layout.is_picture_alone(), |size| layout.is_map_of(size))
+        };
+        let shown = match self.kind {
+            Some(OutputKind::Picture) => candidates().find(is_map).or_else(|| candidates().next()),
+            None if is_needed || loaded.picture.is_some() => candidates().find(is_map),
+            _ => None,
+        };
+        if shown.is_some() || !is_needed {
+            return Ok(shown);
         }
+        let shapes = Vec::from_iter(outputs.iter().map(|output| text::shape(output.shape())));
+        let formats = if outputs.len() == 1 { ".npy or .npz" } else { ".npz" };
+        let (problem, remedy) = match candidates().next() {
+            Some(_) => {
+                ("is a tensor, not a picture", ", or add --output-kind picture if it is one")
+            }
+            None => ("is not one picture of 1 or 3 channels", ""),
+        };
+        let shapes = shapes.join(", ");
+        Err(Error::Usage(format!("the result ({shapes}) {problem}; write it to {formats}{remedy}")))
     }
 
     /// `shown` is the index of the output that is a picture.
     fn choose_file(&mut self, job: &Job, shown: Option<usize>) -> Option<(PathBuf, Format)> {
-        let ports = self.model.session.outputs();
+        let (ports, writer) = (self.model.session.outputs(), &self.writer);
         let format = match (shown, ports) {
             (Some(_), _) => Format::Picture(ImageFormat::Png),
             (None, [_]) => Format::Npy,
             (None, _) => Format::Npz,
         };
-        let mut stem =
-            job.path().and_then(Path::file_stem).unwrap_or(OsStr::new("result")).to_owned();
-        let folder = match &self.destination {
+        let path = match &self.destination {
             Destination::File(path, format) => return Some((path.clone(), *format)),
-            Destination::Folder(folder) => folder,
+            Destination::Folder(folder) => self.namer.in_folder(folder, job.path(), format, writer),
             Destination::Unset => {
-                // The input may be in the current folder, so its own name will not do.
-                let name = ports[shown?].name.chars().take(40);
-                let safe = name.map(|letter| if letter.is_alphanumeric() { letter } else { '_' });
-                stem.push(format!("-{}", safe.collect::<String>()));
-                Path::new("")
+                self.namer.in_current_folder(job.path(), &ports[shown?].name, writer)
             }
         };
-        Some((self.writer.unique_path(folder, &stem, format), format))
+        Some((path, format))
     }
 
     /// A summary of each output but the one that is `shown` as a picture.
@@ -197,8 +232,9 @@ impl<'a> Runner<'a> {
         {
             if Some(index) != shown {
                 lines.push(text::summary(&port.name, tensor));
-                if let Some(scores) = Scores::of(tensor).filter(Scores::is_one_row) {
-                    lines.extend(scores.top_indices(self.top));
+                let scores = Scores::of(tensor, self.meanings[index]);
+                if let Some(scores) = scores.filter(Scores::is_one_row) {
+                    lines.extend(scores.top_indices(self.arguments.top.get()));
                 }
             }
         }

@@ -8,6 +8,9 @@ use crate::{
     error::{Error, Result},
 };
 
+/// Rows of boxes and of key points have up to seven numbers.
+const LEAST_SIDE: usize = 8;
+
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub width: usize,
@@ -93,12 +96,43 @@ impl Layout {
         })
     }
 
-    /// Whether this result looks like a map of `input`, rather than like a table of boxes or scores.
-    pub fn is_map_of(&self, input: &Self) -> bool {
-        let aspect = |layout: &Self| layout.width as f64 / layout.height as f64;
-        let same_size = (self.width, self.height) == (input.width, input.height);
-        let alike = (0.5..=2.0).contains(&(aspect(self) / aspect(input)));
-        same_size || (self.has_batch_axis && self.width > 1 && self.height > 1 && alike)
+    /// Whether this result looks like a map of an input with this width and height, rather than like
+    /// a table of boxes or scores.
+    pub fn is_map_of(&self, input: [u32; 2]) -> bool {
+        let (own, input) = (self.size().map(f64::from), input.map(f64::from));
+        let both = |holds: &dyn Fn(f64, f64) -> bool| (0..2).all(|at| holds(own[at], input[at]));
+        // Strides round either way, and upscalers take whole factors.
+        let stride = (input[0] / own[0]).round().max(1.0);
+        let factor = (own[0] / input[0]).round();
+        let is_scaled = both(&|own, input| (own - input / stride).abs() < 1.0)
+            || both(&|own, input| own == input * factor);
+        // Layers without padding take the same margin from both axes.
+        let margin = input[0] - own[0];
+        let is_trimmed = both(&|own, input| input - own == margin && (0.0..own).contains(&margin));
+        let is_alike = (0.5..=2.0).contains(&(own[0] / own[1] * input[1] / input[0]));
+        let is_wide = self.width.min(self.height) >= LEAST_SIDE;
+        own == input
+            || match self.has_batch_axis {
+                true => self.width.min(self.height) > 1 && is_scaled || is_wide && is_alike,
+                // Three axes are what detectors give, so only the sizes that layers lead to will do.
+                false => is_wide && (is_scaled || is_trimmed),
+            }
+    }
+
+    /// Whether this result looks like a picture, where no input has a size to compare it with.
+    pub fn is_picture_alone(&self) -> bool {
+        let (short, long) = (self.width.min(self.height), self.width.max(self.height));
+        short >= LEAST_SIDE && (long <= 2 * short || self.channels == 3)
+    }
+
+    /// The width and the height. Neither is over [`MAX_PIXELS`].
+    pub fn size(&self) -> [u32; 2] {
+        [self.width as u32, self.height as u32]
+    }
+
+    /// The memory for a picture in this layout, as pixels and as a tensor.
+    pub fn conversion_bytes(&self) -> usize {
+        self.pixels() * (size_of::<[u16; 3]>() + self.channels * size_of::<f32>())
     }
 
     pub fn shape(&self) -> Vec<usize> {

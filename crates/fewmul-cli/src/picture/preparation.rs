@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Once};
 use clap::ValueEnum;
 use fewmul::DType;
 
-use super::Layout;
+use super::{Layout, Original};
 use crate::{
     console,
     error::{Error, Result},
@@ -13,10 +13,21 @@ use crate::{
 
 const KEY_PREFIX: &str = "fewmul.";
 
+/// What may follow that prefix in a model's metadata.
+const KEYS: [&str; 8] =
+    ["divisor", "mean", "std", "channels", "fit", "crop_fraction", "filter", "output"];
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum ChannelOrder {
     Rgb,
     Bgr,
+}
+
+impl ChannelOrder {
+    /// Which of red, green and blue the model's `channel` is, and the other way round.
+    pub(super) fn swap(self, channel: usize) -> usize {
+        if self == Self::Bgr { 2 - channel } else { channel }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -60,7 +71,26 @@ pub struct PreparationFlags {
     filter: Option<Filter>,
 }
 
+/// Each flag's name, and whether it is given.
+type GivenFlags = [(&'static str, bool); 7];
+
+impl PreparationFlags {
+    /// The last three are those that concern resizing.
+    pub fn given(&self) -> GivenFlags {
+        [
+            ("--divisor", self.divisor.is_some()),
+            ("--mean", self.mean.is_some()),
+            ("--std", self.std.is_some()),
+            ("--channels", self.channels.is_some()),
+            ("--fit", self.fit.is_some()),
+            ("--crop-fraction", self.crop_fraction.is_some()),
+            ("--filter", self.filter.is_some()),
+        ]
+    }
+}
+
 pub struct Preparation {
+    pub given: GivenFlags,
     /// `None` leaves it to the element type.
     divisor: Option<f32>,
     mean: PerChannel,
@@ -83,9 +113,19 @@ impl Preparation {
             Some(Fit::Crop) => fraction.or(Some(1.0)),
             None => fraction,
         };
-        let all_defaults = *flags == PreparationFlags::default()
-            && !metadata.keys().any(|key| key.starts_with(KEY_PREFIX));
+        let is_overruled = flags.crop_fraction.is_some() && flags.fit == Some(Fit::Stretch);
+        console::note_idle(&[("--crop-fraction", is_overruled)], "with --fit stretch");
+        let keys = metadata.keys().filter_map(|key| key.strip_prefix(KEY_PREFIX));
+        let (known, unknown): (Vec<_>, Vec<_>) = keys.partition(|key| KEYS.contains(key));
+        for key in unknown {
+            console::note_once(format_args!(
+                "the model's metadata {KEY_PREFIX}{key} is not used; the known keys end in {}",
+                KEYS.join(", ")
+            ));
+        }
+        let all_defaults = *flags == PreparationFlags::default() && known.is_empty();
         Ok(Self {
+            given: flags.given(),
             divisor: setting(flags.divisor, metadata, "divisor", parse_positive)?,
             mean: setting(flags.mean, metadata, "mean", parse_mean)?.unwrap_or([0.0; 3]),
             std: setting(flags.std, metadata, "std", parse_std)?.unwrap_or([1.0; 3]),
@@ -99,7 +139,7 @@ impl Preparation {
     }
 
     /// A wrong normalisation gives a plausible wrong answer, so a guess is said aloud, once.
-    pub fn announce_defaults(&self, layout: &Layout) {
+    pub fn announce_defaults(&self, Original { layout, .. }: &Original) {
         // A model that takes bytes does its own normalising.
         if let Some(once) = self.announcement.as_ref().filter(|_| layout.dtype != DType::U8) {
             once.call_once(|| {
@@ -116,7 +156,13 @@ impl Preparation {
         layout.channels == 3 || (self.mean == [self.mean[0]; 3] && self.std == [self.std[0]; 3])
     }
 
-    pub fn check_channels(&self, layout: &Layout) -> Result<()> {
+    /// Fails if a picture cannot be prepared for `layout`, and names the flags that it has no use for.
+    pub fn check(&self, layout: &Layout) -> Result<()> {
+        let [.., fit, crop_fraction, filter] = self.given;
+        if !layout.is_resized {
+            let why = "where a picture goes in whole; add --shape to resize it";
+            console::note_idle(&[fit, crop_fraction, filter], why);
+        }
         let problem = "the model takes one channel, so the mean and std must be one number each";
         if self.suits(layout) { Ok(()) } else { Err(Error::Usage(problem.to_owned())) }
     }

@@ -1,38 +1,58 @@
 //! Resizes as Pillow does, and crops as torchvision and timm do, since models are trained on those.
 
 use fast_image_resize::{
-    FilterType, ResizeAlg, ResizeOptions, Resizer,
+    FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer,
     images::{TypedImage, TypedImageRef},
-    pixels::U16x3,
+    pixels::{U16, U16x3},
 };
 
-use super::{
-    Pixels,
-    preparation::{Filter, Preparation},
-};
+use super::{Alpha, Pixels, preparation::Filter};
 use crate::error::Cause;
 
-pub fn resize(source: Pixels, size: [u32; 2], preparation: &Preparation) -> Result<Pixels, Cause> {
-    let own = [source.width(), source.height()];
-    let filter = match preparation.filter {
+const INCOMPLETE: &str = "the resized picture is incomplete";
+
+/// Without a `crop_fraction`, the picture is stretched.
+pub fn colours(
+    source: &Pixels,
+    size: [u32; 2],
+    filter: Filter,
+    crop_fraction: Option<f64>,
+) -> Result<Pixels, Cause> {
+    let filter = match filter {
         Filter::Bilinear => FilterType::Bilinear,
         Filter::Bicubic => FilterType::CatmullRom,
     };
+    let pixels = Vec::from_iter(source.as_chunks().0.iter().map(|&rgb| U16x3::new(rgb)));
+    let resized = resize(&pixels, source.dimensions().into(), size, filter, crop_fraction)?;
+    let levels = resized.pixels().iter().flat_map(|pixel| pixel.0).collect();
+    Ok(Pixels::from_raw(size[0], size[1], levels).ok_or(INCOMPLETE)?)
+}
+
+/// Always bilinear, since a cubic filter's ringing would make transparent pixels show.
+pub fn alpha(source: &Alpha, size: [u32; 2], crop_fraction: Option<f64>) -> Result<Alpha, Cause> {
+    let pixels = Vec::from_iter(source.iter().map(|&level| U16::new(level)));
+    let own = source.dimensions().into();
+    let resized = resize(&pixels, own, size, FilterType::Bilinear, crop_fraction)?;
+    let levels = resized.pixels().iter().map(|pixel| pixel.0).collect();
+    Ok(Alpha::from_raw(size[0], size[1], levels).ok_or(INCOMPLETE)?)
+}
+
+fn resize<P: PixelTrait>(
+    pixels: &[P],
+    own: [u32; 2],
+    size: [u32; 2],
+    filter: FilterType,
+    crop_fraction: Option<f64>,
+) -> Result<TypedImage<'static, P>, Cause> {
     let mut options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-    if let Some(fraction) = preparation.crop_fraction {
+    if let Some(fraction) = crop_fraction {
         let [(left, width), (top, height)] = centre_crop(own, size, fraction);
         options = options.crop(left, top, width, height);
     }
-    let pixels = source.into_raw();
-    let pixels: Vec<_> = pixels.as_chunks().0.iter().map(|&rgb| U16x3::new(rgb)).collect();
-    let mut resized = TypedImage::<U16x3>::new(size[0], size[1]);
-    Resizer::new().resize_typed(
-        &TypedImageRef::new(own[0], own[1], &pixels)?,
-        &mut resized,
-        &options,
-    )?;
-    let levels = resized.pixels().iter().flat_map(|pixel| pixel.0).collect();
-    Ok(Pixels::from_raw(size[0], size[1], levels).ok_or("the resized picture is incomplete")?)
+    let mut resized = TypedImage::new(size[0], size[1]);
+    let source = TypedImageRef::new(own[0], own[1], pixels)?;
+    Resizer::new().resize_typed(&source, &mut resized, &options)?;
+    Ok(resized)
 }
 
 /// The start and length, on each axis of the source, of what is left by "resize until the picture

@@ -77,7 +77,7 @@ pub fn export(model: &Model) -> Result<Vec<u8>, ExportError> {
         |(key, value): (&String, &String)| proto::Entry { key: key.clone(), value: value.clone() };
     let file = proto::Model {
         version: if opset > 20 { 10 } else { 9 },
-        producer: b"fewmul".to_vec(),
+        producer: crate::file::PRODUCER.to_vec(),
         graph: Some(graph),
         opsets: vec![proto::Opset { domain: String::new(), version: opset }],
         metadata: model.metadata.iter().map(entry).collect(),

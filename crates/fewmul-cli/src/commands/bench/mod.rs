@@ -65,10 +65,14 @@ struct Timings {
 }
 
 pub fn bench(arguments: &Arguments) -> Result<()> {
-    if arguments.model.device == Device::GpuEmulator {
+    let (device, runs) = (arguments.model.device, ("--runs", arguments.runs.is_some()));
+    let why = format!("with --device {device}, which counts one run");
+    if device == Device::GpuEmulator {
+        console::note_idle(&[runs, ("--profile", arguments.profile)], why);
         return counts::report(&arguments.model.load()?, arguments.json);
     }
-    if matches!(arguments.model.device, Device::FpgaSim | Device::FpgaRtl) {
+    if matches!(device, Device::FpgaSim | Device::FpgaRtl) {
+        console::note_idle(&[runs], why);
         return cycles::report(arguments);
     }
     let timings = measure(arguments)?;

@@ -9,12 +9,7 @@ mod markup;
 mod sheet;
 mod timeline;
 
-use std::{
-    fs::{self, File},
-    io::{self, Read},
-    path::Path,
-    time::Instant,
-};
+use std::{path::Path, time::Instant};
 
 use fewmul::Session;
 
@@ -26,21 +21,27 @@ use super::facts;
 use crate::{
     commands::bench::profile::{Profile, describe_peak},
     console,
-    destination::{Destination, Writer},
-    error::{Error, Result},
+    error::Result,
     model::{Model, ModelArguments, views},
     text,
+    writer::{Content, Writer},
 };
 
 const DOCTYPE: &str = "<!DOCTYPE html>";
+
+const PAGE: Content = Content {
+    noun: "a web page",
+    owns_start: |start| start.starts_with(DOCTYPE.as_bytes()),
+    owns_extension: |extension| matches!(extension, "html" | "htm"),
+};
 
 /// Timing lasts about this long, within these counts of runs.
 const SECONDS: f64 = 1.0;
 const RUNS: (usize, usize) = (1, 100);
 
 pub fn write(path: &Path, arguments: &ModelArguments, run: bool) -> Result<()> {
-    check_destination(path)?;
-    let writer = Writer::new(&Destination::Unset, [arguments.path.as_path()].into_iter())?;
+    let writer = Writer::new(PAGE, [arguments.path.as_path()]);
+    writer.check_file(path)?;
     let model = arguments.load()?;
     model.prepare()?;
     let sheet = match run.then(|| measure(&model)) {
@@ -56,29 +57,6 @@ pub fn write(path: &Path, arguments: &ModelArguments, run: bool) -> Result<()> {
     writer.write(path, render(&title, &model.session, &sheet).as_bytes())?;
     console::note(format_args!("wrote {}", path.display()));
     Ok(())
-}
-
-/// Only a page is replaced, because any other file might hold the model's weights.
-fn check_destination(path: &Path) -> Result<()> {
-    let Ok(existing) = fs::symlink_metadata(path) else {
-        let folder = Path::new(".").join(path.parent().unwrap_or(path));
-        return fs::metadata(folder).map(drop).map_err(|cause| Error::write(path, cause));
-    };
-    let named_as_page = path.extension().is_some_and(|extension| {
-        ["html", "htm"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-    });
-    let empty_or_page = || -> io::Result<bool> {
-        let mut start = Vec::new();
-        File::open(path)?.take(DOCTYPE.len() as u64).read_to_end(&mut start)?;
-        Ok(DOCTYPE.as_bytes().starts_with(&start))
-    };
-    if path.is_dir() {
-        Err(Error::write(path, "it is a folder"))
-    } else if named_as_page || (existing.is_file() && empty_or_page().unwrap_or(false)) {
-        Ok(())
-    } else {
-        Err(Error::write(path, "it exists and is not a web page; give --html another name"))
-    }
 }
 
 fn measure(model: &Model) -> Result<(Profile, usize)> {

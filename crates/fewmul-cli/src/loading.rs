@@ -1,0 +1,211 @@
+//! Turns a job's files into tensors. All the headers are read first, so that a size is refused before
+//! any values take memory.
+
+use std::{
+    fs::File,
+    io::{self, BufReader, Cursor, Read},
+    path::Path,
+};
+
+use fewmul::{Port, Session, Tensor};
+
+use crate::{
+    arrays::{self, Array},
+    console,
+    error::{Error, Result},
+    folder::is_pb,
+    inputs::{Job, Source},
+    model::{Feeds, Model, list_inputs},
+    picture::{self, Layout, Original, PictureFile, Preparation},
+};
+
+/// A job's tensors.
+pub struct Loaded {
+    pub feeds: Feeds,
+    /// The first picture among them.
+    pub picture: Option<Original>,
+}
+
+impl Loaded {
+    /// The width and the height of the first picture, or else of the first array of feature maps.
+    pub fn map_size(&self) -> Option<[u32; 2]> {
+        let of_array = |(_, tensor): &(String, Tensor)| match *tensor.shape() {
+            // No axis is over `Tensor::MAX_ELEMENTS`.
+            [_, _, height, width] => Some(
+                Layout::for_output(tensor).map_or([width as u32, height as u32], |own| own.size()),
+            ),
+            _ => None,
+        };
+        let picture = self.picture.as_ref().map(|original| original.layout.size());
+        picture.or_else(|| self.feeds.iter().find_map(of_array))
+    }
+}
+
+/// What a file holds for one input, with only its header read.
+enum Opened<'a> {
+    Array(Array<'a>),
+    Picture(&'a Port, PictureFile, Layout),
+}
+
+impl Opened<'_> {
+    fn name(&self) -> &str {
+        match self {
+            Self::Array(Array { port, .. }) | Self::Picture(port, ..) => &port.name,
+        }
+    }
+
+    fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Array(array) => array.shape.clone(),
+            Self::Picture(.., layout) => layout.shape(),
+        }
+    }
+
+    fn is_picture(&self) -> bool {
+        matches!(self, Self::Picture(..))
+    }
+}
+
+/// Each input of a job, with its file.
+type Parts<'a> = Vec<(&'a Path, Opened<'a>)>;
+
+impl Job {
+    /// Loads the inputs of one run, unless one of `sessions` refuses their shapes.
+    pub fn load_for(
+        &self,
+        sessions: &[&Session],
+        model: &Model,
+        preparation: &Preparation,
+    ) -> Result<Loaded> {
+        let parts = self.open(model, preparation)?;
+        sessions.iter().try_for_each(|session| self.plan(session, &parts))?;
+        read(parts, preparation)
+    }
+
+    /// Loads samples for calibration. An array may hold many, so its shape is not that of a run.
+    pub fn load(&self, model: &Model, preparation: &Preparation) -> Result<Loaded> {
+        let parts = self.open(model, preparation)?;
+        if parts.iter().all(|(_, part)| part.is_picture()) {
+            self.plan(&model.session, &parts)?;
+        }
+        read(parts, preparation)
+    }
+
+    fn plan(&self, session: &Session, parts: &Parts) -> Result<()> {
+        // A run that replaces weights has a plan of its own, which needs their values.
+        if parts.len() > session.inputs().len() {
+            return Ok(());
+        }
+        let shapes = Vec::from_iter(parts.iter().map(|(_, part)| (part.name(), part.shape())));
+        let shapes = Vec::from_iter(shapes.iter().map(|(name, shape)| (*name, &shape[..])));
+        session.prepare(&shapes).map_err(|error| self.blame(error))
+    }
+
+    /// Opens the files, and checks that each input has exactly one.
+    fn open<'a>(&'a self, model: &'a Model, preparation: &Preparation) -> Result<Parts<'a>> {
+        let (all, weights) = (model.session.inputs(), model.session.overridable_inputs());
+        let mut parts = Vec::new();
+        for Source { input, path } in &self.0 {
+            let is_unnamed = |port: &&Port| self.source_named(&port.name).is_none();
+            let (ports, optional): (Vec<_>, Vec<_>) = match input {
+                Some(name) => (vec![model.port(name)?], Vec::new()),
+                None => (
+                    all.iter().filter(is_unnamed).collect(),
+                    weights.iter().filter(is_unnamed).collect(),
+                ),
+            };
+            let opened = open_file(path, &ports, &optional, model, preparation)?;
+            parts.extend(opened.into_iter().map(|part| (path.as_path(), part)));
+        }
+        for port in all.iter().chain(weights) {
+            let name = &port.name;
+            let mut fed = parts.iter().filter(|(_, part)| part.name() == name);
+            let problem = match (fed.next(), fed.next(), model.given_shape(name)) {
+                (None, ..) if all.iter().any(|port| port.name == *name) => {
+                    format!("has no file; {}", list_inputs(all))
+                }
+                (_, Some(_), _) => "has more than one file".to_owned(),
+                (Some((_, part)), _, Some(shape)) if part.shape() != shape => {
+                    let problem = format!("is {:?}, but --shape says {shape:?}", part.shape());
+                    return Err(self.blame(fewmul::Error::Input { name: name.clone(), problem }));
+                }
+                _ => continue,
+            };
+            return Err(Error::Usage(format!("input '{name}' {problem}")));
+        }
+        Ok(parts)
+    }
+}
+
+/// Opens what `path` holds for each of `ports`, and for the `optional` ones if it is an `.npz` file.
+///
+/// But for `.pb`, the file's content says what it is, not its name.
+fn open_file<'a>(
+    path: &Path,
+    ports: &[&'a Port],
+    optional: &[&'a Port],
+    model: &Model,
+    preparation: &Preparation,
+) -> Result<Vec<Opened<'a>>> {
+    let failed = |cause: io::Error| Error::read(path, cause);
+    let unreadable = |cause| Error::read(path, cause);
+    let memory = model.memory_limit;
+    let (mut file, mut start) = (File::open(path).map_err(failed)?, Vec::new());
+    (&mut file).take(arrays::NPY_MAGIC.len() as u64).read_to_end(&mut start).map_err(failed)?;
+    // A pipe cannot be rewound.
+    let mut content = Cursor::new(start.clone()).chain(BufReader::new(file));
+    let mut whole = || {
+        let mut bytes = Vec::new();
+        content.read_to_end(&mut bytes).map(|_| bytes).map_err(failed)
+    };
+    let opened = match *ports {
+        [_, ..] if start.starts_with(arrays::NPZ_MAGIC) => {
+            let arrays = arrays::open_npz(whole()?, ports, optional, memory).map_err(unreadable)?;
+            return Ok(arrays.into_iter().map(Opened::Array).collect());
+        }
+        [port] if start == arrays::NPY_MAGIC => {
+            Opened::Array(arrays::open_npy(content, port, memory).map_err(unreadable)?)
+        }
+        [port] if is_pb(path) => {
+            Opened::Array(arrays::open_pb(whole()?, port).map_err(unreadable)?)
+        }
+        [port] => {
+            let file = PictureFile::open(whole()?, memory).map_err(unreadable)?;
+            let layout = Layout::for_input(port, model.given_shape(&port.name), file.size())?;
+            preparation.check(&layout)?;
+            memory.admit(layout.conversion_bytes()).map_err(|e| Error::unsuitable(path, e))?;
+            Opened::Picture(port, file, layout)
+        }
+        _ => {
+            return Err(Error::Usage(format!(
+                "which input is '{}' for? Give NAME=FILE for each, or one .npz; {}",
+                path.display(),
+                list_inputs(model.session.inputs()),
+            )));
+        }
+    };
+    Ok(vec![opened])
+}
+
+fn read(parts: Parts, preparation: &Preparation) -> Result<Loaded> {
+    let mut loaded = Loaded { feeds: Vec::new(), picture: None };
+    for (path, part) in parts {
+        let unreadable = |cause| Error::read(path, cause);
+        let name = part.name().to_owned();
+        let tensor = match part {
+            Opened::Array(array) => array.read().map_err(unreadable)?,
+            Opened::Picture(_, file, layout) => {
+                let converted =
+                    picture::to_tensor(file.decode().map_err(unreadable)?, layout, preparation);
+                let (tensor, original) = converted.map_err(|e| Error::unsuitable(path, e))?;
+                loaded.picture.get_or_insert(original);
+                tensor
+            }
+        };
+        loaded.feeds.push((name, tensor));
+    }
+    if loaded.picture.is_none() {
+        console::note_idle(&preparation.given, "on an input that is an array");
+    }
+    Ok(loaded)
+}
