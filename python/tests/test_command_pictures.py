@@ -150,12 +150,18 @@ def test_several_pages_or_frames_are_refused(photo, name):
         ("I", {}, "holds signed integers"),
         ("RGBX", {}, "has channels beside its colours"),
         ("L", {"description": "ImageJ=1.54\nimages=40\n"}, "has 40 pages"),
+        ("L", {"description": '{"shape": [6, 101, 150], "truncated": true}'}, "has 6 pages"),
         ("L", {"tiffinfo": {32997: 5}}, "has 5 pages"),
     ],
 )
 def test_a_tiff_that_is_more_than_a_picture_is_refused(photo, mode, options, message):
     photo.convert(mode).save("in.tif", **options)
     assert message in refusal("run", echo_model(*FREE), "in.tif")
+
+
+def test_a_jpegs_further_pictures_are_named(photo):
+    photo.save("stereo.jpg", "MPO", save_all=True, append_images=[photo])
+    assert "only the first is read" in call("run", echo_model(*FREE), "stereo.jpg").stderr
 
 
 def test_a_tiffs_thumbnail_is_no_page(photo):

@@ -40,6 +40,12 @@ def test_a_map_runs_from_0_to_1_unless_it_is_stretched(gain, bias):
     np.testing.assert_array_equal(written(model, RAMP, "--stretch"), RAMP)
 
 
+def test_a_grey_pictures_logits_are_clipped_with_a_note():
+    model = mapper(lambda net, x: net.op("Sub", x, net.const(9)), channels=1)
+    assert not written(model, RAMP).any()
+    assert "are clipped" in call("run", model, "in.png").stderr
+
+
 MASKS = {
     "sigmoid": lambda net, p: p,
     "logarithm": lambda net, p: net.op("Log", p),

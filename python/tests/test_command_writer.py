@@ -94,6 +94,12 @@ def test_a_program_replaces_no_weights(write, name):
     assert Path(name).read_bytes() == weights
 
 
+def test_a_pipe_is_no_folder_for_results():
+    os.mkfifo("pipe")
+    np.save("in.npy", F32([1]))
+    assert "is not a folder" in refusal("run", echo_model(1), "in.npy", "-o", "pipe")
+
+
 def test_rtl_writes_nothing_if_one_file_is_refused():
     os.mkdir("core")
     Path("core/kria.tcl").touch(0o444)

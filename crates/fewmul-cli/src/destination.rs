@@ -72,6 +72,9 @@ impl Destination {
     pub fn prepare(&self, writer: &Writer) -> Result<()> {
         match self {
             Self::Unset => Ok(()),
+            Self::Folder(path) if path.exists() && !path.is_dir() => {
+                Err(Error::write(path, "it exists and is not a folder"))
+            }
             Self::Folder(path) => fs::create_dir_all(path).map_err(|e| Error::write(path, e)),
             Self::File(path, _) => writer.check_file(path),
         }

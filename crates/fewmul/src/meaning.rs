@@ -229,7 +229,10 @@ impl Walk<'_> {
             (Mul, ..) if a.is_probability() && b.is_probability() => Meaning::of(Probability),
             (Max | Min, ..) => a.or(b),
             _ => {
-                return [a, b].iter().any(|own| own.quantity == Logit).then_some(Meaning::of(Logit));
+                return [a, b]
+                    .iter()
+                    .any(|own| own.quantity == Logit)
+                    .then_some(Meaning::of(Logit));
             }
         })
     }

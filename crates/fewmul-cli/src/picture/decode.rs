@@ -8,7 +8,7 @@ use image::{
 };
 
 use super::{MAX_PIXELS, tiff};
-use crate::{error::Cause, memory::MemoryLimit};
+use crate::{console, error::Cause, memory::MemoryLimit};
 
 /// A picture whose header is read, and whose pixels are not.
 pub struct PictureFile {
@@ -23,8 +23,8 @@ impl PictureFile {
         let format = format.or(tiff::is_big(&bytes).then_some(ImageFormat::Tiff));
         let format =
             format.ok_or("it is not a PNG, JPEG, WebP, BMP, TIFF, .npy, .npz or .pb file")?;
-        if format == ImageFormat::Jpeg && !jpeg_is_whole(&bytes) {
-            return Err("the JPEG is cut short".into());
+        if format == ImageFormat::Jpeg {
+            check_jpeg(&bytes)?;
         }
         if is_animated(&bytes, format)? {
             return Err("it is an animation; save each frame as a file of its own".into());
@@ -88,8 +88,8 @@ fn is_animated(bytes: &[u8], format: ImageFormat) -> Result<bool, Cause> {
     })
 }
 
-/// Whether the end marker follows the scan. The decoder would fill missing rows in silence.
-fn jpeg_is_whole(bytes: &[u8]) -> bool {
+/// Fails unless the end marker follows the scan. The decoder would fill missing rows in silence.
+fn check_jpeg(bytes: &[u8]) -> Result<(), Cause> {
     const START_OF_SCAN: u8 = 0xda;
     const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
     // Step over the headers, because a thumbnail in them has an end marker of its own.
@@ -97,9 +97,14 @@ fn jpeg_is_whole(bytes: &[u8]) -> bool {
     while let &[0xff, marker, high, low, ..] = rest
         && marker != START_OF_SCAN
     {
+        // Most phones append a preview or a gain map in this way, so it is no reason to refuse.
+        if let [_, 0xe2, _, _, b'M', b'P', b'F', 0, ..] = rest {
+            console::note_once("of a JPEG with several pictures (MPO), only the first is read");
+        }
         let is_padding = marker == 0xff;
         let length = if is_padding { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
         rest = rest.get(length..).unwrap_or_default();
     }
-    rest.windows(2).any(|pair| pair == END_OF_IMAGE)
+    let is_whole = rest.windows(2).any(|pair| pair == END_OF_IMAGE);
+    if is_whole { Ok(()) } else { Err("the JPEG is cut short".into()) }
 }

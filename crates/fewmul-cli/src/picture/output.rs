@@ -80,13 +80,6 @@ pub fn to_picture(
     {
         values.iter_mut().for_each(|value| *value = share(meaning, *value));
     }
-    // Quantisation and resampling overshoot a little.
-    if mapping == Mapping::Unit && values.iter().any(|value| !(-0.05..=1.05).contains(value)) {
-        console::note_once(
-            "values under 0 are black and those over 1 are white; --stretch shows each result's \
-             whole range, and .npy keeps its values",
-        );
-    }
     let has_16_bits = match mapping {
         Mapping::Levels => levels_need_16_bits((least, greatest), layout.dtype, format)?,
         _ => original.is_some_and(|own| own.has_16_bits) && keeps_16_bits(format),
@@ -105,6 +98,15 @@ pub fn to_picture(
             Mapping::Stretched { black, white: top } => white * (value - black) / (top - black),
         }
     };
+    // Quantisation overshoots a little anywhere, and sharpening overshoots far at a few edges.
+    let is_clipped = |&pixel: &usize| !(-0.05..=1.05).contains(&(level(pixel, 0) / white));
+    let tolerated = if mapping == Mapping::Denormalised { layout.pixels() / 4 } else { 0 };
+    if !stretch && (0..layout.pixels()).filter(is_clipped).count() > tolerated {
+        console::note_once(
+            "values beyond black and white are clipped; --stretch shows each result's whole range, \
+             and .npy keeps its values",
+        );
+    }
     let alpha = original.and_then(|own| own.alpha.as_ref());
     let alpha = alpha.map(|own| resize::alpha(own, layout.size(), None)).transpose()?;
     let opacity_step = if has_16_bits { 1.0 } else { f64::from(LEVEL_STEP) };

@@ -66,10 +66,11 @@ pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
 /// The first page, and the later ones that are not just smaller copies.
 fn count_pages(file: &mut File) -> Result<u64, Cause> {
     let slices = file.find_tag_unsigned(IMAGE_DEPTH)?.unwrap_or(1);
-    // ImageJ lists only the first page of a large stack, and counts the others in its description.
     let description = file.get_tag_ascii_string(Tag::ImageDescription).unwrap_or_default();
-    let count = description.lines().find_map(|line| line.strip_prefix("images=")?.parse().ok());
-    let stated = count.filter(|_| description.starts_with("ImageJ=")).unwrap_or(1);
+    let (width, height) = file.dimensions()?;
+    let samples = file.find_tag_unsigned(Tag::SamplesPerPixel)?.unwrap_or(1);
+    let page_values = (u64::from(width) * u64::from(height)).saturating_mul(samples);
+    let stated = described_pages(&description, page_values).unwrap_or(1);
     let mut listed = 1;
     while file.more_images() {
         file.next_image()?;
@@ -77,6 +78,17 @@ fn count_pages(file: &mut File) -> Result<u64, Cause> {
         listed += u64::from(kind & REDUCED_RESOLUTION == 0);
     }
     Ok(listed.max(slices).max(stated))
+}
+
+/// ImageJ and tifffile may list only the first page of a stack, and tell of the others in its
+/// description: the one by their number, the other by the whole array's shape.
+fn described_pages(description: &str, page_values: u64) -> Option<u64> {
+    if description.starts_with("ImageJ=") {
+        return description.lines().find_map(|line| line.strip_prefix("images=")?.parse().ok());
+    }
+    let fields: serde_json::Value = serde_json::from_str(description).ok()?;
+    let mut sizes = fields["shape"].as_array().filter(|_| fields["truncated"] == true)?.iter();
+    sizes.try_fold(1u64, |count, size| count.checked_mul(size.as_u64()?))?.checked_div(page_values)
 }
 
 /// Divides premultiplied colours by their alpha.
