@@ -90,6 +90,27 @@ def test_ray_loses_no_picture_when_a_worker_is_killed():
         assert np.abs(found - 255 * clean[0].transpose(1, 2, 0)).max() < 0.51
 
 
+# Runs a script, and lists the threads that are alive when it has destroyed its process group.
+LIST_THREADS = """
+import gc, pathlib, runpy, sys
+from torch import distributed
+
+def destroy_and_list(destroy=distributed.destroy_process_group):
+    def threads():
+        names = (path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+        return sum("gloo" in name for name in names)
+
+    before = threads()
+    destroy()
+    sys.stdout.write(f"Gloo's threads: {before} before, {threads()} after\\n")
+
+# A reference that only a collection frees would be freed by chance.
+gc.disable()
+distributed.destroy_process_group = destroy_and_list
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
 def train(name, steps, *launcher):
     with offline(*launcher, EXAMPLES / "ddp_train.py", "--steps", steps, "--save", name) as process:
         printed = finish(process, 300)
@@ -99,9 +120,12 @@ def train(name, steps, *launcher):
 
 def test_torchrun_matches_one_process():
     torchrun = "-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2"
+    Path("threads.py").write_text(LIST_THREADS)
     start, _, _ = train("start.pt", 0)
     alone, losses, _ = train("alone.pt", 24)
-    shared, shared_losses, printed = train("shared.pt", 24, *torchrun.split())
+    shared, shared_losses, printed = train("shared.pt", 24, *torchrun.split(), "threads.py")
+    # A thread that outlives the group aborts the process if it frees a tensor while Python exits.
+    assert re.findall(r"threads: [1-9]\d* before, (\d+) after", printed) == ["0", "0"]
     assert "engines: fewmul fewmul fewmul fewmul" in printed
     assert len(losses) == 24 and losses[-1] < losses[0] / 2
     assert shared_losses == pytest.approx(losses, rel=1e-3)
