@@ -25,7 +25,8 @@ pub fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, Gra
         0 => Tensor::sample(ty.dtype, &ty.shape, 0),
         _ => operator(node).evaluate(operands, ty),
     };
-    result.map_err(|fault| node.error(fault))
+    // An interrupt may have cut the operator's loops short.
+    interrupt::check().and(result).map_err(|fault| node.error(fault))
 }
 
 /// Evaluates one operation of a verified graph.

@@ -1,6 +1,10 @@
 //! Dense row-major tensors, owned and borrowed.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use crate::{
     DType, Element, Fault, Scalar,
@@ -265,12 +269,18 @@ fn gather_until_stopped<T>(
     shape: &[usize],
     mut values: impl Iterator<Item = T>,
 ) -> Result<Vec<T>, Fault> {
-    const STRETCH: usize = 4096;
+    // An element may be a copy or a sum of millions of terms, so the stretch between checks adapts.
+    const BRIEF: Duration = Duration::from_micros(500);
+    const LONGEST: usize = 4096;
     let count = shape.iter().product();
-    let mut all = Vec::with_capacity(count);
-    for _ in 0..usize::div_ceil(count, STRETCH) {
+    let (mut all, mut taken, mut stretch) = (Vec::with_capacity(count), 0, 4);
+    while taken < count {
         crate::interrupt::check()?;
-        all.extend(values.by_ref().take(STRETCH));
+        let start = Instant::now();
+        all.extend(values.by_ref().take(stretch));
+        taken += stretch;
+        stretch =
+            if start.elapsed() < BRIEF { LONGEST.min(4 * stretch) } else { stretch.div_ceil(2) };
     }
     Ok(all)
 }

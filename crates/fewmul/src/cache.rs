@@ -1,9 +1,9 @@
 //! Keeps a stage's plans for the shapes that it has met lately.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread, time::Duration};
 
 use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
-use fewmul_ir::{Fault, Tensor, TensorView, Type, TypedGraph, ops::Operand};
+use fewmul_ir::{Fault, Tensor, TensorView, Type, TypedGraph, interrupt, ops::Operand};
 
 use crate::{SavedChoices, choices, stages::Planner};
 
@@ -59,7 +59,14 @@ impl PlanCache {
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
-        let _planning = self.planning.lock();
+        // Another thread may be tuning for seconds, so the wait heeds an interrupt.
+        let _planning = loop {
+            match self.planning.try_lock() {
+                Some(guard) => break guard,
+                None if interrupt::requested() => return Err(Fault::Interrupted.into()),
+                None => thread::sleep(Duration::from_millis(1)),
+            }
+        };
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }

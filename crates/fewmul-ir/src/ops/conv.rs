@@ -8,7 +8,11 @@ use super::{
     Axis, Operands, Operator, Padding, Window,
     window::{check_rank, taps_of},
 };
-use crate::{DType, Fault, Tensor, Type, error::require, index::map_indices, interrupt};
+use crate::{
+    DType, Fault, Tensor, Type,
+    error::require,
+    interrupt::{self, Throttle},
+};
 
 // A back end keeps a table entry for each tap, and for each phase even if it has no tap.
 const MAX_TAPS: usize = 1 << 22;
@@ -55,8 +59,8 @@ impl Operator for Conv {
         let (x_plane, y_plane) = (plane(inputs.shape(0)), plane(shape));
         let mut y = biased_output(inputs, shape)?;
         let kernel = plane(inputs.shape(1));
+        let mut throttle = Throttle::default();
         for at in 0..y_plane {
-            interrupt::check()?;
             let taps = taps_of(&axes, at);
             let mut patch = vec![0.0; channels * kernel];
             // A part is one group of one image.
@@ -66,12 +70,16 @@ impl Operator for Conv {
                 }
                 let w = w.chunks(patch.len()).skip(part % self.groups * filters).take(filters);
                 for (k, w) in w.enumerate() {
+                    throttle.count(w.len())?;
                     let sum: f64 = patch.iter().zip(w).map(|(x, &w)| x * f64::from(w)).sum();
                     y[(part * filters + k) * y_plane + at] += sum;
                 }
             }
         }
-        Tensor::new(&**shape, y.into_iter().map(|sum| sum as f32).collect())
+        Tensor::new(
+            &**shape,
+            interrupt::until_stopped(y.into_iter()).map(|sum| sum as f32).collect(),
+        )
     }
 }
 
@@ -152,20 +160,24 @@ impl Operator for ConvTranspose {
         let (x_plane, y_plane) = (plane(inputs.shape(0)), plane(shape));
         let mut y = biased_output(inputs, shape)?;
         let kernel = plane(inputs.shape(1));
+        let mut throttle = Throttle::default();
         for at in 0..x_plane {
-            interrupt::check()?;
             let taps = taps_of(&axes, at);
             for (image_channel, x) in x.chunks(x_plane).enumerate() {
                 let part = image_channel / (channels / self.groups);
                 let w = w.chunks(kernel).skip(image_channel % channels * filters).take(filters);
                 for (w, y) in w.zip(y[part * filters * y_plane..].chunks_mut(y_plane)) {
+                    throttle.count(kernel)?;
                     for &(tap, to) in &taps {
                         y[to] += f64::from(x[at]) * f64::from(w[tap]);
                     }
                 }
             }
         }
-        Tensor::new(&**shape, y.into_iter().map(|sum| sum as f32).collect())
+        Tensor::new(
+            &**shape,
+            interrupt::until_stopped(y.into_iter()).map(|sum| sum as f32).collect(),
+        )
     }
 }
 
@@ -210,5 +222,9 @@ fn result_type(
 /// The output's sums, holding only the bias so far.
 fn biased_output(inputs: Operands, shape: &[usize]) -> Result<Vec<f64>, Fault> {
     let bias = inputs.has(2).then(|| inputs.values::<f32>(2)).transpose()?;
-    Ok(map_indices(shape, |index| bias.map_or(0.0, |bias| bias[index[1]].into())))
+    let (count, plane) = (shape.iter().product(), plane(shape));
+    let own = |at: usize| bias.map_or(0.0, |bias| bias[at / plane % shape[1]].into());
+    let mut sums = Vec::with_capacity(count);
+    sums.extend(interrupt::until_stopped((0..count).map(own)));
+    interrupt::check().map(|()| sums)
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Operands, Operator, Statistic};
-use crate::{Fault, Scalar, Tensor, Type, index};
+use crate::{Fault, Scalar, Tensor, Type, index, interrupt};
 
 /// Picks the positions on this axis that the second operand lists.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,10 +156,13 @@ impl Operator for Scatter {
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
-        let mut y: Vec<_> = inputs.value(0)?.scalars().collect();
+        let mut y: Vec<_> = interrupt::until_stopped(inputs.value(0)?.scalars()).collect();
+        interrupt::check()?;
         let mut counts = vec![1; if self.reduction == Some(Statistic::Mean) { y.len() } else { 0 }];
         let offsets = if inputs.given(2) { self.addressing.offsets(inputs)? } else { Vec::new() };
-        for (at, update) in offsets.into_iter().zip(inputs.value(2)?.scalars()) {
+        for (at, update) in
+            interrupt::until_stopped(offsets.into_iter()).zip(inputs.value(2)?.scalars())
+        {
             // With a count of 1, a mean stays a sum until the end.
             y[at] =
                 self.reduction.map_or(update, |r| r.of(ty.dtype, [y[at], update].into_iter(), 1));

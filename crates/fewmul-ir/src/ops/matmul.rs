@@ -3,7 +3,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Operands, Operator};
-use crate::{Fault, Scalar, Tensor, Type, error::require, index};
+use crate::{Fault, Scalar, Tensor, Type, error::require, index, interrupt};
 
 /// NumPy's matrix product: the leading axes broadcast, and a vector is a row or a column.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,7 +76,7 @@ impl Operator for MatMul {
                 let column = second * depth * columns + at % columns * b_across;
                 let term =
                     |k| Binary::Mul.apply(a.get(row + k * a_across), b.get(column + k * b_down));
-                (0..depth)
+                interrupt::until_stopped(0..depth)
                     .map(term)
                     .fold(Scalar::Integer(0), |sum, term| Binary::Add.apply(sum, term))
             })

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::{Operands, Operator, reduce::lanes};
-use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
+use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index, interrupt};
 
 /// Inference-time batch normalisation. The operands are the input, scale, bias, mean and variance.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ impl Operator for BatchNorm {
         let y = planes.flat_map(|(x, &(factor, offset))| {
             x.iter().map(move |&x| (f64::from(x) * factor + offset) as f32)
         });
-        Tensor::new(&*ty.shape, y.collect())
+        Tensor::new(&*ty.shape, interrupt::until_stopped(y).collect())
     }
 }
 

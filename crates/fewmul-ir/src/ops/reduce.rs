@@ -5,7 +5,10 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Operands, Operator};
-use crate::{DType, Fault, Scalar, Tensor, Type, index};
+use crate::{
+    DType, Fault, Scalar, Tensor, Type, index,
+    interrupt::{self, Throttle},
+};
 
 /// What a group of values is reduced to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +34,7 @@ impl Statistic {
         values: impl Iterator<Item = Scalar>,
         count: usize,
     ) -> Scalar {
+        let values = interrupt::until_stopped(values);
         let [least, greatest] = match dtype.range() {
             // The nearest floats to the ends of the 64-bit types lie outside them.
             _ if dtype == DType::I64 => [i64::MIN, i64::MAX].map(|end| Scalar::Integer(end.into())),
@@ -187,13 +191,15 @@ impl Operator for CumSum {
     }
 }
 
-/// The offsets along a range of axes, for each position on the other axes in row-major order.
+/// The offsets along a range of axes, for each position on the other axes in row-major order. An
+/// interrupt ends the list early.
 pub(super) fn lanes(
     shape: &[usize],
     axes: std::ops::Range<usize>,
 ) -> impl Iterator<Item = impl Iterator<Item = usize> + Clone + use<>> + use<> {
     let [outer, length, inner] = index::around(shape, axes);
-    (0..outer * inner).map(move |lane| {
+    let mut throttle = Throttle::default();
+    (0..outer * inner).take_while(move |_| throttle.count(length).is_ok()).map(move |lane| {
         (0..length).map(move |i| (lane / inner * length + i) * inner + lane % inner)
     })
 }
