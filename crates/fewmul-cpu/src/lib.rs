@@ -22,6 +22,7 @@ mod self_check;
 mod support;
 mod templates;
 pub mod training;
+mod underflow;
 mod view;
 mod weights;
 

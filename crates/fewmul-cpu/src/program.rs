@@ -6,7 +6,7 @@ use fewmul_compiler::{Executable, Failure, StepEvent};
 use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
 
 use crate::{
-    kernels::{Frame, Kernel, Memory, Output, Storage, binary::Bits},
+    kernels::{Frame, Kernel, Memory, Output, Storage, binary::Bits, subnormals::Subnormals},
     runtime::Runtime,
     view::View,
 };
@@ -15,6 +15,7 @@ use crate::{
 pub struct ProgramStep {
     pub kernels: Vec<Box<dyn Kernel>>,
     pub results: Vec<(Stored, Type)>,
+    pub subnormals: Subnormals,
 }
 
 /// How a step leaves a result.
@@ -65,9 +66,12 @@ impl Program {
         let frame = self.runtime.frame(&team, memory);
         for (index, step) in self.steps.iter().enumerate() {
             let start = observer.is_some().then(Instant::now);
+            team.set_subnormals(step.subnormals);
             for kernel in &step.kernels {
                 kernel.run(&frame);
                 if interrupt::requested() {
+                    // Unmapping a large arena would keep the caller waiting.
+                    self.runtime.return_arena(arena);
                     return Err(Fault::Interrupted.into());
                 }
             }

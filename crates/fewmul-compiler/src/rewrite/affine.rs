@@ -5,6 +5,9 @@ use fewmul_ir::{Node, NodeId, Op, Tensor, ops::Binary};
 use super::{Context, Edit};
 use crate::filters::FilterTraits;
 
+/// Weights that are 2²⁴ times smaller than this one, and so below its rounding, are still normal.
+const LEAST_LIVE: f32 = f32::MIN_POSITIVE * (1 << 24) as f32;
+
 /// Absorbs batch normalisation, and multiplication by or addition of per-channel constants.
 pub(super) fn fold_into_weights(context: &Context, node: &Node) -> Option<Edit> {
     match node.op {
@@ -56,6 +59,10 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     let bias: Vec<_> = bias.iter().zip(&affine).map(shift).collect();
     // Folded values may overflow where the results would not, or put NaN where there was none.
     if !scaled.iter().chain(&bias).all(|value| value.is_finite()) {
+        return None;
+    }
+    // Subnormal weights have few digits, which is harmless only in the dead channels of a live layer.
+    if scaled.iter().all(|w| w.abs() < LEAST_LIVE) && scaled != values {
         return None;
     }
     Some(Edit {

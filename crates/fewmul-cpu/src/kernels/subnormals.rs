@@ -1,27 +1,48 @@
 //! The floating-point mode that kernels run in.
 
-use std::marker::PhantomData;
+use fewmul_ir::interrupt;
 
-/// Treats subnormal numbers as zero on this thread until it is dropped.
-///
-/// Trained weights often hold some, and many processors take a hundred cycles over each.
-pub struct FlushSubnormals {
-    saved: u64,
-    _this_thread: PhantomData<*const ()>,
+/// What arithmetic makes of subnormal numbers. [`crate::underflow`] chooses for each step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subnormals {
+    /// They count as zero, as operands and as results. Many processors take a hundred cycles over one.
+    Flushed,
+    /// Gradual underflow, as IEEE 754 has it.
+    Kept,
 }
 
-impl FlushSubnormals {
-    pub fn new() -> Self {
-        let saved = mode::get();
-        mode::set(saved | mode::FLUSH);
-        Self { saved, _this_thread: PhantomData }
+impl Subnormals {
+    /// This thread's mode.
+    pub fn current() -> Self {
+        if mode::get() & mode::FLUSH == 0 { Self::Kept } else { Self::Flushed }
+    }
+
+    /// Runs `work` in this mode, and then puts the thread's own back. So does each call of the
+    /// interrupt's callback. `work` must start no thread, since that would inherit the mode.
+    pub fn during<T>(self, work: impl FnOnce() -> T) -> T {
+        let own = mode::get();
+        let wanted = if self == Self::Flushed { own | mode::FLUSH } else { own & !mode::FLUSH };
+        if wanted == own {
+            return work();
+        }
+        interrupt::with_wrapped_callback(
+            |callback| in_mode(own, callback),
+            || in_mode(wanted, work),
+        )
     }
 }
 
-impl Drop for FlushSubnormals {
-    fn drop(&mut self) {
-        mode::set(self.saved);
+/// Runs `work` with `register` in the control register, which is restored after a panic too.
+fn in_mode<T>(register: u64, work: impl FnOnce() -> T) -> T {
+    struct Restore(u64);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            mode::set(self.0);
+        }
     }
+    let _restore = Restore(mode::get());
+    mode::set(register);
+    work()
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -7,7 +7,9 @@ use fewmul_ir::Type;
 
 use crate::{
     buffer::LINE,
-    kernels::{Kernel, Storage, elementwise::Elementwise, transpose::Transpose},
+    kernels::{
+        Kernel, Storage, elementwise::Elementwise, subnormals::Subnormals, transpose::Transpose,
+    },
     program::{Program, ProgramStep, Stored},
     runtime::Runtime,
     view::{BufferId, Layout, View},
@@ -108,9 +110,10 @@ impl Builder {
         reshaped.expect("a plain view takes any shape")
     }
 
-    /// Closes the current step, which has left these results.
-    pub fn end_step(&mut self, results: Vec<(Stored, Type)>) {
-        self.steps.push(ProgramStep { kernels: std::mem::take(&mut self.pending), results });
+    /// Closes the current step, which runs in this mode and leaves these results.
+    pub fn end_step(&mut self, subnormals: Subnormals, results: Vec<(Stored, Type)>) {
+        let kernels = std::mem::take(&mut self.pending);
+        self.steps.push(ProgramStep { kernels, results, subnormals });
     }
 
     /// Lets a result take over the memory of an operand that dies with it, which halves the traffic of a

@@ -8,20 +8,24 @@ mod layers;
 mod movement;
 pub mod packing;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use fewmul_compiler::{
     Executable, Failure, Step,
     lowering::{CHECKED, house_concatenated},
 };
-use fewmul_ir::{Budget, DType, Fault, NodeId, Op, Type, TypedGraph, interrupt};
+use fewmul_ir::{Budget, DType, Fault, NodeId, Op, Tensor, Type, TypedGraph, interrupt};
 
 use self::builder::Builder;
 use crate::{
     Cpu,
     backend::Choice,
-    kernels::{Kernel, Memory, Storage, binary::Bits},
+    kernels::{Kernel, Memory, Storage, binary::Bits, subnormals::Subnormals},
     program::{Program, Stored},
+    underflow::Underflow,
     view::{Layout, View},
     weights::Packed,
 };
@@ -50,6 +54,9 @@ pub fn lower(
         lowering.builder.allocate(graph.shape(id), Layout::ChannelsLast)
     });
 
+    let underflow = Underflow::of(graph);
+    // The addresses of the constants that are packed without flushing.
+    let mut kept = HashSet::new();
     for step in steps {
         let mut results = lowering.step(step)?;
         results.sort_by_key(|(id, _)| *id);
@@ -64,7 +71,16 @@ pub fn lower(
             }
         }
         let typed = results.into_iter().map(|(id, stored)| (stored, graph.ty(id).clone()));
-        lowering.builder.end_step(typed.collect());
+        let subnormals = match step.candidate.choice {
+            // The bound of a sign is the least subnormal, and bit counts cannot underflow.
+            Choice::Bits(_) => Subnormals::Kept,
+            _ => underflow.mode(&step.nodes),
+        };
+        if subnormals == Subnormals::Kept {
+            let operands = step.nodes.iter().flat_map(|&id| &graph[id].inputs);
+            kept.extend(operands.filter_map(|&id| graph.constant(id)).map(Tensor::address));
+        }
+        lowering.builder.end_step(subnormals, typed.collect());
     }
     let outputs = graph.outputs().iter().map(|output| graph.ty(output.node).clone());
     let program = lowering.builder.finish(&cpu.runtime, outputs.collect());
@@ -79,6 +95,8 @@ pub fn lower(
     let (team, memory) =
         (cpu.runtime.pool.team(), Memory { buffers: &program.buffers, ..Memory::default() });
     for (packed, packer) in lowering.packing.values().flatten() {
+        let is_kept = kept.contains(&packed.source.0.address());
+        team.set_subnormals(if is_kept { Subnormals::Kept } else { Subnormals::Flushed });
         packer.run(&cpu.runtime.frame(&team, memory));
         if interrupt::requested() {
             return Err(Fault::Interrupted.into());

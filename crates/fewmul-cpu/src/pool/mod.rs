@@ -10,9 +10,7 @@ mod openmp;
 
 use std::{
     cell::{Cell, UnsafeCell},
-    env, hint,
-    marker::PhantomData,
-    mem,
+    env, hint, mem,
     ops::Range,
     panic::{self, AssertUnwindSafe},
     process,
@@ -28,7 +26,7 @@ use fewmul_compiler::CacheLock;
 use fewmul_ir::interrupt;
 
 pub use self::openmp::OpenMp;
-use crate::kernels::{share, subnormals::FlushSubnormals};
+use crate::kernels::{share, subnormals::Subnormals};
 
 /// How long a waiting thread keeps its core. This spans the gap between two layers.
 const SPIN: Duration = Duration::from_micros(50);
@@ -46,6 +44,13 @@ const JOINED: u64 = OPEN - 1;
 
 /// Takes a task's index and the index of the worker that runs it.
 type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
+
+/// The tasks of one call, and the floating-point mode that every thread runs them in.
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    task: &'a Task<'a>,
+    subnormals: Subnormals,
+}
 
 /// The tasks that are left of one worker's share, on a cache line of its own. The first is in the
 /// low half of the word, and the end in the high half.
@@ -73,39 +78,52 @@ impl Share {
 
 struct Shared {
     state: AtomicU64,
-    task: UnsafeCell<&'static Task<'static>>,
+    job: UnsafeCell<Job<'static>>,
     shares: Box<[Share]>,
     sleepers: AtomicUsize,
     linger: Duration,
     panicked: AtomicBool,
+    /// Whether the caller of the current job has been interrupted.
+    cancelled: AtomicBool,
     stop: AtomicBool,
 }
 
-// SAFETY: `task` is written only while no job is open and no worker has joined one, and is read only
+// SAFETY: `job` is written only while no job is open and no worker has joined one, and is read only
 // by those that have joined.
 unsafe impl Sync for Shared {}
 
 impl Shared {
-    fn work(&self, task: &Task, worker: usize) {
+    fn work(&self, Job { task, subnormals }: Job, worker: usize) {
         let (before, after) = self.shares.split_at(worker);
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+        let take_tasks = || {
             for (i, share) in after.iter().chain(before).enumerate() {
                 while let Some(index) = share.take(i == 0) {
                     task(index, worker);
-                    // Only the calling thread can be interrupted.
-                    if interrupt::requested() {
-                        return self.shares.iter().for_each(|share| share.set(0..0));
+                    if worker == 0 {
+                        self.cancel_if_interrupted();
                     }
                 }
             }
-        }));
-        if outcome.is_err() {
+        };
+        self.guarded(|| subnormals.during(take_tasks));
+    }
+
+    /// Notes a panic for the caller to report, since nothing may unwind while a job is open.
+    fn guarded(&self, work: impl FnOnce()) {
+        if panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
             self.panicked.store(true, Relaxed);
         }
     }
 
+    /// Drops the tasks that are left. Only the calling thread, worker 0, hears of an interrupt.
+    fn cancel_if_interrupted(&self) {
+        if interrupt::requested() {
+            self.shares.iter().for_each(|share| share.set(0..0));
+            self.cancelled.store(true, Relaxed);
+        }
+    }
+
     fn serve(&self, worker: usize) {
-        let _mode = FlushSubnormals::new();
         let mut served = 0;
         let mut idle_since = Instant::now();
         while !self.stop.load(SeqCst) {
@@ -113,7 +131,12 @@ impl Shared {
             if state & OPEN != 0 && state / NEXT_JOB != served {
                 if self.state.compare_exchange(state, state + 1, SeqCst, Relaxed).is_ok() {
                     // SAFETY: we have joined the open job, whose caller waits until we leave it.
-                    self.work(unsafe { *self.task.get() }, worker);
+                    let job = unsafe { *self.job.get() };
+                    // A long task polls for an interrupt, and hears of the caller's this way.
+                    interrupt::interruptible(
+                        || self.cancelled.load(Relaxed),
+                        || self.work(job, worker),
+                    );
                     self.state.fetch_sub(1, SeqCst);
                     (served, idle_since) = (state / NEXT_JOB, Instant::now());
                 }
@@ -148,11 +171,12 @@ impl Workers {
     fn spawn(count: usize, openmp: Option<OpenMp>) -> Self {
         let shared = Arc::new(Shared {
             state: AtomicU64::new(0),
-            task: UnsafeCell::new(&|_, _| ()),
+            job: UnsafeCell::new(Job { task: &|_, _| (), subnormals: Subnormals::Kept }),
             shares: (0..count).map(|_| Share::default()).collect(),
             sleepers: AtomicUsize::new(0),
             linger: linger(),
             panicked: AtomicBool::new(false),
+            cancelled: AtomicBool::new(false),
             stop: AtomicBool::new(false),
         });
         // If the system refuses a thread, the others take over its share.
@@ -169,34 +193,36 @@ impl Workers {
         self.threads.iter().for_each(|handle| handle.thread().unpark());
     }
 
-    fn run(&self, tasks: usize, task: &Task) {
+    fn run(&self, tasks: usize, job: Job) {
         let shared = &*self.shared;
+        shared.cancelled.store(false, Relaxed);
         for (i, own) in shared.shares.iter().enumerate() {
             own.set(share(tasks, shared.shares.len(), i));
         }
         match self.openmp {
-            Some(openmp) => openmp.parallel(shared.shares.len(), &|worker| {
-                let _mode = FlushSubnormals::new();
-                shared.work(task, worker);
-            }),
-            None => self.run_on_own_threads(task),
+            // The runtime may start threads here, which inherit the mode. It is still the caller's.
+            Some(openmp) => {
+                openmp.parallel(shared.shares.len(), &|worker| shared.work(job, worker))
+            }
+            None => self.run_on_own_threads(job),
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
-    fn run_on_own_threads(&self, task: &Task) {
+    fn run_on_own_threads(&self, job: Job) {
         let shared = &*self.shared;
         // SAFETY: no job is open, since a `Team` is neither shared nor re-entered. The borrow ends
         // in time, because nothing below unwinds or returns until every worker has left the job.
-        unsafe { *shared.task.get() = mem::transmute::<&Task, &'static Task<'static>>(task) };
+        unsafe { *shared.job.get() = mem::transmute::<Job<'_>, Job<'static>>(job) };
         shared.state.fetch_add(NEXT_JOB | OPEN, SeqCst);
         if shared.sleepers.load(SeqCst) > 0 {
             self.wake();
         }
-        shared.work(task, 0);
+        shared.work(job, 0);
         let waiting_since = Instant::now();
         shared.state.fetch_and(!OPEN, SeqCst);
         while shared.state.load(SeqCst) & JOINED != 0 {
+            shared.guarded(|| shared.cancel_if_interrupted());
             pause(waiting_since);
         }
     }
@@ -246,37 +272,42 @@ impl Pool {
         {
             *slot = Some(Workers::spawn(self.threads, self.openmp));
         }
-        Team { workers, _not_sync: PhantomData }
+        Team { workers, subnormals: Cell::new(Subnormals::Flushed) }
     }
 }
 
 /// The calling thread and the workers that it holds.
 pub struct Team<'a> {
     workers: Option<MutexGuard<'a, Option<Workers>>>,
-    /// No other thread, and no task, can start a job while one is open.
-    _not_sync: PhantomData<Cell<()>>,
+    /// The cell also makes a team `!Sync`: no other thread, and no task, can start a job while one is open.
+    subnormals: Cell<Subnormals>,
 }
 
 impl Team<'_> {
-    /// The calling thread alone, for a job within a task.
+    /// The calling thread alone, for a job within a task and in that task's mode.
     pub fn alone() -> Self {
-        Self { workers: None, _not_sync: PhantomData }
+        Self { workers: None, subnormals: Cell::new(Subnormals::current()) }
+    }
+
+    /// Sets the mode of later jobs. A pool's team starts out flushing.
+    pub fn set_subnormals(&self, subnormals: Subnormals) {
+        self.subnormals.set(subnormals);
     }
 
     /// Calls `task(index, worker)` for every index below `tasks`. Calls that overlap in time have
-    /// different workers. Tasks see subnormal numbers as zero. An interrupt drops the tasks that are
-    /// left, so the caller has to ask for one before it uses their results.
+    /// different workers. Only they run in the team's floating-point mode. An interrupt drops the tasks
+    /// that are left, so the caller has to ask for one before it uses their results.
     pub fn run(&self, tasks: usize, task: impl Fn(usize, usize) + Sync) {
-        let _mode = FlushSubnormals::new();
+        let subnormals = self.subnormals.get();
         match self.workers.as_deref() {
             Some(Some(workers))
                 if tasks > 1 && (!workers.threads.is_empty() || workers.openmp.is_some()) =>
             {
-                workers.run(tasks, &task)
+                workers.run(tasks, Job { task: &task, subnormals })
             }
-            _ => {
+            _ => subnormals.during(|| {
                 (0..tasks).take_while(|_| !interrupt::requested()).for_each(|index| task(index, 0))
-            }
+            }),
         }
     }
 }
@@ -315,6 +346,49 @@ mod tests {
             workers.fetch_or(1 << worker, Relaxed);
         });
         assert_eq!(workers.load(Relaxed), 0b11);
+    }
+
+    /// Whether this thread's arithmetic loses a subnormal.
+    fn flushes() -> bool {
+        (hint::black_box(1e-40f32) * hint::black_box(2.0)).to_bits() == 0
+    }
+
+    #[test]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn each_job_has_its_own_mode_whatever_the_threads_had() {
+        use Subnormals::{Flushed, Kept};
+        for (callers, jobs) in [(Kept, Flushed), (Flushed, Kept)] {
+            callers.during(|| {
+                let (pool, both) = (Pool::new(2, None), std::sync::Barrier::new(2));
+                let team = pool.team();
+                team.set_subnormals(jobs);
+                team.run(2, |_, _| {
+                    both.wait();
+                    Team::alone().run(1, |_, _| assert_eq!(flushes(), jobs == Flushed));
+                });
+                assert_eq!(flushes(), callers == Flushed);
+            });
+        }
+    }
+
+    #[test]
+    fn an_interrupt_is_polled_in_the_callers_mode_and_ends_every_workers_task() {
+        let (pool, both) = (Pool::new(2, None), std::sync::Barrier::new(2));
+        for endless in [[true, true], [false, true]] {
+            let mut modes = Vec::new();
+            let should_stop = || {
+                modes.push(flushes());
+                true
+            };
+            let task = |_, worker: usize| {
+                both.wait();
+                while endless[worker] && !interrupt::requested() {
+                    thread::yield_now();
+                }
+            };
+            interrupt::interruptible(should_stop, || pool.team().run(2, task));
+            assert_eq!(modes, [false]);
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ pub use fewmul_winograd::winrs::Nesting;
 use crate::{
     Cpu,
     geometry::Geometry,
-    kernels::{Output, Storage},
+    kernels::{Output, Storage, subnormals::Subnormals},
     lower::builder::Builder,
     program::Program,
     view::{Layout, View},
@@ -143,7 +143,7 @@ impl Pass {
             Task::BackwardBias => lowering.backward_bias(&operands[0], &result),
         }
         let Lowering { mut builder, mut report, has_tile, .. } = lowering;
-        builder.end_step(Vec::new());
+        builder.end_step(Subnormals::Flushed, Vec::new());
         let program = builder.finish(&cpu.runtime, Vec::new());
         report.workspace_bytes += program.scratch * cpu.machine.threads * size_of::<f32>();
         let fallback = has_tile.then(|| {

@@ -9,6 +9,7 @@ use super::{Bits, WORD, count::BitIsa, word_of};
 use crate::kernels::Address;
 
 /// A threshold, laid out for vectors. A bit says whether a value reaches its bound, or the opposite.
+/// A bound may be subnormal, so the kernel must run with gradual underflow.
 #[derive(Clone, Debug)]
 pub struct Comparisons {
     /// For each plane. NaN fills up the last word.
@@ -22,15 +23,8 @@ impl Comparisons {
     pub fn new(rises: &[Rise], may_be_zero: bool) -> Self {
         let (channels, firsts) = (rises.len(), (0..rises.len()).step_by(WORD));
         let bounds = |plane: usize| {
-            let bound = |rise: &Rise| match if rise.is_flipped == (plane == 0) {
-                rise.low
-            } else {
-                rise.high
-            } {
-                // Kernels take subnormal numbers for zero, in a comparison too.
-                tiny if tiny.is_subnormal() && tiny > 0.0 => f32::MIN_POSITIVE,
-                bound => bound,
-            };
+            let bound =
+                |rise: &Rise| if rise.is_flipped == (plane == 0) { rise.low } else { rise.high };
             firsts
                 .clone()
                 .map(|first| std::array::from_fn(|i| rises.get(first + i).map_or(f32::NAN, bound)))
