@@ -4,8 +4,10 @@ import enum
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
+from fewmul import _native
 from fewmul._native import Error, device_problem
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -33,19 +35,45 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass
 class SessionOptions:
-    """Only `intra_op_num_threads` has an effect. Any other attribute may be set."""
+    """The options of a session. Any other attribute of ONNX Runtime's may be set too.
+
+    Those that only tune ONNX Runtime have no effect. One that asks for a file that fewmul does not
+    write, or for other arithmetic, gives a warning when the session is made.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    optimized_model_filepath: str | PathLike[str] = ""
+    """Where a new session writes its rewritten graph, as ONNX."""
+    enable_profiling: bool = False
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Keeps an entry. Most tune parts of ONNX Runtime that fewmul does not have."""
+        # A new dict each time, so that a shallow copy of the options has entries of its own.
+        self._entries: dict[str, str] = getattr(self, "_entries", {}) | {key: value}
+
+    def get_session_config_entry(self, key: str) -> str:
+        """The value that `add_session_config_entry` was given."""
+        entries: dict[str, str] = getattr(self, "_entries", {})
+        if key not in entries:
+            raise Error(f"the options have no config entry '{key}'")
+        return entries[key]
+
+
+class RunOptions(_native.RunOptions):
+    """Setting `terminate`, from any thread, ends the runs that use these options with an error.
+
+    It stays set until it is cleared. Any other attribute may be set, and has no effect.
+    """
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
         """Does nothing: the entries tune parts of ONNX Runtime that fewmul does not have."""
 
-
-class RunOptions:
-    """Accepted and ignored. Any attribute may be set."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The flag is not in `__dict__`, and so is restored as a slot is.
+        return type(self), (), (vars(self), {"terminate": self.terminate})
 
 
 def get_available_providers() -> list[str]:
@@ -76,15 +104,19 @@ def preferences(
     problem = f"providers must be a list of names or of (name, options) pairs, not {providers!r}"
     if providers is not None and not isinstance(providers, list | tuple):
         raise Error(problem)
-    apart = provider_options if isinstance(provider_options, list | tuple) else []
+    apart = provider_options or []
+    if not isinstance(apart, list | tuple) or any(apart[len(providers or []) :]):
+        raise Error(f"provider_options must be a list with a dict for each provider, not {apart!r}")
     found = []
     for at, item in enumerate(providers or []):
         name, *given = item if isinstance(item, tuple) and item else [item]
         if not isinstance(name, str):
             raise Error(problem)
-        options = next(
-            (own for own in [*given, *apart[at : at + 1]] if isinstance(own, Mapping)), {}
-        )
+        options: dict[str, Any] = {}
+        for own in [*apart[at : at + 1], *given]:
+            if not isinstance(own, Mapping | None):
+                raise Error(f"the options of provider '{name}' must be a dict, not {own!r}")
+            options.update(own or {})
         found.append((name, str(options.get("device_id", 0))))
     return found
 

@@ -21,6 +21,7 @@ from fewmul._options import (
     preferences,
     provider_of,
 )
+from fewmul._session_options import check_requests, optimized_model_path
 
 # A change to the pickled state, or to the keys of its settings, raises this and reads the old too.
 _PICKLE_VERSION = 1
@@ -54,7 +55,8 @@ class InferenceSession:
 
     Args:
         path_or_bytes: An ONNX file, a compiled file from `save`, or the content of either.
-        sess_options: Its `intra_op_num_threads` is the default for `threads`.
+        sess_options: Its `intra_op_num_threads` is the default for `threads`, and the rewritten
+            graph is written to its `optimized_model_filepath`.
         providers: An order of preference. One that is not available gives a warning.
         provider_options: Only a GPU's `device_id` has an effect.
         device: "cpu", "reference", "cuda[:N]", "rocm[:N]", "gpu-emulator", "fpga-sim",
@@ -113,7 +115,14 @@ class InferenceSession:
             "tune": tune,
             "arch_toml": None if arch is None else _native.architecture_toml(arch),
         }
+        check_requests(sess_options)
+        optimized = optimized_model_path(sess_options)
         self._open(path_or_bytes)
+        if optimized is not None:
+            try:
+                self._session.save_onnx(optimized)
+            except Error as cause:
+                raise Error(f"optimized_model_filepath: {cause}") from None
 
     def _open(self, model: str | PathLike[str] | bytes) -> None:
         device = self._settings["device"]
@@ -147,9 +156,10 @@ class InferenceSession:
     ) -> list[NDArray[Any]]:
         """Runs the model, and returns the named outputs, or all of them for None.
 
-        Other Python threads run meanwhile, and must not write to the input arrays.
+        Other Python threads run meanwhile, and must not write to the input arrays. One that sets
+        `run_options.terminate` ends the run with an error.
         """
-        return self._session.run(output_names, input_feed)
+        return self._session.run(output_names, input_feed, run_options)
 
     def count_cycles(self, input_feed: Mapping[str, ArrayLike]) -> dict[str, Any]:
         """Runs the model on the FPGA accelerator, and returns what `fewmul bench --json` counts."""

@@ -4,13 +4,14 @@
 
 A `device` is "CPU" or one of fewmul's own, such as "reference". The keywords `threads`,
 `precision`, `algorithm`, `fusion`, `memory_limit`, `tune` and `arch` go to `InferenceSession`.
-Others are ignored, because ONNX's test runner passes its tolerances along. Only `run_node` imports
-the onnx package.
+Any other gives a warning, but for the tolerances that ONNX's test runner passes along. Only
+`run_node` imports the onnx package.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,7 @@ __all__ = [
 ]
 
 _SESSION_KEYWORDS = "threads", "precision", "algorithm", "fusion", "memory_limit", "tune", "arch"
+_TOLERANCES = "rtol", "atol"
 
 
 class Outputs(tuple[NDArray[Any], ...]):
@@ -59,6 +61,7 @@ class BackendRep:
 
     def run(self, inputs: Inputs, **_: Any) -> Outputs:
         """Takes a dict of arrays, a list in the order of the model's inputs, or a lone array."""
+        _warn_of_unused(_)
         names = [port.name for port in self.session.get_inputs()]
         outputs = Outputs(self.session.run(None, _by_name(inputs, names)))
         outputs.names = [port.name for port in self.session.get_outputs()]
@@ -86,6 +89,7 @@ def prepare(model: Model, device: str = "CPU", **keywords: Any) -> BackendRep:
     """Loads a `ModelProto`, its bytes, or a file."""
     source: Any = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     options = {key: keywords[key] for key in _SESSION_KEYWORDS if key in keywords}
+    _warn_of_unused(key for key in keywords if key not in options)
     return BackendRep(InferenceSession(source, device=_device_name(device), **options))
 
 
@@ -112,7 +116,7 @@ def run_node(
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype).newbyteorder("="))
         return helper.make_tensor_value_info(name, kind, shape)
 
-    opset = keywords.get("opset_version", min(newest_opset(), onnx.defs.onnx_opset_version()))
+    opset = keywords.pop("opset_version", min(newest_opset(), onnx.defs.onnx_opset_version()))
     try:
         given = _by_name(inputs, [name for name in node.input if name])
         feed = {name: np.asarray(value) for name, value in given.items()}
@@ -132,6 +136,12 @@ def run_node(
             output.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
         )
     return run_model(model, feed, device, **keywords)
+
+
+def _warn_of_unused(keywords: Iterable[str]) -> None:
+    for key in keywords:
+        if key not in _TOLERANCES:
+            warnings.warn(f"the keyword '{key}' has no effect in fewmul.backend", stacklevel=3)
 
 
 def _device_name(device: str) -> str:

@@ -1,9 +1,9 @@
 //! Makes every failure a `fewmul.Error`, and lets Ctrl-C through.
 
 use std::{
-    cell::Cell,
     fmt::Display,
     panic::{self, AssertUnwindSafe},
+    time::{Duration, Instant},
 };
 
 use pyo3::{create_exception, exceptions::PyException, prelude::*};
@@ -20,18 +20,9 @@ pub fn wrong_type(subject: &str, expected: &str, found: &Bound<PyAny>) -> PyErr 
     error(format_args!("{subject} must be {expected}, not {found}"))
 }
 
-thread_local! {
-    /// What a signal handler raised during this thread's call of the library.
-    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
-}
-
-/// Runs Python's signal handlers, which would otherwise wait until the library returns.
-fn handler_raised() -> bool {
-    let raised = RAISED.take().or_else(|| Python::try_attach(|py| py.check_signals().err())?);
-    let stop = raised.is_some();
-    RAISED.set(raised);
-    stop
-}
+/// How often Python's signal handlers run, which would otherwise wait until the library returns. Each
+/// time takes the GIL, which a busy thread gives up only after 5 ms.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Calls the library while other Python threads run, until it is done or a signal handler raises.
 ///
@@ -40,9 +31,28 @@ pub fn without_gil<T: Send>(
     py: Python,
     call: impl FnOnce() -> Result<T, fewmul::Error> + Send,
 ) -> PyResult<T> {
+    without_gil_until(py, || Ok(()), call)
+}
+
+/// As [`without_gil`], but an error from `check` ends the call too. That is polled without the GIL.
+pub fn without_gil_until<T: Send>(
+    py: Python,
+    check: impl Fn() -> PyResult<()> + Sync,
+    call: impl FnOnce() -> Result<T, fewmul::Error> + Send,
+) -> PyResult<T> {
+    check()?;
+    let (mut raised, mut signals_checked) = (None, Instant::now());
+    let should_stop = || {
+        raised = check().err();
+        if raised.is_none() && signals_checked.elapsed() >= SIGNAL_INTERVAL {
+            raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+            signals_checked = Instant::now();
+        }
+        raised.is_some()
+    };
     let guarded = || panic::catch_unwind(AssertUnwindSafe(call));
-    let outcome = py.detach(|| fewmul::interruptible(handler_raised, guarded));
-    if let Some(raised) = RAISED.take() {
+    let outcome = py.detach(|| fewmul::interruptible(should_stop, guarded));
+    if let Some(raised) = raised {
         return Err(raised);
     }
     match outcome {

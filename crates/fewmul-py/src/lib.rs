@@ -7,6 +7,7 @@ mod command;
 mod devices;
 mod error;
 mod quantize;
+mod run_options;
 mod session;
 mod support;
 mod training;
@@ -19,6 +20,7 @@ mod _native {
         devices::{architecture_toml, device_problem},
         error::Error,
         quantize::quantize,
+        run_options::RunOptions,
         session::Session,
         support::{element_types, newest_opset, operators, parse_size},
         training::Trainer,

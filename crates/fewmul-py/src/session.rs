@@ -12,7 +12,8 @@ use pyo3::{
 use crate::{
     arrays::{self, Input, into_array},
     devices,
-    error::{error, without_gil, wrong_type},
+    error::{error, without_gil, without_gil_until, wrong_type},
+    run_options::Terminate,
 };
 
 /// A name, NumPy's name for the element type, and the axes if their number is known.
@@ -99,12 +100,15 @@ impl Session {
         &self,
         output_names: &Bound<'py, PyAny>,
         feed: &Bound<'py, PyAny>,
+        run_options: &Bound<'py, PyAny>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let terminate = Terminate::of(run_options)?;
         let wanted = self.output_positions(output_names)?;
         let inputs = self.read_feed(feed, "input_feed")?;
         let views = inputs.iter().map(|(name, input)| Ok((*name, input.view()?)));
         let views = views.collect::<PyResult<Vec<_>>>()?;
-        let mut outputs = without_gil(feed.py(), || self.0.run(&views))?;
+        let mut outputs =
+            without_gil_until(feed.py(), || terminate.check(), || self.0.run(&views))?;
         if !wanted.is_empty() {
             // The full list is dropped here, which leaves each clone the only owner of its memory.
             outputs = wanted.into_iter().map(|at| outputs[at].clone()).collect();
@@ -129,6 +133,10 @@ impl Session {
         let file = path.extract::<PathBuf>();
         let file = file.map_err(|_| wrong_type("the path", "str or PathLike", path))?;
         without_gil(path.py(), || self.0.save(file))
+    }
+
+    fn save_onnx(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        without_gil(py, || fewmul::internal::save_onnx(&self.0, &path))
     }
 
     fn to_bytes(&self, py: Python) -> PyResult<Vec<u8>> {

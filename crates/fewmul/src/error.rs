@@ -74,7 +74,7 @@ pub enum Error {
     /// The model or its calibration samples do not allow quantisation.
     #[error(transparent)]
     Quantize(#[from] crate::quantize::QuantizeError),
-    /// The quantised model cannot be written as ONNX.
+    /// The model cannot be written as ONNX.
     #[error(transparent)]
     Export(#[from] crate::quantize::ExportError),
     /// The job was [interrupted](crate::interruptible).

@@ -5,6 +5,7 @@ pub use fewmul_onnx::{OPERATORS, OPSETS};
 
 pub use crate::{
     device::list::devices_like,
+    export::save_onnx,
     meaning::{Meaning, Quantity},
     training::gpu::{DeviceArray, DevicePass},
     whole_file::{Content, Writer, folder_of},

@@ -19,6 +19,7 @@ mod choices;
 mod device;
 mod environment;
 mod error;
+mod export;
 pub mod fpga;
 mod inspect;
 #[doc(hidden)]
