@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use fewmul_ir::{Tensor, index};
-use fewmul_winograd::guard::LARGEST_WEIGHT;
+use fewmul_winograd::guard::{LARGEST_WEIGHT, LEAST_WEIGHT};
 
 use crate::{
     CacheLock,
@@ -24,6 +24,8 @@ const SMALL_BYTES: usize = 4096;
 pub struct FilterTraits {
     /// Whether all are finite, and at most [`LARGEST_WEIGHT`].
     is_moderate: bool,
+    /// Whether all are under [`LEAST_WEIGHT`], and not all are zero.
+    is_tiny: bool,
     has_masked_taps: bool,
     /// The fewest bits that hold some filter's weights as integers, if those are within fp32's.
     fewest_bits: Option<u32>,
@@ -43,6 +45,9 @@ impl FilterTraits {
         let weights = Weights { values, view, taps };
         let mut traits = Self {
             is_moderate: weights.are_moderate(),
+            // As bits, since this thread may take subnormal numbers for zero.
+            is_tiny: weights.all().all(|w| w.abs() < LEAST_WEIGHT)
+                && weights.all().any(|w| w.abs().to_bits() > 0),
             has_masked_taps: false,
             fewest_bits: None,
             has_one_sign: false,
@@ -87,6 +92,7 @@ impl FilterTraits {
     pub fn decline_reason(&self, is_sensitive: bool) -> Option<&'static str> {
         let reasons = [
             (!self.is_moderate, "its weights are not finite, or their transform could overflow"),
+            (self.is_tiny, "its transform of such tiny weights would underflow"),
             (
                 self.has_masked_taps,
                 "its filters have masked taps, whose inputs a tile would mix in",
@@ -149,6 +155,11 @@ impl Weights<'_> {
         })
     }
 
+    fn all(&self) -> impl Iterator<Item = f32> {
+        let (groups, filters) = (self.view.shape[0], self.view.shape[1]);
+        (0..groups * filters).flat_map(move |i| self.of_filter(i / filters, i % filters))
+    }
+
     fn are_moderate(&self) -> bool {
         let (extent, is_moderate) = (self.view.extent(), |w: f32| w.abs() <= LARGEST_WEIGHT);
         if extent.len() == self.view.elements() {
@@ -156,8 +167,7 @@ impl Weights<'_> {
             let all = &self.values[extent.start as usize..extent.end as usize];
             return all.iter().fold(true, |so_far, &w| so_far & is_moderate(w));
         }
-        let (groups, filters) = (self.view.shape[0], self.view.shape[1]);
-        (0..groups * filters).all(|i| self.of_filter(i / filters, i % filters).all(is_moderate))
+        self.all().all(is_moderate)
     }
 
     /// Whether a filter leaves some tap out on every channel.
@@ -249,7 +259,8 @@ mod tests {
     }
 
     #[test]
-    fn weights_that_would_overflow_are_declined() {
+    fn weights_that_would_overflow_or_underflow_are_declined() {
+        assert!(reason(false, |_, _, _, w| w * 1e-38).contains("tiny"));
         for wild in [f32::NAN, f32::NEG_INFINITY, 1e30] {
             let reason = reason(false, |f, c, t, w| if (f, c, t) == (7, 31, 8) { wild } else { w });
             assert!(reason.contains("not finite"));

@@ -13,7 +13,6 @@ use crate::{
     },
     layer::{self, Layer},
     method::Method,
-    underflow::is_deliberately_tiny,
     view::{BufferId, Layout, View},
     weights::{self, Form},
 };
@@ -153,15 +152,6 @@ impl Request<'_> {
             && let Some(reason) = self.why_not_winograd(layer)
         {
             declined.push(Alternative::new("winograd", reason));
-            methods.truncate(1);
-        }
-        if methods.len() > 1
-            && self.graph.constant(node.inputs[1]).is_some_and(is_deliberately_tiny)
-        {
-            declined.push(Alternative::new(
-                "winograd",
-                "its transform of such tiny weights would underflow",
-            ));
             methods.truncate(1);
         }
         methods

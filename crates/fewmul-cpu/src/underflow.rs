@@ -107,16 +107,12 @@ fn is_tiny(values: impl IntoIterator<Item = f32, IntoIter: Clone>) -> bool {
     magnitudes.clone().all(|bits| bits < TINY) && magnitudes.any(|bits| bits > 0)
 }
 
-/// Whether a constant is tiny throughout, which training does not bring about.
-pub fn is_deliberately_tiny(tensor: &Tensor) -> bool {
-    is_tiny(floats(tensor))
-}
-
 fn content(tensor: &Tensor) -> Content {
     // Scanning a layer's weights for each plan would take too long.
     const MOST_SCANNED: usize = 64 << 10;
     let has_tiny = || floats(tensor).any(|value| is_tiny([value]));
-    if is_deliberately_tiny(tensor) {
+    // Training does not make a constant tiny throughout.
+    if is_tiny(floats(tensor)) {
         Content::Deliberate
     } else if tensor.bytes() > MOST_SCANNED || has_tiny() {
         Content::Incidental

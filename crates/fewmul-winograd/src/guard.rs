@@ -15,6 +15,9 @@ pub const SOUND_ENERGIES: RangeInclusive<f32> = 1e-30..=1e30;
 /// The largest magnitude of a weight that a Winograd kernel takes.
 pub const LARGEST_WEIGHT: f32 = 1e12;
 
+/// A layer's largest weight has to reach this, unless all are zero, or their transform could underflow.
+pub const LEAST_WEIGHT: f32 = 1e-19;
+
 /// The error that an output may have, relative to a typical output of its own window.
 const OWN_ERROR: f64 = 1e-3;
 

@@ -15,8 +15,9 @@ use crate::{
     kernels::simd::{Floats, Isa},
 };
 
-/// Brings the inputs of a tile whose energy underflows to where the least normal number has a square.
-const MAGNIFICATION: f32 = (1u128 << 64) as f32;
+/// Gives a tile of tiny inputs, as a vanishing gradient has, an energy that can be trusted. Those that are
+/// too small even then are summed directly, since their transformed products could underflow.
+const MAGNIFICATION: f32 = (1u64 << 30) as f32;
 
 /// The outputs of one tile and group that are not taken from the transform. Each has a bit, row by row.
 #[derive(Clone, Copy, Default)]
