@@ -9,7 +9,7 @@ import warnings
 from fewmul._native import Error
 from fewmul._options import SessionOptions
 
-_NO_PROFILE = "fewmul writes no profile; `fewmul bench` times each step"
+_NO_PROFILE = "fewmul writes no profile; `fewmul bench --profile` times each step"
 _ONE_FILE = "the optimised model holds all its weights"
 _NO_CONTEXT = "`InferenceSession.save` writes a compiled file"
 _NO_LOG = "fewmul writes no such file; `InferenceSession.explain` describes the plan"

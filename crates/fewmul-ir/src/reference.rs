@@ -48,7 +48,10 @@ pub fn run(graph: &Graph, inputs: &[TensorView]) -> Result<Vec<Tensor>, GraphErr
     }
     for (_, node) in graph.nodes() {
         let value = match &node.op {
-            Op::Input => inputs.next().expect("one tensor for each input").to_tensor(),
+            Op::Input => {
+                let input = inputs.next().expect("one tensor for each input");
+                input.copy_until_stopped().map_err(|fault| node.error(fault))?
+            }
             Op::Constant(tensor) => tensor.clone(),
             _ => {
                 let operands = node.inputs.iter().map(|id| live(&values[id.index()]).view());

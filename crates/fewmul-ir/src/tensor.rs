@@ -209,6 +209,19 @@ impl<'a> TensorView<'a> {
         Tensor { shape: self.shape.to_vec(), data: Arc::new(self.data.to_owned()) }
     }
 
+    /// As [`Self::to_tensor`], unless the caller interrupts.
+    pub(crate) fn copy_until_stopped(self) -> Result<Tensor, Fault> {
+        with_element!(self.dtype(), T => {
+            let values = self.values::<T>()?;
+            let mut copy = Vec::with_capacity(values.len());
+            for chunk in values.chunks(1 << 18) {
+                crate::interrupt::check()?;
+                copy.extend_from_slice(chunk);
+            }
+            Ok(Tensor { shape: self.shape.to_vec(), data: Arc::new(<T as storage::Stored>::own(copy)) })
+        })
+    }
+
     /// As [`Tensor::cast`].
     pub fn cast(self, dtype: DType) -> Tensor {
         fn convert<A: Element, B: Element>(values: &[A]) -> storage::Owned {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::{Operands, Operator, reduce::lanes};
-use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index, interrupt};
+use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index, interrupt::until_stopped};
 
 /// Inference-time batch normalisation. The operands are the input, scale, bias, mean and variance.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ impl Operator for BatchNorm {
         let y = planes.flat_map(|(x, &(factor, offset))| {
             x.iter().map(move |&x| (f64::from(x) * factor + offset) as f32)
         });
-        Tensor::new(&*ty.shape, interrupt::until_stopped(y).collect())
+        Tensor::new(&*ty.shape, until_stopped(y).collect())
     }
 }
 
@@ -72,8 +72,8 @@ fn map_lanes(
     let x = inputs.value(0)?;
     let mut y = vec![0.0; shape.iter().product()];
     for lane in lanes(shape, axes) {
-        let values: Vec<_> = lane.clone().map(|at| x.get(at).float()).collect();
-        lane.zip(f(&values)).for_each(|(at, value)| y[at] = value);
+        let values: Vec<_> = until_stopped(lane.clone()).map(|at| x.get(at).float()).collect();
+        until_stopped(lane).zip(f(&values)).for_each(|(at, value)| y[at] = value);
     }
     Tensor::collect(x.dtype(), x.shape(), &mut y.into_iter().map(Scalar::Float))
 }
@@ -110,13 +110,14 @@ impl Operator for Softmax {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         map_lanes(inputs, &ty.shape, self.axes(ty.shape.len())?, |x| {
-            let peak = x.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let peak = until_stopped(x.iter()).copied().fold(f64::NEG_INFINITY, f64::max);
             // The peak's own 1 is left out of the sum, where it would swamp tiny terms.
             let (peaks, others): (Vec<f64>, Vec<f64>) =
-                x.iter().map(|x| x - peak).partition(|&x| x == 0.0);
-            let log_total =
-                (others.iter().map(|x| x.exp()).sum::<f64>() + (peaks.len() as f64 - 1.0)).ln_1p();
-            let logs = x.iter().map(|x| x - peak - log_total);
+                until_stopped(x.iter()).map(|x| x - peak).partition(|&x| x == 0.0);
+            let log_total = (until_stopped(others.iter()).map(|x| x.exp()).sum::<f64>()
+                + (peaks.len() as f64 - 1.0))
+                .ln_1p();
+            let logs = until_stopped(x.iter()).map(|x| x - peak - log_total);
             logs.map(|log| if self.log { log } else { log.exp() }).collect()
         })
     }
@@ -168,9 +169,12 @@ impl Operator for Standardize {
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let (shape, axes) = self.grouped(&ty.shape)?;
         map_lanes(inputs, &shape, axes, |x| {
-            let mean = x.iter().sum::<f64>() / x.len() as f64;
-            let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
-            x.iter().map(|x| (x - mean) / (variance + f64::from(self.epsilon)).sqrt()).collect()
+            let mean = until_stopped(x.iter()).sum::<f64>() / x.len() as f64;
+            let variance =
+                until_stopped(x.iter()).map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
+            until_stopped(x.iter())
+                .map(|x| (x - mean) / (variance + f64::from(self.epsilon)).sqrt())
+                .collect()
         })
     }
 }

@@ -176,13 +176,16 @@ impl Operator for CumSum {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let axis = index::axis(inputs.scalar(1)?.integer() as i64, ty.shape.len())?;
-        let (x, mut y) = (inputs.value(0)?, vec![Scalar::Integer(0); ty.elements()]);
+        let zeros = std::iter::repeat_n(Scalar::Integer(0), ty.elements());
+        let (x, mut y) = (inputs.value(0)?, Vec::from_iter(interrupt::until_stopped(zeros)));
+        interrupt::check()?;
         for lane in lanes(&ty.shape, axis..axis + 1) {
-            let (mut lane, mut total): (Vec<_>, _) = (lane.collect(), Scalar::Integer(0));
+            let (mut lane, mut total): (Vec<_>, _) =
+                (interrupt::until_stopped(lane).collect(), Scalar::Integer(0));
             if self.reverse {
                 lane.reverse();
             }
-            for at in lane {
+            for at in interrupt::until_stopped(lane.into_iter()) {
                 let next = Binary::Add.apply(total, x.get(at));
                 (y[at], total) = (if self.exclusive { total } else { next }, next);
             }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::{Operands, Operator, reduce::lanes};
-use crate::{DType, Fault, Tensor, Type, error::require, index};
+use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt};
 
 /// The position of the largest or the smallest element along an axis. As in NumPy, a NaN wins.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ impl Operator for ArgMax {
         let x = inputs.value(0)?;
         let axis = index::axis(self.axis, x.shape().len())?;
         let winner = |lane| {
-            let mut values = Iterator::map(lane, |at| x.get(at)).enumerate();
+            let mut values = interrupt::until_stopped(lane).map(|at| x.get(at)).enumerate();
             let first = values.next().expect("the axis is not empty");
             let best = values.fold(first, |best, next| {
                 let order = match (next.1.is_nan(), best.1.is_nan()) {
@@ -95,7 +95,9 @@ impl Operator for TopK {
         let axis = index::axis(self.axis, ty.shape.len())?;
         let (count, mut y) = (ty.shape[axis], vec![0; ty.elements()]);
         for (from, to) in lanes(x.shape(), axis..axis + 1).zip(lanes(&ty.shape, axis..axis + 1)) {
-            let mut ranked: Vec<_> = from.map(|at| x.get(at)).zip(0i64..).collect();
+            let mut ranked: Vec<_> =
+                interrupt::until_stopped(from).map(|at| x.get(at)).zip(0i64..).collect();
+            interrupt::check()?;
             let order = |a: &(crate::Scalar, i64), b: &(crate::Scalar, i64)| {
                 (if self.largest { b.0.rank(a.0) } else { a.0.rank(b.0) }).then(a.1.cmp(&b.1))
             };
@@ -131,11 +133,14 @@ impl Operator for NonZero {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let x = inputs.value(0)?;
-        let found: Vec<_> =
-            x.scalars().enumerate().filter(|(_, x)| !x.is_zero()).map(|(at, _)| at).collect();
+        let found: Vec<_> = interrupt::until_stopped(x.scalars())
+            .enumerate()
+            .filter(|(_, x)| !x.is_zero())
+            .map(|(at, _)| at)
+            .collect();
         let axes = x.shape().iter().zip(index::strides(x.shape()));
         let rows =
             axes.flat_map(|(size, stride)| found.iter().map(move |at| (at / stride % size) as i64));
-        Tensor::new(&*ty.shape, rows.collect())
+        Tensor::new(&*ty.shape, interrupt::until_stopped(rows).collect())
     }
 }
