@@ -115,7 +115,7 @@ def test_the_optimized_model_is_written_and_means_the_same(runtime, is_overridab
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        ("conv.onnx", "the model itself"),
+        ("conv.onnx", "one of the inputs"),
         ("conv.ort", "only in the ONNX format"),
         (".", "a folder"),
         ("missing/conv.onnx", "cannot write"),

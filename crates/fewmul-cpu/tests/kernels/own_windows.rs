@@ -94,12 +94,11 @@ fn a_nan_reaches_only_its_own_windows_through_strips() {
     }
 }
 
-/// A layer on a map of zeros and ones, with `weight(tap, random)` for its weights.
-fn on_a_mask(
-    channels: usize,
-    is_constant: bool,
-    weight: fn(usize, f32) -> f32,
-) -> (Net, fewmul_ir::NodeId) {
+/// A weight, from its tap and a random number.
+type Weight = fn(usize, f32) -> f32;
+
+/// A layer on a map of zeros and ones.
+fn on_a_mask(channels: usize, is_constant: bool, weight: Weight) -> (Net, fewmul_ir::NodeId) {
     let sample = |shape: [usize; 4], value: &dyn Fn(usize, f32) -> f32| {
         let random = Tensor::sample(DType::F32, &shape, 1).unwrap();
         let values = random.values::<f32>().unwrap().iter().enumerate();
@@ -149,7 +148,7 @@ fn an_infinite_weight_gives_what_the_reference_does() {
 
 #[test]
 fn a_declined_filter_gives_the_reason() {
-    let cases: [(fn(usize, f32) -> f32, &str); 3] = [
+    let cases: [(Weight, &str); 3] = [
         (|tap, w| if tap < 4 { w } else { 0.0 }, "masked taps"),
         (|_, w| w.round(), "small integers"),
         (|_, w| w.abs() / 3.0, "one sign"),

@@ -9,10 +9,10 @@ use fewmul_ir::ops::Axis;
 use fewmul_macros::simd;
 use fewmul_winograd::guard::{SOUND_ENERGIES, least_share};
 
-use super::{Job, MOST_POINTS, Origin, Tile, WinogradPlan};
+use super::{Job, MOST_POINTS, Origin, Tile, WinogradPlan, window::tap_offset};
 use crate::{
     geometry::Geometry,
-    kernels::simd::{Floats, Isa},
+    kernels::simd::{Floats, Isa, Mask},
 };
 
 /// Gives a tile of tiny inputs, as a vanishing gradient has, an energy that can be trusted. Those that are
@@ -75,18 +75,6 @@ impl WinogradPlan {
     }
 }
 
-impl Job<'_> {
-    /// The pixel that the output at `origin` has for these taps, which may lie past its filter's end.
-    #[inline(always)]
-    pub(super) fn pixel(&self, origin: Origin, [k, i, j]: [usize; 3]) -> Option<*const f32> {
-        let [deep, down, across] = &self.layer.plan.geometry.axes;
-        let plane = origin.image * deep.size + deep.inside(origin.z, k)?;
-        let row = plane * down.size + down.inside(origin.y, i)?;
-        let pixel = row * across.size + across.inside(origin.x, j)?;
-        Some(self.input.at(pixel * self.layer.input.stride))
-    }
-}
-
 /// Writes the verdict on each group of one tile.
 ///
 /// # Safety
@@ -108,7 +96,7 @@ pub(super) unsafe fn judge<S: Isa>(
         let first = group * channels;
         // SAFETY: `energies` and every pixel have the group's channels, and `verdicts` has its place.
         unsafe {
-            let total = sum(simd, energies.add(first), *channels, |x, sum| sum + x);
+            let total = fold(simd, energies.add(first), *channels, |x, sum| sum + x).reduce_sum();
             let mut is_sound = SOUND_ENERGIES.contains(&total);
             for i in shared_inputs(down, rows, guard.overlaps[0]) {
                 for j in shared_inputs(across, columns, guard.overlaps[1]) {
@@ -116,8 +104,9 @@ pub(super) unsafe fn judge<S: Isa>(
                         is_sound = false;
                         continue;
                     };
-                    let energy = sum(simd, pixel.add(first), *channels, |x, sum| x.mul_add(x, sum));
-                    is_sound &= energy >= total * guard.least_share;
+                    let energy =
+                        fold(simd, pixel.add(first), *channels, |x, sum| x.mul_add(x, sum));
+                    is_sound &= energy.reduce_sum() >= total * guard.least_share;
                 }
             }
             let scale = if total < *SOUND_ENERGIES.start() { MAGNIFICATION } else { 1.0 };
@@ -158,71 +147,85 @@ unsafe fn measure_windows<S: Isa>(
     let (Geometry { channels, axes: [deep, down, across], .. }, guard) =
         (&plan.geometry, &plan.guard);
     let [rows, columns] = plan.counts(origin.y, origin.x);
-    let holds = |axis: &Axis, output: usize, input: usize| {
-        input.wrapping_sub(output * axis.stride) < axis.kernel
+    // In 32 bits, the tests of all a row's windows fit one vector.
+    let starts: [u32; MOST_POINTS] = std::array::from_fn(|x| (x * across.stride) as u32);
+    // The tile's inputs that are not padding, as the taps of a filter that is as large as the tile.
+    let within = |axis: &Axis, output: usize, kernel: usize| {
+        Axis { kernel, ..*axis }.taps_within(output, 0..axis.size as isize)
     };
+    let inside = [
+        within(deep, origin.z, deep.kernel),
+        within(down, origin.y, guard.extents[0]),
+        within(across, origin.x, guard.extents[1]),
+    ];
 
+    let (corner, steps) = (job.corner(origin).wrapping_add(channel), job.tap_steps());
     let (mut total, mut windows) = (0.0, [[0f32; MOST_POINTS]; MOST_POINTS]);
-    for k in 0..deep.kernel {
-        for i in 0..guard.extents[0] {
-            let mut row = [0f32; MOST_POINTS];
-            for j in 0..guard.extents[1] {
-                let Some(pixel) = job.pixel(origin, [k, i, j]) else { continue };
+    for k in inside[0].clone() {
+        for i in inside[1].clone() {
+            let (mut row, mut row_total) = ([0f32; MOST_POINTS], 0.0);
+            for j in inside[2].clone() {
+                let pixel = corner.wrapping_add(tap_offset(steps, [k, i, j]));
                 // SAFETY: the pixel is inside the input, which has the group's channels.
-                let energy = unsafe { pixel_energy(simd, pixel.add(channel), *channels, scale) };
-                total += energy;
-                for (x, sum) in row.iter_mut().enumerate() {
-                    *sum += if holds(across, x, j) { energy } else { 0.0 };
+                let energy = unsafe { pixel_energy(simd, pixel, *channels, scale) };
+                row_total += energy;
+                for (sum, start) in row.iter_mut().zip(starts) {
+                    let is_held = (j as u32).wrapping_sub(start) < across.kernel as u32;
+                    *sum += if is_held { energy } else { 0.0 };
                 }
             }
-            for y in (0..rows).filter(|&y| holds(down, y, i)) {
+            total += row_total;
+            for y in (0..rows).filter(|&y| i.wrapping_sub(y * down.stride) < down.kernel) {
                 windows[y].iter_mut().zip(row).for_each(|(sum, part)| *sum += part);
             }
         }
     }
 
-    let (mut verdict, is_sound) = (Verdict::default(), SOUND_ENERGIES.contains(&total));
+    let (mut verdict, zero) = (Verdict::default(), simd.splat(0.0));
+    // No comparison with NaN holds, so then no window is loud enough.
+    let least = if SOUND_ENERGIES.contains(&total) { total * guard.least_share } else { f32::NAN };
     for (y, windows) in windows[..rows].iter().enumerate() {
-        for (x, &window) in windows[..columns].iter().enumerate() {
-            let bit = 1 << (y * plan.tilings[1].tile + x);
-            if window == 0.0 {
-                verdict.zero |= bit;
-            } else if window.is_nan() {
-                verdict.nan |= bit;
-            } else if !is_sound || window < total * guard.least_share {
-                verdict.direct |= bit;
-            }
+        for x in (0..columns).step_by(S::LANES) {
+            // SAFETY: a row has `MOST_POINTS` floats.
+            let window = unsafe { simd.load_up_to(windows[x..].as_ptr(), MOST_POINTS - x) };
+            let place = |lanes: u32| {
+                (u64::from(lanes) << x & ((1 << columns) - 1)) << (y * plan.tilings[1].tile)
+            };
+            let (zeros, nans) = (window.simd_eq(zero).to_bitmask(), window.is_nan().to_bitmask());
+            let wanted = (1 << S::LANES) - 1;
+            verdict.zero |= place(zeros);
+            verdict.nan |= place(nans);
+            verdict.direct |= place(!(zeros | nans | window.simd_ge(least).to_bitmask()) & wanted);
         }
     }
     verdict
 }
 
-/// The energy of `count` floats times `scale`. It is zero only if they all are.
+/// The energy of `count` floats times `scale`. Although squares underflow, it is zero only if they all are.
 ///
 /// # Safety
 /// `values` must be readable for `count` floats.
 #[inline(always)]
 unsafe fn pixel_energy<S: Isa>(simd: S, values: *const f32, count: usize, scale: f32) -> f32 {
     // SAFETY: `values` is readable for `count` floats.
-    unsafe {
-        match sum(simd, values, count, |x, sum| (x * scale).mul_add(x * scale, sum)) {
-            0.0 if sum(simd, values, count, |x, sum| sum + x.abs()) > 0.0 => f32::MIN_POSITIVE,
-            energy => energy,
-        }
-    }
+    let (energy, magnitude) = unsafe {
+        let energy = fold(simd, values, count, |x, sum| (x * scale).mul_add(x * scale, sum));
+        (energy, fold(simd, values, count, |x, sum| sum + x.abs()))
+    };
+    (energy + magnitude.min(simd.splat(f32::MIN_POSITIVE))).reduce_sum()
 }
 
-/// Folds `count` floats into the lanes of a vector with `add(value, sum)`, and adds up the lanes.
+/// Folds `count` floats into the lanes of a vector with `add(value, sum)`.
 ///
 /// # Safety
 /// `values` must be readable for `count` floats.
 #[inline(always)]
-unsafe fn sum<S: Isa>(
+unsafe fn fold<S: Isa>(
     simd: S,
     values: *const f32,
     count: usize,
     add: impl Fn(S::Vector, S::Vector) -> S::Vector,
-) -> f32 {
+) -> S::Vector {
     let (mut sum, mut at) = (simd.splat(0.0), 0);
     // SAFETY: no load reaches past `count`.
     unsafe {
@@ -234,5 +237,5 @@ unsafe fn sum<S: Isa>(
             sum = add(simd.load_partial(values.add(at), count - at), sum);
         }
     }
-    sum.reduce_sum()
+    sum
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use fewmul_macros::simd;
 
-use super::{Job, Origin, WinogradPlan, Workspace};
+use super::{Job, Origin, WinogradPlan, Workspace, window::tap_offset};
 use crate::{
     buffer::LINE,
     kernels::{
@@ -141,14 +141,24 @@ unsafe fn multiply<S: Isa, const V: usize>(simd: S, job: &Job, block: &Block) {
     let mut sums = [[simd.splat(0.0); V]; ROWS];
     // The weights have just been packed, so there is nothing to fetch.
     let mut lookahead = Lookahead::new(weights..weights, 0, 0, 1);
+    let (mut corners, steps) = ([job.corner(outputs[0].0); ROWS], job.tap_steps());
+    let (mut meets_padding, last) = (false, [deep, down, across].map(|axis| axis.kernel - 1));
+    for (corner, &(origin, _)) in corners.iter_mut().zip(outputs) {
+        *corner = job.corner(origin);
+        meets_padding |= job.pixel(origin, [0; 3]).and(job.pixel(origin, last)).is_none();
+    }
     for k in 0..deep.kernel {
         for i in 0..down.kernel {
             for j in 0..across.kernel {
-                let mut rows = [zeros; ROWS];
-                for (row, &(origin, _)) in rows.iter_mut().zip(outputs) {
-                    let pixel = job.pixel(origin, [k, i, j]).unwrap_or(zeros);
-                    *row = pixel.wrapping_add(block.channels.start);
+                let mut rows =
+                    corners.map(|corner| corner.wrapping_add(tap_offset(steps, [k, i, j])));
+                if meets_padding {
+                    rows = [zeros; ROWS];
+                    for (row, &(origin, _)) in rows.iter_mut().zip(outputs) {
+                        *row = job.pixel(origin, [k, i, j]).unwrap_or(zeros);
+                    }
                 }
+                let rows = rows.map(|row| row.wrapping_add(block.channels.start));
                 // SAFETY: a pixel and the zeros have every channel, and each tap has `depth` packed rows.
                 unsafe { accumulate(simd, &mut sums, rows, weights, depth, &mut lookahead, None) };
                 weights = weights.wrapping_add(depth * V * S::LANES);

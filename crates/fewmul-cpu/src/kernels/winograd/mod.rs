@@ -12,6 +12,7 @@ mod mend;
 mod scatter;
 mod tile;
 mod transform;
+mod window;
 
 use std::ops::Range;
 
@@ -364,20 +365,22 @@ impl Job<'_> {
         // products or its mended sum before it is scattered.
         unsafe {
             let mended = |row: usize| (*workspace.verdict(row, group)).mended();
-            let is_wholly_mended = |(row, tile)| {
-                mended(row) != 0 && mended(row) == plan.outputs_inside(plan.origin(tile))
-            };
-            if !tiles.clone().enumerate().all(is_wholly_mended) {
-                self.multiply(simd, tiles.len(), (group, panel), workspace);
-            }
+            let mut idle_blocks = 0;
             if (0..tiles.len()).any(|row| mended(row) != 0) {
                 mend::mend(simd, self, tiles.clone(), (group, panel), workspace);
+                let is_wholly_mended =
+                    |row| mended(row) == plan.outputs_inside(plan.origin(tiles.start + row));
+                for (mut rows, bit) in row_blocks(tiles.len()).zip(0..u64::BITS) {
+                    idle_blocks |= u64::from(rows.all(is_wholly_mended)) << bit;
+                }
             }
+            self.multiply(simd, tiles.len(), idle_blocks, (group, panel), workspace);
             scatter::scatter(simd, self, tiles, (group, first..first + panel.filters), workspace);
         }
     }
 
     /// Multiplies the first `tiles` rows of the transformed inputs by one panel, at every point.
+    /// `idle_blocks` has a bit for each of the first blocks of rows, which is set if none needs its products.
     ///
     /// # Safety
     /// `workspace` must be this worker's and hold those rows, and the layer must have that panel.
@@ -385,6 +388,7 @@ impl Job<'_> {
         &self,
         simd: S,
         tiles: usize,
+        idle_blocks: u64,
         (group, Panel { start, width, .. }): (usize, Panel),
         workspace: &Workspace,
     ) {
@@ -407,7 +411,10 @@ impl Job<'_> {
                 product_stride: products.row_stride,
                 lookahead: Lookahead::new(next_weights..end, depth, width, blocks.len()),
             };
-            for rows in blocks.clone() {
+            for (number, rows) in blocks.clone().enumerate() {
+                if idle_blocks.unbounded_shr(number as u32) & 1 == 1 {
+                    continue;
+                }
                 block.next_inputs = match rows.end < tiles {
                     true => inputs.at(point, rows.end),
                     false if point + 1 < plan.points() => inputs.at(point + 1, 0),
