@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from os import PathLike
 from typing import Any
 
@@ -28,6 +29,8 @@ def quantize(
     calibration: Iterable[Mapping[str, ArrayLike]],
     *,
     activations: str = "int8",
+    keep_float: str | Iterable[str] = (),
+    max_error: float | None = None,
     threads: int | None = None,
     memory_limit: int | str | None = None,
 ) -> Quantized:
@@ -38,6 +41,9 @@ def quantize(
         calibration: Typical inputs, each as for `InferenceSession.run`. It is read once, so a
             generator will do. Arrays may hold many samples along their first axis.
         activations: "int8" or "uint8". Weights are always int8.
+        keep_float: The name of a node, or several, whose layers stay in float.
+        max_error: Leaves the fewest further layers in float that keep the error of each output's
+            worst part within this. 0.02 is 2%.
         threads: As for `InferenceSession`.
         memory_limit: Likewise.
     """
@@ -46,6 +52,13 @@ def quantize(
     if isinstance(calibration, Mapping | str | bytes) or not isinstance(calibration, Iterable):
         kind = type(calibration).__name__
         raise Error(f"calibration must be an iterable of dicts of arrays, not {kind}")
+    is_one = isinstance(keep_float, str) or not isinstance(keep_float, Iterable)
+    names: list[Any] = [keep_float] if is_one else list(keep_float)
+    if not all(isinstance(name, str) for name in names):
+        raise Error(f"keep_float must be names of nodes, not {keep_float!r}")
+    if isinstance(max_error, bool) or not isinstance(max_error, Real | None):
+        raise Error(f"max_error must be a number, not {max_error!r}")
     session = InferenceSession(model, threads=threads, memory_limit=memory_limit)
-    onnx, report = _native.quantize(session._session, calibration, activations == "int8")
+    is_signed = activations == "int8"
+    onnx, report = _native.quantize(session._session, calibration, is_signed, names, max_error)
     return Quantized(onnx, json.loads(report))

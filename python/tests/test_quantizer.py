@@ -129,7 +129,9 @@ def test_a_tensor_that_float_code_reads_keeps_its_values(reader):
 def test_a_branch_has_no_range_for_what_the_relu_after_its_addition_erases(is_output):
     net = Net()
     x = net.input(4, 8, 8, 8)
-    branch = net.op("Conv", x, net.const(net.kernel(8, 8, 1, 1)), net.const([-200] + [0] * 7))
+    # An output keeps its whole range, so with -200 it would stay in float.
+    bias = net.const([-10 if is_output else -200] + [0] * 7)
+    branch = net.op("Conv", x, net.const(net.kernel(8, 8, 1, 1)), bias)
     y = net.op("Relu", net.op("Add", branch, x))
     model, feeds = net.done(*(branch,) * is_output, y)
     result = fewmul.quantize(model.SerializeToString(), [feeds])
@@ -176,7 +178,7 @@ def test_random_graphs():
         assert max(errors) < 0.2, seed
         # Some graphs reduce over their batch, so that its samples alone give other results.
         if result.report["samples"] == 1:
-            reported = [output["error"] for output in result.report["outputs"]]
+            reported = [output["whole_error"] for output in result.report["outputs"]]
             assert reported == pytest.approx(errors, 0.1, 1e-4), seed
     assert refused < GRAPHS / 4
 
@@ -199,7 +201,7 @@ def test_the_report_has_each_layer_and_each_output(classifier):
     assert (conv["nodes"], conv["operators"]) == (["n_conv0", "n_relu1"], ["Conv", "Relu"])
     assert (gemm["nodes"], gemm["operators"]) == (["n_gemm3"], ["Gemm"])
     assert flatten["weight_error"] is None and 0 < conv["weight_error"] < 0.01
-    assert 0 < gemm["rounding_error"] < gemm["error"] == report["outputs"][0]["error"]
+    assert 0 < gemm["rounding_error"] < gemm["error"] == report["outputs"][0]["whole_error"]
     assert Wiring(model).operand("gemm3")[:2] == (F32(gemm["scale"]), gemm["zero_point"])
     measured = error_of(model, onnx.load_from_string(source), {"x0": samples[::2]})
     assert gemm["error"] == pytest.approx(measured, rel=0.05)

@@ -14,10 +14,16 @@ pub fn quantize<'py>(
     session: &Session,
     feeds: &Bound<'py, PyAny>,
     is_signed: bool,
+    keep_float: Vec<String>,
+    max_error: Option<f64>,
 ) -> PyResult<(Bound<'py, PyBytes>, String)> {
     let (py, activations) = (feeds.py(), if is_signed { DType::I8 } else { DType::U8 });
-    let mut quantizer =
-        without_gil(py, || fewmul::quantize::Quantizer::new(&session.0, activations))?;
+    let mut quantizer = without_gil(py, || {
+        let mut quantizer = fewmul::quantize::Quantizer::new(&session.0, activations)?;
+        quantizer.keep_float(&keep_float)?;
+        max_error.map(|limit| quantizer.max_error(limit)).transpose()?;
+        Ok(quantizer)
+    })?;
     for feed in feeds.try_iter()? {
         let inputs = session.read_feed(&feed?, "each calibration sample")?;
         let views = inputs.iter().map(|(name, input)| Ok((*name, input.view()?)));

@@ -2,7 +2,7 @@
 
 use fewmul::{
     DType, Error, Options, Session, Tensor,
-    quantize::{QuantizeError, Quantizer},
+    quantize::{FloatReason, QuantizeError, Quantizer},
     relative_error,
 };
 
@@ -68,6 +68,43 @@ fn a_sample_that_is_refused_leaves_no_trace() {
     let error = refusal("image", f32::MAX, 3);
     assert!(matches!(error, Error::Quantize(QuantizeError::NonFiniteLayer { .. })), "{error}");
     assert!(quantizer.finish().unwrap().onnx == before.onnx);
+}
+
+#[test]
+fn named_layers_stay_in_float_and_an_unknown_name_leaves_no_trace() {
+    let mut quantizer = calibrated(DType::I8, 2);
+    let before = quantizer.finish().unwrap();
+    let first = &before.report.layers[0].nodes;
+    let error = quantizer.keep_float(&[&first[0], "other"]).unwrap_err();
+    assert!(
+        matches!(error, Error::Quantize(QuantizeError::UnknownNode { name }) if name == "other")
+    );
+    assert!(quantizer.finish().unwrap().onnx == before.onnx);
+
+    quantizer.keep_float(first).unwrap();
+    let report = quantizer.finish().unwrap().report;
+    let kept = Vec::from_iter(report.float_layers.iter().map(|layer| (&layer.nodes, layer.reason)));
+    assert_eq!(kept, [(first, FloatReason::Requested)]);
+    assert_eq!(report.layers.len(), before.report.layers.len() - 1);
+}
+
+#[test]
+fn a_limit_on_the_error_is_met_or_refused() {
+    let mut quantizer = calibrated(DType::I8, 2);
+    let unlimited = quantizer.finish().unwrap();
+    let error = unlimited.report.outputs[0].error;
+    assert!(error > unlimited.report.outputs[0].whole_error);
+    quantizer.max_error(error).unwrap();
+    assert!(quantizer.finish().unwrap().onnx == unlimited.onnx);
+
+    quantizer.max_error(error * 0.7).unwrap();
+    let report = quantizer.finish().unwrap().report;
+    assert!(report.outputs[0].error <= error * 0.7);
+    assert_eq!(report.float_layers[0].reason, FloatReason::ErrorLimit);
+
+    quantizer.max_error(1e-9).unwrap();
+    assert!(matches!(quantizer.finish(), Err(Error::Quantize(QuantizeError::LimitOutOfReach))));
+    assert!(matches!(quantizer.max_error(-1.0), Err(Error::Option(_))));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use fewmul::{
     DType, Options, Session,
-    quantize::{Quantizer, Report},
+    quantize::{FloatLayer, FloatReason, Quantizer, Report},
 };
 
 use crate::{
@@ -31,6 +31,12 @@ pub struct Arguments {
     /// The type of the activations. Weights are always int8
     #[arg(long, value_name = "TYPE", default_value = "int8")]
     activations: Activations,
+    /// Nodes whose layers stay in float, named as in the report. Commas separate names too
+    #[arg(long, value_name = "NODE", num_args = 1..)]
+    keep_float: Vec<String>,
+    /// Leave the fewest layers in float that keep each output's error within this, such as 0.02 or 2%
+    #[arg(long, value_name = "ERROR", value_parser = parse_limit)]
+    max_error: Option<f64>,
     /// Print the errors as JSON
     #[arg(long)]
     json: bool,
@@ -53,6 +59,12 @@ enum Activations {
     Uint8,
 }
 
+fn parse_limit(text: &str) -> std::result::Result<f64, &'static str> {
+    let (number, unit) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let limit = number.parse().ok().filter(|limit: &f64| *limit > 0.0 && limit.is_finite());
+    limit.map(|limit| limit / unit).ok_or("it must be a number above 0, such as 0.02 or 2%")
+}
+
 pub fn quantize(arguments: &Arguments) -> Result<()> {
     let output = &arguments.output;
     // Any other file might hold a model's weights.
@@ -71,6 +83,15 @@ pub fn quantize(arguments: &Arguments) -> Result<()> {
         Activations::Uint8 => DType::U8,
     };
     let mut quantizer = Quantizer::new(&model.session, activations)?;
+    for names in &arguments.keep_float {
+        // A name may have a comma of its own.
+        if quantizer.keep_float(&[names]).is_err() {
+            quantizer.keep_float(&Vec::from_iter(names.split(',').map(str::trim)))?;
+        }
+    }
+    if let Some(limit) = arguments.max_error {
+        quantizer.max_error(limit)?;
+    }
     let progress = Progress::new(jobs.len());
     for job in &jobs {
         let loaded = job.load(&model, &preparation)?;
@@ -107,8 +128,25 @@ fn load(arguments: &Arguments) -> Result<Model> {
     )
 }
 
+fn percent(error: f64) -> String {
+    format!("{:.2}%", 100.0 * error)
+}
+
 fn tables(report: &Report) -> String {
-    let percent = |error: f64| format!("{:.2}%", 100.0 * error);
+    let tables = [
+        (!report.layers.is_empty()).then(|| layer_table(report)),
+        (!report.float_layers.is_empty()).then(|| float_table(report)),
+        Some(output_table(report)),
+    ];
+    format!(
+        "{}\n\nrelative L2 errors against the float model, on {} of {}",
+        Vec::from_iter(tables.iter().flatten().map(Table::render)).join("\n\n"),
+        report.measured_samples,
+        text::counted(report.samples, "calibration sample"),
+    )
+}
+
+fn layer_table(report: &Report) -> Table {
     let mut layers = Table::new([
         ">#",
         "operators",
@@ -131,15 +169,42 @@ fn tables(report: &Report) -> String {
             layer.nodes.join(", "),
         ]);
     }
-    let mut outputs = Table::new(["output", ">error"]);
-    for output in &report.outputs {
-        outputs.add_row([output.name.clone(), percent(output.error)]);
+    layers
+}
+
+fn float_table(report: &Report) -> Table {
+    let mut layers = Table::new(["in float", ">weights", "because", "nodes"]);
+    for layer in &report.float_layers {
+        layers.add_row([
+            layer.operators.join("+"),
+            text::or_dash(layer.weight_error, percent),
+            because(layer),
+            layer.nodes.join(", "),
+        ]);
     }
-    format!(
-        "{}\n\n{}\n\nrelative L2 errors against the float model, on {} of {}",
-        layers.render(),
-        outputs.render(),
-        report.measured_samples,
-        text::counted(report.samples, "calibration sample"),
-    )
+    layers
+}
+
+fn because(layer: &FloatLayer) -> String {
+    match (layer.reason, &layer.follows) {
+        (_, Some(node)) => format!("one scale would destroy a part of '{node}'"),
+        (FloatReason::Requested, _) => "--keep-float names it".to_owned(),
+        (FloatReason::ErrorLimit, _) => "--max-error needs it".to_owned(),
+        (FloatReason::FloatNeighbours, _) => "its neighbours are in float".to_owned(),
+        _ => "one scale would destroy a part of it".to_owned(),
+    }
+}
+
+fn output_table(report: &Report) -> Table {
+    let mut outputs = Table::new(["output", ">error", ">whole", "worst part"]);
+    for output in &report.outputs {
+        let part = output.worst_part.as_ref();
+        outputs.add_row([
+            output.name.clone(),
+            percent(output.error),
+            percent(output.whole_error),
+            part.map_or("-".to_owned(), |part| format!("{} from {}", part.index, part.node)),
+        ]);
+    }
+    outputs
 }

@@ -50,9 +50,14 @@ impl Factors {
         Self(factors)
     }
 
+    /// The factors of a tensor's channels, if it has any.
+    pub fn all_of(&self, id: NodeId) -> Option<&[f32]> {
+        self.0.get(&id).map(Vec::as_slice)
+    }
+
     /// The factor of each channel of a tensor.
     pub fn of(&self, id: NodeId) -> impl Fn(usize) -> f32 {
-        let factors = self.0.get(&id);
+        let factors = self.all_of(id);
         move |channel| factors.map_or(1.0, |factors| factors[channel])
     }
 }

@@ -12,6 +12,7 @@ use super::{
     balance::Factors,
     grid::Grid,
     layers::{Kind, Layer},
+    scheme::Scheme,
     statistics::Statistics,
     weights::{self, Float},
 };
@@ -24,18 +25,17 @@ pub struct Inserted {
 }
 
 pub struct InsertedLayer {
-    /// Its result, after the rounding.
+    /// Its result, after any rounding.
     pub result: NodeId,
     pub weight_error: Option<f64>,
 }
 
 pub fn insert(
     source: &Graph,
-    layers: &[&Layer],
-    grids: &HashMap<NodeId, Grid>,
-    factors: &Factors,
+    scheme: &Scheme,
     statistics: &Statistics,
 ) -> Result<Inserted, QuantizeError> {
+    let Scheme { layers, unrounded, factors, grids } = scheme;
     let owners: HashMap<_, _> =
         layers.iter().flat_map(|&layer| layer.nodes.iter().map(move |&id| (id, layer))).collect();
     let mut copy = Copier {
@@ -58,7 +58,7 @@ pub fn insert(
             _ => copy.graph.push(copy.moved(node)),
         };
         copy.places.push(place);
-        if owner.is_some_and(|layer| layer.result() == id) {
+        if owner.is_some_and(|layer| layer.result() == id) && !unrounded.contains(&id) {
             copy.places[id.index()] = copy.round(id);
         }
     }

@@ -45,6 +45,22 @@ impl Layer {
         matches!(self.kind, Kind::Weighted { .. })
     }
 
+    pub fn is_join(&self, graph: &Graph) -> bool {
+        matches!(graph[self.nodes[0]].op, Op::Concat(_))
+    }
+
+    /// Whether its operands and its result have one scale.
+    pub fn shares_scale(&self) -> bool {
+        matches!(self.kind, Kind::Maximum | Kind::Movement)
+    }
+
+    /// The names of the model's nodes that it stands for.
+    pub fn names(&self, graph: &Graph) -> Vec<String> {
+        let mut names: Vec<_> = self.nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();
+        names.dedup();
+        names
+    }
+
     pub fn non_finite(&self, graph: &Graph, part: &'static str) -> QuantizeError {
         QuantizeError::NonFiniteLayer { node: graph[self.nodes[0]].label().to_owned(), part }
     }

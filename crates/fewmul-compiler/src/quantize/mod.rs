@@ -1,31 +1,49 @@
 //! Post-training quantisation to 8 bits, of a rewritten graph.
 //!
 //! [`Calibration`] runs the float model on each sample once, and keeps a histogram of every tensor
-//! that may be quantised. It then evens out each tensor's channels, picks its range, rounds the
-//! weights, puts Quantize and Dequantize nodes around the layers, and compares the two models on a few
-//! of the samples.
+//! that may be quantised. It then evens out each tensor's channels, picks its range, leaves in float
+//! what a shared scale would destroy, rounds the weights, puts Quantize and Dequantize nodes around the
+//! layers, and compares the two models on a few of the samples.
 
 mod balance;
+mod comparison;
 mod grid;
 mod histogram;
 mod insert;
 mod layers;
 mod layout;
+mod limit;
+mod meter;
+mod moments;
+mod origins;
 mod ports;
 mod probe;
+mod protect;
 mod report;
 mod residual;
+mod scheme;
+mod screen;
 mod sets;
 mod sharing;
 mod statistics;
 mod subset;
+mod trial;
 mod weights;
+
+use std::collections::HashSet;
 
 use fewmul_ir::{DType, Graph, Model, Tensor, TensorView, Type};
 
-pub use self::report::{LayerError, OutputError, Report};
+pub use self::report::{FloatLayer, FloatReason, LayerError, OutputError, OutputPart, Report};
 use self::{
-    balance::Factors, layers::Layer, probe::Probe, residual::Residuals, statistics::Statistics,
+    comparison::Comparison,
+    insert::Inserted,
+    layers::Layer,
+    meter::Meter,
+    probe::Probe,
+    residual::Residuals,
+    scheme::{Basis, Exclusions, Scheme},
+    statistics::Statistics,
     subset::Subset,
 };
 use crate::Failure;
@@ -46,6 +64,21 @@ pub enum QuantizeError {
          pooling or addition of float activations, outside of branches"
     )]
     NothingToQuantize,
+    /// No layer is left to quantise.
+    #[error(
+        "there is nothing to quantise, since every layer would stay in float: each is named to be \
+         kept so, or one scale would destroy a part of its values"
+    )]
+    AllInFloat,
+    /// The error is over the limit unless every layer stays in float.
+    #[error("the limit on the error is met only if every layer stays in float")]
+    LimitOutOfReach,
+    /// A name to keep in float is not in the model.
+    #[error("the model has no node '{name}' to keep in float")]
+    UnknownNode {
+        /// The name.
+        name: String,
+    },
     /// The calibration set is empty.
     #[error("there are no calibration samples")]
     NoSamples,
@@ -85,6 +118,8 @@ pub struct Calibration<R: Runner> {
     model: Model,
     float: Probe<R>,
     layers: Vec<Layer>,
+    /// The layers that the caller wants in float.
+    requested: Exclusions,
     residuals: Residuals,
     statistics: Statistics,
     subset: Subset,
@@ -104,6 +139,7 @@ impl<R: Runner> Calibration<R> {
             model,
             float,
             layers,
+            requested: Exclusions::default(),
             residuals,
             statistics,
             subset,
@@ -114,6 +150,27 @@ impl<R: Runner> Calibration<R> {
     /// The float model.
     pub fn model(&self) -> &Model {
         &self.model
+    }
+
+    /// Leaves in float the layers that stand for any of these nodes. A failure leaves no trace.
+    pub fn keep_float(&mut self, names: &[&str]) -> Result<(), QuantizeError> {
+        let graph = &self.model.graph;
+        // A constant may share its name with a tensor, and there is nothing to keep for that.
+        let operations =
+            graph.nodes_with_arms().into_iter().filter(|node| node.op.operator().is_some());
+        let known: HashSet<_> =
+            operations.flat_map(|node| &node.names).map(String::as_str).collect();
+        if let Some(&name) = names.iter().find(|name| !known.contains(*name)) {
+            return Err(QuantizeError::UnknownNode { name: name.to_owned() });
+        }
+        let names: HashSet<_> = names.iter().copied().collect();
+        for layer in &self.layers {
+            if layer.names(graph).iter().any(|name| names.contains(name.as_str())) {
+                self.requested.layers.insert(layer.number, FloatReason::Requested);
+                self.statistics.ignore(layer);
+            }
+        }
+        Ok(())
     }
 
     /// Takes in one sample: a tensor for each input, in order. One that fails leaves no trace.
@@ -131,27 +188,49 @@ impl<R: Runner> Calibration<R> {
         Ok(())
     }
 
-    /// The quantised model, whose activations are of `dtype`, which is int8 or uint8.
-    pub fn finish(&self, dtype: DType) -> Result<(Model, Report), R::Error> {
+    /// The quantised model, whose activations are of `dtype`, which is int8 or uint8. With
+    /// `max_error`, enough layers stay in float that no output's error is over it.
+    pub fn finish(
+        &self,
+        dtype: DType,
+        max_error: Option<f64>,
+    ) -> Result<(Model, Report), R::Error> {
         if self.subset.offered() == 0 {
             return Err(QuantizeError::NoSamples.into());
         }
-        let graph = &self.model.graph;
-        let layers = sharing::choose(&self.layers, &self.statistics)?;
-        let factors = Factors::choose(graph, &layers, &self.statistics);
-        let grids = sharing::grids(graph, &layers, &self.statistics, &factors, dtype);
-        let inserted = insert::insert(graph, &layers, &grids, &factors, &self.statistics)?;
-
-        let results = inserted.layers.iter().map(|layer| layer.result);
-        let rounded = Probe::new(&self.runner, &inserted.graph, results)?;
-        let mut comparison = report::Comparison::new(&self.model, &layers, &grids, &inserted);
-        for sample in self.subset.kept() {
-            let inputs: Vec<_> = sample.iter().map(Tensor::view).collect();
-            let expected = self.float.run(&self.runner, &inputs)?;
-            let found = rounded.run(&self.runner, &inputs)?;
-            comparison.add(&factors, &self.residuals, &expected, &found);
+        let (graph, samples) = (&self.model.graph, self.subset.kept());
+        let basis = Basis { graph, layers: &self.layers, statistics: &self.statistics, dtype };
+        let mut exclusions = self.requested.clone();
+        protect::protect(basis, &self.runner, &self.float, samples, &mut exclusions)?;
+        let mut scheme = basis.scheme(&exclusions);
+        if scheme.layers.is_empty() {
+            return Err(match exclusions.layers.is_empty() && exclusions.tensors.is_empty() {
+                true => QuantizeError::NothingToQuantize.into(),
+                false => QuantizeError::AllInFloat.into(),
+            });
         }
-        let report = comparison.report(self.subset.offered());
+        let outputs: Vec<_> = graph.outputs().iter().map(|output| output.node).collect();
+        let meter = Meter::new(&self.runner, graph, &outputs, samples)?;
+        if let Some(limit) = max_error {
+            exclusions = limit::meet(basis, &meter, &exclusions, limit)?;
+            scheme = basis.scheme(&exclusions);
+            if scheme.layers.is_empty() {
+                return Err(QuantizeError::LimitOutOfReach.into());
+            }
+        }
+        let inserted = insert::insert(graph, &scheme, &self.statistics)?;
+        let comparison = self.compare(basis, &scheme, &inserted)?;
+        // Watching the layers changes the kernels, and with them how ties are rounded. The outputs
+        // are measured without that, as they are in use and in the search for a limit.
+        let readings = meter.measure(&inserted.graph)?;
+        let output_error = |(port, reading)| comparison::output_error(graph, port, reading);
+        let report = Report {
+            samples: self.subset.offered(),
+            measured_samples: samples.len(),
+            layers: comparison.layers(),
+            float_layers: comparison.float_layers(&exclusions),
+            outputs: self.model.outputs.iter().zip(&readings).map(output_error).collect(),
+        };
 
         let (inputs, outputs) = self.port_types.split_at(self.model.inputs.len());
         let model = Model {
@@ -162,5 +241,22 @@ impl<R: Runner> Calibration<R> {
             metadata: self.model.metadata.clone(),
         };
         Ok((model, report))
+    }
+
+    fn compare<'a>(
+        &self,
+        basis: Basis<'a>,
+        scheme: &'a Scheme,
+        inserted: &'a Inserted,
+    ) -> Result<Comparison<'a>, Failure> {
+        let results = inserted.layers.iter().map(|layer| layer.result);
+        let rounded = Probe::new(&self.runner, &inserted.graph, results)?;
+        let mut comparison = Comparison::new(basis, scheme, inserted);
+        for sample in self.subset.kept() {
+            let inputs: Vec<_> = sample.iter().map(Tensor::view).collect();
+            let expected = self.float.run(&self.runner, &inputs)?;
+            comparison.add(&self.residuals, &expected, &rounded.run(&self.runner, &inputs)?);
+        }
+        Ok(comparison)
     }
 }

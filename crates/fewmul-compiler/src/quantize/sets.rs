@@ -14,15 +14,17 @@ impl Sets {
     /// Joins the operands and the result of each of `layers`.
     pub fn joined_by<'a>(layers: impl Iterator<Item = &'a Layer>) -> Self {
         let mut sets = Self::default();
-        for layer in layers {
-            for &operand in &layer.operands {
-                let (a, b) = (sets.root(operand), sets.root(layer.result()));
-                if a != b {
-                    sets.0.insert(a.max(b), a.min(b));
-                }
+        layers.for_each(|layer| sets.join(layer));
+        sets
+    }
+
+    pub fn join(&mut self, layer: &Layer) {
+        for &operand in &layer.operands {
+            let (a, b) = (self.root(operand), self.root(layer.result()));
+            if a != b {
+                self.0.insert(a.max(b), a.min(b));
             }
         }
-        sets
     }
 
     pub fn root(&mut self, id: NodeId) -> NodeId {

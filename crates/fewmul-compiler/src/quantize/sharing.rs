@@ -5,7 +5,6 @@ use std::collections::{HashMap, HashSet};
 use fewmul_ir::{DType, Graph, NodeId, Op, ops::Activation};
 
 use super::{
-    QuantizeError,
     balance::Factors,
     grid::Grid,
     layers::{Kind, Layer},
@@ -13,22 +12,14 @@ use super::{
     statistics::Statistics,
 };
 
-/// Those that suit the samples, less any movement that has only float operators around it. Rounding
-/// there would gain nothing, and would ruin a Concat of a detector's boxes and scores.
-pub fn choose<'a>(
-    found: &'a [Layer],
-    statistics: &Statistics,
-) -> Result<Vec<&'a Layer>, QuantizeError> {
-    let suited = || found.iter().filter(|layer| statistics.suits(layer));
-    let mut sets = Sets::joined_by(suited().filter(|layer| layer.kind == Kind::Movement));
-    let computing = suited().filter(|layer| layer.kind != Kind::Movement);
+/// The layers, less any movement that has only float operators around it. Rounding there would gain
+/// nothing.
+pub fn choose<'a>(allowed: &[&'a Layer]) -> Vec<&'a Layer> {
+    let allowed = || allowed.iter().copied();
+    let mut sets = Sets::joined_by(allowed().filter(|layer| layer.kind == Kind::Movement));
+    let computing = allowed().filter(|layer| layer.kind != Kind::Movement);
     let rounded: HashSet<_> = computing.flat_map(Layer::tensors).map(|id| sets.root(id)).collect();
-    match rounded.is_empty() {
-        true => Err(QuantizeError::NothingToQuantize),
-        false => {
-            Ok(suited().filter(|layer| rounded.contains(&sets.root(layer.result()))).collect())
-        }
-    }
+    allowed().filter(|layer| rounded.contains(&sets.root(layer.result()))).collect()
 }
 
 /// The grid of each tensor that `layers` read or give.
@@ -39,9 +30,7 @@ pub fn grids(
     factors: &Factors,
     dtype: DType,
 ) -> HashMap<NodeId, Grid> {
-    let keeping = || {
-        layers.iter().copied().filter(|layer| matches!(layer.kind, Kind::Maximum | Kind::Movement))
-    };
+    let keeping = || layers.iter().copied().filter(|layer| layer.shares_scale());
     let mut sets = Sets::joined_by(keeping());
     let copies: HashSet<_> = keeping().map(Layer::result).collect();
     let tensors: HashSet<_> = layers.iter().flat_map(|layer| layer.tensors()).collect();

@@ -29,6 +29,11 @@ impl Statistics {
         self.suited[layer.number]
     }
 
+    /// Stops minding a layer that stays in float, so that it may meet any values.
+    pub fn ignore(&mut self, layer: &Layer) {
+        self.suited[layer.number] = false;
+    }
+
     pub fn keeps_channels(&self, layer: &Layer) -> bool {
         self.kept_channels[layer.number]
     }
@@ -54,8 +59,8 @@ impl Statistics {
         let finite: HashSet<_> = values.inner.keys().copied().filter(is_finite).collect();
         let mut suited = Vec::new();
         for layer in layers {
-            let (suits, bad) =
-                (layer.suits(graph, values), layer.tensors().find(|id| !finite.contains(id)));
+            let suits = self.suits(layer) && layer.suits(graph, values);
+            let bad = layer.tensors().find(|id| !finite.contains(id));
             // The other kinds may meet infinities by design, as in padding or a mask, and stay in float.
             if let Some(bad) = bad.filter(|_| suits && layer.is_weighted()) {
                 let part = if bad == layer.result() { "results" } else { "inputs" };

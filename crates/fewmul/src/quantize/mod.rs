@@ -20,7 +20,9 @@ mod samples;
 
 use std::fmt;
 
-pub use fewmul_compiler::quantize::{LayerError, OutputError, QuantizeError, Report};
+pub use fewmul_compiler::quantize::{
+    FloatLayer, FloatReason, LayerError, OutputError, OutputPart, QuantizeError, Report,
+};
 use fewmul_compiler::{
     Failure, Plan,
     quantize::{Calibration, Runner},
@@ -37,6 +39,7 @@ use crate::{
 pub struct Quantizer {
     calibration: Calibration<Planner>,
     activations: DType,
+    max_error: Option<f64>,
 }
 
 /// A quantised model.
@@ -66,7 +69,26 @@ impl Quantizer {
         if !session.is_rewritten {
             model.graph = planner.rewrite(&model.graph)?;
         }
-        Ok(Self { calibration: Calibration::new(planner, model)?, activations })
+        Ok(Self { calibration: Calibration::new(planner, model)?, activations, max_error: None })
+    }
+
+    /// Leaves in float the layers that have these nodes, which are named as in the model and the report.
+    ///
+    /// If one of the names is unknown, it keeps none and gives [`QuantizeError::UnknownNode`].
+    pub fn keep_float(&mut self, nodes: &[impl AsRef<str>]) -> Result<(), Error> {
+        Ok(self.calibration.keep_float(&Vec::from_iter(nodes.iter().map(AsRef::as_ref)))?)
+    }
+
+    /// Makes [`Self::finish`] leave as few layers in float as it can find, so that no
+    /// [output's error](OutputError::error) is over `limit`. A limit of 0.02 is 2%.
+    pub fn max_error(&mut self, limit: f64) -> Result<(), Error> {
+        if !(limit > 0.0 && limit.is_finite()) {
+            return Err(Error::Option(format!(
+                "the limit on the error must be a finite number above 0, not {limit}"
+            )));
+        }
+        self.max_error = Some(limit);
+        Ok(())
     }
 
     /// Runs the float model on a tensor for each input's name. The tensors may hold several samples
@@ -78,7 +100,7 @@ impl Quantizer {
 
     /// Quantises the model for the samples so far, and measures the errors.
     pub fn finish(&self) -> Result<Quantized, Error> {
-        let (model, report) = self.calibration.finish(self.activations)?;
+        let (model, report) = self.calibration.finish(self.activations, self.max_error)?;
         Ok(Quantized { onnx: fewmul_onnx::export(&model)?, report })
     }
 }
