@@ -16,10 +16,10 @@ SAME = {"pads": [1] * 4}
 ODD_VALUES = [np.nan, np.inf, -3.4e38, -9999, 150]
 
 
-def run(net, *outputs):
+def run(net, *outputs, **options):
     """The outputs, and the algorithms that made them."""
     model, feeds = net.done(*outputs)
-    session = fewmul.InferenceSession(model.SerializeToString())
+    session = fewmul.InferenceSession(model.SerializeToString(), **options)
     results = session.run(None, feeds)
     return results, " ".join(step["algorithm"] for step in session.explain()["steps"])
 
@@ -87,12 +87,48 @@ def test_a_no_data_pixel_stays_in_its_windows(value, channels, kernel):
         np.testing.assert_array_equal(y[..., touched], expected[..., touched])
 
 
+def in_other_units(net, channels, kernel, gain):
+    """A map with a no-data pixel and a hole, but for one channel of pressures in pascals."""
+    x, w = net.normal(1, channels, 24, 48), net.kernel(64, channels, kernel, kernel)
+    x[..., 11, 30], x[..., 4:20, 2:18] = -9999, 0
+    x[:, 0], w[:, 0] = 101_325, w[:, 0] * F32(gain)
+    reach, touched = kernel // 2, np.zeros((24, 48), bool)
+    touched[11 - reach : 12 + reach, 30 - reach : 31 + reach] = True
+    return x, w, touched
+
+
+@pytest.mark.parametrize("gain", [1e-5, 0])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "device"), [(64, 3, "cpu"), (4, 7, "cpu"), (4, 3, "gpu-emulator")]
+)
+def test_a_channel_in_other_units_hides_nothing(channels, kernel, device, gain):
+    net = Net()
+    x, w, touched = in_other_units(net, channels, kernel, gain)
+    y = net.op("Conv", net.feed(x), net.const(w), pads=[kernel // 2] * 4)
+    algorithm = "auto" if device == "cpu" else "winograd-f4"
+    (y,), algorithms = run(net, y, device=device, algorithm=algorithm)
+    expected = conv64(x, w, kernel // 2)
+    assert "winograd" in algorithms
+    assert_unspoiled(y, expected, touched)
+    assert not y[expected == 0].any()
+
+
+def test_a_blur_of_each_channel_is_never_negative_behind_another_layer():
+    net = Net()
+    x, w = net.normal(1, 32, 48, 48) ** 2, np.abs(net.kernel(32, 32, 3, 3))
+    x[:, :16, 7:22, 5:27] = 0
+    y = net.op("Conv", net.feed(x), net.const(w * np.eye(32)[..., None, None]), **SAME)
+    y = net.op("Conv", y, net.const(np.full((32, 1, 3, 3), 1 / 9)), group=32, **SAME)
+    (y,), _ = run(net, net.op("Sqrt", y))
+    assert np.isfinite(y).all() and np.sum(y == 0) == 16 * 11 * 18
+
+
 def test_a_patch_of_infinity_stays_infinite():
     net = Net()
     x, w = net.normal(1, 32, 36, 36), np.abs(net.kernel(32, 32, 3, 3)) + F32(0.01)
     x[..., 10:20, 10:20] = np.inf
-    (y,), algorithms = run(net, net.op("Conv", net.feed(x), net.const(w), **SAME))
-    assert "winograd" in algorithms and np.sum(y == np.inf) == 32 * 12 * 12
+    (y,), _ = run(net, net.op("Conv", net.feed(x), net.const(w), **SAME))
+    assert np.sum(y == np.inf) == 32 * 12 * 12
     assert relative_error(y[y != np.inf], conv64(x, w)[y != np.inf]) <= 2e-5
 
 
@@ -142,6 +178,11 @@ def test_training_keeps_a_no_data_pixel_and_a_hole_in_their_windows(value):
         assert_unspoiled(found, expected, touched)
         assert np.sum(found == 0) == 64 * 690
     assert fewmul.torch.report(layer)[0].engine == "fewmul"
+
+
+def test_training_sees_past_a_channel_in_other_units():
+    x, w, touched = in_other_units(Net(), 64, 3, 1e-5)
+    assert_unspoiled(passes(converted(w), x, x)[0], conv64(x, w), touched)
 
 
 def test_training_follows_weights_that_become_masked_or_counting():

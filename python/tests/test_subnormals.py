@@ -74,6 +74,12 @@ def through_two_layers(net, x):
 
 
 @case
+def one_channel_through_an_identity(net, x):
+    x = net.op("Add", x, net.const(np.reshape([EPSILON] + [1] * 15, (16, 1, 1))))
+    return net.op("Log", net.op("Conv", x, net.const(np.eye(16)[..., None, None])))
+
+
+@case
 def through_the_reference(net, x):
     return net.op("Log", net.op("CumSum", shifted(net, x), net.const(1, np.int64)))
 

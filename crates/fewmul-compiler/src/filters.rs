@@ -3,7 +3,7 @@
 //! Training asks on every call. The tests of a filter or a channel end as soon as it is known to be an
 //! ordinary one, which takes a few weights, so only the test for finite values reads them all.
 
-use std::collections::HashMap;
+use std::{cell::LazyCell, collections::HashMap, ops::RangeInclusive};
 
 use fewmul_ir::{Tensor, index};
 use fewmul_winograd::guard::{LARGEST_WEIGHT, LEAST_WEIGHT};
@@ -13,22 +13,20 @@ use crate::{
     view::{BufferId, Layout, View},
 };
 
-/// A filter counts if its weights are integers of up to this many bits, times a power of two. Trained
-/// weights span more, even those that were stored as bfloat16.
-const COUNTING_BITS: u32 = 12;
 /// Constants up to this size may belong to one plan alone, and must not outlive it.
 const SMALL_BYTES: usize = 4096;
 
 /// What a convolution's weights mean for Winograd's algorithm.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct FilterTraits {
-    /// Whether all are finite, and at most [`LARGEST_WEIGHT`].
-    is_moderate: bool,
+    /// Whether some weight is not finite, or is over [`LARGEST_WEIGHT`].
+    is_huge: bool,
     /// Whether all are under [`LEAST_WEIGHT`], and not all are zero.
     is_tiny: bool,
     has_masked_taps: bool,
-    /// The fewest bits that hold some filter's weights as integers, if those are within fp32's.
-    fewest_bits: Option<u32>,
+    has_masked_channels: bool,
+    /// Whether some filter gives exact sums on integers, as a kernel of ones or a Sobel filter does.
+    pub counts: bool,
     /// Whether some filter has no two weights of opposite signs.
     has_one_sign: bool,
 }
@@ -44,15 +42,14 @@ impl FilterTraits {
         });
         let weights = Weights { values, view, taps };
         let mut traits = Self {
-            is_moderate: weights.are_moderate(),
+            is_huge: !weights.are_moderate(),
             // As bits, since this thread may take subnormal numbers for zero.
             is_tiny: weights.all().all(|w| w.abs() < LEAST_WEIGHT)
                 && weights.all().any(|w| w.abs().to_bits() > 0),
-            has_masked_taps: false,
-            fewest_bits: None,
-            has_one_sign: false,
+            ..Self::default()
         };
         for group in 0..view.shape[0] {
+            let live_channels = LazyCell::new(|| weights.live_channels(group));
             for filter in 0..view.shape[1] {
                 // A filter that training has driven to zero keeps only scraps of its weights.
                 if !weights.of_filter(group, filter).any(f32::is_normal) {
@@ -61,8 +58,9 @@ impl FilterTraits {
                 let has = |sign: f32| weights.of_filter(group, filter).any(|w| w * sign > 0.0);
                 traits.has_one_sign |= !(has(1.0) && has(-1.0));
                 traits.has_masked_taps |= weights.masks_filter(group, filter);
-                let bits = integer_bits(weights.of_filter(group, filter));
-                traits.fewest_bits = traits.fewest_bits.into_iter().chain(bits).min();
+                traits.has_masked_channels |=
+                    weights.skips_channels(group, filter, || *live_channels);
+                traits.counts |= are_integers(weights.of_filter(group, filter));
             }
             traits.has_masked_taps |=
                 (0..view.shape[2]).any(|channel| weights.masks_channel(group, channel));
@@ -77,38 +75,25 @@ impl FilterTraits {
         Self::of(values, &View::dense(BufferId(0), &shape, Layout::Plain))
     }
 
-    /// Whether some filter gives exact sums on integers, as a kernel of ones or a Sobel filter does.
-    pub fn counts(&self) -> bool {
-        self.fewest_bits.is_some_and(|bits| bits <= COUNTING_BITS)
-    }
-
-    /// Whether some filter's sums never change sign on an input that does not.
-    pub fn has_one_sign(&self) -> bool {
-        self.has_one_sign
-    }
-
-    /// Why the layer has to be computed directly. `is_sensitive` is what
-    /// [`TypedGraph::is_sensitive`](fewmul_ir::TypedGraph::is_sensitive) says of its result.
-    pub fn decline_reason(&self, is_sensitive: bool) -> Option<&'static str> {
+    /// Why the layer has to be computed directly. It does not matter what reads the result, since a
+    /// comparison or a root may come any number of nodes later, or in the caller's own code.
+    pub fn decline_reason(&self) -> Option<&'static str> {
         let reasons = [
-            (!self.is_moderate, "its weights are not finite, or their transform could overflow"),
+            (self.is_huge, "its weights are not finite, or their transform could overflow"),
             (self.is_tiny, "its transform of such tiny weights would underflow"),
             (
                 self.has_masked_taps,
                 "its filters have masked taps, whose inputs a tile would mix in",
             ),
             (
-                self.counts(),
+                self.has_masked_channels,
+                "a filter leaves out most channels, whose values would hide its errors",
+            ),
+            (
+                self.counts,
                 "its weights are small integers, whose sums a direct kernel gets exactly",
             ),
-            (
-                is_sensitive && self.fewest_bits.is_some(),
-                "a direct kernel may get its sums exactly, and what follows depends on that",
-            ),
-            (
-                is_sensitive && self.has_one_sign,
-                "a filter's weights have one sign, and what follows depends on its sums keeping that",
-            ),
+            (self.has_one_sign, "a filter's weights have one sign, which its sums could lose"),
         ];
         reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
     }
@@ -177,6 +162,26 @@ impl Weights<'_> {
         self.taps.iter().any(is_masked)
     }
 
+    fn reads(&self, group: usize, filter: usize, channel: usize) -> bool {
+        self.taps.iter().any(|&tap| self.at([group, filter, channel], tap) != 0.0)
+    }
+
+    /// How many of a group's channels some filter reads.
+    fn live_channels(&self, group: usize) -> usize {
+        let is_live =
+            |&channel: &usize| (0..self.view.shape[1]).any(|f| self.reads(group, f, channel));
+        (0..self.view.shape[2]).filter(is_live).count()
+    }
+
+    /// Whether a filter reads at most half of the `live` channels, as in a block-diagonal layer.
+    fn skips_channels(&self, group: usize, filter: usize, live: impl Fn() -> usize) -> bool {
+        // Pairs, so that neither blocks of channels nor interleaved ones slip through.
+        const PAIRS: usize = 4;
+        let (channels, reads) = (self.view.shape[2], |&c: &usize| self.reads(group, filter, c));
+        let mut samples = (0..2 * PAIRS).map(|i| (i / 2 * channels / PAIRS + i % 2) % channels);
+        !samples.all(|channel| reads(&channel)) && 2 * (0..channels).filter(reads).count() <= live()
+    }
+
     /// Whether every filter leaves some tap out on a channel, and most of them use another. A channel
     /// that quantising has rounded to zero, but for a few weights, does not count.
     fn masks_channel(&self, group: usize, channel: usize) -> bool {
@@ -187,19 +192,23 @@ impl Weights<'_> {
     }
 }
 
-/// The bits from the lowest one that is set in any weight to the highest, unless a sum has too few.
-fn integer_bits(weights: impl Iterator<Item = f32>) -> Option<u32> {
+/// Whether the weights are integers, times a power of two, that leave room in fp32 for an exact sum.
+fn are_integers(weights: impl Iterator<Item = f32>) -> bool {
     const FRACTION: u32 = f32::MANTISSA_DIGITS - 1;
-    let (mut lowest, mut highest) = (u32::MAX, 0);
+    const MOST_BITS: u32 = 20;
+    // Trained weights that were stored in 16 bits can fit that too, but they span more than this.
+    const SURE_BITS: u32 = 12;
+    const DIGITS_OF_16_BITS: RangeInclusive<u32> = 5..=11;
+    let (mut lowest, mut end, mut digits) = (u32::MAX, 0, 0);
     for bits in weights.filter(|&w| w != 0.0).map(|w| w.abs().to_bits()) {
-        let exponent = bits >> FRACTION;
-        lowest = lowest.min(exponent + bits.trailing_zeros().min(FRACTION));
-        highest = highest.max(exponent + FRACTION);
-        if highest - lowest >= FRACTION {
-            return None;
+        let (exponent, zeros) = (bits >> FRACTION, bits.trailing_zeros().min(FRACTION));
+        (lowest, end) = (lowest.min(exponent + zeros), end.max(exponent + f32::MANTISSA_DIGITS));
+        digits = digits.max(f32::MANTISSA_DIGITS - zeros);
+        if end - lowest > MOST_BITS {
+            return false;
         }
     }
-    highest.checked_sub(lowest).map(|span| span + 1)
+    end.saturating_sub(lowest) <= SURE_BITS || !DIGITS_OF_16_BITS.contains(&digits)
 }
 
 #[cfg(test)]
@@ -209,15 +218,12 @@ mod tests {
     use super::*;
 
     /// The reason for `[8, 32, 3, 3]` random weights, after `change(filter, channel, tap, weight)`.
-    fn reason(
-        is_sensitive: bool,
-        change: impl Fn(usize, usize, usize, f32) -> f32,
-    ) -> &'static str {
+    fn reason(change: impl Fn(usize, usize, usize, f32) -> f32) -> &'static str {
         let random = Tensor::sample(DType::F32, &[8, 32, 3, 3], 1).unwrap();
         let values = random.values::<f32>().unwrap().iter().enumerate();
         let changed = values.map(|(i, &w)| change(i / 288, i / 9 % 32, i % 9, w / 3.0)).collect();
         let weights = Tensor::new(random.shape(), changed).unwrap();
-        FilterTraits::of_tensor(&weights, 1).decline_reason(is_sensitive).unwrap_or("none")
+        FilterTraits::of_tensor(&weights, 1).decline_reason().unwrap_or("none")
     }
 
     fn unless(is_zero: bool, weight: f32) -> f32 {
@@ -226,43 +232,48 @@ mod tests {
 
     #[test]
     fn trained_weights_are_not_declined() {
-        assert_eq!(reason(true, |_, _, _, w| w), "none");
-        assert_eq!(reason(true, |f, c, _, w| unless(f == 2 || c == 5, w)), "none", "dead ones");
-        assert_eq!(
-            reason(true, |f, _, t, w| if f == 2 { unless(t > 0, 1e-42) } else { w }),
-            "none"
-        );
-        assert_eq!(reason(false, |_, _, _, w| (w * 20.0).round() * 0.0123), "none", "int8");
-        assert_eq!(reason(false, |_, _, _, w| f32::from_bits(w.to_bits() >> 16 << 16)), "none");
-        assert_eq!(reason(true, |f, c, t, w| unless(c == 5 && (f, t) != (1, 4), w)), "none");
+        assert_eq!(reason(|_, _, _, w| w), "none");
+        assert_eq!(reason(|f, c, _, w| unless(f == 2 || c == 5, w)), "none", "dead ones");
+        assert_eq!(reason(|f, _, t, w| if f == 2 { unless(t > 0, 1e-42) } else { w }), "none");
+        assert_eq!(reason(|_, _, _, w| (w * 20.0).round() * 0.0123), "none", "int8");
+        assert_eq!(reason(|_, _, _, w| f32::from_bits(w.to_bits() >> 16 << 16)), "none");
+        assert_eq!(reason(|f, c, t, w| unless(c == 5 && (f, t) != (1, 4), w)), "none");
     }
 
     #[test]
     fn masks_are_found_on_one_filter_or_one_channel() {
-        assert!(reason(false, |_, _, t, w| unless(t > 4, w)).contains("masked"));
-        assert!(reason(false, |f, _, t, w| unless((f, t) == (7, 4), w)).contains("masked"));
-        assert!(reason(false, |_, c, t, w| unless((c, t) == (31, 8), w)).contains("masked"));
+        assert!(reason(|_, _, t, w| unless(t > 4, w)).contains("masked"));
+        assert!(reason(|f, _, t, w| unless((f, t) == (7, 4), w)).contains("masked"));
+        assert!(reason(|_, c, t, w| unless((c, t) == (31, 8), w)).contains("masked"));
     }
 
     #[test]
     fn one_counting_filter_is_enough() {
-        assert!(reason(false, |f, _, _, w| if f == 3 { 1.0 } else { w }).contains("integers"));
-        assert!(reason(false, |_, _, t, _| (1 << t) as f32 / -512.0).contains("integers"));
+        assert!(reason(|f, _, _, w| if f == 3 { 1.0 } else { w }).contains("integers"));
+        assert!(reason(|_, _, t, _| (1 << t) as f32 / -512.0).contains("integers"));
     }
 
     #[test]
-    fn wide_integers_and_one_sign_matter_only_to_a_sensitive_graph() {
-        let wide = |_, _, _, w: f32| (w * 1e5).round();
-        assert_eq!([reason(false, wide), reason(false, |_, _, _, w| w.abs())], ["none"; 2]);
-        assert!(reason(true, wide).contains("exactly"));
-        assert!(reason(true, |_, _, _, w| -w.abs()).contains("one sign"));
+    fn wide_integers_and_one_sign_are_declined() {
+        assert!(reason(|_, _, _, w| (w * 1e5).round()).contains("integers"));
+        assert!(
+            reason(|_, c, t, w| ((1 << (c % 2 * 9 + t)) as f32).copysign(w)).contains("integers")
+        );
+        assert!(reason(|f, _, _, w| if f == 5 { -w.abs() } else { w }).contains("one sign"));
+    }
+
+    #[test]
+    fn block_diagonal_layers_are_declined() {
+        assert!(reason(|f, c, _, w| unless(f / 4 != c / 16, w)).contains("most channels"));
+        assert!(reason(|f, c, _, w| unless(f % 2 != c % 2, w)).contains("most channels"));
+        assert_eq!(reason(|_, c, _, w| unless(c > 7, w)), "none", "dead channels are not masked");
     }
 
     #[test]
     fn weights_that_would_overflow_or_underflow_are_declined() {
-        assert!(reason(false, |_, _, _, w| w * 1e-38).contains("tiny"));
+        assert!(reason(|_, _, _, w| w * 1e-38).contains("tiny"));
         for wild in [f32::NAN, f32::NEG_INFINITY, 1e30] {
-            let reason = reason(false, |f, c, t, w| if (f, c, t) == (7, 31, 8) { wild } else { w });
+            let reason = reason(|f, c, t, w| if (f, c, t) == (7, 31, 8) { wild } else { w });
             assert!(reason.contains("not finite"));
         }
     }

@@ -164,7 +164,7 @@ impl Request<'_> {
         }
         let weights = self.graph.constant(self.graph[head].inputs[1])?;
         let traits = self.cpu.weights.filters.traits(weights, geometry.groups);
-        traits.decline_reason(self.graph.is_sensitive(head))
+        traits.decline_reason()
     }
 
     /// The forms that a layer's weights are in already, unless they are packed on every run.

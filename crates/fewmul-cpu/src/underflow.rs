@@ -171,8 +171,15 @@ fn never_underflows(op: &Op) -> bool {
 
 /// Whether each result is a sum over several channels, among which dead ones do not count.
 fn sums_channels(graph: &TypedGraph, id: NodeId) -> bool {
+    // Weights that are mostly zeros, as those of an identity are, pass single channels on.
+    const SAMPLE: usize = 1024;
+    let selects = |weights: &Tensor| {
+        let sample = floats(weights).take(SAMPLE);
+        2 * sample.clone().filter(|&w| magnitude(w) == 0).count() >= sample.count()
+    };
     let node = &graph[id];
     match &node.op {
+        _ if node.inputs.get(1).and_then(|&id| graph.constant(id)).is_some_and(selects) => false,
         Op::Conv(conv) => graph.shape(node.inputs[0])[1] > conv.groups,
         Op::ConvTranspose(conv) => graph.shape(node.inputs[0])[1] > conv.groups,
         Op::MatMul(_) | Op::Recurrent(_) => true,

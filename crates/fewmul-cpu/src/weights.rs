@@ -23,7 +23,7 @@ const SMALL_BYTES: usize = 4096;
 pub enum Form {
     /// Panels of the weights as they are.
     Direct,
-    /// Panels of the weights transformed for this tile.
+    /// Panels of the weights transformed for this tile, and then the guard's gain for each channel.
     Winograd(Tile),
     /// One row of channels for each tap.
     Depthwise,
@@ -47,7 +47,8 @@ impl Form {
                 );
             }
         };
-        geometry.groups * panels.padded() * rows * geometry.channels
+        let gains = usize::from(matches!(self, Self::Winograd(_)));
+        geometry.groups * (panels.padded() * rows + gains) * geometry.channels
     }
 }
 

@@ -1,4 +1,4 @@
-// The energy of each input pixel, which is the sum of its channels' squares, for `winograd_mend.cu`.
+// The energy of each input pixel, which is the sum of its channels' squares times their gains, for `winograd_mend.cu`.
 // PARTS neighbouring threads share a pixel, so that they read whole lines together.
 
 constexpr Index PIXELS = BATCH * Down::SIZE * Across::SIZE;
@@ -13,7 +13,8 @@ KERNEL void run(Arguments a) {
     float energy = 0, magnitude = 0;
     for (Index channel = part * RUN; channel < CHANNELS; channel += PARTS * RUN) {
         const Floats<RUN> values = a.input.read<RUN>({n, 0, 0, y, x, channel}, pixel < PIXELS);
-        EACH(i, RUN) energy += values[i] * values[i], magnitude += fabsf(values[i]);
+        const Floats<RUN> gains = a.gains.read<RUN>({0, 0, 0, 0, 0, channel});
+        EACH(i, RUN) energy += values[i] * gains[i] * values[i], magnitude += fabsf(values[i]);
     }
     store_shared(8 * thread, Bits<8>{{as_word(energy), as_word(magnitude)}});
     barrier();

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use crate::{
     Budget, DType, Graph, GraphError, Node, NodeId, Op, Subgraph, Tensor, Type,
-    ops::{Activation, Binary, Cast, Operand, Operands},
+    ops::{Activation, Operand, Operands},
     reference,
 };
 
@@ -14,18 +14,8 @@ pub struct TypedGraph {
     graph: Graph,
     types: Vec<Type>,
     has_thresholds: bool,
-    demands: Vec<Demand>,
-}
-
-/// What a node's result reaches with no layer between, and so how exact it has to be.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Demand {
-    #[default]
-    Approximate,
-    /// See [`TypedGraph::is_sensitive`].
-    Sensitive,
-    /// See [`TypedGraph::is_rounded_later`].
-    Rounded,
+    /// See [`Self::is_rounded_later`].
+    rounded_later: Vec<bool>,
 }
 
 impl TypedGraph {
@@ -68,7 +58,7 @@ impl TypedGraph {
         }
         let (graph, origins) = typed.graph.prune_with_origins();
         let types = picked(&typed.types, &origins);
-        Ok(Self::new(demands(&graph), graph, types))
+        Ok(Self::new(rounded_later(&graph), graph, types))
     }
 
     /// Infers the types of `changed`, which a pass has made from this graph and has the same inputs.
@@ -82,10 +72,10 @@ impl TypedGraph {
         self.graph.push(node)
     }
 
-    fn new(demands: Vec<Demand>, graph: Graph, types: Vec<Type>) -> Self {
+    fn new(rounded_later: Vec<bool>, graph: Graph, types: Vec<Type>) -> Self {
         let has_thresholds =
             graph.operations().any(|(_, node)| matches!(node.op, Op::Threshold(_)));
-        Self { graph, types, has_thresholds, demands }
+        Self { graph, types, has_thresholds, rounded_later }
     }
 
     /// Whether there is a [`Threshold`](crate::ops::Threshold).
@@ -96,13 +86,7 @@ impl TypedGraph {
     /// Whether a node's result reaches a sign or a rounding to integers, with no layer between. Sums of
     /// quantised values are exact and often land on a step, where the least error changes the result.
     pub fn is_rounded_later(&self, id: NodeId) -> bool {
-        self.demands[id.index()] == Demand::Rounded
-    }
-
-    /// Whether a node's result is compared, rounded or divided by, or has its root or logarithm taken,
-    /// with no layer between. It then matters that an exact sum stays exact, and that a sum keeps its sign.
-    pub fn is_sensitive(&self, id: NodeId) -> bool {
-        self.demands[id.index()] >= Demand::Sensitive
+        self.rounded_later[id.index()]
     }
 
     /// The type of a node's result.
@@ -128,8 +112,11 @@ impl TypedGraph {
     pub fn extract(&self, members: &[NodeId], use_counts: &[usize]) -> Subgraph<Self> {
         let (part, origins) = self.graph.extract_with_origins(members, use_counts);
         // The rounding may be in another part.
-        let graph =
-            Self::new(picked(&self.demands, &origins), part.graph, picked(&self.types, &origins));
+        let graph = Self::new(
+            picked(&self.rounded_later, &origins),
+            part.graph,
+            picked(&self.types, &origins),
+        );
         Subgraph { graph, inputs: part.inputs, outputs: part.outputs }
     }
 }
@@ -138,38 +125,18 @@ fn picked<T: Clone>(all: &[T], ids: &[NodeId]) -> Vec<T> {
     ids.iter().map(|id| all[id.index()].clone()).collect()
 }
 
-fn demands(graph: &Graph) -> Vec<Demand> {
-    let mut demands = vec![Demand::default(); graph.nodes().len()];
+fn rounded_later(graph: &Graph) -> Vec<bool> {
+    use Activation::{Ceil, Floor, Round, Sign};
+    let mut marks = vec![false; graph.nodes().len()];
     for (id, node) in graph.operations().rev() {
-        let inherited = match node.op {
-            Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => Demand::Approximate,
-            _ => demands[id.index()],
+        let passes_on = match node.op {
+            Op::Threshold(_) | Op::Activation(Ceil | Floor | Round | Sign) => true,
+            Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => false,
+            _ => marks[id.index()],
         };
-        for (operand, input) in node.inputs.iter().enumerate() {
-            let demand = &mut demands[input.index()];
-            *demand = own_demand(&node.op, operand).max(inherited).max(*demand);
-        }
+        node.inputs.iter().for_each(|input| marks[input.index()] |= passes_on);
     }
-    demands
-}
-
-/// What an operator itself asks of one operand.
-fn own_demand(op: &Op, operand: usize) -> Demand {
-    use Activation::{Ceil, Floor, Log, Reciprocal, Round, Sign, Sqrt, ThresholdedRelu};
-    use Binary::{Div, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Mod, Pow, Rem};
-    match op {
-        Op::Threshold(_) | Op::Activation(Ceil | Floor | Round | Sign) => Demand::Rounded,
-        Op::Binary(Div) if operand == 1 => Demand::Sensitive,
-        Op::Cast(Cast::To(dtype)) if dtype.is_float() => Demand::Approximate,
-        Op::Binary(Equal | Less | LessOrEqual | Greater | GreaterOrEqual | Mod | Rem | Pow)
-        | Op::Activation(Log | Reciprocal | Sqrt | ThresholdedRelu(_))
-        | Op::ArgMax(_)
-        | Op::Cast(_)
-        | Op::MaxPoolIndices(_)
-        | Op::NonZero(_)
-        | Op::TopK(_) => Demand::Sensitive,
-        _ => Demand::Approximate,
-    }
+    marks
 }
 
 /// An operation's type, and its value if that is known and worth keeping in a plan.

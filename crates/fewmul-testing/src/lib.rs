@@ -90,9 +90,16 @@ impl Net {
         self.graph.add_constant(self.sample(shape, 1.0))
     }
 
-    /// Weights that keep the variance near 1, so that an activation does not hide the sums.
+    /// Weights that keep the variance near 1, so that an activation does not hide the sums. Each filter
+    /// has both signs, however short it is, since Winograd is declined otherwise.
     pub fn weights(&mut self, shape: &[usize], constant: bool) -> NodeId {
-        let tensor = self.sample(shape, (shape[1..].iter().product::<usize>() as f32).powf(-0.5));
+        let depth = shape[1..].iter().product::<usize>();
+        let sample = self.sample(shape, (depth as f32).powf(-0.5));
+        let mut values = sample.values::<f32>().unwrap().to_vec();
+        for filter in values.chunks_mut(depth).filter(|filter| filter.len() > 1) {
+            filter[1] = filter[1].copysign(-filter[0]);
+        }
+        let tensor = Tensor::new(shape, values).unwrap();
         if constant { self.graph.add_constant(tensor) } else { self.feed(tensor) }
     }
 

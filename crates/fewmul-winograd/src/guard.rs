@@ -4,7 +4,8 @@
 //! cancel only up to rounding, and not at all if they are not finite. So a kernel measures the energy,
 //! which is the sum of squares, of each tile and of each window in it, and computes directly the outputs
 //! whose window is too quiet for its tile. A sum of squares takes one multiply-add for each input, and
-//! unlike a maximum it passes NaN on.
+//! unlike a maximum it passes NaN on. Each channel's squares count by its [gain](into_gains), or one channel
+//! in larger units, with weights to match, would hide what happens in the others.
 
 use std::ops::RangeInclusive;
 
@@ -34,4 +35,14 @@ pub fn least_share(taps: usize, pixels: usize, error: f64) -> f32 {
     // sign can be in doubt, however accurate the tile.
     let contrast = (OWN_ERROR / (WORST_CASE * error)).powi(2).clamp(10.0, 1024.0);
     (taps as f64 / pixels as f64 / contrast) as f32
+}
+
+/// Turns the sum of the squared weights on each channel of a group into the factor for its energy.
+pub fn into_gains(sums: &mut [f32]) {
+    // No gain is zero, so a value that is not finite is still noticed.
+    const LEAST_GAIN: f32 = 1e-30;
+    let largest = sums.iter().copied().fold(0.0, f32::max);
+    for sum in sums {
+        *sum = if largest > 0.0 { (*sum / largest).max(LEAST_GAIN) } else { 1.0 };
+    }
 }

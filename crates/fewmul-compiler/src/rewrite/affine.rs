@@ -39,7 +39,7 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     let affine = channel_affine(context, node, side, shape.len(), filters)?;
     // A count that is scaled afterwards is rounded once. A sum of scaled weights is no longer a count.
     let scales = affine.iter().any(|&(factor, _)| factor != 1.0);
-    if scales && FilterTraits::of_tensor(weights, 1).counts() {
+    if scales && FilterTraits::of_tensor(weights, 1).counts {
         return None;
     }
     let bias = match conv.inputs.get(2) {

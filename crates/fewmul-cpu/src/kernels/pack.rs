@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use fewmul_macros::simd;
+use fewmul_winograd::guard::into_gains;
 
 use super::{
     Address, Frame, Kernel,
@@ -21,11 +22,13 @@ use crate::{
 const TASK_CHANNELS: usize = LINE;
 
 /// Packs `[group, filter, channel, tap]` as `[group][panel][tap][channel][filter]`. With a Winograd
-/// tile, points and slabs take the place of taps.
+/// tile, points and slabs take the place of taps, and the guard's gains follow as `[group][channel]`.
 pub struct Pack {
     source: View,
     panels: Panels,
     tile: Option<Tile>,
+    /// Those of one filter in the target.
+    rows: usize,
     target: View,
 }
 
@@ -38,8 +41,26 @@ impl Pack {
         );
         let rows =
             source.shape[2] * tile.map_or(source.shape[3], |tile| tile.points() * tile.slabs());
-        assert_flat(&target, source.shape[0] * panels.padded() * rows);
-        Self { source, panels, tile, target }
+        let gains = if tile.is_some() { source.shape[2] } else { 0 };
+        assert_flat(&target, source.shape[0] * (panels.padded() * rows + gains));
+        Self { source, panels, tile, rows, target }
+    }
+
+    /// Adds up `squares`, which has `[group][panel][channel]`, over the panels, and stores the gains.
+    fn store_gains(&self, frame: &Frame, squares: &[f32]) {
+        let (groups, channels) = (self.source.shape[0], self.source.shape[2]);
+        let start = frame.write(&self.target).at(groups * self.panels.padded() * self.rows);
+        // SAFETY: `new` has asserted that the gains follow the panels, and no task is running.
+        let gains = unsafe { std::slice::from_raw_parts_mut(start, groups * channels) };
+        for (gains, group) in
+            gains.chunks_mut(channels).zip(squares.chunks(self.panels.count * channels))
+        {
+            gains.fill(0.0);
+            for panel in group.chunks(channels) {
+                gains.iter_mut().zip(panel).for_each(|(sum, square)| *sum += square);
+            }
+            into_gains(gains);
+        }
     }
 }
 
@@ -52,12 +73,15 @@ impl Kernel for Pack {
         let (source, target, level) =
             (frame.read(&self.source), frame.write(&self.target), frame.level);
         let (groups, channels) = (self.source.shape[0], self.source.shape[2]);
-        let rows = self.target.shape[0] / (groups * self.panels.padded());
-        let parts = channels.div_ceil(TASK_CHANNELS);
+        let (rows, parts) = (self.rows, channels.div_ceil(TASK_CHANNELS));
+        let mut all_squares =
+            vec![0.0; self.tile.map_or(0, |_| groups * self.panels.count * channels)];
+        let squares = Address(all_squares.as_mut_ptr());
         frame.team.run(groups * self.panels.count * parts, |index, _| {
             let (first, index) = (index % parts * TASK_CHANNELS, index / parts);
             let (group, panel) =
                 (index / self.panels.count, self.panels.get(index % self.panels.count));
+            let squares = squares.at(index * channels + first);
             let channels = first..channels.min(first + TASK_CHANNELS);
             let offset = [group, panel.start, first]
                 .iter()
@@ -74,8 +98,11 @@ impl Kernel for Pack {
                 stride: self.source.shape[2] * panel.width,
             };
             // SAFETY: `new` has asserted both sizes, and tasks differ in panel or channels.
-            with_simd!(level, simd => unsafe { self.pack(simd, panel, channels, source, target) });
+            with_simd!(level, simd => unsafe { self.pack(simd, panel, channels, source, target, squares) });
         });
+        if self.tile.is_some() {
+            self.store_gains(frame, &all_squares);
+        }
     }
 }
 
@@ -88,7 +115,8 @@ pub(super) struct Rows {
 
 impl Pack {
     /// # Safety
-    /// `source` and `target` must be at the panel's first filter and at the first of the channels.
+    /// `source` and `target` must be at the panel's first filter and at the first of the channels. With
+    /// a tile, `squares` must have room for the sum of the squared weights on each of them.
     unsafe fn pack<S: Isa>(
         &self,
         simd: S,
@@ -96,6 +124,7 @@ impl Pack {
         channels: Range<usize>,
         source: Address,
         target: Rows,
+        squares: *mut f32,
     ) {
         let Some(tile) = &self.tile else {
             // SAFETY: the caller's promise.
@@ -109,6 +138,7 @@ impl Pack {
         // SAFETY: the caller's promise, and the first call fills the taps.
         unsafe {
             rearrange(simd, &self.source, panel, channels.len(), source, taps);
+            sum_squares(simd, taps, self.source.shape[3], panel.width, squares);
             match tile.is_three_by_three() {
                 true => transform::<S, 3>(simd, tile, taps, target),
                 false => transform::<S, { MOST_POINTS - 1 }>(simd, tile, taps, target),
@@ -189,6 +219,28 @@ pub(super) unsafe fn rearrange<S: Isa>(
                 }
             }
         }
+    }
+}
+
+/// Writes the sum of the squared weights on each channel of `taps`.
+///
+/// # Safety
+/// `taps` must have `count` complete rows of a panel of this `width`, and `sums` a float for each channel.
+#[simd]
+unsafe fn sum_squares<S: Isa>(simd: S, taps: Rows, count: usize, width: usize, sums: *mut f32) {
+    for channel in 0..taps.stride / width {
+        let mut total = simd.splat(0.0);
+        for at in (channel * width..(channel + 1) * width).step_by(S::LANES) {
+            let mut sum = simd.splat(0.0);
+            for tap in 0..count {
+                // SAFETY: that is a vector of one of the rows.
+                let weights = unsafe { simd.load(taps.start.at(tap * taps.stride + at)) };
+                sum = weights.mul_add(weights, sum);
+            }
+            total += sum;
+        }
+        // SAFETY: `sums` has this channel, and no other task writes it.
+        unsafe { sums.add(channel).write(total.reduce_sum()) };
     }
 }
 

@@ -95,15 +95,14 @@ impl Bound<'_> {
 /// Decides on each run whether weights that are not constant suit Winograd.
 pub struct Inspect {
     weights: View,
-    is_sensitive: bool,
     /// One float, which is set to 0 if they do.
     verdict: View,
 }
 
 impl Inspect {
-    pub fn new(weights: View, is_sensitive: bool, verdict: View) -> Self {
+    pub fn new(weights: View, verdict: View) -> Self {
         assert_flat(&verdict, 1);
-        Self { weights, is_sensitive, verdict }
+        Self { weights, verdict }
     }
 }
 
@@ -119,7 +118,7 @@ impl Kernel for Inspect {
         let start = frame.read(&self.weights).at_signed(-(view.offset as isize));
         // SAFETY: `read` has checked that the extent lies in its buffer, and no task is running.
         let values = unsafe { std::slice::from_raw_parts(start, extent.len()) };
-        let reason = FilterTraits::of(values, &view).decline_reason(self.is_sensitive);
+        let reason = FilterTraits::of(values, &view).decline_reason();
         // SAFETY: `write` has checked the one float, which is this kernel's result.
         unsafe { *frame.write(&self.verdict).at(0) = f32::from(reason.is_some()) };
     }

@@ -69,12 +69,11 @@ impl Lowering<'_> {
     pub(super) fn unpacked(&mut self, layer: &Layer, method: Method) -> Option<Unpacked> {
         method.tile()?;
         let view = self.filters(layer.head, &layer.geometry);
-        if self.graph.constant(self.graph[layer.head].inputs[1]).is_some() {
+        if let Storage::Constant(_) = self.builder.buffers[view.buffer.0] {
             return Some(Unpacked { view, origin: Origin::Constant });
         }
         let verdict = self.builder.allocate(&[1], Layout::Plain);
-        let is_sensitive = self.graph.is_sensitive(layer.head);
-        self.builder.emit(Box::new(Inspect::new(view.clone(), is_sensitive, verdict.clone())));
+        self.builder.emit(Box::new(Inspect::new(view.clone(), verdict.clone())));
         Some(Unpacked { view, origin: Origin::Computed(verdict) })
     }
 

@@ -162,9 +162,11 @@ impl Pass {
     /// The pass that is right for the weights among `operands`: this one, or one without Winograd.
     fn for_weights(&self, operands: &[&[f32]]) -> &Self {
         let Some((weights, direct)) = &self.fallback else { return self };
-        let traits = FilterTraits::of(operands[1], weights);
-        // There is no graph to say whether a root or a logarithm follows.
-        if traits.decline_reason(false).is_some() || traits.has_one_sign() { direct } else { self }
+        if FilterTraits::of(operands[1], weights).decline_reason().is_some() {
+            direct
+        } else {
+            self
+        }
     }
 
     /// Computes `result`, and says how.

@@ -5,14 +5,15 @@ use fewmul_compiler::{
     lowering::CHECKED,
     view::{BufferId, Layout, View},
 };
-use fewmul_ir::NodeId;
+use fewmul_ir::{NodeId, Tensor};
 use fewmul_winograd::{
     Transform, expected_error,
-    guard::{SOUND_ENERGIES, least_share},
+    guard::{SOUND_ENERGIES, into_gains, least_share},
 };
 
 use super::{
     Element, Lowering,
+    builder::lifted,
     layers::{Operands, outputs_of},
 };
 use crate::{
@@ -80,20 +81,30 @@ impl Lowering<'_> {
             Form::Fused => self.fused(&layer),
             Form::Quads(exchange) => self.quads(&layer, exchange),
         }
-        let energies = self.energies(&layer);
+        let energies = self.energies(head, &layer);
         self.mend(&direct, &energies);
         tensor
     }
 
-    /// The sum of squares of each input pixel.
-    fn energies(&mut self, layer: &Layer) -> View {
+    /// The guard's energy of each input pixel.
+    fn energies(&mut self, head: NodeId, layer: &Layer) -> View {
         let (input, geometry) = (&layer.operands.input, &layer.geometry);
+        let weights = self.graph.constant(self.graph[head].inputs[1]).expect("Winograd needs that");
+        let mut gains = vec![0.0; geometry.channels];
+        for (i, kernel) in
+            weights.values::<f32>().expect(CHECKED).chunks(geometry.taps()).enumerate()
+        {
+            gains[i % geometry.channels] += kernel.iter().map(|w| w * w).sum::<f32>();
+        }
+        into_gains(&mut gains);
+        let gains = lifted(&self.builder.constant(Tensor::vector(gains)));
         let shape = [&input.shape[..5], &[1]].concat();
         let energies = self.builder.allocate(&shape, Layout::Plain, Element::Float);
         let kernel = (self.builder.draft().layer(geometry, &geometry.axes.map(Walk::of)))
             .number("PARTS", ENERGY_PARTS)
             .number("RUN", layer.format.per_chunk())
             .reads("input", input)
+            .reads("gains", &gains)
             .result(&energies)
             .finish(
                 body!("winograd_energy"),

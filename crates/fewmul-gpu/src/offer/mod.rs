@@ -206,7 +206,7 @@ impl Request<'_> {
             None => "its weights are not constant",
             Some(weights) => {
                 let traits = self.gpu.residents.filters.traits(weights, layer.groups);
-                traits.decline_reason(self.graph.is_sensitive(head))?
+                traits.decline_reason()?
             }
         })
     }

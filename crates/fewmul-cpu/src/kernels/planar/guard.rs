@@ -34,9 +34,10 @@ pub(super) unsafe fn spoiled_columns<S: Isa>(
     let row = |index: usize| job.planes.at(plan.guard_at() + index * width);
     let last = (job.patch.columns.len() - 1) * across.stride;
 
+    let gains = job.weights.at(job.layer.weights.shape[0] - plan.geometry.channels);
     let mut energies = [zero; MOST_HEIGHT];
     // SAFETY: the planes and the guard's rows are `width` long. That is whole vectors, and leaves room
-    // for a vector after the last window.
+    // for a vector after the last window. The weights end with a gain for each channel.
     unsafe {
         for x in (0..last + across.kernel).step_by(S::LANES) {
             let mut total = zero;
@@ -44,7 +45,7 @@ pub(super) unsafe fn spoiled_columns<S: Isa>(
                 *energy = zero;
                 for channel in 0..plan.geometry.channels {
                     let value = simd.load(job.planes.at((channel * height + y) * width + x));
-                    *energy = value.mul_add(value, *energy);
+                    *energy = (value * *gains.add(channel)).mul_add(value, *energy);
                 }
                 total += *energy;
             }

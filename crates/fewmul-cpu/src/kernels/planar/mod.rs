@@ -55,7 +55,8 @@ pub struct Planar {
     plan: PlanarPlan,
     panels: Panels,
     input: View,
-    /// `[panel][tap][channel][filter]`, or with a tile `[panel][point][slab][channel][filter]`.
+    /// `[panel][tap][channel][filter]`, or with a tile `[panel][point][slab][channel][filter]` and the
+    /// guard's gains.
     weights: View,
     target: Target,
     /// With a tile, the weights of the blocks that are computed directly.
@@ -177,7 +178,8 @@ impl Planar {
         assert_flat(
             &weights,
             panels.padded()
-                * plan.tile.map_or(offsets.len(), |tile| tile.points() * point_offsets.len()),
+                * plan.tile.map_or(offsets.len(), |tile| tile.points() * point_offsets.len())
+                + plan.tile.map_or(0, |_| channels),
         );
         let pixels = geometry.output_pixels();
         match &target {

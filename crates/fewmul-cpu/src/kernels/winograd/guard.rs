@@ -94,9 +94,13 @@ pub(super) unsafe fn judge<S: Isa>(
     let [rows, columns] = plan.counts(origin.y, origin.x);
     for group in 0..*groups {
         let first = group * channels;
-        // SAFETY: `energies` and every pixel have the group's channels, and `verdicts` has its place.
+        let gains = job.weights.at(plan.gains_at() + first).cast_const();
+        // SAFETY: `energies`, the gains and every pixel have the group's channels, and `verdicts` has its place.
         unsafe {
-            let total = fold(simd, energies.add(first), *channels, |x, sum| sum + x).reduce_sum();
+            let total = fold(simd, [energies.add(first), gains], *channels, |x, gain, sum| {
+                x.mul_add(gain, sum)
+            });
+            let total = total.reduce_sum();
             let mut is_sound = SOUND_ENERGIES.contains(&total);
             for i in shared_inputs(down, rows, guard.overlaps[0]) {
                 for j in shared_inputs(across, columns, guard.overlaps[1]) {
@@ -105,7 +109,9 @@ pub(super) unsafe fn judge<S: Isa>(
                         continue;
                     };
                     let energy =
-                        fold(simd, pixel.add(first), *channels, |x, sum| x.mul_add(x, sum));
+                        fold(simd, [pixel.add(first), gains], *channels, |x, gain, sum| {
+                            (x * gain).mul_add(x, sum)
+                        });
                     is_sound &= energy.reduce_sum() >= total * guard.least_share;
                 }
             }
@@ -160,14 +166,15 @@ unsafe fn measure_windows<S: Isa>(
     ];
 
     let (corner, steps) = (job.corner(origin).wrapping_add(channel), job.tap_steps());
+    let gains = job.weights.at(plan.gains_at() + channel).cast_const();
     let (mut total, mut windows) = (0.0, [[0f32; MOST_POINTS]; MOST_POINTS]);
     for k in inside[0].clone() {
         for i in inside[1].clone() {
             let (mut row, mut row_total) = ([0f32; MOST_POINTS], 0.0);
             for j in inside[2].clone() {
                 let pixel = corner.wrapping_add(tap_offset(steps, [k, i, j]));
-                // SAFETY: the pixel is inside the input, which has the group's channels.
-                let energy = unsafe { pixel_energy(simd, pixel, *channels, scale) };
+                // SAFETY: the pixel is inside the input, and it and the gains have the group's channels.
+                let energy = unsafe { pixel_energy(simd, [pixel, gains], *channels, scale) };
                 row_total += energy;
                 for (sum, start) in row.iter_mut().zip(starts) {
                     let is_held = (j as u32).wrapping_sub(start) < across.kernel as u32;
@@ -201,40 +208,52 @@ unsafe fn measure_windows<S: Isa>(
     verdict
 }
 
-/// The energy of `count` floats times `scale`. Although squares underflow, it is zero only if they all are.
+/// The energy of `count` floats times `scale`, given with their gains. Although squares underflow, it is
+/// zero only if they all are.
 ///
 /// # Safety
-/// `values` must be readable for `count` floats.
+/// Both of `operands` must be readable for `count` floats.
 #[inline(always)]
-unsafe fn pixel_energy<S: Isa>(simd: S, values: *const f32, count: usize, scale: f32) -> f32 {
-    // SAFETY: `values` is readable for `count` floats.
+unsafe fn pixel_energy<S: Isa>(
+    simd: S,
+    operands: [*const f32; 2],
+    count: usize,
+    scale: f32,
+) -> f32 {
+    // SAFETY: both are readable for `count` floats.
     let (energy, magnitude) = unsafe {
-        let energy = fold(simd, values, count, |x, sum| (x * scale).mul_add(x * scale, sum));
-        (energy, fold(simd, values, count, |x, sum| sum + x.abs()))
+        let energy =
+            fold(simd, operands, count, |x, gain, sum| (x * scale * gain).mul_add(x * scale, sum));
+        (energy, fold(simd, operands, count, |x, _, sum| sum + x.abs()))
     };
     (energy + magnitude.min(simd.splat(f32::MIN_POSITIVE))).reduce_sum()
 }
 
-/// Folds `count` floats into the lanes of a vector with `add(value, sum)`.
+/// Folds `count` floats into the lanes of a vector with `add(value, gain, sum)`.
 ///
 /// # Safety
-/// `values` must be readable for `count` floats.
+/// `values` and `gains` must be readable for `count` floats.
 #[inline(always)]
 unsafe fn fold<S: Isa>(
     simd: S,
-    values: *const f32,
+    [values, gains]: [*const f32; 2],
     count: usize,
-    add: impl Fn(S::Vector, S::Vector) -> S::Vector,
+    add: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector,
 ) -> S::Vector {
     let (mut sum, mut at) = (simd.splat(0.0), 0);
     // SAFETY: no load reaches past `count`.
     unsafe {
         while at + S::LANES <= count {
-            sum = add(simd.load(values.add(at)), sum);
+            sum = add(simd.load(values.add(at)), simd.load(gains.add(at)), sum);
             at += S::LANES;
         }
         if at < count {
-            sum = add(simd.load_partial(values.add(at), count - at), sum);
+            let left = count - at;
+            sum = add(
+                simd.load_partial(values.add(at), left),
+                simd.load_partial(gains.add(at), left),
+                sum,
+            );
         }
     }
     sum

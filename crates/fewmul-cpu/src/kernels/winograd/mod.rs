@@ -172,6 +172,11 @@ impl WinogradPlan {
         self.tile.points()
     }
 
+    /// Where the guard's gains start in the packed weights.
+    fn gains_at(&self) -> usize {
+        self.geometry.groups * self.panels.padded() * self.points() * self.depth()
+    }
+
     fn tiles(&self) -> usize {
         self.geometry.batch
             * self.geometry.axes[0].windows
@@ -253,7 +258,8 @@ impl WinogradPlan {
 pub struct Winograd {
     plan: WinogradPlan,
     input: Pixels,
-    /// `[group][panel][point][slab][channel][filter]`, which is the order that they are read in.
+    /// `[group][panel][point][slab][channel][filter]`, which is the order that they are read in. The
+    /// guard's gains follow.
     weights: View,
     unpacked: Unpacked,
     epilogue: Epilogue,
@@ -275,7 +281,7 @@ impl Winograd {
         epilogue.assert_size(g.output_pixels(), stored, g.groups * g.filters);
         assert!(!plan.pools || epilogue.costly_activation().is_none());
         assert_eq!(plan.panels.filters, g.filters);
-        assert_flat(&weights, g.groups * plan.panels.padded() * plan.points() * plan.depth());
+        assert_flat(&weights, plan.gains_at() + g.groups * g.channels);
         unpacked.assert_size(g);
         Self { zeros: vec![0.0; g.groups * g.channels], plan, input, weights, unpacked, epilogue }
     }
