@@ -71,6 +71,20 @@ ENDINGS = {
     "spelled softmax": (lambda net, x: round_trip(net, spelled_softmax(net, x)), SOFTMAX),
     "spelled sigmoid": (spelled_sigmoid, SIGMOID),
     "branches": (in_branches, SIGMOID),
+    "weighted sigmoid": (
+        lambda net, x: net.op("Mul", net.op("Sigmoid", x), net.const(np.arange(CLASSES) % 2)),
+        SIGMOID,
+    ),
+    "root": (lambda net, x: net.op("Sqrt", net.op("Sigmoid", x)), SIGMOID**0.5),
+    "mean": (lambda net, x: net.op("Mean", *[net.op("Sigmoid", x)] * 2), SIGMOID),
+    "tanh": (
+        lambda net, x: net.op("Div", net.op("Add", net.op("Tanh", x), net.const(1)), net.const(2)),
+        (np.tanh(LOGITS[7]) + 1) / 2,
+    ),
+    "merged": (
+        lambda net, x: net.op("MatMul", net.op("Softmax", x), net.const(np.eye(CLASSES))),
+        SOFTMAX,
+    ),
     "ensemble": (mean_of_two, (SIGMOID + SOFTMAX) / 2),
 }
 

@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -94,6 +95,16 @@ def test_a_program_replaces_no_weights(write, name):
     assert Path(name).read_bytes() == weights
 
 
+def test_a_result_replaces_no_external_weights():
+    net = Net()
+    model, feeds = net.done(net.same(net.input(1, 3, 8, 8), 3, 3))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="w.npy", size_threshold=0)
+    np.savez("in.npz", **feeds)
+    before = Path("w.npy").read_bytes()
+    assert "one of the inputs" in refusal("run", "m.onnx", "in.npz", "-o", "w.npy")
+    assert Path("w.npy").read_bytes() == before
+
+
 def test_a_pipe_is_no_folder_for_results():
     os.mkfifo("pipe")
     np.save("in.npy", F32([1]))
@@ -156,6 +167,13 @@ def test_a_derived_name_spares_an_array_beside_its_input(photos):
     np.save("photos/a.npy", F32([7]))
     call("run", photos, "photos/a.bmp", "-o", "photos", "--output-kind", "tensor")
     assert (np.load("photos/a.npy").shape, np.load("photos/a-2.npy").shape) == ((1,), (1, 3, 4, 4))
+
+
+def test_a_derived_name_spares_the_current_folder(photos):
+    os.rename("photos/a.png", "a.png")
+    for _ in range(2):
+        assert call("run", photos, "photos/a.bmp", "-o", ".").stdout.endswith("a-2.png\n")
+    assert (shade("a.png"), shade("a-2.png")) == (2, 1)
 
 
 def test_a_derived_name_follows_no_link(photos):

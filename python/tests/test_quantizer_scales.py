@@ -232,6 +232,15 @@ def test_one_sample_is_enough():
     assert relative_error(found[:, 4 * SIDE * SIDE :], expected[:, 4 * SIDE * SIDE :]) < 0.03
 
 
+@pytest.mark.parametrize("classes", [1, 80])
+def test_one_sample_is_enough_for_a_dense_head(classes):
+    net = Net()
+    weights = net.kernel(8, 4 + classes) * ([100] * 4 + [0.2] * classes)
+    y = net.op("Gemm", net.input(1, 8), net.const(weights), net.const([300] * 4 + [0.5] * classes))
+    _, found, expected = quantised(*net.done(y))
+    assert relative_error(found[:, 4:], expected[:, 4:]) < 0.03
+
+
 def test_samples_may_differ_in_size():
     net = Net()
     x = unit(net, net.input(2, 3, SIDE, SIDE, dims=[2, 3, "h", "w"]), 3, 32)

@@ -63,14 +63,13 @@ fn ranking(scores: &[f32], count: usize) -> Vec<usize> {
 /// What a row of scores says of each class, from 0 to 1.
 fn probabilities(scores: &[f32], meaning: Meaning) -> Vec<f64> {
     let scores = scores.iter().map(|&score| meaning.decode(score.into()));
-    let is_distribution = scores.clone().all(|score| score >= 0.0)
-        && (scores.clone().sum::<f64>() - 1.0).abs() < 1e-3;
+    let could_be_probabilities = scores.clone().all(|score| (0.0..=1.001).contains(&score));
     match meaning.quantity {
         // Quantisation can round one to just over 1.
         Quantity::Probability => scores.map(|score| score.clamp(0.0, 1.0)).collect(),
         Quantity::LogProbability => scores.map(|score| score.exp().min(1.0)).collect(),
         Quantity::Exponential => shares(scores),
-        Quantity::Unknown if is_distribution => scores.collect(),
+        Quantity::Unknown if could_be_probabilities => scores.map(|score| score.min(1.0)).collect(),
         Quantity::Unknown | Quantity::Logit | Quantity::Class => {
             let highest = scores.clone().fold(f64::NEG_INFINITY, f64::max);
             shares(scores.map(|score| (score - highest).exp()))

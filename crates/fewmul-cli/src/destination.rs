@@ -108,9 +108,11 @@ impl Namer {
         format: Format,
         writer: &Writer,
     ) -> PathBuf {
-        let holds_inputs =
-            folder.canonicalize().is_ok_and(|real| self.input_folders.contains(&real));
-        self.first_free(folder, &stem_of(input), format, writer, |_| !holds_inputs)
+        let real = folder.canonicalize().ok();
+        let holds_inputs = real.as_ref().is_some_and(|real| self.input_folders.contains(real));
+        let is_current = real == Path::new(".").canonicalize().ok();
+        let expendable = |path: &Path| !holds_inputs && (!is_current || picture::is_result(path));
+        self.first_free(folder, &stem_of(input), format, writer, expendable)
     }
 
     /// The place in the current folder for the picture that `input` has given at the output `name`.

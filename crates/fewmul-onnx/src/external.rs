@@ -1,9 +1,10 @@
 //! Reads weights from files beside the model.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
 };
 
 use crate::{error::Refusal, proto};
@@ -48,6 +49,24 @@ pub fn read(
         return Err(outside());
     }
     read_range(&real, number("offset")?.unwrap_or(0), length).map_err(failed)
+}
+
+/// The files that the tensors of `model`, which came from `file`, lie in.
+pub fn files(model: &proto::Model, file: &Path) -> Vec<PathBuf> {
+    let mut graphs = Vec::from_iter(&model.graph);
+    let mut nodes = Vec::from_iter(model.functions.iter().flat_map(|function| &function.nodes));
+    let mut tensors = Vec::new();
+    while let Some(graph) = graphs.pop() {
+        tensors.extend(&graph.initializers);
+        nodes.extend(&graph.nodes);
+        for attribute in nodes.drain(..).flat_map(|node| &node.attributes) {
+            tensors.extend(&attribute.tensor);
+            graphs.extend(&attribute.graph);
+        }
+    }
+    let entries = tensors.into_iter().flat_map(|tensor| &tensor.external);
+    let locations = BTreeSet::from_iter(entries.filter(|e| e.key == "location").map(|e| &e.value));
+    locations.into_iter().map(|location| file.with_file_name(location)).collect()
 }
 
 fn read_range(path: &Path, offset: u64, length: usize) -> io::Result<Vec<u8>> {

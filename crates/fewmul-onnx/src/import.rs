@@ -3,18 +3,26 @@
 use std::{
     collections::{HashMap, HashSet},
     ops::RangeInclusive,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use fewmul_ir::{Budget, DType, Dim, Model, Port, ops::Cast};
 
 use crate::{
-    ImportError, Unsupported, error::Refusal, file, limits, nodes::Importer, proto, scope::Scope,
-    tensor,
+    ImportError, Unsupported, error::Refusal, external, file, limits, nodes::Importer, proto,
+    scope::Scope, tensor,
 };
 
 /// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
+
+/// What a file held.
+pub struct Imported {
+    /// The model.
+    pub model: Model,
+    /// The files that it names for its weights.
+    pub weight_files: Vec<PathBuf>,
+}
 
 /// Imports a serialised model. External weights are looked for beside `file`, and all
 /// weights are paid for from `budget`.
@@ -22,7 +30,7 @@ pub fn import(
     bytes: Vec<u8>,
     file: Option<&Path>,
     budget: &mut Budget,
-) -> Result<Model, ImportError> {
+) -> Result<Imported, ImportError> {
     let model = file::parse(bytes)?;
     let source = model.graph.as_ref().expect("`parse` has checked it");
     if model.opsets.is_empty() {
@@ -77,7 +85,8 @@ pub fn import(
     let graph = importer.finish()?;
     let metadata =
         model.metadata.iter().map(|entry| (entry.key.clone(), entry.value.clone())).collect();
-    Ok(Model { graph, inputs, overridable, outputs, metadata })
+    let weight_files = file.map_or(Vec::new(), |file| external::files(&model, file));
+    Ok(Imported { model: Model { graph, inputs, overridable, outputs, metadata }, weight_files })
 }
 
 fn port(info: &proto::ValueInfo) -> Result<Port, Refusal> {

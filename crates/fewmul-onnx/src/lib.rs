@@ -21,6 +21,6 @@ mod tests;
 pub use error::{ImportError, Unsupported};
 pub use export::{ExportError, export};
 pub use file::{is_exported, is_onnx};
-pub use import::{OPSETS, import};
+pub use import::{Imported, OPSETS, import};
 pub use operators::{OPERATORS, Operator};
 pub use tensor::read_tensor;

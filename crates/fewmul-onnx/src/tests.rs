@@ -47,7 +47,7 @@ fn model(nodes: Vec<Node>) -> proto::Model {
 }
 
 fn load(model: &proto::Model, limit: usize) -> Result<Model, ImportError> {
-    import(model.encode_to_vec(), None, &mut Budget::new(limit))
+    import(model.encode_to_vec(), None, &mut Budget::new(limit)).map(|imported| imported.model)
 }
 
 #[track_caller]
@@ -154,7 +154,7 @@ fn weights_of_every_type_come_back_from_export() {
         let (inputs, overridable, metadata) = Default::default();
         let outputs = vec![Port::new("y".into(), dtype, None)];
         let bytes = export(&Model { graph, inputs, overridable, outputs, metadata }).unwrap();
-        let graph = import(bytes, None, &mut { Budget::UNLIMITED }).unwrap().graph;
+        let graph = import(bytes, None, &mut { Budget::UNLIMITED }).unwrap().model.graph;
         assert_eq!(graph[graph.outputs()[0].node].op, Op::Constant(weights));
     }
 }

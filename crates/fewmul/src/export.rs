@@ -9,17 +9,11 @@ use crate::{
     whole_file::{Content, Writer},
 };
 
-const OPTIMISED: Content = Content {
-    noun: "a model that fewmul has written",
-    owns_start: fewmul_onnx::is_exported,
-    owns_extension: |extension| extension == "onnx",
-};
-
 /// Writes the graph that `session` runs to `path`, whole or not at all. It replaces no model but one that
 /// fewmul has written, and never the session's own. Overridable weights become plain ones.
 pub fn save_onnx(session: &Session, path: &Path) -> Result<(), Error> {
     let failed = |cause| Error::Write { path: path.into(), cause };
-    let writer = Writer::new(OPTIMISED, session.file.as_deref());
+    let writer = Writer::new(Content::ONNX, session.files());
     writer.check(path).map_err(failed)?;
     let graph = match session.is_rewritten {
         true => session.model.graph.clone(),

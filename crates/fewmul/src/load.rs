@@ -8,8 +8,8 @@ use std::{
 
 use fewmul_compiler::Failure;
 use fewmul_format::{Compiled, MAGIC, is_compiled};
-use fewmul_ir::{Budget, Model};
-use fewmul_onnx::ImportError;
+use fewmul_ir::Budget;
+use fewmul_onnx::{ImportError, Imported};
 
 use crate::Error;
 
@@ -18,7 +18,7 @@ const MAX_ONNX_BYTES: u64 = 2 << 30;
 
 /// What a file held.
 pub enum Source {
-    Onnx(Model),
+    Onnx(Imported),
     Compiled(Compiled),
 }
 

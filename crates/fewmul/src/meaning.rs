@@ -150,11 +150,23 @@ impl Walk<'_> {
         values.next().filter(|&first| values.all(|value| value == first))
     }
 
+    /// Whether it is a constant whose elements all lie from 0 to 1.
+    fn has_shares(&self, id: NodeId) -> bool {
+        let constant = self.graph.constant(id);
+        constant.is_some_and(|own| own.view().floats().all(|x| (0.0..=1.0).contains(&x)))
+    }
+
     fn of_node(&self, node: &Node) -> Option<Meaning> {
         use Quantity::*;
         use Statistic::{Max, Mean, Min};
         let x = self.of(*node.inputs.first()?);
         Some(match node.op {
+            // As where classes are merged into coarser ones.
+            Op::Conv(_) | Op::MatMul(_)
+                if x.is_probability() && self.has_shares(node.inputs[1]) =>
+            {
+                Meaning::UNKNOWN
+            }
             Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => Meaning::of(Logit),
             Op::BatchNorm(_) | Op::Standardize(_) => Meaning::of(Logit),
             Op::Softmax(softmax) => {
@@ -264,6 +276,8 @@ fn after_activation(function: Activation, x: Meaning) -> Meaning {
         (Activation::Clamp { .. } | Activation::Round | Activation::Floor, _) => x,
         (Activation::Neg, _) => x.scaled(-1.0, 0.0),
         (Activation::Affine { alpha, beta }, _) => x.scaled(alpha.into(), beta.into()),
+        // Half of it plus a half is a sigmoid.
+        (Activation::Tanh, _) => Meaning::UNKNOWN,
         (_, Logit) => Meaning::of(Logit),
         _ => Meaning::UNKNOWN,
     }

@@ -27,7 +27,7 @@ impl Session {
             // Otherwise a power cut could leave the name without its content.
             Ok(file.sync_all()?)
         };
-        let writer = Writer::new(Content::COMPILED, self.file.as_deref());
+        let writer = Writer::new(Content::COMPILED, self.files());
         writer.write(path, write).map_err(|failure| write_error(path, failure))
     }
 

@@ -11,6 +11,7 @@ use std::{
 use fewmul_compiler::{CacheLock, Failure, Plan, Stage};
 use fewmul_format::Compiled;
 use fewmul_ir::{Budget, Model, Port, Tensor, TensorView, Type};
+use fewmul_onnx::Imported;
 
 use crate::{
     Error, Options, choices, fpga,
@@ -30,6 +31,8 @@ pub struct Session {
     pub(crate) is_rewritten: bool,
     /// The model's file, with links resolved.
     pub(crate) file: Option<PathBuf>,
+    /// Those of its external weights.
+    weight_files: Vec<PathBuf>,
     /// For the last run that replaced weights.
     overriding: CacheLock<Option<Arc<Overriding>>>,
     /// Whether that was the last run of all.
@@ -63,6 +66,12 @@ impl Session {
         Self::new(options, None, |budget| load::from_bytes(bytes, budget))
     }
 
+    /// The files that the model was loaded from, which nothing may replace.
+    #[doc(hidden)]
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.file.iter().chain(&self.weight_files).map(PathBuf::as_path)
+    }
+
     fn new(
         options: &Options,
         file: Option<PathBuf>,
@@ -70,12 +79,12 @@ impl Session {
     ) -> Result<Self, Error> {
         let mut planner = Planner::new(options)?;
         let threads = if planner.cpu.is_some() { options.thread_count()? } else { 1 };
-        let (mut model, mut is_rewritten) = match read(&mut planner.budget)? {
-            Source::Onnx(model) => (model, false),
+        let (mut model, mut is_rewritten, weight_files) = match read(&mut planner.budget)? {
+            Source::Onnx(Imported { model, weight_files }) => (model, false, weight_files),
             Source::Compiled(Compiled { model, is_rewritten, choices }) => {
                 planner.saved =
                     Some(choices::adopt(choices, planner.hardware(), &mut planner.options));
-                (model, is_rewritten)
+                (model, is_rewritten, Vec::new())
             }
         };
         if planner.fpga.is_some() && !fewmul_compiler::integer::is_quantised(&model.graph) {
@@ -90,6 +99,7 @@ impl Session {
             model,
             is_rewritten,
             file,
+            weight_files,
             overriding: CacheLock::default(),
             is_overridden: AtomicBool::new(false),
             stages: Arc::new(stages::numbered(graph)),

@@ -34,9 +34,9 @@ impl Content {
         owns_extension: |extension| extension == "fewmul",
     };
 
-    /// What the quantiser writes.
-    pub const QUANTIZED: Self = Self {
-        noun: "a model that fewmul has quantised",
+    /// A quantised or an optimised model.
+    pub const ONNX: Self = Self {
+        noun: "a model that fewmul has written",
         owns_start: is_exported,
         owns_extension: |extension| extension == "onnx",
     };

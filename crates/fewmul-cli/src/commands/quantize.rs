@@ -74,8 +74,8 @@ pub fn quantize(arguments: &Arguments) -> Result<()> {
     let model = load(arguments)?;
     let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
     let jobs = inputs::jobs(&arguments.calibration, &model)?;
-    let files = jobs.iter().flat_map(Job::paths).chain([arguments.model.as_path()]);
-    let writer = Writer::new(Content::QUANTIZED, files);
+    let files = jobs.iter().flat_map(Job::paths).chain(model.session.files());
+    let writer = Writer::new(Content::ONNX, files);
     writer.check_file(output)?;
 
     let activations = match arguments.activations {

@@ -116,7 +116,7 @@ impl<'a> Runner<'a> {
             _ => stated,
         };
         let files = || jobs.iter().flat_map(Job::paths);
-        let others = arguments.labels.as_deref().into_iter().chain([&*arguments.model.path]);
+        let others = arguments.labels.as_deref().into_iter().chain(model.session.files());
         let writer = Writer::new(writer::any_name("a result"), files().chain(others));
         let (meanings, namer) = (model.session.output_meanings()?, Namer::new(files()));
         destination.prepare(&writer)?;

@@ -84,13 +84,23 @@ pub fn dwarfed(parts: &[Moments]) -> Vec<bool> {
     let is_significant = |share: f64, draws: f64| {
         count * (share * std::f64::consts::E).powf(draws / 2.0) < FALSE_ALARMS
     };
+    // Few samples say little about any one part, but more parts may lie below the gap than chance explains.
+    // That is Chernoff's bound on a Poisson tail. A false alarm here costs only a trial.
+    let is_below_gap = |part: &Moments| {
+        part.nonzero > 0.0 && part.mean_square() * WIDE_GAP.powi(2) < largest_square
+    };
+    let found = parts.iter().filter(|part| is_below_gap(part)).count() as f64;
+    let by_chance = count * (largest_square / mean_square).sqrt() / WIDE_GAP;
+    let are_too_many = (std::f64::consts::E * by_chance / found).powf(found) < 0.2;
     let is_dwarfed = |part: &Moments| {
         let (variance, square) = (part.variance(), part.mean_square());
         let varies_little = variance * DWARFING.powi(2) < largest_variance
             && (part.is_well_sampled()
                 || is_significant(variance / mean_variance, part.nonzero - 1.0));
-        let is_tiny = square * WIDE_GAP.powi(2) < largest_square
-            && (part.is_well_sampled() || is_significant(square / mean_square, 1.0));
+        let is_tiny = is_below_gap(part)
+            && (part.is_well_sampled()
+                || are_too_many
+                || is_significant(square / mean_square, 1.0));
         part.nonzero > 0.0 && (varies_little || is_tiny)
     };
     parts.iter().map(is_dwarfed).collect()

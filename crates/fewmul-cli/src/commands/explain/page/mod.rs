@@ -40,9 +40,9 @@ const SECONDS: f64 = 1.0;
 const RUNS: (usize, usize) = (1, 100);
 
 pub fn write(path: &Path, arguments: &ModelArguments, run: bool) -> Result<()> {
-    let writer = Writer::new(PAGE, [arguments.path.as_path()]);
-    writer.check_file(path)?;
     let model = arguments.load()?;
+    let writer = Writer::new(PAGE, model.session.files());
+    writer.check_file(path)?;
     model.prepare()?;
     let sheet = match run.then(|| measure(&model)) {
         Some(Ok((profile, runs))) => Sheet::measured(model.session.explain(), profile, runs),
