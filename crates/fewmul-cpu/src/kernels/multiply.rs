@@ -153,10 +153,12 @@ pub unsafe fn accumulate<S: Isa, const R: usize, const V: usize>(
     }
 }
 
+/// Adds the products of element `k` of each row with one row of a panel.
+///
 /// # Safety
 /// Each row must be readable at `k`, and `weights` for `V` vectors.
 #[inline(always)]
-unsafe fn step<S: Isa, const R: usize, const V: usize>(
+pub unsafe fn step<S: Isa, const R: usize, const V: usize>(
     simd: S,
     sums: &mut [[Vector<S>; V]; R],
     rows: [*const f32; R],

@@ -128,7 +128,9 @@ impl Pack {
     ) {
         let Some(tile) = &self.tile else {
             // SAFETY: the caller's promise.
-            return unsafe { rearrange(simd, &self.source, panel, channels.len(), source, target) };
+            return unsafe {
+                rearrange(simd, Strides::of(&self.source), panel, channels.len(), source, target)
+            };
         };
         let stride = channels.len() * panel.width;
         let mut taps = Vec::<f32>::with_capacity(self.source.shape[3] * stride + LINE);
@@ -137,7 +139,7 @@ impl Pack {
         let taps = Rows { start: Address(aligned), stride };
         // SAFETY: the caller's promise, and the first call fills the taps.
         unsafe {
-            rearrange(simd, &self.source, panel, channels.len(), source, taps);
+            rearrange(simd, Strides::of(&self.source), panel, channels.len(), source, taps);
             sum_squares(simd, taps, self.source.shape[3], panel.width, squares);
             match tile.is_three_by_three() {
                 true => transform::<S, 3>(simd, tile, taps, target),
@@ -147,23 +149,37 @@ impl Pack {
     }
 }
 
+/// How one group's unpacked weights lie in memory.
+#[derive(Clone, Copy)]
+pub(super) struct Strides {
+    pub taps: usize,
+    pub by_filter: isize,
+    pub by_channel: isize,
+    pub by_tap: isize,
+}
+
+impl Strides {
+    /// `view` is `[group, filter, channel, tap]`.
+    pub fn of(view: &View) -> Self {
+        let &[_, by_filter, by_channel, by_tap] = &view.strides[..] else { unreachable!() };
+        Self { taps: view.shape[3], by_filter, by_channel, by_tap }
+    }
+}
+
 /// Brings the filters innermost, with zeros after the last.
 ///
 /// # Safety
-/// `source` must have the panel's filters and the channels as `view` lays them out, and `target` room.
+/// `source` must have the panel's filters and the channels at these strides, and `target` room.
 #[simd]
 #[inline(never)]
 pub(super) unsafe fn rearrange<S: Isa>(
     simd: S,
-    view: &View,
+    Strides { taps, by_filter, by_channel, by_tap }: Strides,
     panel: Panel,
     channels: usize,
     source: Address,
     target: Rows,
 ) {
-    let (taps, &[_, by_filter, by_channel, by_tap]) = (view.shape[3], &view.strides[..]) else {
-        unreachable!()
-    };
     let from = |tap: usize, channel: usize| {
         Address(source.at_signed(tap as isize * by_tap + channel as isize * by_channel))
     };

@@ -9,7 +9,7 @@ use fewmul_compiler::filters::FilterTraits;
 use super::{
     Address, Frame, Kernel,
     multiply::Panel,
-    pack::{Rows, rearrange},
+    pack::{Rows, Strides, rearrange},
     simd::Isa,
 };
 use crate::{
@@ -84,11 +84,43 @@ impl Bound<'_> {
         channels: Range<usize>,
         target: Address,
     ) {
-        let first = [group, panel.start, channels.start].into_iter().zip(&self.view.strides);
-        let source = Address(self.start.at_signed(first.map(|(i, by)| i as isize * by).sum()));
+        let source = self.first(group, panel, channels.start);
         let rows = Rows { start: target, stride: channels.len() * panel.width };
         // SAFETY: `source` is at the panel's first filter and channel, within the view that `bind` checked.
-        unsafe { rearrange(simd, self.view, panel, channels.len(), source, rows) };
+        unsafe { rearrange(simd, Strides::of(self.view), panel, channels.len(), source, rows) };
+    }
+
+    /// As [`Self::pack`], but ONNX's order becomes `[channel][tap][filter]`, which is one transposition of
+    /// whole vectors. Gives the rows from one tap to the next, and from one channel to the next.
+    ///
+    /// # Safety
+    /// As for [`Self::pack`].
+    pub unsafe fn pack_in_any_order<S: Isa>(
+        &self,
+        simd: S,
+        group: usize,
+        panel: Panel,
+        channels: Range<usize>,
+        target: Address,
+    ) -> [usize; 2] {
+        let (strides, count) = (Strides::of(self.view), channels.len());
+        if (strides.by_channel, strides.by_tap) != (strides.taps as isize, 1) {
+            // SAFETY: the conditions are the same.
+            unsafe { self.pack(simd, group, panel, channels, target) };
+            return [count, 1];
+        }
+        let (source, run) = (self.first(group, panel, channels.start), count * strides.taps);
+        let rows = Rows { start: target, stride: run * panel.width };
+        // SAFETY: each filter's taps on these channels are one run, within the view that `bind` checked.
+        unsafe {
+            rearrange(simd, Strides { taps: 1, by_channel: 1, ..strides }, panel, run, source, rows)
+        };
+        [1, strides.taps]
+    }
+
+    fn first(&self, group: usize, panel: Panel, channel: usize) -> Address {
+        let indices = [group, panel.start, channel].into_iter().zip(&self.view.strides);
+        Address(self.start.at_signed(indices.map(|(i, stride)| i as isize * stride).sum()))
     }
 }
 

@@ -21,8 +21,8 @@ struct Watched {
     log: Mutex<Vec<&'static str>>,
     /// After each launch of this family, its result is off by a little.
     faulty: &'static str,
-    /// By its clock, a launch of this family takes no time, and any other a second.
-    fastest: &'static str,
+    /// By its clock, a launch of this family takes a second, and any other no time.
+    slowest: &'static str,
 }
 
 impl Watched {
@@ -77,7 +77,7 @@ impl Driver for Watched {
         let before = self.log.lock().unwrap().len();
         work()?;
         let slow =
-            self.log.lock().unwrap()[before..].iter().filter(|&&call| call != self.fastest).count();
+            self.log.lock().unwrap()[before..].iter().filter(|&&call| call == self.slowest).count();
         Ok(Duration::from_secs(slow as u64) + Duration::from_micros(1))
     }
 }
@@ -92,7 +92,7 @@ fn watched(
         emulator: Emulator::new(&hardware),
         log: Mutex::default(),
         faulty,
-        fastest: "winograd_lanes",
+        slowest: "winograd_lanes",
     });
     (Device::new(name, hardware, driver.clone(), Box::new(Host::find().unwrap()), cache()), driver)
 }
@@ -253,7 +253,8 @@ fn tuning_goes_by_the_clock_of_the_device() {
         assert_matches(&net, &run(&net, &plan).unwrap(), 2e-5);
         plan.steps().next().unwrap().algorithm.clone()
     };
-    assert_eq!(chosen(Goal::default()), "direct");
-    let tuned = chosen(Goal { tuning: Some(&|_| {}), ..Goal::default() });
-    assert!(["lanes", "shared", "private"].iter().any(|by| tuned.ends_with(by)), "{tuned}");
+    let untuned = chosen(preferring("winograd"));
+    assert!(["lanes", "shared", "private"].iter().any(|by| untuned.ends_with(by)), "{untuned}");
+    let tuned = chosen(Goal { tuning: Some(&|_| {}), ..preferring("winograd") });
+    assert!(tuned.ends_with("unfused"), "{tuned}");
 }

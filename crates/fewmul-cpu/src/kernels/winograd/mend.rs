@@ -11,7 +11,7 @@ use super::{Job, Origin, WinogradPlan, Workspace, window::tap_offset};
 use crate::{
     buffer::LINE,
     kernels::{
-        multiply::{Lookahead, Panel, ROWS, accumulate},
+        multiply::{Panel, ROWS, step},
         simd::Isa,
     },
 };
@@ -35,8 +35,9 @@ struct Block {
     count: usize,
     /// In the input.
     channels: Range<usize>,
-    /// `[tap][channel][filter]`.
     weights: *const f32,
+    /// The floats from one tap's weights to the next, and from one channel's.
+    strides: [usize; 2],
 }
 
 /// The positions of the bits that are set.
@@ -86,11 +87,13 @@ pub(super) unsafe fn mend<S: Isa>(
             count: 0,
             channels: group * channels + slice.start..group * channels + slice.end,
             weights: workspace.weights.at(0),
+            strides: [0; 2],
         };
         // SAFETY: the workspace has room for a slice of the widest panel. A verdict names only outputs
         // that exist, and each is in a block once.
         unsafe {
-            job.unpacked.pack(simd, group, panel, slice, workspace.weights);
+            let rows = job.unpacked.pack_in_any_order(simd, group, panel, slice, workspace.weights);
+            block.strides = rows.map(|rows| rows * panel.width);
             for (row, tile) in tiles.clone().enumerate() {
                 let corner = plan.origin(tile);
                 for output in ones((*workspace.verdict(row, group)).direct) {
@@ -139,8 +142,7 @@ unsafe fn multiply<S: Isa, const V: usize>(simd: S, job: &Job, block: &Block) {
     let (outputs, depth) = (&block.outputs[..block.count], block.channels.len());
     let (mut weights, zeros) = (block.weights, job.layer.zeros.as_ptr());
     let mut sums = [[simd.splat(0.0); V]; ROWS];
-    // The weights have just been packed, so there is nothing to fetch.
-    let mut lookahead = Lookahead::new(weights..weights, 0, 0, 1);
+    let [by_tap, by_channel] = block.strides;
     let (mut corners, steps) = ([job.corner(outputs[0].0); ROWS], job.tap_steps());
     let (mut meets_padding, last) = (false, [deep, down, across].map(|axis| axis.kernel - 1));
     for (corner, &(origin, _)) in corners.iter_mut().zip(outputs) {
@@ -158,10 +160,15 @@ unsafe fn multiply<S: Isa, const V: usize>(simd: S, job: &Job, block: &Block) {
                         *row = job.pixel(origin, [k, i, j]).unwrap_or(zeros);
                     }
                 }
-                let rows = rows.map(|row| row.wrapping_add(block.channels.start));
-                // SAFETY: a pixel and the zeros have every channel, and each tap has `depth` packed rows.
-                unsafe { accumulate(simd, &mut sums, rows, weights, depth, &mut lookahead, None) };
-                weights = weights.wrapping_add(depth * V * S::LANES);
+                let rows =
+                    rows.map(|row| simd.settle_address(row.wrapping_add(block.channels.start)));
+                for channel in 0..depth {
+                    // SAFETY: a pixel and the zeros have every channel, and so has each packed tap.
+                    unsafe {
+                        step(simd, &mut sums, rows, channel, weights.add(channel * by_channel))
+                    };
+                }
+                weights = weights.wrapping_add(by_tap);
             }
         }
     }
