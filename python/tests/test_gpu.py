@@ -140,8 +140,9 @@ def test_the_commands_take_the_emulator(conv_model):
     assert "5e-3 for a step, 1e-2 for an output" in call("check", path, *flags).stdout
     counts = json.loads(call("bench", path, *flags, "--json").stdout)
     assert not any("seconds" in key for key in counts)
-    assert (counts["launches"], counts["bank_conflicts"]) == (2, 0)
-    assert counts["global_written_bytes"] == 12 * 12 * (8 * 2 + 16 * 4)
+    # Rounding the input, the layer, each pixel's energy, and mending, which finds nothing to store.
+    assert (counts["launches"], counts["bank_conflicts"]) == (4, 0)
+    assert counts["global_written_bytes"] == 12 * 12 * (8 * 2 + 16 * 4 + 4)
     assert "no timings" in call("bench", path, *flags).stdout
     call("explain", path, *flags, "--html", "plan.html")
     assert "emulated sm_90" in Path("plan.html").read_text()
