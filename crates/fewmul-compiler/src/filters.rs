@@ -1,7 +1,7 @@
 //! Finds the filters whose results Winograd's algorithm would spoil, whatever the input.
 //!
 //! Training asks on every call. The tests of a filter or a channel end as soon as it is known to be an
-//! ordinary one, which takes a few weights, so only the test for finite values reads them all.
+//! ordinary one, which takes a few weights, so only the search for the largest reads them all.
 
 use std::{cell::LazyCell, collections::HashMap, ops::RangeInclusive};
 
@@ -13,6 +13,9 @@ use crate::{
     view::{BufferId, Layout, View},
 };
 
+/// A filter is ignored if it is this much smaller than the layer's largest weight. Training has driven it to
+/// zero, and the scraps that are left often have one sign or have underflowed.
+const DEAD: f32 = 1.0 / (1 << 20) as f32;
 /// Constants up to this size may belong to one plan alone, and must not outlive it.
 const SMALL_BYTES: usize = 4096;
 
@@ -41,18 +44,17 @@ impl FilterTraits {
             at.iter().zip(&view.strides[3..]).map(|(&i, stride)| i as isize * stride).sum()
         });
         let weights = Weights { values, view, taps };
+        let largest = weights.largest();
         let mut traits = Self {
-            is_huge: !weights.are_moderate(),
+            is_huge: largest.is_nan() || largest > LARGEST_WEIGHT,
             // As bits, since this thread may take subnormal numbers for zero.
-            is_tiny: weights.all().all(|w| w.abs() < LEAST_WEIGHT)
-                && weights.all().any(|w| w.abs().to_bits() > 0),
+            is_tiny: (1..LEAST_WEIGHT.to_bits()).contains(&largest.to_bits()),
             ..Self::default()
         };
         for group in 0..view.shape[0] {
             let live_channels = LazyCell::new(|| weights.live_channels(group));
             for filter in 0..view.shape[1] {
-                // A filter that training has driven to zero keeps only scraps of its weights.
-                if !weights.of_filter(group, filter).any(f32::is_normal) {
+                if !weights.of_filter(group, filter).any(|w| w.abs() > largest * DEAD) {
                     continue;
                 }
                 let has = |sign: f32| weights.of_filter(group, filter).any(|w| w * sign > 0.0);
@@ -140,19 +142,18 @@ impl Weights<'_> {
         })
     }
 
-    fn all(&self) -> impl Iterator<Item = f32> {
+    /// The largest magnitude, which is NaN if any weight is.
+    fn largest(&self) -> f32 {
+        // Magnitudes are ordered as their bits are, with NaN last, and a maximum of integers is vectorised.
+        let (extent, bits) = (self.view.extent(), |w: f32| w.abs().to_bits() as i32);
         let (groups, filters) = (self.view.shape[0], self.view.shape[1]);
-        (0..groups * filters).flat_map(move |i| self.of_filter(i / filters, i % filters))
-    }
-
-    fn are_moderate(&self) -> bool {
-        let (extent, is_moderate) = (self.view.extent(), |w: f32| w.abs() <= LARGEST_WEIGHT);
-        if extent.len() == self.view.elements() {
-            // Without an early end, this is vectorised.
+        f32::from_bits(if extent.len() == self.view.elements() {
             let all = &self.values[extent.start as usize..extent.end as usize];
-            return all.iter().fold(true, |so_far, &w| so_far & is_moderate(w));
-        }
-        self.all().all(is_moderate)
+            all.iter().copied().map(bits).fold(0, i32::max) as u32
+        } else {
+            let all = (0..groups * filters).flat_map(|i| self.of_filter(i / filters, i % filters));
+            all.map(bits).fold(0, i32::max) as u32
+        })
     }
 
     /// Whether a filter leaves some tap out on every channel.
@@ -233,6 +234,7 @@ mod tests {
     #[test]
     fn trained_weights_are_not_declined() {
         assert_eq!(reason(|_, _, _, w| w), "none");
+        assert_eq!(reason(|f, _, _, w| if f == 2 { w.abs() * 1e-8 } else { w }), "none", "dying");
         assert_eq!(reason(|f, c, _, w| unless(f == 2 || c == 5, w)), "none", "dead ones");
         assert_eq!(reason(|f, _, t, w| if f == 2 { unless(t > 0, 1e-42) } else { w }), "none");
         assert_eq!(reason(|_, _, _, w| (w * 20.0).round() * 0.0123), "none", "int8");
