@@ -80,6 +80,14 @@ def one_channel_through_an_identity(net, x):
 
 
 @case
+def one_channel_times_huge_weights(net, x):
+    zeros = net.op("Mul", x, net.const(0))
+    x = net.op("Add", zeros, net.const(np.reshape([EPSILON] + [1] * 15, (16, 1, 1))))
+    weights = np.diag([1e38] + [1] * 15)[..., None, None]
+    return net.op("Conv", x, net.const(weights), net.const(np.ones(16)))
+
+
+@case
 def through_the_reference(net, x):
     return net.op("Log", net.op("CumSum", shifted(net, x), net.const(1, np.int64)))
 

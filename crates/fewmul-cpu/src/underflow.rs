@@ -21,6 +21,9 @@ const TINY: u32 = (127 - 64) << 23;
 /// 2⁶⁴, as bits. A factor above it brings subnormals into the ordinary range.
 const HUGE: u32 = (127 + 64) << 23;
 
+/// How many of a layer's weights stand for all. Scanning the rest for each plan would take too long.
+const SAMPLE: usize = 1024;
+
 /// Whether a tensor may hold subnormals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Content {
@@ -172,7 +175,6 @@ fn never_underflows(op: &Op) -> bool {
 /// Whether each result is a sum over several channels, among which dead ones do not count.
 fn sums_channels(graph: &TypedGraph, id: NodeId) -> bool {
     // Weights that are mostly zeros, as those of an identity are, pass single channels on.
-    const SAMPLE: usize = 1024;
     let selects = |weights: &Tensor| {
         let sample = floats(weights).take(SAMPLE);
         2 * sample.clone().filter(|&w| magnitude(w) == 0).count() >= sample.count()
@@ -201,6 +203,9 @@ fn magnifies(graph: &TypedGraph, id: NodeId, i: usize) -> bool {
             i == 1 || other().is_none_or(|by| floats(by).any(|x| magnitude(x) < TINY))
         }
         Op::Binary(Mul) => other().is_some_and(|by| floats(by).any(|x| magnitude(x) > HUGE)),
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) if i < 2 => {
+            other().is_some_and(|by| floats(by).take(SAMPLE).any(|x| magnitude(x) > HUGE))
+        }
         Op::Standardize(ref standardize) => magnitude(standardize.epsilon) < TINY,
         Op::Cast(Cast::To(dtype)) => !dtype.is_float(),
         _ => false,
