@@ -2,69 +2,41 @@
 
 use std::{any::Any, collections::HashMap, time::Duration};
 
-use fewmul_ir::{Budget, Fault, GraphError, NodeId, Tensor, TensorView, TypedGraph};
+use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TypedGraph};
 
-use crate::{Alternative, Step, Template};
+use crate::{AlgorithmId, Algorithms, Alternative, Failure, Schedule, Template};
 
-/// Why a plan could not be built or run.
-#[derive(Debug)]
-pub enum Failure {
-    /// A node is at fault.
-    Graph(GraphError),
-    /// The plan as a whole takes too much memory, or was interrupted.
-    Plan(Fault),
-    /// An allocation of this many bytes failed.
-    OutOfMemory(usize),
-    /// A device has failed.
-    Device(DeviceError),
+/// A match that the search wants candidates for.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// The segment.
+    pub graph: &'a TypedGraph,
+    /// The match's nodes, in the graph's order.
+    pub nodes: &'a [NodeId],
+    /// A layer that has an algorithm which [satisfies](AlgorithmId::satisfies) this gets no other.
+    pub preferred: Option<AlgorithmId>,
 }
 
-/// Why a GPU or an accelerator could not do its work.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum DeviceError {
-    /// The device, its driver or its compiler is not there. The message says what to install.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The device's memory does not suffice.
-    #[error("out of device memory{}", bytes.map(|bytes| format!(": {bytes} bytes are needed")).unwrap_or_default())]
-    OutOfMemory {
-        /// The size of the allocation or the plan, if that is known.
-        bytes: Option<usize>,
-    },
-    /// A kernel has failed its check against the reference, and so is not used.
-    #[error("{0}")]
-    WrongResult(String),
-    /// The driver, the compiler or the emulator has reported a fault.
-    #[error("{0}")]
-    Failed(String),
-}
-
-impl From<DeviceError> for Failure {
-    fn from(error: DeviceError) -> Self {
-        Self::Device(error)
+impl Request<'_> {
+    /// The match's last node.
+    pub fn last(&self) -> NodeId {
+        self.nodes[self.nodes.len() - 1]
     }
-}
 
-impl From<GraphError> for Failure {
-    fn from(error: GraphError) -> Self {
-        Self::Graph(error)
-    }
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Plan(fault)
+    /// The tensors that the match reads from outside itself, once for each use.
+    pub fn operands(&self) -> impl Iterator<Item = NodeId> {
+        let inputs = self.nodes.iter().flat_map(|&id| &self.graph[id].inputs);
+        inputs.copied().filter(|id| !self.nodes.contains(id))
     }
 }
 
 /// One way to run a match.
 #[derive(Clone, Debug)]
 pub struct Candidate<C> {
-    /// The algorithm's name, which starts with its family. Those of several layers are joined by `+`.
-    pub algorithm: String,
-    /// How the work is cut up. With the name, it tells the candidate from the match's others.
-    pub schedule: String,
+    /// The algorithm of each of its layers.
+    pub algorithm: Algorithms,
+    /// How the work is cut up.
+    pub schedule: Schedule,
     /// The tasks that the threads share.
     pub tasks: usize,
     /// The multiply-adds that it performs, which Winograd makes fewer than the model's.
@@ -73,30 +45,67 @@ pub struct Candidate<C> {
     pub seconds: f64,
     /// The scratch memory that it needs while it runs.
     pub workspace_bytes: usize,
-    /// The size of its weights in the form that it reads them.
+    /// The size of its packed weights.
     pub weight_bytes: usize,
     /// Whatever the back end needs to lower it.
     pub choice: C,
 }
 
-/// A back end's answer for one match.
+impl<C> Candidate<C> {
+    /// A candidate with one schedule, and with no multiplications, scratch memory or weights.
+    pub fn new(algorithm: impl Into<Algorithms>, tasks: usize, seconds: f64, choice: C) -> Self {
+        let (algorithm, schedule) = (algorithm.into(), Schedule::Fixed);
+        let (multiplications, workspace_bytes, weight_bytes) = Default::default();
+        Self {
+            algorithm,
+            schedule,
+            tasks,
+            multiplications,
+            seconds,
+            workspace_bytes,
+            weight_bytes,
+            choice,
+        }
+    }
+}
+
+/// A back end's answer to a [`Request`].
 #[derive(Clone, Debug)]
-pub struct Offer<C> {
-    /// The ways to run it. With none, the match is not used.
-    pub candidates: Vec<Candidate<C>>,
+pub struct Candidates<C> {
+    /// The ways to run the match. With none, the search does not use it.
+    pub viable: Vec<Candidate<C>>,
     /// Algorithms that a user might expect here, and why they do not apply.
     pub declined: Vec<Alternative>,
 }
 
-impl<C> Default for Offer<C> {
-    fn default() -> Self {
-        Self { candidates: Vec::new(), declined: Vec::new() }
+impl<C> FromIterator<Candidate<C>> for Candidates<C> {
+    fn from_iter<I: IntoIterator<Item = Candidate<C>>>(viable: I) -> Self {
+        Self { viable: Vec::from_iter(viable), declined: Vec::new() }
     }
+}
+
+impl<C> Default for Candidates<C> {
+    fn default() -> Self {
+        Self::from_iter([])
+    }
+}
+
+/// A match and the candidate that runs it.
+#[derive(Clone, Debug)]
+pub struct Step<C> {
+    /// Its nodes, in the graph's order.
+    pub nodes: Vec<NodeId>,
+    /// Those of them whose results leave the step.
+    pub results: Vec<NodeId>,
+    /// The chosen candidate.
+    pub candidate: Candidate<C>,
+    /// What else was considered for its nodes.
+    pub declined: Vec<Alternative>,
 }
 
 /// A device's templates, costs and code generation.
 pub trait Backend {
-    /// Carries a candidate's details from [`Self::offer`] to [`Self::lower`].
+    /// Carries a candidate's details from [`Self::candidates`] to [`Self::lower`].
     type Choice: Clone;
 
     /// Tuning times a candidate if its estimate is within this factor of what the untuned plan does.
@@ -105,54 +114,39 @@ pub trait Backend {
     /// The device's name.
     fn device(&self) -> &'static str;
 
-    /// Why the device does not run this node, which then goes to the reference interpreter.
-    fn declines(&self, graph: &TypedGraph, node: NodeId) -> Option<String>;
+    /// Why the device does not run this node, which then goes to the next device.
+    fn decline_reason(&self, graph: &TypedGraph, node: NodeId) -> Option<String>;
 
     /// The groups of operators that it may run as one step in `graph`. A single node is always a match.
     fn templates(&self, graph: &TypedGraph) -> &[Template];
 
-    /// The ways to run a match, whose nodes are in the graph's order. There is at least one for a
-    /// single node that is not declined.
-    ///
-    /// A node that can run with an algorithm whose name starts with `preferred` is offered no other.
-    fn offer(
-        &self,
-        graph: &TypedGraph,
-        nodes: &[NodeId],
-        preferred: Option<&str>,
-    ) -> Offer<Self::Choice>;
+    /// The ways to run a match. There is at least one for a single node that is not declined.
+    fn candidates(&self, request: Request) -> Candidates<Self::Choice>;
 
-    /// Other schedules for one of a match's candidates, which are worth timing.
-    fn variations(
-        &self,
-        _graph: &TypedGraph,
-        _nodes: &[NodeId],
-        _candidate: &Candidate<Self::Choice>,
-    ) -> Vec<Candidate<Self::Choice>> {
+    /// The schedules near a candidate's own, which tuning times as well.
+    fn neighbours(&self, _candidate: &Candidate<Self::Choice>) -> Vec<Schedule> {
         Vec::new()
     }
 
-    /// A schedule of `candidate`'s algorithm that is neither offered nor a variation, if it still works.
-    /// A stored plan may have one that other costs favoured.
-    fn rescheduled(
+    /// One of a match's candidates under another schedule, if it can run so. The schedule is a
+    /// neighbour or comes from a compiled file, so its numbers may be anything.
+    fn reschedule(
         &self,
-        _graph: &TypedGraph,
-        _nodes: &[NodeId],
+        _request: Request,
         _candidate: &Candidate<Self::Choice>,
-        _schedule: &str,
+        _schedule: Schedule,
     ) -> Option<Candidate<Self::Choice>> {
         None
     }
 
     /// Prepares `steps`, which cover `graph`, to be run in that order. It spends its memory
     /// from `budget` before it takes any.
-    fn lower(
-        &self,
-        graph: &TypedGraph,
-        steps: &[Step<Self::Choice>],
-        budget: &mut Budget,
-    ) -> Result<Box<dyn Executable>, Failure>;
+    fn lower(&self, graph: &TypedGraph, steps: &[Step<Self::Choice>], budget: &mut Budget)
+    -> Built;
 }
+
+/// What [`Backend::lower`] gives.
+pub type Built = Result<Box<dyn Executable>, Failure>;
 
 /// Tells an observer that a step has just run.
 pub struct StepEvent<'a> {
@@ -164,14 +158,13 @@ pub struct StepEvent<'a> {
     pub results: &'a dyn Fn() -> Vec<Tensor>,
 }
 
+/// Hears of each step of a run, if it is there.
+pub type Observer<'a> = Option<&'a mut dyn FnMut(StepEvent)>;
+
 /// A segment that is ready to run, for the input types that it was lowered for.
 pub trait Executable: Any + Send + Sync {
     /// Runs every step, and returns the graph's outputs.
-    fn run(
-        &self,
-        inputs: &[TensorView],
-        observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure>;
+    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure>;
 
     /// The memory that a run works in, besides its inputs, outputs and weights.
     fn arena_bytes(&self) -> usize;

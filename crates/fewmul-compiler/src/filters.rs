@@ -3,21 +3,16 @@
 //! Training asks on every call. The tests of a filter or a channel end as soon as it is known to be an
 //! ordinary one, which takes a few weights, so only the search for the largest reads them all.
 
-use std::{cell::LazyCell, collections::HashMap, ops::RangeInclusive};
+use std::{cell::LazyCell, ops::RangeInclusive};
 
 use fewmul_ir::{Tensor, index};
 use fewmul_winograd::guard::{LARGEST_WEIGHT, LEAST_WEIGHT};
 
-use crate::{
-    CacheLock,
-    view::{BufferId, Layout, View},
-};
+use crate::view::{BufferId, Layout, View};
 
 /// A filter is ignored if it is this much smaller than the layer's largest weight. Training has driven it to
 /// zero, and the scraps that are left often have one sign or have underflowed.
 const DEAD: f32 = 1.0 / (1 << 20) as f32;
-/// Constants up to this size may belong to one plan alone, and must not outlive it.
-const SMALL_BYTES: usize = 4096;
 
 /// What a convolution's weights mean for Winograd's algorithm.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -74,7 +69,7 @@ impl FilterTraits {
     pub fn of_tensor(weights: &Tensor, groups: usize) -> Self {
         let shape = [&[groups, weights.shape()[0] / groups], &weights.shape()[1..]].concat();
         let values = weights.values().expect("the weights are fp32");
-        Self::of(values, &View::dense(BufferId(0), &shape, Layout::Plain))
+        Self::of(values, &View::dense(BufferId(0), &shape, Layout::Nchw))
     }
 
     /// Why the layer has to be computed directly. It does not matter what reads the result, since a
@@ -98,28 +93,6 @@ impl FilterTraits {
             (self.has_one_sign, "a filter's weights have one sign, which its sums could lose"),
         ];
         reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
-    }
-}
-
-/// The traits of a session's constants, each of which is scanned once.
-#[derive(Default)]
-pub struct FilterCache {
-    /// By address and groups. Holding a tensor keeps its address from being reused.
-    known: CacheLock<HashMap<(usize, usize), (Tensor, FilterTraits)>>,
-}
-
-impl FilterCache {
-    /// As [`FilterTraits::of_tensor`].
-    pub fn traits(&self, weights: &Tensor, groups: usize) -> FilterTraits {
-        let scan = || FilterTraits::of_tensor(weights, groups);
-        if weights.bytes() <= SMALL_BYTES {
-            return scan();
-        }
-        let mut known = self.known.lock();
-        let entry =
-            known.entry((weights.address(), groups)).or_insert_with(|| (weights.clone(), scan()));
-        // Reshaped constants share their values.
-        if entry.0.shape() == weights.shape() { entry.1 } else { scan() }
     }
 }
 

@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use fewmul_ir::{NodeId, Op, TypedGraph, ops::Axis};
 
-use crate::{lowering::CHECKED, view::View};
+use crate::{
+    CHECKED,
+    view::{BufferId, Layout, View},
+};
 
 /// A layer's sizes, lifted to three spatial axes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,22 +40,27 @@ impl Geometry {
         self.axes.iter().map(|axis| axis.kernel).product()
     }
 
-    /// On each spatial axis.
+    /// The shape of the weights, as `[group, filter, channel, tap]`.
+    pub fn filter_shape(&self) -> [usize; 4] {
+        [self.groups, self.filters, self.channels, self.taps()]
+    }
+
+    /// The input's size on each spatial axis.
     pub fn input_sizes(&self) -> [usize; 3] {
         self.axes.map(|axis| if self.transposed { axis.windows } else { axis.size })
     }
 
-    /// On each spatial axis.
+    /// The output's size on each spatial axis.
     pub fn output_sizes(&self) -> [usize; 3] {
         self.axes.map(|axis| if self.transposed { axis.size } else { axis.windows })
     }
 
-    /// Over the whole batch.
+    /// The input's pixels, over the whole batch.
     pub fn input_pixels(&self) -> usize {
         self.batch * self.input_sizes().iter().product::<usize>()
     }
 
-    /// Over the whole batch.
+    /// The output's pixels, over the whole batch.
     pub fn output_pixels(&self) -> usize {
         self.batch * self.output_sizes().iter().product::<usize>()
     }
@@ -184,4 +192,10 @@ pub fn filter_view(
             .map(|v| v.permute(&[0, 2, 1, 3])),
         false => reshape(&view, &[groups, filters, channels, geometry.taps()]),
     }
+}
+
+/// [`filter_view`] of a layer's constant weights, unless that would take a copy.
+pub fn constant_filter_view(graph: &TypedGraph, id: NodeId, geometry: &Geometry) -> Option<View> {
+    let whole = View::dense(BufferId(0), graph.shape(graph[id].inputs[1]), Layout::Nchw);
+    filter_view(graph, id, geometry, &whole, View::reshape)
 }

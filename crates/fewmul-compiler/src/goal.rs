@@ -1,5 +1,9 @@
 //! What a caller asks of the search.
 
+use fewmul_ir::NodeId;
+
+use crate::{AlgorithmId, Algorithms, Schedule};
+
 /// How nodes are grouped into steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Grouping {
@@ -27,17 +31,23 @@ pub struct Progress {
 pub struct Decision {
     /// The nodes' positions in their segment's graph.
     pub nodes: Vec<usize>,
-    /// The candidate's name.
-    pub algorithm: String,
-    /// Its schedule.
-    pub schedule: String,
+    /// The candidate's algorithms.
+    pub algorithm: Algorithms,
+    /// The candidate's schedule.
+    pub schedule: Schedule,
+}
+
+impl Decision {
+    pub(crate) fn new(nodes: &[NodeId], algorithm: Algorithms, schedule: Schedule) -> Self {
+        Self { nodes: nodes.iter().map(|id| id.index()).collect(), algorithm, schedule }
+    }
 }
 
 /// How a plan is chosen.
 #[derive(Clone, Copy, Default)]
 pub struct Goal<'a> {
-    /// Where an algorithm whose name starts with this applies, no other is chosen.
-    pub preferred: Option<&'a str>,
+    /// Where an algorithm that [satisfies](AlgorithmId::satisfies) this applies, no other is chosen.
+    pub preferred: Option<AlgorithmId>,
     /// How nodes are grouped.
     pub grouping: Grouping,
     /// Whether the least memory counts, rather than the least time.

@@ -6,37 +6,50 @@
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
+mod algorithm;
+pub mod arena;
 mod backend;
 pub mod binary;
 mod cache_folder;
 mod cache_lock;
+mod failure;
 pub mod filters;
+mod fit;
 pub mod geometry;
 mod goal;
 pub mod integer;
 pub mod lowering;
 mod matcher;
-pub mod memory;
 mod plan;
 pub mod quantize;
 mod report;
 mod rewrite;
+mod schedule;
 mod search;
 mod segment;
 mod sequence;
 mod stage;
 mod template;
 pub mod view;
+pub mod weights;
 
-pub use backend::{Backend, Candidate, DeviceError, Executable, Failure, Offer, StepEvent};
+pub use algorithm::{AlgorithmId, Algorithms, Family, UnknownName};
+pub use backend::{
+    Backend, Built, Candidate, Candidates, Executable, Observer, Request, Step, StepEvent,
+};
 pub use cache_folder::cache_folder;
 pub use cache_lock::CacheLock;
+pub use failure::{DeviceError, Failure};
+pub use fit::fit_factors;
 pub use goal::{Decision, Goal, Grouping, Progress};
 pub use plan::Plan;
 pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;
-pub use search::Step;
+pub use schedule::Schedule;
 pub use segment::{Compiler, Segment};
 pub use sequence::Sequence;
 pub use stage::{Stage, StaticGraph, stages};
 pub use template::{Link, Template};
+
+/// The message for unwrapping a node's attributes after its types have been inferred.
+pub const CHECKED: &str = "shape inference and the back end have accepted the node";

@@ -116,15 +116,7 @@ impl Plan {
 
     /// What was chosen for each segment, for [`Goal::earlier`].
     pub fn decisions(&self) -> Vec<Vec<Decision>> {
-        let of_segment = |segment: &Segment| {
-            let decisions = segment.steps.iter().map(|(nodes, report)| Decision {
-                nodes: nodes.iter().map(|id| id.index()).collect(),
-                algorithm: report.algorithm.clone(),
-                schedule: report.schedule.clone(),
-            });
-            decisions.collect()
-        };
-        self.segments.parts().map(of_segment).collect()
+        self.segments.parts().map(|segment| segment.decisions.clone()).collect()
     }
 
     /// The reports on all the steps, in order.

@@ -19,8 +19,8 @@ pub struct Alternative {
 impl Alternative {
     /// Records why `algorithm` was not used.
     #[doc(hidden)]
-    pub fn new(algorithm: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { algorithm: algorithm.into(), reason: reason.into() }
+    pub fn new(algorithm: impl ToString, reason: impl Into<String>) -> Self {
+        Self { algorithm: algorithm.to_string(), reason: reason.into() }
     }
 }
 

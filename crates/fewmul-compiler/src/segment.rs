@@ -5,7 +5,8 @@ use std::{collections::HashMap, time::Instant};
 use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TypedGraph, reference};
 
 use crate::{
-    Alternative, Backend, Decision, Executable, Failure, Goal, StepEvent, StepReport, search,
+    Alternative, Backend, Decision, Executable, Failure, Family, Goal, Observer, Schedule, Step,
+    StepEvent, StepReport, search,
 };
 
 /// A part of a plan that runs on one device.
@@ -14,6 +15,8 @@ pub struct Segment {
     pub graph: TypedGraph,
     /// Each step's nodes, and the report on it.
     pub steps: Vec<(Vec<NodeId>, StepReport)>,
+    /// What was chosen for each step.
+    pub decisions: Vec<Decision>,
     /// The code that runs it.
     pub executable: Box<dyn Executable>,
 }
@@ -35,7 +38,7 @@ pub trait Compiler {
 
 impl<B: Backend> Compiler for B {
     fn refusal(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative> {
-        Some(Alternative::new(self.device(), self.declines(graph, node)?))
+        Some(Alternative::new(self.device(), self.decline_reason(graph, node)?))
     }
 
     fn compile(
@@ -46,12 +49,16 @@ impl<B: Backend> Compiler for B {
         budget: &mut Budget,
     ) -> Result<Segment, Failure> {
         let (steps, executable) = search::compile(self, &graph, goal, earlier, budget)?;
-        let describe = |step: search::Step<_>| {
+        let decide = |Step { nodes, candidate, .. }: &Step<_>| {
+            Decision::new(nodes, candidate.algorithm.clone(), candidate.schedule)
+        };
+        let decisions = steps.iter().map(decide).collect();
+        let describe = |step: Step<_>| {
             let candidate = step.candidate;
             let report = StepReport {
                 device: self.device().to_owned(),
-                algorithm: candidate.algorithm,
-                schedule: candidate.schedule,
+                algorithm: candidate.algorithm.to_string(),
+                schedule: candidate.schedule.to_string(),
                 tasks: candidate.tasks,
                 multiplications: candidate.multiplications,
                 workspace_bytes: candidate.workspace_bytes,
@@ -62,7 +69,12 @@ impl<B: Backend> Compiler for B {
             };
             (step.nodes, report)
         };
-        Ok(Segment { steps: steps.into_iter().map(describe).collect(), graph, executable })
+        Ok(Segment {
+            steps: steps.into_iter().map(describe).collect(),
+            decisions,
+            graph,
+            executable,
+        })
     }
 }
 
@@ -80,18 +92,15 @@ impl Segment {
             weight_bytes: executable.weights().values().sum(),
             ..StepReport::on_reference(&graph, &nodes, &nodes)
         };
-        Ok(Self { graph, steps: vec![(nodes, report)], executable })
+        let decisions = vec![Decision::new(&nodes, Family::Reference.into(), Schedule::Fixed)];
+        Ok(Self { graph, steps: vec![(nodes, report)], decisions, executable })
     }
 }
 
 struct Interpreter(TypedGraph);
 
 impl Executable for Interpreter {
-    fn run(
-        &self,
-        inputs: &[TensorView],
-        observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
+    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
         let start = Instant::now();
         let outputs = reference::run(&self.0, inputs)?;
         if let Some(observer) = observer {

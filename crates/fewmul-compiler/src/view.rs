@@ -24,17 +24,17 @@ pub struct View {
 /// An order of axes in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
-    /// ONNX's own, which inputs and outputs have.
-    Plain,
+    /// ONNX's own order, at any rank, which inputs and outputs have.
+    Nchw,
     /// The channels innermost, with any distance from one pixel to the next.
-    ChannelsLast,
+    Nhwc,
 }
 
 impl Layout {
     /// The axes from outermost to innermost.
     pub fn order(self, rank: usize) -> Vec<usize> {
         match self {
-            Self::ChannelsLast if rank > 2 => [0].into_iter().chain(2..rank).chain([1]).collect(),
+            Self::Nhwc if rank > 2 => [0].into_iter().chain(2..rank).chain([1]).collect(),
             _ => (0..rank).collect(),
         }
     }
@@ -46,7 +46,7 @@ impl View {
         Self::in_order(buffer, shape, &layout.order(shape.len()))
     }
 
-    /// The same, with the axes in memory in `order`, from outermost to innermost.
+    /// A whole buffer, with the axes in memory in `order`, from outermost to innermost.
     pub fn in_order(buffer: BufferId, shape: &[usize], order: &[usize]) -> Self {
         let stored: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
         let mut strides = vec![0; shape.len()];
@@ -66,9 +66,14 @@ impl View {
         order
     }
 
-    /// Their number.
+    /// The number of its elements.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// How far the element at `index` lies from the first.
+    pub fn distance(&self, index: &[usize]) -> isize {
+        index.iter().zip(&self.strides).map(|(&i, stride)| i as isize * stride).sum()
     }
 
     /// The smallest range of the buffer that holds every element.
@@ -84,8 +89,8 @@ impl View {
     /// Whether kernels that want `layout` can use the view as it is.
     pub fn has(&self, layout: Layout) -> bool {
         match layout {
-            Layout::Plain => self.reshape(&[self.elements()]).is_some_and(|flat| flat.is_unit(0)),
-            Layout::ChannelsLast => self.pixel_stride().is_some(),
+            Layout::Nchw => self.reshape(&[self.elements()]).is_some_and(|flat| flat.is_unit(0)),
+            Layout::Nhwc => self.pixel_stride().is_some(),
         }
     }
 
@@ -97,7 +102,7 @@ impl View {
     /// The distance between pixels, if they are evenly spaced and their channels are contiguous.
     pub fn pixel_stride(&self) -> Option<usize> {
         let channels = *self.shape.get(1)?;
-        let stored = self.permute(&Layout::ChannelsLast.order(self.shape.len()));
+        let stored = self.permute(&Layout::Nhwc.order(self.shape.len()));
         let matrix = stored.reshape(&[self.elements() / channels, channels])?;
         let stride = if matrix.shape[0] == 1 { channels as isize } else { matrix.strides[0] };
         usize::try_from(stride).ok().filter(|_| matrix.is_unit(1))

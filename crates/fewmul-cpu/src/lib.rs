@@ -2,30 +2,28 @@
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
-mod applicable;
 mod backend;
-mod binary;
-mod blueprint;
-mod buffer;
-mod cost;
-mod geometry;
-mod kernels;
-mod layer;
-mod level;
+mod bits;
+mod builder;
+mod conv;
+pub mod cost;
+mod cpu;
+mod epilogue;
+mod fusion;
+mod gemm;
+mod glue;
+mod isa;
 mod lower;
-mod method;
-mod offer;
-mod pool;
+mod ops;
+mod peak;
 mod program;
 mod runtime;
 mod self_check;
+mod step;
 mod support;
-mod templates;
 pub mod training;
 mod underflow;
-mod view;
-mod weights;
 
-pub use backend::Cpu;
-pub use level::Level;
-pub use pool::OpenMp;
+pub use cpu::Cpu;
+pub use isa::Isa;
+pub use runtime::OpenMp;

@@ -1,97 +1,127 @@
-//! Runs a lowered segment.
+//! Plans the memory of a lowered segment, and runs it.
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use fewmul_compiler::{Executable, Failure, StepEvent};
+use fewmul_compiler::{
+    Executable, Failure, Observer, StepEvent,
+    lowering::{Buffer, Code, Lifetime, LoweredStep, Storage, Value},
+    view::{BufferId, View},
+};
 use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
 
 use crate::{
-    kernels::{Frame, Kernel, Memory, Output, Storage, binary::Bits, subnormals::Subnormals},
-    runtime::Runtime,
-    view::View,
+    bits::fetch_bits,
+    isa::LINE_BYTES,
+    runtime::{AlignedBuffer, Binding, Frame, Kernel, Memory, Output, Runtime, Subnormals},
 };
-
-/// The kernels of one step: its own, and the copies that bring its operands and result into shape.
-pub struct ProgramStep {
-    pub kernels: Vec<Box<dyn Kernel>>,
-    pub results: Vec<(Stored, Type)>,
-    pub subnormals: Subnormals,
-}
-
-/// How a step leaves a result.
-#[derive(Clone)]
-pub enum Stored {
-    Floats(View),
-    Bits(Bits),
-}
-
-impl Stored {
-    pub fn views(&self) -> &[View] {
-        match self {
-            Self::Floats(view) => std::slice::from_ref(view),
-            Self::Bits(bits) => &bits.planes,
-        }
-    }
-
-    fn fetch(&self, frame: &Frame, ty: &Type) -> Tensor {
-        match self {
-            Self::Floats(view) => frame.fetch(view).cast(ty.dtype),
-            Self::Bits(bits) => bits.fetch(frame, &ty.shape),
-        }
-    }
-}
 
 /// A segment that is ready to run.
 pub struct Program {
-    pub runtime: Arc<Runtime>,
-    pub steps: Vec<ProgramStep>,
-    pub buffers: Vec<Storage>,
-    pub scratch: usize,
-    pub arena_len: Arc<usize>,
-    pub outputs: Vec<Type>,
+    runtime: Arc<Runtime>,
+    steps: Vec<(LoweredStep<Box<dyn Kernel>>, Subnormals)>,
+    pub buffers: Vec<Buffer<Binding>>,
+    /// Where each buffer that lives in the arena starts.
+    offsets: Vec<usize>,
+    /// What each worker has, at the arena's start.
+    pub scratch_bytes: usize,
+    arena_bytes: Arc<usize>,
+    outputs: Vec<Type>,
+}
+
+/// Lets a result take over the memory of an operand that dies with it, which halves the traffic of a
+/// residual connection. Gives the buffer whose memory each one has, and moves the lifetimes there.
+fn share_in_place(code: &Code<Box<dyn Kernel>, Binding>, lifetimes: &mut [Lifetime]) -> Vec<usize> {
+    let mut hosts: Vec<_> = (0..code.buffers.len()).collect();
+    // Broadcasting zeroes the strides of axes that have one element, which make no difference.
+    let pattern = |view: &View| {
+        let Buffer { storage: Storage::Arena, dtype, bytes } = *code.buffer(view) else {
+            return None;
+        };
+        Some((dtype, bytes, View { buffer: BufferId(0), ..view.broadcast(&view.shape) }))
+    };
+    for (kernel, now) in code.kernels().zip(1..) {
+        let Some([operand, result]) = kernel.in_place() else { continue };
+        let (host, guest) = (hosts[operand.buffer.0], result.buffer.0);
+        if let (Some([first, death]), Some([birth, last])) = (lifetimes[host], lifetimes[guest])
+            && (death, birth) == (now, now)
+            && pattern(operand).is_some_and(|own| pattern(result) == Some(own))
+            && kernel.views().iter().filter(|view| view.buffer == operand.buffer).count() == 1
+        {
+            (hosts[guest], lifetimes[host], lifetimes[guest]) = (host, Some([first, last]), None);
+        }
+    }
+    hosts
 }
 
 impl Program {
+    /// Places the buffers of `code` in the arena. `modes` has one entry for each step.
+    pub fn new(
+        runtime: &Arc<Runtime>,
+        code: Code<Box<dyn Kernel>, Binding>,
+        modes: Vec<Subnormals>,
+        outputs: Vec<Type>,
+    ) -> Self {
+        let mut lifetimes =
+            code.lifetimes(|kernel| kernel.views().iter().map(|view| view.buffer).collect());
+        let hosts = share_in_place(&code, &mut lifetimes);
+        let placement = code.place(&lifetimes, LINE_BYTES);
+        let most_scratch = code.kernels().map(|kernel| kernel.scratch_bytes()).max();
+        let scratch_bytes = most_scratch.unwrap_or(0).next_multiple_of(LINE_BYTES);
+        let start = scratch_bytes * runtime.pool.threads();
+        Self {
+            runtime: Arc::clone(runtime),
+            steps: code.steps.into_iter().zip(modes).collect(),
+            buffers: code.buffers,
+            offsets: hosts.into_iter().map(|host| start + placement.offsets[host]).collect(),
+            scratch_bytes,
+            arena_bytes: runtime.arena.claim(start + placement.size),
+            outputs,
+        }
+    }
+
     /// Runs every step, on inputs that are fp32.
     pub fn run_into(
         &self,
         inputs: &[TensorView],
         outputs: &[Output],
-        mut observer: Option<&mut dyn FnMut(StepEvent)>,
+        mut observer: Observer,
     ) -> Result<(), Failure> {
-        let arena = self.runtime.take_arena(*self.arena_len)?;
-        let (buffers, scratch) = (&self.buffers, self.scratch);
-        let memory = Memory { buffers, inputs, outputs, arena: Some(&arena), scratch };
-        let team = self.runtime.pool.team();
-        let frame = self.runtime.frame(&team, memory);
-        for (index, step) in self.steps.iter().enumerate() {
-            let start = observer.is_some().then(Instant::now);
-            team.set_subnormals(step.subnormals);
-            for kernel in &step.kernels {
-                kernel.run(&frame);
-                if interrupt::requested() {
-                    // Unmapping a large arena would keep the caller waiting.
-                    self.runtime.return_arena(arena);
-                    return Err(Fault::Interrupted.into());
+        let Self { runtime, buffers, offsets, .. } = self;
+        runtime.arena.lend(*self.arena_bytes, AlignedBuffer::for_reuse, |arena| {
+            let (team, arena, scratch_bytes) =
+                (runtime.pool.team(), Some(arena), self.scratch_bytes);
+            let frame = runtime
+                .frame(&team, Memory { buffers, offsets, inputs, outputs, arena, scratch_bytes });
+            for (index, (step, subnormals)) in self.steps.iter().enumerate() {
+                let start = observer.is_some().then(Instant::now);
+                team.set_subnormals(*subnormals);
+                for kernel in &step.kernels {
+                    kernel.run(&frame);
+                    if interrupt::requested() {
+                        return Err(Fault::Interrupted.into());
+                    }
+                }
+                if let (Some(observer), Some(start)) = (&mut observer, start) {
+                    let results = &|| step.results.iter().map(|own| fetch(&frame, own)).collect();
+                    observer(StepEvent { index, elapsed: start.elapsed(), results });
                 }
             }
-            if let (Some(observer), Some(start)) = (&mut observer, start) {
-                let results =
-                    &|| step.results.iter().map(|(stored, ty)| stored.fetch(&frame, ty)).collect();
-                observer(StepEvent { index, elapsed: start.elapsed(), results });
-            }
-        }
-        self.runtime.return_arena(arena);
-        Ok(())
+            Ok(())
+        })
     }
 }
 
+/// Copies out a step's result.
+fn fetch(frame: &Frame, (value, ty): &(Value, Type)) -> Tensor {
+    let values = match value {
+        Value::Strided(view) => frame.fetch(view),
+        Value::Bits(bits) => fetch_bits(frame, bits),
+    };
+    Tensor::new(&*ty.shape, values).expect("a result has its node's elements").cast(ty.dtype)
+}
+
 impl Executable for Program {
-    fn run(
-        &self,
-        inputs: &[TensorView],
-        observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
+    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
         let widen =
             |input: &TensorView| (input.dtype() != DType::F32).then(|| input.cast(DType::F32));
         let widened: Vec<_> = inputs.iter().map(widen).collect();
@@ -118,14 +148,14 @@ impl Executable for Program {
     }
 
     fn arena_bytes(&self) -> usize {
-        *self.arena_len * size_of::<f32>()
+        *self.arena_bytes
     }
 
     fn weights(&self) -> HashMap<usize, usize> {
-        let views = self.steps.iter().flat_map(|step| &step.kernels).flat_map(|k| k.views());
-        let block = |view: &View| match &self.buffers[view.buffer.0] {
+        let views = self.steps.iter().flat_map(|(step, _)| &step.kernels).flat_map(|k| k.views());
+        let block = |view: &View| match &self.buffers[view.buffer.0].storage {
             Storage::Constant(tensor) => Some((tensor.address(), tensor.bytes())),
-            Storage::Packed(packed) => Some(packed.block()),
+            Storage::External(Binding::Packed(packed)) => Some(packed.block()),
             _ => None,
         };
         views.filter_map(block).collect()

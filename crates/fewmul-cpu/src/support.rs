@@ -1,6 +1,6 @@
 //! Which nodes the CPU runs.
 
-use fewmul_compiler::lowering::misfit;
+use fewmul_compiler::lowering::support;
 use fewmul_ir::{
     DType, NodeId, Op, TypedGraph,
     ops::{Binary, Cast, Statistic},
@@ -14,7 +14,7 @@ fn fits_fp32(dtype: DType) -> bool {
 }
 
 /// Why the CPU leaves a node to the reference.
-pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
+pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
     let node = &graph[id];
     let (input, result) = (graph.ty(node.inputs[0]), graph.ty(id));
     // These never make a value that their type cannot hold.
@@ -58,7 +58,7 @@ pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
         return Some(format!("no kernel for {other} data"));
     }
 
-    if let Some(reason) = misfit(graph, id) {
+    if let Some(reason) = support::decline_reason(graph, id) {
         return Some(reason.to_owned());
     }
     let reason = graph.with_operands(node, |inputs| match &node.op {
@@ -71,32 +71,8 @@ pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
         Op::Quantize(op) if op.granularity.block > 1 => Some("no kernel for blocks"),
         Op::Dequantize(op) if op.0.block > 1 => Some("no kernel for blocks"),
         Op::Recurrent(_) if inputs.given(3) => Some("no kernel for sequences of different lengths"),
-        Op::Activation(_)
-        | Op::BatchNorm(_)
-        | Op::Binary(_)
-        | Op::Cast(_)
-        | Op::Concat(_)
-        | Op::Conv(_)
-        | Op::ConvTranspose(_)
-        | Op::Dequantize(_)
-        | Op::Expand(_)
-        | Op::Gather(_)
-        | Op::MatMul(_)
-        | Op::Pad(_)
-        | Op::Pool(_)
-        | Op::Quantize(_)
-        | Op::Recurrent(_)
-        | Op::Reduce(_)
-        | Op::Reshape(_)
-        | Op::Resize(_)
-        | Op::Shuffle(_)
-        | Op::Slice(_)
-        | Op::Softmax(_)
-        | Op::Split(_)
-        | Op::Standardize(_)
-        | Op::Threshold(_)
-        | Op::Transpose(_)
-        | Op::Where(_) => None,
+        Op::Cast(_) | Op::Dequantize(_) | Op::Quantize(_) | Op::Recurrent(_) | Op::Where(_) => None,
+        op if support::is_common(op) => None,
         _ => Some("no kernel for this operator"),
     });
     reason.map(str::to_owned)

@@ -13,7 +13,7 @@ use fewmul_ir::{
     ops::{Activation, Binary, Cast},
 };
 
-use crate::kernels::subnormals::Subnormals;
+use crate::runtime::Subnormals;
 
 /// 2⁻⁶⁴, as bits. Products of smaller numbers underflow, and a subnormal is lost in a sum with a larger.
 /// Magnitudes are compared as bits, since the caller's own mode may take subnormals for zero.

@@ -12,13 +12,13 @@ use std::{
     thread,
 };
 
-use fewmul_compiler::{CacheLock, DeviceError, Failure};
+use fewmul_compiler::{AlgorithmId, CacheLock, DeviceError, Failure};
 use fewmul_ir::{Fault, interrupt};
 
 use crate::{
     Driver, Emulator, Format, Hardware, Libraries, Outcome, Target, Toolchain, Vendor,
     driver::{self, Address, Handle},
-    source::{Kernel, entry_point},
+    kernel::{Kernel, entry_point},
     toolchain::{Cache, Host, Image},
 };
 
@@ -34,7 +34,7 @@ pub struct Device {
     pub(crate) toolchain: Box<dyn Toolchain>,
     cache: Cache,
     /// The algorithms that have passed their check here.
-    pub(crate) trusted: CacheLock<HashSet<(&'static str, Format)>>,
+    pub(crate) trusted: CacheLock<HashSet<(AlgorithmId, Format)>>,
     /// Why something could not be given back. A destructor has nobody to tell, so the next run does.
     late_failure: CacheLock<Option<DeviceError>>,
 }
@@ -113,7 +113,7 @@ impl Device {
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Outcome<Allocation> {
         let address = self.driver()?.allocate(bytes.max(1))?;
-        Ok(Allocation { device: Arc::clone(self), address, bytes })
+        Ok(Allocation { device: Arc::clone(self), address })
     }
 
     fn image_of(&self, kernel: &Kernel) -> Outcome<Arc<Image>> {
@@ -178,7 +178,6 @@ impl Device {
 pub(crate) struct Allocation {
     device: Arc<Device>,
     pub address: Address,
-    pub bytes: usize,
 }
 
 impl Drop for Allocation {

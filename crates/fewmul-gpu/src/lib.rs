@@ -5,34 +5,39 @@
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
+mod algorithm;
 mod backend;
+mod candidates;
+mod choice;
+mod context;
 pub mod cost;
 mod device;
 pub mod driver;
 mod emulator;
+mod format;
 pub mod gradient;
+mod kernel;
 mod library;
 mod lower;
-mod method;
 mod occupancy;
-mod offer;
 pub mod probe;
 mod program;
-mod residents;
 pub mod self_test;
 mod source;
 mod support;
 mod target;
+mod templates;
 pub mod toolchain;
 
-pub use backend::{Format, Gpu, Overrides};
+pub use context::{Gpu, Overrides};
 pub use device::Device;
 pub use driver::Driver;
 pub use emulator::{Counts, Emulator};
+pub use format::Format;
 pub use library::Libraries;
-pub use occupancy::{Capacity, Footprint};
+pub use occupancy::Footprint;
 pub use program::replay;
-pub use target::{Hardware, Matrix, Target, Vendor};
+pub use target::{Capacity, Hardware, Matrix, Target, Vendor};
 pub use toolchain::Toolchain;
 
 /// What a call to a driver or a compiler gives.

@@ -4,8 +4,8 @@
 //! machine code hold them to the compilers' counts.
 
 use crate::{
-    Format, Hardware, Target, Vendor,
-    method::{BitBlocks, Blocks, Exchange, PATCH_FILTERS, PATCH_PIXELS, ROW_BYTES},
+    Format, Hardware, Target,
+    algorithm::{BitBlocks, Blocks, Exchange, PATCH_FILTERS, PATCH_PIXELS, ROW_BYTES},
 };
 
 /// A multiprocessor's registers are divided among this many schedulers, each with waves of its own.
@@ -13,43 +13,6 @@ const SCHEDULERS: usize = 4;
 /// A thread's registers are allocated in multiples of this.
 const REGISTER_GRANULE: usize = 8;
 const MOST_REGISTERS: usize = 255;
-
-/// What the blocks on a multiprocessor share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Capacity {
-    /// The most threads.
-    pub threads: usize,
-    /// Of 32 bits each.
-    pub registers: usize,
-    /// Its shared memory.
-    pub shared_bytes: usize,
-    /// What the driver adds to the shared memory of each block.
-    pub reserved_bytes: usize,
-}
-
-impl Capacity {
-    /// As the vendors' manuals give it. CUDA's driver reports its own.
-    pub(crate) fn of(target: &Target) -> Self {
-        let (threads, kibi_registers, kibibytes) = match (target.vendor, &*target.name) {
-            (_, "sm_70") => (2048, 64, 96),
-            (_, "sm_75") => (1024, 64, 64),
-            (_, "sm_80") => (2048, 64, 164),
-            (_, "sm_90" | "sm_100" | "sm_103") => (2048, 64, 228),
-            (Vendor::Nvidia, _) => (1536, 64, 100),
-            (_, "gfx90a" | "gfx942") => (2048, 128, 64),
-            (_, "gfx950") => (2048, 128, 160),
-            _ if target.wave == 64 => (2560, 64, 64),
-            (_, "gfx1100" | "gfx1101" | "gfx1151" | "gfx1200" | "gfx1201") => (2048, 192, 128),
-            _ => (2048, 128, 128),
-        };
-        Self {
-            threads,
-            registers: kibi_registers << 10,
-            shared_bytes: kibibytes << 10,
-            reserved_bytes: if target.copies_async { 1024 } else { 0 },
-        }
-    }
-}
 
 /// What one block takes.
 #[derive(Clone, Copy, Debug)]

@@ -2,18 +2,11 @@
 
 use std::time::Duration;
 
-use fewmul_compiler::{
-    DeviceError, Failure,
-    view::{Layout, View},
-};
-use fewmul_ir::Budget;
+use fewmul_compiler::{AlgorithmId, DeviceError, Failure, lowering::Storage};
+use fewmul_ir::{Budget, DType};
 
 use crate::{
-    Gpu,
-    lower::{Builder, Element, Storage},
-    method::BitPath,
-    program::Program,
-    source::body,
+    Gpu, algorithm::BitPath, context::Binding, lower::Builder, program::Program, source::body,
 };
 
 /// The blocks of 128 bits in a row. All 64 rows stay in the first-level cache.
@@ -24,8 +17,8 @@ const THREADS: usize = 256;
 
 /// One stride on one path.
 pub struct Measurement {
-    /// The name of the binary layers' algorithm that counts this way.
-    pub path: &'static str,
+    /// The binary layers' algorithm that counts this way.
+    pub path: AlgorithmId,
     /// The one-bit products.
     pub products: u64,
     /// What they came to, which shows that all were made.
@@ -53,8 +46,9 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
     device.driver()?.upload(bits.address, bytemuck::cast_slice(&words))?;
     let measure = |path: BitPath| {
         let mut builder = Builder::new(gpu);
-        let [input, output] = [(0, words.len()), (1, groups * THREADS)]
-            .map(|(i, size)| builder.add(Storage::Lent(i), Element::Word, size));
+        let [input, output] = [(0, words.len()), (1, groups * THREADS)].map(|(i, size)| {
+            builder.code.add_buffer(Storage::External(Binding::Lent(i)), DType::U32, size)
+        });
         let draft = builder
             .draft()
             .counting(path)
@@ -67,8 +61,7 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
             THREADS,
             0,
         ));
-        let blueprint = builder.into_blueprint(View::dense(output, &[], Layout::Plain));
-        let program = Program::new(gpu, blueprint, &mut { Budget::UNLIMITED })?;
+        let program = Program::new(gpu, builder.into(), &mut { Budget::UNLIMITED })?;
         let mut launch = |stream| program.launch_on(&[bits.address, result.address], stream);
         let times = device.driver()?.time_replays(&mut launch, 5)?;
         let time = times.into_iter().min().unwrap_or_default();
@@ -76,7 +69,7 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
         device.driver()?.download(result.address, bytemuck::cast_slice_mut(&mut totals))?;
         let products = (groups * THREADS / hardware.target.wave * 32 * 32 * 128 * blocks) as u64;
         Ok(Measurement {
-            path: path.name(),
+            path: path.id(),
             products,
             ones: totals.into_iter().map(u64::from).sum(),
             time,

@@ -1,8 +1,9 @@
 //! Which nodes a GPU runs.
 
 use fewmul_compiler::{
+    CHECKED,
     geometry::geometry,
-    lowering::{CHECKED, misfit},
+    lowering::support::{self, is_common},
 };
 use fewmul_ir::{DType, NodeId, Op, TypedGraph};
 
@@ -12,38 +13,20 @@ use crate::source::AXES;
 const MOST_PHASES: usize = 64;
 
 /// Why the GPU leaves a node to the CPU.
-pub fn objection(graph: &TypedGraph, id: NodeId) -> Option<String> {
+pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
     let node = &graph[id];
     // The other operands of the rest are indices and sizes.
     let data = match node.op {
-        Op::BatchNorm(_)
-        | Op::Binary(_)
-        | Op::Concat(_)
-        | Op::Conv(_)
-        | Op::ConvTranspose(_)
-        | Op::MatMul(_) => &node.inputs[..],
-        Op::Activation(_)
-        | Op::Expand(_)
-        | Op::Gather(_)
-        | Op::Pad(_)
-        | Op::Pool(_)
-        | Op::Reduce(_)
-        | Op::Reshape(_)
-        | Op::Resize(_)
-        | Op::Shuffle(_)
-        | Op::Slice(_)
-        | Op::Softmax(_)
-        | Op::Split(_)
-        | Op::Standardize(_)
-        | Op::Threshold(_)
-        | Op::Transpose(_) => &node.inputs[..1],
+        Op::BatchNorm(_) | Op::Binary(_) | Op::Concat(_) => &node.inputs[..],
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => &node.inputs[..],
+        ref op if is_common(op) => &node.inputs[..1],
         _ => return Some("no kernel for this operator".to_owned()),
     };
     let types = || data.iter().chain([&id]).map(|&id| graph.ty(id));
     if let Some(other) = types().find(|ty| ty.dtype != DType::F32) {
         return Some(format!("no kernel for {} data", other.dtype));
     }
-    if let Some(reason) = misfit(graph, id) {
+    if let Some(reason) = support::decline_reason(graph, id) {
         return Some(reason.to_owned());
     }
 

@@ -1,7 +1,5 @@
 //! What kernels and costs need to know about a GPU.
 
-use crate::Capacity;
-
 /// Whose GPU it is, and so which driver and compiler it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Vendor {
@@ -149,6 +147,43 @@ impl Hardware {
             clock: reported(1e3 * f64::from(kilohertz), self.clock),
             bytes_per_second: reported(rate, self.bytes_per_second),
             ..self
+        }
+    }
+}
+
+/// What the blocks on a multiprocessor share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// The most threads.
+    pub threads: usize,
+    /// Of 32 bits each.
+    pub registers: usize,
+    /// Its shared memory.
+    pub shared_bytes: usize,
+    /// What the driver adds to the shared memory of each block.
+    pub reserved_bytes: usize,
+}
+
+impl Capacity {
+    /// As the vendors' manuals give it. CUDA's driver reports its own.
+    pub(crate) fn of(target: &Target) -> Self {
+        let (threads, kibi_registers, kibibytes) = match (target.vendor, &*target.name) {
+            (_, "sm_70") => (2048, 64, 96),
+            (_, "sm_75") => (1024, 64, 64),
+            (_, "sm_80") => (2048, 64, 164),
+            (_, "sm_90" | "sm_100" | "sm_103") => (2048, 64, 228),
+            (Vendor::Nvidia, _) => (1536, 64, 100),
+            (_, "gfx90a" | "gfx942") => (2048, 128, 64),
+            (_, "gfx950") => (2048, 128, 160),
+            _ if target.wave == 64 => (2560, 64, 64),
+            (_, "gfx1100" | "gfx1101" | "gfx1151" | "gfx1200" | "gfx1201") => (2048, 192, 128),
+            _ => (2048, 128, 128),
+        };
+        Self {
+            threads,
+            registers: kibi_registers << 10,
+            shared_bytes: kibibytes << 10,
+            reserved_bytes: if target.copies_async { 1024 } else { 0 },
         }
     }
 }

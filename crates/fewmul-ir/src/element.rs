@@ -122,6 +122,12 @@ impl DType {
         matches!(self, Self::F32 | Self::F16 | Self::F64)
     }
 
+    /// The size of one element.
+    #[doc(hidden)]
+    pub fn bytes(self) -> usize {
+        with_element!(self, T => size_of::<T>())
+    }
+
     /// The least and the greatest value: infinite for a float.
     #[doc(hidden)]
     pub fn range(self) -> [f64; 2] {

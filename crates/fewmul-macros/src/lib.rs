@@ -1,4 +1,4 @@
-//! The attribute that compiles a CPU kernel for its vector level.
+//! The attribute that compiles a CPU kernel for its ISA.
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
@@ -6,10 +6,10 @@ use proc_macro::TokenStream;
 use quote::{format_ident, quote};
 use syn::{Error, FnArg, ItemFn, parse_macro_input, parse_quote};
 
-/// How many arguments `Token::enter` passes on.
+/// How many arguments `IsaToken::enter` passes on.
 const ARGUMENTS: usize = 6;
 
-/// Compiles a function of `fewmul-cpu` with the instructions of the level whose token is its first argument.
+/// Compiles a function of `fewmul-cpu` with the instructions of the ISA whose token is its first argument.
 ///
 /// The body becomes a closure for that token's `enter`. The arguments are passed to it and not captured,
 /// so they stay in registers, and the compiler still knows that references do not alias.
@@ -37,7 +37,7 @@ pub fn simd(_: TokenStream, item: TokenStream) -> TokenStream {
 
     let (token, body) = (&arguments[0], &function.block);
     function.block = parse_quote!({
-        crate::kernels::simd::Token::enter(#token, #(#arguments,)* #[inline(always)] |#(#parameters),*| #body)
+        crate::isa::IsaToken::enter(#token, #(#arguments,)* #[inline(always)] |#(#parameters),*| #body)
     });
     quote!(#function).into()
 }

@@ -1,61 +1,42 @@
 //! Which nodes can run on bits, whatever the device.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{iter, sync::Arc};
 
-use fewmul_ir::{NodeId, Op, Tensor, TypedGraph, ops::Axis};
+use fewmul_ir::{NodeId, Op, TypedGraph, ops::Axis};
 
 use super::{Signs, pad_value};
 use crate::{
-    CacheLock,
+    AlgorithmId, Alternative, CHECKED, Family, Request,
     geometry::{Geometry, geometry},
-    lowering::CHECKED,
+    weights::WeightFacts,
 };
 
 /// Sums are held as fp32, and two of them are added.
 const MOST_DEPTH: usize = 1 << 22;
-/// Constants up to this size may belong to one plan alone, and must not outlive it.
-const SMALL_BYTES: usize = 4096;
 
-/// One for each filter of a binary layer.
-pub type Magnitudes = Arc<[f32]>;
-
-/// Tells binary layers, and remembers what it has found out about their weights.
-#[derive(Default)]
-pub struct Judge {
-    /// By the address and the axis. Holding a tensor keeps its address from being reused.
-    magnitudes: CacheLock<HashMap<(usize, usize), (Tensor, Magnitudes)>>,
+/// What a binary layer multiplies.
+#[derive(Clone, Debug)]
+pub struct BinaryLayer {
+    /// What its input holds.
+    pub input: Signs,
+    /// The one magnitude that each filter's weights have.
+    pub magnitudes: Arc<[f32]>,
 }
 
-impl Judge {
-    /// [`Tensor::magnitudes`], which only has to go through the whole of a constant that is binary.
-    fn magnitudes(&self, tensor: &Tensor, axis: usize) -> Option<Magnitudes> {
-        let mut known = self.magnitudes.lock();
-        let key = (tensor.address(), axis);
-        if let Some((_, magnitudes)) =
-            known.get(&key).filter(|(own, _)| own.shape() == tensor.shape())
-        {
-            return Some(Arc::clone(magnitudes));
-        }
-        let magnitudes: Magnitudes = tensor.magnitudes(axis)?.into();
-        if tensor.bytes() > SMALL_BYTES {
-            known.insert(key, (tensor.clone(), Arc::clone(&magnitudes)));
-        }
-        Some(magnitudes)
-    }
-
-    /// What a binary layer multiplies, or why it is not one. `None` if neither the operand nor the weights are signs, or if
-    /// `id` is no layer.
-    pub fn layer(
-        &self,
+impl BinaryLayer {
+    /// The layer `id` on bits, or why it cannot run so. `None` if neither its input nor its weights are
+    /// signs, or if `id` is no layer.
+    pub fn of(
         graph: &TypedGraph,
         id: NodeId,
-        preferred: Option<&str>,
-    ) -> Option<Result<(Signs, Magnitudes), &'static str>> {
+        facts: &WeightFacts,
+        preferred: Option<AlgorithmId>,
+    ) -> Option<Result<Self, &'static str>> {
         let node = &graph[id];
         let is_finite = |id: &NodeId| {
             graph.constant(*id).is_some_and(|own| own.view().floats().all(f64::is_finite))
         };
-        let (axis, obstacle) = match &node.op {
+        let (axis, decline_reason) = match &node.op {
             Op::Conv(conv) => (0, (conv.groups > 1).then_some("there is no bit kernel for groups")),
             Op::ConvTranspose(_) => {
                 (1, Some("there is no bit kernel for a transposed convolution"))
@@ -70,10 +51,10 @@ impl Judge {
             _ => return None,
         };
         let weights = graph.constant(node.inputs[1]);
-        let magnitudes = weights.and_then(|weights| self.magnitudes(weights, axis));
+        let magnitudes = weights.and_then(|weights| facts.magnitudes(weights, axis));
         let depth =
-            |magnitudes: &Magnitudes| graph.ty(node.inputs[1]).elements() / magnitudes.len();
-        Some(match (Signs::of(graph, node.inputs[0]), magnitudes, obstacle) {
+            |magnitudes: &Arc<[f32]>| graph.ty(node.inputs[1]).elements() / magnitudes.len();
+        Some(match (Signs::of(graph, node.inputs[0]), magnitudes, decline_reason) {
             (None, magnitudes, _) => {
                 return magnitudes
                     .filter(|m| depth(m) > 1)
@@ -90,12 +71,37 @@ impl Judge {
             _ if !node.inputs[2..].iter().all(is_finite) => {
                 Err("its bias is not a finite constant")
             }
-            _ if preferred.is_some_and(|name| !name.starts_with("binary")) => {
+            _ if preferred.is_some_and(|wanted| wanted.family != Family::Binary) => {
                 Err("another algorithm was asked for")
             }
-            (Some(signs), Some(magnitudes), _) => Ok((signs, magnitudes)),
+            (Some(input), Some(magnitudes), _) => Ok(Self { input, magnitudes }),
         })
     }
+
+    /// Why the layer `id` does not run on bits, if its input or its weights suggest that it might.
+    pub fn declined(request: Request, id: NodeId, facts: &WeightFacts) -> Option<Alternative> {
+        let reason = Self::of(request.graph, id, facts, request.preferred)?.err()?;
+        Some(Alternative::new(Family::Binary, reason))
+    }
+
+    /// For each filter of the layer `id`, the factor and the bias that turn its integer sum into its output.
+    pub fn affine(&self, graph: &TypedGraph, id: NodeId) -> Vec<[f64; 2]> {
+        let bias = graph[id].inputs.get(2).map(|&id| graph.constant(id).expect(CHECKED).view());
+        let biases = bias.into_iter().flat_map(|bias| bias.floats()).chain(iter::repeat(0.0));
+        let factors =
+            self.magnitudes.iter().map(|&m| f64::from(m) * f64::from(self.input.magnitude));
+        factors.zip(biases).map(Into::into).collect()
+    }
+}
+
+/// Whether a node of the match reads or writes bits. Floats are never faster there.
+pub fn is_on_bits(Request { graph, nodes, preferred }: Request, facts: &WeightFacts) -> bool {
+    let is_on_bits = |&id: &NodeId| {
+        matches!(graph[id].op, Op::Threshold(_))
+            || windows(graph, id).is_some()
+            || BinaryLayer::of(graph, id, facts, preferred).is_some_and(|layer| layer.is_ok())
+    };
+    graph.has_thresholds() && nodes.iter().any(is_on_bits)
 }
 
 /// The geometry of a max pooling of signs, or of a padding of their map with a sign.
@@ -137,7 +143,7 @@ pub fn parity(layer: &Geometry) -> Option<usize> {
 }
 
 /// A shape `[N, C, ...]` for a tensor whose channels are on `axis`.
-pub fn as_map(shape: &[usize], axis: usize) -> Vec<usize> {
+pub fn as_feature_map(shape: &[usize], axis: usize) -> Vec<usize> {
     match fewmul_ir::index::around(shape, axis..axis + 1) {
         _ if axis == 1 && shape.len() <= 5 => shape.to_vec(),
         [rows, channels, 1] => vec![rows, channels],
@@ -145,8 +151,8 @@ pub fn as_map(shape: &[usize], axis: usize) -> Vec<usize> {
     }
 }
 
-/// A product with a flattened map of `channels` is a convolution with a filter of the map's size, so
-/// the map's bits can stay where they are.
+/// A product with a flattened feature map of `channels` is a convolution with a filter of the map's
+/// size, so the map's bits can stay where they are.
 pub fn on_flattened(product: &Geometry, channels: usize) -> Geometry {
     let size = product.channels / channels;
     Geometry {

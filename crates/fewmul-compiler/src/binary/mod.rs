@@ -18,7 +18,7 @@ use fewmul_ir::{
 pub(crate) use self::pass::recognise;
 pub use self::{
     channel::{ChannelFunction, Function},
-    layer::{Judge, Magnitudes, as_map, on_flattened, parity, windows},
+    layer::{BinaryLayer, as_feature_map, is_on_bits, on_flattened, parity, windows},
 };
 
 /// The most nodes that one question looks at, which keeps planning linear.

@@ -1,166 +1,161 @@
-//! What every back end with strided views has to work out when it lowers a node.
+//! The lowering that the CPU and the GPU share: from chosen steps to kernels on strided views.
+//!
+//! [`lower`] goes through the steps and keeps track of where each tensor lies. A back end emits its own
+//! kernels for layers, and leaves the rest to [`Lowering`]'s methods, which need only those of [`Emit`].
 
-mod homes;
+mod code;
+mod concat;
+mod elementwise;
+mod emit;
+mod epilogue;
+mod movement;
+mod reduction;
+mod signs;
+pub mod support;
+mod value;
 
-use fewmul_ir::{
-    NodeId, Op, Tensor, TypedGraph,
-    ops::{Axis, Coordinates, Edge, Sampling, Span, Statistic},
+use std::collections::HashMap;
+
+use fewmul_ir::{DType, NodeId, TypedGraph};
+
+pub use self::{
+    code::{Buffer, Code, Lifetime, LoweredStep, Storage},
+    concat::parts as concatenated_parts,
+    emit::{Boundary, Emit},
+    epilogue::{PostOp, change_operands},
+    movement::samplings,
+    value::{Bits, Value},
+};
+use crate::{
+    Failure, Step,
+    geometry::{Geometry, filter_view},
+    view::{Layout, View},
 };
 
-pub use self::homes::{Homes, concatenated_parts, house_concatenated};
-use crate::view::View;
-
-/// Why a node's attributes can be unwrapped.
-pub const CHECKED: &str = "shape inference and the back end have accepted the node";
-
-/// Whether each node of a chain works on the previous one's result, element for element.
-pub fn is_one_pass(graph: &TypedGraph, nodes: &[NodeId]) -> bool {
-    nodes.array_windows().all(|&[previous, id]| {
-        let operands = &graph[id].inputs;
-        let is_data = matches!(graph[id].op, Op::Binary(_)) || operands[0] == previous;
-        // Only the running value is at hand, and only once.
-        let inner_operands = operands.iter().filter(|operand| nodes.contains(operand)).count();
-        is_data && inner_operands == 1 && graph.shape(id) == graph.shape(previous)
-    })
-}
-
-/// Whether a node takes the maximum of each 2×2 block of a map.
-pub fn halves_by_maximum(graph: &TypedGraph, id: NodeId) -> bool {
-    let Op::Pool(pool) = &graph[id].op else { return false };
-    let halves = |a: &Axis| {
-        (a.kernel, a.stride, a.dilation, a.pads, a.windows) == (2, 2, 1, [0; 2], a.size / 2)
-    };
-    let axes = graph.with_operands(&graph[id], |inputs| pool.axes(inputs)).expect(CHECKED);
-    pool.statistic == Statistic::Max && axes.len() == 2 && axes.iter().all(halves)
-}
-
-/// The factors and the offsets of a batch norm with constant statistics, ready to broadcast.
-pub fn batch_norm_operands(graph: &TypedGraph, id: NodeId) -> [Tensor; 2] {
-    let Op::BatchNorm(norm) = &graph[id].op else { unreachable!("not a batch norm") };
-    let get = |i: usize| graph.constant(graph[id].inputs[i]).and_then(|t| t.values().ok());
-    let affine = norm.affine([1, 2, 3, 4].map(|i| get(i).expect(CHECKED)));
-    let (factors, offsets) = affine.into_iter().map(|(a, b)| (a as f32, b as f32)).unzip();
-    let mut per_channel = vec![1; graph.shape(id).len() - 1];
-    per_channel[0] = graph.shape(id)[1];
-    [factors, offsets].map(|values| Tensor::new::<f32>(&*per_channel, values).expect(CHECKED))
-}
-
-/// How a Resize, or a Pad that is not constant, samples each spatial axis. `None` leaves one alone.
-pub fn samplings(graph: &TypedGraph, id: NodeId) -> Vec<Option<Sampling>> {
-    let node = &graph[id];
-    let mut all = graph.with_operands(node, |inputs| match &node.op {
-        Op::Resize(resize) => resize.samplings(inputs).expect(CHECKED),
-        Op::Pad(pad) => {
-            let sampling = |(&size, amounts): (&usize, [i64; 2])| {
-                let sources = pad.sources(size, amounts).into_iter();
-                Some(sources.map(|source| source.map(|at| (at, 1.0))).collect())
-            };
-            let sizes = graph.shape(node.inputs[0]).iter();
-            sizes.zip(pad.resolve(inputs).expect(CHECKED)).map(sampling).collect()
-        }
-        op => unreachable!("{} samples nothing", op.name()),
-    });
-    all.split_off(2)
-}
-
-/// The result of a node that only changes the view of its operand `x`. `reshape` may copy.
-pub fn reviewed(
+/// Emits the code of `steps` into `builder`. `lower_step` emits the kernels of one, and says where each
+/// of its [results](Step::results) lies.
+pub fn lower<B: Emit, C>(
     graph: &TypedGraph,
-    id: NodeId,
-    x: &View,
-    reshape: impl FnOnce(&View, &[usize]) -> View,
-) -> View {
-    let (node, shape) = (&graph[id], graph.shape(id));
-    let take = |spans: Vec<Span>| {
-        spans.into_iter().enumerate().fold(x.clone(), |view, (axis, span)| view.slice(axis, span))
+    steps: &[Step<C>],
+    mut builder: B,
+    mut lower_step: impl FnMut(&mut Lowering<B>, &Step<C>) -> Result<Vec<Value>, Failure>,
+) -> Result<B, Failure> {
+    let mut bind = |id: NodeId, boundary| {
+        let storage = builder.storage_of(boundary);
+        let buffer = builder.code().add_buffer(storage, DType::F32, graph.ty(id).elements());
+        (id, View::dense(buffer, graph.shape(id), Layout::Nchw))
     };
-    graph.with_operands(node, |inputs| match &node.op {
-        Op::Cast(_) => x.clone(),
-        Op::Expand(_) => x.broadcast(shape),
-        Op::Reshape(_) => reshape(x, shape),
-        Op::Transpose(transpose) => x.permute(&transpose.order(shape.len()).expect(CHECKED)),
-        Op::Slice(slice) => take(slice.spans(inputs).expect(CHECKED)),
-        Op::Split(split) => take(split.spans(inputs).expect(CHECKED)),
-        Op::Gather(gather) => {
-            let (axis, at) = gather.positions(inputs).expect(CHECKED);
-            reshape(&x.slice(axis, Span { start: at[0], step: 1, count: 1 }), shape)
-        }
-        op => unreachable!("{} is no view", op.name()),
-    })
-}
+    let inputs =
+        Vec::from_iter(graph.inputs().zip(0..).map(|(id, i)| bind(id, Boundary::Input(i))));
+    let outputs =
+        graph.outputs().iter().zip(0..).map(|(own, i)| bind(own.node, Boundary::Output(i)));
+    let outputs = Vec::from_iter(outputs);
+    builder.code().inputs.extend(inputs.iter().map(|(_, view)| view.clone()));
+    builder.code().outputs.extend(outputs.iter().map(|(_, view)| view.clone()));
 
-/// The part of `source` that padding by `amounts` keeps, and where it goes in `target`.
-pub fn overlap(mut source: View, mut target: View, amounts: &[[i64; 2]]) -> Option<(View, View)> {
-    for (axis, &[before, after]) in amounts.iter().enumerate() {
-        let count = usize::try_from(source.shape[axis] as i64 + before.min(0) + after.min(0))
-            .ok()
-            .filter(|&n| n > 0)?;
-        source = source.slice(axis, Span { start: (-before).max(0) as usize, step: 1, count });
-        target = target.slice(axis, Span { start: before.max(0) as usize, step: 1, count });
+    let (outputs, dtypes) = (HashMap::from_iter(outputs), builder.storage_types(graph));
+    let mut assigned = outputs.clone();
+    concat::assign_buffers(graph, &mut assigned, |id| {
+        builder.allocate(graph.shape(id), Layout::Nhwc, dtypes[id.index()])
+    });
+    let (views, bits) = (HashMap::from_iter(inputs), HashMap::new());
+    let mut lowering = Lowering { graph, builder, views, bits, assigned, dtypes };
+
+    for step in steps {
+        let values = lower_step(&mut lowering, step)?;
+        let mut results = Vec::new();
+        for (&id, value) in step.results.iter().zip(values) {
+            match value.clone() {
+                Value::Strided(view) => _ = lowering.views.insert(id, view),
+                Value::Bits(bits) => _ = lowering.bits.insert(id, bits),
+            }
+            if let Some(output) = outputs.get(&id) {
+                let view = lowering.value(id);
+                lowering.builder.copy(&view, output);
+            }
+            results.push((value, graph.ty(id).clone()));
+        }
+        lowering.builder.code().end_step(results);
     }
-    Some((source, target))
+    Ok(lowering.builder)
 }
 
-/// What a Reduce, a Softmax or a Standardize takes its statistics over: a shape for its operand, and
-/// the axes of that which are covered.
-pub fn covered_axes(graph: &TypedGraph, id: NodeId) -> (Vec<usize>, Vec<usize>) {
-    let (node, shape) = (&graph[id], graph.shape(graph[id].inputs[0]).to_vec());
-    match &node.op {
-        Op::Reduce(reduce) => {
-            let reduced =
-                graph.with_operands(node, |inputs| reduce.reduced(inputs)).expect(CHECKED);
-            (shape, (0..reduced.len()).filter(|&axis| reduced[axis]).collect())
-        }
-        Op::Softmax(softmax) => {
-            let axes = softmax.axes(shape.len()).expect(CHECKED);
-            (shape, axes.collect())
-        }
-        Op::Standardize(standardize) => {
-            let (grouped, axes) = standardize.grouped(&shape).expect(CHECKED);
-            (grouped, axes.collect())
-        }
-        op => unreachable!("{} takes no statistics", op.name()),
+/// A segment that is being lowered.
+pub struct Lowering<'a, B> {
+    /// The segment.
+    pub graph: &'a TypedGraph,
+    /// The back end's builder.
+    pub builder: B,
+    /// Where each node's result lies.
+    pub views: HashMap<NodeId, View>,
+    /// The results that are held as bits. A result may have a view as well.
+    pub bits: HashMap<NodeId, Bits>,
+    /// The buffer assignment that is made ahead of time: an output, or a part of a concatenation. A
+    /// kernel that can write its result there saves a copy.
+    pub assigned: HashMap<NodeId, View>,
+    /// See [`Emit::storage_types`].
+    dtypes: Vec<DType>,
+}
+
+impl<B: Emit> Lowering<'_, B> {
+    /// Where an operand lies. One that exists only as bits is unpacked, and a constant becomes fp32.
+    pub fn value(&mut self, id: NodeId) -> View {
+        let Self { graph, builder, views, bits, .. } = self;
+        let materialise = || match bits.get(&id) {
+            Some(bits) => {
+                let floats = builder.allocate(&bits.shape, Layout::Nhwc, DType::F32);
+                builder.unpack_bits(bits.clone(), &floats);
+                builder.reshape(&floats, graph.shape(id))
+            }
+            None => {
+                builder.constant(graph.constant(id).expect("steps come in order").cast(DType::F32))
+            }
+        };
+        views.entry(id).or_insert_with(materialise).clone()
     }
-}
 
-/// Why no kernel on strided views runs a node, whatever its types. It does not say that one does.
-pub fn misfit(graph: &TypedGraph, id: NodeId) -> Option<&'static str> {
-    let node = &graph[id];
-    let (input, result) = (graph.ty(node.inputs[0]), graph.ty(id));
-    let is_empty = |&id: &NodeId| graph.ty(id).elements() == 0;
-    let is_constant = |&id: &NodeId| graph.constant(id).is_some();
-    let spatial = (3..=5).contains(&input.shape.len());
-    graph.with_operands(node, |inputs| match &node.op {
-        _ if input.elements() == 0 || result.elements() == 0 => Some("a tensor is empty"),
-        Op::Concat(_) if node.inputs.iter().any(is_empty) => Some("a tensor is empty"),
-        Op::BatchNorm(_) if !node.inputs[1..].iter().all(is_constant) => {
-            Some("its statistics are not constant")
-        }
-        Op::Gather(gather) if !gather.positions(inputs).is_ok_and(|(_, at)| at.len() == 1) => {
-            Some("a kernel exists only for one constant index")
-        }
-        Op::Pad(_) if inputs.given(2) && graph.ty(node.inputs[2]).dtype != input.dtype => {
-            Some("its constant has another type")
-        }
-        Op::Pad(pad)
-            if pad.0 != Edge::Constant
-                && !(spatial && pad.resolve(inputs).ok()?[..2] == [[0; 2]; 2]) =>
-        {
-            Some("a kernel exists only for the spatial axes")
-        }
-        Op::Resize(resize) if resize.coordinates == Coordinates::CropAndResize => {
-            Some("no kernel for cropping")
-        }
-        Op::Resize(resize)
-            if !(spatial && resize.samplings(inputs).ok()?[..2].iter().all(Option::is_none)) =>
-        {
-            Some("a kernel exists only for the spatial axes")
-        }
-        Op::Reduce(reduce)
-            if matches!(reduce.statistic, Statistic::Product | Statistic::LogSumExp) =>
-        {
-            Some("no kernel for this statistic")
-        }
-        _ => None,
-    })
+    /// An operand in `layout`, copied if it has another.
+    pub fn value_in(&mut self, id: NodeId, layout: Layout) -> View {
+        let view = self.value(id);
+        self.builder.in_layout(&view, layout)
+    }
+
+    /// An operand under another shape, copied if strides cannot express it.
+    pub fn value_as(&mut self, id: NodeId, shape: &[usize]) -> View {
+        let view = self.value(id);
+        self.builder.reshape(&view, shape)
+    }
+
+    /// The weights of the layer `id`, as `[group, filter, channel, tap]`.
+    pub fn filters(&mut self, id: NodeId, geometry: &Geometry) -> View {
+        let weights = self.value(self.graph[id].inputs[1]);
+        let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
+        filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy")
+    }
+
+    /// Memory for a result whose kernel prefers the axes in `order`.
+    pub fn result(&mut self, id: NodeId, order: &[usize]) -> View {
+        let assigned = self.assigned.get(&id).filter(|view| self.builder.can_store(view, order));
+        assigned.cloned().unwrap_or_else(|| self.allocate(id, order))
+    }
+
+    /// Memory for a result: what is assigned to it if the kernel `accepts` that, or a new buffer in `layout`.
+    pub fn result_if(
+        &mut self,
+        id: NodeId,
+        layout: Layout,
+        accepts: impl Fn(&View) -> bool,
+    ) -> View {
+        let assigned = self.assigned.get(&id).filter(|view| accepts(view)).cloned();
+        assigned.unwrap_or_else(|| self.allocate(id, &layout.order(self.graph.shape(id).len())))
+    }
+
+    /// Memory for a result that has to be in `layout`.
+    pub fn result_in(&mut self, id: NodeId, layout: Layout) -> View {
+        self.result_if(id, layout, |view| view.has(layout))
+    }
+
+    fn allocate(&mut self, id: NodeId, order: &[usize]) -> View {
+        self.builder.allocate_in_order(self.graph.shape(id), order, self.dtypes[id.index()])
+    }
 }

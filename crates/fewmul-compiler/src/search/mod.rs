@@ -10,28 +10,16 @@ mod reasons;
 mod space;
 #[cfg(test)]
 mod tests;
+mod traversal;
 mod tune;
 
-use fewmul_ir::{Budget, Fault, NodeId, TypedGraph};
+use fewmul_ir::{Budget, Fault, TypedGraph};
 
 use self::space::{Cover, Move, Space};
-use crate::{Alternative, Backend, Candidate, Decision, Executable, Failure, Goal, Grouping};
+use crate::{Backend, Decision, Executable, Failure, Goal, Grouping, Step};
 
 /// How often a smaller cover is tried before the smallest.
 const ATTEMPTS_TO_FIT: usize = 8;
-
-/// A match and the way that it runs.
-#[derive(Clone, Debug)]
-pub struct Step<C> {
-    /// Its nodes, in the graph's order.
-    pub nodes: Vec<NodeId>,
-    /// Those of them whose results leave the step.
-    pub results: Vec<NodeId>,
-    /// The chosen candidate.
-    pub candidate: Candidate<C>,
-    /// What else was considered for its nodes.
-    pub declined: Vec<Alternative>,
-}
 
 /// A cover that is ready to run, and what is left of the budget beside it.
 struct Lowered {
@@ -51,7 +39,8 @@ pub(crate) fn compile<B: Backend>(
     budget: &mut Budget,
 ) -> Result<Compiled<B::Choice>, Failure> {
     let mut space = Space::new(backend, graph, goal)?;
-    let followed = space.follow(earlier).and_then(|cover| space.lower(cover, *budget).ok());
+    let followed =
+        order::follow(&mut space, earlier).and_then(|cover| space.lower(cover, *budget).ok());
     let lowered = match (followed, goal.tuning) {
         (Some(lowered), _) => lowered,
         (None, _) if goal.is_frugal => smallest(&space, path::trade_offs(&space)?.pop(), *budget)?,

@@ -1,39 +1,33 @@
-//! The order in which nodes are searched, and the one in which steps run.
+//! Puts chosen moves into an order in which they can run.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+};
 
-use fewmul_ir::{Graph, NodeId};
+use super::space::{Cover, Group, Space};
+use crate::{Backend, Decision};
 
-use super::space::{Cover, Space};
-use crate::Backend;
-
-/// The operations, each branch in one piece and the deepest first. A match that reaches across a
-/// branch then stays open only for a short while, however the model's file has ordered its nodes.
-pub fn depth_first(graph: &Graph) -> Vec<NodeId> {
-    let mut depths = vec![0; graph.nodes().len()];
-    for (id, node) in graph.operations() {
-        depths[id.index()] = 1 + node.inputs.iter().map(|i| depths[i.index()]).max().unwrap_or(0);
+/// The cover that `decisions` describe, if the back end can run each of them and they are one.
+pub fn follow<B: Backend>(space: &mut Space<B>, decisions: &[Decision]) -> Option<Cover> {
+    if decisions.is_empty() {
+        return None;
     }
-    let mut is_seen: Vec<_> = depths.iter().map(|&depth| depth == 0).collect();
-    let mut pending: Vec<_> = graph.operations().map(|(id, _)| (id, false)).collect();
-    let mut order = Vec::new();
-    while let Some((id, is_ready)) = pending.pop() {
-        if is_ready {
-            order.push(id);
-        } else if !std::mem::replace(&mut is_seen[id.index()], true) {
-            pending.push((id, true));
-            let first = pending.len();
-            pending.extend(graph[id].inputs.iter().rev().map(|&input| (input, false)));
-            pending[first..].sort_by_key(|(input, _)| depths[input.index()]);
-        }
-    }
-    order
+    let indices = |group: &Group| Vec::from_iter(group.found.nodes.iter().map(|id| id.index()));
+    let groups: HashMap<_, _> = space.groups.iter().map(indices).zip(0..).collect();
+    let find = |Decision { nodes, algorithm, schedule }: &Decision| {
+        space.find_or_add(*groups.get(nodes)?, algorithm, *schedule)
+    };
+    let cover = decisions.iter().map(find).collect::<Option<Vec<_>>>()?;
+    let mut places = Vec::from_iter(cover.iter().flat_map(|&i| space.group_of(i).places.clone()));
+    places.sort_unstable();
+    places.into_iter().eq(0..space.order.len()).then(|| executable(space, &cover).ok())?
 }
 
 /// Sorts moves that compute each node once so that they can run, as near to the graph's order as
 /// that allows.
 ///
-/// Two sets of siblings can each wait for the other. The error then has the groups of siblings that are
+/// Two horizontal fusions can each wait for the other. The error then has the groups of those that are
 /// held up, the earliest first.
 pub fn executable<B: Backend>(space: &Space<B>, moves: &[usize]) -> Result<Cover, Vec<usize>> {
     let found = |step: usize| &space.group_of(moves[step]).found;

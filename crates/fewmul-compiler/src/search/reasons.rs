@@ -2,11 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{
-    Step,
-    space::{Cover, Group, Move, Space},
-};
-use crate::{Alternative, Backend, matcher::Flaw};
+use super::space::{Cover, Group, Move, Space};
+use crate::{Alternative, Backend, Step, matcher::Flaw};
 
 /// The steps of `cover`, each with the candidates and the fusions that were passed over.
 pub fn explained_steps<B: Backend>(space: &Space<B>, cover: &Cover) -> Vec<Step<B::Choice>> {
@@ -23,8 +20,9 @@ pub fn explained_steps<B: Backend>(space: &Space<B>, cover: &Cover) -> Vec<Step<
         others.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         for other in others {
             // Of an algorithm's schedules, the best speaks for all.
-            let name = &other.candidate.algorithm;
-            if *name != chosen.candidate.algorithm && declined.iter().all(|d| d.algorithm != *name)
+            let name = other.candidate.algorithm.to_string();
+            if other.candidate.algorithm != chosen.candidate.algorithm
+                && declined.iter().all(|d| d.algorithm != name)
             {
                 let reason = match other.is_measured {
                     true => comparison(other, chosen.seconds),

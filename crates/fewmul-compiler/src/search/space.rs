@@ -1,12 +1,13 @@
 //! Everything that the search can choose from.
 
-use std::{collections::HashMap, ops::Range};
+use std::ops::Range;
 
 use fewmul_ir::{Budget, Fault, NodeId, TypedGraph, interrupt};
 
-use super::{Lowered, Step, lifetimes::Lifetimes, order};
+use super::{Lowered, lifetimes::Lifetimes, traversal};
 use crate::{
-    Alternative, Backend, Candidate, Decision, Failure, Goal, Grouping,
+    AlgorithmId, Algorithms, Alternative, Backend, Candidate, Candidates, Failure, Goal, Grouping,
+    Request, Schedule, Step,
     matcher::{Flaw, Match, Matcher},
 };
 
@@ -37,6 +38,7 @@ pub struct Move<C> {
 pub struct Space<'a, B: Backend> {
     pub backend: &'a B,
     pub graph: &'a TypedGraph,
+    preferred: Option<AlgorithmId>,
     /// The operations, in the order that the search goes through them.
     pub order: Vec<NodeId>,
     /// Sorted by their first places. The first for each place has that node alone.
@@ -48,7 +50,7 @@ pub struct Space<'a, B: Backend> {
 
 impl<'a, B: Backend> Space<'a, B> {
     pub fn new(backend: &'a B, graph: &'a TypedGraph, goal: &Goal) -> Result<Self, Failure> {
-        let order = order::depth_first(graph);
+        let order = traversal::depth_first(graph);
         let mut place_of = vec![0; graph.nodes().len()];
         order.iter().enumerate().for_each(|(place, id)| place_of[id.index()] = place);
         let matcher = Matcher::new(graph);
@@ -64,26 +66,28 @@ impl<'a, B: Backend> Space<'a, B> {
         }
         matches.sort_by_cached_key(|found| found.nodes.iter().map(|id| place_of[id.index()]).min());
 
-        let lifetimes = Lifetimes::new(graph);
-        let mut space =
-            Self { backend, graph, order, groups: Vec::new(), moves: Vec::new(), flawed };
+        let (lifetimes, preferred) = (Lifetimes::new(graph), goal.preferred);
+        let mut space = Self {
+            backend,
+            graph,
+            preferred,
+            order,
+            groups: Vec::new(),
+            moves: Vec::new(),
+            flawed,
+        };
         for found in matches {
             if interrupt::requested() {
                 return Err(Fault::Interrupted.into());
             }
-            let offer = backend.offer(graph, &found.nodes, goal.preferred);
-            assert!(found.nodes.len() > 1 || !offer.candidates.is_empty(), "no way to run a node");
+            let Candidates { viable, declined } =
+                backend.candidates(Request { graph, nodes: &found.nodes, preferred });
+            assert!(found.nodes.len() > 1 || !viable.is_empty(), "no way to run a node");
             let mut places: Vec<_> = found.nodes.iter().map(|id| place_of[id.index()]).collect();
             places.sort_unstable();
             let (live_bytes, group) = (lifetimes.during(graph, &found), space.groups.len());
-            space.groups.push(Group {
-                found,
-                declined: offer.declined,
-                places,
-                live_bytes,
-                moves: Vec::new(),
-            });
-            offer.candidates.into_iter().for_each(|candidate| _ = space.add(group, candidate));
+            space.groups.push(Group { found, declined, places, live_bytes, moves: Vec::new() });
+            viable.into_iter().for_each(|candidate| _ = space.add(group, candidate));
         }
         Ok(space)
     }
@@ -95,32 +99,33 @@ impl<'a, B: Backend> Space<'a, B> {
         index
     }
 
-    fn find(&self, group: usize, algorithm: &str, schedule: &str) -> Option<usize> {
-        self.groups[group].moves.iter().copied().find(|&index| {
-            let candidate = &self.moves[index].candidate;
-            candidate.algorithm == algorithm && candidate.schedule == schedule
-        })
+    /// The move of a group with this algorithm and schedule. It is added if the group has the
+    /// algorithm under another schedule, and the back end can run it under this one.
+    pub fn find_or_add(
+        &mut self,
+        group: usize,
+        algorithm: &Algorithms,
+        schedule: Schedule,
+    ) -> Option<usize> {
+        let Group { moves, found, .. } = &self.groups[group];
+        let moves = moves.iter().map(|&index| &self.moves[index]);
+        let mut alike = moves.filter(|own| own.candidate.algorithm == *algorithm);
+        if let Some(known) = alike.clone().find(|own| own.candidate.schedule == schedule) {
+            return Some(known.index);
+        }
+        let request = Request { graph: self.graph, nodes: &found.nodes, preferred: self.preferred };
+        let candidate = self.backend.reschedule(request, &alike.next()?.candidate, schedule)?;
+        Some(self.add(group, candidate))
     }
 
-    /// Adds the back end's other schedules for a move, and returns those that are new.
-    pub fn vary(&mut self, index: usize) -> Range<usize> {
+    /// Adds the neighbouring schedules of a move, and returns the moves that are new.
+    pub fn add_neighbours(&mut self, index: usize) -> Range<usize> {
         let (&Move { group, ref candidate, .. }, first) = (&self.moves[index], self.moves.len());
-        for other in self.backend.variations(self.graph, &self.groups[group].found.nodes, candidate)
-        {
-            if self.find(group, &other.algorithm, &other.schedule).is_none() {
-                self.add(group, other);
-            }
+        let algorithm = candidate.algorithm.clone();
+        for schedule in self.backend.neighbours(candidate) {
+            self.find_or_add(group, &algorithm, schedule);
         }
         first..self.moves.len()
-    }
-
-    /// Adds a move with this schedule, if the group has the algorithm and the back end can run it so.
-    fn reschedule(&mut self, group: usize, algorithm: &str, schedule: &str) -> Option<usize> {
-        let Group { moves, found, .. } = &self.groups[group];
-        let mut candidates = moves.iter().map(|&index| &self.moves[index].candidate);
-        let offered = candidates.find(|own| own.algorithm == algorithm)?;
-        let other = self.backend.rescheduled(self.graph, &found.nodes, offered, schedule)?;
-        Some(self.add(group, other))
     }
 
     pub fn group_of(&self, index: usize) -> &Group {
@@ -172,28 +177,6 @@ impl<'a, B: Backend> Space<'a, B> {
         let weights = cover.iter().map(|&index| self.moves[index].candidate.weight_bytes);
         let peak = cover.iter().map(|&index| self.peak_bytes(index)).max().unwrap_or(0);
         weights.fold(peak, usize::saturating_add)
-    }
-
-    /// The cover that `decisions` describe, if each of them is on offer and they are one.
-    pub fn follow(&mut self, decisions: &[Decision]) -> Option<Cover> {
-        if decisions.is_empty() {
-            return None;
-        }
-        let indices = |group: &Group| Vec::from_iter(group.found.nodes.iter().map(|id| id.index()));
-        let groups: HashMap<_, _> = self.groups.iter().map(indices).zip(0..).collect();
-        let mut cover = Vec::new();
-        for Decision { nodes, algorithm, schedule } in decisions {
-            let group = *groups.get(nodes)?;
-            if self.find(group, algorithm, schedule).is_none() {
-                self.groups[group].moves.clone().into_iter().for_each(|index| _ = self.vary(index));
-            }
-            let found = self.find(group, algorithm, schedule);
-            cover.push(found.or_else(|| self.reschedule(group, algorithm, schedule))?);
-        }
-        let mut places: Vec<_> =
-            cover.iter().flat_map(|&i| self.group_of(i).places.clone()).collect();
-        places.sort_unstable();
-        places.into_iter().eq(0..self.order.len()).then(|| order::executable(self, &cover).ok())?
     }
 
     pub fn step(&self, index: usize) -> Step<B::Choice> {

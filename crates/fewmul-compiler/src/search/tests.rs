@@ -13,8 +13,8 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{compile, order, path, space::Space};
 use crate::{
-    Backend, Candidate, Executable, Failure, Goal, Grouping, Link, Offer, Step, StepEvent,
-    Template,
+    AlgorithmId, Backend, Built, Candidate, Candidates, Executable, Failure, Family, Goal,
+    Grouping, Link, Observer, Request, Step, Template,
     matcher::{Flaw, Matcher},
 };
 
@@ -42,11 +42,7 @@ impl Mock {
 struct Nothing;
 
 impl Executable for Nothing {
-    fn run(
-        &self,
-        _: &[TensorView],
-        _: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
+    fn run(&self, _: &[TensorView], _: Observer) -> Result<Vec<Tensor>, Failure> {
         unreachable!("these tests only plan")
     }
 
@@ -66,7 +62,7 @@ impl Backend for Mock {
         "mock"
     }
 
-    fn declines(&self, _: &TypedGraph, _: NodeId) -> Option<String> {
+    fn decline_reason(&self, _: &TypedGraph, _: NodeId) -> Option<String> {
         None
     }
 
@@ -74,32 +70,24 @@ impl Backend for Mock {
         &self.templates
     }
 
-    fn offer(&self, graph: &TypedGraph, nodes: &[NodeId], _: Option<&str>) -> Offer<()> {
+    fn candidates(&self, Request { graph, nodes, .. }: Request) -> Candidates<()> {
         let candidate = |number: usize| {
             let mut hasher = DefaultHasher::new();
             (self.seed, nodes, number).hash(&mut hasher);
             let [time, weights, workspace, ..] = hasher.finish().to_le_bytes().map(usize::from);
+            let algorithm = AlgorithmId::variant(Family::Direct, &number.to_string());
+            let seconds = ((time + 128) * nodes.len()) as f64;
             Candidate {
-                algorithm: format!("way-{number}"),
-                schedule: String::new(),
-                tasks: 1,
-                multiplications: 0,
-                seconds: ((time + 128) * nodes.len()) as f64,
                 workspace_bytes: workspace,
                 weight_bytes: weights,
-                choice: (),
+                ..Candidate::new(algorithm, 1, seconds, ())
             }
         };
         let count = if LAYER(&graph[nodes[0]].op) { 2 } else { 1 };
-        Offer { candidates: (0..count).map(candidate).collect(), declined: Vec::new() }
+        (0..count).map(candidate).collect()
     }
 
-    fn lower(
-        &self,
-        _: &TypedGraph,
-        steps: &[Step<()>],
-        budget: &mut Budget,
-    ) -> Result<Box<dyn Executable>, Failure> {
+    fn lower(&self, _: &TypedGraph, steps: &[Step<()>], budget: &mut Budget) -> Built {
         budget.spend(steps.iter().map(|step| step.candidate.weight_bytes).sum())?;
         Ok(Box::new(Nothing))
     }

@@ -114,7 +114,7 @@ fn shortlist<B: Backend>(space: &mut Space<B>, cover: &Cover) -> HashSet<usize> 
         if instead > least && ratio <= B::SHORTLIST && !is_needlessly_small(space, index, &alone) {
             shortlist.insert(index);
             if ratio <= VARIED {
-                shortlist.extend(space.vary(index));
+                shortlist.extend(space.add_neighbours(index));
             }
         }
     }

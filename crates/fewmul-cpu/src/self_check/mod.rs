@@ -1,6 +1,6 @@
-//! Tries a vector level's kernels against the reference before they are trusted.
+//! Tries an ISA's kernels against the reference before they are trusted.
 //!
-//! No one machine can run every level, so the tests that a release has passed need not have covered
+//! No one machine can run every ISA, so the tests that a release has passed need not have covered
 //! this one. The check takes a few milliseconds, once in a process.
 
 mod cases;
@@ -11,18 +11,18 @@ use fewmul_compiler::Failure;
 use fewmul_ir::interrupt;
 
 use self::cases::{worst_error, worst_gradient_error};
-use crate::Level;
+use crate::Isa;
 
 const TOLERANCE: f64 = 1e-4;
 
-/// One for each level that a machine can have.
+/// One for each ISA that a machine can have.
 type Verdicts = [OnceLock<bool>; 3];
-/// Gives the largest error at a level.
-type Check = fn(Level) -> Result<f64, Failure>;
+/// Gives the largest error at an ISA.
+type Check = fn(Isa) -> Result<f64, Failure>;
 
-impl Level {
-    /// The fastest level that is no faster than this one and whose kernels give right answers here.
-    /// Each level that fails is reported on standard error.
+impl Isa {
+    /// The fastest ISA that is no faster than this one and whose kernels give right answers here.
+    /// Each ISA that fails is reported on standard error.
     pub fn checked(self) -> Self {
         static SOUND: Verdicts = [const { OnceLock::new() }; 3];
         self.checked_by(&SOUND, worst_error)
@@ -40,15 +40,15 @@ impl Level {
     }
 
     fn checked_by(self, verdicts: &Verdicts, error: Check) -> Self {
-        step_down(self, |rank, level| {
-            *verdicts[rank].get_or_init(|| warn_unless(is_sound(level, error), level))
+        step_down(self, |rank, isa| {
+            *verdicts[rank].get_or_init(|| warn_unless(is_sound(isa, error), isa))
         })
     }
 }
 
-fn warn_unless(sound: bool, level: Level) -> bool {
+fn warn_unless(sound: bool, isa: Isa) -> bool {
     if !sound {
-        let name = level.name();
+        let name = isa.name();
         // A closed standard error is no reason to fail.
         let _ = writeln!(
             std::io::stderr(),
@@ -58,19 +58,19 @@ fn warn_unless(sound: bool, level: Level) -> bool {
     sound
 }
 
-/// `is_sound` also gets the level's place in [`Level::available`]. The last level runs on every
+/// `is_sound` also gets the ISA's place in [`Isa::available`]. The last ISA runs on every
 /// machine, so the tests always cover it and it is not checked.
-fn step_down(fastest: Level, is_sound: impl Fn(usize, Level) -> bool) -> Level {
-    let mut levels = Level::available();
-    let portable = levels.pop().expect("the portable level is always there");
+fn step_down(fastest: Isa, is_sound: impl Fn(usize, Isa) -> bool) -> Isa {
+    let mut all = Isa::available();
+    let portable = all.pop().expect("the portable ISA is always there");
     let mut allowed =
-        levels.into_iter().enumerate().skip_while(|(_, level)| level.name() != fastest.name());
-    allowed.find(|&(rank, level)| is_sound(rank, level)).map_or(portable, |(_, level)| level)
+        all.into_iter().enumerate().skip_while(|(_, isa)| isa.name() != fastest.name());
+    allowed.find(|&(rank, isa)| is_sound(rank, isa)).map_or(portable, |(_, isa)| isa)
 }
 
-fn is_sound(level: Level, worst_error: Check) -> bool {
+fn is_sound(isa: Isa, worst_error: Check) -> bool {
     // An interrupt would pass for a fault, and the verdict is kept for good.
-    interrupt::interruptible(|| false, || worst_error(level).is_ok_and(|error| error <= TOLERANCE))
+    interrupt::interruptible(|| false, || worst_error(isa).is_ok_and(|error| error <= TOLERANCE))
 }
 
 #[cfg(test)]
@@ -79,20 +79,20 @@ mod tests {
 
     #[test]
     fn every_level_here_passes() {
-        for level in Level::available() {
+        for isa in Isa::available() {
             for check in [worst_error, worst_gradient_error] {
-                assert!(is_sound(level, check), "{}: {:?}", level.name(), check(level));
+                assert!(is_sound(isa, check), "{}: {:?}", isa.name(), check(isa));
             }
-            assert_eq!(level.checked_for_training().name(), level.name());
+            assert_eq!(isa.checked_for_training().name(), isa.name());
         }
     }
 
     #[test]
     fn a_wrong_level_gives_way_to_the_next() {
-        let levels = Level::available();
-        for wrong in 0..levels.len() {
-            assert_eq!(step_down(levels[0], |rank, _| rank >= wrong).name(), levels[wrong].name());
+        let all = Isa::available();
+        for wrong in 0..all.len() {
+            assert_eq!(step_down(all[0], |rank, _| rank >= wrong).name(), all[wrong].name());
         }
-        assert_eq!(step_down(levels[0], |_, _| false).name(), "portable");
+        assert_eq!(step_down(all[0], |_, _| false).name(), "portable");
     }
 }

@@ -1,18 +1,24 @@
 //! The gradients of the weights and of the bias.
 
+use fewmul_compiler::{
+    geometry::Geometry,
+    lowering::Emit,
+    view::{Layout, View},
+};
 use fewmul_ir::ops::Statistic;
 use fewmul_winograd::winrs::{self, Extent, Region, Unit};
 
-use super::{Lowering, is_readable, slices::Slice};
+use super::{
+    PassBuilder,
+    cost::cycles,
+    is_readable,
+    kernels::{AddBuckets, DepthwiseGradient, FilterGradient, GradientPlan},
+    slices::Slice,
+};
 use crate::{
-    cost,
-    geometry::{Geometry, merges_taps},
-    kernels::{
-        TASK_ELEMENTS,
-        gradient::{self, AddBuckets, DepthwiseGradient, FilterGradient},
-        lanes::{LaneOp, Lanes},
-    },
-    view::{Layout, Pixels, View},
+    conv::direct::merges_taps,
+    ops::{Reduction, ReductionOp},
+    runtime::{NhwcView, TASK_ELEMENTS},
 };
 
 /// The floats of a slice for each thread. That is a few bundles of tiles, and stays in a cache.
@@ -31,7 +37,7 @@ struct Buckets {
 /// The regions that have been chosen, by the batch and the last two axes. Most slices are alike.
 type Chosen = Vec<((usize, [Extent; 2]), Vec<Region>)>;
 
-impl Lowering<'_> {
+impl PassBuilder<'_> {
     pub(super) fn backward_filter(&mut self, input: &View, gradient: &View, result: &View) {
         let geometry = self.geometry(input, gradient);
         let (mut buckets, mut chosen) = (self.buckets(geometry), Chosen::new());
@@ -52,19 +58,18 @@ impl Lowering<'_> {
                 .map(|slice| &slice.maps[i])
                 .filter(|map| !is_readable(map, needs_no_gaps[i]));
             let floats = unreadable.map(View::elements).max()?;
-            self.report.copy_bytes += floats * size_of::<f32>();
-            Some(self.builder.allocate(&[floats], Layout::Plain).buffer)
+            Some(self.room_for_copy(&[floats]).buffer)
         });
         for Slice { maps, axes } in &slices {
             let geometry = Geometry::new(&maps[0].shape, &maps[1].shape, geometry.groups, axes);
             let maps = [0, 1].map(|i| {
                 match copies[i].filter(|_| !is_readable(&maps[i], needs_no_gaps[i])) {
                     Some(buffer) => {
-                        let copy = View::dense(buffer, &maps[i].shape, Layout::ChannelsLast);
+                        let copy = View::dense(buffer, &maps[i].shape, Layout::Nhwc);
                         self.builder.copy(&maps[i], &copy);
-                        Pixels::new(copy)
+                        NhwcView::new(copy)
                     }
-                    None => Pixels::new(maps[i].clone()),
+                    None => NhwcView::new(maps[i].clone()),
                 }
             });
             match geometry.is_depthwise() {
@@ -75,18 +80,18 @@ impl Lowering<'_> {
 
         let Buckets { all, size, strides, started } = buckets;
         if started > 1 {
-            self.builder.emit(Box::new(AddBuckets::new(all.clone(), size, started)));
+            self.builder.emit(AddBuckets::new(all.clone(), size, started));
         }
-        let shape = [geometry.groups, geometry.filters, geometry.channels, geometry.taps()];
+        let shape = geometry.filter_shape();
         let total =
             View { shape: shape.to_vec(), strides: strides.map(|s| s as isize).to_vec(), ..all };
         self.builder
             .copy(&total, &result.reshape(&shape).expect("the taps lie evenly in both layouts"));
     }
 
-    fn layout(&self, geometry: Geometry) -> gradient::Layout {
+    fn plan(&self, geometry: Geometry) -> GradientPlan {
         let machine = &self.cpu.machine;
-        gradient::Layout::new(
+        GradientPlan::new(
             geometry,
             machine.registers,
             machine.threads,
@@ -106,9 +111,9 @@ impl Lowering<'_> {
             );
             (count, size, [1, 1, 1, geometry.groups])
         } else {
-            let layout = self.layout(geometry);
-            let (size, [tap, channel]) = (layout.bucket_size(), layout.strides);
-            (layout.segments, size, [size / geometry.groups, 1, channel, tap])
+            let plan = self.plan(geometry);
+            let (size, [tap, channel]) = (plan.bucket_size(), plan.strides);
+            (plan.segments, size, [size / geometry.groups, 1, channel, tap])
         };
         Buckets { all: self.workspace(count * size), size, strides, started: 0 }
     }
@@ -116,11 +121,11 @@ impl Lowering<'_> {
     fn winrs(
         &mut self,
         geometry: Geometry,
-        maps: [Pixels; 2],
+        maps: [NhwcView; 2],
         buckets: &mut Buckets,
         chosen: &mut Chosen,
     ) {
-        let layout = self.layout(geometry);
+        let plan = self.plan(geometry);
         let extents = [1, 2].map(|i| geometry.axes[i]).map(|axis| Extent {
             outputs: axis.windows,
             kernel: axis.kernel,
@@ -129,12 +134,12 @@ impl Lowering<'_> {
         });
         let key = (geometry.batch * geometry.axes[0].windows, extents);
         let at = chosen.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
-            let cycles = |region: &Region| cost::gradient::cycles(&layout, region);
-            chosen.push((key, winrs::regions(extents, self.request.nesting, cycles)));
+            let cost = |region: &Region| cycles(&plan, region);
+            chosen.push((key, winrs::regions(extents, self.request.nesting, cost)));
             chosen.len() - 1
         });
         let kernel = FilterGradient::new(
-            layout,
+            plan,
             chosen[at].1.clone(),
             maps,
             buckets.all.clone(),
@@ -145,15 +150,15 @@ impl Lowering<'_> {
             (self.report.algorithm, self.report.tasks) = (name(&chosen[at].1), kernel.tasks());
         }
         buckets.started = buckets.started.max(kernel.segments());
-        self.builder.emit(Box::new(kernel));
+        self.builder.emit(kernel);
     }
 
-    fn depthwise(&mut self, geometry: Geometry, maps: [Pixels; 2], buckets: &mut Buckets) {
+    fn depthwise(&mut self, geometry: Geometry, maps: [NhwcView; 2], buckets: &mut Buckets) {
         let kernel =
             DepthwiseGradient::new(geometry, maps, buckets.all.clone(), buckets.started == 0);
         buckets.started = buckets.all.elements() / buckets.size;
         (self.report.algorithm, self.report.tasks) = ("depthwise".to_owned(), buckets.started);
-        self.builder.emit(Box::new(kernel));
+        self.builder.emit(kernel);
     }
 
     pub(super) fn backward_bias(&mut self, gradient: &View, result: &View) {
@@ -166,21 +171,21 @@ impl Lowering<'_> {
             let planes = gradient.shape[0] * filters;
             let rows = self.builder.reshape(gradient, &[planes, gradient.elements() / planes]);
             self.report.copy_bytes +=
-                usize::from(rows.buffer != gradient.buffer) * rows.elements() * size_of::<f32>();
+                usize::from(rows.buffer != gradient.buffer) * self.bytes_of(&rows);
             let sums = self.workspace(planes);
-            self.builder.emit(Box::new(Lanes::new(
-                LaneOp::Reduce(Statistic::Sum),
+            self.builder.emit(Reduction::new(
+                ReductionOp::Reduce(Statistic::Sum),
                 rows,
                 sums.reshape(&[planes, 1])?,
-            )));
+            ));
             Some(sums.reshape(&[gradient.shape[0], filters])?.permute(&[1, 0]))
         });
-        let totals = View::dense(result.buffer, &[filters, 1], Layout::Plain);
-        self.builder.emit(Box::new(Lanes::new(
-            LaneOp::Reduce(Statistic::Sum),
+        let totals = View::dense(result.buffer, &[filters, 1], Layout::Nchw);
+        self.builder.emit(Reduction::new(
+            ReductionOp::Reduce(Statistic::Sum),
             lanes.expect("a plain view takes any shape"),
             totals,
-        )));
+        ));
         (self.report.algorithm, self.report.tasks) =
             ("reduce".to_owned(), gradient.elements().div_ceil(TASK_ELEMENTS).min(filters));
     }

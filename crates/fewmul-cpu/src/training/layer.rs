@@ -1,30 +1,28 @@
 //! The forward pass and the input's gradient, on the kernels that run networks.
 
+use fewmul_compiler::{
+    geometry::Geometry,
+    lowering::Emit,
+    view::{Layout, View},
+};
 use fewmul_ir::ops::{Axis, Span};
 
-use super::{Lowering, Nesting};
+use super::{Nesting, PassBuilder, kernels::DepthwiseInputGradient};
 use crate::{
-    applicable, cost,
-    geometry::Geometry,
-    kernels::{
-        epilogue::Epilogue,
-        gradient::DepthwiseInputGradient,
-        unpacked::{Origin, Unpacked},
+    conv::{
+        Config, Conv, InputLayout, Operands, candidates,
+        depthwise::TapMajor,
+        winograd::{Provenance, Unpacked},
     },
-    lower::packing::packer,
-    method::Method,
-    view::{Layout, Pixels, View},
-    weights::Form,
+    epilogue::OutputStage,
+    runtime::{NhwcView, WeightLayout},
 };
 
-impl Lowering<'_> {
+impl PassBuilder<'_> {
     pub(super) fn forward(&mut self, operands: &[View], result: &View) {
         let geometry = self.geometry(&operands[0], result);
-        let weights = self.builder.reshape(
-            &operands[1],
-            &[geometry.groups, geometry.filters, geometry.channels, geometry.taps()],
-        );
-        let bias = operands.get(2).map(|bias| self.builder.convert(bias, Layout::Plain));
+        let weights = self.builder.reshape(&operands[1], &geometry.filter_shape());
+        let bias = operands.get(2).map(|bias| self.builder.in_layout(bias, Layout::Nchw));
         self.layer(geometry, &operands[0], &weights, bias, result);
     }
 
@@ -32,11 +30,8 @@ impl Lowering<'_> {
     /// Otherwise it is a transposed one.
     pub(super) fn backward_data(&mut self, gradient: &View, weights: &View, result: &View) {
         let forward = self.geometry(result, gradient);
-        let Geometry { groups, channels, filters, .. } = forward;
-        let weights = self
-            .builder
-            .reshape(weights, &[groups, filters, channels, forward.taps()])
-            .permute(&[0, 2, 1, 3]);
+        let Geometry { channels, filters, .. } = forward;
+        let weights = self.builder.reshape(weights, &forward.filter_shape()).permute(&[0, 2, 1, 3]);
         let transposed =
             Geometry { channels: filters, filters: channels, transposed: true, ..forward };
         let turn = |axis: Axis| Axis {
@@ -52,17 +47,17 @@ impl Lowering<'_> {
                 .slice(3, Span { start: forward.taps() - 1, step: -1, count: forward.taps() });
             self.layer(turned, gradient, &reversed, None, result);
         } else if forward.is_depthwise() {
-            let packed = self.pack(&weights, &forward, Form::Depthwise);
+            let packed = self.pack(&weights, &TapMajor);
             let (gradient, output) = (self.channels_last(gradient, false), self.output_for(result));
             let kernel = DepthwiseInputGradient::new(
                 forward,
-                Pixels::new(gradient),
+                NhwcView::new(gradient),
                 packed,
-                Pixels::new(output.clone()),
+                NhwcView::new(output.clone()),
             );
             (self.report.algorithm, self.report.tasks) =
                 ("depthwise-transposed".to_owned(), kernel.tasks());
-            self.builder.emit(Box::new(kernel));
+            self.builder.emit(kernel);
             self.builder.copy(&output, result);
         } else {
             self.layer(transposed, gradient, &weights, None, result);
@@ -78,50 +73,44 @@ impl Lowering<'_> {
         bias: Option<View>,
         result: &View,
     ) {
-        let machine = &self.cpu.machine;
-        let mut methods =
-            applicable::methods(&geometry, input.shape.len(), || None, &mut Vec::new());
-        methods.retain(|method| self.request.nesting != Nesting::Direct || method.tile().is_none());
-        let priced = methods.into_iter().map(|method| {
-            let (blueprint, seconds) = cost::schedule(machine, &geometry, method, false);
-            (blueprint, seconds + cost::packing_seconds(machine, &geometry, method))
+        let (machine, conv) =
+            (&self.cpu.machine, Conv { geometry, rank: input.shape.len(), is_finite: &|| None });
+        let mut algorithms = candidates(&conv, &mut Vec::new());
+        algorithms.retain(|own| self.request.nesting != Nesting::Direct || own.tile().is_none());
+        let priced = algorithms.into_iter().map(|algorithm| {
+            let (split, seconds) = algorithm.estimate(machine, &geometry);
+            (seconds + algorithm.packing_seconds(machine, &geometry), algorithm, split)
         });
-        let (blueprint, _) = priced.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there is a method");
-        let method = blueprint.method;
+        let (_, algorithm, split) =
+            priced.min_by(|a, b| a.0.total_cmp(&b.0)).expect("one always applies");
+        let config = Config::new(machine, &geometry, split, false);
         let packed =
-            self.pack(weights, &geometry, method.form().expect("a convolution has weights"));
-        let input = match method {
-            Method::Planar(_) => input.clone(),
-            _ => self.channels_last(input, method.needs_no_gaps(&geometry)),
+            self.pack(weights, &*algorithm.layout_on(machine, &geometry).expect("it has weights"));
+        let input = match algorithm.input_layout(&geometry) {
+            InputLayout::Strided => input.clone(),
+            layout => self.channels_last(input, layout == InputLayout::DenseNhwc),
         };
-        let output = self.output_for(result);
-        let epilogue = Epilogue {
-            bias,
-            residual: None,
-            activation: None,
-            output: Pixels::new(output.clone()),
-        };
-        let unpacked =
-            method.tile().map(|_| Unpacked { view: weights.clone(), origin: Origin::Inspected });
+        let stored = self.output_for(result);
+        let output = OutputStage::new(bias, Vec::new(), stored.clone());
+        let unpacked = algorithm
+            .tile()
+            .map(|_| Unpacked { view: weights.clone(), provenance: Provenance::Inspected });
         self.has_tile = unpacked.is_some();
-        self.builder.emit(blueprint.kernel(input, Some(packed), unpacked, epilogue));
-        self.builder.copy(&output, result);
-        (self.report.algorithm, self.report.tasks) = (method.name(&geometry), blueprint.tasks());
+        let operands = Operands { input, weights: Some(packed), unpacked, output };
+        self.builder.code.pending.push(algorithm.build(&config, operands));
+        self.builder.copy(&stored, result);
+        (self.report.algorithm, self.report.tasks) =
+            (algorithm.id(&geometry).to_string(), algorithm.tasks(&config));
     }
 
-    fn pack(&mut self, weights: &View, geometry: &Geometry, form: Form) -> View {
-        let panels = self.cpu.machine.panels(geometry);
-        let packed = self.workspace(form.size(geometry, panels));
-        self.builder.emit(packer(weights, panels, form, &packed));
+    fn pack(&mut self, weights: &View, layout: &dyn WeightLayout) -> View {
+        let packed = self.builder.pack_each_run(weights, layout);
+        self.report.workspace_bytes += self.bytes_of(&packed);
         packed
     }
 
     /// Where a kernel can store `result`.
     fn output_for(&mut self, result: &View) -> View {
-        if result.has(Layout::ChannelsLast) {
-            return result.clone();
-        }
-        self.report.copy_bytes += result.elements() * size_of::<f32>();
-        self.builder.allocate(&result.shape, Layout::ChannelsLast)
+        if result.has(Layout::Nhwc) { result.clone() } else { self.room_for_copy(&result.shape) }
     }
 }

@@ -1,21 +1,27 @@
 //! The passes that train a convolution, on memory that the caller owns.
 
+mod cost;
 mod filter;
+mod kernels;
 mod layer;
 mod slices;
 
-use fewmul_compiler::{Failure, filters::FilterTraits};
-use fewmul_ir::{DType, TensorView, Type, ops::Axis};
-pub use fewmul_winograd::winrs::Nesting;
+use fewmul_compiler::{
+    Failure,
+    filters::FilterTraits,
+    geometry::Geometry,
+    lowering::Emit,
+    view::{Layout, View},
+};
+use fewmul_ir::{Budget, DType, TensorView, Type, ops::Axis};
 
 use crate::{
     Cpu,
-    geometry::Geometry,
-    kernels::{Output, Storage, subnormals::Subnormals},
-    lower::builder::Builder,
+    builder::Builder,
     program::Program,
-    view::{Layout, View},
+    runtime::{Binding, Output, Subnormals},
 };
+pub use fewmul_winograd::winrs::Nesting;
 
 /// Where a tensor's elements lie in a slice.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -122,30 +128,31 @@ impl Pass {
             has_elements(request.shape) && request.operands.iter().all(Placement::is_addressable),
             "a tensor is empty or too large"
         );
-        let mut builder = Builder::default();
+        let mut builder = Builder::new(cpu, Budget::UNLIMITED);
         let operand = |(i, Placement { shape, strides, offset }): (usize, &Placement)| {
-            let whole = builder.external(Storage::Input(i), shape);
+            let whole = builder.external(Binding::Input(i), shape, DType::F32);
             View { strides: strides.clone(), offset: *offset, ..whole }
         };
         let operands: Vec<_> = request.operands.iter().enumerate().map(operand).collect();
-        let layout = if request.channels_last { Layout::ChannelsLast } else { Layout::Plain };
+        let layout = if request.channels_last { Layout::Nhwc } else { Layout::Nchw };
         let result = View::dense(
-            builder.external(Storage::Output(0), request.shape).buffer,
+            builder.external(Binding::Output(0), request.shape, DType::F32).buffer,
             request.shape,
             layout,
         );
         let mut lowering =
-            Lowering { cpu, request, builder, report: PassReport::default(), has_tile: false };
+            PassBuilder { cpu, request, builder, report: PassReport::default(), has_tile: false };
         match request.task {
             Task::Forward => lowering.forward(&operands, &result),
             Task::BackwardData => lowering.backward_data(&operands[0], &operands[1], &result),
             Task::BackwardFilter => lowering.backward_filter(&operands[0], &operands[1], &result),
             Task::BackwardBias => lowering.backward_bias(&operands[0], &result),
         }
-        let Lowering { mut builder, mut report, has_tile, .. } = lowering;
-        builder.end_step(Subnormals::Flushed, Vec::new());
-        let program = builder.finish(&cpu.runtime, Vec::new());
-        report.workspace_bytes += program.scratch * cpu.machine.threads * size_of::<f32>();
+        let PassBuilder { mut builder, mut report, has_tile, .. } = lowering;
+        builder.code.end_step(Vec::new());
+        let program =
+            Program::new(&cpu.runtime, builder.code, vec![Subnormals::Flushed], Vec::new());
+        report.workspace_bytes += program.scratch_bytes * cpu.machine.threads;
         let fallback = has_tile.then(|| {
             let (whole, groups) = (&operands[1], request.groups);
             let grouped = [&[groups, whole.shape[0] / groups], &whole.shape[1..]].concat();
@@ -192,16 +199,16 @@ fn is_readable(map: &View, needs_no_gaps: bool) -> bool {
     map.pixel_stride().is_some_and(|stride| !needs_no_gaps || stride == map.shape[1])
 }
 
-struct Lowering<'a> {
+struct PassBuilder<'a> {
     cpu: &'a Cpu,
     request: &'a Request<'a>,
-    builder: Builder,
+    builder: Builder<'a>,
     report: PassReport,
     /// Whether the forward pass or the input's gradient has got a Winograd kernel.
     has_tile: bool,
 }
 
-impl Lowering<'_> {
+impl PassBuilder<'_> {
     fn geometry(&self, input: &View, output: &View) -> Geometry {
         let Request { groups, axes, .. } = *self.request;
         let suits = |(i, axis)| slides(axis, input.shape[2 + i], output.shape[2 + i]);
@@ -214,12 +221,26 @@ impl Lowering<'_> {
         if is_readable(map, needs_no_gaps) {
             return map.clone();
         }
-        self.report.copy_bytes += map.elements() * size_of::<f32>();
-        self.builder.compact(map, Layout::ChannelsLast)
+        let copy = self.builder.compact(map, &Layout::Nhwc.order(map.shape.len()));
+        self.report.copy_bytes += self.bytes_of(&copy);
+        copy
     }
 
     fn workspace(&mut self, len: usize) -> View {
-        self.report.workspace_bytes += len * size_of::<f32>();
-        self.builder.allocate(&[len], Layout::Plain)
+        let view = self.builder.allocate(&[len], Layout::Nchw, DType::F32);
+        self.report.workspace_bytes += self.bytes_of(&view);
+        view
+    }
+
+    /// A buffer for a copy of a feature map.
+    fn room_for_copy(&mut self, shape: &[usize]) -> View {
+        let view = self.builder.allocate(shape, Layout::Nhwc, DType::F32);
+        self.report.copy_bytes += self.bytes_of(&view);
+        view
+    }
+
+    /// The size of the buffer that `view` lies in.
+    fn bytes_of(&self, view: &View) -> usize {
+        self.builder.code.buffer(view).bytes
     }
 }

@@ -1,8 +1,7 @@
 //! Cuts a layer into slices, so that maps in another layout pass through a copy of bounded size.
 
+use fewmul_compiler::view::View;
 use fewmul_ir::ops::{Axis, Span};
-
-use crate::view::View;
 
 /// A slice that is a multiple of this on a spatial axis needs no tail of small tiles for three taps.
 const WHOLE_TILES: usize = 6;

@@ -2,7 +2,7 @@
 
 use fewmul_compiler::Grouping;
 use fewmul_cpu::{
-    Cpu, Level,
+    Cpu, Isa,
     training::{Nesting, Pass, Placement, Request, Task},
 };
 use fewmul_ir::{
@@ -135,9 +135,9 @@ proptest! {
                 channels_last: false,
                 nesting: Nesting::Planes,
             };
-            for level in Level::available() {
+            for isa in Isa::available() {
                 let mut found = vec![f32::NAN; values[result].len()];
-                let pass = Pass::new(&Cpu::new(level, threads), &request);
+                let pass = Pass::new(&Cpu::new(isa, threads), &request);
                 pass.run(&[values[a], values[b]], &mut found).unwrap();
                 let error = relative_error(Tensor::vector(found).view(), expected.view());
                 prop_assert!(error <= TOLERANCE, "{task:?} {}: {error:e}", pass.report.algorithm);

@@ -1,7 +1,7 @@
 //! Steps of several layers. Greedy grouping takes them whatever they cost.
 
 use fewmul_compiler::{Goal, Grouping, Plan};
-use fewmul_cpu::{Cpu, Level};
+use fewmul_cpu::{Cpu, Isa};
 use fewmul_ir::{
     Budget, NodeId,
     ops::{Activation, Conv, Padding, Pool, Statistic, Window},
@@ -127,10 +127,13 @@ fn three_layers(shape: &[usize]) -> Net {
 }
 
 fn greedy_plan(net: &Net, algorithm: &str, threads: usize) -> Plan {
-    let goal = Goal { preferred: Some(algorithm), grouping: Grouping::Greedy, ..Goal::default() };
+    let goal = Goal {
+        preferred: Some(algorithm.parse().unwrap()),
+        grouping: Grouping::Greedy,
+        ..Goal::default()
+    };
     let graph = infer(&net.graph, &net.inputs).unwrap();
-    Plan::build(&Cpu::new(Level::available()[0], threads), &graph, &goal, Budget::UNLIMITED)
-        .unwrap()
+    Plan::build(&Cpu::new(Isa::available()[0], threads), &graph, &goal, Budget::UNLIMITED).unwrap()
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Compares the CPU's results with the reference's.
 
 use fewmul_compiler::{Goal, Grouping, Plan, StepReport, rewrite};
-use fewmul_cpu::{Cpu, Level};
+use fewmul_cpu::{Cpu, Isa};
 use fewmul_ir::{Budget, Tensor, ops::Activation, reference};
 pub use fewmul_testing::*;
 
@@ -77,18 +77,22 @@ impl OnCpu for Net {
         let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
             .unwrap();
         let mut plans = Vec::new();
-        for level in Level::available() {
+        for isa in Isa::available() {
             for &algorithm in algorithms {
-                let cpu = Cpu::new(level, threads);
+                let cpu = Cpu::new(isa, threads);
                 dirty_the_arena(&cpu);
                 let plan = Plan::build(
                     &cpu,
                     &typed,
-                    &Goal { preferred: algorithm, grouping, ..Goal::default() },
+                    &Goal {
+                        preferred: algorithm.map(|name| name.parse().unwrap()),
+                        grouping,
+                        ..Goal::default()
+                    },
                     Budget::UNLIMITED,
                 )
                 .unwrap();
-                judge(&plan.run(&inputs).unwrap(), &format!("{} {algorithm:?}", level.name()));
+                judge(&plan.run(&inputs).unwrap(), &format!("{} {algorithm:?}", isa.name()));
                 plans.push(plan.steps().cloned().collect());
             }
         }

@@ -3,13 +3,13 @@
 use std::{thread, time::Duration};
 
 use fewmul_cpu::{
-    Cpu, Level,
+    Cpu, Isa,
     training::{Nesting, Pass, Placement, Request, Task},
 };
 use fewmul_ir::{interrupt, ops::Axis};
 
 fn cpu() -> Cpu {
-    Cpu::new(Level::available()[0], 1)
+    Cpu::new(Isa::available()[0], 1)
 }
 
 /// A filter of three taps on five positions, which lie `stride` apart.
@@ -36,7 +36,7 @@ const AXIS: Axis = Axis { size: 5, windows: 3, kernel: 3, ..Axis::UNIT };
 #[test]
 #[should_panic(expected = "the caller is a worker too")]
 fn there_is_at_least_one_thread() {
-    Cpu::new(Level::available()[0], 0);
+    Cpu::new(Isa::available()[0], 0);
 }
 
 #[test]

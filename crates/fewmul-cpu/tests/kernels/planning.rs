@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use fewmul_compiler::{Goal, Plan, StepReport};
-use fewmul_cpu::{Cpu, Level};
+use fewmul_cpu::{Cpu, Isa};
 use fewmul_ir::{
     Budget, DType, Tensor,
     ops::{
@@ -23,7 +23,7 @@ fn plan_for(cpu: &Cpu, net: &Net, shape: &[usize], algorithm: Option<&str>) -> P
     Plan::build(
         cpu,
         &infer(&net.graph, &[input]).unwrap(),
-        &Goal { preferred: algorithm, ..Goal::default() },
+        &Goal { preferred: algorithm.map(|name| name.parse().unwrap()), ..Goal::default() },
         Budget::UNLIMITED,
     )
     .unwrap()
@@ -143,7 +143,7 @@ fn a_node_without_a_kernel_cuts_the_plan_and_says_why() {
 fn weight_traffic_keeps_large_tiles_off_small_maps() {
     let net = one_layer(512);
     let algorithm = |size| {
-        let plan = plan_for(&Cpu::new(Level::available()[0], 2), &net, &[1, 512, size, size], None);
+        let plan = plan_for(&Cpu::new(Isa::available()[0], 2), &net, &[1, 512, size, size], None);
         plan.steps().next().unwrap().algorithm.clone()
     };
     assert_eq!(algorithm(2), "direct");
@@ -155,7 +155,7 @@ fn weight_traffic_keeps_large_tiles_off_small_maps() {
 fn scratch_memory_does_not_grow_with_the_map() {
     let net = one_layer(64);
     for algorithm in ["direct", "winograd-f2", "winograd-f4", "winograd-f6"] {
-        let cpu = Cpu::new(Level::available()[0], 2);
+        let cpu = Cpu::new(Isa::available()[0], 2);
         let workspace = |size| {
             let plan = plan_for(&cpu, &net, &[1, 64, size, size], Some(algorithm));
             plan.steps().next().unwrap().workspace_bytes
@@ -166,7 +166,7 @@ fn scratch_memory_does_not_grow_with_the_map() {
 
 #[test]
 fn a_layer_keeps_at_most_two_packed_forms() {
-    let (net, cpu) = (one_layer(256), Cpu::new(Level::available()[0], 2));
+    let (net, cpu) = (one_layer(256), Cpu::new(Isa::available()[0], 2));
     let plans =
         [1, 7, 14, 28, 96, 200].map(|size| plan_for(&cpu, &net, &[1, 256, size, size], None));
     let forms: HashSet<_> =
@@ -184,7 +184,7 @@ fn a_deep_chain_reuses_its_buffers() {
         y = net.conv(y, 16, 16, 1);
     }
     net.output(y);
-    let plan = plan_for(&Cpu::new(Level::available()[0], 2), &net, &[1, 16, 64, 64], None);
+    let plan = plan_for(&Cpu::new(Isa::available()[0], 2), &net, &[1, 16, 64, 64], None);
     let scratch = plan.steps().map(|step| step.workspace_bytes).max().unwrap();
     let arena = plan.segments.parts().next().unwrap().executable.arena_bytes() - scratch;
     assert!(arena < 16 * 64 * 64 * 4 * 5 / 2, "{arena} bytes");
@@ -195,12 +195,8 @@ fn a_growing_concatenation_and_a_residual_take_no_new_memory() {
     let map = 16 * 64 * 64 * 4;
     let arena = |net: &Net| {
         net.check_on_cpu(2);
-        let plan = plan_for(
-            &Cpu::new(Level::available()[0], 1),
-            net,
-            net.inputs[0].shape(),
-            Some("direct"),
-        );
+        let plan =
+            plan_for(&Cpu::new(Isa::available()[0], 1), net, net.inputs[0].shape(), Some("direct"));
         let segment = plan.segments.parts().next().unwrap();
         segment.executable.arena_bytes()
             - plan.steps().map(|step| step.workspace_bytes).max().unwrap()
@@ -236,7 +232,7 @@ fn a_growing_concatenation_and_a_residual_take_no_new_memory() {
 
 #[test]
 fn the_layers_of_a_residual_network_have_work_for_many_threads() {
-    let cpu = Cpu::new(Level::available()[0], 64);
+    let cpu = Cpu::new(Isa::available()[0], 64);
     for (channels, size) in [(64, 56), (128, 28), (256, 14), (512, 7)] {
         let mut net = Net::default();
         let mut y = net.graph.add_input("x");

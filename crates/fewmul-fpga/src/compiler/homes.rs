@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use fewmul_compiler::memory::{Request, place};
+use fewmul_compiler::arena::{Interval, place};
 use fewmul_ir::{NodeId, TypedGraph};
 
 use super::{Step, network::Network};
@@ -37,13 +37,13 @@ impl Homes {
             }
         }
 
-        let mut requests: Vec<Request> = Vec::new();
+        let mut requests: Vec<Interval> = Vec::new();
         let mut parts: HashMap<NodeId, Vec<(usize, usize)>> = HashMap::new();
         for (id, _) in graph.nodes().rev() {
             // The shape of a Reshape is the only operand that holds no data.
             let Some(&[first, last]) = lives.get(&id).filter(|_| network.has(id)) else { continue };
             let own = parts.entry(id).or_insert_with(|| {
-                requests.push(Request { size: network.layout(id).words(), live: first..=last });
+                requests.push(Interval { size: network.layout(id).words(), live: first..=last });
                 vec![(requests.len() - 1, 0)]
             });
             for &(request, _) in own.iter() {

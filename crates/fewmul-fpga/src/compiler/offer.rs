@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use fewmul_compiler::{Alternative, Backend, Candidate, Executable, Failure, Offer, Template};
+use fewmul_compiler::{
+    AlgorithmId, Algorithms, Alternative, Backend, Built, Candidate, Candidates, Family, Request,
+    Template,
+};
 use fewmul_ir::{
     Budget, NodeId, Op, TypedGraph,
     ops::{Arithmetic, Integer},
@@ -59,15 +62,17 @@ impl Target<'_> {
         (schedule.cycles + schedule.busiest) as f64 / 2.0 / part
     }
 
-    fn algorithm(&self, nodes: &[NodeId]) -> String {
-        let name = |&id: &NodeId| match self.network.layer(id).kind {
-            Kind::Filter(_) if self.network.is_stem(id) => "conv-folded",
-            Kind::Filter(_) => "conv",
-            Kind::Max | Kind::Mean(..) => "pool",
-            Kind::Sum(_) => "eltwise",
-            Kind::View => "addressing",
+    fn algorithm(&self, nodes: &[NodeId]) -> Algorithms {
+        let id = |&id: &NodeId| match self.network.layer(id).kind {
+            Kind::Filter(_) if self.network.is_stem(id) => {
+                AlgorithmId::variant(Family::Conv, "folded")
+            }
+            Kind::Filter(_) => Family::Conv.into(),
+            Kind::Max | Kind::Mean(..) => Family::Pool.into(),
+            Kind::Sum(_) => Family::Eltwise.into(),
+            Kind::View => Family::Addressing.into(),
         };
-        Vec::from_iter(nodes.iter().map(name)).join("+")
+        Algorithms(nodes.iter().map(id).collect())
     }
 }
 
@@ -79,7 +84,7 @@ impl Backend for Target<'_> {
         self.fpga.name
     }
 
-    fn declines(&self, _: &TypedGraph, node: NodeId) -> Option<String> {
+    fn decline_reason(&self, _: &TypedGraph, node: NodeId) -> Option<String> {
         self.network.refusals.get(&node).cloned()
     }
 
@@ -87,7 +92,7 @@ impl Backend for Target<'_> {
         &TEMPLATES
     }
 
-    fn offer(&self, graph: &TypedGraph, nodes: &[NodeId], _: Option<&str>) -> Offer<Self::Choice> {
+    fn candidates(&self, Request { graph, nodes, .. }: Request) -> Candidates<Self::Choice> {
         let (network, algorithm) = (&*self.network, self.algorithm(nodes));
         let best = |group: Group| {
             let all = Tiling::candidates(&group, nodes.len() == 1).into_iter();
@@ -102,14 +107,14 @@ impl Backend for Target<'_> {
             Ok(found) => found,
             Err(reason) => {
                 let declined = vec![Alternative::new(algorithm, reason)];
-                return Offer { declined, ..Offer::default() };
+                return Candidates { declined, ..Candidates::default() };
             }
         };
         let (architecture, images) = (&network.architecture, graph.shape(nodes[0])[0]);
         let words: usize = nodes.iter().map(|&id| network.constant_words_of(id)).sum();
         let candidate = Candidate {
             algorithm,
-            schedule: choice.as_ref().map(Tiling::to_string).unwrap_or_default(),
+            schedule: choice.as_ref().map_or(fewmul_compiler::Schedule::Fixed, Tiling::schedule),
             tasks: images,
             multiplications: nodes.iter().map(|&id| super::macs(graph, id)).sum(),
             seconds: cycles * images.div_ceil(architecture.cores()) as f64
@@ -118,15 +123,10 @@ impl Backend for Target<'_> {
             weight_bytes: words * network.core.channels,
             choice,
         };
-        Offer { candidates: vec![candidate], declined: Vec::new() }
+        Candidates::from_iter([candidate])
     }
 
-    fn lower(
-        &self,
-        graph: &TypedGraph,
-        steps: &[Step],
-        budget: &mut Budget,
-    ) -> Result<Box<dyn Executable>, Failure> {
+    fn lower(&self, graph: &TypedGraph, steps: &[Step], budget: &mut Budget) -> Built {
         let (network, runtime) = (Arc::clone(&self.network), Arc::clone(&self.fpga.runtime));
         Ok(Box::new(Program::new(graph, network, steps, runtime, budget)?))
     }

@@ -3,7 +3,9 @@
 //! The feature buffer has three parts. Held operands take turns at its start, so that the next tile's are
 //! loaded while this one's are read. Held results of inner layers follow. Chunks take turns at its end.
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
+
+use fewmul_compiler::Schedule;
 
 use super::group::Group;
 use crate::isa::Engine;
@@ -38,6 +40,11 @@ pub struct Tiling {
 }
 
 impl Tiling {
+    /// What reports and compiled files know it by.
+    pub fn schedule(&self) -> Schedule {
+        Schedule::Tiles { count: self.tiles, size: self.sizes, filter_blocks: self.blocks }
+    }
+
     /// Whether the smallest tile fits.
     pub fn exists(group: &Group) -> bool {
         Self::new(group, [1, 1]).is_some_and(|own| own.fits(group, 1))
@@ -158,12 +165,4 @@ pub fn passing_words(group: &Group, at: usize, planes: Range<usize>, areas: &[us
     let passing = member.operands.iter().filter(|&&operand| !group.members[operand].is_held);
     let sources = || member.layer.map_or(0..0, |layer| layer.sources(planes.clone()));
     own + passing.map(|&operand| passing_words(group, operand, sources(), areas)).sum::<usize>()
-}
-
-impl fmt::Display for Tiling {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { sizes: [rows, columns], tiles, blocks, .. } = self;
-        write!(f, "{tiles} × {rows}x{columns} pixels")?;
-        if *blocks > 1 { write!(f, ", in {blocks} blocks of filters") } else { Ok(()) }
-    }
 }

@@ -5,7 +5,7 @@ mod listing;
 
 use std::{cell::OnceCell, collections::HashMap, sync::Arc};
 
-use fewmul_compiler::{Executable, Failure, StepEvent};
+use fewmul_compiler::{Executable, Failure, Observer, StepEvent};
 use fewmul_ir::{Budget, DType, NodeId, Tensor, TensorView, TypedGraph};
 
 pub use self::{difference::Difference, listing::Span};
@@ -142,11 +142,7 @@ impl Program {
 }
 
 impl Executable for Program {
-    fn run(
-        &self,
-        inputs: &[TensorView],
-        observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
+    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
         let mut usage = Usage::default();
         let outputs = self.measure(inputs, &mut usage)?;
         let Some(observer) = observer else { return Ok(outputs) };

@@ -1,16 +1,11 @@
 //! Fits the cost model's constants to measured times.
-//!
-//! The model is a maximum of terms, so a constant has no gradient until its term is the largest. A
-//! random search with steps of every size crosses such plateaus, and it is seeded so that it repeats.
 
+use fewmul_compiler::fit_factors;
 use serde::Deserialize;
 
 use super::{Constants, Demand};
 
 const TRIALS: usize = 40_000;
-/// The weight of the constants' distance from where they started. It only holds those in place that
-/// the samples say nothing about.
-const ANCHORING: f64 = 1e-4;
 
 /// A step whose time has been measured.
 #[derive(Clone, Debug, Deserialize)]
@@ -21,11 +16,8 @@ pub struct Sample {
     pub seconds: f64,
 }
 
-/// The logarithm of a factor for each constant.
-type Change = [f64; 8];
-
 impl Constants {
-    fn changed(mut self, change: &Change) -> Self {
+    fn scaled(mut self, factors: [f64; 8]) -> Self {
         let Self {
             launch_seconds: a,
             streaming_share: b,
@@ -36,34 +28,17 @@ impl Constants {
             step_cycles: g,
             overhead_steps: h,
         } = &mut self;
-        [a, b, c, d, e, f, g, h].into_iter().zip(change).for_each(|(own, by)| *own *= by.exp());
+        [a, b, c, d, e, f, g, h].into_iter().zip(factors).for_each(|(own, by)| *own *= by);
         self
     }
 }
 
-/// The constants near `start` with the least squared logarithm of estimate over measurement, so that
-/// a short layer counts as much as a long one.
+/// The constants near `start` whose estimates are closest to the samples' times.
 pub fn fit(start: Constants, samples: &[Sample]) -> Constants {
-    let loss = |change: &Change| {
-        let constants = start.changed(change);
-        let miss = |own: &Sample| (constants.seconds(&own.demands) / own.seconds).ln().powi(2);
-        samples.iter().map(miss).sum::<f64>() / samples.len() as f64
-            + ANCHORING * change.iter().map(|by| by * by).sum::<f64>()
-    };
-    let (mut random, mut best) = (fastrand::Rng::with_seed(0), Change::default());
-    let mut least = loss(&best);
-    for _ in 0..TRIALS {
-        let reach = 3.0 * 1e-3f64.powf(random.f64());
-        let trial = best.map(|by| match random.u8(..3) {
-            0 => by + reach * (2.0 * random.f64() - 1.0),
-            _ => by,
-        });
-        let own = loss(&trial);
-        if own < least {
-            (best, least) = (trial, own);
-        }
-    }
-    start.changed(&best)
+    start.scaled(fit_factors(TRIALS, |factors| {
+        let constants = start.scaled(factors);
+        samples.iter().map(|own| constants.seconds(&own.demands) / own.seconds).collect()
+    }))
 }
 
 #[cfg(test)]
@@ -71,8 +46,8 @@ mod tests {
     use super::*;
     use crate::{
         Format, Hardware, Target,
+        algorithm::{Blocks, Sizes},
         cost::Roofline,
-        method::{Blocks, Sizes},
     };
 
     /// Products of many shapes, as a GPU with these constants would time them.

@@ -5,7 +5,7 @@ use fewmul_compiler::geometry::Geometry;
 use super::{Demand, Work};
 use crate::{
     Footprint, Format, Hardware, Matrix,
-    method::{
+    algorithm::{
         BitBlocks, BitPath, Blocks, Exchange, PATCH_FILTERS, PATCH_PIXELS, QUAD_BLOCK, QUAD_STEP,
         ROW_BYTES, Sizes,
     },

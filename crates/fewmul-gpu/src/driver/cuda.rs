@@ -11,8 +11,7 @@ use fewmul_compiler::DeviceError;
 
 use super::{
     Driver, Platform,
-    graph::Graphs,
-    native::{Common, Context, NO_DEVICE, Native, Opaque},
+    native::{Common, Context, NO_DEVICE, Native, Opaque, graph::Graphs},
 };
 use crate::{
     Capacity, Hardware, Libraries, Outcome, Target, Toolchain,

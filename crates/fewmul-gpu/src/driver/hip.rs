@@ -8,8 +8,7 @@ use fewmul_compiler::DeviceError;
 
 use super::{
     Driver, Platform,
-    graph::Graphs,
-    native::{Common, Context, NO_DEVICE, Native, Opaque},
+    native::{Common, Context, NO_DEVICE, Native, Opaque, graph::Graphs},
 };
 use crate::{
     Hardware, Libraries, Outcome, Target, Toolchain,

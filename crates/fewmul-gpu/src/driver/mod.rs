@@ -1,7 +1,6 @@
 //! The few things that fewmul asks of a GPU.
 
 mod cuda;
-mod graph;
 mod hip;
 mod native;
 

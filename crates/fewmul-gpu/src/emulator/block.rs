@@ -4,12 +4,9 @@ use std::mem;
 
 use super::{
     Counts,
-    shared::{Cell, Shared, Site},
+    shared::{Cell, Checked, Shared, Site},
 };
 use crate::driver::{Address, Argument, Role};
-
-/// Says what a thread has done wrong.
-pub type Checked<T> = Result<T, String>;
 
 /// What an asynchronous copy brings.
 pub type Chunk = [Cell; 2];

@@ -10,8 +10,8 @@ use corosensei::Yielder;
 use fewmul_ir::f16;
 
 use super::{
-    block::{Block, Checked, Chunk},
-    shared::Site,
+    block::{Block, Chunk},
+    shared::{Checked, Site},
 };
 
 /// Why a thread hands control back.

@@ -3,9 +3,10 @@
 
 use std::array;
 
+use Instruction::*;
 use fewmul_ir::f16;
 
-use super::block::Checked;
+use super::shared::Checked;
 use crate::Target;
 
 /// In the order of the enum in `emulator.h`.
@@ -21,8 +22,6 @@ pub enum Instruction {
     BmmaXor,
     BmmaAnd,
 }
-
-use Instruction::*;
 
 /// Each lane's registers. For a product, those of C, then A, then B.
 type Lanes<'a, 'b> = &'a mut [&'b mut [u32]];

@@ -7,10 +7,10 @@ use fastrand::Rng;
 
 use super::{
     Counts,
-    block::{Block, Checked},
+    block::Block,
     calls::{BLOCK, Pause, YIELDER},
     instructions::Instruction,
-    shared::Shared,
+    shared::{Checked, Shared},
 };
 use crate::{
     Target,

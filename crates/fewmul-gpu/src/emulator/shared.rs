@@ -2,7 +2,8 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::block::Checked;
+/// Says what a thread has done wrong.
+pub type Checked<T> = Result<T, String>;
 
 /// The narrowest access that kernels make.
 pub type Cell = [u32; 2];

@@ -11,14 +11,13 @@ use std::{
     },
 };
 
-use fewmul_compiler::{DeviceError, Failure, geometry::Geometry, view::View};
+use fewmul_compiler::{AlgorithmId, DeviceError, Failure, Family, geometry::Geometry, view::View};
 use fewmul_ir::Budget;
 
 use crate::{
     Device, Format, Gpu, Outcome,
     driver::{Address, Stream},
     program::Program,
-    self_test,
 };
 
 /// A map `[N, C, ...]`. Its view's buffer does not matter.
@@ -86,15 +85,10 @@ pub struct Gradient {
 impl Gradient {
     /// Compiles its kernels.
     pub fn new(gpu: &Gpu, request: &Request) -> Result<Self, Failure> {
-        let (blueprint, report) = plan::plan(gpu, request);
-        if gpu.checks_first_use {
-            self_test::before_first_use(
-                &gpu.device,
-                gpu.format,
-                ["winrs", "winrs-direct"].into_iter(),
-            )?;
-        }
-        let program = Arc::new(Program::new(gpu, blueprint, &mut { Budget::UNLIMITED })?);
+        let (lowered, report) = plan::plan(gpu, request);
+        let algorithms = [Family::Winrs.into(), AlgorithmId::variant(Family::Winrs, "direct")];
+        (gpu.check_first_use)(&gpu.device, gpu.format, &algorithms)?;
+        let program = Arc::new(Program::new(gpu, lowered, &mut { Budget::UNLIMITED })?);
         Ok(Self { device: Arc::clone(&gpu.device), program, is_kept: false.into(), report })
     }
 

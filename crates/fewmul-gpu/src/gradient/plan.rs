@@ -2,8 +2,10 @@
 
 use fewmul_compiler::{
     geometry::Geometry,
+    lowering::Storage,
     view::{BufferId, View},
 };
+use fewmul_ir::DType;
 use fewmul_winograd::{
     expected_error,
     winrs::{self, Extent, Nesting, Region, Stretch, Unit},
@@ -15,8 +17,9 @@ use super::{
 };
 use crate::{
     Footprint, Format, Gpu,
-    lower::{Blueprint, Builder, Element, Storage, in_groups},
-    method::{PATCH_FILTERS, PATCH_PIXELS, Walk},
+    algorithm::{PATCH_FILTERS, PATCH_PIXELS, Walk},
+    context::Binding,
+    lower::{Builder, Lowered, in_groups},
     source::body,
 };
 
@@ -83,7 +86,7 @@ impl Part {
 }
 
 /// The buffers that the caller lends are the input, the output's gradient, the result and the buckets.
-pub fn plan(gpu: &Gpu, request: &Request) -> (Blueprint, Report) {
+pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
     let Request { layer, .. } = request;
     let extents = [1, 2].map(|i| {
         let axis = layer.axes[i];
@@ -113,8 +116,11 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Blueprint, Report) {
 
     let mut builder = Builder::new(gpu);
     let mut lend = |index, Operand { view, format }: &Operand| {
-        let buffer =
-            builder.add(Storage::Lent(index), (*format).into(), view.extent().end as usize);
+        let buffer = builder.code.add_buffer(
+            Storage::External(Binding::Lent(index)),
+            format.dtype(),
+            view.extent().end as usize,
+        );
         View { buffer, ..view.clone() }
     };
     let [input, gradient] = [0, 1].map(|i| in_groups(&lend(i, &request.operands[i]), layer.groups));
@@ -125,7 +131,11 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Blueprint, Report) {
             .concat();
     let result = whole.reshape(&sizes).expect("any axis can be split").permute(&[1, 0, 3, 4, 5, 2]);
     let buckets: BufferId = if segments > 1 {
-        builder.add(Storage::Lent(3), Element::Float, (segments - 1) * size)
+        builder.code.add_buffer(
+            Storage::External(Binding::Lent(3)),
+            DType::F32,
+            (segments - 1) * size,
+        )
     } else {
         result.buffer
     };
@@ -177,5 +187,5 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Blueprint, Report) {
         segments,
         workspace_bytes: (segments - 1) * size * size_of::<f32>(),
     };
-    (builder.into_blueprint(whole), report)
+    (builder.into(), report)
 }

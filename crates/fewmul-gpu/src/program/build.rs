@@ -1,47 +1,31 @@
-//! Makes a program of a blueprint: plans its memory, and only if that fits, compiles and uploads.
+//! Makes a program of a lowered segment: plans its memory, and only if that fits, compiles and uploads.
 
 use std::{collections::HashMap, sync::Arc};
 
 use fewmul_compiler::{
     Failure,
-    memory::{self, Request},
+    lowering::{Buffer, Lifetime, LoweredStep, Storage, Value},
     view::BufferId,
 };
-use fewmul_ir::{Budget, Fault, Tensor, interrupt};
+use fewmul_ir::{Budget, Fault, Tensor, Type, interrupt};
 
 use super::{Call, Frame, Place, Program, Stored};
 use crate::{
     Gpu, Outcome,
+    algorithm::Recipe,
+    context::{Binding, Resident},
     device::Module,
     driver::Role,
-    lower::{Blueprint, Buffer, Held, Storage},
-    residents::Resident,
-    source::Kernel,
+    kernel::Kernel,
+    lower::Lowered,
 };
 
 const ALIGNMENT: usize = 256;
 
-/// The first and the last moment at which a run uses each buffer. Kernels are numbered from 1.
-fn lifetimes(blueprint: &Blueprint) -> Vec<Option<[usize; 2]>> {
-    let (mut lifetimes, mut now) = (vec![None; blueprint.buffers.len()], 0);
-    let mut touch = |buffer: BufferId, now| lifetimes[buffer.0].get_or_insert([now; 2])[1] = now;
-    blueprint.inputs.iter().for_each(|&input| touch(input, now));
-    for (kernels, result) in &blueprint.steps {
-        for kernel in kernels {
-            now += 1;
-            kernel.arguments.iter().for_each(|&(buffer, _)| touch(buffer, now));
-        }
-        // An observer may fetch it.
-        touch(result.buffer(), now);
-    }
-    blueprint.outputs.iter().for_each(|output| touch(output.buffer, now + 1));
-    lifetimes
-}
-
 struct Construction<'a> {
     gpu: &'a Gpu,
-    blueprint: &'a Blueprint,
-    lifetimes: Vec<Option<[usize; 2]>>,
+    lowered: &'a Lowered,
+    lifetimes: Vec<Lifetime>,
     /// For the buffers that a run uses, once they have one.
     places: Vec<Option<Place>>,
     /// By their source.
@@ -49,37 +33,35 @@ struct Construction<'a> {
 }
 
 impl Program {
-    pub fn new(gpu: &Gpu, blueprint: Blueprint, budget: &mut Budget) -> Result<Self, Failure> {
-        let (blueprint, lifetimes) = (&blueprint, lifetimes(&blueprint));
-        let request =
-            |(buffer, lifetime): (&Buffer, &Option<[usize; 2]>)| match (&buffer.storage, *lifetime)
-            {
-                (Storage::Arena, Some([first, last])) => {
-                    Request { size: buffer.bytes().next_multiple_of(ALIGNMENT), live: first..=last }
+    pub fn new(gpu: &Gpu, lowered: Lowered, budget: &mut Budget) -> Result<Self, Failure> {
+        let (lowered, code) = (&lowered, &lowered.code);
+        let lifetimes =
+            code.lifetimes(|kernel| kernel.arguments.iter().map(|(id, _)| *id).collect());
+        let placement = code.place(&lifetimes, ALIGNMENT);
+        let resident = |tensor, recipe: Option<&Recipe>| {
+            let mut copies = gpu.weights.copies(tensor).into_iter();
+            copies.find(|own| own.layout.as_ref() == recipe).map(Place::Resident)
+        };
+        let place = |i: usize| {
+            let Buffer { ref storage, bytes, .. } = code.buffers[i];
+            match storage {
+                Storage::Arena => {
+                    Some(Place::Arena { buffer: BufferId(i), offset: placement.offsets[i], bytes })
                 }
-                _ => Request { size: 0, live: 0..=0 },
-            };
-        let placement =
-            memory::place(&Vec::from_iter(blueprint.buffers.iter().zip(&lifetimes).map(request)));
-        let place = |(i, (buffer, offset)): (usize, (&Buffer, usize))| match &buffer.storage {
-            Storage::Arena => {
-                Some(Place::Arena { buffer: BufferId(i), offset, bytes: buffer.bytes() })
-            }
-            Storage::Lent(index) => Some(Place::Lent { index: *index, bytes: buffer.bytes() }),
-            Storage::Resident(tensor, recipe) => {
-                gpu.residents.find(tensor, recipe.as_ref()).map(Place::Resident)
+                &Storage::External(Binding::Lent(index)) => Some(Place::Lent { index, bytes }),
+                Storage::External(Binding::Packed(tensor, recipe)) => {
+                    resident(tensor, Some(recipe))
+                }
+                Storage::Constant(tensor) => resident(tensor, None),
             }
         };
-        let places =
-            blueprint.buffers.iter().zip(placement.offsets).enumerate().map(place).collect();
-        let mut parts = Construction { gpu, blueprint, lifetimes, places, modules: HashMap::new() };
+        let places = (0..code.buffers.len()).map(place).collect();
+        let mut parts = Construction { gpu, lowered, lifetimes, places, modules: HashMap::new() };
 
         let is_missing = |packer: &&Kernel| parts.places[packed_by(packer).0].is_none();
-        let packers = Vec::from_iter(blueprint.packers.iter().filter(is_missing));
+        let packers = Vec::from_iter(lowered.packers.iter().filter(is_missing));
         parts.check_memory(&packers, placement.size, budget)?;
-        parts.load(
-            blueprint.steps.iter().flat_map(|(kernels, _)| kernels).chain(packers.iter().copied()),
-        )?;
+        parts.load(code.kernels().chain(packers.iter().copied()))?;
         for i in parts.missing() {
             parts.places[i] = Some(parts.make_resident(BufferId(i))?);
         }
@@ -116,25 +98,26 @@ impl<'a> Construction<'a> {
         arena: usize,
         budget: &mut Budget,
     ) -> Result<(), Failure> {
-        let (gpu, buffers) = (self.gpu, &self.blueprint.buffers);
-        let (held, [claimed, allocated]) = (gpu.residents.bytes(), gpu.arena.trim());
+        let (gpu, buffers) = (self.gpu, &self.lowered.code.buffers);
+        let (held, [claimed, allocated]) =
+            (gpu.weights.blocks().values().sum::<usize>(), gpu.arena.lock().trim());
         let sources = |packer: &&Kernel| {
             packer
                 .arguments
                 .iter()
                 .filter(|(_, writes)| !writes)
-                .map(|(id, _)| buffers[id.0].bytes())
+                .map(|(id, _)| buffers[id.0].bytes)
                 .sum()
         };
         let packing = allocated + packers.iter().map(sources).max().unwrap_or(0);
-        let added: usize = self.missing().into_iter().map(|i| buffers[i].bytes()).sum();
+        let added: usize = self.missing().into_iter().map(|i| buffers[i].bytes).sum();
         let needed = held + added + arena.max(claimed).max(packing);
         if gpu.is_limited {
             budget.allow(needed)?;
         }
         Budget::new(gpu.device.driver()?.free_bytes()? + held + allocated).allow(needed)?;
         Ok(budget.spend(
-            self.blueprint.outputs.iter().map(|output| buffers[output.buffer.0].bytes()).sum(),
+            self.lowered.code.outputs.iter().map(|output| buffers[output.buffer.0].bytes).sum(),
         )?)
     }
 
@@ -150,16 +133,19 @@ impl<'a> Construction<'a> {
 
     /// Uploads a constant, or makes room for it packed. Other plans find that once it is filled.
     fn make_resident(&self, id: BufferId) -> Outcome<Place> {
-        let (device, buffer) = (&self.gpu.device, &self.blueprint.buffers[id.0]);
-        let Storage::Resident(source, recipe) = &buffer.storage else {
-            unreachable!("the others have their places")
+        let (device, buffer) = (&self.gpu.device, &self.lowered.code.buffers[id.0]);
+        let (source, layout) = match &buffer.storage {
+            Storage::Constant(source) => (source.clone(), None),
+            Storage::External(Binding::Packed(source, recipe)) => {
+                (source.clone(), Some(recipe.clone()))
+            }
+            _ => unreachable!("the others have their places"),
         };
-        let allocation = device.allocate(buffer.bytes())?;
-        let resident =
-            Arc::new(Resident { allocation, source: source.clone(), recipe: recipe.clone() });
-        if recipe.is_none() {
-            device.driver()?.upload(resident.allocation.address, bytes_of(source))?;
-            self.gpu.residents.insert(&resident);
+        let (memory, bytes) = (device.allocate(buffer.bytes)?, buffer.bytes);
+        let resident = Arc::new(Resident { source, layout, memory, bytes });
+        if resident.layout.is_none() {
+            device.driver()?.upload(resident.memory.address, bytes_of(&resident.source))?;
+            self.gpu.weights.insert(&resident);
         }
         Ok(Place::Resident(resident))
     }
@@ -176,7 +162,7 @@ impl<'a> Construction<'a> {
         // It has to be over before its source is freed.
         device.driver()?.time(&mut || call.launch(device, Frame::default()))?;
         if let Some(Place::Resident(packed)) = &self.places[packed_by(packer).0] {
-            self.gpu.residents.insert(packed);
+            self.gpu.weights.insert(packed);
         }
         if interrupt::requested() { Err(Fault::Interrupted.into()) } else { Ok(()) }
     }
@@ -194,12 +180,17 @@ impl<'a> Construction<'a> {
     }
 
     fn finish(self, arena_bytes: usize) -> Program {
-        let (gpu, blueprint) = (self.gpu, self.blueprint);
+        let (gpu, lowered) = (self.gpu, self.lowered);
         let place = |id: BufferId| self.places[id.0].clone().expect("a run uses it");
-        let stored = |held: &Held| Stored {
-            place: place(held.buffer()),
-            element: blueprint.buffers[held.buffer().0].element,
-            held: held.clone(),
+        let stored = |(value, ty): &(Value, Type)| {
+            let view = &value.views()[0];
+            let dtype = lowered.code.buffer(view).dtype;
+            Stored {
+                place: place(view.buffer),
+                dtype,
+                value: value.clone(),
+                shape: ty.shape.clone(),
+            }
         };
         let mut now = 0;
         let mut call = |kernel: &Kernel| {
@@ -218,21 +209,22 @@ impl<'a> Construction<'a> {
                     .collect(),
             )
         };
-        let step = |(kernels, result): &(Vec<Kernel>, Held)| {
-            (kernels.iter().map(&mut call).collect(), stored(result))
+        let step = |LoweredStep { kernels, results }: &LoweredStep<Kernel>| {
+            (kernels.iter().map(&mut call).collect(), results.iter().map(stored).collect())
         };
         Program {
             device: Arc::clone(&gpu.device),
             arena: Arc::clone(&gpu.arena),
-            arena_bytes: gpu.arena.claim(arena_bytes),
-            inputs: blueprint.inputs.iter().copied().map(place).collect(),
-            outputs: blueprint
+            arena_bytes: gpu.arena.lock().claim(arena_bytes),
+            inputs: lowered.code.inputs.iter().map(|view| place(view.buffer)).collect(),
+            outputs: lowered
+                .code
                 .outputs
                 .iter()
                 .map(|view| (place(view.buffer), view.shape.clone()))
                 .collect(),
-            steps: blueprint.steps.iter().map(step).collect(),
-            demands: blueprint.demands.clone(),
+            steps: lowered.code.steps.iter().map(step).collect(),
+            demands: lowered.demands.clone(),
         }
     }
 }

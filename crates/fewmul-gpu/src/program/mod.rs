@@ -1,22 +1,20 @@
 //! Runs a lowered segment: its inputs go up, its kernels are launched, and its outputs come down.
 
-mod arena;
 mod build;
 pub mod replay;
 
 use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
-use fewmul_compiler::{Executable, Failure, StepEvent, view::BufferId};
-use fewmul_ir::{Fault, Tensor, TensorView, f16, index, interrupt};
+use fewmul_compiler::{Executable, Failure, Observer, StepEvent, lowering::Value, view::BufferId};
+use fewmul_ir::{DType, Fault, Tensor, TensorView, f16, index, interrupt};
 
-pub use self::arena::Arena;
 use crate::{
     Device, Outcome,
+    context::{Resident, SharedArena},
     cost::Demand,
     device::Module,
     driver::{Address, Argument, Launch, Role, Stream},
-    lower::{Element, Held},
-    residents::Resident,
+    lower::decode,
 };
 
 /// Where a buffer lies.
@@ -44,7 +42,7 @@ impl Place {
                 let moved = frame.moved.iter().find(|(own, _)| own == buffer);
                 (moved.map_or(frame.arena + *offset as Address, |(_, address)| *address), *bytes)
             }
-            Self::Resident(own) => (own.allocation.address, own.allocation.bytes),
+            Self::Resident(own) => (own.memory.address, own.bytes),
             Self::Lent { index, bytes } => (frame.lent[*index], *bytes),
         };
         Argument { address, bytes, role }
@@ -82,18 +80,19 @@ impl Call {
 /// A tensor on the device.
 struct Stored {
     place: Place,
-    element: Element,
-    held: Held,
+    dtype: DType,
+    value: Value,
+    shape: Vec<usize>,
 }
 
 pub struct Program {
     device: Arc<Device>,
-    arena: Arc<Arena>,
+    arena: SharedArena,
     arena_bytes: Arc<usize>,
     inputs: Vec<Place>,
     /// Each fills its buffer, in fp32.
     outputs: Vec<(Place, Vec<usize>)>,
-    steps: Vec<(Vec<Call>, Stored)>,
+    steps: Vec<(Vec<Call>, Vec<Stored>)>,
     /// Those of each step, as the cost model saw them.
     demands: Vec<Vec<Demand>>,
 }
@@ -101,6 +100,12 @@ pub struct Program {
 impl Program {
     fn calls(&self) -> impl Iterator<Item = &Call> {
         self.steps.iter().flat_map(|(calls, _)| calls)
+    }
+
+    /// Gives `work` the session's arena to itself.
+    fn in_arena<T>(&self, work: impl FnOnce(Address) -> Result<T, Failure>) -> Result<T, Failure> {
+        let allocate = |bytes| Ok(self.device.allocate(bytes)?);
+        self.arena.lock().lend(*self.arena_bytes, allocate, |memory| work(memory.address))
     }
 
     /// Whether lent buffers of these sizes suffice.
@@ -142,49 +147,42 @@ impl Program {
 
     /// Any tensor, by way of its whole buffer.
     fn fetch(&self, stored: &Stored, frame: Frame) -> Result<Tensor, Failure> {
-        let Stored { place, element, held } = stored;
-        let view = match held {
-            Held::Floats(view) => view,
-            Held::Bits(bits, shape) => {
-                return Ok(Tensor::new(&**shape, bits.decode(&self.download(place, frame)?))?);
+        let Stored { place, dtype, value, shape } = stored;
+        let view = match value {
+            Value::Strided(view) => view,
+            Value::Bits(bits) => {
+                return Ok(Tensor::new(&**shape, decode(bits, &self.download(place, frame)?))?);
             }
         };
-        let whole: Vec<f32> = match element {
-            Element::Half => self
+        let whole: Vec<f32> = match dtype {
+            DType::F16 => self
                 .download(place, frame)?
                 .into_iter()
                 .map(|bits| f16::from_bits(bits).to_f32())
                 .collect(),
             _ => self.download(place, frame)?,
         };
-        let value = |at: &[usize]| {
-            let distance =
-                at.iter().zip(&view.strides).map(|(&i, stride)| i as isize * stride).sum();
-            whole[view.offset.wrapping_add_signed(distance)]
-        };
+        let value = |at: &[usize]| whole[view.offset.wrapping_add_signed(view.distance(at))];
         Ok(Tensor::new(&*view.shape, index::map_indices(&view.shape, value))?)
     }
 }
 
 impl Executable for Program {
-    fn run(
-        &self,
-        inputs: &[TensorView],
-        mut observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
+    fn run(&self, inputs: &[TensorView], mut observer: Observer) -> Result<Vec<Tensor>, Failure> {
         let device = &self.device;
         device.take_late_failure()?;
-        self.arena.with(device, *self.arena_bytes, |arena| {
+        self.in_arena(|arena| {
             let frame = Frame { arena, ..Frame::default() };
             self.upload_inputs(inputs, frame)?;
-            for (index, (calls, result)) in self.steps.iter().enumerate() {
+            for (index, (calls, results)) in self.steps.iter().enumerate() {
                 let mut launch = || calls.iter().try_for_each(|call| call.launch(device, frame));
                 if let Some(observer) = &mut observer {
                     let (elapsed, failure) =
                         (device.driver()?.time(&mut launch)?, RefCell::new(None));
                     let fetch =
-                        || self.fetch(result, frame).map_err(|cause| failure.replace(Some(cause)));
-                    observer(StepEvent { index, elapsed, results: &|| Vec::from_iter(fetch()) });
+                        |own| self.fetch(own, frame).map_err(|cause| failure.replace(Some(cause)));
+                    let results = &|| results.iter().flat_map(fetch).collect();
+                    observer(StepEvent { index, elapsed, results });
                     failure.into_inner().map_or(Ok(()), Err)?;
                 } else {
                     launch()?;
@@ -204,7 +202,7 @@ impl Executable for Program {
     fn weights(&self) -> HashMap<usize, usize> {
         let arguments = self.calls().flat_map(|call| &call.arguments);
         let block = |(place, _): &(Place, Role)| match place {
-            Place::Resident(own) => Some((Arc::as_ptr(own).addr(), own.allocation.bytes)),
+            Place::Resident(own) => Some(own.block()),
             _ => None,
         };
         arguments.filter_map(block).collect()

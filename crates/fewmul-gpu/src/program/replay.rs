@@ -56,7 +56,7 @@ impl Replay {
             operands_of(calls_in(steps.clone())).map(own_memory).collect::<Outcome<Vec<_>>>()?;
         let moved = &Vec::from_iter(operands.iter().map(|(buffer, own)| (*buffer, own.address)));
 
-        program.arena.with(device, *program.arena_bytes, |arena| {
+        program.in_arena(|arena| {
             let frame = Frame { arena, moved, ..Frame::default() };
             program.upload_inputs(inputs, frame)?;
             launch(0..steps.start, frame)?;

@@ -38,7 +38,7 @@ impl Layer {
             [40, 24, 3, self.kernel],
         ];
         let [input, gradient, result] =
-            shapes.map(|shape| View::dense(BufferId(0), &shape, Layout::Plain));
+            shapes.map(|shape| View::dense(BufferId(0), &shape, Layout::Nchw));
         let operands = [input, gradient].map(|view| Operand { view, format: Format::Fp32 });
         Request {
             layer: Geometry::new(&shapes[0], &shapes[1], 1, &axes),

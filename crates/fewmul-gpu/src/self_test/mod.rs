@@ -8,7 +8,7 @@ mod net;
 
 use std::sync::Arc;
 
-use fewmul_compiler::{DeviceError, Failure, Goal, Grouping, Plan};
+use fewmul_compiler::{AlgorithmId, DeviceError, Failure, Family, Goal, Grouping, Plan};
 use fewmul_ir::{
     Budget, Graph, Tensor, TypedGraph,
     ops::{
@@ -22,21 +22,11 @@ use self::{
     gradient::Layer,
     net::{Net, sample, window},
 };
-use crate::{Device, Format, Gpu, Overrides, Target, method::BitPath};
-
-impl Format {
-    /// The relative L2 error that one step may have.
-    pub fn tolerance(self) -> f64 {
-        match self {
-            Self::Fp32 => 2e-5,
-            Self::Fp16 => 5e-3,
-        }
-    }
-}
+use crate::{Device, Format, Gpu, Overrides, Target, algorithm::BitPath};
 
 /// A small graph that takes one algorithm.
 pub struct Case {
-    /// As in a step's report.
+    /// The name of its algorithm, which `selftest` shows and takes.
     pub algorithm: &'static str,
     /// What layers multiply.
     pub format: Format,
@@ -139,7 +129,8 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
         map().then(Binary::Mul, vec![sample(&[24, 1, 1], 1)]).then(Activation::Gelu, Vec::new());
     add("elementwise", "a product and Gelu", usual, chain);
     for path in BitPath::all(target) {
-        add(path.name(), "zeros, padding, pooling", usual, Net::binary());
+        let name = ["binary-xor", "binary-and", "binary-popcount"][path as usize];
+        add(name, "zeros, padding, pooling", usual, Net::binary());
     }
 
     let gradients = [
@@ -162,11 +153,12 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
 
 impl Case {
     fn gpu(&self, device: &Arc<Device>) -> Result<Gpu, Failure> {
-        Ok(Gpu {
-            checks_first_use: false,
-            overrides: self.overrides,
-            ..Gpu::new(Arc::clone(device), self.format, false)?
-        })
+        Ok(Gpu::unchecked(Arc::clone(device), self.format, false)?.with_overrides(self.overrides))
+    }
+
+    /// The algorithm that its name stands for.
+    pub fn id(&self) -> AlgorithmId {
+        self.algorithm.parse().expect("a case is named after its algorithm")
     }
 
     fn plan(&self, net: &Net, gpu: &Gpu) -> Result<(Graph, Plan), Failure> {
@@ -178,7 +170,7 @@ impl Case {
             Budget::UNLIMITED,
         )?;
         let goal =
-            Goal { preferred: Some(self.algorithm), grouping: Grouping::Greedy, ..Goal::default() };
+            Goal { preferred: Some(self.id()), grouping: Grouping::Greedy, ..Goal::default() };
         let plan = Plan::build(gpu, &typed, &goal, Budget::UNLIMITED)?;
         assert!(
             plan.steps().any(|step| step.algorithm == self.algorithm),
@@ -208,30 +200,32 @@ impl Case {
 
     /// The most that the error may be. Sums of bits are exact.
     pub fn tolerance(&self) -> f64 {
-        if self.algorithm.starts_with("binary") { 0.0 } else { self.format.tolerance() }
+        if self.id().family == Family::Binary { 0.0 } else { self.format.tolerance() }
     }
 }
 
 /// Checks those of `algorithms` that have not passed on the device yet.
-pub(crate) fn before_first_use<'a>(
+pub(crate) fn before_first_use(
     device: &Arc<Device>,
     format: Format,
-    algorithms: impl Iterator<Item = &'a str>,
+    algorithms: &[AlgorithmId],
 ) -> Result<(), Failure> {
     // The case that has the kernels of a step without one of its own.
-    let covering = |name| match name {
-        "concat" | "copy" | "view" => "elementwise",
-        "threshold" | "binary-pool" | "binary-pad" => BitPath::Popcount.name(),
-        name => name,
+    let has_own_case =
+        |id| BitPath::all(&device.hardware.target).iter().any(|path| path.id() == id);
+    let covering = |&id: &AlgorithmId| match id.family {
+        Family::Concat | Family::Copy | Family::View => Family::Elementwise.into(),
+        Family::Threshold | Family::Binary if !has_own_case(id) => BitPath::Popcount.id(),
+        _ => id,
     };
-    let mut untried = Vec::from_iter(algorithms.map(covering));
-    untried.retain(|name| !device.trusted.lock().iter().any(|trusted| *trusted == (name, format)));
+    let mut untried = Vec::from_iter(algorithms.iter().map(covering));
+    untried.retain(|&id| !device.trusted.lock().contains(&(id, format)));
     if untried.is_empty() {
         return Ok(());
     }
     let mut cases = cases(&device.hardware.target, format);
     cases.dedup_by_key(|case| case.algorithm);
-    for case in cases.iter().filter(|case| untried.contains(&case.algorithm)) {
+    for case in cases.iter().filter(|case| untried.contains(&case.id())) {
         let error = case.error(device)?;
         if error.is_nan() || error > case.tolerance() {
             return Err(DeviceError::WrongResult(format!(
@@ -240,7 +234,7 @@ pub(crate) fn before_first_use<'a>(
                 case.algorithm, format.name(), device.hardware.name, device.name
             )).into());
         }
-        device.trusted.lock().insert((case.algorithm, format));
+        device.trusted.lock().insert((case.id(), format));
     }
     Ok(())
 }

@@ -1,59 +1,33 @@
-//! The element-wise operators that a kernel applies to its values before it stores them.
+//! Writes the source of a kernel's epilogue.
 
-use fewmul_compiler::view::View;
+use fewmul_compiler::lowering::PostOp;
 use fewmul_ir::ops::{Activation, Binary};
 
 use super::Draft;
 
-#[derive(Clone, Debug)]
-pub enum Stage {
-    Unary(Activation),
-    /// The running value is the first operand, unless they are `swapped`.
-    Binary {
-        op: Binary,
-        swapped: bool,
-        operand: View,
-    },
-    /// A factor and an offset, with one rounding.
-    MulAdd([View; 2]),
-    /// A threshold: the two bounds of a [`Rise`](fewmul_ir::ops::Rise), and the sign from the higher on.
-    Rise([View; 3]),
-}
-
-impl Stage {
-    pub fn operands(&mut self) -> &mut [View] {
-        match self {
-            Self::Unary(_) => &mut [],
-            Self::Binary { operand, .. } => std::slice::from_mut(operand),
-            Self::MulAdd(operands) => operands,
-            Self::Rise(operands) => operands,
-        }
-    }
-}
-
 impl Draft<'_> {
     /// Defines `epilogue`. The operands have the shape of the values.
-    pub fn epilogue(self, stages: &[Stage]) -> Self {
-        self.named_epilogue("epilogue", stages)
+    pub fn epilogue(self, epilogue: &[PostOp]) -> Self {
+        self.named_epilogue("epilogue", epilogue)
     }
 
-    pub fn named_epilogue(mut self, name: &str, stages: &[Stage]) -> Self {
+    pub fn named_epilogue(mut self, name: &str, epilogue: &[PostOp]) -> Self {
         let mut text = format!(
             "template <int N> DEVICE Floats<N> {name}(const Arguments& a, At at, Floats<N> v) {{\n"
         );
-        for mut stage in stages.iter().cloned() {
+        for mut post_op in epilogue.iter().cloned() {
             let mut values = Vec::new();
-            for operand in stage.operands() {
+            for operand in post_op.operands() {
                 let name = format!("operand{}", self.arguments.len());
                 self = self.reads(&name, operand);
                 text += &format!("    const Floats<N> {name} = a.{name}.read<N>(at);\n");
                 values.push(format!("{name}[i]"));
             }
-            let statement = match stage {
-                Stage::Unary(function) => {
+            let statement = match post_op {
+                PostOp::Activation(function) => {
                     format!("const float x = v[i]; v[i] = {};", unary(function))
                 }
-                Stage::Binary { op, swapped, .. } => {
+                PostOp::Binary { op, swapped, .. } => {
                     let (own, other) = if swapped { ("y", "x") } else { ("x", "y") };
                     format!(
                         "const float {own} = v[i], {other} = {}; v[i] = {};",
@@ -61,8 +35,11 @@ impl Draft<'_> {
                         binary(op)
                     )
                 }
-                Stage::MulAdd(_) => format!("v[i] = fmaf(v[i], {});", values.join(", ")),
-                Stage::Rise(_) => format!("v[i] = rise(v[i], {});", values.join(", ")),
+                PostOp::MulAdd(_) => format!("v[i] = fmaf(v[i], {});", values.join(", ")),
+                PostOp::Threshold(_) => format!("v[i] = rise(v[i], {});", values.join(", ")),
+                PostOp::Select(_) | PostOp::Saturate(_) => {
+                    unreachable!("the GPU declines those nodes")
+                }
             };
             text += &format!("    EACH(i, N) {{ {statement} }}\n");
         }

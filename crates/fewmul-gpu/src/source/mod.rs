@@ -6,13 +6,18 @@
 mod epilogue;
 mod winograd;
 
-use fewmul_compiler::view::{BufferId, View};
+use fewmul_compiler::{
+    lowering::{Buffer, Value},
+    view::{BufferId, View},
+};
+use fewmul_ir::DType;
 
-pub use self::{epilogue::Stage, winograd::Scaled};
+pub use self::winograd::Scaled;
 use crate::{
     Format, Gpu, Matrix,
-    lower::{Buffer, Element, Held},
-    method::{BitPath, Walk},
+    algorithm::{BitPath, Walk},
+    context::Binding,
+    kernel::{Kernel, entry_point, first_block},
 };
 
 /// Those of `At` in `kernels/maps.h`. Every view that a kernel gets has this many.
@@ -39,46 +44,10 @@ macro_rules! body {
 }
 pub(crate) use body;
 
-/// A launch, before it has memory and code.
-pub struct Kernel {
-    pub family: &'static str,
-    pub source: String,
-    pub blocks: usize,
-    pub threads: usize,
-    pub shared_bytes: usize,
-    /// Each one's buffer, and whether that is written.
-    pub arguments: Vec<(BufferId, bool)>,
-}
-
-/// What a family's kernels are called in their code, and so in a profiler.
-pub fn entry_point(family: &str) -> String {
-    format!("fewmul_{family}")
-}
-
-impl Kernel {
-    /// As launches of at most `most_blocks`, each of which numbers its blocks from where the last ended.
-    pub fn split(self, most_blocks: usize) -> Vec<Self> {
-        if self.blocks <= most_blocks {
-            return vec![self];
-        }
-        let part = |first| Self {
-            source: self.source.replacen(&first_block(0), &first_block(first), 1),
-            blocks: most_blocks.min(self.blocks - first),
-            arguments: self.arguments.clone(),
-            ..self
-        };
-        (0..self.blocks).step_by(most_blocks).map(part).collect()
-    }
-}
-
-fn first_block(number: usize) -> String {
-    format!("constexpr Index FIRST_BLOCK = {number};")
-}
-
 /// A kernel that is being written.
 pub struct Draft<'a> {
     gpu: &'a Gpu,
-    buffers: &'a [Buffer],
+    buffers: &'a [Buffer<Binding>],
     constants: Vec<String>,
     members: Vec<String>,
     /// What comes between the arguments and the body.
@@ -87,18 +56,28 @@ pub struct Draft<'a> {
     largest: usize,
 }
 
+/// What `kernels/types.h` calls an element type.
+fn type_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::F16 => "Half",
+        DType::U32 => "Word",
+        _ => unreachable!("no kernel stores {dtype}"),
+    }
+}
+
 /// The most neighbours along a view's last axis that one aligned access can take.
-pub fn aligned_run(view: &View, element: Element) -> usize {
+pub fn aligned_run(view: &View, dtype: DType) -> usize {
     let (last, outer) = (view.shape.len() - 1, view.shape.iter().zip(&view.strides));
     let strides =
         outer.take(last).filter(|(size, _)| **size > 1).map(|(_, stride)| stride.unsigned_abs());
     let multiples =
-        strides.fold(view.offset | view.shape[last] | (16 / element.bytes()), |all, n| all | n);
+        strides.fold(view.offset | view.shape[last] | (16 / dtype.bytes()), |all, n| all | n);
     if view.strides[last] == 1 { 1 << multiples.trailing_zeros() } else { 1 }
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(gpu: &'a Gpu, buffers: &'a [Buffer]) -> Self {
+    pub fn new(gpu: &'a Gpu, buffers: &'a [Buffer<Binding>]) -> Self {
         let (constants, members, functions, arguments, largest) = Default::default();
         Self { gpu, buffers, constants, members, functions, arguments, largest }
     }
@@ -130,8 +109,8 @@ impl<'a> Draft<'a> {
         self.declare(format!("constexpr Word {name}_BITS = {:#x};", value.to_bits()))
     }
 
-    pub fn element(self, name: &str, element: Element) -> Self {
-        self.declare(format!("using {name} = {};", element.name()))
+    pub fn element(self, name: &str, dtype: DType) -> Self {
+        self.declare(format!("using {name} = {};", type_name(dtype)))
     }
 
     pub fn walks(self, walks: &[Walk; 3]) -> Self {
@@ -149,21 +128,22 @@ impl<'a> Draft<'a> {
     fn argument(mut self, member: String, buffer: BufferId, writes: bool) -> Self {
         self.members.push(member);
         self.arguments.push((buffer, writes));
-        self.largest = self.largest.max(self.buffers[buffer.0].elements);
+        let Buffer { dtype, bytes, .. } = self.buffers[buffer.0];
+        self.largest = self.largest.max(bytes / dtype.bytes());
         self
     }
 
     fn map(mut self, name: &str, view: &View, writes: bool) -> Self {
         assert_eq!(view.shape.len(), AXES);
         self.largest = self.largest.max(view.elements());
-        let element = self.buffers[view.buffer.0].element;
-        // Broadcasting settles the strides of axes that have one element, so that more kernels are equal.
+        let dtype = self.buffers[view.buffer.0].dtype;
+        // Broadcasting zeroes the strides of axes that have one element, so that more kernels are equal.
         let strides =
             Vec::from_iter(view.broadcast(&view.shape).strides.iter().map(isize::to_string))
                 .join(", ");
-        let (width, run, offset) = (view.shape[AXES - 1], aligned_run(view, element), view.offset);
+        let (width, run, offset) = (view.shape[AXES - 1], aligned_run(view, dtype), view.offset);
         let member =
-            format!("Map<{}, {width}, {run}, {offset}, {strides}> {name};", element.name());
+            format!("Map<{}, {width}, {run}, {offset}, {strides}> {name};", type_name(dtype));
         self.argument(member, view.buffer, writes)
     }
 
@@ -176,18 +156,23 @@ impl<'a> Draft<'a> {
     }
 
     /// A tensor of floats or of bits.
-    pub fn holds(mut self, name: &str, tensor: &Held, writes: bool) -> Self {
+    pub fn holds(mut self, name: &str, tensor: &Value, writes: bool) -> Self {
         const FORMAT: &str = include_str!("../../kernels/bits/format.h");
         if self.constants.iter().all(|text| text != FORMAT) {
             self.constants.push(FORMAT.to_owned());
         }
         match tensor {
-            Held::Floats(view) => self.map(name, view, writes),
-            Held::Bits(bits, _) => {
+            Value::Strided(view) => self.map(name, view, writes),
+            Value::Bits(bits) => {
                 self.largest = self.largest.max(bits.pixels() * bits.shape[1]);
                 self.argument(
-                    format!("Signs<{}, {}, {}> {name};", bits.pixels(), bits.shape[1], bits.planes),
-                    bits.buffer,
+                    format!(
+                        "Signs<{}, {}, {}> {name};",
+                        bits.pixels(),
+                        bits.channels(),
+                        bits.planes.len()
+                    ),
+                    bits.planes[0].buffer,
                     writes,
                 )
             }
@@ -202,13 +187,13 @@ impl<'a> Draft<'a> {
 
     /// A buffer whose order is the kernel's own business.
     pub fn flat(self, name: &str, buffer: BufferId, writes: bool) -> Self {
-        let member = format!("{}* {name};", self.buffers[buffer.0].element.name());
+        let member = format!("{}* {name};", type_name(self.buffers[buffer.0].dtype));
         self.argument(member, buffer, writes)
     }
 
     /// The matrix product of the device, in `format`.
     pub fn matrix(self, format: Format) -> Self {
-        let mut draft = self.element("Operand", format.into());
+        let mut draft = self.element("Operand", format.dtype());
         let instruction =
             match draft.gpu.device.hardware.target.matrix.filter(|_| format == Format::Fp16) {
                 Some(Matrix::Mma { depth }) => {

@@ -6,7 +6,7 @@ use fewmul_winograd::{Transform, winrs::Unit};
 use super::Draft;
 use crate::{
     Format,
-    method::{Walk, tiles},
+    algorithm::{Walk, tiles},
 };
 
 /// The matrices of a transform as the kernels use them.

@@ -33,12 +33,12 @@ fn check_exactly(
     grouping: Grouping,
     layers: usize,
 ) -> Vec<StepReport> {
-    let on_path = |(target, path)| {
+    let on_path = |(target, path): (_, &str)| {
         let gpu = Gpu::new(open(target).0, Format::Fp32, false).unwrap().with_overrides(overrides);
         let plan = plan(
             net,
             &gpu,
-            Goal { grouping, preferred: Some(path), ..Goal::default() },
+            Goal { grouping, preferred: Some(path.parse().unwrap()), ..Goal::default() },
             Budget::UNLIMITED,
         )
         .unwrap();

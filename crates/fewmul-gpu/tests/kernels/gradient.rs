@@ -129,7 +129,7 @@ proptest! {
         batch in 1..4usize, groups in prop_oneof![4 => Just(1), 1 => Just(2)], channels in 3..40usize, filters in 8..80usize,
         turned: [bool; 3],
     ) {
-        let layouts = turned.map(|turned| if turned { Layout::ChannelsLast } else { Layout::Plain });
+        let layouts = turned.map(|turned| if turned { Layout::Nhwc } else { Layout::Nchw });
         let setup = Setup { overrides: Overrides { segments, ..setup.overrides }, ..setup };
         let request = request(batch, groups, [channels, filters], &axes, layouts);
         targets.iter().for_each(|target| _ = check(&request, target, setup));
@@ -144,7 +144,7 @@ fn each_filter_width_takes_winograd_and_splits_its_rows_exactly() {
             1,
             [24, 16],
             &[axis(10, 2, 1, 1, 0), axis(61, kernel, 1, 1, 1)],
-            [Layout::ChannelsLast; 3],
+            [Layout::Nhwc; 3],
         );
         for format in formats() {
             let algorithm = check(&request, target, format.into()).algorithm;
@@ -157,7 +157,7 @@ fn each_filter_width_takes_winograd_and_splits_its_rows_exactly() {
 #[test]
 fn blocks_of_three_patches() {
     let axes = [axis(12, 3, 1, 1, 1), axis(24, 3, 1, 1, 1)];
-    let request = request(2, 1, [32, 64], &axes, [Layout::ChannelsLast; 3]);
+    let request = request(2, 1, [32, 64], &axes, [Layout::Nhwc; 3]);
     for (target, format) in TARGETS.map(one).into_iter().zip(formats().into_iter().cycle()) {
         let report = check(&request, target, format.into());
         assert_eq!(report.blocks, 2 * report.segments);

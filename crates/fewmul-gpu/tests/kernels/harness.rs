@@ -128,7 +128,13 @@ pub fn check(
 ) -> (Vec<StepReport>, Counts) {
     let (Setup { format, overrides }, (device, emulator)) = (setup.into(), open(target));
     let gpu = Gpu::new(device, format, false).unwrap().with_overrides(overrides);
-    let plan = plan(net, &gpu, Goal { preferred, ..Goal::default() }, Budget::UNLIMITED).unwrap();
+    let plan = plan(
+        net,
+        &gpu,
+        Goal { preferred: preferred.map(|name| name.parse().unwrap()), ..Goal::default() },
+        Budget::UNLIMITED,
+    )
+    .unwrap();
     let steps = Vec::from_iter(plan.steps().cloned());
     assert!(steps.iter().all(|step| step.device == gpu.device.name), "{steps:?}");
     let compare = || assert_matches(net, &run(net, &plan).unwrap(), format.tolerance());

@@ -26,7 +26,7 @@ fn layers_with_a_shortcut() -> Net {
 fn each_replayed_call_has_the_real_operands() {
     let net = layers_with_a_shortcut();
     let inputs = Vec::from_iter(net.inputs.iter().map(Tensor::view));
-    for preferred in ["direct", "winograd-f4-unfused"].map(Some) {
+    for preferred in ["direct", "winograd-f4-unfused"].map(|name| name.parse().ok()) {
         let gpu = Gpu::new(open(one("sm_90")).0, Format::Fp32, false).unwrap();
         let plan =
             plan(&net, &gpu, Goal { preferred, ..Goal::default() }, Budget::UNLIMITED).unwrap();

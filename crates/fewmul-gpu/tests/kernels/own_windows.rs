@@ -22,7 +22,7 @@ fn layer() -> impl Strategy<Value = BlemishedLayer> {
 
 fn run_on(target: &'static str, format: Format, algorithm: &str, net: &Net) -> Tensor {
     let gpu = Gpu::new(open(one(target)).0, format, false).unwrap();
-    let goal = Goal { preferred: Some(algorithm), ..Goal::default() };
+    let goal = Goal { preferred: Some(algorithm.parse().unwrap()), ..Goal::default() };
     let plan = plan(net, &gpu, goal, Budget::UNLIMITED).unwrap();
     assert!(has(&Vec::from_iter(plan.steps().cloned()), algorithm));
     run(net, &plan).unwrap().remove(0)

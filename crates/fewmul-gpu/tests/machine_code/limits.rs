@@ -29,7 +29,7 @@ fn gfx942_launches_fewer_than_2_to_the_32_threads_at_once() {
     let plan = Plan::build(
         &gpu,
         &graph,
-        &Goal { preferred: Some("winograd-f2-lanes"), ..Goal::default() },
+        &Goal { preferred: Some("winograd-f2-lanes".parse().unwrap()), ..Goal::default() },
         Budget::UNLIMITED,
     )
     .unwrap();

@@ -119,7 +119,7 @@ fn large_gradient(format: Format) -> Request {
     let (map, side) =
         ([64, 256, 56, 56], Axis { size: 56, windows: 56, kernel: 3, pads: [1; 2], ..Axis::UNIT });
     let [view, result] =
-        [map, [256, 256, 3, 3]].map(|shape| View::dense(BufferId(0), &shape, Layout::ChannelsLast));
+        [map, [256, 256, 3, 3]].map(|shape| View::dense(BufferId(0), &shape, Layout::Nhwc));
     let operands = [view.clone(), view].map(|view| Operand { view, format });
     Request {
         layer: Geometry::new(&map, &map, 1, &[side; 2]),
@@ -169,7 +169,7 @@ fn check(name: &str) {
                 Plan::build(
                     &gpu,
                     &graph,
-                    &Goal { preferred: Some(algorithm), ..Goal::default() },
+                    &Goal { preferred: Some(algorithm.parse().unwrap()), ..Goal::default() },
                     Budget::UNLIMITED,
                 )
                 .unwrap();

@@ -74,7 +74,7 @@ fn check(name: &str) {
     for (net, format, algorithm, shape, family) in cases {
         let overrides = Overrides { blocks: Some(shape), ..Overrides::default() };
         let gpu = Gpu::new(Arc::clone(&device), format, false).unwrap().with_overrides(overrides);
-        let goal = Goal { preferred: Some(algorithm), ..Goal::default() };
+        let goal = Goal { preferred: Some(algorithm.parse().unwrap()), ..Goal::default() };
         let graph =
             infer(&rewrite(&net.graph, &mut { Budget::UNLIMITED }).unwrap(), &net.inputs).unwrap();
         let plan = Plan::build(&gpu, &graph, &goal, Budget::UNLIMITED).unwrap();

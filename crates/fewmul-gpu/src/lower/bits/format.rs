@@ -1,6 +1,6 @@
 //! The host's side of `kernels/bits/format.h`.
 
-use fewmul_compiler::view::{BufferId, View};
+use fewmul_compiler::{lowering::Bits, view::View};
 use fewmul_ir::Tensor;
 
 /// The words of a matrix of bits.
@@ -14,49 +14,27 @@ fn place(blocks: usize, row: usize, column: usize) -> (usize, u32) {
     (word, 1 << (column % 8 * 4 + column / 8 % 4))
 }
 
-/// A tensor of signs on the device.
-#[derive(Clone, Debug)]
-pub struct Bits {
-    pub buffer: BufferId,
-    /// `[N, C, ...]`
-    pub shape: Vec<usize>,
-    /// Two if it may have zeros.
-    pub planes: usize,
-    pub magnitude: f32,
+/// The words of one plane of a feature map of signs.
+pub fn plane_words(shape: &[usize]) -> usize {
+    words(shape.iter().product::<usize>() / shape[1], shape[1].div_ceil(128))
 }
 
-impl Bits {
-    pub fn pixels(&self) -> usize {
-        self.shape.iter().product::<usize>() / self.shape[1]
-    }
-
-    /// Those of one plane.
-    pub fn words(shape: &[usize]) -> usize {
-        words(shape.iter().product::<usize>() / shape[1], shape[1].div_ceil(128))
-    }
-
-    /// Its values, in the order of its shape.
-    pub fn decode(&self, stored: &[u32]) -> Vec<f32> {
-        let (channels, area) = (self.shape[1], self.pixels() / self.shape[0]);
-        let value = |i: usize| {
-            let (word, mask) = place(
-                channels.div_ceil(128),
-                i / area / channels * area + i % area,
-                i / area % channels,
-            );
-            let has = |plane: usize| {
-                plane < self.planes && stored[plane * Self::words(&self.shape) + word] & mask != 0
-            };
-            if has(0) {
-                self.magnitude
-            } else if has(1) {
-                0.0
-            } else {
-                -self.magnitude
-            }
-        };
-        (0..self.pixels() * channels).map(value).collect()
-    }
+/// The values of `bits` in their logical order. `stored` is the buffer that its planes lie in.
+pub fn decode(bits: &Bits, stored: &[u32]) -> Vec<f32> {
+    let (channels, area) = (bits.channels(), bits.pixels() / bits.shape[0]);
+    let value = |i: usize| {
+        let (word, mask) = place(
+            channels.div_ceil(128),
+            i / area / channels * area + i % area,
+            i / area % channels,
+        );
+        match bits.planes.iter().position(|plane| stored[plane.offset + word] & mask != 0) {
+            Some(0) => bits.magnitude,
+            Some(_) => 0.0,
+            None => -bits.magnitude,
+        }
+    };
+    (0..bits.pixels() * channels).map(value).collect()
 }
 
 /// The bytes of [`pack`]'s two tensors.
@@ -77,11 +55,7 @@ pub fn pack(values: &[f32], view: &View) -> [Tensor; 2] {
         // See `filter_row` in `count.h`.
         let row = filter / 32 * 32 + filter % 8 / 2 * 8 + filter / 8 % 4 * 2 + filter % 2;
         for tap in 0..taps {
-            let distance = [filter, channel, tap]
-                .iter()
-                .zip(&view.strides[1..])
-                .map(|(&i, stride)| i as isize * stride)
-                .sum();
+            let distance = view.distance(&[0, filter, channel, tap]);
             let sign = 1f32.copysign(values[view.offset.wrapping_add_signed(distance)]);
             let (word, mask) = place(blocks, row, tap * channels.next_multiple_of(128) + channel);
             bits[word] |= if sign > 0.0 { mask } else { 0 };

@@ -1,18 +1,22 @@
 //! Lowers a binary layer, and all that is fused after it.
 
 use fewmul_compiler::{
-    binary::{self, on_products},
-    geometry::{Geometry, filter_view, geometry},
-    lowering::CHECKED,
-    view::{BufferId, Layout, View},
+    CHECKED,
+    binary::{self, BinaryLayer, on_products},
+    geometry::{Geometry, constant_filter_view},
+    lowering::{Emit, PostOp, Value, change_operands},
+    view::{Layout, View},
 };
 use fewmul_ir::{NodeId, Op, TypedGraph, ops::Threshold};
 
-use super::{Bits, format, outputs_of, threshold_of};
+use super::{format, threshold_of};
 use crate::{
-    lower::{Held, Lowering, builder::lifted, in_groups},
-    method::{BitBlocks, Walk},
-    source::{Stage, body},
+    algorithm::{BitBlocks, Walk},
+    lower::{
+        builder::{Lowering, lifted},
+        layers::{in_groups, outputs_of},
+    },
+    source::body,
 };
 
 /// A flattened map with fewer channels would leave most of each block empty.
@@ -44,124 +48,82 @@ impl<'a> Chain<'a> {
     }
 }
 
-impl Lowering<'_> {
-    /// A layer's operand as bits, and its geometry on them.
-    fn bit_operand(&mut self, head: NodeId) -> (Bits, Geometry) {
-        let (operand, layer) =
-            (self.graph[head].inputs[0], geometry(self.graph, head).expect(CHECKED));
-        if let Op::Conv(_) = self.graph[head].op {
-            return (self.signs(operand, self.graph.shape(operand)), layer);
+fn bit_weights(ctx: &mut Lowering, head: NodeId, layer: &Geometry) -> [View; 2] {
+    let weights = ctx.graph.constant(ctx.graph[head].inputs[1]).expect(CHECKED);
+    let view = constant_filter_view(ctx.graph, head, layer).expect("a matrix's axes can be split");
+    let pack = || format::pack(weights.values().expect(CHECKED), &view);
+    let packed = ctx.builder.gpu.signs.get(weights, view.clone(), pack);
+    packed.map(|tensor| ctx.builder.constant(tensor))
+}
+
+pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Value {
+    let (graph, head, last) = (ctx.graph, nodes[0], nodes[nodes.len() - 1]);
+    let Chain { floats, threshold, pooling, flips } = Chain::of(graph, nodes).expect(CHECKED);
+    let binary = BinaryLayer::of(graph, head, &ctx.builder.gpu.facts, None).and_then(Result::ok);
+    let affine = binary.expect(CHECKED).affine(graph, head);
+    let (input, layer) = ctx.binary_input(head, FEWEST_CHANNELS);
+    let ([weights, totals], sums) =
+        (bit_weights(ctx, head, &layer), outputs_of(&layer, layer.filters));
+    let is_conv = matches!(graph[head].op, Op::Conv(_));
+    let as_map =
+        |id| if is_conv { graph.shape(id).to_vec() } else { vec![layer.batch, layer.filters] };
+
+    // A threshold straight after the layer compares the integer sums.
+    let (mut epilogue, mut rises) = (Vec::new(), threshold.map(|own| own.rises.to_vec()));
+    if let (Some(rises), [_]) = (&mut rises, floats) {
+        let parity = binary::parity(&layer).filter(|_| !input.may_have_zeros());
+        for (rise, &affine) in rises.iter_mut().zip(&affine) {
+            *rise = on_products(*rise, affine, layer.channels * layer.taps(), parity);
         }
-        let is_flattened =
-            |bits: &&Bits| bits.shape[0] == layer.batch && bits.shape[1] >= FEWEST_CHANNELS;
-        let shape = self
-            .bits
-            .get(&operand)
-            .filter(is_flattened)
-            .map_or(vec![layer.batch, layer.channels], |bits| bits.shape.clone());
-        (self.signs(operand, &shape), binary::on_flattened(&layer, shape[1]))
+    } else {
+        epilogue = ctx.epilogue(head, &floats[1..]);
+        change_operands(&mut epilogue, |view| {
+            in_groups(&ctx.builder.reshape(view, &as_map(head)), 1)
+        });
+        let parts = [0, 1]
+            .map(|i| ctx.builder.per_channel(affine.iter().map(|pair| pair[i] as f32), &sums));
+        epilogue.insert(0, PostOp::MulAdd(parts));
     }
 
-    fn bit_weights(&mut self, head: NodeId, layer: &Geometry) -> [View; 2] {
-        let weights = self.graph.constant(self.graph[head].inputs[1]).expect(CHECKED);
-        let whole = View::dense(BufferId(0), weights.shape(), Layout::Plain);
-        let view = filter_view(self.graph, head, layer, &whole, View::reshape)
-            .expect("a matrix's axes can be split");
-        let packed = self
-            .gpu
-            .residents
-            .bits(weights, &view, || format::pack(weights.values().expect(CHECKED), &view));
-        packed.map(|tensor| self.builder.constant(tensor))
-    }
-
-    pub(in crate::lower) fn bit_layer(&mut self, nodes: &[NodeId], blocks: BitBlocks) -> Held {
-        let (graph, head, last) = (self.graph, nodes[0], nodes[nodes.len() - 1]);
-        let Chain { floats, threshold, pooling, flips } = Chain::of(graph, nodes).expect(CHECKED);
-        let (signs, magnitudes) =
-            self.gpu.binary.layer(graph, head, None).and_then(Result::ok).expect(CHECKED);
-        let (input, layer) = self.bit_operand(head);
-        let ([weights, totals], sums) =
-            (self.bit_weights(head, &layer), outputs_of(&layer, layer.filters));
-        let scales = magnitudes.iter().map(|&own| f64::from(own) * f64::from(signs.magnitude));
-        let bias = graph[head]
-            .inputs
-            .get(2)
-            .map(|&id| graph.constant(id).expect(CHECKED).view().floats().collect());
-        let bias: Vec<_> = bias.unwrap_or_else(|| vec![0.0; layer.filters]);
-        let is_conv = matches!(graph[head].op, Op::Conv(_));
-        let as_map =
-            |id| if is_conv { graph.shape(id).to_vec() } else { vec![layer.batch, layer.filters] };
-
-        // A threshold straight after the layer compares the integer sums.
-        let (mut stages, mut rises) = (Vec::new(), threshold.map(|own| own.rises.to_vec()));
-        if let (Some(rises), [_]) = (&mut rises, floats) {
-            let parity = binary::parity(&layer).filter(|_| input.planes == 1);
-            for (rise, (scale, &bias)) in rises.iter_mut().zip(scales.zip(&bias)) {
-                *rise = on_products(*rise, [scale, bias], layer.channels * layer.taps(), parity);
-            }
-        } else {
-            stages = self.stages(head, &floats[1..]);
-            for operand in stages.iter_mut().flat_map(Stage::operands) {
-                *operand = in_groups(&self.builder.reshape(operand, &as_map(head)), 1);
-            }
-            let parts = [Vec::from_iter(scales), bias]
-                .map(|values| self.per_channel(values.into_iter().map(|own| own as f32), &sums));
-            stages.insert(0, Stage::MulAdd(parts));
-        }
-
-        let mut after_pooling = Vec::new();
-        let (result, stored) = match rises.zip(threshold) {
-            Some((rises, threshold)) => {
-                stages.push(self.rising(&rises, &sums));
-                let mut bits = self.allocate_bits(
-                    &as_map(last),
-                    rises.iter().any(|rise| rise.has_zero()),
-                    threshold.magnitude,
-                );
-                if let Some(flips) = flips {
-                    let (stage, has_zeros) = self.rising_on_signs(flips, &bits, &sums);
-                    after_pooling.push(stage);
-                    bits = self.allocate_bits(&bits.shape, has_zeros, flips.magnitude);
-                }
-                (Held::from(bits.clone()), Held::Bits(bits, graph.shape(last).to_vec()))
-            }
-            None => {
-                let (shape, layout) =
-                    (graph.shape(last), if is_conv { Layout::ChannelsLast } else { Layout::Plain });
-                let home = self
-                    .homes
-                    .get(&last)
-                    .filter(|home| home.reshape(&as_map(last)).is_some())
-                    .cloned();
-                let tensor = home.unwrap_or_else(|| {
-                    self.builder.allocate(shape, layout, self.elements[last.index()])
-                });
-                (
-                    Held::Floats(in_groups(
-                        &tensor.reshape(&as_map(last)).expect("that was tried"),
-                        1,
-                    )),
-                    Held::Floats(tensor),
-                )
-            }
-        };
-        let kernel = (self.builder.draft().layer(&layer, &layer.axes.map(Walk::of)))
-            .counting(blocks.path)
-            .number("PATCHES", blocks.patches)
-            .number("POOLS", pooling.is_some())
-            .holds("input", &input.into(), false)
-            .flat("weights", weights.buffer, false)
-            .reads("totals", &lifted(&totals))
-            .epilogue(&stages)
-            .named_epilogue("after_pooling", &after_pooling)
-            .holds("result", &result, true)
-            .finish(
-                body!("bit_layer"),
-                blocks.count(&layer, pooling.is_some()),
-                BitBlocks::WAVES * self.gpu.device.hardware.target.wave,
-                0,
+    let mut after_pooling = Vec::new();
+    let (result, stored) = match rises.zip(threshold) {
+        Some((rises, threshold)) => {
+            epilogue.push(ctx.builder.rising(&rises, &sums));
+            let mut bits = ctx.builder.allocate_bits(
+                &as_map(last),
+                rises.iter().any(|rise| rise.has_zero()),
+                threshold.magnitude,
             );
-        self.builder.emit(kernel);
-        stored
-    }
+            if let Some(flips) = flips {
+                let (post_op, has_zeros) = ctx.builder.rising_on_signs(flips, &bits, &sums);
+                after_pooling.push(post_op);
+                bits = ctx.builder.allocate_bits(&bits.shape, has_zeros, flips.magnitude);
+            }
+            (Value::Bits(bits.clone()), Value::Bits(bits))
+        }
+        None => {
+            let layout = if is_conv { Layout::Nhwc } else { Layout::Nchw };
+            let tensor = ctx.result_if(last, layout, |view| view.reshape(&as_map(last)).is_some());
+            let output = in_groups(&tensor.reshape(&as_map(last)).expect("that was tried"), 1);
+            (Value::Strided(output), Value::Strided(tensor))
+        }
+    };
+    let kernel = (ctx.builder.draft().layer(&layer, &layer.axes.map(Walk::of)))
+        .counting(blocks.path)
+        .number("PATCHES", blocks.patches)
+        .number("POOLS", pooling.is_some())
+        .holds("input", &Value::Bits(input), false)
+        .flat("weights", weights.buffer, false)
+        .reads("totals", &lifted(&totals))
+        .epilogue(&epilogue)
+        .named_epilogue("after_pooling", &after_pooling)
+        .holds("result", &result, true)
+        .finish(
+            body!("bit_layer"),
+            blocks.count(&layer, pooling.is_some()),
+            BitBlocks::WAVES * ctx.builder.gpu.device.hardware.target.wave,
+            0,
+        );
+    ctx.builder.emit(kernel);
+    stored
 }

@@ -4,25 +4,26 @@ mod format;
 mod layer;
 
 use fewmul_compiler::{
-    binary::{self, Signs, on_products},
+    binary::{self, as_feature_map, on_products, pad_value},
     geometry::Geometry,
-    lowering::CHECKED,
+    lowering::{Bits, Emit, PostOp, Storage, Value},
     view::{Layout, View},
 };
 use fewmul_ir::{
-    NodeId, Op, Tensor,
+    DType, NodeId, Op, Tensor,
     ops::{Activation, Axis, Rise, Threshold},
 };
 
+use self::format::plane_words;
 pub use self::{
-    format::{Bits, packed_bytes},
-    layer::Chain,
+    format::{decode, packed_bytes},
+    layer::{Chain, bit_layer},
 };
-use super::{Element, Held, Lowering, Storage, in_groups, layers::outputs_of};
-use crate::{
-    method::Walk,
-    source::{Stage, body},
+use super::{
+    builder::{Builder, Lowering},
+    layers::{in_groups, outputs_of},
 };
+use crate::{algorithm::Walk, source::body};
 
 fn threshold_of(op: &Op) -> Option<&Threshold> {
     if let Op::Threshold(threshold) = op { Some(threshold) } else { None }
@@ -38,22 +39,24 @@ fn unmoved(shape: &[usize]) -> Geometry {
     )
 }
 
-impl Lowering<'_> {
+impl Builder<'_> {
     fn allocate_bits(&mut self, shape: &[usize], has_zeros: bool, magnitude: f32) -> Bits {
-        let planes = 1 + usize::from(has_zeros);
-        let buffer = self.builder.add(Storage::Arena, Element::Word, planes * Bits::words(shape));
-        Bits { buffer, shape: shape.to_vec(), planes, magnitude }
+        // Kernels find the second plane right after the first.
+        let (count, words) = (1 + usize::from(has_zeros), plane_words(shape));
+        let buffer = self.code.add_buffer(Storage::Arena, DType::U32, count * words);
+        let plane = |i| View { offset: i * words, ..View::dense(buffer, &[words], Layout::Nchw) };
+        Bits { planes: (0..count).map(plane).collect(), shape: shape.to_vec(), magnitude }
     }
 
     fn per_channel(&mut self, values: impl Iterator<Item = f32>, shape: &[usize]) -> View {
-        self.builder.constant(Tensor::vector(values.collect())).broadcast(shape)
+        self.constant(Tensor::vector(values.collect())).broadcast(shape)
     }
 
     /// It gives -1, 0 and +1, whatever the magnitude.
-    fn rising(&mut self, rises: &[Rise], shape: &[usize]) -> Stage {
+    fn rising(&mut self, rises: &[Rise], shape: &[usize]) -> PostOp {
         let parts: [fn(&Rise) -> f32; 3] =
             [|rise| rise.low, |rise| rise.high, |rise| if rise.is_flipped { -1.0 } else { 1.0 }];
-        Stage::Rise(parts.map(|part| self.per_channel(rises.iter().map(part), shape)))
+        PostOp::Threshold(parts.map(|part| self.per_channel(rises.iter().map(part), shape)))
     }
 
     /// A threshold on signs of `magnitude`, which kernels read as ±1. And whether it may give a zero.
@@ -62,8 +65,8 @@ impl Lowering<'_> {
         threshold: &Threshold,
         input: &Bits,
         shape: &[usize],
-    ) -> (Stage, bool) {
-        let parity = (input.planes == 1).then_some(1);
+    ) -> (PostOp, bool) {
+        let parity = (!input.may_have_zeros()).then_some(1);
         let rises = Vec::from_iter(
             threshold
                 .rises
@@ -76,89 +79,79 @@ impl Lowering<'_> {
     fn glue(
         &mut self,
         windows: &Geometry,
-        input: &Held,
+        input: &Value,
         fill: f32,
-        stages: &[Stage],
-        result: &Held,
+        epilogue: &[PostOp],
+        result: &Value,
     ) {
-        let kernel = (self.builder.draft().walks(&windows.axes.map(Walk::of)))
+        let kernel = (self.draft().walks(&windows.axes.map(Walk::of)))
             .size("BATCH", windows.batch)
             .size("CHANNELS", windows.groups)
             .size("FILL", fill)
             .holds("input", input, false)
-            .epilogue(stages)
+            .epilogue(epilogue)
             .holds("result", result, true)
             .streaming(
                 body!("bit_glue"),
                 windows.output_pixels() * windows.groups.div_ceil(32) * 4,
             );
-        self.builder.emit(kernel);
+        self.emit(kernel);
     }
 
-    /// The floats of a tensor that exists as bits.
-    pub(super) fn unpack(&mut self, id: NodeId, bits: Bits) -> View {
-        let floats = self.builder.allocate(&bits.shape, Layout::ChannelsLast, Element::Float);
-        let scale = Stage::Unary(Activation::Affine { alpha: bits.magnitude, beta: 0.0 });
-        self.glue(
-            &unmoved(&bits.shape),
-            &bits.into(),
-            0.0,
-            &[scale],
-            &Held::Floats(in_groups(&floats, 1)),
-        );
-        self.builder.reshape(&floats, self.graph.shape(id))
+    /// Stores the values of `bits` in the feature map `output`.
+    pub(super) fn unpack(&mut self, bits: Bits, output: &View) {
+        let scale = PostOp::Activation(Activation::Affine { alpha: bits.magnitude, beta: 0.0 });
+        let output = Value::Strided(in_groups(output, 1));
+        self.glue(&unmoved(&bits.shape), &Value::Bits(bits), 0.0, &[scale], &output);
     }
 
-    fn pack(&mut self, id: NodeId, shape: &[usize], rises: &[Rise], magnitude: f32) -> Bits {
-        let (floats, windows) = (self.value(id), unmoved(shape));
-        let input = Held::Floats(in_groups(&self.builder.reshape(&floats, shape), 1));
+    /// Takes a feature map through a threshold.
+    pub(super) fn threshold(&mut self, input: &View, rises: &[Rise], magnitude: f32) -> Bits {
+        let (shape, windows) = (&input.shape, unmoved(&input.shape));
         let result = self.allocate_bits(shape, rises.iter().any(|rise| rise.has_zero()), magnitude);
-        let stage = self.rising(rises, &outputs_of(&windows, shape[1]));
-        self.glue(&windows, &input, 0.0, &[stage], &result.clone().into());
+        let epilogue = [self.rising(rises, &outputs_of(&windows, shape[1]))];
+        self.glue(
+            &windows,
+            &Value::Strided(in_groups(input, 1)),
+            0.0,
+            &epilogue,
+            &Value::Bits(result.clone()),
+        );
         result
     }
+}
 
-    /// A tensor of signs as a map of `shape`. It is packed if it has come through a step on floats.
-    fn signs(&mut self, id: NodeId, shape: &[usize]) -> Bits {
-        if let Some(bits) = self.bits.get(&id).filter(|bits| bits.shape == shape) {
-            return bits.clone();
-        }
-        let Signs { magnitude, has_zeros } = Signs::of(self.graph, id).expect(CHECKED);
-        let rise = if has_zeros { Rise::SIGN } else { Rise { high: 0.0, ..Rise::SIGN } };
-        let bits = self.pack(id, shape, &vec![rise; shape[1]], magnitude);
-        self.bits.insert(id, bits.clone());
-        bits
-    }
-
-    /// A threshold, or windows on signs, or both.
-    pub(super) fn bit_glue(&mut self, nodes: &[NodeId]) -> Bits {
-        let (graph, last) = (self.graph, nodes[nodes.len() - 1]);
-        let (operand, threshold) = (graph[nodes[0]].inputs[0], threshold_of(&graph[last].op));
-        let shape = &threshold.map_or_else(
-            || graph.shape(last).to_vec(),
-            |own| binary::as_map(graph.shape(last), own.axis),
-        );
-        let (windows, input) =
-            match (binary::windows(graph, nodes[0]), self.bits.get(&operand), threshold) {
-                (Some(windows), ..) => (windows, self.signs(operand, graph.shape(operand))),
-                (None, Some(bits), _) if bits.shape == *shape => (unmoved(shape), bits.clone()),
-                (.., Some(own)) => return self.pack(operand, shape, &own.rises, own.magnitude),
-                _ => unreachable!("it was offered"),
-            };
-        let (mut stages, mut has_zeros) = (Vec::new(), input.planes > 1);
-        if let Some(threshold) = threshold {
-            let stage;
-            (stage, has_zeros) =
-                self.rising_on_signs(threshold, &input, &outputs_of(&windows, shape[1]));
-            stages.push(stage);
-        }
-        let result = self.allocate_bits(
-            shape,
-            has_zeros,
-            threshold.map_or(input.magnitude, |own| own.magnitude),
-        );
-        let fill = binary::pad_value(graph, nodes[0]).map_or(0.0, f32::signum);
-        self.glue(&windows, &input.into(), fill, &stages, &result.clone().into());
-        result
-    }
+/// Lowers a threshold, or windows on signs, or both.
+pub fn bit_glue(ctx: &mut Lowering, nodes: &[NodeId]) -> Bits {
+    let (graph, last) = (ctx.graph, nodes[nodes.len() - 1]);
+    let (operand, threshold) = (graph[nodes[0]].inputs[0], threshold_of(&graph[last].op));
+    let shape = &threshold.map_or_else(
+        || graph.shape(last).to_vec(),
+        |own| as_feature_map(graph.shape(last), own.axis),
+    );
+    let (windows, input) =
+        match (binary::windows(graph, nodes[0]), ctx.bits.get(&operand), threshold) {
+            (Some(windows), ..) => (windows, ctx.signs(operand, graph.shape(operand))),
+            (None, Some(bits), _) if bits.shape == *shape => (unmoved(shape), bits.clone()),
+            (.., Some(own)) => {
+                let input = ctx.value_as(operand, shape);
+                return ctx.builder.threshold(&input, &own.rises, own.magnitude);
+            }
+            _ => unreachable!("it was a candidate"),
+        };
+    let (builder, outputs) = (&mut ctx.builder, outputs_of(&windows, shape[1]));
+    let (post_op, has_zeros) =
+        threshold.map(|own| builder.rising_on_signs(own, &input, &outputs)).unzip();
+    let magnitude = threshold.map_or(input.magnitude, |own| own.magnitude);
+    let result =
+        builder.allocate_bits(shape, has_zeros.unwrap_or(input.may_have_zeros()), magnitude);
+    let fill = pad_value(graph, nodes[0]).map_or(0.0, f32::signum);
+    builder.glue(
+        &windows,
+        &Value::Bits(input),
+        fill,
+        post_op.as_slice(),
+        &Value::Bits(result.clone()),
+    );
+    result
 }

@@ -111,7 +111,7 @@ fn layers(count: usize, channels: usize, side: usize) -> Net {
 }
 
 fn preferring(algorithm: &str) -> Goal<'_> {
-    Goal { preferred: Some(algorithm), ..Goal::default() }
+    Goal { preferred: Some(algorithm.parse().unwrap()), ..Goal::default() }
 }
 
 #[test]
@@ -271,7 +271,8 @@ fn a_stored_block_shape_is_followed_whatever_the_costs_say_of_it() {
     for (algorithm, schedule) in stored {
         let mut earlier =
             plan(&net, &gpu(), Goal::default(), Budget::UNLIMITED).unwrap().decisions();
-        (earlier[0][0].algorithm, earlier[0][0].schedule) = (algorithm.into(), schedule.into());
+        (earlier[0][0].algorithm, earlier[0][0].schedule) =
+            (algorithm.parse().unwrap(), schedule.parse().unwrap());
         let goal = Goal { earlier: &earlier, ..Goal::default() };
         let followed = plan(&net, &gpu(), goal, Budget::UNLIMITED).unwrap();
         assert_eq!(followed.decisions(), earlier);

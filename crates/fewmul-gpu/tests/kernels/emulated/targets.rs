@@ -51,7 +51,7 @@ fn small_inputs_stay_accurate_on_a_gpu_that_flushes_subnormals() {
 #[test]
 fn small_gradients_stay_accurate_on_a_gpu_that_flushes_subnormals() {
     let axes = [axis(8, 3, 1, 1, 1), axis(24, 3, 1, 1, 1)];
-    let request = request(2, 1, [16, 16], &axes, [Layout::ChannelsLast; 3]);
+    let request = request(2, 1, [16, 16], &axes, [Layout::Nhwc; 3]);
     let [x, dy] = [(0, 1.0), (1, 1e-3)].map(|(i, scale)| {
         let tensor = Tensor::sample(DType::F32, &request.operands[i].view.shape, i as u64).unwrap();
         Vec::from_iter(tensor.values::<f32>().unwrap().iter().map(|value| value * scale))
@@ -73,8 +73,8 @@ fn vgg16_at_batch_64_fills_whole_waves_with_a_tiny_workspace() {
         assert_eq!(gpu.device.hardware.multiprocessors, 132);
         for (&[channels, filters], side) in widths.array_windows().zip(sides) {
             let side = Axis { size: side, windows: side, kernel: 3, pads: [1; 2], ..Axis::UNIT };
-            let report = request(64, 1, [channels, filters], &[side; 2], [Layout::ChannelsLast; 3])
-                .report(&gpu);
+            let report =
+                request(64, 1, [channels, filters], &[side; 2], [Layout::Nhwc; 3]).report(&gpu);
             assert!(channels == 3 || report.algorithm.starts_with("winograd"), "{report:?}");
             let waves = report.blocks.next_multiple_of(132 * report.resident);
             assert!(10 * report.blocks >= 9 * waves, "{report:?}");

@@ -1,0 +1,101 @@
+//! Turns floats into bits.
+
+use std::ops::Range;
+
+use fewmul_compiler::lowering::Bits;
+use fewmul_ir::ops::Rise;
+use fewmul_macros::simd;
+
+use super::{Planes, assert_bits, word_of};
+use crate::gemm::xnor::{BitSimd, WORD};
+
+/// A threshold, laid out for vectors. A bit says whether a value reaches its bound, or the opposite.
+/// A bound may be subnormal, so the kernel must run with gradual underflow.
+#[derive(Clone, Debug)]
+pub struct Comparisons {
+    /// For each plane. NaN fills up the last word.
+    bounds: Vec<Vec<[f32; WORD]>>,
+    flips: Vec<u32>,
+    channels: usize,
+}
+
+impl Comparisons {
+    /// There is a second plane if `may_be_zero` and some channel can give a zero.
+    pub fn new(rises: &[Rise], may_be_zero: bool) -> Self {
+        let (channels, firsts) = (rises.len(), (0..rises.len()).step_by(WORD));
+        let bounds = |plane: usize| {
+            let bound =
+                |rise: &Rise| if rise.is_flipped == (plane == 0) { rise.low } else { rise.high };
+            firsts
+                .clone()
+                .map(|first| std::array::from_fn(|i| rises.get(first + i).map_or(f32::NAN, bound)))
+                .collect()
+        };
+        let planes = 1 + usize::from(may_be_zero && rises.iter().any(|rise| rise.has_zero()));
+        let flips =
+            firsts.clone().map(|first| word_of(first, channels, |c| rises[c].is_flipped)).collect();
+        Self { bounds: (0..planes).map(bounds).collect(), flips, channels }
+    }
+
+    pub fn planes(&self) -> usize {
+        self.bounds.len()
+    }
+
+    /// Kernels call this, so that a mistake in lowering cannot send them out of bounds.
+    pub fn assert_size(&self, result: &Bits, pixels: usize, channels: usize) {
+        assert_bits(result, pixels, channels);
+        assert_eq!((self.channels, self.planes()), (channels, result.planes.len()));
+    }
+}
+
+/// Some channels of some pixels, as floats.
+pub struct Rows {
+    /// The first channel of the first pixel.
+    pub start: *mut f32,
+    pub stride: usize,
+    pub pixels: Range<usize>,
+    /// They start at a word.
+    pub channels: Range<usize>,
+}
+
+/// # Safety
+/// The rows must be readable, and their words in `planes` must be the caller's to write.
+#[simd]
+#[inline(never)]
+pub unsafe fn compare<S: BitSimd>(simd: S, comparisons: &Comparisons, rows: &Rows, planes: Planes) {
+    let (words, &Rows { start, stride, .. }) = (comparisons.flips.len(), rows);
+    for (bounds, plane) in comparisons.bounds.iter().zip(planes) {
+        for first in rows.channels.clone().step_by(WORD) {
+            let (bounds, flips) = (bounds[first / WORD], comparisons.flips[first / WORD]);
+            let to = plane.at(rows.pixels.start * words + first / WORD);
+            let from = |row: usize| start.wrapping_add(row * stride + first - rows.channels.start);
+            // SAFETY: the caller's promise.
+            unsafe {
+                match rows.channels.end - first {
+                    WORD.. => {
+                        for row in 0..rows.pixels.len() {
+                            to.add(row * words)
+                                .write(simd.at_least_word(from(row), &bounds) ^ flips);
+                        }
+                    }
+                    count => {
+                        let mut values = [0.0; WORD];
+                        for row in 0..rows.pixels.len() {
+                            for at in (0..WORD / S::LANES)
+                                .map(|vector| vector * S::LANES)
+                                .filter(|&at| at < count)
+                            {
+                                simd.store(
+                                    values.as_mut_ptr().add(at),
+                                    simd.load_up_to(from(row).add(at), count - at),
+                                );
+                            }
+                            to.add(row * words)
+                                .write(simd.at_least_word(values.as_ptr(), &bounds) ^ flips);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Writes down where a group's pixels read and write.
+
+use super::{Task, merges_taps, phase::Walk};
+use crate::gemm::{MAX_MR, indirect::TapRows, row_blocks};
+
+/// An output pixel of a phase.
+struct Pixel {
+    /// Its window's origin on each axis of the input.
+    origin: [isize; 3],
+    /// The same as an index of a pixel, which may lie outside the input.
+    input: isize,
+    output: usize,
+    /// How many pixels from this one along the row have no tap in the padding.
+    interior: usize,
+}
+
+impl Pixel {
+    /// Moves along the row, within its interior.
+    #[inline(always)]
+    fn advance(&mut self, across: &Walk) {
+        self.input += across.input_step as isize;
+        self.output += across.output_step;
+        self.interior -= 1;
+    }
+}
+
+impl Task<'_> {
+    /// For each row, its pixel in the output.
+    pub(super) fn output_pixels(&self) -> *mut usize {
+        self.scratch.at(self.layer.plan.pixels_at).cast()
+    }
+
+    /// One entry for each tap.
+    pub(super) fn table(&self, block: usize) -> *mut TapRows<f32> {
+        let first = self.scratch.at(self.layer.plan.table_at).cast::<TapRows<f32>>();
+        first.wrapping_add(block * self.phase.taps.len())
+    }
+
+    pub(super) fn write_tables(&self) {
+        let (taps, stride) = (&self.phase.taps[..], self.layer.input.stride as isize);
+        let mut patches = self.scratch.at(self.layer.plan.patches_at);
+        let mut pixel = Pixel { origin: [0; 3], input: 0, output: 0, interior: 0 };
+        for (block, rows) in row_blocks(self.pixels.len()).enumerate() {
+            let table = self.table(block).cast::<*const f32>();
+            for (slot, row) in rows.enumerate() {
+                if pixel.interior > 1 {
+                    pixel.advance(&self.phase.walks[2]);
+                } else {
+                    pixel = self.locate(self.pixels.start + row);
+                }
+                // SAFETY: the plan has room for any group's tables, in this worker's own memory.
+                unsafe { self.output_pixels().add(row).write(pixel.output) };
+                for (i, tap) in taps.iter().enumerate() {
+                    let offset = pixel.input.wrapping_add(tap.distance).wrapping_mul(stride);
+                    let mut source = self.input.at_signed(offset).cast_const();
+                    if pixel.interior == 0 {
+                        let position = [0, 1, 2].map(|axis| pixel.origin[axis] + tap.offsets[axis]);
+                        // SAFETY: the plan has room for every run of the group.
+                        source = unsafe { self.near_edge(source, position, &mut patches) };
+                    }
+                    // SAFETY: the plan has room for the table too.
+                    unsafe { table.add(i * MAX_MR + slot).write(source) };
+                }
+            }
+        }
+    }
+
+    fn locate(&self, index: usize) -> Pixel {
+        let (geometry, walks) = (&self.layer.plan.geometry, &self.phase.walks);
+        let (mut image, mut at) = (index, [0; 3]);
+        for (i, walk) in at.iter_mut().zip(walks).rev() {
+            (*i, image) = (image % walk.count, image / walk.count);
+        }
+        let (input_sizes, output_sizes) = (geometry.input_sizes(), geometry.output_sizes());
+        let origin = [0, 1, 2].map(|axis| (at[axis] * walks[axis].input_step) as isize);
+        let (mut input, mut output) = (image as isize, image);
+        for (axis, walk) in walks.iter().enumerate() {
+            input = input.wrapping_mul(input_sizes[axis] as isize).wrapping_add(origin[axis]);
+            output = output * output_sizes[axis] + walk.first_output + at[axis] * walk.output_step;
+        }
+        let is_interior = walks.iter().zip(at).all(|(walk, i)| walk.interior.contains(&i));
+        let interior = if is_interior { walks[2].interior.end - at[2] } else { 0 };
+        Pixel { origin, input, output, interior }
+    }
+
+    /// What to read for a tap at `position`, which would be `source` if there were no edges. A
+    /// merged run that is partly outside is copied to `patches`.
+    ///
+    /// # Safety
+    /// `source` must be that position's address, and `patches` must have room for a run.
+    unsafe fn near_edge(
+        &self,
+        source: *const f32,
+        position: [isize; 3],
+        patches: &mut *mut f32,
+    ) -> *const f32 {
+        let geometry = &self.layer.plan.geometry;
+        let [depth, height, width] = geometry.input_sizes().map(|size| size as isize);
+        let [z, y, x] = position;
+        let length = if merges_taps(geometry) { geometry.axes[2].kernel as isize } else { 1 };
+        let inside = (-x).max(0)..(width - x).min(length);
+        if inside.is_empty() || !(0..depth).contains(&z) || !(0..height).contains(&y) {
+            return self.layer.zeros.as_ptr();
+        }
+        if inside == (0..length) {
+            return source;
+        }
+        let [start, end, length] =
+            [inside.start, inside.end, length].map(|n| n as usize * geometry.channels);
+        let patch = *patches;
+        // SAFETY: the caller's promise, and `start..end` is in the input.
+        unsafe {
+            patch.write_bytes(0, length);
+            patch.add(start).copy_from_nonoverlapping(source.wrapping_add(start), end - start);
+            *patches = patch.add(length);
+        }
+        patch
+    }
+}

@@ -1,0 +1,283 @@
+//! Indirect convolution. It also serves transposed layers, and through
+//! [`pointwise`] 1×1 and dense ones.
+//!
+//! A task takes a group of output pixels and writes down, for each tap, where each pixel's input
+//! lies. Padding points at a row of zeros. It then passes panels of weights over that indirection
+//! buffer. Horizontally fused layers, which differ only in their filters, share it and the cached inputs.
+
+#![allow(unsafe_code)]
+
+mod indirection;
+mod phase;
+mod pointwise;
+
+use std::ops::Range;
+
+use fewmul_compiler::{geometry::Geometry, view::View};
+use fewmul_ir::ops::Axis;
+use fewmul_macros::simd;
+
+use self::phase::Phase;
+use crate::{
+    epilogue::{OutputStage, Sink},
+    gemm::{
+        Fp32, Lookahead, Panel, Panels, Split,
+        indirect::{IndirectBlock, indirect_block},
+        row_blocks, with_block_size,
+    },
+    isa::{LINE, Simd, with_simd},
+    runtime::{Address, Frame, Kernel, NhwcView, TAG_BYTES, assert_flat},
+};
+
+/// The most layers that run as one.
+pub const MOST_HEADS: usize = 4;
+
+/// Whether a row of taps is read as one run of memory. With few channels, a run for each tap
+/// would be too short to pay for its pointers. The input's pixels must then have no gaps.
+pub fn merges_taps(geometry: &Geometry) -> bool {
+    let Axis { kernel, dilation, .. } = geometry.axes[2];
+    !geometry.transposed
+        && geometry.groups == 1
+        && geometry.channels < 16
+        && kernel > 1
+        && dilation == 1
+}
+
+/// A direct layer, apart from its operands.
+#[derive(Clone, Debug)]
+pub struct DirectPlan {
+    geometry: Geometry,
+    /// The floats in a row of the widest panel.
+    widest: usize,
+    split: Split,
+    skips_padding: bool,
+    is_pointwise: bool,
+    phases: Vec<Phase>,
+    /// Where things start in a worker's scratch memory. The bias comes first.
+    partial_at: usize,
+    pixels_at: usize,
+    table_at: usize,
+    patches_at: usize,
+    scratch_bytes: usize,
+}
+
+impl DirectPlan {
+    /// Skipping the taps that lie in the padding is right only if all weights are finite.
+    pub fn new(mut geometry: Geometry, widest: usize, split: Split, skips_padding: bool) -> Self {
+        assert!(!(skips_padding && merges_taps(&geometry)));
+        let is_pointwise = geometry.is_pointwise();
+        if is_pointwise {
+            let pixels = geometry.output_pixels();
+            geometry.axes =
+                [Axis::UNIT, Axis::UNIT, Axis { size: pixels, windows: pixels, ..Axis::UNIT }];
+            geometry.batch = 1;
+        }
+        let phases = Phase::all(&geometry, skips_padding);
+        let most = |size: fn(&Phase) -> usize| phases.iter().map(size).max().unwrap_or(0);
+        let rows = split.most_rows(most(|phase| phase.pixels));
+        let words =
+            |count: usize| (count * size_of::<usize>() / size_of::<f32>()).next_multiple_of(LINE);
+        let partial_at = widest.next_multiple_of(LINE);
+        let partial_rows = if most(|phase| phase.slices.len()) > 1 { rows } else { 0 };
+        let pixels_at = partial_at + partial_rows * partial_at;
+        let table_at = pixels_at + words(rows);
+        let patches_at = table_at + words(rows * most(|phase| phase.taps.len()));
+        let patches =
+            if merges_taps(&geometry) { rows * geometry.taps() * geometry.channels } else { 0 };
+        let scratch_bytes = TAG_BYTES + (patches_at + patches) * size_of::<f32>();
+        Self {
+            geometry,
+            widest,
+            split,
+            skips_padding,
+            is_pointwise,
+            phases,
+            partial_at,
+            pixels_at,
+            table_at,
+            patches_at,
+            scratch_bytes,
+        }
+    }
+
+    /// The scratch memory that each worker needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+}
+
+/// What one of several horizontally fused layers has of its own.
+pub struct Head {
+    pub panels: Panels,
+    /// `[group][panel][tap][channel][filter]`.
+    pub weights: View,
+    pub epilogue: OutputStage,
+}
+
+/// A [`DirectPlan`] with its operands.
+pub struct DirectKernel {
+    plan: DirectPlan,
+    input: NhwcView,
+    heads: Vec<Head>,
+    zeros: Vec<f32>,
+}
+
+impl DirectKernel {
+    pub fn new(plan: DirectPlan, input: NhwcView, heads: Vec<Head>) -> Self {
+        let g = &plan.geometry;
+        input.assert_size(g.input_pixels(), g.groups * g.channels);
+        for Head { panels, weights, epilogue } in &heads {
+            epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * panels.filters);
+            assert_flat(weights, g.groups * panels.padded() * g.taps() * g.channels);
+            assert!(panels.widest() <= plan.widest);
+        }
+        assert!(heads.len() <= MOST_HEADS && (!merges_taps(g) || input.stride == g.channels));
+        let zeros =
+            vec![0.0; g.channels * if merges_taps(g) { g.axes[2].kernel } else { g.groups }];
+        Self { plan, input, heads, zeros }
+    }
+}
+
+impl Kernel for DirectKernel {
+    fn views(&self) -> Vec<&View> {
+        let own = self.heads.iter().flat_map(|head| head.epilogue.views().chain([&head.weights]));
+        own.chain([&self.input.view]).collect()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.plan.scratch_bytes
+    }
+
+    fn in_place(&self) -> Option<[&View; 2]> {
+        self.heads[0].epilogue.in_place()
+    }
+
+    fn run(&self, frame: &Frame) {
+        let DirectPlan { geometry, split, phases, .. } = &self.plan;
+        let (input, isa) = (frame.read(&self.input.view), frame.isa);
+        let (mut bound, mut panels) = ([None; MOST_HEADS], 0);
+        for (slot, head) in bound.iter_mut().zip(&self.heads) {
+            *slot =
+                Some((panels, head.panels, frame.read(&head.weights), head.epilogue.bind(frame)));
+            panels += geometry.groups * head.panels.count;
+        }
+        // The phases of a group read the same inputs, so they run one after another.
+        let all_phases = Split { groups: split.groups * phases.len(), ..*split };
+
+        all_phases.run(frame, self, panels, |group, panel, scratch, is_loaded| {
+            let phase = &phases[group % phases.len()];
+            let pixels = split.group(phase.pixels, group / phases.len());
+            if pixels.is_empty() {
+                return;
+            }
+            let head = bound.iter().flatten().rfind(|head| head.0 <= panel);
+            let &(first, panels, weights, sink) = head.expect("the first head starts at 0");
+            let task = Task { layer: self, phase, pixels, input, panels, weights, sink, scratch };
+            let panel = panel - first;
+            if self.plan.is_pointwise {
+                // SAFETY: the panel is this head's.
+                return with_simd!(isa, simd => unsafe { pointwise::multiply(simd, &task, panel) });
+            }
+            if !is_loaded {
+                task.write_tables();
+            }
+            // SAFETY: the panel is this head's, and the worker has the group's tables.
+            with_simd!(isa, simd => unsafe { multiply(simd, &task, panel) });
+        });
+    }
+}
+
+/// One group of one phase. Its addresses are the layer's, and its scratch memory is the worker's own.
+struct Task<'a> {
+    layer: &'a DirectKernel,
+    phase: &'a Phase,
+    pixels: Range<usize>,
+    input: Address,
+    panels: Panels,
+    weights: Address,
+    sink: Sink,
+    scratch: Address,
+}
+
+/// One panel of one group.
+struct Columns {
+    /// Its first row of weights.
+    weights: *const f32,
+    /// Where the head's last panel ends.
+    end: *const f32,
+    width: usize,
+    /// The group's first channel in the input.
+    input_channel: usize,
+    /// Its channels in the output.
+    channels: Range<usize>,
+    /// In whole vectors.
+    bias: *const f32,
+}
+
+impl Task<'_> {
+    /// # Safety
+    /// The head must have that panel.
+    #[inline(always)]
+    unsafe fn columns<S: Simd>(&self, simd: S, panel: usize) -> Columns {
+        let (geometry, panels) = (&self.layer.plan.geometry, self.panels);
+        let group = panel / panels.count;
+        let Panel { start, width, filters } = panels.get(panel % panels.count);
+        let (channel, bias) = (group * panels.filters + start, self.scratch.at(0));
+        for at in (0..filters).step_by(S::LANES) {
+            // SAFETY: these channels exist, and the plan has room for a panel's bias.
+            unsafe { simd.store(bias.add(at), self.sink.bias(simd, channel + at, filters - at)) };
+        }
+        let rows = geometry.taps() * geometry.channels;
+        Columns {
+            weights: self.weights.at((group * panels.padded() + start) * rows),
+            end: self.weights.at(geometry.groups * panels.padded() * rows),
+            width,
+            input_channel: group * geometry.channels,
+            channels: channel..channel + filters,
+            bias,
+        }
+    }
+}
+
+/// Computes and stores one panel's channels of the task's pixels.
+///
+/// # Safety
+/// The head must have that panel, and the scratch memory must hold the task's tables.
+#[simd]
+unsafe fn multiply<S: Simd>(simd: S, task: &Task, panel: usize) {
+    let DirectPlan { geometry, partial_at, skips_padding, .. } = &task.layer.plan;
+    // SAFETY: the head has this panel.
+    let Columns { weights, end, width, input_channel, channels, bias } =
+        unsafe { task.columns(simd, panel) };
+    let panel_rows = geometry.taps() * geometry.channels;
+    let (slices, blocks) = (&task.phase.slices, row_blocks(task.pixels.len()));
+    for (i, runs) in slices.iter().enumerate() {
+        let next_row = slices.get(i + 1).map_or(panel_rows, |next| next[0].weight_row);
+        let left = weights.wrapping_add(next_row * width)..end;
+        let depth = runs.iter().map(|run| run.depth).sum();
+        let mut block = IndirectBlock {
+            taps: task.table(0),
+            runs,
+            skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
+            input_channel,
+            weights,
+            lookahead: Lookahead::new(left, depth, width, blocks.len()),
+            addend: (bias, 0),
+            partial: None,
+            pixels: task.output_pixels(),
+            channels: channels.clone(),
+            output: &task.sink,
+        };
+        for (number, rows) in blocks.clone().enumerate() {
+            let partial = task.scratch.at(partial_at + rows.start * width);
+            block.addend = if i == 0 { (bias, 0) } else { (partial.cast_const(), width) };
+            block.partial = (i + 1 < slices.len()).then_some(partial);
+            block.taps = task.table(number);
+            block.pixels = task.output_pixels().wrapping_add(rows.start);
+            // SAFETY: `write_tables` has filled in these rows, with pointers to whole runs.
+            unsafe {
+                with_block_size!(S, rows.len(), width / S::LANES, indirect_block[Fp32, Sink](simd, &mut block));
+            }
+        }
+    }
+}

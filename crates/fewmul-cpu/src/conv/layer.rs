@@ -1,0 +1,76 @@
+//! Reads a match as layers.
+
+use fewmul_compiler::geometry::{Geometry, geometry};
+use fewmul_ir::{NodeId, Op, TypedGraph};
+
+use crate::{cost::FLOAT, epilogue::Fused};
+
+/// A convolution, a matrix product or a pooling, with what is fused after it.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    pub head: NodeId,
+    /// The node whose result it stores.
+    pub last: NodeId,
+    pub geometry: Geometry,
+    pub fused: Fused,
+}
+
+impl Layer {
+    pub fn of(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Self> {
+        let (head, last) = (nodes[0], nodes[nodes.len() - 1]);
+        Some(Self { head, last, geometry: geometry(graph, head)?, fused: Fused::of(graph, nodes)? })
+    }
+
+    /// Cuts a chain of nodes before each convolution, and before each pooling unless `fuses_pooling`.
+    pub fn chain(graph: &TypedGraph, nodes: &[NodeId], fuses_pooling: bool) -> Option<Vec<Self>> {
+        let starts = |id: NodeId| match graph[id].op {
+            Op::Conv(_) => true,
+            Op::Pool(_) => !fuses_pooling,
+            _ => false,
+        };
+        let layers = nodes.chunk_by(|_, &next| !starts(next)).map(|nodes| Self::of(graph, nodes));
+        let layers = layers.collect::<Option<Vec<_>>>()?;
+        // A layer's result could also be a later one's weights or residual.
+        let feeds = |[a, b]: &[Self; 2]| {
+            let operands = &graph[b.head].inputs;
+            let mut others = operands[1..].iter().chain(&b.fused.residual);
+            operands[0] == a.last && !others.any(|other| nodes.contains(other))
+        };
+        layers.array_windows().all(feeds).then_some(layers)
+    }
+
+    /// The convolutions among `nodes` that read the same tensor as the first, each with the node that
+    /// follows it.
+    pub fn siblings(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Vec<Self>> {
+        let reads = |id: NodeId, source: NodeId| graph[id].inputs[0] == source;
+        let heads = nodes.iter().filter(|&&id| {
+            matches!(graph[id].op, Op::Conv(_)) && reads(id, graph[nodes[0]].inputs[0])
+        });
+        let with_follower = |&head: &NodeId| {
+            Vec::from_iter(nodes.iter().copied().filter(|&id| id == head || reads(id, head)))
+        };
+        let chains: Vec<_> = heads.map(with_follower).collect();
+        let is_fed_inside =
+            |chain: &Vec<NodeId>| graph[chain[0]].inputs.iter().any(|id| nodes.contains(id));
+        if chains.len() < 2
+            || chains.iter().any(is_fed_inside)
+            || chains.concat().len() != nodes.len()
+        {
+            return None;
+        }
+        chains.iter().map(|chain| Self::of(graph, chain)).collect()
+    }
+
+    /// The size of the feature map that it reads.
+    pub fn input_bytes(&self) -> f64 {
+        let Self { geometry, .. } = self;
+        FLOAT * (geometry.input_pixels() * geometry.groups * geometry.channels) as f64
+    }
+
+    /// The size of what it stores, and of its residual.
+    pub fn output_bytes(&self) -> f64 {
+        let Self { geometry, fused, .. } = self;
+        let passes = if fused.pools { 0.25 } else { 1.0 } + f64::from(fused.residual.is_some());
+        FLOAT * passes * (geometry.output_pixels() * geometry.groups * geometry.filters) as f64
+    }
+}

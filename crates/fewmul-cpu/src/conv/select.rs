@@ -1,0 +1,121 @@
+//! Narrows a layer's algorithms down to those that the user, the weights and the session's memory allow.
+
+use std::sync::Arc;
+
+use fewmul_compiler::{
+    AlgorithmId, Alternative, Family, Request, binary::BinaryLayer, geometry::constant_filter_view,
+};
+use fewmul_ir::{Op, TypedGraph};
+
+use super::{Algorithm, Conv, candidates, depthwise::Pooling, layer::Layer};
+use crate::{Cpu, runtime::WeightLayout};
+
+/// A further layout of a layer's weights has to pay for its packing within this many runs.
+const RUNS_TO_REPAY: f64 = 50.0;
+
+/// An algorithm that a layer may have in this plan.
+#[derive(Clone, Debug)]
+pub struct Viable {
+    pub algorithm: Algorithm,
+    pub id: AlgorithmId,
+    /// What a run is charged for packing the weights.
+    pub packing_seconds: f64,
+}
+
+/// The algorithms that a layer of the match may have. The others are added to `declined`.
+pub fn viable(
+    cpu: &Cpu,
+    request: Request,
+    layer: &Layer,
+    declined: &mut Vec<Alternative>,
+) -> Vec<Viable> {
+    let (machine, geometry, op) = (&cpu.machine, &layer.geometry, &request.graph[layer.head].op);
+    let describe = |algorithm: Algorithm| {
+        let id = if let Op::MatMul(_) = op { Family::Dense.into() } else { algorithm.id(geometry) };
+        Viable { algorithm, id, packing_seconds: 0.0 }
+    };
+    if let Op::Pool(pool) = op {
+        let pooling = Pooling { statistic: pool.statistic, count_padding: pool.count_padding };
+        return vec![describe(Arc::new(pooling))];
+    }
+    let mut all = Vec::from_iter(accurate(cpu, request, layer, declined).into_iter().map(describe));
+    let mut keep = |all: &mut Vec<Viable>, is_kept: &dyn Fn(&Viable) -> bool, reason: &str| {
+        declined.extend(
+            all.extract_if(.., |own| !is_kept(own)).map(|own| Alternative::new(own.id, reason)),
+        );
+    };
+    if let Some(wanted) = request.preferred.filter(|&id| all.iter().any(|own| own.id.satisfies(id)))
+    {
+        keep(&mut all, &|own| own.id.satisfies(wanted), &format!("{wanted} was asked for"));
+    }
+    all.retain(|own| !layer.fused.pools || own.algorithm.can_pool(geometry));
+
+    let layout =
+        |own: &Viable| own.algorithm.layout_on(machine, geometry).expect("a layer has weights");
+    let held = held_layouts(cpu, request.graph, layer);
+    for own in &mut all {
+        let seconds = own.algorithm.packing_seconds(machine, geometry);
+        own.packing_seconds = match &held {
+            None => seconds,
+            Some(held) if held.is_empty() || held.contains(&layout(own)) => 0.0,
+            Some(_) => seconds / RUNS_TO_REPAY,
+        };
+    }
+    let held = held.unwrap_or_default();
+    let is_allowed = |own: &Viable| may_add(&held, &layout(own));
+    // A layer that shares its weights with others may be able to use none of their layouts.
+    if request.nodes.len() > 1 || all.iter().any(is_allowed) {
+        keep(&mut all, &is_allowed, "the weights are packed in other forms already");
+    }
+    all
+}
+
+/// The algorithms that give a layer's result, and accurately enough.
+fn accurate(
+    cpu: &Cpu,
+    request: Request,
+    layer: &Layer,
+    declined: &mut Vec<Alternative>,
+) -> Vec<Algorithm> {
+    let (graph, &Layer { head, geometry, .. }) = (request.graph, layer);
+    declined.extend(BinaryLayer::declined(request, head, &cpu.facts));
+    let is_finite = &|| Some(cpu.facts.is_finite(graph.constant(graph[head].inputs[1])?));
+    let mut all =
+        candidates(&Conv { geometry, rank: graph.shape(head).len(), is_finite }, declined);
+
+    // Weights that are not constant are inspected on each run instead.
+    let winograd_decline_reason =
+        || match graph.is_rounded_later(head) && request.preferred.is_none() {
+            true => Some("its error could change the signs or the rounding that follow"),
+            false => cpu.facts.winograd_decline_reason(graph, head, geometry.groups),
+        };
+    if all.iter().any(|own| own.tile().is_some())
+        && let Some(reason) = winograd_decline_reason()
+    {
+        declined.push(Alternative::new(Family::Winograd, reason));
+        all.retain(|own| own.tile().is_none());
+    }
+    all
+}
+
+/// The layouts that a layer's weights are in already, unless they are packed on every run.
+fn held_layouts(
+    cpu: &Cpu,
+    graph: &TypedGraph,
+    layer: &Layer,
+) -> Option<Vec<Arc<dyn WeightLayout>>> {
+    let copies = cpu.weights.copies(graph.constant(graph[layer.head].inputs[1])?);
+    let source = constant_filter_view(graph, layer.head, &layer.geometry)?;
+    let read_alike = copies.iter().map(|packed| &packed.layout).filter(|own| own.source == source);
+    Some(read_alike.map(|own| Arc::clone(&own.layout)).collect())
+}
+
+/// Keeps weights to two layouts, however many input sizes a session meets. One of the two is for a
+/// large tile, so that a few small inputs cannot leave the large ones with a slow algorithm.
+fn may_add(held: &[Arc<dyn WeightLayout>], layout: &Arc<dyn WeightLayout>) -> bool {
+    match held {
+        [] => true,
+        [first] if first.is_large_tile() || layout.is_large_tile() => true,
+        _ => held.contains(layout),
+    }
+}

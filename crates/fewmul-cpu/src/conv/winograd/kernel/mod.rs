@@ -1,0 +1,235 @@
+//! Fused Winograd convolution at any dilation, for the filters that a [`Tile`] describes.
+//!
+//! Tiles go through in groups: transform the inputs, then for each panel of filters multiply at every
+//! point and transform back. Scratch memory depends on the group's size and not on the map's.
+//!
+//! The [`guard`] finds the outputs that a value outside their own window would spoil, and [`mend`]
+//! computes those directly.
+
+#![allow(unsafe_code)]
+
+mod guard;
+mod input_transform;
+mod mend;
+mod output_transform;
+mod plan;
+mod window;
+
+use std::ops::Range;
+
+use fewmul_compiler::view::View;
+
+pub use self::plan::WinogradPlan;
+use self::{
+    guard::Guard,
+    plan::{Verdict, Workspace},
+};
+use super::unpacked::{Unpacked, UnpackedWeights};
+use crate::{
+    epilogue::{OutputStage, Sink},
+    gemm::{
+        Fp32, Lookahead, Panel, row_blocks,
+        strided::{PlainBlock, plain_block},
+        with_block_size,
+    },
+    isa::{Simd, with_simd},
+    runtime::{Address, Frame, Kernel, NhwcView, assert_flat},
+};
+
+/// A [`WinogradPlan`] with its operands.
+pub struct WinogradKernel {
+    plan: WinogradPlan,
+    guard: Guard,
+    input: NhwcView,
+    /// `[group][panel][point][slab][channel][filter]`, which is the order that they are read in. The
+    /// guard's gains follow.
+    weights: View,
+    unpacked: Unpacked,
+    epilogue: OutputStage,
+    zeros: Vec<f32>,
+}
+
+impl WinogradKernel {
+    pub fn new(
+        plan: WinogradPlan,
+        input: NhwcView,
+        weights: View,
+        unpacked: Unpacked,
+        epilogue: OutputStage,
+    ) -> Self {
+        let g = &plan.geometry;
+        let pooled = g.batch * (g.axes[1].windows / 2) * (g.axes[2].windows / 2);
+        let stored = if plan.pools { pooled } else { g.output_pixels() };
+        input.assert_size(g.input_pixels(), g.groups * g.channels);
+        epilogue.assert_size(g.output_pixels(), stored, g.groups * g.filters);
+        assert!(!plan.pools || epilogue.costly_activation().is_none());
+        assert_eq!(plan.panels.filters, g.filters);
+        assert_flat(&weights, plan.gains_at() + g.groups * g.channels);
+        unpacked.assert_size(g);
+        let (guard, zeros) = (Guard::new(g, &plan.tile), vec![0.0; g.groups * g.channels]);
+        Self { guard, zeros, plan, input, weights, unpacked, epilogue }
+    }
+}
+
+/// A layer with addresses.
+struct Job<'a> {
+    layer: &'a WinogradKernel,
+    input: Address,
+    weights: Address,
+    unpacked: UnpackedWeights<'a>,
+    sink: Sink,
+}
+
+impl Kernel for WinogradKernel {
+    fn views(&self) -> Vec<&View> {
+        let own = [&self.input.view, &self.weights].into_iter().chain(self.unpacked.views());
+        own.chain(self.epilogue.views()).collect()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.plan.scratch_bytes()
+    }
+
+    fn in_place(&self) -> Option<[&View; 2]> {
+        self.epilogue.in_place()
+    }
+
+    fn run(&self, frame: &Frame) {
+        let (plan, isa, split) = (&self.plan, frame.isa, self.plan.split);
+        let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
+        let (unpacked, sink) = (self.unpacked.bind(frame), self.epilogue.bind(frame));
+        let (job, starts) = (&Job { layer: self, input, weights, unpacked, sink }, plan.starts());
+        let panels = plan.geometry.groups * plan.panels.count;
+        split.run(frame, self, panels, |group, panel, scratch, is_loaded| {
+            let tiles = split.group(plan.tiles(), group);
+            let workspace = &plan.workspace(scratch, starts);
+            // SAFETY: the worker's memory holds a group, and tasks differ in tiles or in channels.
+            with_simd!(isa, simd => unsafe {
+                if !is_loaded {
+                    job.load(simd, tiles.clone(), workspace);
+                }
+                job.apply_panel(simd, tiles, panel, workspace);
+            });
+        });
+    }
+}
+
+impl Job<'_> {
+    /// Transforms the inputs of `tiles`, and judges them.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's, and `tiles` one of the plan's groups.
+    unsafe fn load<S: Simd>(&self, simd: S, tiles: Range<usize>, workspace: &Workspace) {
+        let plan = &self.layer.plan;
+        if !self.unpacked.is_declined {
+            // SAFETY: the workspace has a row for each tile of a group.
+            return unsafe { input_transform::transform_inputs(simd, self, tiles, workspace) };
+        }
+        for (row, tile) in tiles.enumerate() {
+            let direct = plan.outputs_inside(plan.origin(tile));
+            for group in 0..workspace.groups {
+                // SAFETY: the workspace has a verdict for each row and group.
+                unsafe {
+                    *workspace.verdict(row, group) = Verdict { direct, ..Verdict::default() }
+                };
+            }
+        }
+    }
+
+    /// Computes and stores one panel's channels of `tiles`.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's, with `tiles` loaded, and the layer must have that panel.
+    unsafe fn apply_panel<S: Simd>(
+        &self,
+        simd: S,
+        tiles: Range<usize>,
+        panel: usize,
+        workspace: &Workspace,
+    ) {
+        let plan = &self.layer.plan;
+        let (group, panel) =
+            (panel / plan.panels.count, plan.panels.get(panel % plan.panels.count));
+        let first = group * plan.geometry.filters + panel.start;
+        // SAFETY: loading has left the inputs and a verdict for each row. Every output then has either its
+        // products or its mended sum before the output transform.
+        unsafe {
+            let mended = |row: usize| (*workspace.verdict(row, group)).mended();
+            let mut idle_blocks = 0;
+            if (0..tiles.len()).any(|row| mended(row) != 0) {
+                mend::mend(simd, self, tiles.clone(), (group, panel), workspace);
+                let is_wholly_mended =
+                    |row| mended(row) == plan.outputs_inside(plan.origin(tiles.start + row));
+                for (mut rows, bit) in row_blocks(tiles.len()).zip(0..u64::BITS) {
+                    idle_blocks |= u64::from(rows.all(is_wholly_mended)) << bit;
+                }
+            }
+            self.multiply(simd, tiles.len(), idle_blocks, (group, panel), workspace);
+            output_transform::transform_outputs(
+                simd,
+                self,
+                tiles,
+                (group, first..first + panel.filters),
+                workspace,
+            );
+        }
+    }
+
+    /// Multiplies the first `tiles` rows of the transformed inputs by one panel, at every point.
+    /// `idle_blocks` has a bit for each of the first blocks of rows, which is set if none needs its products.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's and hold those rows, and the layer must have that panel.
+    unsafe fn multiply<S: Simd>(
+        &self,
+        simd: S,
+        tiles: usize,
+        idle_blocks: u64,
+        (group, Panel { start, width, .. }): (usize, Panel),
+        workspace: &Workspace,
+    ) {
+        let (plan, depth) = (&self.layer.plan, self.layer.plan.depth());
+        let (inputs, products) = (workspace.inputs.skip(0, group * depth), workspace.products);
+        let blocks = row_blocks(tiles);
+        let filter_at =
+            |filter: usize| self.weights.at(filter * plan.points() * depth).cast_const();
+        let mut weights = filter_at(group * plan.panels.padded() + start);
+        let end = filter_at(plan.geometry.groups * plan.panels.padded());
+        for point in 0..plan.points() {
+            let next_weights = weights.wrapping_add(width * depth);
+            let mut block = PlainBlock {
+                inputs: inputs.at(0, 0),
+                next_inputs: inputs.at(0, 0),
+                input_stride: inputs.row_stride,
+                weights,
+                depth,
+                sums: products.at(0, 0),
+                sum_stride: products.row_stride,
+                lookahead: Lookahead::new(next_weights..end, depth, width, blocks.len()),
+            };
+            for (number, rows) in blocks.clone().enumerate() {
+                if idle_blocks.unbounded_shr(number as u32) & 1 == 1 {
+                    continue;
+                }
+                block.next_inputs = match rows.end < tiles {
+                    true => inputs.at(point, rows.end),
+                    false if point + 1 < plan.points() => inputs.at(point + 1, 0),
+                    false => inputs.at(0, 0),
+                };
+                (block.inputs, block.sums) =
+                    (inputs.at(point, rows.start), products.at(point, rows.start));
+                // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted the
+                // size of the weights.
+                unsafe {
+                    with_block_size!(
+                        S,
+                        rows.len(),
+                        width / S::LANES,
+                        plain_block[Fp32](simd, &mut block)
+                    )
+                };
+            }
+            weights = next_weights;
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! How a Winograd layer is cut into tiles, and how a worker's scratch memory is laid out.
+
+use fewmul_compiler::geometry::Geometry;
+use fewmul_winograd::Tiling;
+
+use crate::{
+    conv::{
+        Config,
+        winograd::{tile::Tile, transform::Coefficients},
+    },
+    gemm::{MAX_MR, Panels, Split},
+    isa::LINE,
+    runtime::{Address, TAG_BYTES},
+};
+
+/// A Winograd layer, apart from its operands.
+#[derive(Clone, Debug)]
+pub struct WinogradPlan {
+    pub geometry: Geometry,
+    pub panels: Panels,
+    pub tile: Tile,
+    pub split: Split,
+    /// Whether each 2×2 block of outputs is stored as its maximum.
+    pub pools: bool,
+    /// Down and across.
+    pub coefficients: [&'static Coefficients; 2],
+    pub tilings: [Tiling; 2],
+    pub tile_counts: [usize; 2],
+}
+
+/// The position of an output, such as the first of a tile.
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    pub image: usize,
+    pub z: usize,
+    pub y: usize,
+    pub x: usize,
+}
+
+/// How many floats ahead the matrices are prefetched. There is a stream for each point, which is more
+/// than the hardware follows.
+pub const AHEAD: usize = 32;
+
+/// One matrix of tiles by channels for each point.
+#[derive(Clone, Copy)]
+pub struct Matrices {
+    pub start: Address,
+    pub point_stride: usize,
+    pub row_stride: usize,
+}
+
+impl Matrices {
+    #[inline(always)]
+    pub fn at(&self, point: usize, row: usize) -> *mut f32 {
+        self.start.at(point * self.point_stride + row * self.row_stride)
+    }
+
+    /// The matrices that start at this row and column.
+    #[inline(always)]
+    pub fn skip(self, rows: usize, columns: usize) -> Self {
+        Self { start: Address(self.at(0, rows).wrapping_add(columns)), ..self }
+    }
+}
+
+/// The outputs of one tile and group that are not taken from the transform. Each has a bit, row by row.
+#[derive(Clone, Copy, Default)]
+pub struct Verdict {
+    /// Those whose windows hold only zeros.
+    pub zero: u64,
+    /// Those whose windows hold a NaN.
+    pub nan: u64,
+    /// Those that have to be summed directly.
+    pub direct: u64,
+}
+
+impl Verdict {
+    #[inline(always)]
+    pub fn mended(&self) -> u64 {
+        self.zero | self.nan | self.direct
+    }
+}
+
+/// A worker's scratch memory. Each tile of the group that it holds is a row.
+pub struct Workspace {
+    pub products: Matrices,
+    pub inputs: Matrices,
+    /// One tile's energy in each channel, in whole vectors.
+    pub energies: Address,
+    /// `[row][group]`.
+    pub verdicts: Address,
+    pub groups: usize,
+    /// The mended outputs of one panel, with a matrix for each place in a tile.
+    pub sums: Matrices,
+    /// A slice of one panel, as a direct kernel reads it.
+    pub weights: Address,
+}
+
+impl Workspace {
+    #[inline(always)]
+    pub fn verdict(&self, row: usize, group: usize) -> *mut Verdict {
+        self.verdicts.at(0).cast::<Verdict>().wrapping_add(row * self.groups + group)
+    }
+
+    #[inline(always)]
+    pub fn sums(&self, row: usize, output: usize) -> *mut f32 {
+        self.sums.at(output, row)
+    }
+}
+
+impl WinogradPlan {
+    pub fn new(&Config { geometry, panels, split, pools }: &Config, tile: Tile) -> Self {
+        assert!(!geometry.transposed && Tile::all(&geometry).contains(&tile));
+        assert!(geometry.groups == 1 || tile.slabs() == 1, "a group's inputs must be one run");
+        assert!(!pools || Self::can_pool(&geometry, &tile));
+        let tilings = tile.tilings(&geometry);
+        let coefficients = [1, 2].map(|axis| tile.sides[axis].coefficients());
+        let tile_counts = tilings.map(|tiling| tiling.count());
+        let plan =
+            Self { geometry, panels, tile, split, pools, coefficients, tilings, tile_counts };
+        assert!(split.groups <= plan.tiles().div_ceil(MAX_MR), "no group may be empty");
+        plan
+    }
+
+    /// Whether each 2×2 block of outputs lies within one tile.
+    pub fn can_pool(geometry: &Geometry, tile: &Tile) -> bool {
+        tile.is_three_by_three() && geometry.axes.iter().all(|axis| axis.dilation == 1)
+    }
+
+    /// The length of the inner product at each point.
+    pub fn depth(&self) -> usize {
+        self.geometry.channels * self.tile.slabs()
+    }
+
+    /// A tile's first output.
+    #[inline(always)]
+    pub fn origin(&self, tile: usize) -> Origin {
+        let [rows, columns] = self.tile_counts;
+        let (row, column) = (tile / columns, tile % columns);
+        let (plane, depth) = (row / rows, self.geometry.axes[0].windows);
+        let (image, z) = if depth == 1 { (plane, 0) } else { (plane / depth, plane % depth) };
+        Origin {
+            image,
+            z,
+            y: self.tilings[0].origin(row % rows),
+            x: self.tilings[1].origin(column),
+        }
+    }
+
+    pub fn points(&self) -> usize {
+        self.tile.points()
+    }
+
+    /// Where the guard's gains start in the packed weights.
+    pub fn gains_at(&self) -> usize {
+        self.geometry.groups * self.panels.padded() * self.points() * self.depth()
+    }
+
+    pub fn tiles(&self) -> usize {
+        self.geometry.batch
+            * self.geometry.axes[0].windows
+            * self.tile_counts[0]
+            * self.tile_counts[1]
+    }
+
+    /// The floats from one point's matrix to the next. An odd number of cache lines keeps a tile's
+    /// points in different cache sets.
+    pub fn point_stride(rows: usize, row_stride: usize) -> usize {
+        ((rows * row_stride).div_ceil(LINE) | 1) * LINE
+    }
+
+    pub fn group_rows(&self) -> usize {
+        self.split.most_rows(self.tiles())
+    }
+
+    pub fn inputs(&self, start: Address) -> Matrices {
+        // Whole vectors are stored, from the start of the last slab on.
+        let channels = self.geometry.groups * self.geometry.channels;
+        let last_slab = (self.tile.slabs() - 1) * channels;
+        let row_stride = (last_slab + channels.next_multiple_of(LINE)).next_multiple_of(LINE);
+        Matrices {
+            start,
+            row_stride,
+            point_stride: Self::point_stride(self.group_rows(), row_stride),
+        }
+    }
+
+    pub fn products(&self, start: Address) -> Matrices {
+        let row_stride = self.panels.widest();
+        let point_stride = Self::point_stride(self.group_rows(), row_stride);
+        Matrices { start, row_stride, point_stride }
+    }
+
+    /// Where each part of a [`Workspace`] starts, in the order of its fields, and where the last ends.
+    pub fn starts(&self) -> [usize; 7] {
+        let (nowhere, g) = (Address(std::ptr::null_mut()), &self.geometry);
+        let (products, inputs) = (self.products(nowhere), self.inputs(nowhere));
+        let mut end = 0;
+        let sizes = [
+            products.point_stride * self.points(),
+            inputs.point_stride * self.points(),
+            g.groups * g.channels,
+            self.group_rows() * g.groups * size_of::<Verdict>() / size_of::<f32>(),
+            products.point_stride * self.tilings[0].tile * self.tilings[1].tile,
+            g.taps() * self.slice_channels() * self.panels.widest(),
+            0,
+        ];
+        sizes.map(|size| {
+            let next = end + size.next_multiple_of(LINE);
+            std::mem::replace(&mut end, next)
+        })
+    }
+
+    pub fn workspace(&self, scratch: Address, starts: [usize; 7]) -> Workspace {
+        let [products, inputs, energies, verdicts, sums, weights, _] =
+            starts.map(|start| Address(scratch.at(start)));
+        let products = self.products(products);
+        Workspace {
+            products,
+            inputs: self.inputs(inputs),
+            energies,
+            verdicts,
+            groups: self.geometry.groups,
+            sums: Matrices { start: sums, ..products },
+            weights,
+        }
+    }
+
+    /// The scratch memory that each worker needs.
+    pub fn scratch_bytes(&self) -> usize {
+        let [.., end] = self.starts();
+        TAG_BYTES + end * size_of::<f32>()
+    }
+}

@@ -1,0 +1,270 @@
+//! The output stage of a layer: what its kernel does to the accumulators, and where it stores them.
+
+use std::ops::Range;
+
+use fewmul_compiler::{lowering::PostOp, view::View};
+use fewmul_ir::ops::{Activation, Binary};
+
+use super::activation::{Runs, activate};
+use crate::{
+    isa::{LINE, Simd, Vector, prefetch},
+    runtime::{Address, Frame, NhwcView, assert_flat},
+};
+
+/// Whether an activation is applied to stored values rather than in registers.
+pub fn is_costly(activation: &Activation) -> bool {
+    !matches!(activation, Activation::Clamp { .. })
+}
+
+/// An epilogue in the one form that kernels apply: `output = activation(accumulators + bias + residual)`.
+#[derive(Clone, Debug)]
+pub struct OutputStage {
+    bias: Option<View>,
+    residual: Option<NhwcView>,
+    activation: Option<Activation>,
+    pub output: NhwcView,
+}
+
+impl OutputStage {
+    /// # Panics
+    /// Unless [`Fused`](super::Fused) has accepted the epilogue's nodes, and its operand and `output` are NHWC.
+    pub fn new(bias: Option<View>, epilogue: Vec<PostOp>, output: View) -> Self {
+        let mut stage =
+            Self { bias, residual: None, activation: None, output: NhwcView::new(output) };
+        for post_op in epilogue {
+            match (post_op, &stage.residual, stage.activation) {
+                (PostOp::Binary { op: Binary::Add, operand, .. }, None, None) => {
+                    stage.residual = Some(NhwcView::new(operand));
+                }
+                (PostOp::Activation(activation), _, None) => stage.activation = Some(activation),
+                (post_op, ..) => panic!("no layer's kernel applies {post_op:?} there"),
+            }
+        }
+        stage
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        let residual = self.residual.as_ref().map(|residual| &residual.view);
+        [self.bias.as_ref(), residual, Some(&self.output.view)].into_iter().flatten()
+    }
+
+    /// For [`Kernel::in_place`](crate::runtime::Kernel::in_place).
+    pub fn in_place(&self) -> Option<[&View; 2]> {
+        Some([&self.residual.as_ref()?.view, &self.output.view])
+    }
+
+    /// The kernel has sums for `pixels`, and stores `stored_pixels`: fewer if it pools them.
+    pub fn assert_size(&self, pixels: usize, stored_pixels: usize, channels: usize) {
+        self.bias.iter().for_each(|bias| assert_flat(bias, channels));
+        self.residual.iter().for_each(|residual| residual.assert_size(pixels, channels));
+        self.output.assert_size(stored_pixels, channels);
+    }
+
+    pub fn costly_activation(&self) -> Option<Activation> {
+        self.activation.filter(is_costly)
+    }
+
+    pub fn bind(&self, frame: &Frame) -> Sink {
+        let bounds = match self.activation {
+            Some(Activation::Clamp { low, high }) => [low, high],
+            _ => [f32::NEG_INFINITY, f32::INFINITY],
+        };
+        Sink {
+            bias: self.bias.as_ref().map(|bias| frame.read(bias)),
+            residual: self.residual.as_ref().map(|r| (frame.read(&r.view), r.stride)),
+            bounds,
+            costly: self.costly_activation(),
+            output: frame.write(&self.output.view),
+            output_stride: self.output.stride,
+            is_cached: frame.strip.is_some_and(|strip| strip.is_inner),
+        }
+    }
+}
+
+/// An [`OutputStage`] with addresses.
+///
+/// A clamp is applied in registers. Other activations would bloat every kernel, so they run over
+/// the values just stored.
+///
+/// # Safety
+/// For every method, `pixel` and the `count` channels from `channel` must lie within the tensors.
+/// Those that handle one vector take at most a vector's worth of `count`.
+#[derive(Clone, Copy)]
+pub struct Sink {
+    bias: Option<Address>,
+    residual: Option<(Address, usize)>,
+    bounds: [f32; 2],
+    costly: Option<Activation>,
+    output: Address,
+    output_stride: usize,
+    /// Whether the output is known to be in this core's cache.
+    is_cached: bool,
+}
+
+impl Sink {
+    /// One that only adds the bias, and stores in a worker's own memory.
+    pub fn in_scratch(bias: Option<Address>, output: Address, output_stride: usize) -> Self {
+        let bounds = [f32::NEG_INFINITY, f32::INFINITY];
+        Self { bias, residual: None, bounds, costly: None, output, output_stride, is_cached: true }
+    }
+
+    #[inline(always)]
+    pub unsafe fn bias<S: Simd>(&self, simd: S, channel: usize, count: usize) -> Vector<S> {
+        match self.bias {
+            // SAFETY: the caller's promise.
+            Some(bias) => unsafe { simd.load_up_to(bias.at(channel), count) },
+            None => simd.splat(0.0),
+        }
+    }
+
+    /// Adds the residual to a biased sum, and clamps it.
+    #[inline(always)]
+    pub unsafe fn finish<S: Simd>(
+        &self,
+        simd: S,
+        mut sum: Vector<S>,
+        pixel: usize,
+        channel: usize,
+        count: usize,
+    ) -> Vector<S> {
+        if let Some((residual, stride)) = self.residual {
+            // SAFETY: the caller's promise.
+            sum += unsafe { simd.load_up_to(residual.at(pixel * stride + channel), count) };
+        }
+        simd.clamp(sum, simd.splat(self.bounds[0]), simd.splat(self.bounds[1]))
+    }
+
+    #[inline(always)]
+    pub unsafe fn store<S: Simd>(
+        &self,
+        simd: S,
+        value: Vector<S>,
+        pixel: usize,
+        channel: usize,
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            simd.store_up_to(self.output.at(pixel * self.output_stride + channel), count, value)
+        };
+    }
+
+    /// [`Self::finish`] and [`Self::store`] at the same pixel.
+    #[inline(always)]
+    pub unsafe fn emit<S: Simd>(
+        &self,
+        simd: S,
+        sum: Vector<S>,
+        pixel: usize,
+        channel: usize,
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.store(simd, self.finish(simd, sum, pixel, channel, count), pixel, channel, count)
+        };
+    }
+
+    /// [`Self::emit`] for the first `rows` of a block, each of which is `channels` of `pixel(row)`. Only
+    /// a row's last vector may be partial. Each choice is made once for the whole block.
+    #[inline(always)]
+    pub unsafe fn emit_block<S: Simd, const R: usize, const V: usize>(
+        &self,
+        simd: S,
+        sums: &mut [[Vector<S>; V]; R],
+        rows: usize,
+        pixel: impl Fn(usize) -> usize,
+        channels: &Range<usize>,
+    ) {
+        let last = channels.len() - (V - 1) * S::LANES;
+        macro_rules! each {
+            (|$sum:ident, $place:ident, $lanes:ident| in $start:expr, $stride:expr => $action:expr) => {
+                if last == S::LANES { each!(@ $sum, $place, $lanes, $start, $stride, $action, S::LANES) }
+                else { each!(@ $sum, $place, $lanes, $start, $stride, $action, last.min(S::LANES - 1)) }
+            };
+            (@ $sum:ident, $place:ident, $lanes:ident, $start:expr, $stride:expr, $action:expr, $last:expr) => {
+                for row in 0..R {
+                    if row < rows {
+                        let first = $start.at(pixel(row) * $stride + channels.start);
+                        for v in 0..V {
+                            let ($sum, $place) = (&mut sums[row][v], first.wrapping_add(v * S::LANES));
+                            let $lanes = if v + 1 < V { S::LANES } else { $last };
+                            // SAFETY: the caller's promise.
+                            unsafe { $action };
+                        }
+                    }
+                }
+            };
+        }
+        if let Some((residual, stride)) = self.residual {
+            each!(|sum, place, lanes| in residual, stride => *sum += simd.load_up_to(place, lanes));
+        }
+        let [low, high] = self.bounds;
+        if high < f32::INFINITY {
+            for sum in sums.as_flattened_mut() {
+                *sum = simd.clamp(*sum, simd.splat(low), simd.splat(high));
+            }
+        } else if low > f32::NEG_INFINITY {
+            for sum in sums.as_flattened_mut() {
+                *sum = simd.at_least(*sum, simd.splat(low));
+            }
+        }
+        each!(|sum, place, lanes| in self.output, self.output_stride => simd.store_up_to(place, lanes, *sum));
+    }
+
+    /// Whether stored values still need [`Self::activate_stored`].
+    #[inline(always)]
+    pub fn has_costly_activation(&self) -> bool {
+        self.costly.is_some()
+    }
+
+    /// Finishes `channels` of `count` pixels that lie `step` apart.
+    #[inline(always)]
+    pub unsafe fn activate_stored<S: Simd>(
+        &self,
+        simd: S,
+        pixel: usize,
+        step: usize,
+        count: usize,
+        channels: Range<usize>,
+    ) {
+        if let Some(activation) = self.costly {
+            let values = self.output.at(pixel * self.output_stride + channels.start);
+            let runs = Runs { count, length: channels.len(), stride: step * self.output_stride };
+            // SAFETY: the caller's promise.
+            unsafe { activate(simd, activation, values, values, runs) };
+        }
+    }
+
+    /// [`Self::prefetch`] for `V` vectors of each of `R` pixels.
+    #[inline(always)]
+    pub fn prefetch_block<S: Simd, const R: usize, const V: usize>(
+        &self,
+        pixel: impl Fn(usize) -> usize,
+        channel: usize,
+    ) {
+        // An iterator over the two maps would be built on the stack for every block.
+        let fetch = |start: Address, stride: usize| {
+            for row in 0..R {
+                for line in 0..const { (V * S::LANES).div_ceil(LINE) } {
+                    prefetch(start.at(pixel(row) * stride + channel + line * LINE));
+                }
+            }
+        };
+        if !self.is_cached {
+            fetch(self.output, self.output_stride);
+        }
+        if let Some((residual, stride)) = self.residual {
+            fetch(residual, stride);
+        }
+    }
+
+    /// Asks for the lines that finishing a pixel's channel will touch.
+    #[inline(always)]
+    pub fn prefetch(&self, pixel: usize, channel: usize) {
+        prefetch(self.output.at(pixel * self.output_stride + channel));
+        if let Some((residual, stride)) = self.residual {
+            prefetch(residual.at(pixel * stride + channel));
+        }
+    }
+}

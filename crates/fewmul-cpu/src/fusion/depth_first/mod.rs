@@ -1,0 +1,174 @@
+//! Depth-first tiling: a chain of layers runs in strips of a few rows, so that the feature maps between
+//! them stay in a core's cache and never exist whole.
+
+mod cost;
+mod kernel;
+mod rows;
+
+use std::sync::Arc;
+
+use fewmul_compiler::{
+    Algorithms, Alternative, Failure, Request, Schedule,
+    geometry::Geometry,
+    lowering::{Emit, PostOp, Value, change_operands},
+    view::{Layout, View},
+};
+use fewmul_ir::{NodeId, TypedGraph};
+
+use self::{
+    cost::{Chain, Cut, weight_bytes},
+    kernel::{DepthFirstKernel, INPUT, OUTPUT, RESIDUAL},
+    rows::LayerRows,
+};
+use crate::{
+    Cpu,
+    builder::Lowering,
+    conv::{
+        Algorithm, Layer, Operands,
+        select::{Viable, viable},
+        step::{bias, epilogue_and_result, input, weights},
+        winograd::Tile,
+    },
+    cost::Machine,
+    epilogue::OutputStage,
+    runtime::Binding,
+    step::{Candidate, Candidates, StepPlan},
+};
+
+/// The expected error that the layers may have together. A step is held to 2e-5, as a layer is.
+const ERROR_BUDGET: f64 = 1.5e-5;
+
+#[derive(Debug)]
+struct DepthFirst {
+    chain: Vec<(Layer, Algorithm)>,
+    /// The rows of the last layer's output in a strip.
+    height: usize,
+}
+
+/// Adds a candidate for each limit on Winograd's tiles, so that the search can trade their weights for speed.
+pub fn add_candidates(cpu: &Cpu, request: Request, layers: &[Layer], all: &mut Candidates) {
+    if let Some(reason) = decline_reason(request.graph, layers) {
+        return all.declined.push(Alternative::new("strips", reason));
+    }
+    let machine = &cpu.machine;
+    let rank = |layer: &Layer| {
+        let mut own = viable(cpu, request, layer, &mut all.declined);
+        let seconds =
+            |own: &Viable| own.algorithm.estimate(machine, &layer.geometry).1 + own.packing_seconds;
+        // The bits of positive floats are in the same order as the floats.
+        own.sort_by_cached_key(|own| seconds(own).to_bits());
+        own
+    };
+    let ranked = Vec::from_iter(layers.iter().map(rank));
+    all.declined.dedup();
+    for limit in [0].into_iter().chain(Tile::POINTS) {
+        let is_allowed =
+            |own: &&Viable| own.algorithm.tile().is_none_or(|tile| tile.width() <= limit);
+        let chosen = ranked.iter().map(|own| own.iter().find(is_allowed));
+        let Some(chosen) = chosen.collect::<Option<Vec<_>>>() else { continue };
+        let ids = Algorithms(chosen.iter().map(|own| own.id).collect());
+        let chain = Vec::from_iter(
+            layers.iter().cloned().zip(chosen.iter().map(|own| Arc::clone(&own.algorithm))),
+        );
+        if is_accurate(&chain) && all.viable.iter().all(|known| known.algorithm != ids) {
+            let (cut, seconds) = Cut::best(machine, &chain);
+            let seconds = seconds + chosen.iter().map(|own| own.packing_seconds).sum::<f64>();
+            all.viable.push(Candidate { seconds, ..candidate(&cut) });
+        }
+    }
+}
+
+fn decline_reason(graph: &TypedGraph, layers: &[Layer]) -> Option<&'static str> {
+    if graph.shape(layers[0].head).len() != 4 {
+        return Some("strips need maps with two axes");
+    }
+    let has_inner_residual =
+        layers.iter().rev().skip(1).any(|layer| layer.fused.residual.is_some());
+    let of_a_layer = layers.iter().find_map(|layer| LayerRows::decline_reason(&layer.geometry));
+    of_a_layer.or(has_inner_residual.then_some("only their last layer can add a residual"))
+}
+
+fn is_accurate(chain: &Chain) -> bool {
+    let variance = |(layer, algorithm): &(Layer, Algorithm)| {
+        algorithm.tile().map_or(0.0, |tile| tile.expected_error(layer.geometry.channels).powi(2))
+    };
+    chain.iter().map(variance).sum::<f64>().sqrt() <= ERROR_BUDGET
+}
+
+/// The candidate for a chain that is cut so, apart from its time.
+fn candidate(cut: &Cut) -> Candidate {
+    let &Cut { machine, chain, height, .. } = cut;
+    let multiplications = chain.iter().map(|(layer, own)| own.multiplications(&layer.geometry));
+    Candidate {
+        algorithm: Algorithms(chain.iter().map(|(layer, own)| own.id(&layer.geometry)).collect()),
+        schedule: Schedule::DepthFirst { height },
+        tasks: cut.count,
+        multiplications: multiplications.sum::<f64>() as u64,
+        seconds: 0.0,
+        workspace_bytes: cut.scratch_bytes().saturating_mul(machine.threads),
+        weight_bytes: weight_bytes(machine, chain),
+        choice: Arc::new(DepthFirst { chain: chain.to_vec(), height }),
+    }
+}
+
+impl StepPlan for DepthFirst {
+    fn lower(&self, ctx: &mut Lowering, _: &[NodeId]) -> Result<Vec<Value>, Failure> {
+        let (chain, (first, first_algorithm)) = (&self.chain[..], &self.chain[0]);
+        let (result, _, mut end, output) = epilogue_and_result(ctx, &chain[chain.len() - 1].0);
+        let input = input(ctx, first, first_algorithm.input_layout(&first.geometry));
+        let residual = end.iter_mut().flat_map(PostOp::operands).next().cloned();
+        let mut operands = Vec::new();
+        for (i, (layer, algorithm)) in chain.iter().enumerate() {
+            let epilogue = if i + 1 < chain.len() {
+                ctx.epilogue(layer.head, &layer.fused.nodes)
+            } else {
+                end.clone()
+            };
+            operands.push((weights(ctx, layer, algorithm)?, bias(ctx, layer.head), epilogue));
+        }
+        let dtype = ctx.builder.code.buffer(&output).dtype;
+        let windows = [INPUT, OUTPUT, RESIDUAL]
+            .map(|i| ctx.builder.external(Binding::Window(i), &[], dtype).buffer);
+        // A window has the strides of the feature map that it looks at. Those between the layers have no gaps.
+        let window =
+            |index: usize, channels, [_, rows, columns]: [usize; 3], outer: Option<&View>| {
+                let dense =
+                    View::dense(windows[index], &[1, channels, rows, columns], Layout::Nhwc);
+                View { strides: outer.unwrap_or(&dense).strides.clone(), ..dense }
+            };
+        let cut = Cut::new(&ctx.builder.cpu.machine, chain, self.height);
+        let build = |i: usize, part: Geometry| {
+            let ((weights, unpacked), bias, mut epilogue) = operands[i].clone();
+            let (config, filters, sizes) =
+                (cut.config(i, &part), part.groups * part.filters, part.output_sizes());
+            change_operands(&mut epilogue, |residual| {
+                window(RESIDUAL, filters, sizes, Some(residual))
+            });
+            let stored = sizes.map(|size| size >> u8::from(config.pools));
+            let output = window(OUTPUT, filters, stored, (i + 1 == chain.len()).then_some(&output));
+            let input = window(
+                INPUT,
+                part.groups * part.channels,
+                part.input_sizes(),
+                (i == 0).then_some(&input),
+            );
+            let output = OutputStage::new(bias, epilogue, output);
+            chain[i].1.build(&config, Operands { input, weights, unpacked, output })
+        };
+        let maps = (input.clone(), residual, output.clone());
+        ctx.builder.emit(DepthFirstKernel::new(cut.rows.clone(), self.height, dtype, maps, build));
+        Ok(vec![Value::Strided(result)])
+    }
+
+    fn neighbours(&self, machine: &Machine) -> Vec<Schedule> {
+        let schedule =
+            |height| Schedule::DepthFirst { height: Cut::new(machine, &self.chain, height).height };
+        [self.height.div_ceil(2), self.height * 2].map(schedule).into()
+    }
+
+    fn reschedule(&self, machine: &Machine, schedule: Schedule) -> Option<Candidate> {
+        let Schedule::DepthFirst { height: height @ 1.. } = schedule else { return None };
+        let cut = Cut::new(machine, &self.chain, height);
+        (cut.height == height && cut.is_bounded()).then(|| candidate(&cut))
+    }
+}

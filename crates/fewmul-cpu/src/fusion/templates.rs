@@ -1,0 +1,67 @@
+//! The patterns of nodes that may run as one step.
+
+use std::sync::LazyLock;
+
+use fewmul_compiler::{Link, Template};
+use fewmul_ir::{Op, TypedGraph, ops::Binary};
+
+use crate::conv::direct::MOST_HEADS;
+
+const CONV: Link = |op| matches!(op, Op::Conv(_));
+const ADD: Link = |op| *op == Op::Binary(Binary::Add);
+const ACTIVATION: Link = |op| matches!(op, Op::Activation(_));
+const POOL: Link = |op| matches!(op, Op::Pool(_));
+
+/// Element-wise in its first operand, or in either for a binary one.
+const CHAINS: Link = |op| {
+    matches!(
+        op,
+        Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_) | Op::Dequantize(_) | Op::Quantize(_)
+    )
+};
+/// What an element-wise chain can start with.
+pub const STARTS_CHAIN: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
+
+static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
+    let other_layer: Link = |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
+    let conv = |name| Template::new(name, CONV);
+    let finish = |template: Template| template.maybe(ADD).maybe(ACTIVATION).maybe(POOL);
+    let follow = |template: Template| template.maybe(ACTIVATION).then(CONV);
+    let mut templates = vec![
+        conv("epilogue").maybe(ADD).maybe(ACTIVATION),
+        Template::new("epilogue", other_layer).maybe(ADD).maybe(ACTIVATION),
+        Template::new("epilogue", POOL).then(ACTIVATION),
+        Template::new("element-wise", STARTS_CHAIN)
+            .then(CHAINS)
+            .maybe(CHAINS)
+            .maybe(CHAINS)
+            .maybe(CHAINS),
+        finish(conv("pooling")),
+        Template::new("two layers", POOL).then(CONV).maybe(ACTIVATION),
+        finish(follow(conv("two layers"))),
+        finish(follow(follow(conv("three layers")))),
+    ];
+    let mut siblings = conv("siblings").maybe(ACTIVATION);
+    for _ in 1..MOST_HEADS {
+        siblings = siblings.beside(CONV).maybe(ACTIVATION);
+        templates.push(siblings.clone());
+    }
+    templates
+});
+
+static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
+    let layer: Link = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
+    let stage: Link = |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
+    let own = [
+        Template::new("threshold", layer).then(|op| matches!(op, Op::Threshold(_))),
+        (1..7).fold(Template::new("epilogue", layer).then(stage), |template, _| {
+            template.maybe(stage)
+        }),
+    ];
+    TEMPLATES.iter().cloned().chain(own).collect()
+});
+
+/// Only a binary network pays for matching the long chains that bit kernels take in.
+pub fn of(graph: &TypedGraph) -> &'static [Template] {
+    if graph.has_thresholds() { &BINARY_TEMPLATES } else { &TEMPLATES }
+}

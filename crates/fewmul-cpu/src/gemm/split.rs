@@ -1,0 +1,77 @@
+//! How a GEMM is shared among threads.
+//!
+//! A task is one group of rows and one panel. A worker first loads a group into its scratch memory,
+//! and keeps it for as long as its tasks stay with that group. It does so even if another worker has
+//! loaded the same group: that costs a few percent, and far less than passing the result between
+//! cores that share no cache.
+
+use std::ops::Range;
+
+use fewmul_compiler::Schedule;
+
+use super::micro_kernel::MAX_MR;
+use crate::runtime::{Address, Frame, Kernel, TaggedScratch, share};
+
+/// How the rows and the panels are cut.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Split {
+    /// The groups of rows. Each reads all the weights.
+    pub groups: usize,
+    /// The parts of the panels. Threads that start on different parts read different weights, and
+    /// the same inputs.
+    pub parts: usize,
+}
+
+impl Split {
+    /// The most groups and parts that a GEMM of so many rows and panels can have.
+    pub fn finest(rows: usize, panels: usize, threads: usize) -> Self {
+        Self { groups: rows.div_ceil(MAX_MR).max(1), parts: threads.min(panels) }
+    }
+
+    /// The split that `schedule` describes, unless it is empty or finer than `finest`.
+    pub fn within(schedule: Schedule, finest: Self) -> Option<Self> {
+        let Schedule::Split { row_groups: groups, filter_parts: parts } = schedule else {
+            return None;
+        };
+        ((1..=finest.groups).contains(&groups) && (1..=finest.parts).contains(&parts))
+            .then_some(Self { groups, parts })
+    }
+
+    /// One group of `rows`. It is cut at multiples of [`MAX_MR`], so only the last has short blocks.
+    pub fn group(&self, rows: usize, index: usize) -> Range<usize> {
+        let blocks = share(rows.div_ceil(MAX_MR), self.groups, index);
+        blocks.start * MAX_MR..rows.min(blocks.end * MAX_MR)
+    }
+
+    /// Room for any one group of `rows`.
+    pub fn most_rows(&self, rows: usize) -> usize {
+        rows.div_ceil(MAX_MR).div_ceil(self.groups) * MAX_MR
+    }
+
+    /// Calls `task(group, panel, scratch, is_loaded)` for every group and panel: part by part, and
+    /// within a part group by group. `scratch` is the worker's, after its tag.
+    pub fn run(
+        self,
+        frame: &Frame,
+        kernel: &impl Kernel,
+        panels: usize,
+        task: impl Fn(usize, usize, Address, bool) + Sync,
+    ) {
+        let scratch = TaggedScratch::new(frame, kernel);
+        frame.team.run(self.groups * panels, |index, worker| {
+            let part = ((index / self.groups + 1) * self.parts - 1) / panels;
+            let part = share(panels, self.parts, part);
+            let index = index - part.start * self.groups;
+            let (group, panel) = (index / part.len(), part.start + index % part.len());
+            // SAFETY: this task runs on that worker.
+            let is_loaded = unsafe { scratch.replace(worker, group) } == Some(group);
+            task(group, panel, scratch.of(worker), is_loaded);
+        });
+    }
+}
+
+impl From<Split> for Schedule {
+    fn from(Split { groups, parts }: Split) -> Self {
+        Self::Split { row_groups: groups, filter_parts: parts }
+    }
+}

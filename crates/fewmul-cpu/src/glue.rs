@@ -1,0 +1,130 @@
+//! The candidates for the nodes between layers, and their lowering.
+
+use std::sync::Arc;
+
+use fewmul_compiler::{
+    Failure, Family, Request,
+    lowering::{Emit, Value, change_operands, concatenated_parts, samplings, support::is_one_pass},
+    view::{Layout, View},
+};
+use fewmul_ir::{
+    NodeId, Op,
+    ops::{Edge, Recurrent},
+};
+
+use crate::{
+    builder::Lowering,
+    cost::Machine,
+    epilogue::{Fused, OutputStage},
+    fusion::templates::STARTS_CHAIN,
+    ops::{Reduction, ReductionOp, Resample, ResizePlanes, Steps},
+    runtime::NhwcView,
+    step::{Candidate, StepPlan, memory_bound},
+};
+
+/// The kinds of such steps.
+#[derive(Clone, Copy, Debug)]
+enum Glue {
+    Elementwise,
+    Reduction,
+    Recurrent,
+    Resample,
+    Movement,
+}
+
+/// The one way to run a match that has no layer, unless its nodes do not fit one kernel.
+pub fn candidate(machine: &Machine, request: Request) -> Option<Candidate> {
+    let Request { graph, nodes, .. } = request;
+    let (family, glue) = match &graph[nodes[0]].op {
+        op if STARTS_CHAIN(op) => {
+            is_one_pass(graph, nodes).then_some((Family::Elementwise, Glue::Elementwise))?
+        }
+        Op::Resize(_) => Fused::of(graph, nodes).map(|_| (Family::Resample, Glue::Resample))?,
+        Op::Reduce(_) => (Family::Reduce, Glue::Reduction),
+        Op::Softmax(_) | Op::Standardize(_) => (Family::Normalize, Glue::Reduction),
+        Op::Recurrent(_) => (Family::Recurrent, Glue::Recurrent),
+        Op::Pad(pad) if pad.0 != Edge::Constant => (Family::Copy, Glue::Resample),
+        Op::Pad(_) | Op::Shuffle(_) => (Family::Copy, Glue::Movement),
+        // These copy only where their operands' producers or their users need another layout.
+        _ => return Some(Candidate::new(Family::View, 1, 0.0, Arc::new(Glue::Movement))),
+    };
+    Some(memory_bound(machine, request, family, glue))
+}
+
+impl StepPlan for Glue {
+    fn lower(&self, ctx: &mut Lowering, nodes: &[NodeId]) -> Result<Vec<Value>, Failure> {
+        // In NHWC, fewer channels than this would leave vectors mostly empty.
+        let least_channels = ctx.builder.cpu.machine.registers.lanes / 2;
+        Ok(vec![Value::Strided(match self {
+            Self::Elementwise => ctx.elementwise(nodes, least_channels),
+            Self::Reduction => reduction(ctx, nodes[0]),
+            Self::Recurrent => recurrent(ctx, nodes[0]),
+            Self::Resample => resize_planes(ctx, nodes).unwrap_or_else(|| resample(ctx, nodes)),
+            Self::Movement => return Ok(vec![movement(ctx, nodes[0])]),
+        })])
+    }
+}
+
+fn movement(ctx: &mut Lowering, id: NodeId) -> Value {
+    let result = ctx.movement(id);
+    if let (Op::Concat(_), Value::Strided(whole)) = (&ctx.graph[id].op, &result) {
+        // An operand is now in its part. A later concatenation that shares that part then copies nothing.
+        for (input, part) in concatenated_parts(ctx.graph, id, whole) {
+            let is_nhwc = part.has(Layout::Nhwc) && ctx.value(input).has(Layout::Nhwc);
+            if is_nhwc && ctx.assigned.get(&input) == Some(&part) {
+                ctx.views.insert(input, part);
+            }
+        }
+    }
+    result
+}
+
+fn reduction(ctx: &mut Lowering, id: NodeId) -> View {
+    let op = match &ctx.graph[id].op {
+        Op::Reduce(reduce) => ReductionOp::Reduce(reduce.statistic),
+        Op::Softmax(softmax) => ReductionOp::Softmax { log: softmax.log },
+        Op::Standardize(standardize) => ReductionOp::Standardize { epsilon: standardize.epsilon },
+        op => unreachable!("{} takes no statistics", op.name()),
+    };
+    ctx.reduction(id, |builder, input, output| builder.emit(Reduction::new(op, input, output)))
+}
+
+fn recurrent(ctx: &mut Lowering, id: NodeId) -> View {
+    let (graph, node) = (ctx.graph, &ctx.graph[id]);
+    let Op::Recurrent(op) = &node.op else { unreachable!("not a recurrent node") };
+    let operands = Recurrent::FLOAT_OPERANDS.map(|i| {
+        let given = node.inputs.get(i).filter(|&&input| graph.ty(input).elements() > 0);
+        given.map(|&input| ctx.value_in(input, Layout::Nchw))
+    });
+    let result = ctx.result_in(id, Layout::Nchw);
+    ctx.builder.emit(Steps::new(op.clone(), operands, result.clone()));
+    result
+}
+
+/// Resizes in NCHW, if vectors along the channels would be mostly empty or the result is wanted so.
+fn resize_planes(ctx: &mut Lowering, nodes: &[NodeId]) -> Option<View> {
+    let (&[id], Op::Resize(_)) = (nodes, &ctx.graph[nodes[0]].op) else { return None };
+    let Ok([Some(down), Some(across)]) = <[_; 2]>::try_from(samplings(ctx.graph, id)) else {
+        return None;
+    };
+    let x = ctx.value(ctx.graph[id].inputs[0]);
+    let prefers_nchw = match ctx.assigned.get(&id) {
+        Some(view) => view.has(Layout::Nchw) && !view.has(Layout::Nhwc),
+        None => x.shape[1] <= 4,
+    };
+    (prefers_nchw && 2 * down.outputs() >= x.shape[2] && ResizePlanes::suits(&across)).then(|| {
+        let result = ctx.result_in(id, Layout::Nchw);
+        ctx.builder.emit(ResizePlanes::new(x, [down, across], result.clone()));
+        result
+    })
+}
+
+fn resample(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
+    let input = NhwcView::new(ctx.value_in(ctx.graph[nodes[0]].inputs[0], Layout::Nhwc));
+    let mut epilogue = ctx.epilogue(nodes[0], &nodes[1..]);
+    change_operands(&mut epilogue, |view| ctx.builder.in_layout(view, Layout::Nhwc));
+    let result = ctx.result_in(nodes[nodes.len() - 1], Layout::Nhwc);
+    let output = OutputStage::new(None, epilogue, result.clone());
+    ctx.builder.emit(Resample::new(input, samplings(ctx.graph, nodes[0]), output));
+    result
+}

@@ -1,0 +1,205 @@
+//! What the kernels know of an ISA.
+
+/// Passes a `$raw` vector through a register of class `$class`, for [`Simd::fence`].
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! fence {
+    ($vector:expr, $raw:ty, $class:ident, $feature:literal, $operand:literal) => {{
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn fence(mut raw: $raw) -> $raw {
+            // SAFETY: the assembly is only a comment.
+            unsafe { std::arch::asm!($operand, inout($class) raw, options(nostack, preserves_flags)) };
+            raw
+        }
+        let raw = $vector;
+        // SAFETY: the vector proves the feature.
+        unsafe { fence(raw) }
+    }};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod floats;
+mod library;
+mod targets;
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
+pub use floats::{Floats, Mask, Operand};
+
+/// A ISA's widest vector of floats.
+pub type Vector<S> = <S as IsaToken>::Vector;
+
+/// A value without a size, which proves that the machine has an ISA's instructions.
+pub trait IsaToken: Copy {
+    type Vector: Floats;
+
+    /// Calls `body` from a function that is compiled for the ISA. Kernels get here through
+    /// [`fewmul_macros::simd`], and all that they call on vectors must be inlined into them.
+    #[allow(clippy::too_many_arguments)]
+    fn enter<A, B, C, D, E, F, R>(
+        self,
+        a: A,
+        b: B,
+        c: C,
+        d: D,
+        e: E,
+        f: F,
+        body: impl FnOnce(A, B, C, D, E, F) -> R,
+    ) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    fn each_lane(self, value: impl FnMut(usize) -> f32) -> Self::Vector;
+
+    /// `x` times 2 to the power `n`, a whole number of at most 250 either way.
+    fn scale(self, x: Self::Vector, n: Self::Vector) -> Self::Vector;
+}
+
+/// An ISA, as the kernels see it.
+pub trait Simd: IsaToken {
+    const NAME: &str;
+    const LANES: usize = <Vector<Self>>::LEN;
+    /// Six rows of this many sums, one row of weights and one input fill the register file.
+    const MAX_NR: usize;
+
+    /// # Safety
+    /// `from` must be readable for `LANES` floats.
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Vector<Self> {
+        const { assert!(size_of::<Vector<Self>>() == Self::LANES * size_of::<f32>()) };
+        // SAFETY: the caller's promise. A vector is only its floats, and we hold the token.
+        // Going through a slice would leave a test for null in the inner loops.
+        unsafe { from.cast::<Vector<Self>>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `to` must be writable for `LANES` floats.
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: Vector<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(vector.as_slice().as_ptr(), Self::LANES) };
+    }
+
+    /// Loads `count` floats, and zeros after them.
+    ///
+    /// # Safety
+    /// `from` must be readable for `count` floats, which is less than `LANES`.
+    #[inline(always)]
+    unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
+        // SAFETY: the caller's promise.
+        self.each_lane(|i| if i < count { unsafe { *from.add(i) } } else { 0.0 })
+    }
+
+    /// # Safety
+    /// `to` must be writable for `count` floats, which is less than `LANES`.
+    #[inline(always)]
+    unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
+        for i in (0..Self::LANES).filter(|&i| i < count) {
+            // SAFETY: the caller's promise.
+            unsafe { to.add(i).write(vector.as_slice()[i]) };
+        }
+    }
+
+    /// Loads a whole vector, or what is left if `available` is less.
+    ///
+    /// # Safety
+    /// `from` must be readable for that many floats.
+    #[inline(always)]
+    unsafe fn load_up_to(self, from: *const f32, available: usize) -> Vector<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if available >= Self::LANES {
+                self.load(from)
+            } else {
+                self.load_partial(from, available)
+            }
+        }
+    }
+
+    /// Stores a whole vector, or what fits if `available` is less.
+    ///
+    /// # Safety
+    /// `to` must be writable for that many floats.
+    #[inline(always)]
+    unsafe fn store_up_to(self, to: *mut f32, available: usize, vector: Vector<Self>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if available >= Self::LANES {
+                self.store(to, vector)
+            } else {
+                self.store_partial(to, available, vector)
+            }
+        }
+    }
+
+    /// Emits no instruction, but makes the compiler finish `vector` before it starts any later load.
+    ///
+    /// Left alone, LLVM may hoist all the loads of a kernel that fills the register file, and then
+    /// spill its sums. That halves the speed, and comes and goes with the build's settings.
+    #[inline(always)]
+    fn fence(self, vector: Vector<Self>) -> Vector<Self> {
+        vector
+    }
+
+    /// Emits no instruction, but keeps an address in one register. Intel's cores take an extra step
+    /// for a multiplication whose operand's address is the sum of two.
+    #[inline(always)]
+    fn opaque_address<T>(self, address: *const T) -> *const T {
+        address.map_addr(|raw| self.opaque_index(raw))
+    }
+
+    /// Emits no instruction, but hides from the compiler how `index` came about, so that a loop counts
+    /// as it is written.
+    #[inline(always)]
+    fn opaque_index(self, index: usize) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        let mut index = index;
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the assembly is only a comment.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) index, options(pure, nomem, nostack, preserves_flags));
+        }
+        index
+    }
+
+    /// Limits `x` to bounds that are not NaN. A NaN stays one.
+    ///
+    /// On x86 `max` and `min` then return their second operand, and on Arm the NaN.
+    #[inline(always)]
+    fn clamp(self, x: Vector<Self>, low: Vector<Self>, high: Vector<Self>) -> Vector<Self> {
+        high.min(low.max(x))
+    }
+
+    /// [`Self::clamp`] without an upper bound.
+    #[inline(always)]
+    fn at_least(self, x: Vector<Self>, low: Vector<Self>) -> Vector<Self> {
+        low.max(x)
+    }
+
+    /// The larger of two values, or NaN if either is. It relies on the same behaviour.
+    #[inline(always)]
+    fn maximum(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+        a.is_nan().select(a, a.max(b))
+    }
+}
+
+/// Asks for a cache line that is needed soon. Any address is safe, but one without a page is slow:
+/// the processor walks the page tables again each time.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

@@ -1,0 +1,82 @@
+//! The candidates for a match that reads or writes bits.
+
+use fewmul_compiler::{
+    AlgorithmId, Candidate, Candidates, Family, Schedule,
+    binary::{BinaryLayer, windows},
+    geometry::geometry,
+    lowering::support::{halves_by_maximum, is_one_pass},
+};
+use fewmul_ir::{NodeId, Op};
+
+use super::Pricing;
+use crate::{
+    algorithm::{Algorithm, BitBlocks, BitPath, PATCH_PIXELS, Sizes, Walk},
+    choice::Choice,
+    lower::{Chain, packed_bytes},
+    source::STREAMING_THREADS,
+};
+
+impl Pricing<'_> {
+    /// The candidates for a match that has a node on bits, unless no kernel takes those nodes.
+    pub(super) fn on_bits(&self) -> Option<Candidates<Choice>> {
+        let (graph, head) = (self.request.graph, self.request.nodes[0]);
+        let is_on_channels =
+            |id: NodeId| matches!(&graph[id].op, Op::Threshold(own) if own.axis == 1);
+        let variant = |name| AlgorithmId::variant(Family::Binary, name);
+        let id = match (&graph[head].op, self.request.nodes) {
+            (Op::Conv(_) | Op::MatMul(_), _) => return self.bit_layer(),
+            (Op::Threshold(_), [_]) => Family::Threshold.into(),
+            (Op::Pad(_), [_]) => variant("pad"),
+            (Op::Pool(_), [_]) => variant("pool"),
+            (Op::Pool(_), &[_, last]) if windows(graph, head).is_some() && is_on_channels(last) => {
+                variant("pool")
+            }
+            _ => return None,
+        };
+        let blocks = graph.ty(self.request.last()).elements().div_ceil(8 * STREAMING_THREADS);
+        let bytes = self.traffic() / if id.family == Family::Threshold { 2 } else { 16 };
+        let demands = vec![self.roofline().stream(bytes)];
+        Some(Candidates::from_iter([self.candidate(id, Algorithm::BitGlue, demands, blocks)]))
+    }
+
+    fn bit_layer(&self) -> Option<Candidates<Choice>> {
+        let (graph, head) = (self.request.graph, self.request.nodes[0]);
+        BinaryLayer::of(graph, head, &self.gpu.facts, self.request.preferred)?.ok()?;
+        let (chain, layer) = (Chain::of(graph, self.request.nodes)?, geometry(graph, head)?);
+        let is_conv = matches!(graph[head].op, Op::Conv(_));
+        let axis = if is_conv { 1 } else { graph.shape(head).len().saturating_sub(1) };
+        let fits = is_one_pass(graph, chain.floats)
+            && chain.threshold.iter().chain(&chain.flips).all(|own| own.axis == axis)
+            && chain.pooling.is_none_or(|id| is_conv && halves_by_maximum(graph, id));
+        if !fits {
+            return None;
+        }
+
+        let (pools, weight_bytes) =
+            (chain.pooling.is_some(), packed_bytes(layer.filters, layer.channels, layer.taps()));
+        let bytes = weight_bytes + self.traffic() / if chain.threshold.is_some() { 16 } else { 2 };
+        let with = |blocks: BitBlocks| Candidate {
+            schedule: Schedule::Waves { pixels: PATCH_PIXELS * blocks.patches },
+            multiplications: Sizes::direct(&layer, &layer.axes.map(Walk::of)).multiplications(),
+            weight_bytes,
+            ..self.candidate(
+                blocks.path.id(),
+                Algorithm::Binary(blocks),
+                vec![self.roofline().binary(&layer, blocks, pools, bytes)],
+                blocks.count(&layer, pools),
+            )
+        };
+        let sizes = match self.gpu.overrides.blocks {
+            _ if pools => &[4],
+            Some(number) => &[1, 2, 4][number % 3..][..1],
+            None => &[1, 2, 4],
+        };
+        let paths = BitPath::all(&self.gpu.device.hardware.target).into_iter();
+        let candidates = paths
+            .flat_map(|path| sizes.iter().map(move |&patches| BitBlocks { path, patches }))
+            .map(with);
+        let mut all = Candidates::from_iter(candidates);
+        self.keep_preferred(&mut all);
+        Some(all)
+    }
+}

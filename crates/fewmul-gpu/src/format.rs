@@ -1,0 +1,51 @@
+//! The number formats that a GPU's layers multiply in.
+
+use fewmul_ir::DType;
+
+/// What layers multiply. Transforms and sums are in fp32 either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    /// On the ordinary units.
+    Fp32,
+    /// On the matrix units. Tensors that layers read are stored so too.
+    Fp16,
+}
+
+impl Format {
+    /// As users write it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fp32 => "fp32",
+            Self::Fp16 => "fp16",
+        }
+    }
+
+    /// The relative L2 error that one step may have.
+    pub fn tolerance(self) -> f64 {
+        match self {
+            Self::Fp32 => 2e-5,
+            Self::Fp16 => 5e-3,
+        }
+    }
+
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::Fp32 => DType::F32,
+            Self::Fp16 => DType::F16,
+        }
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        self.dtype().bytes()
+    }
+
+    /// The values in 16 bytes.
+    pub(crate) fn per_chunk(self) -> usize {
+        16 / self.bytes()
+    }
+
+    /// The values in one step of a matrix product.
+    pub(crate) fn step_depth(self) -> usize {
+        64 / self.bytes()
+    }
+}

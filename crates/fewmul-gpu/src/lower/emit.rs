@@ -1,0 +1,71 @@
+//! What the shared lowering needs of a GPU.
+
+use fewmul_compiler::{
+    binary::Signs,
+    lowering::{Bits, Boundary, Code, Emit, PostOp, Storage},
+    view::View,
+};
+use fewmul_ir::{DType, Op, TypedGraph, ops::Rise};
+
+use super::builder::Builder;
+use crate::{context::Binding, kernel::Kernel};
+
+impl Emit for Builder<'_> {
+    type Kernel = Kernel;
+    type External = Binding;
+
+    fn code(&mut self) -> &mut Code<Kernel, Binding> {
+        &mut self.code
+    }
+
+    /// A run copies its inputs to the arena, and its outputs from there.
+    fn storage_of(&self, _: Boundary) -> Storage<Binding> {
+        Storage::Arena
+    }
+
+    /// In fp16, a result is stored as fp16 only if a convolution or a product reads it,
+    /// so the likes of box coordinates and the inputs of an exponential keep their range and digits. So do
+    /// signs, whatever their magnitude, and the values that they are taken of.
+    fn storage_types(&self, graph: &TypedGraph) -> Vec<DType> {
+        let is_exact = |id| graph.is_rounded_later(id) || Signs::of(graph, id).is_some();
+        let mut dtypes = vec![DType::F32; graph.nodes().len()];
+        for (id, node) in graph.operations().rev() {
+            let (operands, dtype) = match node.op {
+                Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => {
+                    (&node.inputs[..1], self.gpu.format_of(graph, id).dtype())
+                }
+                Op::Concat(_) => (&node.inputs[..], dtypes[id.index()]),
+                Op::Pad(_)
+                | Op::Pool(_)
+                | Op::Reshape(_)
+                | Op::Resize(_)
+                | Op::Shuffle(_)
+                | Op::Transpose(_) => (&node.inputs[..1], dtypes[id.index()]),
+                _ => continue,
+            };
+            operands
+                .iter()
+                .filter(|&&operand| dtype == DType::F16 && !is_exact(operand))
+                .for_each(|operand| dtypes[operand.index()] = dtype);
+        }
+        dtypes
+    }
+
+    /// Every kernel can write with any strides.
+    fn can_store(&self, _: &View, _: &[usize]) -> bool {
+        true
+    }
+
+    fn elementwise(&mut self, input: &View, epilogue: Vec<PostOp>, output: &View) {
+        self.emit_elementwise(input, epilogue, output);
+    }
+
+    fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {
+        let rise = if has_zeros { Rise::SIGN } else { Rise { high: 0.0, ..Rise::SIGN } };
+        self.threshold(input, &vec![rise; input.shape[1]], magnitude)
+    }
+
+    fn unpack_bits(&mut self, bits: Bits, output: &View) {
+        self.unpack(bits, output);
+    }
+}
