@@ -36,7 +36,7 @@ pub use plan::Plan;
 pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;
 pub use search::Step;
-pub use segment::{Compiler, Segment};
+pub use segment::{BuildError, Compiler, Segment, SegmentRequest};
 pub use sequence::Sequence;
 pub use stage::{Stage, StaticGraph, stages};
 pub use template::{Link, Template};

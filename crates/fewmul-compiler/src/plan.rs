@@ -3,7 +3,8 @@
 use fewmul_ir::{Budget, Fault, Subgraph, Tensor, TensorView, TypedGraph};
 
 use crate::{
-    Backend, Compiler, Decision, Failure, Goal, Segment, Sequence, StepReport, binary, rewrite,
+    Backend, BuildError, Compiler, Decision, Failure, Goal, Segment, SegmentRequest, Sequence,
+    StepReport, binary, rewrite,
 };
 
 /// Static segments that run one after another, cut where the device changes.
@@ -33,41 +34,40 @@ impl Plan {
         let folded = rewrite::fold_late_padding(graph, budget)?;
         let graph = folded.as_ref().unwrap_or(graph);
         let recognised = binary::recognise(graph, budget)?;
-        Self::build_as_it_is(devices, recognised.as_ref().unwrap_or(graph), goal, budget)
+        Ok(Self::build_as_it_is(devices, recognised.as_ref().unwrap_or(graph), goal, budget)?)
     }
 
-    /// As [`Self::build_on`], but the devices are asked about the very nodes of `graph`.
+    /// Plans like [`Self::build_on`] but rewrites nothing, so the devices are asked about the very nodes of
+    /// `graph`. With no devices, the reference runs the graph as it stands.
     pub fn build_as_it_is(
         devices: &[&dyn Compiler],
         graph: &TypedGraph,
         goal: &Goal,
         budget: Budget,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, BuildError> {
         let mut reached = 0;
         match Self::build_segments(devices, graph, goal, budget, &mut reached) {
-            // The segments before it have taken what they liked.
-            Err(Failure::Plan(Fault::Memory { .. })) if reached > 0 => Self::build_segments(
-                devices,
-                graph,
-                &Goal { is_frugal: true, earlier: &[], ..*goal },
-                budget,
-                &mut reached,
-            ),
+            // A later segment does not fit, perhaps because the earlier ones traded memory for speed.
+            Err(BuildError::Failed(Failure::Plan(Fault::Memory { .. }))) if reached > 0 => {
+                let frugal = Goal { is_frugal: true, earlier: &[], ..*goal };
+                Self::build_segments(devices, graph, &frugal, budget, &mut reached)
+            }
             outcome => outcome,
         }
     }
 
-    /// `reached` is the number of the last segment that was tried.
+    /// Sets `reached` to the index of the last segment that was tried.
     fn build_segments(
         devices: &[&dyn Compiler],
         graph: &TypedGraph,
         goal: &Goal,
         mut budget: Budget,
         reached: &mut usize,
-    ) -> Result<Self, Failure> {
-        // The number of a node's refusals is that of its device.
-        let refusals = |id| Vec::from_iter(devices.iter().map_while(|own| own.refusal(graph, id)));
-        let nodes: Vec<_> = graph.operations().map(|(id, _)| (id, refusals(id))).collect();
+    ) -> Result<Self, BuildError> {
+        // A node goes to the first device that takes it, so its count of reasons is that device's index.
+        let reasons =
+            |id| Vec::from_iter(devices.iter().map_while(|own| own.decline_reason(graph, id)));
+        let nodes: Vec<_> = graph.operations().map(|(id, _)| (id, reasons(id))).collect();
         let use_counts = graph.use_counts();
         let mut segments = Vec::new();
         for group in nodes.chunk_by(|a, b| a.1.len() == b.1.len() && a.1.len() < devices.len()) {
@@ -78,34 +78,22 @@ impl Plan {
                 None => Segment::interpreted(graph, budget)?,
                 Some(device) => {
                     let earlier = goal.earlier.get(segments.len()).map_or(&[][..], Vec::as_slice);
-                    device.compile(graph, goal, earlier, &mut budget)?
+                    device.compile(SegmentRequest { graph, goal, earlier, budget: &mut budget })?
                 }
             };
             let own = Vec::from_iter(segment.graph.operations().map(|(id, _)| id));
             for (nodes, report) in &mut segment.steps {
-                let mut refusals = Vec::new();
-                for refusal in
-                    nodes.iter().flat_map(|id| &group[own.partition_point(|at| at < id)].1)
-                {
-                    if !refusals.contains(refusal) {
-                        refusals.push(refusal.clone());
+                let all = nodes.iter().flat_map(|id| &group[own.partition_point(|at| at < id)].1);
+                let mut distinct = Vec::new();
+                for reason in all {
+                    if !distinct.contains(reason) {
+                        distinct.push(reason.clone());
                     }
                 }
-                report.declined.splice(..0, refusals);
+                report.declined.splice(..0, distinct);
             }
             segments.push(Subgraph { graph: segment, inputs, outputs });
         }
-        Ok(Self { segments: Sequence::new(graph, segments) })
-    }
-
-    /// Plans every node for the reference interpreter.
-    pub fn reference(graph: &TypedGraph, budget: Budget) -> Result<Self, Failure> {
-        let use_counts = graph.use_counts();
-        let segment = |(id, _)| {
-            let Subgraph { graph, inputs, outputs } = graph.extract(&[id], &use_counts);
-            Ok(Subgraph { graph: Segment::interpreted(graph, budget)?, inputs, outputs })
-        };
-        let segments = graph.operations().map(segment).collect::<Result<_, Failure>>()?;
         Ok(Self { segments: Sequence::new(graph, segments) })
     }
 

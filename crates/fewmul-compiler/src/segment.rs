@@ -5,7 +5,8 @@ use std::{collections::HashMap, time::Instant};
 use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TypedGraph, reference};
 
 use crate::{
-    Alternative, Backend, Decision, Executable, Failure, Goal, StepEvent, StepReport, search,
+    Alternative, Backend, Decision, DeviceError, Executable, Failure, Goal, StepEvent, StepReport,
+    search,
 };
 
 /// A part of a plan that runs on one device.
@@ -18,33 +19,68 @@ pub struct Segment {
     pub executable: Box<dyn Executable>,
 }
 
+/// What a [`Compiler`] needs to make a segment.
+pub struct SegmentRequest<'a> {
+    /// The nodes to compile, none of which the compiler has declined.
+    pub graph: TypedGraph,
+    /// How to choose among the candidates.
+    pub goal: &'a Goal<'a>,
+    /// This segment's part of [`Goal::earlier`].
+    pub earlier: &'a [Decision],
+    /// The memory that the segments before it have left.
+    pub budget: &'a mut Budget,
+}
+
+/// Why a segment, and so its plan, was not built.
+#[derive(Debug)]
+pub enum BuildError {
+    /// The device declines a node for a reason that shows only once the segment is cut out. The caller
+    /// can plan again, with that node declined from the start.
+    Declined {
+        /// The node's label, for messages.
+        label: String,
+        /// The name of its result, which is the same in the segment and in the whole graph.
+        result: String,
+        /// Why the device does not run it.
+        reason: String,
+    },
+    /// Planning again would not help.
+    Failed(Failure),
+}
+
+impl From<Failure> for BuildError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl From<BuildError> for Failure {
+    fn from(error: BuildError) -> Self {
+        match error {
+            BuildError::Declined { label, reason, .. } => {
+                DeviceError::Failed(format!("'{label}' cannot be compiled: {reason}")).into()
+            }
+            BuildError::Failed(failure) => failure,
+        }
+    }
+}
+
 /// A [`Backend`] without its type of choices, so that one plan can use several.
 pub trait Compiler {
-    /// Why it does not run a node.
-    fn refusal(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative>;
+    /// Why the device does not run a node, or `None` if it does.
+    fn decline_reason(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative>;
 
-    /// Searches and lowers a graph that it refuses no node of.
-    fn compile(
-        &self,
-        graph: TypedGraph,
-        goal: &Goal,
-        earlier: &[Decision],
-        budget: &mut Budget,
-    ) -> Result<Segment, Failure>;
+    /// Searches for a segment's steps, and lowers them.
+    fn compile(&self, request: SegmentRequest) -> Result<Segment, BuildError>;
 }
 
 impl<B: Backend> Compiler for B {
-    fn refusal(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative> {
+    fn decline_reason(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative> {
         Some(Alternative::new(self.device(), self.declines(graph, node)?))
     }
 
-    fn compile(
-        &self,
-        graph: TypedGraph,
-        goal: &Goal,
-        earlier: &[Decision],
-        budget: &mut Budget,
-    ) -> Result<Segment, Failure> {
+    fn compile(&self, request: SegmentRequest) -> Result<Segment, BuildError> {
+        let SegmentRequest { graph, goal, earlier, budget } = request;
         let (steps, executable) = search::compile(self, &graph, goal, earlier, budget)?;
         let describe = |step: search::Step<_>| {
             let candidate = step.candidate;

@@ -14,7 +14,7 @@ const PRESETS: [(&str, &str); 4] = [
     ("ecp5", include_str!("../presets/ecp5.toml")),
 ];
 
-/// So that every address and pitch fits its field.
+/// The largest buffer in which every address and pitch fits its field.
 const MOST_WORDS: usize = 1 << 19;
 
 /// What is wrong with an architecture file.
@@ -63,7 +63,7 @@ struct Buffers {
 }
 
 /// The model of the DDR.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Memory {
     pub bytes_per_cycle: usize,
@@ -219,11 +219,8 @@ impl fmt::Display for Architecture {
         let count = if *cores > 1 { format!("{cores} cores of ") } else { String::new() };
         write!(f, "{name}: {count}{pixels}x{channels}x{channels}, {lanes} lanes, ")?;
         write!(f, "{features}+{weights}+{biases} KiB, ")?;
-        write!(
-            f,
-            "DDR {} B/cycle after {} cycles, {} bursts",
-            memory.bytes_per_cycle, memory.latency, memory.bursts
-        )
+        let Memory { bytes_per_cycle, latency, bursts } = memory;
+        write!(f, "DDR {bytes_per_cycle} B/cycle after {latency} cycles, {bursts} bursts")
     }
 }
 

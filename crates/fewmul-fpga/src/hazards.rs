@@ -8,7 +8,7 @@ use crate::isa::{Access, Region, Space};
 #[derive(Clone, Default)]
 struct Stretch {
     writer: Option<usize>,
-    /// Since then.
+    /// The instructions that have read it since it was written.
     readers: Vec<usize>,
 }
 

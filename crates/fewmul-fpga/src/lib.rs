@@ -3,6 +3,7 @@
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
 mod architecture;
+mod backend;
 pub mod board;
 mod compiler;
 pub mod device;
@@ -18,8 +19,8 @@ mod verify;
 mod work;
 
 pub use architecture::{Architecture, ArchitectureError};
-pub use compiler::Fpga;
-pub use executable::{Difference, Program, Span};
+pub use backend::Fpga;
+pub use executable::{Difference, Listing, Program, Span};
 pub use runtime::{Job, Runtime, Usage};
 pub use simulator::Simulator;
 pub use verify::{Flaw, Problem, verify};

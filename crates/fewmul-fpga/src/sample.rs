@@ -21,9 +21,9 @@ pub const KINDS: [&str; 9] =
 
 /// A network and an input.
 pub struct Sample {
-    /// It has one input.
+    /// The network, which has one input.
     pub graph: TypedGraph,
-    /// Its values fill their type's range.
+    /// That input, whose values fill their type's range.
     pub input: Tensor,
 }
 
@@ -35,7 +35,7 @@ struct Builder {
 }
 
 impl Sample {
-    /// Up to `layers` of these `kinds`, on maps with at most `side` pixels on a side and about that many
+    /// Up to `layers` of these `kinds`, on feature maps with at most `side` pixels on a side and about that many
     /// channels. Some end in a dense layer.
     pub fn new(seed: u64, kinds: &[&str], layers: usize, side: usize) -> Self {
         let mut seeds = Rng::with_seed(seed);
@@ -94,7 +94,7 @@ impl Sample {
         }
     }
 
-    /// Plans it for `fpga`, and leaves what that declines to the reference.
+    /// Plans the network for `fpga`, and leaves what that declines to the reference.
     pub fn plan(&self, fpga: &Fpga, goal: &Goal) -> Result<Plan, Failure> {
         fpga.plan(&self.graph, &[], goal, Budget::UNLIMITED)
     }
@@ -133,7 +133,7 @@ impl Builder {
         self.push(Integer { arithmetic, outlet, ty: ty.clone() }, inputs, ty)
     }
 
-    /// Half of them keep the size, so that layers can be added and joined.
+    /// A random axis of a layer. Half of them keep the size, so that layers can be added and joined.
     fn axis(&mut self, size: usize, kind: &str) -> Axis {
         let random = &mut self.random;
         let (kernel, dilation) =
@@ -212,13 +212,8 @@ impl Builder {
                     ),
                 };
                 let kernel = axes.iter().map(|axis| axis.kernel).collect();
-                let pool = Pool {
-                    statistic: Statistic::Max,
-                    kernel,
-                    window,
-                    ceil: false,
-                    count_padding: false,
-                };
+                let statistic = Statistic::Max;
+                let pool = Pool { statistic, kernel, window, ceil: false, count_padding: false };
                 self.push(pool, &[x], Type { shape: pooled, ..ty });
             }
             "mean" => {

@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// So that no count of tokens can overflow.
+/// The longest program in which no count of tokens can overflow.
 pub const MOST_INSTRUCTIONS: usize = 1 << 22;
 
 /// The first thing that is wrong with a program.
@@ -37,7 +37,7 @@ pub enum Problem {
     OutOfRange {
         /// The memory.
         space: &'static str,
-        /// Just past its last word.
+        /// Just past the last word that the instruction reaches.
         end: usize,
         /// The memory's size.
         size: usize,
@@ -45,11 +45,11 @@ pub enum Problem {
     /// It may run before or beside another that uses the same words.
     #[error("no token orders it with instruction {other}, which uses the same words")]
     Hazard {
-        /// The other's position.
+        /// The other instruction's position.
         other: usize,
     },
     /// It never starts.
-    #[error("deadlock: it waits for a token from {} that cannot come", from.name())]
+    #[error("deadlock: it waits for a token from {} that cannot come", <&str>::from(from))]
     Deadlock {
         /// The engine that it waits for.
         from: Engine,
@@ -79,10 +79,8 @@ pub fn verify(program: &[Instruction]) -> Result<(), Flaw> {
         let tokens = Engines(wait.0 | signal.0);
         let Some(engine) = operation.engine() else {
             if index != 0 && index != last {
-                return Err(illegal(
-                    index,
-                    "a file has one program, with begin and end at its ends",
-                ));
+                let problem = "a file has one program, with begin and end at its ends";
+                return Err(illegal(index, problem));
             } else if tokens.0 != 0 {
                 return Err(illegal(index, "begin and end have no tokens"));
             }
@@ -117,10 +115,8 @@ pub(crate) fn check_alone(
     let results = |own: &Target, engine, stride| {
         counts(&[own.planes, own.rows, own.columns, own.column_pitch, own.pixels])?;
         let most = core.most_pixels(engine, &[own.column_pitch, stride]);
-        require(
-            own.pixels <= most,
-            &format!("the lanes and the banks allow {most} pixels in a line"),
-        )?;
+        let limit = format!("the lanes and the banks allow {most} pixels in a line");
+        require(own.pixels <= most, &limit)?;
         let row = (own.columns - 1) * own.column_pitch + 1;
         let is_apart = (own.rows == 1 || own.row_pitch >= row)
             && (own.planes == 1 || own.plane_pitch >= (own.rows - 1) * own.row_pitch + row);
@@ -196,7 +192,10 @@ fn check_order(program: &[Instruction], channels: usize) -> Result<(), Flaw> {
             program[index].wait.iter().find(|&from| tokens[from][engine].is_empty())
         };
         let Some((index, engine)) = heads().filter(|&head| lacks(head).is_none()).min() else {
-            return match heads().min().and_then(|head| Some((head.0, Engine::ALL[lacks(head)?]))) {
+            return match heads()
+                .min()
+                .and_then(|head| Some((head.0, Engine::from_repr(lacks(head)?)?)))
+            {
                 Some((index, from)) => Err(Flaw { index, problem: Problem::Deadlock { from } }),
                 None => hazard.map_or(Ok(()), Err),
             };

@@ -25,7 +25,7 @@ impl Work {
         Some(Self { lines: target.lines(), period, drain })
     }
 
-    /// If nothing holds it up.
+    /// The cycles that the work takes if nothing holds it up.
     pub fn cycles(&self) -> usize {
         self.lines * self.period + self.drain
     }

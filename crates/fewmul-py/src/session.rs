@@ -1,8 +1,8 @@
 //! A session as Python sees it. `run` checks its own arguments, to keep each call short.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
 
-use fewmul::{Dim, Port, TensorView, fpga::Architecture};
+use fewmul::{Dim, Options, Port, TensorView, fpga::Architecture};
 use pyo3::{
     prelude::*,
     pybacked::PyBackedStr,
@@ -46,23 +46,14 @@ impl Session {
         tune: bool,
         arch_toml: Option<&str>,
     ) -> PyResult<Self> {
-        fn choice<T: Default + std::str::FromStr<Err = fewmul::Error>>(
-            name: Option<&str>,
-        ) -> PyResult<T> {
-            name.map_or(Ok(T::default()), str::parse).map_err(error)
-        }
         let mut options = devices::options(model.py())?
-            .device(choice(device)?)
+            .device(choice(device)?.unwrap_or_default())
             .threads(threads)
-            .precision(choice(precision)?)
+            .precision(choice(precision)?.unwrap_or_default())
             .tune(tune);
         // Left unset, these two are a compiled file's own.
-        if algorithm.is_some() {
-            options = options.algorithm(choice(algorithm)?);
-        }
-        if fusion.is_some() {
-            options = options.fusion(choice(fusion)?);
-        }
+        options = choice(algorithm)?.into_iter().fold(options, Options::algorithm);
+        options = choice(fusion)?.into_iter().fold(options, Options::fusion);
         if let Some(text) = arch_toml {
             options = options.architecture(Architecture::from_toml(text).map_err(error)?);
         }
@@ -148,7 +139,7 @@ impl Session {
 }
 
 impl Session {
-    /// Empty for `None`, which like an empty list asks for every output.
+    /// The positions of the named outputs. There are none for `None`, which like an empty list asks for every output.
     fn output_positions(&self, names: &Bound<PyAny>) -> PyResult<Vec<usize>> {
         let list = names.extract::<Option<Vec<PyBackedStr>>>();
         let list = list.map_err(|_| wrong_type("output_names", "a list of str, or None", names))?;
@@ -170,6 +161,11 @@ impl Session {
         };
         mapping.items()?.iter().map(read).collect()
     }
+}
+
+/// Parses the name of an option's value, if one is given.
+fn choice<T: FromStr<Err = fewmul::Error>>(name: Option<&str>) -> PyResult<Option<T>> {
+    name.map(str::parse).transpose().map_err(error)
 }
 
 pub fn views<'a>(feed: &'a Feed) -> PyResult<Vec<(&'a str, TensorView<'a>)>> {

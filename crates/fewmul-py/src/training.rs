@@ -18,6 +18,9 @@ use crate::{
 /// The stride, the padding, the dilation and the groups.
 type Attributes = (Vec<usize>, Vec<[usize; 2]>, Vec<usize>, usize);
 
+/// What a pass did: its algorithm, its tasks, its workspace, and the bytes that were copied.
+type Report = (String, usize, usize, usize);
+
 /// A tensor on a GPU: its address, whether it is in fp16, its shape and its strides.
 type OnDevice = (u64, bool, Vec<usize>, Vec<usize>);
 
@@ -56,7 +59,7 @@ impl Trainer {
         Ok(Self(trainer.map_err(error)?.nesting(nesting)))
     }
 
-    /// Gives the algorithm, the tasks, the workspace and the bytes that were copied.
+    /// Runs the pass that is called `name`, and writes `result`.
     fn run(
         &self,
         py: Python,
@@ -64,42 +67,33 @@ impl Trainer {
         attributes: Attributes,
         operands: Vec<PyReadonlyArrayDyn<f32>>,
         mut result: PyReadwriteArrayDyn<f32>,
-    ) -> PyResult<(String, usize, usize, usize)> {
-        let (stride, padding, dilation, groups) = attributes;
-        let convolution = &Convolution { stride, padding, dilation, groups };
+    ) -> PyResult<Report> {
+        let convolution = &convolution(attributes);
         let arrays = operands.iter().map(operand).collect::<PyResult<Vec<_>>>()?;
         let shape = &result.shape().to_vec();
         let layout = if result.is_c_contiguous() { Layout::RowMajor } else { Layout::ChannelsLast };
         let values = target(&mut result, layout)?;
-        let PassReport { algorithm, tasks, workspace_bytes, copy_bytes, .. } =
-            without_gil(py, || match (name, &arrays[..]) {
-                ("forward", [x, weights, bias @ ..]) => self.0.forward(
-                    convolution,
-                    x,
-                    weights,
-                    bias.first(),
-                    Target::new(values, shape, layout)?,
-                ),
-                ("backward_data", [dy, weights]) => self.0.backward_data(
-                    convolution,
-                    dy,
-                    weights,
-                    Target::new(values, shape, layout)?,
-                ),
-                ("backward_filter", [x, dy]) => {
-                    self.0.backward_filter(convolution, x, dy, Target::new(values, shape, layout)?)
+        let pass = without_gil(py, || match (name, &arrays[..]) {
+            ("backward_bias", [dy]) => self.0.backward_bias(dy, values),
+            call => match (call, Target::new(values, shape, layout)?) {
+                (("forward", [x, weights, bias @ ..]), y) => {
+                    self.0.forward(convolution, x, weights, bias.first(), y)
                 }
-                ("backward_bias", [dy]) => self.0.backward_bias(dy, values),
-                _ => Err(fewmul::Error::Option(format!(
-                    "no pass '{name}' takes {} operands",
-                    arrays.len()
-                ))),
-            })?;
-        Ok((algorithm, tasks, workspace_bytes, copy_bytes))
+                (("backward_data", [dy, w]), dx) => self.0.backward_data(convolution, dy, w, dx),
+                (("backward_filter", [x, dy]), dw) => {
+                    self.0.backward_filter(convolution, x, dy, dw)
+                }
+                _ => {
+                    let problem = format!("no pass '{name}' takes {} operands", arrays.len());
+                    Err(fewmul::Error::Option(problem))
+                }
+            },
+        });
+        pass.map(report)
     }
 
     /// Starts the weights' gradient on `stream`. `result` is its address, whether it is channels-last, and
-    /// its shape. `allocate` gives the address of a workspace of so many bytes. It returns as `run` does.
+    /// its shape. `allocate` gives the address of a workspace of so many bytes.
     fn launch_backward_filter(
         &self,
         attributes: Attributes,
@@ -107,9 +101,8 @@ impl Trainer {
         result: (u64, bool, Vec<usize>),
         stream: usize,
         allocate: &Bound<PyAny>,
-    ) -> PyResult<(String, usize, usize, usize)> {
-        let (stride, padding, dilation, groups) = attributes;
-        let convolution = &Convolution { stride, padding, dilation, groups };
+    ) -> PyResult<Report> {
+        let convolution = &convolution(attributes);
         let operands = operands.map(|(address, is_half, shape, strides)| DeviceArray {
             address,
             precision: if is_half { Precision::Fp16 } else { Precision::Fp32 },
@@ -120,13 +113,21 @@ impl Trainer {
         let pass = without_gil(allocate.py(), || {
             self.0.backward_filter_in_place(convolution, operands.each_ref(), &result.2, layout)
         })?;
-        let PassReport { algorithm, tasks, workspace_bytes, copy_bytes, .. } = pass.report();
-        let workspace = allocate.call1((workspace_bytes,))?.extract()?;
+        let workspace = allocate.call1((pass.report().workspace_bytes,))?.extract()?;
         #[allow(unsafe_code)]
-        // SAFETY: the one caller, in `fewmul.torch`, describes live tensors of this device and their stream.
+        // SAFETY: the addresses have to be live memory of this device, with the sizes given, whose other uses
+        // `stream` orders. The one caller, `fewmul.torch._gpu.launch`, takes them all from PyTorch's tensors.
         unsafe { pass.launch(result.0, workspace, stream) }.map_err(error)?;
-        Ok((algorithm, tasks, workspace_bytes, copy_bytes))
+        Ok(report(pass.report()))
     }
+}
+
+fn convolution((stride, padding, dilation, groups): Attributes) -> Convolution {
+    Convolution { stride, padding, dilation, groups }
+}
+
+fn report(pass: PassReport) -> Report {
+    (pass.algorithm, pass.tasks, pass.workspace_bytes, pass.copy_bytes)
 }
 
 fn target<'a>(array: &'a mut PyReadwriteArrayDyn<f32>, layout: Layout) -> PyResult<&'a mut [f32]> {
@@ -155,8 +156,8 @@ fn operand<'a>(array: &'a PyReadonlyArrayDyn<f32>) -> PyResult<Array<'a>> {
     let before = reaches().map(|reach| reach.min(0).unsigned_abs()).sum();
     let len = 1 + reaches().map(isize::unsigned_abs).sum::<usize>();
     #[allow(unsafe_code)]
-    // SAFETY: everything from an array's lowest element to its highest lies in one allocation, which
-    // the borrow keeps alive. Only the elements themselves are read.
+    // SAFETY: NumPy keeps everything from an array's lowest element to its highest in one allocation, which
+    // the borrow keeps alive, and alignment is checked above. Only the elements themselves are read.
     let values = unsafe { std::slice::from_raw_parts(array.data().sub(before), len) };
     Array::strided(values, array.shape(), &strides, before).map_err(error)
 }

@@ -1,38 +1,63 @@
 //! Keeps a stage's plans for the shapes that it has met lately.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    hash::{Hash, Hasher},
+    ptr,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
-use fewmul_ir::{Fault, Tensor, TensorView, Type, TypedGraph, interrupt, ops::Operand};
+use fewmul_ir::{Fault, Tensor, TensorView, TypedGraph, interrupt, ops::Operand};
 
-use crate::{SavedChoices, choices, stages::Planner};
+use crate::{
+    choices::{self, Key, SavedChoices},
+    planner::Planner,
+    recent::Recent,
+};
 
 /// A plan holds no activations and shares its weights, so it is small. The bound is for services
 /// that see endless sizes.
 const CAPACITY: usize = 32;
 
-/// The plans that are tuned, if that is asked for. A stage whose sizes never repeat must not take
-/// seconds on every run.
+/// How many of a stage's plans are tuned, if that is asked for. A stage whose sizes never repeat must not
+/// take seconds on every run.
 const TUNED: usize = 4;
 
-/// What decides a plan: each input's type, and its value where a shape depends on that.
-pub type Key = Vec<(Type, Option<Tensor>)>;
+/// A [`Key`] in a hash table. Only its types are hashed, since a value may be large and every run looks one up.
+struct Hashed(Key);
+
+impl Hash for Hashed {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.iter().for_each(|(ty, _)| ty.hash(state));
+    }
+}
+
+impl PartialEq for Hashed {
+    /// A key that holds a NaN has to equal itself, or the table could not find it to evict it.
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self, other) || self.0 == other.0
+    }
+}
+
+impl Eq for Hashed {}
 
 /// A plan, and how it came about.
 pub struct Entry {
     pub key: Key,
     pub plan: Plan,
     pub is_tuned: bool,
-    /// Unless the model came from an ONNX file.
+    /// Whether it follows the model's file, if that is a compiled one.
     pub saved_choices: Option<SavedChoices>,
 }
 
-/// A stage and its plans, the most recently used first.
+/// A stage and its plans.
 pub struct PlanCache {
     pub stage: StaticGraph,
     /// What saved choices know the stage by. They know none whose weights are replaced.
     pub number: Option<usize>,
-    plans: CacheLock<Vec<Arc<Entry>>>,
+    plans: CacheLock<Recent<Hashed, Arc<Entry>, CAPACITY>>,
     /// Held while planning, so that two threads never pack the same weights. Warm runs go on.
     planning: CacheLock<()>,
 }
@@ -54,8 +79,9 @@ impl PlanCache {
         self.plan_for_key(inputs.iter().zip(&self.stage.deciding).map(entry).collect(), planner)
     }
 
-    /// As [`Self::plan_for`], for a caller that has no tensors yet.
+    /// The plan for `key`, from the cache or from `planner`. It is for a caller that has no tensors yet.
     pub fn plan_for_key(&self, key: Key, planner: &Planner) -> Result<Arc<Entry>, Failure> {
+        let key = Hashed(key);
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
@@ -70,18 +96,20 @@ impl PlanCache {
         if let Some(plan) = self.find(&key) {
             return Ok(plan);
         }
-        let entry = match self.build(key.clone(), planner) {
-            // The other plans may be holding the memory, in weights of other forms or in a larger arena.
+        let entry = match self.build(key.0.clone(), planner) {
+            // The other plans may be holding the memory, in other weight layouts or in a larger arena.
             Err(Failure::Plan(Fault::Memory { .. })) if self.latest().is_some() => {
-                self.plans.lock().clear();
-                self.build(key, planner)
+                self.plans.lock().0.clear();
+                self.build(key.0.clone(), planner)
             }
             outcome => outcome,
         };
         let entry = Arc::new(entry.map_err(|failure| planner.name_the_limit(failure))?);
-        let mut plans = self.plans.lock();
-        plans.insert(0, Arc::clone(&entry));
-        plans.truncate(if self.stage.is_sized_by_data { 1 } else { CAPACITY });
+        let plans = &mut self.plans.lock().0;
+        if self.stage.is_sized_by_data {
+            plans.clear();
+        }
+        plans.put(key, Arc::clone(&entry));
         Ok(entry)
     }
 
@@ -90,7 +118,7 @@ impl PlanCache {
             key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
         let graph =
             TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>(), planner.budget)?;
-        let may_tune = !self.stage.is_sized_by_data && self.plans.lock().len() < TUNED;
+        let may_tune = !self.stage.is_sized_by_data && self.plans.lock().0.len() < TUNED;
         let tunes = may_tune && planner.tunes();
         let file = planner.saved.as_ref().filter(|_| !self.stage.is_sized_by_data);
         let saved = file.map(|saved| choices::find(saved, self.number, &key, tunes));
@@ -103,18 +131,17 @@ impl PlanCache {
         Ok(Entry { key, plan, is_tuned, saved_choices })
     }
 
-    fn find(&self, key: &Key) -> Option<Arc<Entry>> {
-        let mut plans = self.plans.lock();
-        let at = plans.iter().position(|entry| entry.key == *key)?;
-        plans[..=at].rotate_right(1);
-        Some(Arc::clone(&plans[0]))
+    fn find(&self, key: &Hashed) -> Option<Arc<Entry>> {
+        self.plans.lock().0.get(key).cloned()
     }
 
+    /// The plan that was used last.
     pub fn latest(&self) -> Option<Arc<Entry>> {
-        self.plans.lock().first().cloned()
+        self.plans.lock().0.peek_mru().map(|(_, entry)| Arc::clone(entry))
     }
 
+    /// Every plan, the most recently used first.
     pub fn entries(&self) -> Vec<Arc<Entry>> {
-        self.plans.lock().clone()
+        self.plans.lock().0.iter().map(|(_, entry)| Arc::clone(entry)).collect()
     }
 }

@@ -2,13 +2,13 @@
 
 use fewmul_compiler::{Decision, Plan};
 use fewmul_format::{Choices, Plan as SavedPlan, PlanInput, Step};
+use fewmul_ir::{Tensor, Type};
 use serde::Serialize;
 
-use crate::{
-    Options,
-    cache::Key,
-    stages::{Planner, Stages, all_caches},
-};
+use crate::Options;
+
+/// What decides a stage's plan: each input's type, and its value where a shape depends on that.
+pub type Key = Vec<(Type, Option<Tensor>)>;
 
 /// What became of the choices in a compiled file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -16,7 +16,7 @@ use crate::{
 pub struct SavedChoices {
     /// Whether the plan is the one in the file.
     pub followed: bool,
-    /// Why not.
+    /// Why the plan is not the one in the file.
     pub reason: Option<String>,
 }
 
@@ -86,7 +86,7 @@ pub fn compare(saved: &SavedPlan, plan: &Plan) -> Result<(), String> {
     }
 }
 
-/// One answer from those of the stages that are planned.
+/// What became of the file's choices as a whole, from what became of them in each planned stage.
 pub fn summary(saved: &Saved, stages: &[SavedChoices]) -> SavedChoices {
     let reasons: Vec<_> = stages.iter().filter_map(|stage| stage.reason.as_ref()).collect();
     SavedChoices::new(match (saved, reasons.first()) {
@@ -99,43 +99,12 @@ pub fn summary(saved: &Saved, stages: &[SavedChoices]) -> SavedChoices {
     })
 }
 
-/// The choices of every cached plan, and those from the session's own file that are still of use.
-pub fn gather(planner: &Planner, stages: &Stages) -> Option<Choices> {
-    let hardware = planner.hardware()?;
-    let mut plans = Vec::new();
-    // A stage that the data sizes never meets the same plan again.
-    for cache in all_caches(stages).into_iter().filter(|cache| !cache.stage.is_sized_by_data) {
-        let Some(stage) = cache.number else { continue };
-        plans.extend(cache.entries().into_iter().map(|entry| SavedPlan {
-            stage,
-            inputs: inputs_of(&entry.key),
-            tuned: entry.is_tuned,
-            segments: steps_of(&entry.plan),
-        }));
-    }
-    let earlier = planner.saved.as_ref().and_then(|saved| saved.as_ref().ok());
-    let is_superseded = |old: &&SavedPlan| {
-        plans.iter().any(|new| new.stage == old.stage && new.inputs == old.inputs)
-    };
-    let kept = earlier.iter().flat_map(|earlier| &earlier.plans).filter(|old| !is_superseded(old));
-    plans.extend(kept.cloned().collect::<Vec<_>>());
-
-    let Options { algorithm, fusion, memory_limit, .. } = planner.options;
-    Some(Choices {
-        hardware,
-        algorithm: algorithm.unwrap_or_default().name().to_owned(),
-        fusion: fusion.unwrap_or_default().name().to_owned(),
-        memory_limit: memory_limit.map(|bytes| bytes as u64).or_else(|| earlier?.memory_limit),
-        plans,
-    })
-}
-
-fn inputs_of(key: &Key) -> Vec<PlanInput> {
+pub fn inputs_of(key: &Key) -> Vec<PlanInput> {
     let inputs = key.iter().cloned();
     inputs.map(|(ty, value)| PlanInput { dtype: ty.dtype, shape: ty.shape, value }).collect()
 }
 
-fn steps_of(plan: &Plan) -> Vec<Vec<Step>> {
+pub fn steps_of(plan: &Plan) -> Vec<Vec<Step>> {
     let step = |Decision { nodes, algorithm, schedule }| Step { nodes, algorithm, schedule };
     plan.decisions().into_iter().map(|steps| steps.into_iter().map(step).collect()).collect()
 }

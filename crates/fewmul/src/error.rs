@@ -1,3 +1,5 @@
+//! The one error type of the public API.
+
 use std::{io, path::PathBuf};
 
 use fewmul_compiler::{DeviceError, Failure};

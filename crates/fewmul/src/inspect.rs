@@ -3,52 +3,14 @@
 use std::{collections::HashMap, time::Duration};
 
 use fewmul_compiler::{Failure, Peak, Segment, StepEvent, StepReport};
-use fewmul_cpu::Cpu;
-use fewmul_gpu::Gpu;
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
-use serde::Serialize;
 
-use crate::{Error, KernelCounts, SavedChoices, Session, choices, stages::latest_path};
-
-/// How a session runs its model.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Explanation {
-    /// The steps, in order.
-    pub steps: Vec<StepReport>,
-    /// The size of the weights in the form that the steps read them.
-    pub weight_bytes: usize,
-    /// The memory that a run works in: activations and scratch.
-    pub arena_bytes: usize,
-    /// The threads that share the work.
-    pub threads: usize,
-    /// The CPU's vector level, such as `avx2`, if the CPU's kernels are used.
-    pub vector_level: Option<String>,
-    /// The GPU's name, target and precision, if there is one.
-    pub gpu: Option<String>,
-    /// The FPGA accelerator's architecture, if there is one.
-    pub accelerator: Option<String>,
-    /// The nodes that have no plan yet, because their shapes are not known.
-    pub unplanned_nodes: Vec<String>,
-    /// Whether timing has chosen any of the steps, in this session or for its compiled file.
-    pub tuned: bool,
-    /// What became of the file's choices, if the model came from a compiled file.
-    pub saved_choices: Option<SavedChoices>,
-}
+use crate::{Error, Explanation, Session, choices, relative_error, stages::latest_path};
 
 impl Session {
     /// Describes the plan that was last run or [prepared](Self::prepare).
     pub fn explain(&self) -> Explanation {
-        let vector_level = self.planner.cpu.as_ref().map(|cpu| cpu.level().name().to_owned());
-        let gpu = self.planner.gpu.as_ref().map(Gpu::hardware);
-        let accelerator = self.planner.fpga.as_ref().map(|own| own.architecture().to_string());
-        let mut explanation = Explanation {
-            threads: self.threads,
-            vector_level,
-            gpu,
-            accelerator,
-            ..Explanation::default()
-        };
+        let mut explanation = self.planner.describe();
         let (mut weights, mut outcomes) = (HashMap::new(), Vec::new());
         for cache in latest_path(&self.latest_stages()) {
             let Some(entry) = cache.latest() else {
@@ -74,32 +36,7 @@ impl Session {
     /// Measures what this session's threads can do at best, which takes a fraction of a second. Only
     /// the CPU has such figures.
     pub fn measure_peak(&self) -> Result<Option<Peak>, Error> {
-        let cpu = self
-            .planner
-            .cpu
-            .as_ref()
-            .filter(|_| self.planner.gpu.is_none() && self.planner.fpga.is_none());
-        Ok(cpu.map(Cpu::measure_peak).transpose()?)
-    }
-
-    /// Runs the model on the GPU emulator, and tells `on_step` what each step's kernels did. Runs of
-    /// other threads at the same time would be counted too.
-    pub fn count_kernels(
-        &self,
-        inputs: &[(&str, TensorView)],
-        mut on_step: impl FnMut(&StepReport, KernelCounts),
-    ) -> Result<Vec<Tensor>, Error> {
-        let Some(emulator) = &self.planner.emulator else {
-            return Err(Error::Option("only the gpu-emulator counts what kernels do".to_owned()));
-        };
-        self.run_segments(inputs, |segment, inputs| {
-            emulator.count(true);
-            let mut observer =
-                |event: StepEvent| on_step(&segment.steps[event.index].1, emulator.count(true));
-            let outputs = segment.executable.run(inputs, Some(&mut observer));
-            emulator.count(false);
-            outputs
-        })
+        Ok(self.planner.device().measure_peak()?)
     }
 
     /// Runs the model, and tells `on_step` how long each step took, on a GPU or the accelerator by its own clock.
@@ -115,7 +52,7 @@ impl Session {
         })
     }
 
-    /// Runs the model, and tells `on_step` each step's [relative error](crate::relative_error).
+    /// Runs the model, and tells `on_step` each step's [relative error](relative_error).
     ///
     /// The reference recomputes each step from the operands that the step really had. So fusion
     /// stays on, and an error shows at the step that makes it, and not at those after it.
@@ -140,6 +77,7 @@ impl Session {
         })
     }
 
+    /// Runs the model, and leaves the running of each segment to `run_segment`.
     pub(crate) fn run_segments(
         &self,
         inputs: &[(&str, TensorView)],
@@ -169,11 +107,8 @@ impl<'a> Checker<'a> {
         let step = graph.extract(nodes, &self.use_counts);
         let operands: Vec<_> = step.inputs.iter().map(|id| self.values[id].view()).collect();
         let expected = reference::run(&step.graph, &operands)?;
-        let errors = results
-            .iter()
-            .zip(&expected)
-            .map(|(a, b)| reference::relative_error(a.view(), b.view()));
-        let error = errors.fold(0.0, f64::max);
+        let pairs = results.iter().zip(&expected);
+        let error = pairs.map(|(a, b)| relative_error(a.view(), b.view())).fold(0.0, f64::max);
 
         self.values.extend(step.outputs.into_iter().zip(results));
         for operand in nodes.iter().flat_map(|&id| &graph[id].inputs) {

@@ -3,11 +3,15 @@
 pub use fewmul_ir::with_element;
 pub use fewmul_onnx::{OPERATORS, OPSETS};
 
+#[cfg(feature = "gpu")]
+pub use crate::gpu::{
+    in_place::{DeviceArray, DevicePass},
+    measure,
+};
 pub use crate::{
-    device::{list::devices_like, measure, self_test::self_test_where},
-    export::save_onnx,
+    device::{devices_like, self_test_where},
     meaning::{Meaning, Quantity},
-    training::gpu::{DeviceArray, DevicePass},
+    save::save_onnx,
     whole_file::{Content, Writer, folder_of},
 };
 

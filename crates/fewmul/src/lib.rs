@@ -13,22 +13,33 @@
 //! let pixels: &[f32] = outputs[0].values()?;
 //! # Ok::<(), fewmul::Error>(())
 //! ```
+//!
+//! # Cargo features
+//!
+//! `gpu` and `fpga` are on by default, and each builds that back end and the items that only it has.
+//! Without one, its [`Device`]s give [`DeviceError::Unavailable`].
 
 mod cache;
 mod choices;
 mod device;
 mod environment;
 mod error;
-mod export;
+mod explanation;
+#[cfg(feature = "fpga")]
 pub mod fpga;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod inspect;
 #[doc(hidden)]
 pub mod internal;
 mod load;
 mod meaning;
 mod options;
+mod passes;
+mod planner;
 mod ports;
 pub mod quantize;
+mod recent;
 mod save;
 mod session;
 mod stages;
@@ -36,22 +47,19 @@ pub mod training;
 mod whole_file;
 
 pub use choices::SavedChoices;
-pub use device::{
-    Device,
-    list::{DeviceReport, devices},
-    self_test::{Trial, self_test},
-};
+pub use device::{DeviceReport, Trial, devices, self_test};
 pub use error::Error;
+pub use explanation::Explanation;
 pub use fewmul_compiler::{Alternative, DeviceError, Peak, Progress, StepReport};
 pub use fewmul_format::FormatError;
+#[cfg(feature = "gpu")]
 pub use fewmul_gpu::Counts as KernelCounts;
 pub use fewmul_ir::{
     DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
     interrupt::interruptible, reference::relative_error,
 };
 pub use fewmul_onnx::{ImportError, Unsupported};
-pub use inspect::Explanation;
-pub use options::{Algorithm, Fusion, Options, Precision};
+pub use options::{Algorithm, Device, Fusion, Options, Precision};
 pub use session::Session;
 
 /// Decodes an ONNX `TensorProto`, as in a `.pb` file, and gives its name too.

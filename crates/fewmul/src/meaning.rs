@@ -110,7 +110,7 @@ impl Session {
     }
 }
 
-/// `inputs` has the meanings of an arm's inputs. Those of the model's own are unknown.
+/// `inputs` has the meanings of a branch's inputs. Those of the model's own are unknown.
 fn of_outputs(graph: &Graph, inputs: &[Meaning]) -> Vec<Meaning> {
     let mut walk = Walk { graph, meanings: Vec::new(), outcomes: Vec::new() };
     let mut inputs = inputs.iter().copied();
@@ -119,7 +119,7 @@ fn of_outputs(graph: &Graph, inputs: &[Meaning]) -> Vec<Meaning> {
             Op::Input => inputs.next(),
             Op::If(If { arms }) => {
                 let operands = Vec::from_iter(node.inputs[1..].iter().map(|&id| walk.of(id)));
-                let [first, second] = arms.each_ref().map(|arm| of_outputs(arm, &operands));
+                let [first, second] = arms.each_ref().map(|branch| of_outputs(branch, &operands));
                 walk.outcomes = first.into_iter().zip(second).map(|(a, b)| a.or(b)).collect();
                 None
             }
@@ -133,9 +133,9 @@ fn of_outputs(graph: &Graph, inputs: &[Meaning]) -> Vec<Meaning> {
 /// One pass over a verified graph, in order.
 struct Walk<'a> {
     graph: &'a Graph,
-    /// For the nodes so far.
+    /// The meanings of the nodes so far.
     meanings: Vec<Meaning>,
-    /// For the outputs of the last If, whose Outcome nodes follow it directly.
+    /// The meanings of the outputs of the last If, whose Outcome nodes follow it directly.
     outcomes: Vec<Meaning>,
 }
 
@@ -240,12 +240,8 @@ impl Walk<'_> {
             }
             (Mul, ..) if a.is_probability() && b.is_probability() => Meaning::of(Probability),
             (Max | Min, ..) => a.or(b),
-            _ => {
-                return [a, b]
-                    .iter()
-                    .any(|own| own.quantity == Logit)
-                    .then_some(Meaning::of(Logit));
-            }
+            _ if a.quantity == Logit || b.quantity == Logit => Meaning::of(Logit),
+            _ => return None,
         })
     }
 

@@ -1,15 +1,19 @@
-//! Writes a session to a compiled file.
+//! Writes a session to a compiled file, or its rewritten graph as ONNX.
 
 use std::{
     fs::File,
-    io::{self, BufWriter},
+    io::{self, BufWriter, Write},
     path::Path,
 };
 
-use fewmul_format::{Compiled, Failure};
+use fewmul_format::{Choices, Compiled, Failure, Plan as SavedPlan};
+use fewmul_ir::Model;
 
 use crate::{
-    Error, Session, choices,
+    Error, Options, Session,
+    choices::{inputs_of, steps_of},
+    planner::Planner,
+    stages::{Stages, all_caches},
     whole_file::{Content, Writer},
 };
 
@@ -43,9 +47,54 @@ impl Session {
         Compiled {
             model: self.model.clone(),
             is_rewritten: self.is_rewritten,
-            choices: choices::gather(&self.planner, &self.stages),
+            choices: gather(&self.planner, &self.stages),
         }
     }
+}
+
+/// Writes the graph that `session` runs to `path`, whole or not at all. It replaces no model but one that
+/// fewmul has written, and never the session's own. Overridable weights become plain ones.
+pub fn save_onnx(session: &Session, path: &Path) -> Result<(), Error> {
+    let failed = |cause| Error::Write { path: path.into(), cause };
+    let writer = Writer::new(Content::ONNX, session.files());
+    writer.check(path).map_err(failed)?;
+    let graph = match session.is_rewritten {
+        true => session.model.graph.clone(),
+        false => session.planner.rewrite(&session.model.graph)?,
+    };
+    let bytes = fewmul_onnx::export(&Model { graph, ..session.model.clone() })?;
+    writer.write(path, |mut file: &File| file.write_all(&bytes)).map_err(failed)
+}
+
+/// The choices of every cached plan, and those from the session's own file that are still of use.
+fn gather(planner: &Planner, stages: &Stages) -> Option<Choices> {
+    let hardware = planner.device().hardware()?;
+    let mut plans = Vec::new();
+    // A stage that the data sizes never meets the same plan again.
+    for cache in all_caches(stages).into_iter().filter(|cache| !cache.stage.is_sized_by_data) {
+        let Some(stage) = cache.number else { continue };
+        plans.extend(cache.entries().into_iter().map(|entry| SavedPlan {
+            stage,
+            inputs: inputs_of(&entry.key),
+            tuned: entry.is_tuned,
+            segments: steps_of(&entry.plan),
+        }));
+    }
+    let earlier = planner.saved.as_ref().and_then(|saved| saved.as_ref().ok());
+    let is_superseded = |old: &&SavedPlan| {
+        plans.iter().any(|new| new.stage == old.stage && new.inputs == old.inputs)
+    };
+    let kept = earlier.iter().flat_map(|earlier| &earlier.plans).filter(|old| !is_superseded(old));
+    plans.extend(kept.cloned().collect::<Vec<_>>());
+
+    let Options { algorithm, fusion, memory_limit, .. } = planner.options;
+    Some(Choices {
+        hardware,
+        algorithm: algorithm.unwrap_or_default().name().to_owned(),
+        fusion: fusion.unwrap_or_default().name().to_owned(),
+        memory_limit: memory_limit.map(|bytes| bytes as u64).or_else(|| earlier?.memory_limit),
+        plans,
+    })
 }
 
 fn write_error(path: &Path, failure: Failure) -> Error {

@@ -1,3 +1,5 @@
+//! Loads a model, and runs it.
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
@@ -14,10 +16,11 @@ use fewmul_ir::{Budget, Model, Port, Tensor, TensorView, Type};
 use fewmul_onnx::Imported;
 
 use crate::{
-    Error, Options, choices, fpga,
+    Error, Options, choices,
     load::{self, Source},
+    planner::Planner,
     ports,
-    stages::{self, Planner, RunPlan, Stages},
+    stages::{self, RunPlan, Stages},
 };
 
 /// A model that is ready to run.
@@ -31,15 +34,14 @@ pub struct Session {
     pub(crate) is_rewritten: bool,
     /// The model's file, with links resolved.
     pub(crate) file: Option<PathBuf>,
-    /// Those of its external weights.
+    /// The files of its external weights.
     weight_files: Vec<PathBuf>,
-    /// For the last run that replaced weights.
+    /// The stages of the last run that replaced weights.
     overriding: CacheLock<Option<Arc<Overriding>>>,
-    /// Whether that was the last run of all.
+    /// Whether the latest run of all is one that replaced weights.
     is_overridden: AtomicBool,
     pub(crate) stages: Arc<Stages>,
     pub(crate) planner: Planner,
-    pub(crate) threads: usize,
 }
 
 /// The model with some of its weights as inputs.
@@ -78,21 +80,18 @@ impl Session {
         read: impl FnOnce(&mut Budget) -> Result<Source, Error>,
     ) -> Result<Self, Error> {
         let mut planner = Planner::new(options)?;
-        let threads = if planner.cpu.is_some() { options.thread_count()? } else { 1 };
         let (mut model, mut is_rewritten, weight_files) = match read(&mut planner.budget)? {
             Source::Onnx(Imported { model, weight_files }) => (model, false, weight_files),
             Source::Compiled(Compiled { model, is_rewritten, choices }) => {
-                planner.saved =
-                    Some(choices::adopt(choices, planner.hardware(), &mut planner.options));
+                let hardware = planner.device().hardware();
+                planner.saved = Some(choices::adopt(choices, hardware, &mut planner.options));
                 (model, is_rewritten, Vec::new())
             }
         };
-        if planner.fpga.is_some() && !fewmul_compiler::integer::is_quantised(&model.graph) {
-            return Err(fpga::float_model(options, file.as_deref()));
-        }
+        planner.device().check_model(&model.graph, file.as_deref())?;
         let graph =
             if is_rewritten { model.graph.clone() } else { planner.rewrite(&model.graph)? };
-        if planner.cpu.is_some() && model.overridable.is_empty() {
+        if planner.device().wants_rewrites() && model.overridable.is_empty() {
             (model.graph, is_rewritten) = (graph.clone(), true);
         }
         let session = Self {
@@ -104,7 +103,6 @@ impl Session {
             is_overridden: AtomicBool::new(false),
             stages: Arc::new(stages::numbered(graph)),
             planner,
-            threads,
         };
         if session.model.inputs.iter().all(|port| port.fixed_shape().is_some()) {
             session.prepare(&[])?;
@@ -220,10 +218,8 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Model { inputs, outputs, .. } = &self.model;
         let mut fields = f.debug_struct("Session");
-        fields
-            .field("inputs", &self.model.inputs)
-            .field("outputs", &self.model.outputs)
-            .finish_non_exhaustive()
+        fields.field("inputs", inputs).field("outputs", outputs).finish_non_exhaustive()
     }
 }

@@ -17,7 +17,7 @@ const START_BYTES: u64 = 4096;
 /// What a writer writes, which decides the files that it may replace.
 #[derive(Clone, Copy)]
 pub struct Content {
-    /// As in "a compiled file".
+    /// What messages call such a file, as in "a compiled file".
     pub noun: &'static str,
     /// Whether a file that starts with these bytes is of this kind.
     pub owns_start: fn(&[u8]) -> bool,
@@ -45,7 +45,7 @@ impl Content {
 /// Writes files of one kind.
 pub struct Writer {
     content: Content,
-    /// With links resolved.
+    /// The files that must never be replaced, with links resolved.
     inputs: HashSet<PathBuf>,
 }
 

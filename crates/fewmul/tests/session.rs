@@ -19,16 +19,16 @@ thread_local! {
 struct Counting;
 
 #[allow(unsafe_code)]
-// SAFETY: the system's allocator does the work.
+// SAFETY: every block comes from the system's allocator and goes back to it, with the same layout.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATED.set(ALLOCATED.get() + layout.size());
-        // SAFETY: the caller's promise is passed on.
+        // SAFETY: `GlobalAlloc` obliges our caller to give a layout whose size is not 0.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is passed on.
+        // SAFETY: `GlobalAlloc` obliges our caller to give a block from `alloc`, with its layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -141,4 +141,19 @@ fn each_mistake_has_its_own_error() {
         message(&[("image", grey.view())]),
         "input 'image' must be float32[batch, 3, height, width], but is float32[1, 1, 8, 8]"
     );
+}
+
+#[test]
+fn the_plans_that_were_used_longest_ago_are_dropped() {
+    let options = Options::default().threads(1);
+    let session = Session::open(DENOISER, &options).unwrap();
+    let prepare = |session: &Session, width| session.prepare(&[("image", &[1, 3, 8, width])]);
+    // There is room for 32, and the first is used again before the last comes.
+    (8..40).chain([8, 40]).try_for_each(|width| prepare(&session, width)).unwrap();
+    let loaded = Session::from_bytes(session.to_bytes().unwrap(), &options).unwrap();
+    let is_saved = |width| {
+        prepare(&loaded, width).unwrap();
+        loaded.explain().saved_choices.unwrap().followed
+    };
+    assert_eq!([8, 9, 10, 40].map(is_saved), [true, false, true, true]);
 }

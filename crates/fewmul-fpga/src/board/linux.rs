@@ -25,7 +25,7 @@ struct Core {
 
 pub struct Linux {
     cores: Vec<Core>,
-    /// Its lock keeps other sessions away.
+    /// The memory that the cores share with the host. Its lock keeps other sessions away.
     buffer: Unlocking,
     addresses: Range<u64>,
     /// The buffer's folder in sysfs.
@@ -97,12 +97,13 @@ impl Linux {
 #[expect(unsafe_code, reason = "registers have to be accessed as whole words, once each")]
 impl System for Linux {
     fn load(&mut self, core: usize, offset: usize) -> io::Result<u32> {
-        // SAFETY: the pointer is aligned, and lies in a mapping that `self` keeps.
+        // SAFETY: `register` asserts that the word is aligned and in the page that `self` keeps mapped.
         Ok(unsafe { self.register(core, offset).read_volatile() })
     }
 
     fn store(&mut self, core: usize, offset: usize, value: u32) -> io::Result<()> {
-        // SAFETY: the pointer is aligned, and lies in a mapping that `self` keeps and nothing borrows.
+        // SAFETY: `register` asserts that the word is aligned and in the page that `self` keeps mapped.
+        // `open` maps it writable, and no reference into it is ever made.
         unsafe { self.register(core, offset).write_volatile(value) };
         Ok(())
     }

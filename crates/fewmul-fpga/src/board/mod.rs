@@ -34,7 +34,7 @@ pub trait System: Send {
     /// Reads 32 bits at a byte's offset in a core's registers.
     fn load(&mut self, core: usize, offset: usize) -> io::Result<u32>;
 
-    /// Writes them.
+    /// Writes 32 bits at a byte's offset in a core's registers.
     fn store(&mut self, core: usize, offset: usize, value: u32) -> io::Result<()>;
 
     /// Lets a core's interrupt through. The system masks it each time that it comes.
@@ -46,10 +46,10 @@ pub trait System: Send {
     /// The physical addresses of the buffer.
     fn buffer(&self) -> Range<u64>;
 
-    /// Writes at an offset in it, through the cache.
+    /// Writes at an offset in the buffer, through the cache.
     fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()>;
 
-    /// Reads likewise.
+    /// Reads at an offset in the buffer, through the cache.
     fn read(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
 
     /// Makes these offsets current for `owner`.
@@ -105,24 +105,20 @@ impl<S: System> Device for Board<S> {
         if bytes.is_empty() {
             return Ok(());
         }
-        self.0
-            .write(offset, bytes)
-            .and_then(|()| self.0.synchronise(lines, Owner::Cores))
-            .map_err(failed)
+        self.0.write(offset, bytes).map_err(failed)?;
+        self.0.synchronise(lines, Owner::Cores).map_err(failed)
     }
 
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Outcome<()> {
         let (offset, lines) = self.offsets(address, bytes.len())?;
-        self.0
-            .synchronise(lines, Owner::Host)
-            .and_then(|()| self.0.read(offset, bytes))
-            .map_err(failed)
+        self.0.synchronise(lines, Owner::Host).map_err(failed)?;
+        self.0.read(offset, bytes).map_err(failed)
     }
 
     fn wait(&mut self, core: usize, cycles: u64) -> Outcome<()> {
         let (start, limit) = (Instant::now(), Duration::from_secs_f64(cycles as f64 / LEAST_HERTZ));
-        // The interrupt is a level, so one that rises between the look and the sleep is not lost. One from
-        // an earlier run only causes another look.
+        // The interrupt is level-triggered, so one that rises between the look and the sleep is not lost.
+        // One from an earlier run only causes another look.
         while self.register(core, Register::Status)? == Status::Running as u32 {
             let Some(left) = limit.checked_sub(start.elapsed()) else { break };
             self.0.unmask(core).and_then(|()| self.0.sleep(core, left)).map_err(failed)?;

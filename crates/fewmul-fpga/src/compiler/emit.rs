@@ -5,20 +5,20 @@ use std::ops::Range;
 use fewmul_ir::{NodeId, ops::Scaling};
 
 use super::{
+    assignment::BufferAssignment,
     filter::Filter,
     group::Group,
-    homes::Homes,
-    layer::{Kind, Layer, both_axes},
+    layer::{Kind, Layer},
     patch::Patch,
     ring::Ring,
-    sweep::Run,
+    sweep::{Run, both_axes},
     tiling::{Tiling, passing_words, pieces},
 };
 use crate::isa::{
     Block, Buffer, Core, Engine, Filters, Operation, Pooling, Region, Target, Transfer, Window,
 };
 
-/// One load of weights or biases aims at this part of its buffer.
+/// Loads of weights or biases are sized so that about this many fit their buffer.
 const LOADS_IN_BUFFER: usize = 8;
 
 /// An instruction that has no tokens yet.
@@ -27,11 +27,12 @@ pub struct Task {
     pub operation: Operation,
     /// The layer that it works for, or the tensor that it loads.
     pub node: NodeId,
-    /// The results that it computes, if it does.
+    /// The results that it computes. A load or a save has none.
     pub makes: Option<Made>,
 }
 
-/// Those of a patch that lie on a grid: the first row and column, and the distances.
+/// The results of one instruction: those pixels of a patch that lie on a grid. For the rows and for the
+/// columns, the grid has a first position, a count and a pitch.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Made(Patch, [[usize; 3]; 2]);
 
@@ -56,21 +57,20 @@ pub struct Emitter {
 }
 
 impl Emitter {
-    /// Adds a step, up to the tile after which there are `most` tasks, and returns the part of the step
-    /// that this is. Without `homes`, every tensor lies at 0.
+    /// Adds a step, up to the tile after which there are `most` tasks, and returns the fraction of the
+    /// step that this is. Without `buffers`, every tensor lies at 0.
     pub fn step(
         &mut self,
         group: &Group,
         tiling: &Tiling,
-        homes: Option<&Homes>,
+        buffers: Option<&BufferAssignment>,
         most: usize,
     ) -> f64 {
         let [rows, columns] = [0, 1].map(|axis| pieces(0..group.sizes[axis], tiling.sizes[axis]));
+        let tiles = rows.flat_map(|y| columns.clone().map(move |x| (y.clone(), x)));
         let (all, mut done) = (tiling.blocks * group.sizes[0] * group.sizes[1], 0);
         for block in 0..tiling.blocks {
-            for (rows, columns) in
-                rows.clone().flat_map(|y| columns.clone().map(move |x| (y.clone(), x)))
-            {
+            for (rows, columns) in tiles.clone() {
                 if self.tasks.len() >= most {
                     return done as f64 / all as f64;
                 }
@@ -78,7 +78,7 @@ impl Emitter {
                 let needs = group.needs(0, rows).into_iter().zip(group.needs(1, columns));
                 let patch = |(rows, columns)| Patch { address: 0, planes: 0..0, rows, columns };
                 let (patches, core) = (needs.map(patch).collect(), &group.network.core);
-                Tile { out: self, group, core, homes, patches, free: 0 }.emit(tiling, block);
+                Tile { out: self, group, core, buffers, patches, free: 0 }.emit(tiling, block);
             }
         }
         1.0
@@ -90,8 +90,8 @@ struct Tile<'a> {
     out: &'a mut Emitter,
     group: &'a Group<'a>,
     core: &'a Core,
-    homes: Option<&'a Homes>,
-    /// For each member its rows and columns, and if it is held its place.
+    buffers: Option<&'a BufferAssignment>,
+    /// The rows and columns of each member of the group, and the address of each that is held.
     patches: Vec<Patch>,
     /// The first word of the current chunk that is not used yet.
     free: usize,
@@ -145,8 +145,8 @@ impl Tile<'_> {
             patch
         };
         let Some(layer) = member.layer else {
-            let home = self.homes.map_or(0, |homes| homes.of(member.id)[0]);
-            self.push(at, Operation::Load(patch.transfer(member.layout, home)));
+            let start = self.buffers.map_or(0, |buffers| buffers.addresses(member.id)[0]);
+            self.push(at, Operation::Load(patch.transfer(member.layout, start)));
             return patch;
         };
         let operand = |&operand: &usize| match self.group.members[operand].is_held {
@@ -155,9 +155,9 @@ impl Tile<'_> {
         };
         let sources = Vec::from_iter(member.operands.iter().map(operand));
         self.compute(at, layer, &patch, &sources);
-        let nowhere: &[usize] = if member.is_result { &[0] } else { &[] };
-        for &home in self.homes.map_or(nowhere, |homes| homes.of(member.id)) {
-            self.push(at, Operation::Save(patch.transfer(member.layout, home)));
+        let unassigned: &[usize] = if member.is_result { &[0] } else { &[] };
+        for &start in self.buffers.map_or(unassigned, |buffers| buffers.addresses(member.id)) {
+            self.push(at, Operation::Save(patch.transfer(member.layout, start)));
         }
         patch
     }
@@ -260,7 +260,7 @@ struct Phase<'a> {
     layer: &'a Layer,
     filter: &'a Filter,
     runs: [Run; 2],
-    /// Where its weights and its biases start.
+    /// Where the phase's weights and its biases start in DDR.
     constants: [usize; 2],
     source: &'a Patch,
 }
@@ -274,7 +274,8 @@ impl Phase<'_> {
     }
 }
 
-/// Cuts planes into runs that all sum the same planes, or else each the next ones.
+/// Cuts planes of results into runs that one CONV can compute. In a run they all sum the same planes of
+/// the operand, or, if its flag is set, each sums the next ones.
 fn alike(filter: &Filter, mut planes: Range<usize>) -> impl Iterator<Item = (Range<usize>, bool)> {
     std::iter::from_fn(move || {
         let (first, starts) = (planes.start, &filter.starts[planes.clone()]);

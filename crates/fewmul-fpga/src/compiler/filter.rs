@@ -7,24 +7,27 @@ use std::{ops::Range, sync::Arc};
 
 use fewmul_ir::ops::Filtering;
 
-use super::{layer::both_axes, layout::Layout, sweep::Run};
+use super::{
+    layout::BlockedLayout,
+    sweep::{Run, both_axes},
+};
 use crate::isa::Core;
 
 pub struct Filter {
-    own: Arc<Filtering>,
+    layer: Arc<Filtering>,
     /// The operand's zero point.
     pub zero: i32,
     /// The planes of the operand that each plane of results sums.
     pub depth: usize,
-    /// For each plane of results, the first of them.
+    /// For each plane of results, the first plane of the operand that it sums.
     pub starts: Vec<usize>,
     word: usize,
 }
 
 impl Filter {
-    pub fn new(zero: i32, own: Arc<Filtering>, source: &Layout, word: usize) -> Self {
-        let filters = own.biases.len();
-        let (per_group, channels) = (filters / own.groups, source.slots.len() / own.groups);
+    pub fn new(zero: i32, layer: Arc<Filtering>, source: &BlockedLayout, word: usize) -> Self {
+        let filters = layer.biases.len();
+        let (per_group, channels) = (filters / layer.groups, source.slots.len() / layer.groups);
         let needed = |first: usize| {
             let last = (first + word).min(filters) - 1;
             let slots =
@@ -35,7 +38,7 @@ impl Filter {
         let all = Vec::from_iter((0..filters).step_by(word).map(needed));
         let depth = all.iter().map(Range::len).max().unwrap_or(1);
         let starts = all.iter().map(|planes| planes.start.min(source.planes - depth)).collect();
-        Self { own, zero, depth, starts, word }
+        Self { layer, zero, depth, starts, word }
     }
 
     pub fn sources(&self, planes: Range<usize>) -> Range<usize> {
@@ -44,7 +47,7 @@ impl Filter {
     }
 
     pub fn is_grouped(&self) -> bool {
-        self.own.groups > 1
+        self.layer.groups > 1
     }
 
     /// The rows of weights for one plane of results.
@@ -58,18 +61,23 @@ impl Filter {
     }
 
     /// Fills `bytes`, which are zeros, with a phase's weights and biases.
-    pub fn pack(&self, phase @ [down, across]: [&Run; 2], source: &Layout, bytes: &mut [u8]) {
-        let (own, word) = (&*self.own, self.word);
+    pub fn pack(
+        &self,
+        phase @ [down, across]: [&Run; 2],
+        source: &BlockedLayout,
+        bytes: &mut [u8],
+    ) {
+        let (layer, word) = (&*self.layer, self.word);
         let (weights, biases) = bytes.split_at_mut(self.words(phase)[0] * word);
-        let (filters, row) = (own.biases.len(), word * word);
-        let (per_group, channels) = (filters / own.groups, source.slots.len() / own.groups);
-        let side = both_axes(&own.axes)[1].kernel;
+        let (filters, row) = (layer.biases.len(), word * word);
+        let (per_group, channels) = (filters / layer.groups, source.slots.len() / layer.groups);
+        let side = both_axes(&layer.axes)[1].kernel;
         let taps = down.taps.iter().flat_map(|y| across.taps.iter().map(move |x| y * side + x));
         let (taps, kernel) = (Vec::from_iter(taps), down.kernel() * across.kernel());
-        for (k, filter) in own.weights.chunks(own.weights.len() / filters).enumerate() {
+        for (k, filter) in layer.weights.chunks(layer.weights.len() / filters).enumerate() {
             let (plane, mut total) = (k / word, 0i32);
             let slots = &source.slots[k / per_group * channels..];
-            for (channel, slot) in filter.chunks(own.taps()).zip(slots) {
+            for (channel, slot) in filter.chunks(layer.taps()).zip(slots) {
                 let first = (plane * self.depth + slot / word - self.starts[plane]) * kernel;
                 for (at, &tap) in (first..).zip(&taps) {
                     weights[at * row + k % word * word + slot % word] = channel[tap] as u8;
@@ -77,9 +85,9 @@ impl Filter {
                 }
             }
             // The array multiplies the values as they are, so the bias takes their zero point off.
-            let [b0, b1, b2, b3] = (own.biases[k] - self.zero * total).to_le_bytes();
-            let [m0, m1] = own.scalings[k].multiplier.to_le_bytes();
-            biases.as_chunks_mut().0[k] = [b0, b1, b2, b3, m0, m1, own.scalings[k].shift, 0];
+            let [b0, b1, b2, b3] = (layer.biases[k] - self.zero * total).to_le_bytes();
+            let [m0, m1] = layer.scalings[k].multiplier.to_le_bytes();
+            biases.as_chunks_mut().0[k] = [b0, b1, b2, b3, m0, m1, layer.scalings[k].shift, 0];
         }
     }
 }

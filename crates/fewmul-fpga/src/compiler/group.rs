@@ -4,25 +4,25 @@ use std::ops::Range;
 
 use fewmul_ir::NodeId;
 
-use super::{layer::Layer, layout::Layout, network::Network, sweep::reach};
+use super::{layer::Layer, layout::BlockedLayout, network::Network, sweep::reach};
 
 /// A tensor that a step reads or makes.
 pub struct Member<'a> {
     pub id: NodeId,
-    pub layout: &'a Layout,
-    /// `None` if it is loaded.
+    pub layout: &'a BlockedLayout,
+    /// The layer that computes it, or `None` if the step loads it from DDR.
     pub layer: Option<&'a Layer>,
-    /// Their positions among the members.
+    /// The positions of that layer's operands among the members.
     pub operands: Vec<usize>,
     /// Whether all its planes stay while a tile is worked on. Otherwise they pass through in chunks.
     pub is_held: bool,
-    /// Whether it is saved.
+    /// Whether the step saves it to DDR.
     pub is_result: bool,
 }
 
 pub struct Group<'a> {
     pub network: &'a Network,
-    /// In the graph's order.
+    /// The step's tensors, in the graph's order.
     pub members: Vec<Member<'a>>,
     /// The rows and the columns of every result.
     pub sizes: [usize; 2],
@@ -74,7 +74,7 @@ impl<'a> Group<'a> {
         needs.into_iter().map(|own| own.expect("every member leads to a result")).collect()
     }
 
-    /// The size of the weights of all its layers.
+    /// The size of the weights and biases of all the step's layers.
     pub fn constant_words(&self) -> usize {
         let computed = self.members.iter().filter(|own| own.layer.is_some());
         computed.map(|own| self.network.constant_words_of(own.id)).sum()

@@ -4,16 +4,16 @@ use std::{ops::Range, sync::Arc};
 
 use fewmul_ir::{
     DType, NodeId, Op, TypedGraph,
-    ops::{Arithmetic, Averaging, Axis, Filtering, Integer, Outlet, Statistic, Term},
+    ops::{Arithmetic, Averaging, Filtering, Integer, Outlet, Statistic, Term},
 };
 
 use super::{
     filter::Filter,
-    layout::{Layout, map_sizes},
-    sweep::Run,
+    layout::{BlockedLayout, spatial_sizes},
+    sweep::{Run, both_axes},
 };
 
-/// What the fields of a window can hold.
+/// The limits that the widths of a window's fields set.
 const MOST_STRIDE: usize = 255;
 const MOST_KERNEL: usize = 4095;
 const MOST_POSITIONS: i64 = 1 << 18;
@@ -21,7 +21,7 @@ const MOST_POSITIONS: i64 = 1 << 18;
 pub enum Kind {
     Filter(Filter),
     Max,
-    /// With the operand's zero point.
+    /// Average pooling, with the operand's zero point.
     Mean(Averaging, i32),
     Sum(Vec<Term>),
     /// Its operands' words, one after another. No instruction is needed.
@@ -31,11 +31,11 @@ pub enum Kind {
 pub struct Layer {
     pub kind: Kind,
     pub operands: Vec<NodeId>,
-    /// For the rows and the columns.
+    /// The runs that the rows and the columns of its result are cut into.
     pub runs: [Vec<Run>; 2],
     pub outlet: Outlet,
-    /// That of its result.
-    pub layout: Layout,
+    /// Where the values of its result lie.
+    pub layout: BlockedLayout,
 }
 
 /// What is taken off a value of this type to make it signed.
@@ -43,9 +43,12 @@ pub fn excess(dtype: DType) -> i32 {
     if dtype == DType::U8 { 128 } else { 0 }
 }
 
-/// The axes of a layer with at most two, as those of the rows and the columns.
-pub fn both_axes(axes: &[Axis]) -> [Axis; 2] {
-    [2, 1].map(|back| axes.len().checked_sub(back).map_or(Axis::UNIT, |at| axes[at]))
+/// The weights and the windows of an integer convolution or dense layer.
+pub fn filtering(op: &Op) -> Option<&Filtering> {
+    let Op::Integer(Integer { arithmetic: Arithmetic::Filter(layer), .. }) = op else {
+        return None;
+    };
+    Some(layer)
 }
 
 /// The operands of a node that hold its data.
@@ -69,7 +72,7 @@ pub fn check_types(graph: &TypedGraph, id: NodeId) -> Result<(), String> {
         let ty = graph.ty(tensor);
         if !matches!(ty.dtype, DType::I8 | DType::U8) {
             return Err(format!("it works on {}, and not on 8-bit integers", ty.dtype));
-        } else if map_sizes(&ty.shape).is_none() || ty.elements() == 0 {
+        } else if spatial_sizes(&ty.shape).is_none() || ty.elements() == 0 {
             return Err(format!("{ty} is not a batch of vectors, rows or maps"));
         } else if graph.constant(tensor).is_some() {
             return Err("an operand is a constant".to_owned());
@@ -86,18 +89,18 @@ impl Layer {
     pub fn new(
         graph: &TypedGraph,
         id: NodeId,
-        layouts: &[&Layout],
+        layouts: &[&BlockedLayout],
         stem: Option<Arc<Filtering>>,
         word: usize,
     ) -> Result<Self, String> {
         let (node, shape, source) = (&graph[id], graph.shape(id), layouts[0]);
-        let sizes = map_sizes(shape).expect("the types are checked");
+        let sizes = spatial_sizes(shape).expect("the types are checked");
         let excess_of = |id: NodeId| excess(graph.ty(id).dtype);
         let mut layer = Self {
             kind: Kind::View,
             operands: data_operands(graph, id).to_vec(),
             runs: sizes.map(|size| vec![Run::identity(size)]),
-            // That of a maximum, whose taps are counted from the least value.
+            // This suits max pooling, whose taps are counted from the least value.
             outlet: Outlet { zero: -128, low: -128, high: 127 },
             layout: source.resized(sizes),
         };
@@ -106,7 +109,8 @@ impl Layer {
             Op::Reshape(_) if sizes == [1, 1] => layer.layout = source.flattened(),
             Op::Reshape(_) => return Err("it moves values between channels and pixels".to_owned()),
             Op::Concat(concat) if concat.0.rem_euclid(shape.len() as i64) == 1 => {
-                layer.layout = layouts[1..].iter().copied().fold(layer.layout, Layout::joined);
+                layer.layout =
+                    layouts[1..].iter().copied().fold(layer.layout, BlockedLayout::joined);
             }
             Op::Pool(pool) => {
                 let axes = graph.with_operands(node, |inputs| pool.axes(inputs));
@@ -125,7 +129,7 @@ impl Layer {
                             true => Run::phases(&axis),
                             false => vec![Run::sliding(&axis)],
                         });
-                        layer.layout = Layout::plain(shape[1], sizes, word);
+                        layer.layout = BlockedLayout::in_order(shape[1], sizes, word);
                         Kind::Filter(Filter::new(signed(own.zero, 0), own, source, word))
                     }
                     Arithmetic::Mean(own) => {
@@ -134,7 +138,7 @@ impl Layer {
                         Kind::Mean(own.clone(), signed(own.zero, 0))
                     }
                     Arithmetic::Sum(terms) => {
-                        if terms.len() > 1 && !layouts.iter().all(|layout| layout.is_plain()) {
+                        if terms.len() > 1 && !layouts.iter().all(|layout| layout.is_in_order()) {
                             let how = "flattened, or joined from parts of words";
                             return Err(format!("an operand's channels are {how}"));
                         }
@@ -171,12 +175,12 @@ impl Layer {
         if let Kind::Filter(filter) = &self.kind { Some(filter) } else { None }
     }
 
-    /// Each run of the rows with each of the columns.
+    /// Pairs each run of the rows with each run of the columns. Each pair takes its own instructions.
     pub fn phases(&self) -> impl Iterator<Item = [&Run; 2]> {
         self.runs[0].iter().flat_map(|down| self.runs[1].iter().map(move |across| [down, across]))
     }
 
-    /// The operands' planes that some of its own need.
+    /// The planes of the operands that these `planes` of the result need.
     pub fn sources(&self, planes: Range<usize>) -> Range<usize> {
         self.filter().map_or(planes.clone(), |filter| filter.sources(planes))
     }

@@ -1,8 +1,9 @@
 //! Where the values of one image lie in a tensor's words.
 
-/// Planes of rows of words. A word has some channels of one pixel.
+/// A channel-blocked layout, like NCHWc: planes of rows of words, where a word has one block of a
+/// pixel's channels.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Layout {
+pub struct BlockedLayout {
     /// The rows and the columns.
     pub sizes: [usize; 2],
     pub planes: usize,
@@ -13,7 +14,7 @@ pub struct Layout {
 }
 
 /// The rows and columns of a tensor with 2 to 4 axes.
-pub fn map_sizes(shape: &[usize]) -> Option<[usize; 2]> {
+pub fn spatial_sizes(shape: &[usize]) -> Option<[usize; 2]> {
     match *shape {
         [_, _] => Some([1, 1]),
         [_, _, columns] => Some([1, columns]),
@@ -22,14 +23,14 @@ pub fn map_sizes(shape: &[usize]) -> Option<[usize; 2]> {
     }
 }
 
-impl Layout {
-    /// With the channels in their order.
-    pub fn plain(channels: usize, sizes: [usize; 2], word: usize) -> Self {
+impl BlockedLayout {
+    /// The layout with the channels in their order, and no gaps between them.
+    pub fn in_order(channels: usize, sizes: [usize; 2], word: usize) -> Self {
         Self { sizes, planes: channels.div_ceil(word), slots: (0..channels).collect(), word }
     }
 
-    pub fn is_plain(&self) -> bool {
-        *self == Self::plain(self.slots.len(), self.sizes, self.word)
+    pub fn is_in_order(&self) -> bool {
+        *self == Self::in_order(self.slots.len(), self.sizes, self.word)
     }
 
     pub fn pixels(&self) -> usize {
@@ -40,7 +41,7 @@ impl Layout {
         self.planes * self.pixels()
     }
 
-    /// The same channels, on a map of other sizes.
+    /// The same channels, on a feature map of other sizes.
     pub fn resized(&self, sizes: [usize; 2]) -> Self {
         Self { sizes, ..self.clone() }
     }
@@ -50,7 +51,7 @@ impl Layout {
         Self { sizes: [1, 1], planes: self.words(), slots: self.places().collect(), ..*self }
     }
 
-    /// The planes of `other` after its own.
+    /// The layout of a Concat: its own planes, and then those of `other`.
     pub fn joined(mut self, other: &Self) -> Self {
         self.slots.extend(other.slots.iter().map(|slot| self.planes * self.word + slot));
         self.planes += other.planes;

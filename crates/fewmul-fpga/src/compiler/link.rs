@@ -7,9 +7,9 @@ use fewmul_ir::{NodeId, TypedGraph};
 
 use super::{
     Step,
+    assignment::BufferAssignment,
     emit::{Emitter, Made, Task},
     group::Group,
-    homes::Homes,
     network::Network,
     schedule::{Schedule, engine_of},
 };
@@ -27,10 +27,10 @@ pub struct Origin {
 
 pub struct Linked {
     pub instructions: Vec<Instruction>,
-    /// For each of them but the first and the last.
+    /// One for each instruction but the first and the last, which are `begin` and `end`.
     pub origins: Vec<Origin>,
     pub bytes: Arc<Vec<u8>>,
-    pub homes: Homes,
+    pub buffers: BufferAssignment,
     pub estimated_cycles: usize,
 }
 
@@ -42,19 +42,19 @@ impl Linked {
         steps: &[Step],
         keeps_all: bool,
     ) -> Result<Self, DeviceError> {
-        let homes = Homes::new(graph, network, steps, keeps_all);
+        let buffers = BufferAssignment::new(graph, network, steps, keeps_all);
         let extents =
-            Extents { constant_words: network.constant_words, activation_words: homes.words };
+            Extents { constant_words: network.constant_words, activation_words: buffers.words };
         let begin = Instruction::from(Operation::Begin(network.core, extents));
         if begin.check_fields().is_err() {
-            let bytes = (network.constant_words + homes.words) * network.core.channels;
+            let bytes = (network.constant_words + buffers.words) * network.core.channels;
             return Err(DeviceError::OutOfMemory { bytes: Some(bytes) });
         }
         let (mut emitter, mut step_of) = (Emitter::default(), Vec::new());
         for (index, step) in steps.iter().enumerate() {
             let Some(tiling) = &step.candidate.choice else { continue };
-            let group = Group::new(network, &step.nodes).expect("it was offered");
-            emitter.step(&group, tiling, Some(&homes), MOST_INSTRUCTIONS);
+            let group = Group::new(network, &step.nodes).expect("it was a candidate");
+            emitter.step(&group, tiling, Some(&buffers), MOST_INSTRUCTIONS);
             step_of.resize(emitter.tasks.len(), index);
         }
         let tasks = emitter.tasks;
@@ -78,7 +78,7 @@ impl Linked {
             origins: schedule.order.iter().map(origin).collect(),
             bytes: Arc::new(encode(&instructions)),
             instructions,
-            homes,
+            buffers,
             estimated_cycles: schedule.cycles,
         })
     }

@@ -2,38 +2,38 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use fewmul_ir::{
-    NodeId, Op, TypedGraph,
-    ops::{Arithmetic, Integer},
-};
+use fewmul_ir::{NodeId, Op, TypedGraph};
 
 use super::{
-    group::Group,
-    layer::{Kind, Layer, check_types, data_operands},
-    layout::{Layout, map_sizes},
+    layer::{Kind, Layer, check_types, data_operands, filtering},
+    layout::{BlockedLayout, spatial_sizes},
     stem::Fold,
-    tiling::Tiling,
 };
 use crate::{Architecture, isa::Core};
 
+/// Whether a layer that has just been added fits the buffers, as a step of its own.
+type Fits = fn(&Network, NodeId) -> bool;
+
 pub struct Network {
+    fits: Fits,
     pub architecture: Architecture,
     pub core: Core,
     layers: HashMap<NodeId, Layer>,
     /// The layouts of the tensors that the host writes.
-    inputs: HashMap<NodeId, Layout>,
-    /// Those that it folds first, each with its zero point.
+    inputs: HashMap<NodeId, BlockedLayout>,
+    /// The inputs that the host folds for a stem convolution, each with its zero point.
     folds: HashMap<NodeId, (Fold, i8)>,
     /// Where each filter's constants start.
     addresses: HashMap<NodeId, usize>,
     pub constant_words: usize,
-    /// Why the other operations have no layer.
-    pub refusals: HashMap<NodeId, String>,
+    /// The decline reason of each operation that has no layer.
+    pub declined: HashMap<NodeId, String>,
 }
 
 impl Network {
-    pub fn new(graph: &TypedGraph, architecture: &Architecture) -> Self {
+    pub fn new(graph: &TypedGraph, architecture: &Architecture, fits: Fits) -> Self {
         let mut network = Self {
+            fits,
             architecture: architecture.clone(),
             core: architecture.core(),
             layers: HashMap::new(),
@@ -41,7 +41,7 @@ impl Network {
             folds: HashMap::new(),
             addresses: HashMap::new(),
             constant_words: 0,
-            refusals: HashMap::new(),
+            declined: HashMap::new(),
         };
         let (use_counts, mut batch) = (graph.use_counts(), None);
         for (id, _) in graph.operations() {
@@ -54,7 +54,7 @@ impl Network {
                 _ => network.add(graph, id, None),
             });
             if let Err(reason) = outcome {
-                network.refusals.insert(id, reason);
+                network.declined.insert(id, reason);
                 // What follows a step on the CPU is another program.
                 batch = None;
             }
@@ -62,12 +62,9 @@ impl Network {
         network
     }
 
-    /// Adds a filter whose operand is folded, if that is possible and pays.
+    /// Adds a node as a stem convolution, whose operand is folded, if that is possible and pays.
     fn add_stem(&mut self, graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> bool {
-        let Op::Integer(Integer { arithmetic: Arithmetic::Filter(layer), .. }) = &graph[id].op
-        else {
-            return false;
-        };
+        let Some(layer) = filtering(&graph[id].op) else { return false };
         let input = graph[id].inputs[0];
         let is_own = graph[input].op == Op::Input && use_counts[input.index()] == 1;
         let Some(fold) = Fold::choose(layer, &self.architecture).filter(|_| is_own) else {
@@ -87,18 +84,15 @@ impl Network {
         let (operands, word) = (data_operands(graph, id), self.core.channels);
         for &operand in operands.iter().filter(|id| !self.layers.contains_key(id)) {
             let shape = graph.shape(operand);
-            let sizes = map_sizes(shape).expect("the types are checked");
-            self.inputs.entry(operand).or_insert_with(|| Layout::plain(shape[1], sizes, word));
+            let sizes = spatial_sizes(shape).expect("the types are checked");
+            self.inputs
+                .entry(operand)
+                .or_insert_with(|| BlockedLayout::in_order(shape[1], sizes, word));
         }
-        let stem = match &graph[id].op {
-            Op::Integer(Integer { arithmetic: Arithmetic::Filter(layer), .. }) => {
-                fold.map(|fold| Arc::new(fold.layer(layer)))
-            }
-            _ => None,
-        };
+        let stem = fold.zip(filtering(&graph[id].op)).map(|(fold, own)| Arc::new(fold.layer(own)));
         let layouts = Vec::from_iter(operands.iter().map(|&operand| self.layout(operand)));
         self.layers.insert(id, Layer::new(graph, id, &layouts, stem, word)?);
-        if !self.is_view(id) && !Group::new(self, &[id]).is_ok_and(|own| Tiling::exists(&own)) {
+        if !self.is_view(id) && !(self.fits)(self, id) {
             self.layers.remove(&id);
             return Err("what one result needs does not fit the buffers".to_owned());
         }
@@ -124,7 +118,7 @@ impl Network {
         self.layers.get(&id).is_some_and(|layer| matches!(layer.kind, Kind::View))
     }
 
-    pub fn layout(&self, id: NodeId) -> &Layout {
+    pub fn layout(&self, id: NodeId) -> &BlockedLayout {
         self.layers.get(&id).map_or_else(|| &self.inputs[&id], |layer| &layer.layout)
     }
 
@@ -152,7 +146,7 @@ impl Network {
         bytes
     }
 
-    /// The words of one image of an input.
+    /// Packs one image of an input into the words that the accelerator loads.
     pub fn pack(&self, input: NodeId, values: &[i8]) -> Vec<u8> {
         let folded = self.folds.get(&input).map(|(fold, zero)| fold.image(values, *zero));
         self.layout(input).pack(folded.as_deref().unwrap_or(values))

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use fewmul_ir::ops::{Outlet, Term};
 
-use super::{layout::Layout, sweep::Run};
+use super::{layout::BlockedLayout, sweep::Run};
 use crate::isa::{Block, Buffer, Core, Engine, Region, Sum, Target, Transfer, Window};
 
-/// Its words lie side by side.
+/// Some planes, rows and columns of a tensor, whose words lie side by side from `address` on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Patch {
     pub address: usize,
@@ -34,24 +34,24 @@ impl Patch {
         self.address + (plane - self.planes.start) * self.area() + pixel
     }
 
-    /// Some of its planes.
+    /// The patch that has only `planes` of this one.
     pub fn part(&self, planes: Range<usize>) -> Self {
         let address = self.address_of(planes.start, self.rows.start, self.columns.start);
         Self { address, planes, ..self.clone() }
     }
 
-    /// To or from a tensor that starts at `home` in the activations.
-    pub fn transfer(&self, layout: &Layout, home: usize) -> Transfer {
+    /// The fields for loading or saving the patch, whose tensor starts at `base` in the activations.
+    pub fn transfer(&self, layout: &BlockedLayout, base: usize) -> Transfer {
         let (pixels, width) = (layout.pixels(), layout.sizes[1]);
         let block = Block {
-            start: home + self.planes.start * pixels + self.rows.start * width + self.columns.start,
+            start: base + self.planes.start * pixels + self.rows.start * width + self.columns.start,
             axes: [[self.planes.len(), pixels], [self.rows.len(), width]],
             length: self.columns.len(),
         };
         Transfer::new(Buffer::Features, self.address, Region::Activations, block)
     }
 
-    /// The fields for making the results of `runs`, which lie in it, from `source`'s first plane on.
+    /// The fields for computing the results of `runs`, which lie in the patch, from `source`'s first plane on.
     pub fn slide(
         &self,
         source: &Self,
@@ -96,7 +96,7 @@ impl Patch {
         (target, window)
     }
 
-    /// The fields for making all of it from one or two terms.
+    /// The fields for computing the whole patch from one or two terms.
     pub fn sum(&self, terms: &[(&Self, Term)], outlet: Outlet, core: &Core) -> (Target, Sum) {
         let (a, a_term) = terms[0];
         let (b, b_term) = terms.get(1).copied().unwrap_or((a, Term { zero: 0, multiplier: 0 }));

@@ -10,7 +10,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// The first of `size` words within `room`.
+    /// Takes the next `size` words within `room`, and returns the first.
     pub fn take(&mut self, size: usize, room: &Range<usize>) -> usize {
         debug_assert!(size <= room.len());
         let fits = self.cursor >= room.start && self.cursor + size <= room.end;

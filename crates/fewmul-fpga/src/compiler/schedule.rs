@@ -8,13 +8,13 @@ use std::collections::VecDeque;
 
 use super::emit::Task;
 use crate::{
-    Architecture,
+    architecture::{Architecture, Memory},
     hazards::Hazards,
     isa::{BYTES, ENGINES, Engine, Operation, Space},
     work::{Work, bursts},
 };
 
-/// The loads that are looked at for the next one.
+/// How far down its queue the next load may be taken from.
 const LOOKAHEAD: usize = 32;
 
 pub struct Schedule {
@@ -22,7 +22,7 @@ pub struct Schedule {
     pub order: Vec<usize>,
     /// For each task, those that it must follow.
     pub earlier: Vec<Vec<usize>>,
-    /// From the first start to the last end.
+    /// The cycles from the first task's start to the last one's end.
     pub cycles: usize,
     /// The cycles of the engine with the most work, or of the bus if that has more.
     pub busiest: usize,
@@ -80,9 +80,8 @@ impl Schedule {
 #[derive(Default)]
 struct Clock {
     word: usize,
-    bytes_per_cycle: usize,
-    latency: usize,
-    bursts: usize,
+    /// The DDR, with one core's share of its bandwidth.
+    memory: Memory,
     free: [usize; ENGINES],
     busy: [usize; ENGINES],
     bus_free: usize,
@@ -92,29 +91,24 @@ struct Clock {
 
 impl Clock {
     fn new(architecture: &Architecture) -> Self {
-        let memory = architecture.memory();
-        Self {
-            word: architecture.core().channels,
-            bytes_per_cycle: memory.bytes_per_cycle.div_ceil(architecture.cores()),
-            latency: memory.latency,
-            bursts: memory.bursts,
-            ..Self::default()
-        }
+        let mut memory = architecture.memory();
+        memory.bytes_per_cycle = memory.bytes_per_cycle.div_ceil(architecture.cores());
+        Self { word: architecture.core().channels, memory, ..Self::default() }
     }
 
-    /// Returns when the operation is complete.
+    /// Books an operation, and returns the cycle in which it is complete.
     fn run(&mut self, operation: &Operation, engine: usize, start: usize) -> usize {
         let (own, end);
         if let Operation::Load(transfer) | Operation::Save(transfer) = operation {
             let (words, count) = (transfer.block().words(), bursts(transfer, self.word).count());
             // Each transfer is charged for fetching itself and the instruction that uses it.
-            let on_bus = (words * self.word + 2 * BYTES).div_ceil(self.bytes_per_cycle);
-            own = words.max((count * self.latency + words) / self.bursts);
-            let is_shared = self.bytes_per_cycle < 2 * self.word;
+            let on_bus = (words * self.word + 2 * BYTES).div_ceil(self.memory.bytes_per_cycle);
+            own = words.max((count * self.memory.latency + words) / self.memory.bursts);
+            let is_shared = self.memory.bytes_per_cycle < 2 * self.word;
             self.bus_free = if is_shared { start.max(self.bus_free) + on_bus } else { 0 };
             self.bus_busy += on_bus;
             self.free[engine] = self.bus_free.max(start + own);
-            end = self.free[engine] + self.latency;
+            end = self.free[engine] + self.memory.latency;
         } else {
             own = Work::of(operation).map_or(0, |work| work.cycles());
             end = start + own;

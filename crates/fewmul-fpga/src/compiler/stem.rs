@@ -1,10 +1,11 @@
-//! Fills the array for a first layer with few channels, by moving some of its taps into the channels.
+//! Fills the array for a stem convolution, which has few channels, by moving some taps into the channels.
 //!
-//! The host has to repack an input anyway, and writes the folded map while it does.
+//! The host has to repack an input anyway, and writes the folded feature map while it does.
 
 use fewmul_ir::ops::{Axis, Filtering};
+use num_integer::gcd;
 
-use super::{layer::both_axes, layout::Layout, sweep::common_divisor};
+use super::{layout::BlockedLayout, sweep::both_axes};
 use crate::{Architecture, isa::PASSES};
 
 /// More taps than this on a side never pay, and would only make the choice slow.
@@ -25,7 +26,7 @@ impl Side {
     fn new(old: Axis, taps: usize) -> Self {
         let kernel = old.kernel.div_ceil(taps);
         let distance = if kernel > 1 { taps * old.dilation } else { old.stride };
-        let step = common_divisor(old.stride, distance);
+        let step = gcd(old.stride, distance);
         let (stride, dilation) = (old.stride / step, distance / step);
         let size = (old.windows - 1) * stride + (kernel - 1) * dilation + 1;
         let new = Axis { size, kernel, stride, dilation, pads: [0; 2], ..old };
@@ -80,11 +81,11 @@ impl Fold {
         (0..self.new_channels()).map(move |i| [i / across / down, i / across % down, i % across])
     }
 
-    pub fn layout(&self, word: usize) -> Layout {
-        Layout::plain(self.new_channels(), self.sides.map(|side| side.new.size), word)
+    pub fn layout(&self, word: usize) -> BlockedLayout {
+        BlockedLayout::in_order(self.new_channels(), self.sides.map(|side| side.new.size), word)
     }
 
-    /// The layer that computes the same from the folded map.
+    /// The layer that computes the same from the folded feature map.
     pub fn layer(&self, old: &Filtering) -> Filtering {
         let ([down, across], mut weights) = (self.sides, Vec::new());
         for filter in old.weights.chunks(self.channels * old.taps()) {

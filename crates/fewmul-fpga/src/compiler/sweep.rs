@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use fewmul_ir::ops::Axis;
+use num_integer::gcd;
 
 /// Evenly spaced results with evenly spaced windows.
 #[derive(Clone, Debug)]
@@ -19,8 +20,9 @@ pub struct Run {
     pub taps: Vec<usize>,
 }
 
-pub fn common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { common_divisor(b, a % b) }
+/// The axes of a layer with at most two, as those of the rows and the columns.
+pub fn both_axes(axes: &[Axis]) -> [Axis; 2] {
+    [2, 1].map(|back| axes.len().checked_sub(back).map_or(Axis::UNIT, |at| axes[at]))
 }
 
 impl Run {
@@ -62,7 +64,7 @@ impl Run {
                 pitch: axis.stride,
                 origin: readers.last().map_or(0, |&(_, window)| window as i64),
                 stride: 1,
-                dilation: axis.dilation / common_divisor(axis.dilation, axis.stride),
+                dilation: axis.dilation / gcd(axis.dilation, axis.stride),
                 taps: readers.iter().rev().map(|&(tap, _)| tap).collect(),
             }
         };
@@ -74,7 +76,7 @@ impl Run {
         self.taps.len().max(1)
     }
 
-    /// The part whose results lie in `results`.
+    /// The part of the run whose results lie in `results`.
     pub fn within(&self, results: &Range<usize>) -> Option<Self> {
         let before = |at: usize| at.saturating_sub(self.first).div_ceil(self.pitch).min(self.count);
         let (skipped, end) = (before(results.start), before(results.end));
@@ -86,7 +88,7 @@ impl Run {
         })
     }
 
-    /// From its first tap to just past its last.
+    /// The operand's positions from the run's first tap to just past its last.
     pub fn span(&self) -> Range<i64> {
         let length = (self.count - 1) * self.stride + (self.kernel() - 1) * self.dilation + 1;
         self.origin..self.origin + length as i64
@@ -94,7 +96,7 @@ impl Run {
 }
 
 /// The positions of an operand of this `size` that `results` need. There is always one, even if all
-/// the taps lie in the padding, since an instruction has no empty map.
+/// the taps lie in the padding, since an instruction has no empty feature map.
 pub fn reach(runs: &[Run], results: &Range<usize>, size: usize) -> Range<usize> {
     let spans = runs.iter().filter_map(|run| run.within(results)).map(|run| run.span());
     let all = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..1);

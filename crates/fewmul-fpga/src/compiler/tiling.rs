@@ -5,10 +5,12 @@
 
 use std::{fmt, ops::Range};
 
-use super::group::Group;
+use fewmul_ir::NodeId;
+
+use super::{group::Group, network::Network};
 use crate::isa::Engine;
 
-/// A chunk aims at this part of the feature buffer. Smaller ones spend too long starting and ending,
+/// About this many chunks fit the feature buffer. Smaller ones spend too long starting and ending,
 /// and larger ones leave the other engines waiting for the first.
 const CHUNKS_IN_BUFFER: usize = 24;
 /// A step has at least this many chunks if it has the planes, so that its engines overlap.
@@ -16,7 +18,7 @@ const LEAST_CHUNKS: usize = 4;
 /// Of the heights that fit, from the tallest down, those that are tried.
 const TRIED_HEIGHTS: [usize; 5] = [0, 1, 2, 4, 7];
 
-/// `0..count` in pieces of `size`.
+/// Cuts `all` into pieces of `size`, of which the last may be shorter.
 pub fn pieces(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     all.clone().step_by(size).map(move |start| start..(start + size).min(all.end))
 }
@@ -38,12 +40,13 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// Whether the smallest tile fits.
-    pub fn exists(group: &Group) -> bool {
-        Self::new(group, [1, 1]).is_some_and(|own| own.fits(group, 1))
+    /// Whether the smallest tile of a layer fits, in a step of its own.
+    pub fn exists(network: &Network, id: NodeId) -> bool {
+        let fits = |group| Self::new(&group, [1, 1]).is_some_and(|own| own.fits(&group, 1));
+        Group::new(network, &[id]).is_ok_and(fits)
     }
 
-    /// Those that are worth an estimate. They have room for two tiles, unless none has.
+    /// The tilings that are worth an estimate. They have room for two tiles, unless none has.
     pub fn candidates(group: &Group, may_stall: bool) -> Vec<Self> {
         let mut found = Self::fitting(group, 2);
         if found.is_empty() && may_stall {
@@ -81,7 +84,7 @@ impl Tiling {
             let fitting = all.filter(|own| own.fits(group, copies)).zip(0..=TRIED_HEIGHTS[4]);
             let first = found.len();
             found.extend(fitting.filter(|(_, i)| TRIED_HEIGHTS.contains(i)).map(|(own, _)| own));
-            // Narrower tiles would have more rim, and shorter bursts.
+            // Narrower tiles would have more halo, and shorter bursts.
             if found.get(first).is_some_and(|tallest| tallest.sizes[0] >= height.min(columns / 4)) {
                 break;
             }
@@ -89,7 +92,7 @@ impl Tiling {
         found
     }
 
-    /// `None` if some weights do not fit.
+    /// The tiling with tiles of these `sizes`, or `None` if some layer's weights do not fit their buffer.
     fn new(group: &Group, sizes: [usize; 2]) -> Option<Self> {
         let (core, members) = (&group.network.core, &group.members);
         let [heights, widths] = [0, 1].map(|axis| {
@@ -108,7 +111,7 @@ impl Tiling {
         for (at, member) in members.iter().enumerate() {
             if let Some((layer, filter)) = member.layer.and_then(|own| Some((own, own.filter()?))) {
                 for phase @ [down, across] in layer.phases() {
-                    // The array keeps the sums of one line while their weights go by.
+                    // The array keeps the accumulators of one line while their weights go by.
                     let line = core.most_pixels(Engine::Conv, &[across.pitch, across.stride]);
                     let is_line = heights[at] <= down.pitch && widths[at] <= line * across.pitch;
                     let rows = filter.rows(phase) / if is_line { filter.depth } else { 1 };

@@ -10,7 +10,7 @@ use fewmul_ir::{
 };
 
 use super::{Program, signed};
-use crate::compiler::excess;
+use crate::compiler::layer::excess;
 
 /// The first value that is not the integer reference's.
 #[derive(Clone, Debug)]
@@ -71,14 +71,13 @@ impl Program {
         let [found, expected] = values.map(|value| i64::from(i32::from(value) + excess(ty.dtype)));
         let index =
             |axis: usize| at / ty.shape[axis + 1..].iter().product::<usize>() % ty.shape[axis];
+        let instruction = |at: usize| (at, self.linked.instructions[at].to_string());
         Difference {
             layer: self.graph[id].label().to_owned(),
             index: (0..ty.shape.len()).map(index).collect(),
             found,
             expected,
-            instruction: self
-                .maker(id, at)
-                .map(|at| (at, self.linked.instructions[at].to_string())),
+            instruction: self.maker(id, at).map(instruction),
         }
     }
 }

@@ -8,12 +8,17 @@ use std::{cell::OnceCell, collections::HashMap, sync::Arc};
 use fewmul_compiler::{Executable, Failure, StepEvent};
 use fewmul_ir::{Budget, DType, NodeId, Tensor, TensorView, TypedGraph};
 
-pub use self::{difference::Difference, listing::Span};
+pub use self::{
+    difference::Difference,
+    listing::{Listing, Span},
+};
 use crate::{
     Job, Runtime, Usage,
-    compiler::{Linked, Network, Step, macs},
+    compiler::{Step, link::Linked, network::Network},
     isa::Instruction,
 };
+
+type Observer<'a> = Option<&'a mut dyn FnMut(StepEvent)>;
 
 /// The code of a segment on the accelerator.
 pub struct Program {
@@ -42,40 +47,22 @@ impl Program {
         budget: &mut Budget,
     ) -> Result<Self, Failure> {
         let linked = Linked::new(graph, &network, steps, false)?;
-        let words = network.constant_words + linked.homes.words * network.architecture.cores();
+        let words = network.constant_words + linked.buffers.words * network.architecture.cores();
         budget.spend(words * network.core.channels + linked.bytes.len())?;
-        let constants = Arc::new(network.constants());
-        Ok(Self {
-            graph: graph.clone(),
-            network,
-            steps: steps.to_vec(),
-            constants,
-            linked,
-            runtime,
-        })
+        let (graph, steps, constants) = (graph.clone(), steps.to_vec(), network.constants().into());
+        Ok(Self { graph, network, steps, constants, linked, runtime })
     }
 
-    /// Its instructions.
+    /// The program's instructions, from `begin` to `end`.
     pub fn instructions(&self) -> &[Instruction] {
         &self.linked.instructions
-    }
-
-    /// The useful multiply-adds of a run.
-    pub fn macs(&self) -> u64 {
-        self.graph.operations().map(|(id, _)| macs(&self.graph, id)).sum()
-    }
-
-    /// The cycles of one image, if they all filled the array.
-    pub fn full_cycles(&self) -> f64 {
-        let core = self.network.core;
-        self.macs() as f64 / (self.images() * core.pixels * core.channels.pow(2)) as f64
     }
 
     fn images(&self) -> usize {
         self.graph.shape(self.steps[0].nodes[0])[0]
     }
 
-    /// Runs it, and adds what that took to `usage`.
+    /// Runs the program, and adds what that took to `usage`.
     pub fn measure(
         &self,
         inputs: &[TensorView],
@@ -100,12 +87,12 @@ impl Program {
             let copies = |(id, all): &(NodeId, Vec<i8>)| {
                 let size = all.len() / images;
                 let bytes = network.pack(*id, &all[image * size..][..size]);
-                linked.homes.of(*id).iter().map(move |home| (home * word, bytes.clone()))
+                linked.buffers.addresses(*id).iter().map(move |start| (start * word, bytes.clone()))
             };
             values.iter().flat_map(copies).collect()
         };
         let bytes = |&id: &NodeId| {
-            let start = linked.homes.of(id)[0];
+            let start = linked.buffers.addresses(id)[0];
             start * word..(start + network.layout(id).words()) * word
         };
         // Far more than a busy DDR, or the random delays of a test, can add.
@@ -142,18 +129,13 @@ impl Program {
 }
 
 impl Executable for Program {
-    fn run(
-        &self,
-        inputs: &[TensorView],
-        observer: Option<&mut dyn FnMut(StepEvent)>,
-    ) -> Result<Vec<Tensor>, Failure> {
+    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
         let mut usage = Usage::default();
         let outputs = self.measure(inputs, &mut usage)?;
         let Some(observer) = observer else { return Ok(outputs) };
         let traced = OnceCell::new();
-        for (index, (step, elapsed)) in
-            self.steps.iter().zip(self.step_times(usage.cycles)).enumerate()
-        {
+        let times = self.step_times(usage.cycles);
+        for (index, (step, elapsed)) in self.steps.iter().zip(times).enumerate() {
             let results = &|| match traced.get_or_init(|| self.trace(inputs)) {
                 Ok(all) => step.results.iter().map(|id| all[id].clone()).collect(),
                 Err(_) => Vec::new(),
@@ -167,7 +149,7 @@ impl Executable for Program {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.linked.homes.words * self.network.core.channels * self.network.architecture.cores()
+        self.linked.buffers.words * self.network.core.channels * self.network.architecture.cores()
     }
 
     fn weights(&self) -> HashMap<usize, usize> {

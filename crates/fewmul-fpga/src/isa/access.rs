@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use strum::VariantNames;
+
 use super::{Buffer, Core, Operation, Region, Target, Transfer, Window};
 
 /// A memory with addresses of its own.
@@ -14,23 +16,23 @@ pub enum Space {
 }
 
 impl Space {
-    /// How many there are.
-    pub const COUNT: usize = Buffer::ALL.len() + Region::ALL.len();
+    /// The number of address spaces.
+    pub const COUNT: usize = Buffer::VARIANTS.len() + Region::VARIANTS.len();
     const FEATURES: Self = Self::Buffer(Buffer::Features);
 
-    /// Its number.
+    /// A number below [`Self::COUNT`] that is this space's own.
     pub fn index(self) -> usize {
         match self {
             Self::Buffer(buffer) => buffer as usize,
-            Self::Region(region) => Buffer::ALL.len() + region as usize,
+            Self::Region(region) => Buffer::VARIANTS.len() + region as usize,
         }
     }
 
     /// What the assembly calls it.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Buffer(buffer) => buffer.name(),
-            Self::Region(region) => region.name(),
+            Self::Buffer(buffer) => buffer.into(),
+            Self::Region(region) => region.into(),
         }
     }
 }
@@ -47,7 +49,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// One row.
+    /// A block of one row.
     pub fn run(start: usize, length: usize) -> Self {
         Self { start, axes: [[1, 0]; 2], length }
     }
@@ -116,24 +118,14 @@ impl Access {
 }
 
 impl Transfer {
-    /// Between `block` and the words from `place` on, in the longest rows that it has.
+    /// The transfer between `block` in DDR and the words from `place` on, in the longest rows that it has.
     pub(crate) fn new(buffer: Buffer, place: usize, region: Region, block: Block) -> Self {
-        let Block { start, axes: [[planes, plane_pitch], [rows, row_pitch]], length } =
-            block.merged();
-        Self {
-            buffer,
-            place,
-            region,
-            address: start,
-            planes,
-            plane_pitch,
-            rows,
-            row_pitch,
-            words: length,
-        }
+        let Block { start: address, axes, length: words } = block.merged();
+        let [[planes, plane_pitch], [rows, row_pitch]] = axes;
+        Self { buffer, place, region, address, planes, plane_pitch, rows, row_pitch, words }
     }
 
-    /// Its words in DDR.
+    /// The words that it reads or writes in DDR.
     pub(crate) fn block(&self) -> Block {
         let axes = [[self.planes, self.plane_pitch], [self.rows, self.row_pitch]];
         Block { start: self.address, axes, length: self.words }
@@ -188,10 +180,10 @@ impl Operation {
                 reads.extend((!filters.hold).then_some((Space::Buffer(Buffer::Biases), biases)));
                 (reads, (!filters.hold).then(|| features(target.block())))
             }
-            Self::Pool(target, window, _) => (
-                vec![features(window.block(target, target.planes))],
-                Some(features(target.block())),
-            ),
+            Self::Pool(target, window, _) => {
+                let source = features(window.block(target, target.planes));
+                (vec![source], Some(features(target.block())))
+            }
             Self::Eltwise(target, sum) => {
                 let operand = |start, plane_pitch, row_pitch| {
                     let axes = [[target.planes, plane_pitch], [target.rows, row_pitch]];

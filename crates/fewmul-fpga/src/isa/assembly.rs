@@ -2,32 +2,28 @@
 
 use std::fmt;
 
+use strum::VariantNames;
+
 use super::{Engine, Engines, Field, Instruction, Kind, OPCODES, Operation, fields_of};
 
 /// What is wrong with a line of assembly. Its message shows the word.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}, column {column}, at '{word:.40}': {problem}")]
 #[non_exhaustive]
 pub struct AssemblyError {
     /// The line's number, from 1.
     pub line: usize,
-    /// That of the first character at fault, likewise.
+    /// The column of the first character at fault, from 1.
     pub column: usize,
     /// What is wrong there.
     pub problem: String,
     word: String,
 }
 
-impl fmt::Display for AssemblyError {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { line, column, problem, word } = self;
-        write!(f, "line {line}, column {column}, at '{word:.40}': {problem}")
-    }
-}
-
 /// An instruction, and where the text has it.
 #[derive(Clone, Debug)]
 pub struct Line {
-    /// From 1.
+    /// The line's number, from 1.
     pub number: usize,
     /// What it says.
     pub instruction: Instruction,
@@ -39,7 +35,7 @@ impl fmt::Display for Instruction {
         f.write_str(OPCODES[position].0)?;
         for (name, set) in [("wait", self.wait), ("signal", self.signal)] {
             if set != Engines::default() {
-                let engines = Vec::from_iter(set.iter().map(|engine| Engine::NAMES[engine]));
+                let engines = Vec::from_iter(set.iter().map(|engine| Engine::VARIANTS[engine]));
                 write!(f, " {name}={}", engines.join(","))?;
             }
         }
@@ -59,19 +55,15 @@ pub fn parse(text: &str) -> Result<Vec<Line>, AssemblyError> {
         let Some(name) = words.next() else { continue };
         let instruction = instruction(name, words).map_err(|(word, problem)| {
             let before = &line[..word.as_ptr().addr() - line.as_ptr().addr()];
-            AssemblyError {
-                line: number,
-                column: before.chars().count() + 1,
-                problem,
-                word: word.into(),
-            }
+            let column = before.chars().count() + 1;
+            AssemblyError { line: number, column, problem, word: word.into() }
         })?;
         lines.push(Line { number, instruction });
     }
     Ok(lines)
 }
 
-/// The error has the word at fault.
+/// Reads one instruction. An error has the word at fault, and what is wrong with it.
 fn instruction<'a>(
     name: &'a str,
     words: impl Iterator<Item = &'a str>,
@@ -102,7 +94,7 @@ fn one_of(name: &str, names: &[&str]) -> Result<usize, String> {
 }
 
 fn engines(list: &str) -> Result<i64, String> {
-    list.split(',').try_fold(0, |set, name| Ok(set | 1 << one_of(name, Engine::NAMES)?))
+    list.split(',').try_fold(0, |set, name| Ok(set | 1 << one_of(name, Engine::VARIANTS)?))
 }
 
 fn number(field: &Field, text: &str) -> Result<i64, String> {

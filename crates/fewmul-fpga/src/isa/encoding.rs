@@ -5,21 +5,21 @@ use super::{ENGINES, Engines, Instruction, Kind, OPCODES, Operation, fields_of};
 /// The size of every instruction.
 pub const BYTES: usize = 64;
 
-/// The width of its first field.
+/// The width of an instruction's first field.
 pub const OPCODE_BITS: u32 = 6;
 
 /// Why bytes are no instructions.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("instruction {index}, at byte {}: {problem}", index * BYTES)]
 pub struct DecodeError {
-    /// Its position.
+    /// The position of the instruction at fault.
     pub index: usize,
     /// What is wrong with it.
     pub problem: String,
 }
 
 impl Instruction {
-    /// Its bytes. Each value has to fit its field, as it does once it is parsed, decoded or verified.
+    /// The instruction's bytes. Each value has to fit its field, as it does once it is parsed, decoded or verified.
     pub fn encode(&self) -> [u8; BYTES] {
         debug_assert_eq!(self.check_fields(), Ok(()));
         let (position, numbers) = self.operation.numbers();

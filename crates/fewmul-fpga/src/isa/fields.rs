@@ -2,6 +2,10 @@
 
 use std::ops::RangeInclusive;
 
+use strum::VariantNames;
+
+use super::{Buffer, Region};
+
 /// How a field's bits are read.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -18,7 +22,7 @@ pub enum Kind {
 pub struct Field {
     /// What the assembly calls it.
     pub name: &'static str,
-    /// Its width.
+    /// How many bits it has.
     pub bits: u32,
     /// How it is read.
     pub kind: Kind,
@@ -40,89 +44,40 @@ impl Field {
 /// Fields that belong together, from the lowest bits on.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
-    /// That of its type.
+    /// The name of the struct that has these fields.
     pub name: &'static str,
-    /// Its fields.
+    /// The fields, in the order of their bits.
     pub fields: &'static [Field],
 }
 
 /// The type of a field.
 pub(super) trait Value: Copy {
     const KIND: Kind;
-    fn to_number(self) -> i64;
     /// `number` is in the field's range.
     fn from_number(number: i64) -> Self;
 }
 
-impl Value for usize {
-    const KIND: Kind = Kind::Unsigned;
-
-    fn to_number(self) -> i64 {
-        self as i64
-    }
-
-    fn from_number(number: i64) -> Self {
-        number as Self
-    }
-}
-
-impl Value for i64 {
-    const KIND: Kind = Kind::Signed;
-
-    fn to_number(self) -> i64 {
-        self
-    }
-
-    fn from_number(number: i64) -> Self {
-        number
-    }
-}
-
-impl Value for bool {
-    const KIND: Kind = Kind::Unsigned;
-
-    fn to_number(self) -> i64 {
-        self.into()
-    }
-
-    fn from_number(number: i64) -> Self {
-        number != 0
-    }
-}
-
-/// Declares an enum whose variants are numbered from 0 and have names in the assembly.
-macro_rules! names {
-    ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum $name {
-            $($(#[$meta])* $variant,)*
-        }
-
-        impl $name {
-            /// In the order of their numbers.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-            /// Likewise.
-            pub const NAMES: &[&str] = &[$($text),*];
-
-            /// What the assembly calls it.
-            pub fn name(self) -> &'static str {
-                Self::NAMES[self as usize]
-            }
-        }
-
-        impl Value for $name {
-            const KIND: Kind = Kind::Named(Self::NAMES);
-
-            fn to_number(self) -> i64 {
-                self as i64
-            }
+/// Implements [`Value`] from each type's kind, and its conversion from a number.
+macro_rules! values {
+    ($($ty:ty: $kind:expr, $from_number:expr;)*) => {$(
+        impl Value for $ty {
+            const KIND: Kind = $kind;
 
             fn from_number(number: i64) -> Self {
-                Self::ALL[number as usize]
+                $from_number(number)
             }
         }
-    };
+    )*};
+}
+
+const IN_RANGE: &str = "the number is in its field's range";
+
+values! {
+    usize: Kind::Unsigned, |number| number as usize;
+    i64: Kind::Signed, |number| number;
+    bool: Kind::Unsigned, |number| number != 0;
+    Buffer: Kind::Named(Buffer::VARIANTS), |number| Buffer::from_repr(number as _).expect(IN_RANGE);
+    Region: Kind::Named(Region::VARIANTS), |number| Region::from_repr(number as _).expect(IN_RANGE);
 }
 
 /// Declares a struct and its [`Format`]. Each field has its width after its type.
@@ -135,7 +90,7 @@ macro_rules! format_of {
         }
 
         impl $name {
-            /// Its fields.
+            /// The names, widths and meanings of the fields.
             pub const FORMAT: Format = Format {
                 name: stringify!($name),
                 fields: &[$(Field {
@@ -148,7 +103,7 @@ macro_rules! format_of {
 
             /// A number for each field.
             pub(crate) fn numbers(&self) -> Vec<i64> {
-                vec![$(self.$field.to_number()),*]
+                vec![$(self.$field as i64),*]
             }
 
             pub(crate) fn take(numbers: &mut impl Iterator<Item = i64>) -> Self {
@@ -158,4 +113,4 @@ macro_rules! format_of {
     };
 }
 
-pub(super) use {format_of, names};
+pub(super) use format_of;

@@ -1,14 +1,18 @@
 //! The instruction set. `docs/isa.md` describes it for users.
 //!
 //! Addresses and lengths count words. A word has a byte for each of the array's channels, and is one beat
-//! on the bus. A map lies in planes: one for each word of channels, with its pixels in rows.
+//! on the bus. A feature map lies in planes: one for each word of channels, with its pixels in rows.
+//!
+//! The comments on the fields become the tables of that page, and comments in the SystemVerilog package.
 
 mod access;
 mod assembly;
 mod encoding;
 mod fields;
 
-use self::fields::{Value, format_of, names};
+use strum::{FromRepr, IntoStaticStr, VariantNames};
+
+use self::fields::{Value, format_of};
 pub(crate) use self::{
     access::{Access, Block, Space},
     encoding::OPCODE_BITS,
@@ -19,7 +23,7 @@ pub use self::{
     fields::{Field, Format, Kind},
 };
 
-/// That of the encoding and the registers.
+/// The version of the encoding and the registers.
 pub(crate) const VERSION: usize = 1;
 /// The instructions that wait in front of each engine.
 pub const QUEUE: usize = 16;
@@ -32,24 +36,24 @@ pub const PAGE: usize = 4096;
 /// The cycles that CONV takes to requantise a line of results.
 pub(crate) const PASSES: usize = 4;
 
-names! {
-    /// A unit that executes its instructions in order, beside the others.
-    Engine {
-        /// From DDR to a buffer.
-        Load = "load",
-        /// From the features to DDR.
-        Save = "save",
-        /// The array.
-        Conv = "conv",
-        /// Maxima and means.
-        Pool = "pool",
-        /// Scaled sums.
-        Eltwise = "eltwise",
-    }
+/// A unit that executes its instructions in order, beside the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Engine {
+    /// From DDR to a buffer.
+    Load,
+    /// From the features to DDR.
+    Save,
+    /// The array of multipliers.
+    Conv,
+    /// Maxima and means.
+    Pool,
+    /// Scaled sums.
+    Eltwise,
 }
 
-/// How many there are.
-pub const ENGINES: usize = Engine::ALL.len();
+/// The number of engines.
+pub const ENGINES: usize = Engine::VARIANTS.len();
 
 /// A set of engines, with a bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,30 +71,31 @@ impl Engines {
     }
 }
 
-names! {
-    /// A memory on the chip.
-    Buffer {
-        /// Maps.
-        Features = "features",
-        /// Rows of one word for each filter.
-        Weights = "weights",
-        /// For each filter its bias, multiplier and shift.
-        Biases = "biases",
-    }
+/// A memory on the chip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Buffer {
+    /// Feature maps.
+    Features,
+    /// Rows of one word for each filter.
+    Weights,
+    /// For each filter its bias, multiplier and shift.
+    Biases,
 }
 
-names! {
-    /// A part of the DDR, whose place the runtime chooses.
-    Region {
-        /// Weights and biases, which are only read.
-        Constants = "constants",
-        /// The maps of one image.
-        Activations = "activations",
-    }
+/// A part of the DDR, whose place the runtime chooses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Region {
+    /// Weights and biases, which are only read.
+    Constants,
+    /// The feature maps of one image.
+    Activations,
 }
 
 format_of! {
     /// The configuration that a program is for.
+    #[derive(Default)]
     Core {
         /// The version of the instruction set.
         version: usize = 8,
@@ -195,7 +200,7 @@ impl Target {
 }
 
 format_of! {
-    /// The map that CONV or POOL slides over.
+    /// The feature map that CONV or POOL slides over.
     Window {
         /// Its first pixel in the feature buffer.
         source: usize = 20,
@@ -384,14 +389,9 @@ impl Instruction {
             .map(|(name, set)| (name, 0..=(1 << ENGINES) - 1, i64::from(set.0)));
         let fields =
             fields_of(position).zip(numbers).map(|(own, number)| (own.name, own.range(), number));
-        match fields.chain(sets).find(|(_, range, number)| !range.contains(number)) {
-            Some((name, range, number)) => Err(format!(
-                "{name} is {number}, but must be from {} to {}",
-                range.start(),
-                range.end()
-            )),
-            None => Ok(()),
-        }
+        let outside = fields.chain(sets).find(|(_, range, number)| !range.contains(number));
+        let Some((name, range, number)) = outside else { return Ok(()) };
+        Err(format!("{name} is {number}, but must be from {} to {}", range.start(), range.end()))
     }
 }
 

@@ -17,7 +17,7 @@ const LAST_LINES: usize = 12;
 const FLAGS: &str = "--cc --exe --build -j 0 -O3 --x-assign fast --x-initial unique --no-timing -Wno-fatal \
     --top-module fewmul_core -o harness sim/harness.cpp -MAKEFLAGS OPT_FAST=-O1";
 
-/// A program, which may lie in a folder that goes with this value.
+/// The built harness. Unless it is cached, it lies in a temporary folder that goes with this value.
 pub struct Built {
     pub path: PathBuf,
     _folder: Option<TempDir>,

@@ -22,7 +22,7 @@ use crate::{
     simulator::MEMORY,
 };
 
-/// As the harness numbers them.
+/// A request to the harness, numbered as in `rtl/sim/harness.cpp`.
 #[derive(Clone, Copy)]
 enum Call {
     Load,
@@ -32,7 +32,7 @@ enum Call {
     Wait,
 }
 
-/// From one core's registers to the next one's.
+/// The bytes from one core's registers to the next one's.
 const CORE_BYTES: usize = 4096;
 
 /// The Verilated cores and a model of their DDR, in a process of their own.
@@ -76,17 +76,6 @@ impl Rtl {
         Ok(self.call(Call::Wait, (core * CORE_BYTES) as u64, cycles, &[], &mut [])? != 0)
     }
 
-    /// Reads 32 bits at a byte's offset in a core's registers.
-    pub fn load(&mut self, core: usize, offset: usize) -> Outcome<u32> {
-        Ok(self.call(Call::Load, (core * CORE_BYTES + offset) as u64, 0, &[], &mut [])? as u32)
-    }
-
-    /// Writes them.
-    pub fn store(&mut self, core: usize, offset: usize, value: u32) -> Outcome<()> {
-        self.call(Call::Store, (core * CORE_BYTES + offset) as u64, value.into(), &[], &mut [])
-            .map(drop)
-    }
-
     fn call(
         &mut self,
         call: Call,
@@ -128,11 +117,13 @@ impl Drop for Rtl {
 
 impl Device for Rtl {
     fn register(&mut self, core: usize, register: Register) -> Outcome<u32> {
-        self.load(core, register.offset())
+        let address = (core * CORE_BYTES + register.offset()) as u64;
+        Ok(self.call(Call::Load, address, 0, &[], &mut [])? as u32)
     }
 
     fn set_register(&mut self, core: usize, register: Register, value: u32) -> Outcome<()> {
-        self.store(core, register.offset(), value)
+        let address = (core * CORE_BYTES + register.offset()) as u64;
+        self.call(Call::Store, address, value.into(), &[], &mut []).map(drop)
     }
 
     fn memory(&self) -> Range<u64> {

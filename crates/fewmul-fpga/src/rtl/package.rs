@@ -1,6 +1,7 @@
 //! Writes the instruction set and an architecture's sizes as a SystemVerilog package.
 
 use fewmul_ir::ops::Term;
+use strum::{VariantArray, VariantNames};
 
 use crate::{
     Architecture,
@@ -12,27 +13,17 @@ use crate::{
     verify::MOST_INSTRUCTIONS,
 };
 
-/// `WrongCore` as `WRONG_CORE`.
-fn shouted(name: &str) -> String {
-    let letter = |(at, own): (usize, char)| {
-        (at > 0 && own.is_uppercase()).then_some('_').into_iter().chain([own.to_ascii_uppercase()])
-    };
-    name.char_indices().flat_map(letter).collect()
-}
-
-fn enumeration(
-    kind: &str,
-    base: &str,
-    names: impl Iterator<Item = String>,
-    first: usize,
-) -> String {
+/// An enum of the type `{kind}_t`, whose members are numbered from `first`.
+fn enumeration(kind: &str, base: &str, names: &[impl ToString], first: usize) -> String {
     let prefix = kind.to_uppercase();
-    let item = |(name, number): (String, _)| format!("    {prefix}_{} = {number}", shouted(&name));
-    let items = Vec::from_iter(names.zip(first..).map(item)).join(",\n");
+    let item =
+        |(name, number): (String, _)| format!("    {prefix}_{} = {number}", name.to_uppercase());
+    let items =
+        Vec::from_iter(names.iter().map(ToString::to_string).zip(first..).map(item)).join(",\n");
     format!("  typedef enum {base} {{\n{items}\n  }} {kind}_t;\n")
 }
 
-/// The members are given from the lowest bits on.
+/// A packed struct, whose members are given from the lowest bits on.
 fn structure(name: &str, members: impl DoubleEndedIterator<Item = String>) -> String {
     let members: String = members.rev().map(|member| format!("    {member}\n")).collect();
     format!("  typedef struct packed {{\n{members}  }} {}_t;\n", name.to_lowercase())
@@ -65,24 +56,22 @@ pub fn package(architecture: &Architecture) -> String {
         ("identity", Register::IDENTITY as usize),
     ];
     let constants = sizes().map(|(field, size)| (field.name, size as usize)).chain(constants);
-    let constant = |(name, value)| format!("  localparam int {} = {value};\n", shouted(name));
+    let constant =
+        |(name, value): (&str, _)| format!("  localparam int {} = {value};\n", name.to_uppercase());
     let mut parts = vec![constants.map(constant).collect::<String>()];
     let [packs, uram] = [fabric.packs_products, fabric.uram].map(u8::from);
     parts.push(format!(
         "  localparam bit PACKS_PRODUCTS = {packs};\n  localparam bit USES_URAM = {uram};\n"
     ));
 
-    let owned = |names: &'static [&str]| names.iter().map(|name| name.to_string());
-    let opcodes = OPCODES.iter().map(|(name, _)| name.to_string());
-    let registers = Register::ALL.iter().map(|(own, _)| format!("{own:?}"));
-    let statuses = Status::ALL.iter().map(|(own, _)| format!("{own:?}"));
+    let opcodes = OPCODES.map(|(name, _)| name);
     parts.extend([
-        enumeration("opcode", &format!("logic [{}:0]", OPCODE_BITS - 1), opcodes, 1),
-        enumeration("engine", "int", owned(Engine::NAMES), 0),
-        enumeration("buffer", "logic [1:0]", owned(Buffer::NAMES), 0),
-        enumeration("region", "logic", owned(Region::NAMES), 0),
-        enumeration("register", "int", registers, 0),
-        enumeration("status", "logic [2:0]", statuses, 0),
+        enumeration("opcode", &format!("logic [{}:0]", OPCODE_BITS - 1), &opcodes, 1),
+        enumeration("engine", "int", Engine::VARIANTS, 0),
+        enumeration("buffer", "logic [1:0]", Buffer::VARIANTS, 0),
+        enumeration("region", "logic", Region::VARIANTS, 0),
+        enumeration("register", "int", Register::VARIANTS, 0),
+        enumeration("status", "logic [2:0]", Status::VARIANTS, 0),
     ]);
     for (name, formats) in OPCODES.iter().filter(|(_, formats)| !formats.is_empty()) {
         let new = Vec::from_iter(formats.iter().map(format).filter(|own| !parts.contains(own)));

@@ -10,7 +10,7 @@ macro_rules! files {
 }
 
 /// Packages come before the modules that import them.
-pub const MODULES: &[(&str, &str)] = files![
+const MODULES: &[(&str, &str)] = files![
     "fewmul_types.sv",
     "fewmul_array.sv",
     "fewmul_bank_router.sv",
@@ -47,10 +47,11 @@ const SCRIPTS: &[(&str, &str)] = files!["kria.tcl",];
 /// The file that lists the SystemVerilog ones, in the order in which tools have to read them.
 pub const LIST: &str = "files.f";
 
-/// The name and the text of each file that makes up a core of this architecture.
+/// The name and the text of each file of one core: its SystemVerilog, their list, and a Vivado script.
 pub fn sources(architecture: &Architecture) -> Vec<(&'static str, String)> {
     let mut all = modules(architecture);
-    all.push(("fewmul_top.v", wrapper::wrapper(architecture)));
+    let (_, core) = all.iter().find(|(name, _)| *name == "fewmul_core.sv").expect("it is listed");
+    all.push(("fewmul_top.v", wrapper::wrapper(core, architecture)));
     all.extend(owned(SCRIPTS));
     all
 }

@@ -1,13 +1,10 @@
 //! Wraps the core in plain Verilog. A Vivado block design takes neither SystemVerilog nor a port whose
 //! width comes from a package.
 
-use super::sources::MODULES;
 use crate::{Architecture, isa::PAGE};
 
-/// The text of `fewmul_top.v`, which has the ports of `fewmul_core`.
-pub fn wrapper(architecture: &Architecture) -> String {
-    let (_, core) =
-        MODULES.iter().find(|(name, _)| *name == "fewmul_core.sv").expect("it is listed");
+/// The text of `fewmul_top.v`, which has the ports that `core`, the text of `fewmul_core.sv`, declares.
+pub fn wrapper(core: &str, architecture: &Architecture) -> String {
     let channels = architecture.core().channels;
     let widths = [
         ("ADDRESS_BITS", 32 + PAGE.ilog2() as usize),

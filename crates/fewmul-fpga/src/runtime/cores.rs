@@ -2,6 +2,7 @@
 
 use fewmul_compiler::Failure;
 use fewmul_ir::{Fault, interrupt};
+use strum::VariantArray;
 
 use super::{Job, Usage, failed};
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
     isa::{BYTES, Core, PAGE},
 };
 
-/// The cycles between looks at the caller's wish to stop.
+/// The cycles between checks of whether the caller has interrupted the run.
 const SLICE: u64 = 1 << 16;
 
 pub struct Cores {
@@ -23,24 +24,19 @@ impl Cores {
             return failed(format!("core {unit} is not a fewmul accelerator"));
         }
         let mut differences = Vec::new();
-        for ((register, field), wanted) in
-            Register::of_core().zip(Core::FORMAT.fields).zip(wanted.numbers())
-        {
+        let fields = Core::FORMAT.fields.iter().map(|field| field.name).zip(wanted.numbers());
+        for (register, (name, wanted)) in Register::of_core().zip(fields) {
             let found = self.device.register(unit, register)?;
             if i64::from(found) != wanted {
-                differences.push(format!(
-                    "{} is {wanted} in the program and {found} in the core",
-                    field.name
-                ));
+                differences
+                    .push(format!("{name} is {wanted} in the program and {found} in the core"));
             }
         }
-        match differences.is_empty() {
-            true => self.stop(unit),
-            false => failed(format!(
-                "the program is for another configuration: {}",
-                differences.join("; ")
-            )),
+        if !differences.is_empty() {
+            let differences = differences.join("; ");
+            return failed(format!("the program is for another configuration: {differences}"));
         }
+        self.stop(unit)
     }
 
     /// Runs one image on each of some cores, whose activations lie at `bases`.
@@ -81,7 +77,7 @@ impl Cores {
 
     fn status(&mut self, unit: usize) -> Outcome<Status> {
         let number = self.device.register(unit, Register::Status)?;
-        let known = Status::ALL.get(number as usize).map(|(status, _)| *status);
+        let known = Status::VARIANTS.get(number as usize).copied();
         known.map_or_else(|| failed(format!("core {unit} has the unknown status {number}")), Ok)
     }
 

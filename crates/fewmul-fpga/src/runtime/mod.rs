@@ -16,11 +16,11 @@ use crate::{
 /// What runs have taken, by the cores' counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
-    /// From start to end. Of cores that run together, the slowest counts.
+    /// The cycles from start to end. Of cores that run together, the slowest counts.
     pub cycles: u64,
-    /// Instructions included.
+    /// The bytes read from DDR, instructions included.
     pub bytes_read: u64,
-    /// To DDR.
+    /// The bytes written to DDR.
     pub bytes_written: u64,
     /// For each engine the cycles in which it had an instruction under way, over all cores.
     pub busy: [u64; ENGINES],
@@ -36,9 +36,9 @@ pub struct Job<'a> {
     pub images: usize,
     /// What to write to an image's activations beforehand, each with its offset.
     pub inputs: &'a dyn Fn(usize) -> Vec<(usize, Vec<u8>)>,
-    /// The bytes of them to read afterwards.
+    /// The bytes of an image's activations to read afterwards.
     pub outputs: &'a [Range<usize>],
-    /// A core that takes longer has hung.
+    /// A core that takes more cycles than this has hung.
     pub most_cycles: u64,
 }
 
@@ -66,7 +66,7 @@ fn pages(bytes: usize) -> u64 {
 }
 
 impl Runtime {
-    /// For the first `cores` of `device`.
+    /// A runtime for the first `cores` of `device`.
     pub fn new(device: Box<dyn Device>, cores: usize) -> Self {
         let (renewal, state) = (device.renewal(), CacheLock::default());
         *state.lock() = Some(State::new(device));
@@ -113,9 +113,8 @@ impl State {
             self.residents.place(&mut *self.cores.device, job, size * cores as u64)?;
         let mut results = Vec::new();
         for first in (0..job.images).step_by(most_cores) {
-            let bases = Vec::from_iter(
-                (0..cores.min(job.images - first)).map(|unit| activations + size * unit as u64),
-            );
+            let units = 0..cores.min(job.images - first) as u64;
+            let bases = Vec::from_iter(units.map(|unit| activations + size * unit));
             for (image, base) in (first..).zip(&bases) {
                 for (offset, bytes) in (job.inputs)(image) {
                     self.cores.device.write(base + offset as u64, &bytes)?;

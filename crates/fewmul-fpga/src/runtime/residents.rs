@@ -13,7 +13,7 @@ use crate::{
     isa::PAGE,
 };
 
-/// Each block with its addresses, in their order.
+/// Each resident block of bytes with its addresses, from the lowest address on.
 #[derive(Default)]
 pub struct Residents(Vec<(Weak<Vec<u8>>, Range<u64>)>);
 

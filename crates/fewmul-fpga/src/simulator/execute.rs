@@ -8,7 +8,7 @@ use crate::isa::{Buffer, Core, Filters, Operation, Pooling, Sum, Target, Transfe
 pub struct Chip {
     channels: usize,
     buffers: [Vec<u8>; 3],
-    /// The sums that the array holds, for each pixel and filter.
+    /// The accumulators that the array holds, for each pixel and filter.
     held: Vec<i32>,
 }
 
@@ -20,7 +20,7 @@ fn pixels(target: &Target) -> impl Iterator<Item = [usize; 3]> + use<> {
 }
 
 impl Chip {
-    /// The buffers start with noise, as a real one's would.
+    /// The buffers start with noise, as a real core's would.
     pub fn new(core: &Core) -> Self {
         let noise = |buffer| {
             let mut bytes = vec![0; core.words(buffer) * core.channels];
@@ -95,7 +95,7 @@ impl Chip {
 
     fn convolve(&mut self, target: &Target, window: &Window, filters: &Filters) {
         let (size, steps) = (self.channels, filters.depth * window.taps());
-        // Each filter's weights side by side, so that a sum is one long product.
+        // Each filter's weights side by side, so that a sum is one long dot product.
         let mut weights = Vec::with_capacity(target.planes * steps * size * size);
         for (plane, filter) in (0..target.planes * size).map(|k| (k / size, k % size)) {
             let first = filters.weights + plane * filters.weight_pitch;
@@ -157,11 +157,8 @@ impl Chip {
         for at @ [plane, y, x] in pixels(target) {
             let operand =
                 |start: usize, plane_pitch: usize, row_pitch: usize, multiplier: usize| {
-                    let word = self.words(
-                        Buffer::Features,
-                        start + plane * plane_pitch + y * row_pitch + x,
-                        1,
-                    );
+                    let address = start + plane * plane_pitch + y * row_pitch + x;
+                    let word = self.words(Buffer::Features, address, 1);
                     word.iter().map(move |&byte| i64::from(byte as i8) * multiplier as i64)
                 };
             let a = operand(sum.a, sum.a_plane_pitch, sum.a_row_pitch, sum.a_multiplier);

@@ -9,6 +9,7 @@ mod timing;
 use std::ops::Range;
 
 use fewmul_compiler::DeviceError;
+use strum::VariantArray;
 
 use self::{
     execute::Chip,
@@ -31,9 +32,9 @@ pub(crate) fn timeline(architecture: &Architecture, program: &[Instruction]) -> 
     let (mut bus, mut events) = (Bus::new(&core, &memory), Vec::new());
     let mut spans = vec![0..0; program.len()];
     while timing.counts.dispatched < program.len() {
-        let (mut wishes, now) = (timing.wants(), timing.counts.cycles);
-        bus.grant(&mut wishes);
-        timing.tick(wishes, &mut events);
+        let (mut requests, now) = (timing.wants(), timing.counts.cycles);
+        bus.grant(&mut requests);
+        timing.tick(requests, &mut events);
         for event in events.drain(..) {
             match event {
                 Event::Start(index) | Event::Reach(index) => spans[index] = now..now + 1,
@@ -44,10 +45,11 @@ pub(crate) fn timeline(architecture: &Architecture, program: &[Instruction]) -> 
     spans
 }
 
+/// The state of one core.
 struct Unit {
     chip: Chip,
-    /// Those that the host writes.
-    registers: [u32; Register::ALL.len()],
+    /// The values of the registers that the host writes.
+    registers: [u32; Register::VARIANTS.len()],
     status: Status,
     timing: Option<Timing>,
     /// The instructions that are under way.
@@ -59,13 +61,13 @@ pub struct Simulator {
     architecture: Architecture,
     units: Vec<Unit>,
     bus: Bus,
-    /// It grows as it is written.
+    /// The DDR's bytes, up to the highest address that has been used.
     ddr: Vec<u8>,
     jitter: Option<fastrand::Rng>,
 }
 
 impl Simulator {
-    /// Idle cores.
+    /// A simulator whose cores are all idle.
     pub fn new(architecture: &Architecture) -> Self {
         let core = architecture.core();
         let unit = |_| Unit {
@@ -94,6 +96,12 @@ impl Simulator {
         self.units.get(core).ok_or_else(missing)
     }
 
+    fn host_access(&mut self, address: u64, size: usize) -> Outcome<&mut [u8]> {
+        let outside =
+            || DeviceError::Failed(format!("the simulator has no memory at {address:#x}"));
+        bytes_at(&mut self.ddr, address, size).ok_or_else(outside)
+    }
+
     fn start(&mut self, core: usize) {
         let unit = &mut self.units[core];
         let size = unit.registers[Register::Instructions as usize] as usize * BYTES;
@@ -116,7 +124,7 @@ impl Simulator {
     }
 }
 
-/// `None` outside the memory.
+/// The DDR's bytes at `address`, or `None` if any of them lies outside the memory.
 fn bytes_at(ddr: &mut Vec<u8>, address: u64, size: usize) -> Option<&mut [u8]> {
     address.checked_add(size as u64).filter(|&end| end <= MEMORY.end)?;
     let start = address.checked_sub(MEMORY.start)? as usize;
@@ -176,10 +184,6 @@ impl Unit {
     }
 }
 
-fn outside(address: u64) -> DeviceError {
-    DeviceError::Failed(format!("the simulator has no memory at {address:#x}"))
-}
-
 impl Device for Simulator {
     fn renewal(&self) -> Option<Renewal> {
         let (architecture, jitter) = (self.architecture.clone(), self.jitter.clone());
@@ -228,32 +232,28 @@ impl Device for Simulator {
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Outcome<()> {
-        let place =
-            bytes_at(&mut self.ddr, address, bytes.len()).ok_or_else(|| outside(address))?;
-        place.copy_from_slice(bytes);
+        self.host_access(address, bytes.len())?.copy_from_slice(bytes);
         Ok(())
     }
 
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Outcome<()> {
-        let place =
-            bytes_at(&mut self.ddr, address, bytes.len()).ok_or_else(|| outside(address))?;
-        bytes.copy_from_slice(place);
+        bytes.copy_from_slice(self.host_access(address, bytes.len())?);
         Ok(())
     }
 
     fn wait(&mut self, core: usize, cycles: u64) -> Outcome<()> {
         let (own, mut events) = (self.architecture.core(), Vec::new());
-        let mut wishes = vec![[false; 2]; self.units.len()];
+        let mut requests = vec![[false; 2]; self.units.len()];
         for _ in 0..cycles {
             if self.unit(core)?.status != Status::Running {
                 break;
             }
-            for (wish, unit) in wishes.iter_mut().zip(&self.units) {
+            for (request, unit) in requests.iter_mut().zip(&self.units) {
                 let timing = unit.timing.as_ref().filter(|_| unit.status == Status::Running);
-                *wish = timing.map_or([false; 2], Timing::wants);
+                *request = timing.map_or([false; 2], Timing::wants);
             }
-            self.bus.grant(wishes.as_flattened_mut());
-            for (unit, &granted) in self.units.iter_mut().zip(&wishes) {
+            self.bus.grant(requests.as_flattened_mut());
+            for (unit, &granted) in self.units.iter_mut().zip(&requests) {
                 let (Some(timing), Status::Running) = (&mut unit.timing, unit.status) else {
                     continue;
                 };

@@ -32,7 +32,7 @@ pub enum Event {
 struct Read {
     ready: u64,
     words: usize,
-    /// `None` for instructions.
+    /// The buffer that it fills, or `None` if it fetches instructions.
     buffer: Option<Buffer>,
     /// The instruction that it completes.
     finishes: Option<usize>,
@@ -67,10 +67,11 @@ pub struct Counts {
 }
 
 /// One run of one core.
+#[derive(Default)]
 pub struct Timing {
     core: Core,
     memory: Memory,
-    /// `None` stands for an illegal one.
+    /// The instructions, with `None` for each that is illegal.
     pub program: Vec<Option<Instruction>>,
     pub counts: Counts,
     /// With it, engines idle at random before they start an instruction.
@@ -81,7 +82,7 @@ pub struct Timing {
     fetched: usize,
     taken: usize,
     queues: [VecDeque<usize>; ENGINES],
-    /// By giver and taker.
+    /// The tokens that wait to be taken, by the engine that gave them and the one that they are for.
     tokens: [[u32; ENGINES]; ENGINES],
     jobs: [Option<Job>; ENGINES],
     unfinished: [usize; ENGINES],
@@ -102,27 +103,7 @@ impl Timing {
         program: Vec<Option<Instruction>>,
         jitter: Option<fastrand::Rng>,
     ) -> Self {
-        Self {
-            core,
-            memory,
-            program,
-            counts: Counts::default(),
-            jitter,
-            delays: [0; ENGINES],
-            requested: 0,
-            fetched: 0,
-            taken: 0,
-            queues: Default::default(),
-            tokens: Default::default(),
-            jobs: Default::default(),
-            unfinished: [0; ENGINES],
-            reads: VecDeque::new(),
-            gathered: 0,
-            unread: 0,
-            lines: VecDeque::new(),
-            open_writes: 0,
-            answers: VecDeque::new(),
-        }
+        Self { core, memory, program, jitter, ..Self::default() }
     }
 
     /// Whether it could move a word from DDR now, and one to DDR.
@@ -290,13 +271,9 @@ impl Timing {
             self.unread -= words;
             let ends_burst = self.unread == 0;
             let finished = self.jobs[SAVE].take_if(|job| ends_burst && job.bursts.is_empty());
-            let ready = self.counts.cycles + SAVE_LATENCY;
-            self.lines.push_back(Line {
-                ready,
-                words,
-                ends_burst,
-                finishes: finished.map(|job| job.index),
-            });
+            let (ready, finishes) =
+                (self.counts.cycles + SAVE_LATENCY, finished.map(|job| job.index));
+            self.lines.push_back(Line { ready, words, ends_burst, finishes });
         }
     }
 
@@ -323,7 +300,7 @@ pub struct Bus {
     bytes_per_cycle: usize,
     word: usize,
     credit: usize,
-    /// Who is asked first.
+    /// The request that is served first in the next cycle.
     turn: usize,
 }
 
@@ -332,16 +309,16 @@ impl Bus {
         Self { bytes_per_cycle: memory.bytes_per_cycle, word: core.channels, credit: 0, turn: 0 }
     }
 
-    /// Withdraws the wishes that this cycle has no room for.
-    pub fn grant(&mut self, wishes: &mut [bool]) {
+    /// Withdraws the requests that this cycle has no room for.
+    pub fn grant(&mut self, requests: &mut [bool]) {
         // Only what is left over from a word carries over.
         self.credit = self.credit.min(self.word - 1) + self.bytes_per_cycle;
         let first = self.turn;
-        for at in (first..wishes.len()).chain(0..first) {
-            wishes[at] &= self.credit >= self.word;
-            if wishes[at] {
+        for at in (first..requests.len()).chain(0..first) {
+            requests[at] &= self.credit >= self.word;
+            if requests[at] {
                 self.credit -= self.word;
-                self.turn = (at + 1) % wishes.len();
+                self.turn = (at + 1) % requests.len();
             }
         }
     }

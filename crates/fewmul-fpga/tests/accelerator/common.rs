@@ -7,6 +7,7 @@ use fewmul_fpga::{
     isa::{self, Instruction, Operation},
     sample::{KINDS, Sample},
 };
+use strum::VariantArray;
 
 /// The two that the RTL is built in. The first is as small as a core gets, with sizes that are no powers
 /// of two; the second has two cores, packed products, and a bus that is narrower than a word.
@@ -142,7 +143,7 @@ pub fn check_registers(architecture: &Architecture, device: &mut dyn Device) {
     use Register::{ActivationsPage, ConstantsPage, Control, Instructions, ProgramPage};
     const SETTINGS: [Register; 4] = [ProgramPage, Instructions, ConstantsPage, ActivationsPage];
     let read = |device: &mut dyn Device, register| device.register(0, register).unwrap();
-    for &(register, _) in Register::ALL.iter().filter(|(own, _)| *own != Control) {
+    for &register in Register::VARIANTS.iter().filter(|own| **own != Control) {
         let expected = if SETTINGS.contains(&register) { 77 } else { read(device, register) };
         device.set_register(0, register, 77).unwrap();
         assert_eq!(read(device, register), expected, "{register:?}");

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use fewmul_compiler::Goal;
 use fewmul_fpga::{
@@ -6,7 +6,11 @@ use fewmul_fpga::{
     isa::{self, Instruction, Operation},
     sample::Sample,
 };
-use fewmul_ir::reference;
+use fewmul_ir::{
+    Budget, DType, Graph, Tensor, Type, TypedGraph,
+    ops::{Arithmetic, Axis, Binary, Concat, Filtering, Integer, Operand, Outlet, Scaling},
+    reference,
+};
 
 use crate::common::*;
 
@@ -67,7 +71,7 @@ fn the_samples_depend_on_their_inputs() {
         let Sample { graph, input } = sample(seed);
         let mut values = input.view().integers().unwrap();
         fastrand::Rng::with_seed(seed).shuffle(&mut values);
-        let other = fewmul_ir::Tensor::new(input.shape(), values).unwrap().cast(input.dtype());
+        let other = Tensor::new(input.shape(), values).unwrap().cast(input.dtype());
         let [a, b] = [input, other].map(|x| reference::run(&graph, &[x.view()]).unwrap());
         a.iter().zip(&b).all(|(a, b)| reference::relative_error(a.view(), b.view()) > 0.01)
     };
@@ -91,6 +95,52 @@ fn two_cores_split_a_batch() {
     });
     assert_eq!(one.bytes_written, two.bytes_written);
     assert!(two.cycles * 19 < one.cycles * 10, "{one:?} {two:?}");
+}
+
+/// Six copies of three channels, joined, under a convolution with a group for each. If it `is_cut`, a step
+/// that the accelerator declines comes between them.
+fn grouped_after_a_join(is_cut: bool) -> Sample {
+    let mut graph = Graph::default();
+    let x = graph.add_input("x");
+    let joined = graph.add("joined", Concat(1), &[x; 6]);
+    if is_cut {
+        let larger = graph.add("larger", Binary::Max, &[joined, joined]);
+        graph.add_output("larger", larger);
+    }
+    let filters = Filtering {
+        axes: vec![Axis { size: 9, windows: 4, kernel: 6, ..Axis::UNIT }; 2],
+        weights: vec![1; 96 * 3 * 36],
+        biases: vec![0; 96],
+        scalings: vec![Scaling::of(0.05); 96],
+        is_transposed: false,
+        groups: 6,
+        zero: 0,
+    };
+    let layer = Integer {
+        arithmetic: Arithmetic::Filter(Arc::new(filters)),
+        outlet: Outlet { zero: 0, low: -128, high: 127 },
+        ty: Type::new(DType::I8, [1, 96, 4, 4]).unwrap(),
+    };
+    let y = graph.add("grouped", layer, &[joined]);
+    graph.add_output("y", y);
+    let input = Tensor::new([1, 3, 9, 9], (0..243).map(|i| (i % 23) as i8).collect()).unwrap();
+    let operand = Operand { ty: &input.view().into(), value: None };
+    Sample { graph: TypedGraph::infer(&graph, &[operand], Budget::UNLIMITED).unwrap(), input }
+}
+
+#[test]
+fn a_layer_that_is_declined_only_in_its_segment_is_planned_again_elsewhere() {
+    // A second program gets the channels packed, so the last group lies in two words and no longer fits.
+    let fpga = simulated(&architecture("buffers.feature_bytes = 1024"));
+    for (is_cut, device) in [(false, "fpga"), (true, "reference")] {
+        let sample = grouped_after_a_join(is_cut);
+        let plan = sample.plan(&fpga, &Goal::default()).unwrap();
+        let step = plan.steps().last().unwrap();
+        assert_eq!((&*step.results[0], &*step.device), ("grouped", device));
+        let reason = "what one result needs does not fit the buffers";
+        assert_eq!(step.declined.iter().any(|own| own.reason == reason), is_cut);
+        assert_eq!(sample.error(&plan).unwrap(), 0.0);
+    }
 }
 
 /// Has a core's POOL add 1 to its results.

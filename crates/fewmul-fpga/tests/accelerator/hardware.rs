@@ -7,12 +7,13 @@ use fewmul_compiler::Goal;
 use fewmul_fpga::{
     Fpga, Runtime, Simulator, Usage,
     board::{Board, Owner, System},
-    device::Device,
+    device::{Device, Register},
     isa::{self, Engine, Instruction, Kind, Operation},
     rtl::Rtl,
     sample::{KINDS, Sample},
     verify,
 };
+use strum::VariantArray;
 
 use crate::common::*;
 
@@ -187,11 +188,11 @@ struct Mock {
 
 impl System for Mock {
     fn load(&mut self, core: usize, offset: usize) -> io::Result<u32> {
-        self.rtl.load(core, offset).map_err(io::Error::other)
+        self.rtl.register(core, Register::VARIANTS[offset / 4]).map_err(io::Error::other)
     }
 
     fn store(&mut self, core: usize, offset: usize, value: u32) -> io::Result<()> {
-        self.rtl.store(core, offset, value).map_err(io::Error::other)
+        self.rtl.set_register(core, Register::VARIANTS[offset / 4], value).map_err(io::Error::other)
     }
 
     fn unmask(&mut self, core: usize) -> io::Result<()> {

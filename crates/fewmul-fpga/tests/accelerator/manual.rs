@@ -5,6 +5,7 @@ use fewmul_fpga::{
     isa::{Field, Kind, OPCODES},
     verify,
 };
+use strum::{EnumMessage, VariantArray};
 
 use crate::common::assembled;
 
@@ -47,11 +48,12 @@ fn the_manual_has_every_field_and_register() {
             );
         }
     }
-    let registers = Register::ALL
+    let registers = Register::VARIANTS
         .iter()
-        .map(|(own, meaning)| format!("{} | {own:?} | {meaning}", own.offset()));
-    let statuses =
-        Status::ALL.iter().map(|(own, meaning)| format!("{} | {own:?} | {meaning}", *own as usize));
+        .map(|own| format!("{} | {own:?} | {}", own.offset(), own.get_documentation().unwrap()));
+    let statuses = Status::VARIANTS
+        .iter()
+        .map(|own| format!("{} | {own:?} | {}", *own as usize, own.get_documentation().unwrap()));
     text += &format!("\n## Registers\n{}", table("Byte | Register | Meaning", registers));
     text += &table("Value | Status | Meaning", statuses);
 

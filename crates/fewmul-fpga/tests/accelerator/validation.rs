@@ -22,7 +22,8 @@ fn tokens(program: &[Instruction]) -> Vec<[usize; 2]> {
         };
         (0..program.len()).filter(move |&at| has(&program[at]))
     };
-    let pairs = Engine::ALL.iter().flat_map(|&from| Engine::ALL.iter().map(move |&to| (from, to)));
+    let engines = || (0..).map_while(Engine::from_repr);
+    let pairs = engines().flat_map(|from| engines().map(move |to| (from, to)));
     pairs
         .flat_map(|(from, to)| {
             on(from, to, |own| own.signal).zip(on(to, from, |own| own.wait)).map(Into::into)

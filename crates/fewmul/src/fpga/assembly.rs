@@ -1,3 +1,5 @@
+//! Between the text of the accelerator's programs and their bytes.
+
 use fewmul_fpga::{Problem, isa, verify};
 
 /// What is wrong with a program's text or bytes. The message names the line or the instruction.
@@ -23,9 +25,6 @@ pub fn assemble(text: &str) -> Result<Vec<u8>, ProgramError> {
 /// The text that assembles to these bytes. They are not verified, so that a faulty program can be read.
 pub fn disassemble(bytes: &[u8]) -> Result<String, ProgramError> {
     let program = isa::decode(bytes).map_err(|error| ProgramError(error.to_string()))?;
-    Ok(program
-        .iter()
-        .zip(0..)
-        .map(|(instruction, index)| format!("{instruction} ; {index}\n"))
-        .collect())
+    let line = |(index, instruction)| format!("{instruction} ; {index}\n");
+    Ok(program.iter().enumerate().map(line).collect())
 }

@@ -1,8 +1,11 @@
-use std::{any::Any, ops::Range};
+//! What a session can say about its programs on the accelerator.
+
+use std::any::Any;
 
 use fewmul_compiler::Segment;
-use fewmul_fpga::{Difference, Program, Usage, isa::Engine};
+use fewmul_fpga::{Difference, Fpga, Listing, Program, Usage, isa::Engine};
 use serde::{Serialize, Serializer};
+use strum::VariantNames;
 
 use crate::{Error, Session, TensorView, stages::latest_path};
 
@@ -10,24 +13,24 @@ use crate::{Error, Session, TensorView, stages::latest_path};
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Cycles {
-    /// Of cores that run together, the slowest counts.
+    /// The length of the run. Of cores that run together, the slowest counts.
     pub cycles: u64,
     /// The useful multiply-adds, as the model defines them.
     pub macs: u64,
-    /// The model's other ones, in layers that are left to the CPU.
+    /// The model's other multiply-adds, in layers that are left to the CPU.
     pub cpu_macs: u64,
-    /// Those that the arrays could do in a cycle.
+    /// The multiply-adds that the arrays could do in a cycle.
     pub macs_per_cycle: usize,
-    /// The part of that which is used.
+    /// The fraction of the arrays' capacity that useful multiply-adds fill.
     pub utilisation: f64,
-    /// Read and written, instructions included.
+    /// The bytes that are read from DDR and written to it, instructions included.
     pub ddr_bytes: u64,
-    /// The architecture's cap on them.
+    /// The architecture's cap on that traffic.
     pub ddr_bytes_per_cycle: usize,
     /// Each engine, and the part of the cycles in which it had an instruction under way.
     #[serde(serialize_with = "as_map")]
     pub busy: Vec<(&'static str, f64)>,
-    /// The architecture's assumption.
+    /// The clock that the architecture assumes.
     pub clock_hertz: f64,
     /// The cycles at that clock.
     pub seconds: f64,
@@ -37,30 +40,6 @@ fn as_map<S: Serializer>(pairs: &[(&str, f64)], serializer: S) -> Result<S::Ok, 
     serializer.collect_map(pairs.iter().copied())
 }
 
-/// When an instruction is under way.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Span {
-    /// The engine that executes it.
-    pub engine: &'static str,
-    /// The position of its step in the [explanation](Session::explain).
-    pub step: usize,
-    /// From the program's start.
-    pub cycles: Range<u64>,
-}
-
-/// One of a plan's programs. A step on the CPU parts it from the next.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Listing {
-    /// Its text, for [`assemble`](super::assemble).
-    pub assembly: String,
-    /// Its instructions in the simulator, for one image on a core that has the DDR to itself.
-    pub timeline: Vec<Span>,
-    /// The cycles that this would take if useful multiply-adds filled the array in each.
-    pub full_cycles: f64,
-}
-
 fn program(segment: &Segment) -> Option<&Program> {
     (&*segment.executable as &dyn Any).downcast_ref()
 }
@@ -68,18 +47,19 @@ fn program(segment: &Segment) -> Option<&Program> {
 impl Session {
     /// Runs the model on the FPGA accelerator, and reads its counters.
     pub fn count_cycles(&self, inputs: &[(&str, TensorView)]) -> Result<Cycles, Error> {
-        let Some(architecture) = self.planner.fpga.as_ref().map(|fpga| fpga.architecture()) else {
+        let fpga = (self.planner.device() as &dyn Any).downcast_ref();
+        let Some(architecture) = fpga.map(Fpga::architecture) else {
             return Err(Error::Option("only fpga-sim, fpga-rtl and fpga count cycles".to_owned()));
         };
         let (mut usage, mut macs, mut cpu_macs) = (Usage::default(), 0, 0);
-        self.run_segments(inputs, |segment, inputs| match program(segment) {
-            Some(program) => {
-                program.measure(inputs, &mut usage).inspect(|_| macs += program.macs())
-            }
-            None => {
-                cpu_macs += segment.steps.iter().map(|(_, step)| step.macs).sum::<u64>();
-                segment.executable.run(inputs, None)
-            }
+        self.run_segments(inputs, |segment, inputs| {
+            let own: u64 = segment.steps.iter().map(|(_, step)| step.macs).sum();
+            let Some(program) = program(segment) else {
+                cpu_macs += own;
+                return segment.executable.run(inputs, None);
+            };
+            macs += own;
+            program.measure(inputs, &mut usage)
         })?;
         let share =
             |count: u64, most: usize| count as f64 / (usage.cycles.max(1) * most as u64) as f64;
@@ -92,7 +72,7 @@ impl Session {
             utilisation: share(macs, architecture.macs_per_cycle()),
             ddr_bytes: usage.bytes_read + usage.bytes_written,
             ddr_bytes_per_cycle: architecture.ddr_bytes_per_cycle(),
-            busy: Engine::NAMES.iter().copied().zip(busy).collect(),
+            busy: Engine::VARIANTS.iter().copied().zip(busy).collect(),
             clock_hertz: architecture.clock_hertz(),
             seconds: usage.cycles as f64 / architecture.clock_hertz(),
         })
@@ -121,16 +101,7 @@ impl Session {
         let stages = self.latest_stages();
         for entry in latest_path(&stages).into_iter().filter_map(|cache| cache.latest()) {
             for segment in entry.plan.segments.parts() {
-                let span = |own: fewmul_fpga::Span| Span {
-                    engine: own.engine.name(),
-                    step: first + own.step,
-                    cycles: own.cycles,
-                };
-                listings.extend(program(segment).map(|program| Listing {
-                    assembly: program.assembly(),
-                    full_cycles: program.full_cycles(),
-                    timeline: program.timeline().into_iter().map(span).collect(),
-                }));
+                listings.extend(program(segment).map(|program| program.listing(first)));
                 first += segment.steps.len();
             }
         }

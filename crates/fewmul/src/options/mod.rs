@@ -1,13 +1,18 @@
+//! The settings of a session. Each kind of device checks those that concern it when it is opened.
+
+mod device;
 mod named;
 
-use std::{fmt, num::NonZero, path::PathBuf, sync::Arc, thread};
+use std::{fmt, num::NonZero, sync::Arc, thread};
 
 use fewmul_compiler::Progress;
-use fewmul_gpu::Libraries;
 use fewmul_ir::Budget;
 
-pub use self::named::{Algorithm, Fusion, Precision};
-use crate::{Device, Error, environment, fpga::Architecture};
+pub use self::{
+    device::Device,
+    named::{Algorithm, Fusion, Precision},
+};
+use crate::{Error, environment};
 
 /// More threads than any machine has cores. A larger request is a mistake.
 const MAX_THREADS: usize = 1024;
@@ -27,13 +32,15 @@ impl fmt::Debug for Listener {
 pub struct Options {
     pub(crate) device: Device,
     pub(crate) precision: Precision,
-    pub(crate) libraries: Libraries,
-    pub(crate) architecture: Option<Architecture>,
+    #[cfg(feature = "gpu")]
+    pub(crate) libraries: fewmul_gpu::Libraries,
+    #[cfg(feature = "fpga")]
+    pub(crate) architecture: Option<fewmul_fpga::Architecture>,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) fusion: Option<Fusion>,
     pub(crate) tunes: bool,
     pub(crate) listener: Option<Listener>,
-    threads: usize,
+    pub(crate) threads: usize,
     pub(crate) memory_limit: Option<usize>,
 }
 
@@ -76,51 +83,12 @@ impl Options {
         Self { precision, ..self }
     }
 
-    /// Sets the FPGA accelerator that is compiled for and simulated. The default is the K26's.
-    pub fn architecture(self, architecture: Architecture) -> Self {
-        Self { architecture: Some(architecture), ..self }
-    }
-
-    /// Sets folders of installed Python packages, where wheels may have put NVRTC or HIP.
-    #[doc(hidden)]
-    pub fn site_packages(self, site_packages: Vec<PathBuf>) -> Self {
-        Self { libraries: Libraries { site_packages }, ..self }
-    }
-
     /// Sets the most bytes for a model's weights, in all their forms, and the tensors of one run. The
     /// search gives up speed to stay within it, and a job that cannot is refused before it takes the
     /// memory. The default is the memory of the machine, or of the container. On a GPU it bounds the
     /// device's memory too, where the default is what is free.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
-    }
-
-    /// A forced algorithm that no layer could take would leave the user timing another.
-    pub(crate) fn check_for_gpu(&self) -> Result<(), Error> {
-        use Algorithm::*;
-        let problem = match (self.algorithm, self.precision) {
-            (Some(WinogradF6), _) => "runs only on the cpu",
-            (Some(WinogradFused | WinogradF2Fused | WinogradF4Fused), Precision::Fp32) => {
-                "needs the precision fp16"
-            }
-            (Some(WinogradF2Lanes | WinogradF2Shared | WinogradF2Private), Precision::Fp16) => {
-                "needs the precision fp32"
-            }
-            _ => return Ok(()),
-        };
-        Err(Error::Option(format!("{} {problem}", self.algorithm.unwrap_or_default())))
-    }
-
-    pub(crate) fn check_for_cpu(&self) -> Result<(), Error> {
-        use Algorithm::*;
-        let problem = match (self.precision, self.algorithm.unwrap_or_default()) {
-            (Precision::Fp32, Auto | Direct | Winograd | WinogradF2 | WinogradF4 | WinogradF6) => {
-                return Ok(());
-            }
-            (Precision::Fp32, algorithm) => format!("{algorithm} runs only on a GPU"),
-            (precision, _) => format!("{precision} needs a GPU; the cpu computes in fp32"),
-        };
-        Err(Error::Option(problem))
     }
 
     pub(crate) fn budget(&self) -> Budget {

@@ -32,7 +32,8 @@ pub use fewmul_onnx::ExportError;
 
 use crate::{
     Error, Options, Session,
-    stages::{self, Planner, Stages},
+    planner::Planner,
+    stages::{self, Stages},
 };
 
 /// Gathers the ranges of a model's tensors. Its memory does not grow with the number of samples.
@@ -62,7 +63,7 @@ impl Quantizer {
                 "activations must be int8 or uint8, not {activations}"
             )));
         }
-        let mut options = Options::default().threads(session.threads);
+        let mut options = Options::default().threads(session.planner.describe().threads);
         options.memory_limit = session.planner.options.memory_limit;
         let planner = Planner::new(&options)?;
         let mut model = Model { overridable: Vec::new(), ..session.model.clone() };

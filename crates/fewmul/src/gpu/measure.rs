@@ -11,8 +11,7 @@ use fewmul_gpu::{
 use fewmul_ir::{Tensor, TensorView};
 use serde::{Deserialize, Serialize};
 
-use super::open_gpu;
-use crate::{Error, Options, Session};
+use crate::{Error, Options, Session, device::gpu};
 
 /// What came of [`replay`], besides the outputs.
 #[derive(Serialize)]
@@ -56,8 +55,7 @@ pub struct BitRate {
 
 /// Runs the microbenchmark of the bit MMA, with `blocks` blocks of 128 bits for each wave.
 pub fn bit_rates(options: &Options, blocks: usize) -> Result<Vec<BitRate>, Error> {
-    let no_gpu = || Error::Option(format!("{} is no GPU", options.device));
-    let gpu = Gpu::new(open_gpu(options)?.ok_or_else(no_gpu)?.0, Format::Fp32, false)?;
+    let gpu = Gpu::new(gpu::open(options)?.0, Format::Fp32, false)?;
     let mut rates = Vec::new();
     for stride in probe::STRIDES {
         rates.extend(probe::bit_stride(&gpu, stride, blocks)?.into_iter().map(|own| BitRate {
@@ -85,7 +83,7 @@ pub struct Estimates {
     seconds: Vec<f64>,
 }
 
-/// The model as it is, and with its constants fitted to `timings`.
+/// The cost model as it is, and with its constants fitted to `timings`.
 pub fn fit_costs(Timings { target, samples }: &Timings) -> Result<[Estimates; 2], Error> {
     let unknown = || Error::Option(format!("there is no GPU target '{target}'"));
     let current = Constants::of(&Target::named(target).ok_or_else(unknown)?);

@@ -1,3 +1,5 @@
+//! The attributes of a convolution that is trained, and the shapes that suit them.
+
 use fewmul_ir::{
     DType, Fault, Type,
     ops::{Axis, Conv, Operand, Operands, Operator, Padding, Window},
@@ -30,7 +32,7 @@ impl Convolution {
         Ok(self.resolve(input, weights)?.0)
     }
 
-    pub(super) fn window(&self) -> Window {
+    pub(crate) fn window(&self) -> Window {
         Window {
             strides: self.stride.clone(),
             dilations: self.dilation.clone(),
@@ -57,7 +59,7 @@ impl Convolution {
     }
 
     /// The axes, if the shapes of the input, the weights and the output suit each other.
-    pub(super) fn axes(&self, [input, weights, output]: [&[usize]; 3]) -> Result<Vec<Axis>, Fault> {
+    pub(crate) fn axes(&self, [input, weights, output]: [&[usize]; 3]) -> Result<Vec<Axis>, Fault> {
         let (expected, axes) = self.resolve(input, weights)?;
         if expected != output {
             return Err(Fault::Shape(format!(

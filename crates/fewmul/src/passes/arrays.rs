@@ -11,7 +11,7 @@ use crate::Error;
 pub enum Layout {
     /// The last axis innermost.
     RowMajor,
-    /// The second axis innermost. The kernels work in this layout, and copy maps that have another.
+    /// The second axis innermost. The kernels work in this layout, and copy feature maps that have another.
     ChannelsLast,
 }
 
@@ -35,8 +35,8 @@ impl Layout {
 /// An fp32 tensor to read, with any strides.
 #[derive(Clone, Debug)]
 pub struct Array<'a> {
-    pub(super) values: &'a [f32],
-    pub(super) placement: Placement,
+    pub(crate) values: &'a [f32],
+    pub(crate) placement: Placement,
 }
 
 impl<'a> Array<'a> {
@@ -87,9 +87,9 @@ impl<'a> Array<'a> {
 /// The memory for a result. What it holds beforehand does not matter.
 #[derive(Debug)]
 pub struct Target<'a> {
-    pub(super) values: &'a mut [f32],
-    pub(super) shape: Vec<usize>,
-    pub(super) layout: Layout,
+    pub(crate) values: &'a mut [f32],
+    pub(crate) shape: Vec<usize>,
+    pub(crate) layout: Layout,
 }
 
 impl<'a> Target<'a> {

@@ -1,7 +1,7 @@
-//! Gives tensors their words in DDR.
+//! Buffer assignment: gives tensors their words in DDR.
 //!
 //! A view has no words of its own to fill: its operands are saved straight into their parts of it. A
-//! tensor that is part of several views has several homes.
+//! tensor that is part of several views has several addresses.
 
 use std::collections::HashMap;
 
@@ -13,16 +13,16 @@ use super::{Step, network::Network};
 /// Words stay taken for this many steps after their last use, since neighbouring steps overlap.
 const GRACE: usize = 2;
 
-pub struct Homes {
+pub struct BufferAssignment {
     starts: HashMap<NodeId, Vec<usize>>,
-    /// The size of the activations.
+    /// The size of the region of activations, which holds them all.
     pub words: usize,
 }
 
-impl Homes {
-    /// If `keeps_all`, the tensors inside steps have homes too, and no word is used twice.
+impl BufferAssignment {
+    /// If `keeps_all`, the tensors inside steps get words too, and no word is used twice.
     pub fn new(graph: &TypedGraph, network: &Network, steps: &[Step], keeps_all: bool) -> Self {
-        // When each tensor that needs a home is written, and when it is last read.
+        // When each tensor that needs words is written, and when it is last read.
         let mut lives: HashMap<_, _> = graph.inputs().map(|id| (id, [0, 0])).collect();
         for (step, now) in steps.iter().zip(1..) {
             let saved = if keeps_all { &step.nodes } else { &step.results };
@@ -65,8 +65,8 @@ impl Homes {
         Self { starts: starts.collect(), words: placement.size }
     }
 
-    /// Where a tensor starts, in each of its homes.
-    pub fn of(&self, id: NodeId) -> &[usize] {
+    /// The first word of each copy of a tensor. One that never leaves the chip has none.
+    pub fn addresses(&self, id: NodeId) -> &[usize] {
         self.starts.get(&id).map_or(&[], Vec::as_slice)
     }
 }

@@ -1,4 +1,4 @@
-//! The accelerator's templates and costs, for the common search.
+//! The accelerator's fusion templates, and its candidates with their costs, for the common search.
 
 use std::sync::{Arc, LazyLock};
 
@@ -8,17 +8,25 @@ use fewmul_ir::{
     ops::{Arithmetic, Integer},
 };
 
-use super::{
-    Fpga, Step, emit::Emitter, group::Group, layer::Kind, network::Network, schedule::Schedule,
-    tiling::Tiling,
+use super::Fpga;
+use crate::{
+    Program,
+    compiler::{
+        Step,
+        emit::Emitter,
+        group::Group,
+        layer::{Kind, filtering},
+        network::Network,
+        schedule::Schedule,
+        tiling::Tiling,
+    },
 };
-use crate::Program;
 
-/// A longer step is estimated from its first tiles.
+/// The cycles of a step with more instructions than this are extrapolated from its first tiles.
 const SAMPLED_TASKS: usize = 1000;
 
 fn is_conv(op: &Op) -> bool {
-    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Filter(_), .. }))
+    filtering(op).is_some()
 }
 
 fn is_pool(op: &Op) -> bool {
@@ -29,27 +37,32 @@ fn is_add(op: &Op) -> bool {
     matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Sum(_), .. }))
 }
 
+/// The multiply-adds of a node by its definition, for the whole batch.
+fn macs(graph: &TypedGraph, id: NodeId) -> u64 {
+    filtering(&graph[id].op).map_or(0, |layer| layer.macs() * graph.shape(id)[0] as u64)
+}
+
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
     let conv = |name| Template::new(name, is_conv);
-    let siblings = |count| (1..count).fold(conv("siblings"), |all, _| all.beside(is_conv));
+    let horizontal = |count| (1..count).fold(conv("siblings"), |all, _| all.beside(is_conv));
     let mut all = vec![
         conv("conv and pool").maybe(is_add).then(is_pool),
         conv("conv and add").then(is_add),
         conv("conv and conv").then(is_conv).maybe(is_conv).maybe(is_add).maybe(is_pool),
         Template::new("pool and conv", is_pool).then(is_conv),
     ];
-    all.extend((2..=4).map(siblings));
-    all.extend((1..=3).map(|count| siblings(count).beside(is_pool).then(is_conv)));
+    all.extend((2..=4).map(horizontal));
+    all.extend((1..=3).map(|count| horizontal(count).beside(is_pool).then(is_conv)));
     all
 });
 
 /// The back end for one segment.
-pub struct Target<'a> {
+pub struct SegmentBackend<'a> {
     pub fpga: &'a Fpga,
     pub network: Arc<Network>,
 }
 
-impl Target<'_> {
+impl SegmentBackend<'_> {
     /// The cycles that a step adds to a program, for one image.
     fn cycles(&self, group: &Group, tiling: &Tiling) -> f64 {
         let mut emitter = Emitter::default();
@@ -71,8 +84,8 @@ impl Target<'_> {
     }
 }
 
-impl Backend for Target<'_> {
-    /// A view has none.
+impl Backend for SegmentBackend<'_> {
+    /// A step that only changes addresses has no tiling.
     type Choice = Option<Tiling>;
 
     fn device(&self) -> &'static str {
@@ -80,7 +93,7 @@ impl Backend for Target<'_> {
     }
 
     fn declines(&self, _: &TypedGraph, node: NodeId) -> Option<String> {
-        self.network.refusals.get(&node).cloned()
+        self.network.declined.get(&node).cloned()
     }
 
     fn templates(&self, _: &TypedGraph) -> &[Template] {
@@ -111,7 +124,7 @@ impl Backend for Target<'_> {
             algorithm,
             schedule: choice.as_ref().map(Tiling::to_string).unwrap_or_default(),
             tasks: images,
-            multiplications: nodes.iter().map(|&id| super::macs(graph, id)).sum(),
+            multiplications: nodes.iter().map(|&id| macs(graph, id)).sum(),
             seconds: cycles * images.div_ceil(architecture.cores()) as f64
                 / architecture.clock_hertz(),
             workspace_bytes: 0,

@@ -1,0 +1,130 @@
+//! The CPU as a device. It also runs the nodes that a GPU or the accelerator declines.
+
+use std::sync::Arc;
+
+use fewmul_compiler::{CacheLock, Compiler, Failure, Peak};
+use fewmul_cpu::{
+    Cpu, Level, OpenMp,
+    training::{Nesting, Pass, PassReport, Placement, Request, Task},
+};
+use fewmul_ir::Budget;
+
+use super::{DeviceKind, DeviceReport, Devices, OpenDevice, SelfTest, Trial};
+use crate::{
+    Algorithm, Error, Explanation, Options, Precision, environment,
+    passes::{Convolution, Layout, PassCache, PassCall, Passes},
+};
+
+pub struct Kind;
+
+impl DeviceKind for Kind {
+    fn list(&self, options: &Options) -> Result<Vec<DeviceReport>, Error> {
+        let description = format!("{}, {} threads", isa()?.name(), options.thread_count()?);
+        Ok(vec![DeviceReport::new(options.device.name(), Ok(description))])
+    }
+
+    fn open(&self, options: &Options) -> Result<Devices, Error> {
+        check_options(options)?;
+        Ok(vec![open(options)?])
+    }
+
+    fn train(&self, options: &Options, openmp: Option<OpenMp>) -> Result<Box<dyn Passes>, Error> {
+        check_options(options)?;
+        let cpu = Cpu::with_openmp(isa()?.checked_for_training(), options.thread_count()?, openmp);
+        Ok(Box::new(CpuPasses { cpu, budget: options.budget(), plans: CacheLock::default() }))
+    }
+
+    fn self_test(&self, _: &Options, test: SelfTest) -> Result<(), Error> {
+        let (precision, tolerance) = (Precision::Fp32, Precision::Fp32.layer_tolerance());
+        for isa in Level::available() {
+            for (algorithm, error) in isa.errors().into_iter().filter(|own| (test.is_wanted)(own.0))
+            {
+                let (case, error) = (isa.name().to_owned(), error.map_err(Error::from));
+                (test.on_trial)(Trial { algorithm, case, precision, error, tolerance });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The fastest ISA of this machine, unless the environment names another.
+fn isa() -> Result<Level, Error> {
+    let all = Level::available();
+    let names = Vec::from_iter(all.iter().map(|isa| isa.name())).join(", ");
+    let named = |name: &str| all.iter().copied().find(|isa| isa.name() == name);
+    let problem = format!("this machine runs only {names}");
+    Ok(environment::variable("FEWMUL_VECTOR_LEVEL", named, &problem)?.unwrap_or(all[0]))
+}
+
+fn check_options(options: &Options) -> Result<(), Error> {
+    use Algorithm::*;
+    let problem = match (options.precision, options.algorithm.unwrap_or_default()) {
+        (Precision::Fp32, Auto | Direct | Winograd | WinogradF2 | WinogradF4 | WinogradF6) => {
+            return Ok(());
+        }
+        (Precision::Fp32, algorithm) => format!("{algorithm} runs only on a GPU"),
+        (precision, _) => format!("{precision} needs a GPU; the cpu computes in fp32"),
+    };
+    Err(Error::Option(problem))
+}
+
+/// Starts the threads, whatever the options' precision and algorithm, which may be meant for a GPU.
+pub fn open(options: &Options) -> Result<Box<dyn OpenDevice>, Error> {
+    let threads = options.thread_count()?;
+    Ok(Box::new(OpenCpu { cpu: Cpu::new(isa()?.checked(), threads), threads }))
+}
+
+struct OpenCpu {
+    cpu: Cpu,
+    threads: usize,
+}
+
+impl OpenDevice for OpenCpu {
+    fn compiler(&self) -> Option<&dyn Compiler> {
+        Some(&self.cpu)
+    }
+
+    fn hardware(&self) -> Option<String> {
+        Some(self.cpu.hardware())
+    }
+
+    fn describe(&self, explanation: &mut Explanation) {
+        explanation.threads = self.threads;
+        explanation.vector_level = Some(self.cpu.level().name().to_owned());
+    }
+
+    fn can_tune(&self) -> bool {
+        true
+    }
+
+    fn measure_peak(&self) -> Result<Option<Peak>, Failure> {
+        self.cpu.measure_peak().map(Some)
+    }
+}
+
+/// What decides the plan of a pass. It ends with the result's shape and layout.
+type PassKey = (Task, Nesting, Convolution, Vec<Placement>, Vec<usize>, Layout);
+
+struct CpuPasses {
+    cpu: Cpu,
+    budget: Budget,
+    plans: PassCache<PassKey, Pass>,
+}
+
+impl Passes for CpuPasses {
+    fn run(&self, call: PassCall) -> Result<PassReport, Error> {
+        let PassCall { task, nesting, convolution, axes, operands, result } = call;
+        let placements = operands.iter().map(|operand| operand.placement.clone()).collect();
+        let key = (task, nesting, convolution.clone(), placements, result.shape, result.layout);
+        let pass = Arc::clone(self.plans.lock().0.get_or_insert_with_key(key, |key| {
+            let (.., operands, shape, layout) = key;
+            let (groups, channels_last) = (convolution.groups, *layout == Layout::ChannelsLast);
+            let request = Request { task, groups, axes, operands, shape, channels_last, nesting };
+            Arc::new(Pass::new(&self.cpu, &request))
+        }));
+        let bytes = pass.report.workspace_bytes.saturating_add(pass.report.copy_bytes);
+        self.budget.allow(bytes).map_err(Failure::Plan)?;
+        let values = Vec::from_iter(operands.iter().map(|operand| operand.values));
+        Ok(pass.run(&values, result.values)?.clone())
+    }
+}
