@@ -122,7 +122,7 @@ def preferences(
 
 
 def choose_device(preferred: Sequence[tuple[str, str]]) -> str:
-    """That of the first available provider, or else the CPU. Warns of those it passes over."""
+    """The first available provider's device, or else the CPU. Warns of those it passes over."""
     for name, number in preferred:
         if name == CPU_PROVIDER:
             break
@@ -130,6 +130,6 @@ def choose_device(preferred: Sequence[tuple[str, str]]) -> str:
         reason = device_problem(kind) if kind else "fewmul has no such provider"
         if reason is None:
             return f"{kind}:{number}"
-        # The level points at the code that makes the session.
+        # The stack level points at the code that makes the session.
         warnings.warn(f"provider '{name}' is not available: {reason}", stacklevel=4)
     return "cpu"

@@ -40,7 +40,7 @@ def check_requests(options: SessionOptions | None) -> None:
     if getattr(options, "enable_profiling", False):
         unmet["enable_profiling"] = _NO_PROFILE
     for name, why in unmet.items():
-        # The level points at the code that makes the session.
+        # The stack level points at the code that makes the session.
         warnings.warn(f"the option '{name}' has no effect: {why}", stacklevel=3)
 
 
@@ -62,6 +62,6 @@ def _entry(options: SessionOptions | None, key: str) -> str:
         return ""
     try:
         return str(options.get_session_config_entry(key))
-    # The second is ONNX Runtime's error for a missing key.
+    # RuntimeError is ONNX Runtime's error for a missing key.
     except (Error, RuntimeError):
         return ""

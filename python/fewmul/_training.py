@@ -25,16 +25,16 @@ class PassReport:
     algorithm: str
     tasks: int
     workspace_bytes: int
-    """Scratch memory and partial sums. It does not grow with the batch or the map."""
+    """Scratch memory and partial sums. It does not grow with the batch or the feature map."""
     copy_bytes: int
-    """For slices of maps that were not channels-last, with a bound too. Or the copies on a GPU."""
+    """Bounded copies of feature maps that were not channels-last, or else the copies on a GPU."""
 
 
 @functools.lru_cache(maxsize=32)
 def trainer(
     device: str, threads: int, precision: str, algorithm: str, library: str | None
 ) -> _native.Trainer:
-    """Kept for their threads, plans and working memory."""
+    """A trainer with these settings. It is cached for its threads, plans and working memory."""
     return _native.Trainer(device, threads, precision, algorithm, library)
 
 

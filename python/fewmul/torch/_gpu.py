@@ -65,7 +65,7 @@ def backward_filter(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    """In fp32. It reads the maps where they lie, and does not wait for the device."""
+    """The weights' gradient in fp32. It copies no feature map, and does not wait for the GPU."""
     if x.dtype not in PRECISIONS or dy.dtype not in PRECISIONS or x.device != dy.device:
         found = " and ".join(f"{own.dtype} on {own.device}" for own in (x, dy))
         raise Error(f"the maps must be float32 or float16 on one device, but are {found}")

@@ -70,7 +70,7 @@ def _sizes(value: object, rank: int, least: int) -> list[int] | None:
 class _Window(NamedTuple):
     stride: list[int]
     padding: list[int]
-    """Before and after each axis."""
+    """The zeros before and after each axis."""
     dilation: list[int]
 
 

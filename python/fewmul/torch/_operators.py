@@ -72,7 +72,7 @@ def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     if on_pytorch := needs_pytorch(dy):
         dx, dw = _pytorch_backward(context, dy, x, weight)
     else:
-        # Both passes would make this copy.
+        # Each of the two passes would otherwise make this copy for itself.
         if needs[0] and needs[1] and dy.dim() in _passes.CHANNELS_LAST:
             dy = dy.contiguous(memory_format=_passes.CHANNELS_LAST[dy.dim()])
         dx = _backward_data(dy, weight, x, *context.attributes) if needs[0] else None
@@ -88,7 +88,7 @@ _conv.register_autograd(_backward, setup_context=_save)
 
 
 class _FewmulConv(torch.autograd.Function):
-    """The same operator, without the dispatcher."""
+    """What the operator `fewmul::conv` does, without the cost of PyTorch's dispatcher."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:

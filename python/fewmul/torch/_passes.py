@@ -30,7 +30,7 @@ def is_channels_last(tensor: Tensor) -> bool:
         return False
     least = strides[1]
     for axis in (1, *range(len(sizes) - 1, 1, -1), 0):
-        # Where nothing tells the layouts apart, PyTorch takes the plain one.
+        # Where nothing tells the layouts apart, PyTorch takes NCHW.
         if strides[axis] < least or (axis == 0 and least == strides[1]):
             return False
         least = strides[axis] * sizes[axis]
@@ -43,7 +43,7 @@ def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
-    """It goes through an alias, because `numpy` forbids for good to resize a tensor's storage."""
+    """A view of `tensor` through an alias, as `numpy()` would forbid resizing it for good."""
     alias = to_dlpack(tensor.detach().resolve_neg())
     return from_dlpack(alias).numpy()
 
