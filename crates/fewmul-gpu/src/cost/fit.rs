@@ -77,7 +77,7 @@ mod tests {
     fn fitted_constants_predict_layers_that_they_were_not_fitted_to() {
         let hardware = Hardware::typical(Target::named("sm_90").unwrap());
         let start = Constants::of(&hardware.target);
-        let truth = start.changed(&[-0.7, -0.3, 0.4, -0.2, -0.4, -0.9, 0.6, 0.8]);
+        let truth = start.scaled([-0.7, -0.3, 0.4, -0.2, -0.4, -0.9, 0.6, 0.8].map(f64::exp));
         let [seen, unseen] =
             [1, 2].map(|seed| samples(&hardware, &truth, &[Format::Fp32, Format::Fp16], seed));
         let worst = |constants: Constants| {
