@@ -182,7 +182,7 @@ fn random_layers() {
 /// The level comes from the environment, so each needs a process of its own.
 #[test]
 fn random_layers_at_the_lower_vector_levels() {
-    for level in fewmul_cpu::Level::available().into_iter().skip(1) {
+    for level in fewmul_cpu::Isa::available().into_iter().skip(1) {
         let mut command = std::process::Command::new(std::env::current_exe().unwrap());
         let done = command
             .args(["--exact", "random_layers"])
