@@ -5,7 +5,7 @@ use crate::Architecture;
 
 macro_rules! files {
     ($($name:literal,)*) => {
-        &[$(($name, include_str!(concat!("../../../../rtl/", $name)))),*]
+        &[$(($name, include_str!(concat!("../../rtl/", $name)))),*]
     };
 }
 
