@@ -107,6 +107,22 @@ def test_labels_as_people_have_them(encoding, end):
     assert names == ["crème brûlée", "tench, Tinca tinca"]
 
 
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 1), ("utf-32", 1)])
+def test_labels_in_another_encoding_are_not_guessed_at(encoding, line):
+    np.save("scores.npy", F32([[2, 1]]))
+    Path("labels.txt").write_text("tench\ncrème brûlée\n", encoding)
+    message = refusal("run", echo_model(1, 2), "scores.npy", "--labels", "labels.txt")
+    assert message.endswith(f"not UTF-8 or UTF-16 text at line {line}; save it as UTF-8")
+
+
+def test_a_refused_size_can_be_given_back_as_the_limit():
+    np.save("large.npy", np.zeros((1, 70_000), np.float64))
+    arguments = "run", echo_model(1, 70_000), "large.npy", "--memory-limit"
+    message = refusal(*arguments, "512K")
+    assert message.endswith("needs 546.9 KiB, which is over the memory limit of 512.0 KiB")
+    call(*arguments, "546.9 KiB")
+
+
 def test_scores_without_labels_or_with_too_few():
     np.save("scores.npy", F32([np.arange(10) % 7]))
     model = echo_model(1, 10)

@@ -6,6 +6,7 @@ use std::{
 };
 
 use fewmul::{DType, Element, Port, Tensor, internal::with_element};
+use itertools::Itertools;
 use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 
@@ -26,8 +27,8 @@ pub struct Array<'a> {
 }
 
 impl<'a> Array<'a> {
-    /// Floats of any width suit a float input, and integers an integer input. Nothing crosses between
-    /// the two, since bytes fed to a float input are most likely a picture that was never normalised.
+    /// Fails unless the stored type suits `port`: any float for a float input, any integer for an
+    /// integer input. Bytes for a float input are most likely a picture that was never normalised.
     fn new(
         port: &'a Port,
         (stored, shape): (DType, Vec<usize>),
@@ -40,7 +41,7 @@ impl<'a> Array<'a> {
         Ok(Self { port, shape, read_stored: Box::new(read_stored) })
     }
 
-    /// Reads the values, and gives them the port's element type.
+    /// Reads the values, and converts them to the input's element type.
     pub fn read(self) -> Result<Tensor, Cause> {
         let (tensor, wanted) = ((self.read_stored)()?, self.port.dtype);
         if tensor.dtype() == wanted {
@@ -58,12 +59,13 @@ fn mismatch(port: &Port, found: String) -> Cause {
     format!("input '{}' must be {port}, but the array is {found}", port.name).into()
 }
 
+/// Opens a serialised ONNX `TensorProto` for `port`.
 pub fn open_pb(bytes: Vec<u8>, port: &Port) -> Result<Array<'_>, Cause> {
     let (_, tensor) = fewmul::read_onnx_tensor(bytes)?;
     Array::new(port, (tensor.dtype(), tensor.shape().to_vec()), || Ok(tensor))
 }
 
-/// Opens an array for `port`, in any byte order and either axis order.
+/// Opens an `.npy` file for `port`, in either byte order and in C or Fortran order.
 pub fn open_npy<'a>(
     reader: impl Read + 'static,
     port: &'a Port,
@@ -100,6 +102,7 @@ fn sizes(stored: &[u64]) -> Vec<usize> {
     stored.iter().map(|&size| size as usize).collect()
 }
 
+/// NumPy's name for an element type, which is also ours for those that we have.
 fn type_name(stored: &npyz::TypeStr) -> String {
     let bits = stored.size_field().saturating_mul(8);
     match stored.type_char() {
@@ -129,9 +132,9 @@ fn read_values<T: Element + Deserialize>(file: NpyFile<impl Read>) -> Result<Ten
     Ok(Tensor::new(shape, values)?)
 }
 
-/// Opens the array of each port's name, and of any `optional` port that the file has one for.
+/// Opens the array that is named after each of `ports`, and after any `optional` one that has one.
 ///
-/// A lone array suits a lone port under any name, because `numpy.savez` makes names up.
+/// A lone array suits a lone input under any name, because `numpy.savez` makes names up.
 pub fn open_npz<'a>(
     bytes: Vec<u8>,
     ports: &[&'a Port],
@@ -194,7 +197,7 @@ pub fn encode_npz(ports: &[Port], tensors: &[Tensor]) -> Result<Vec<u8>, Cause> 
     Ok(archive.finish()?.into_inner())
 }
 
-/// The values of a tensor of any type.
+/// The values of a tensor of any type, as float64.
 pub fn widen(tensor: &Tensor) -> Vec<f64> {
     tensor.cast(DType::F64).into_values().unwrap_or_default()
 }
@@ -202,4 +205,21 @@ pub fn widen(tensor: &Tensor) -> Vec<f64> {
 /// The least and the greatest value, NaN aside.
 pub fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
     values.fold((f64::NAN, f64::NAN), |(min, max), value| (min.min(value), max.max(value)))
+}
+
+/// One line on a tensor: its values if they are few, and otherwise their range and mean.
+pub fn summary(name: &str, tensor: &Tensor) -> String {
+    const FEW: usize = 8;
+    let head = format!("{name}: {}{:?}", tensor.dtype(), tensor.shape());
+    let values = widen(tensor);
+    let number = |value: f64| match tensor.dtype() {
+        DType::F16 | DType::F32 => format!("{:?}", value as f32),
+        _ => value.to_string(),
+    };
+    if values.len() <= FEW {
+        return format!("{head} = [{}]", values.into_iter().map(number).join(", "));
+    }
+    let (min, max) = range(values.iter().copied());
+    let mean = (values.iter().sum::<f64>() / values.len() as f64) as f32;
+    format!("{head}  min {}  max {}  mean {mean:?}", number(min), number(max))
 }

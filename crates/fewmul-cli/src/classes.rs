@@ -9,6 +9,7 @@ use fewmul::{
     DType, Tensor,
     internal::{Meaning, Quantity},
 };
+use itertools::Itertools;
 
 use crate::{
     arrays,
@@ -23,7 +24,8 @@ pub struct Scores {
 }
 
 impl Scores {
-    /// Takes `[classes]`, `[batch, classes]`, and the latter with further axes of size 1.
+    /// Returns `None` unless `tensor` can be scores: `[classes]`, `[batch, classes]`, or the latter
+    /// with further axes of size 1.
     pub fn of(tensor: &Tensor, meaning: Meaning) -> Option<Self> {
         let classes = match tensor.shape() {
             [classes] => *classes,
@@ -45,22 +47,20 @@ impl Scores {
         self.values.len() == self.classes
     }
 
-    /// The highest scores as they are, since without labels they need not be a classifier's.
+    /// A line for each of the highest scores. They stay raw, since without labels they need not be
+    /// a classifier's.
     pub fn top_indices(&self, count: usize) -> impl Iterator<Item = String> {
         let line = |index: usize| format!("{index:>6}  {:?}", self.values[index]);
-        ranking(&self.values, count).into_iter().map(line)
+        ranking(&self.values, count).map(line)
     }
 }
 
 /// The indices of the `count` highest scores. Equal scores keep their order.
-fn ranking(scores: &[f32], count: usize) -> Vec<usize> {
-    let mut indices: Vec<_> = (0..scores.len()).collect();
-    indices.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    indices.truncate(count);
-    indices
+fn ranking(scores: &[f32], count: usize) -> impl Iterator<Item = usize> {
+    (0..scores.len()).sorted_by(|&a, &b| scores[b].total_cmp(&scores[a])).take(count)
 }
 
-/// What a row of scores says of each class, from 0 to 1.
+/// Each class's probability, by what the model's last operators make the scores mean.
 fn probabilities(scores: &[f32], meaning: Meaning) -> Vec<f64> {
     let scores = scores.iter().map(|&score| meaning.decode(score.into()));
     let could_be_probabilities = scores.clone().all(|score| (0.0..=1.001).contains(&score));
@@ -68,16 +68,16 @@ fn probabilities(scores: &[f32], meaning: Meaning) -> Vec<f64> {
         // Quantisation can round one to just over 1.
         Quantity::Probability => scores.map(|score| score.clamp(0.0, 1.0)).collect(),
         Quantity::LogProbability => scores.map(|score| score.exp().min(1.0)).collect(),
-        Quantity::Exponential => shares(scores),
+        Quantity::Exponential => normalise(scores),
         Quantity::Unknown if could_be_probabilities => scores.map(|score| score.min(1.0)).collect(),
         Quantity::Unknown | Quantity::Logit | Quantity::Class => {
             let highest = scores.clone().fold(f64::NEG_INFINITY, f64::max);
-            shares(scores.map(|score| (score - highest).exp()))
+            normalise(scores.map(|score| (score - highest).exp()))
         }
     }
 }
 
-fn shares(weights: impl Iterator<Item = f64> + Clone) -> Vec<f64> {
+fn normalise(weights: impl Iterator<Item = f64> + Clone) -> Vec<f64> {
     let total: f64 = weights.clone().sum();
     weights.map(|weight| weight / total).collect()
 }
@@ -92,8 +92,16 @@ impl Labels {
     /// Reads one name from each line that is not blank.
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = fs::read(path).map_err(|cause| Error::read(path, cause))?;
-        let text =
-            decode(&bytes).ok_or_else(|| Error::read(path, "it is not UTF-8 or UTF-16 text"))?;
+        // A byte order mark switches the decoder to UTF-16, which is what PowerShell writes.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        // UTF-16 without that mark can be valid UTF-8, but is full of zeros.
+        if let Some(at) = text.find(|letter| letter == '\0' || is_malformed && letter == '\u{fffd}')
+        {
+            let line = text[..at].replace("\r\n", "\n").split(['\n', '\r']).count();
+            let problem =
+                format!("it is not UTF-8 or UTF-16 text at line {line}; save it as UTF-8");
+            return Err(Error::read(path, problem));
+        }
         let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim);
         let names = lines.filter(|line| !line.is_empty());
         // A tab parts a class's code from its name in some lists.
@@ -101,8 +109,8 @@ impl Labels {
         Ok(Self { path: path.into(), names })
     }
 
-    /// The likeliest classes, from the first output that has a score for each label. Probabilities go
-    /// before logits, since only the model knows whether a softmax or a sigmoid makes them.
+    /// Lines on the likeliest classes, from the first output with a score for each label. It prefers
+    /// probabilities to logits, since only the model knows whether a softmax or a sigmoid applies.
     pub fn top_classes(
         &self,
         outputs: &[Tensor],
@@ -124,21 +132,11 @@ impl Labels {
         for (item, row) in scores.values.chunks(scores.classes).enumerate() {
             let item = if scores.is_one_row() { String::new() } else { format!("[{item}] ") };
             let probabilities = probabilities(row, scores.meaning);
-            lines.extend(ranking(row, count).into_iter().map(|class| {
+            lines.extend(ranking(row, count).map(|class| {
                 let percent = 100.0 * probabilities[class];
                 format!("{item}{percent:6.2}%  {class:>5}  {}", self.names[class])
             }));
         }
         Ok(lines)
     }
-}
-
-/// UTF-16 is what PowerShell writes. It is known by its byte order mark.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes.to_vec()).ok().filter(|text| !text.contains('\0')),
-    };
-    String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
 }

@@ -1,5 +1,5 @@
-//! Results go to standard output, and all else to standard error. Nothing that passes through here
-//! can drive a terminal.
+//! Results go to standard output, and all else to standard error. Control characters are escaped,
+//! so that no name in a model or of a file can drive the terminal.
 //!
 //! `println!` and `eprintln!` are not used, because they panic on a closed pipe.
 
@@ -11,22 +11,24 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::{
     error::{Error, Result},
-    text::{is_unprintable, printable, printable_lines},
+    text::{is_unprintable, printable},
 };
 
-/// What [`note_once`] has said.
+/// The lines that [`note_once`] has written.
 static NOTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-/// The bar of the latest [`Progress`].
+/// The bar of the latest [`Progress`], which [`note_once`] has to write above.
 static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
 /// Writes lines of results. A name among them has to be [`printable`] already, or it could add a line.
 pub fn print(lines: impl Display) -> Result<()> {
-    writeln!(io::stdout(), "{}", printable_lines(&lines.to_string())).map_err(Error::Stdout)
+    let lines = lines.to_string().split('\n').map(printable).join("\n");
+    writeln!(io::stdout(), "{lines}").map_err(Error::Stdout)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
@@ -44,8 +46,8 @@ pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
-/// Writes a note that each of many inputs may give cause for, above the bar if one shows. It must
-/// not be called within [`Progress::suspend`].
+/// Writes a note unless it was written before, since each of many inputs may give cause for it.
+/// It takes the progress bar's lock, so it must not be called within [`Progress::suspend`].
 pub fn note_once(line: impl Display) {
     if NOTED.lock().unwrap_or_else(PoisonError::into_inner).insert(line.to_string()) {
         let shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner).clone();
@@ -54,13 +56,14 @@ pub fn note_once(line: impl Display) {
     }
 }
 
-/// Names each of `flags` that was given, where it has no effect for the reason `why`.
-pub fn note_idle(flags: &[(&str, bool)], why: impl Display) {
+/// Notes that flags are ignored, for the reason `why`. Each comes with whether it was given.
+pub fn note_ignored(flags: &[(&str, bool)], why: impl Display) {
     for (flag, _) in flags.iter().filter(|(_, is_given)| *is_given) {
         note_once(format_args!("{flag} has no effect {why}"));
     }
 }
 
+/// Writes an error to standard error.
 pub fn report(error: &Error) {
     let message = format!("error: {error}");
     match error.has_lines() {
@@ -76,7 +79,7 @@ pub fn bar(length: usize) -> ProgressBar {
     bar.with_finish(ProgressFinish::AndClear)
 }
 
-/// A bar on a terminal, and a plain line for each item elsewhere. One item alone shows nothing.
+/// Progress through several items: a bar on a terminal, and a line for each item elsewhere.
 pub struct Progress {
     bar: ProgressBar,
     plain_lines: bool,

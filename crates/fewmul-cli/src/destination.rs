@@ -25,7 +25,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// By the extension, in either case.
+    /// The format that a path's extension names, in either case.
     pub fn of(path: &Path) -> Option<Self> {
         match path.extension()?.to_ascii_lowercase().to_str()? {
             "npy" => Some(Self::Npy),
@@ -45,7 +45,7 @@ impl Format {
     }
 }
 
-/// What `-o` says.
+/// Where `-o` sends the results.
 pub enum Destination {
     Unset,
     File(PathBuf, Format),
@@ -86,15 +86,15 @@ impl Destination {
 /// The user has not chosen such a name. So it replaces a file only in a folder that is there for
 /// results, and not among the inputs' neighbours or in the current folder.
 pub struct Namer {
-    /// Those that hold an input, with links resolved.
+    /// The folders that hold an input, with links resolved.
     input_folders: HashSet<PathBuf>,
-    /// In lower case, which some file systems do not tell from upper case.
+    /// The names that earlier jobs got, in lower case, because some file systems ignore case.
     names_given: HashSet<String>,
 }
 
 impl Namer {
     pub fn new<'a>(inputs: impl Iterator<Item = &'a Path>) -> Self {
-        // An input that is a link has neighbours at both of its ends.
+        // For an input that is a link, both its own folder and its target's are protected.
         let ends = inputs.flat_map(|path| [Some(path.into()), path.canonicalize().ok()]).flatten();
         let folders = ends.filter_map(|path: PathBuf| folder_of(&path).canonicalize().ok());
         Self { input_folders: folders.collect(), names_given: HashSet::new() }
@@ -131,8 +131,8 @@ impl Namer {
         self.first_free(Path::new(""), &stem, format, writer, picture::is_result)
     }
 
-    /// The first of `stem`, `stem-2` and so on that no earlier job has had, as `a.jpg` and `a.png`
-    /// otherwise would, and that is no existing file's unless that is `expendable`.
+    /// The first of `stem`, `stem-2` and so on that is free or holds an `expendable` file. No name
+    /// is given twice, or the results of `a.jpg` and `a.png` would collide.
     fn first_free(
         &mut self,
         folder: &Path,
@@ -154,7 +154,7 @@ impl Namer {
                 Err(_) => true,
                 // Writing in place is what was asked for, and the writer says why it will not.
                 Ok(_) if writer.is_input(&path) => attempt == 1,
-                // A link may lead to any folder.
+                // A link is never replaced, because its target may lie in a protected folder.
                 Ok(existing) => !existing.is_symlink() && expendable(&path),
             };
             if is_free && self.names_given.insert(name.to_string_lossy().to_lowercase()) {

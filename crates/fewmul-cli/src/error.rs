@@ -1,8 +1,6 @@
-use std::{
-    fmt::Display,
-    io,
-    path::{Path, PathBuf},
-};
+//! The command's errors and their exit statuses.
+
+use std::{fmt::Display, io, path::Path};
 
 use fewmul::ImportError;
 
@@ -18,33 +16,25 @@ pub enum Error {
     Usage(String),
     #[error(transparent)]
     Engine(fewmul::Error),
-    #[error("cannot read '{}': {cause}", path.display())]
-    Read { path: PathBuf, cause: String },
-    #[error("cannot write '{}': {cause}", path.display())]
-    Write { path: PathBuf, cause: String },
-    /// The file was read, but the model cannot run on it.
-    #[error("'{}': {cause}", path.display())]
-    Unsuitable { path: PathBuf, cause: String },
-    #[error("the model's metadata has {key}='{value}': {cause}")]
-    Metadata { key: String, value: String, cause: String },
     #[error("cannot write to standard output: {0}")]
     Stdout(io::Error),
-    /// The work was done, and the outcome is bad.
+    /// A file cannot be read, written or used, or a check has failed.
     #[error("{0}")]
     Failed(String),
 }
 
 impl Error {
     pub fn read(path: &Path, cause: impl Display) -> Self {
-        Self::Read { path: path.into(), cause: cause.to_string() }
+        Self::Failed(format!("cannot read '{}': {cause}", path.display()))
     }
 
     pub fn write(path: &Path, cause: impl Display) -> Self {
-        Self::Write { path: path.into(), cause: cause.to_string() }
+        Self::Failed(format!("cannot write '{}': {cause}", path.display()))
     }
 
+    /// The file was read, but the model cannot run on it.
     pub fn unsuitable(path: &Path, cause: impl Display) -> Self {
-        Self::Unsuitable { path: path.into(), cause: cause.to_string() }
+        Self::Failed(format!("'{}': {cause}", path.display()))
     }
 
     /// Whether the message has line breaks of its own: a list, an excerpt of a TOML file, or a
@@ -67,7 +57,7 @@ impl Error {
 
 impl From<fewmul::Error> for Error {
     fn from(mut error: fewmul::Error) -> Self {
-        // This list has a line for each part, so the names in it are spelt out beforehand.
+        // This message keeps its line breaks, so those within the names in it are escaped now.
         if let fewmul::Error::Model { cause: ImportError::Unsupported(parts), .. } = &mut error {
             for part in parts {
                 (part.subject, part.reason) = (printable(&part.subject), printable(&part.reason));

@@ -16,7 +16,7 @@ use crate::{
 /// The extensions of pictures that `image` has no name for: phones', cameras' and scanners'.
 const OTHER_PICTURES: [&str; 9] = ["heic", "heif", "jxl", "jp2", "dng", "cr2", "nef", "arw", "dcm"];
 
-/// Only the extension tells, because a serialised tensor starts with no fixed bytes.
+/// Whether `path` is an ONNX tensor. Only the extension tells, since it has no magic number.
 pub fn is_pb(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"))
 }

@@ -21,10 +21,10 @@ pub struct Source {
     pub path: PathBuf,
 }
 
-/// The files for one run of the model. The job's own comes first.
+/// The files for one run of the model: its own first, and then those that all jobs share.
 pub struct Job(pub Vec<Source>);
 
-/// With no arguments there is one job, without files.
+/// The jobs for these arguments. With no arguments there is one job, without files.
 pub fn jobs(arguments: &[PathBuf], model: &Model) -> Result<Vec<Job>> {
     let (mut own, mut shared) = (Vec::new(), Vec::new());
     for argument in arguments {
@@ -81,7 +81,7 @@ impl Job {
         self.path().unwrap_or(Path::new("")).display()
     }
 
-    /// Ties an error of the model to the file that it ran on.
+    /// Puts the file at fault in front of an error from the library.
     pub fn blame(&self, error: fewmul::Error) -> Error {
         let culprit = match &error {
             fewmul::Error::Input { name, .. } => self.source_named(name).or(self.0.first()),

@@ -25,13 +25,7 @@ use std::{ffi::OsString, io::ErrorKind, panic};
 
 use clap::{CommandFactory, Parser};
 
-use crate::{
-    commands::{
-        assembly, bench, check, compile, completions, devices, explain, quantize, rtl, run,
-        selftest,
-    },
-    error::Error,
-};
+use crate::{commands::*, error::Error};
 
 /// Runs convolutional networks with fewer multiplications.
 #[derive(Parser)]

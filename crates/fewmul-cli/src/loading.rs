@@ -16,7 +16,7 @@ use crate::{
     folder::is_pb,
     inputs::{Job, Source},
     model::{Feeds, Model, list_inputs},
-    picture::{self, Layout, Original, PictureFile, Preparation},
+    picture::{self, Descriptor, Original, PictureFile, Preprocessing},
 };
 
 /// A job's tensors.
@@ -28,15 +28,16 @@ pub struct Loaded {
 
 impl Loaded {
     /// The width and the height of the first picture, or else of the first array of feature maps.
-    pub fn map_size(&self) -> Option<[u32; 2]> {
+    pub fn spatial_size(&self) -> Option<[u32; 2]> {
         let of_array = |(_, tensor): &(String, Tensor)| match *tensor.shape() {
-            // No axis is over `Tensor::MAX_ELEMENTS`.
+            // The casts lose nothing, since no axis is over `Tensor::MAX_ELEMENTS`.
             [_, _, height, width] => Some(
-                Layout::for_output(tensor).map_or([width as u32, height as u32], |own| own.size()),
+                Descriptor::for_output(tensor)
+                    .map_or([width as u32, height as u32], |own| own.size()),
             ),
             _ => None,
         };
-        let picture = self.picture.as_ref().map(|original| original.layout.size());
+        let picture = self.picture.as_ref().map(|original| original.descriptor.size());
         picture.or_else(|| self.feeds.iter().find_map(of_array))
     }
 }
@@ -44,7 +45,7 @@ impl Loaded {
 /// What a file holds for one input, with only its header read.
 enum Opened<'a> {
     Array(Array<'a>),
-    Picture(&'a Port, PictureFile, Layout),
+    Picture(&'a Port, PictureFile, Descriptor),
 }
 
 impl Opened<'_> {
@@ -57,7 +58,7 @@ impl Opened<'_> {
     fn shape(&self) -> Vec<usize> {
         match self {
             Self::Array(array) => array.shape.clone(),
-            Self::Picture(.., layout) => layout.shape(),
+            Self::Picture(.., descriptor) => descriptor.shape(),
         }
     }
 
@@ -75,22 +76,23 @@ impl Job {
         &self,
         sessions: &[&Session],
         model: &Model,
-        preparation: &Preparation,
+        preprocessing: &Preprocessing,
     ) -> Result<Loaded> {
-        let parts = self.open(model, preparation)?;
+        let parts = self.open(model, preprocessing)?;
         sessions.iter().try_for_each(|session| self.plan(session, &parts))?;
-        read(parts, preparation)
+        read(parts, preprocessing)
     }
 
     /// Loads samples for calibration. An array may hold many, so its shape is not that of a run.
-    pub fn load(&self, model: &Model, preparation: &Preparation) -> Result<Loaded> {
-        let parts = self.open(model, preparation)?;
+    pub fn load(&self, model: &Model, preprocessing: &Preprocessing) -> Result<Loaded> {
+        let parts = self.open(model, preprocessing)?;
         if parts.iter().all(|(_, part)| part.is_picture()) {
             self.plan(&model.session, &parts)?;
         }
-        read(parts, preparation)
+        read(parts, preprocessing)
     }
 
+    /// Plans for the shapes in the headers, which refuses those that the model cannot take.
     fn plan(&self, session: &Session, parts: &Parts) -> Result<()> {
         // A run that replaces weights has a plan of its own, which needs their values.
         if parts.len() > session.inputs().len() {
@@ -102,7 +104,7 @@ impl Job {
     }
 
     /// Opens the files, and checks that each input has exactly one.
-    fn open<'a>(&'a self, model: &'a Model, preparation: &Preparation) -> Result<Parts<'a>> {
+    fn open<'a>(&'a self, model: &'a Model, preprocessing: &Preprocessing) -> Result<Parts<'a>> {
         let (all, weights) = (model.session.inputs(), model.session.overridable_inputs());
         let mut parts = Vec::new();
         for Source { input, path } in &self.0 {
@@ -114,7 +116,7 @@ impl Job {
                     weights.iter().filter(is_unnamed).collect(),
                 ),
             };
-            let opened = open_file(path, &ports, &optional, model, preparation)?;
+            let opened = open_file(path, &ports, &optional, model, preprocessing)?;
             parts.extend(opened.into_iter().map(|part| (path.as_path(), part)));
         }
         for port in all.iter().chain(weights) {
@@ -139,20 +141,20 @@ impl Job {
 
 /// Opens what `path` holds for each of `ports`, and for the `optional` ones if it is an `.npz` file.
 ///
-/// But for `.pb`, the file's content says what it is, not its name.
+/// The file's first bytes decide its format. Only `.pb` goes by the name.
 fn open_file<'a>(
     path: &Path,
     ports: &[&'a Port],
     optional: &[&'a Port],
     model: &Model,
-    preparation: &Preparation,
+    preprocessing: &Preprocessing,
 ) -> Result<Vec<Opened<'a>>> {
     let failed = |cause: io::Error| Error::read(path, cause);
     let unreadable = |cause| Error::read(path, cause);
     let memory = model.memory_limit;
     let (mut file, mut start) = (File::open(path).map_err(failed)?, Vec::new());
     (&mut file).take(arrays::NPY_MAGIC.len() as u64).read_to_end(&mut start).map_err(failed)?;
-    // A pipe cannot be rewound.
+    // A pipe cannot be rewound, so the bytes that were read are put back in front.
     let mut content = Cursor::new(start.clone()).chain(BufReader::new(file));
     let mut whole = || {
         let mut bytes = Vec::new();
@@ -171,10 +173,11 @@ fn open_file<'a>(
         }
         [port] => {
             let file = PictureFile::open(whole()?, memory).map_err(unreadable)?;
-            let layout = Layout::for_input(port, model.given_shape(&port.name), file.size())?;
-            preparation.check(&layout)?;
-            memory.admit(layout.conversion_bytes()).map_err(|e| Error::unsuitable(path, e))?;
-            Opened::Picture(port, file, layout)
+            let descriptor =
+                Descriptor::for_input(port, model.given_shape(&port.name), file.size())?;
+            preprocessing.check(&descriptor)?;
+            memory.admit(descriptor.conversion_bytes()).map_err(|e| Error::unsuitable(path, e))?;
+            Opened::Picture(port, file, descriptor)
         }
         _ => {
             return Err(Error::Usage(format!(
@@ -187,16 +190,20 @@ fn open_file<'a>(
     Ok(vec![opened])
 }
 
-fn read(parts: Parts, preparation: &Preparation) -> Result<Loaded> {
+/// Reads the values of the opened files.
+fn read(parts: Parts, preprocessing: &Preprocessing) -> Result<Loaded> {
     let mut loaded = Loaded { feeds: Vec::new(), picture: None };
     for (path, part) in parts {
         let unreadable = |cause| Error::read(path, cause);
         let name = part.name().to_owned();
         let tensor = match part {
             Opened::Array(array) => array.read().map_err(unreadable)?,
-            Opened::Picture(_, file, layout) => {
-                let converted =
-                    picture::to_tensor(file.decode().map_err(unreadable)?, layout, preparation);
+            Opened::Picture(_, file, descriptor) => {
+                let converted = picture::to_tensor(
+                    file.decode().map_err(unreadable)?,
+                    descriptor,
+                    preprocessing,
+                );
                 let (tensor, original) = converted.map_err(|e| Error::unsuitable(path, e))?;
                 loaded.picture.get_or_insert(original);
                 tensor
@@ -205,7 +212,7 @@ fn read(parts: Parts, preparation: &Preparation) -> Result<Loaded> {
         loaded.feeds.push((name, tensor));
     }
     if loaded.picture.is_none() {
-        console::note_idle(&preparation.given, "on an input that is an array");
+        console::note_ignored(&preprocessing.given, "on an input that is an array");
     }
     Ok(loaded)
 }

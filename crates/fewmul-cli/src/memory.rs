@@ -1,20 +1,20 @@
 //! `--memory-limit`. The library applies it to the model, and this module to input files.
 
-use crate::{error::Cause, text};
+use fewmul::internal::size;
 
-/// `None` if the user has set no limit.
+use crate::error::Cause;
+
+/// The limit in bytes, or `None` if the user has set none.
 #[derive(Clone, Copy)]
 pub struct MemoryLimit(pub Option<usize>);
 
 impl MemoryLimit {
-    /// Call it before allocating: a small compressed file can hold a huge picture or array.
+    /// Fails if `bytes` are over the limit. A small compressed file can hold a huge picture or
+    /// array, so call it before allocating.
     pub fn admit(self, bytes: usize) -> Result<(), Cause> {
-        match self.0 {
-            Some(limit) if bytes > limit => {
-                let (needed, limit) = (text::bytes(bytes), text::bytes(limit));
-                Err(format!("it needs {needed}, which is over the memory limit of {limit}").into())
-            }
-            _ => Ok(()),
+        match self.0.filter(|&limit| bytes > limit) {
+            Some(limit) => Err(format!("it needs {}", size::over_limit(bytes, limit)).into()),
+            None => Ok(()),
         }
     }
 }

@@ -7,9 +7,10 @@ use fewmul::{
     Algorithm, Device, Explanation, Fusion, Options, Port, Precision, Session, Tensor, TensorView,
     fpga::{self, Architecture},
 };
+use itertools::Itertools;
 
 use crate::{
-    console::{self, note_idle},
+    console::{self, note_ignored},
     error::{Error, Result},
     memory::MemoryLimit,
     text, tuning,
@@ -44,7 +45,7 @@ pub struct ModelArguments {
     #[arg(long)]
     pub tune: bool,
     /// Plan within this memory, such as 512M or 2G, or refuse the work [default: the machine's memory]
-    #[arg(long, value_name = "SIZE", value_parser = fewmul::internal::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = fewmul::internal::size::parse)]
     memory_limit: Option<usize>,
 }
 
@@ -88,12 +89,12 @@ pub fn parse_shape(text: &str) -> Result<GivenShape, &'static str> {
 impl ModelArguments {
     pub fn load(&self) -> Result<Model> {
         let model = Model::new(self.open_on(self.device)?, &self.shapes, self.memory_limit)?;
-        self.note_idle_flags();
+        self.note_ignored_flags();
         Ok(model)
     }
 
     /// Names the flags that this device, or this kind of fusion, has no use for.
-    fn note_idle_flags(&self) {
+    fn note_ignored_flags(&self) {
         let is_reference = self.device == Device::Reference;
         let is_untimed =
             is_reference || self.device == Device::GpuEmulator || self.device.is_fpga();
@@ -103,11 +104,12 @@ impl ModelArguments {
             ("--fusion", is_reference && self.fusion.is_some()),
             ("--tune", is_untimed && self.tune),
         ];
-        note_idle(&flags, format_args!("with --device {}", self.device));
+        note_ignored(&flags, format_args!("with --device {}", self.device));
         let is_greedy = self.fusion == Some(Fusion::Greedy);
-        note_idle(&[("--tune", is_greedy && self.tune)], "with --fusion greedy");
+        note_ignored(&[("--tune", is_greedy && self.tune)], "with --fusion greedy");
     }
 
+    /// Opens the model with these flags, but on `device`, as `check` does for the reference.
     pub fn open_on(&self, device: Device) -> Result<Session> {
         let mut options = Options::default()
             .device(device)
@@ -146,6 +148,7 @@ pub fn views(feeds: &Feeds) -> Vec<(&str, TensorView<'_>)> {
 }
 
 impl Model {
+    /// Matches each `--shape` with its input, and fails on one that the input does not accept.
     pub fn new(
         session: Session,
         given: &[GivenShape],
@@ -174,7 +177,7 @@ impl Model {
         Ok(Self { session, memory_limit: MemoryLimit(memory_limit), shapes })
     }
 
-    /// The input of this name, or the weights that the file lists as one.
+    /// The input of this name, or the overridable weight.
     pub fn port(&self, name: &str) -> Result<&Port> {
         let weights = self.session.overridable_inputs().iter().find(|port| port.name == name);
         weights.map_or_else(|| find_input(self.session.inputs(), name), Ok)
@@ -185,8 +188,8 @@ impl Model {
         self.shapes.iter().find(|(other, _)| other == name).map(|(_, shape)| shape.as_slice())
     }
 
-    /// Says so if the latest plan is for the accelerator, but leaves layers to the CPU. It takes few
-    /// kinds of quantisation, and figures for the rest of such a model would mislead.
+    /// Notes the layers that a plan for the FPGA accelerator leaves to the CPU. The accelerator takes
+    /// few kinds of quantisation, and figures for the rest of such a model would mislead.
     pub fn note_layers_on_cpu(&self) {
         let Explanation { steps, accelerator: Some(_), .. } = self.session.explain() else {
             return;
@@ -207,12 +210,12 @@ impl Model {
         }
     }
 
-    /// Plans for the given shapes.
+    /// Plans for the shapes from `--shape`.
     pub fn prepare(&self) -> Result<()> {
         self.prepare_other(&self.session)
     }
 
-    /// Plans for them in another session of the same file.
+    /// Plans for the same shapes in another session of the same file.
     pub fn prepare_other(&self, session: &Session) -> Result<()> {
         self.with_shapes(|shapes| session.prepare(shapes))
     }
@@ -224,6 +227,7 @@ impl Model {
         Ok(names.zip(self.with_shapes(|shapes| self.session.sample_inputs(shapes))?).collect())
     }
 
+    /// Calls the library with the shapes from `--shape`, and advises that flag if one is missing.
     fn with_shapes<T>(
         &self,
         call: impl FnOnce(&[(&str, &[usize])]) -> Result<T, fewmul::Error>,
@@ -245,9 +249,9 @@ fn find_input<'a>(ports: &'a [Port], name: &str) -> Result<&'a Port> {
 
 /// Says what the model takes, to end a message with.
 pub fn list_inputs(ports: &[Port]) -> String {
-    let ports: Vec<_> = ports.iter().map(|port| format!("'{}' ({port})", port.name)).collect();
-    match ports.is_empty() {
-        true => "the model has no inputs".to_owned(),
-        false => format!("the model takes {}", ports.join(", ")),
+    let listed = ports.iter().map(|port| format!("'{}' ({port})", port.name)).join(", ");
+    match ports {
+        [] => "the model has no inputs".to_owned(),
+        _ => format!("the model takes {listed}"),
     }
 }

@@ -14,6 +14,7 @@ use signal_hook::{
 };
 
 struct Handlers {
+    /// Whether a signal ends the process at once.
     may_end: Arc<AtomicBool>,
     /// The number of the last signal, or 0.
     received: Arc<AtomicUsize>,

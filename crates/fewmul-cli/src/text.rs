@@ -1,22 +1,13 @@
-//! Numbers and tensors as people read them.
+//! Numbers, names and steps as people read them.
 
-use fewmul::{DType, StepReport, Tensor};
-
-use crate::arrays;
+use fewmul::StepReport;
+use itertools::Itertools;
 
 pub fn duration(seconds: f64) -> String {
     match seconds {
         ..1e-3 => format!("{:.1} us", seconds * 1e6),
         ..1.0 => format!("{:.2} ms", seconds * 1e3),
         _ => format!("{seconds:.2} s"),
-    }
-}
-
-pub fn bytes(count: usize) -> String {
-    match count {
-        ..1_000 => format!("{count} B"),
-        1_000..1_000_000 => format!("{:.1} kB", count as f64 / 1e3),
-        _ => format!("{:.1} MB", count as f64 / 1e6),
     }
 }
 
@@ -30,7 +21,7 @@ pub fn count(value: u64) -> String {
     }
 }
 
-/// `noun` must take an s in the plural.
+/// "1 run" or "2 runs". `noun` must take an s in the plural.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
@@ -39,7 +30,7 @@ pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-/// A dash stands for a figure that there is none of.
+/// Formats a figure, or gives a dash if there is none.
 pub fn or_dash(value: Option<f64>, format: impl FnOnce(f64) -> String) -> String {
     value.map_or_else(|| "-".to_owned(), format)
 }
@@ -49,7 +40,7 @@ pub fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Spells out such characters, which the names in a model and those of files may hold.
+/// Escapes the [unprintable](is_unprintable) characters, which any name of a node or file may hold.
 pub fn printable(text: &str) -> String {
     let mut shown = String::new();
     for character in text.chars() {
@@ -61,22 +52,14 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// As [`printable`], for a text whose line breaks are its own.
-pub fn printable_lines(text: &str) -> String {
-    Vec::from_iter(text.split('\n').map(printable)).join("\n")
-}
-
 pub fn shape(sizes: &[usize]) -> String {
     match sizes {
         [] => "scalar".to_owned(),
-        _ => sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x"),
+        _ => sizes.iter().join("x"),
     }
 }
 
-/// The titles of [`step_cells`], for a table.
-pub const STEP_COLUMNS: [&str; 4] = [">#", "operators", "algorithm", "shape"];
-
-/// The cells that say which step a row is about. Steps count from 1.
+/// The cells that say which step a row is about: its number from 1, operators, algorithm and shape.
 pub fn step_cells(index: usize, step: &StepReport) -> [String; 4] {
     [(index + 1).to_string(), step.operators.join("+"), step.algorithm.clone(), shape(&step.shape)]
 }
@@ -88,24 +71,4 @@ pub fn first_node(step: &StepReport) -> String {
         [only] => only.clone(),
         [first, others @ ..] => format!("{first} (+{})", others.len()),
     }
-}
-
-/// One line on a tensor: its values if they are few, and otherwise their range.
-pub fn summary(name: &str, tensor: &Tensor) -> String {
-    const FEW: usize = 8;
-    let head = format!("{name}: {}{:?}", tensor.dtype(), tensor.shape());
-    let values = arrays::widen(tensor);
-    let number = |value: f64| match tensor.dtype() {
-        DType::F16 | DType::F32 => format!("{:?}", value as f32),
-        _ => value.to_string(),
-    };
-    if values.len() <= FEW {
-        return format!(
-            "{head} = [{}]",
-            values.into_iter().map(number).collect::<Vec<_>>().join(", ")
-        );
-    }
-    let (min, max) = arrays::range(values.iter().copied());
-    let mean = (values.iter().sum::<f64>() / values.len() as f64) as f32;
-    format!("{head}  min {}  max {}  mean {mean:?}", number(min), number(max))
 }

@@ -7,7 +7,7 @@ use indicatif::ProgressBar;
 
 use crate::console;
 
-/// Plain lines come at the start, and after each of this many parts.
+/// Without a terminal, a line comes at the start and after each of this many parts of the work.
 const PARTS: usize = 4;
 
 /// The timing of one segment's candidates.
@@ -16,6 +16,7 @@ struct Round {
     parts_reported: Option<usize>,
 }
 
+/// The callback for [`fewmul::Options::on_progress`].
 pub fn listener() -> impl Fn(Progress) + Send + Sync {
     let current = Mutex::new(None);
     move |Progress { done, total, .. }| {

@@ -9,7 +9,7 @@ use crate::{
     signals,
 };
 
-/// For files whose names have been vetted already. They replace anything but a model.
+/// The rule for files whose names the caller has vetted: they replace anything but a model.
 pub const fn any_name(noun: &'static str) -> Content {
     Content { noun, owns_start: |_| false, owns_extension: |_| true }
 }
@@ -17,7 +17,7 @@ pub const fn any_name(noun: &'static str) -> Content {
 pub struct Writer(fewmul::internal::Writer);
 
 impl Writer {
-    /// None of `inputs` will be replaced.
+    /// A writer for one kind of file. It will replace none of `inputs`.
     pub fn new<'a>(content: Content, inputs: impl IntoIterator<Item = &'a Path>) -> Self {
         Self(fewmul::internal::Writer::new(content, inputs))
     }
@@ -31,6 +31,7 @@ impl Writer {
         self.0.check(path).map_err(|cause| Error::write(path, cause))
     }
 
+    /// Writes the file whole or not at all, even on Ctrl-C.
     pub fn write(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         signals::deferred(|| self.0.write(path, |mut file| file.write_all(bytes)))
             .map_err(|cause| Error::write(path, cause))

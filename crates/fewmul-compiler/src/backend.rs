@@ -27,7 +27,7 @@ pub enum DeviceError {
     #[error("{0}")]
     Unavailable(String),
     /// The device's memory does not suffice.
-    #[error("out of device memory{}", bytes.map(|bytes| format!(": {bytes} bytes are needed")).unwrap_or_default())]
+    #[error("out of device memory{}", bytes.map(|bytes| format!(": {} are needed", fewmul_ir::size::format(bytes))).unwrap_or_default())]
     OutOfMemory {
         /// The size of the allocation or the plan, if that is known.
         bytes: Option<usize>,

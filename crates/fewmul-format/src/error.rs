@@ -41,7 +41,7 @@ pub enum Failure {
     #[error(transparent)]
     Stopped(#[from] Fault),
     /// An allocation of this many bytes failed.
-    #[error("could not allocate {0} bytes")]
+    #[error("could not allocate {}", fewmul_ir::size::format(*.0))]
     OutOfMemory(usize),
 }
 

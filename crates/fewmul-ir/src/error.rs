@@ -22,7 +22,7 @@ pub enum Fault {
     #[error("{0}")]
     Structure(String),
     /// It would take more memory than the limit.
-    #[error("it needs {needed} bytes, which is over the memory limit of {limit}")]
+    #[error("it needs {}", crate::size::over_limit(*needed, *limit))]
     Memory {
         /// The bytes that are needed at least.
         needed: usize,

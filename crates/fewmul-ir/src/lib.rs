@@ -18,6 +18,7 @@ pub mod reference;
 mod result_names;
 mod scalar;
 mod signs;
+pub mod size;
 mod tensor;
 mod typed;
 

@@ -26,5 +26,5 @@ pub fn newest_opset() -> i64 {
 /// The bytes in a size such as `512M`, or `None` if it is no size.
 #[pyfunction]
 pub fn parse_size(text: &str) -> Option<usize> {
-    internal::parse_size(text).ok()
+    internal::size::parse(text).ok()
 }

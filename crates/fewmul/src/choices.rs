@@ -46,7 +46,8 @@ pub fn adopt(choices: Option<Choices>, hardware: Option<String>, options: &mut O
     // Under a lower limit, the compiler finds out whether they still fit.
     match choices.memory_limit.zip(options.memory_limit) {
         Some((then, now)) if then < now as u64 => {
-            Err(format!("they are for a lower memory limit, of {then} bytes"))
+            let then = fewmul_ir::size::format(then as usize);
+            Err(format!("they are for a lower memory limit, of {then}"))
         }
         _ => Ok(choices),
     }

@@ -59,7 +59,7 @@ pub enum Error {
     #[error("{0}")]
     Option(String),
     /// The job would take more memory than [the limit](crate::Options::memory_limit).
-    #[error("{} needs at least {needed} bytes, which is over the memory limit of {limit}", node.as_ref().map_or("the model".to_owned(), |name| format!("node '{name}'")))]
+    #[error("{} needs at least {}", node.as_ref().map_or("the model".to_owned(), |name| format!("node '{name}'")), fewmul_ir::size::over_limit(*needed, *limit))]
     MemoryLimit {
         /// The node that would pass the limit, unless it is the plan as a whole.
         node: Option<String>,
@@ -81,7 +81,7 @@ pub enum Error {
     #[error("interrupted")]
     Interrupted,
     /// The system refused an allocation.
-    #[error("out of memory: could not allocate {bytes} bytes")]
+    #[error("out of memory: could not allocate {}", fewmul_ir::size::format(*bytes))]
     OutOfMemory {
         /// The size of the allocation.
         bytes: usize,

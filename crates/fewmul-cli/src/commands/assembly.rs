@@ -10,7 +10,7 @@ use crate::{
     writer::{Content, Writer},
 };
 
-/// No extension will do, since `.bin` is also what a model's external weights have.
+/// `asm` knows its own files only by their content, since external weights end in `.bin` too.
 const PROGRAM: Content = Content {
     noun: "an assembled program",
     owns_start: |start| fpga::disassemble(start).is_ok(),

@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use fewmul::{Device, Precision, Session, fpga::Difference, relative_error};
+use itertools::{chain, izip};
 
 use crate::{
     console::{self, Progress},
     error::{Error, Result},
     inputs,
     model::{Feeds, ModelArguments, views},
-    picture::{Preparation, PreparationFlags},
-    table::Table,
-    text,
+    picture::{Preprocessing, PreprocessingFlags},
+    table, text,
 };
 
 #[derive(clap::Args)]
@@ -22,36 +22,32 @@ pub struct Arguments {
     #[arg(value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     #[command(flatten)]
-    preparation: PreparationFlags,
+    preprocessing: PreprocessingFlags,
 }
 
 pub fn check(arguments: &Arguments) -> Result<()> {
     let model = arguments.model.load()?;
     let reference = arguments.model.open_on(Device::Reference)?;
-    let mut tally = Tally {
-        device: arguments.model.device,
-        precision: arguments.model.precision,
-        compared: 0,
-        mismatches: 0,
-    };
+    let ModelArguments { device, precision, .. } = arguments.model;
+    let mut tally = Tally { device, precision, compared: 0, mismatches: 0 };
     if arguments.inputs.is_empty() {
-        console::note_idle(&arguments.preparation.given(), "on sample data");
+        console::note_ignored(&arguments.preprocessing.given(), "on sample data");
         // The reference keeps more tensors than a plan does, and may be alone in refusing a size.
         model.prepare()?;
         model.prepare_other(&reference)?;
         let tables = compare(&model.session, &reference, &model.sample_feeds()?, &mut tally)?;
         console::print(tables)?;
     } else {
-        let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
+        let preprocessing = Preprocessing::new(&arguments.preprocessing, model.session.metadata())?;
         for job in inputs::jobs(&arguments.inputs, &model)? {
-            let feeds = job.load_for(&[&model.session, &reference], &model, &preparation)?.feeds;
+            let feeds = job.load_for(&[&model.session, &reference], &model, &preprocessing)?.feeds;
             let tables = compare(&model.session, &reference, &feeds, &mut tally);
             let name = text::printable(&job.name().to_string());
             console::print(format_args!("{name}\n{}", tables.map_err(|e| job.blame(e))?))?;
         }
     }
     model.note_layers_on_cpu();
-    let Tally { device, precision, compared, mismatches } = tally;
+    let Tally { compared, mismatches, .. } = tally;
     let (step, output) = (precision.layer_tolerance(), precision.network_tolerance());
     let limits = match device.is_fpga() {
         true => format!("exactly on the accelerator, {step:e} for other steps"),
@@ -65,6 +61,7 @@ pub fn check(arguments: &Arguments) -> Result<()> {
     }
 }
 
+/// Counts the comparisons with the reference, whose tolerances depend on the device and precision.
 struct Tally {
     device: Device,
     precision: Precision,
@@ -74,7 +71,7 @@ struct Tally {
 
 impl Tally {
     /// Counts a comparison, and returns its cells: the error and the verdict.
-    fn judge(&mut self, error: f64, tolerance: f64) -> [String; 2] {
+    fn record(&mut self, error: f64, tolerance: f64) -> [String; 2] {
         let matches = error <= tolerance;
         self.compared += 1;
         self.mismatches += usize::from(!matches);
@@ -84,7 +81,7 @@ impl Tally {
 
 /// Returns a table of the steps and one of the outputs.
 ///
-/// The steps are judged on the rewritten graph, so only the outputs can show a wrong rewrite.
+/// The steps are compared within the rewritten graph, so only the outputs can show a wrong rewrite.
 fn compare(
     session: &Session,
     reference: &Session,
@@ -98,39 +95,37 @@ fn compare(
     reference.prepare(&shapes)?;
     let progress = Progress::new(session.explain().steps.len() + reference.explain().steps.len());
 
-    let mut steps =
-        Table::new(text::STEP_COLUMNS.into_iter().chain([">error", "verdict", "nodes"]));
-    let mut index = 0;
+    let mut steps = Vec::new();
     let found = session.check(&inputs, |step, error| {
         let nodes = step.nodes.join(", ");
         progress.advance(format_args!("step {nodes}"));
         let is_exact = tally.device.is_fpga() && step.device == tally.device.name();
         let verdict =
-            tally.judge(error, if is_exact { 0.0 } else { tally.precision.layer_tolerance() });
-        steps.add_row(text::step_cells(index, step).into_iter().chain(verdict).chain([nodes]));
-        index += 1;
+            tally.record(error, if is_exact { 0.0 } else { tally.precision.layer_tolerance() });
+        steps.push(chain!(text::step_cells(steps.len(), step), verdict, [nodes]).collect());
     })?;
     let expected = reference.profile(&inputs, |step, _| {
         progress.advance(format_args!("reference {}", step.nodes.join(", ")));
     })?;
 
-    let mut outputs = Table::new(["output", "shape", ">error", "verdict"]);
-    for ((port, found), expected) in session.outputs().iter().zip(&found).zip(&expected) {
+    let mut outputs = Vec::new();
+    for (port, found, expected) in izip!(session.outputs(), &found, &expected) {
         let error = relative_error(found.view(), expected.view());
         let verdict = match tally.device.is_fpga() {
-            // Floats round a few values the other way, and each later layer spreads that.
+            // The reference's floats round a few values the other way, and later layers spread that.
             true => {
                 [format!("{error:.1e}"), "not judged: the file is evaluated in floats".to_owned()]
             }
-            false => tally.judge(error, tally.precision.network_tolerance()),
+            false => tally.record(error, tally.precision.network_tolerance()),
         };
-        outputs.add_row([port.name.clone(), text::shape(found.shape())].into_iter().chain(verdict));
+        outputs.push([[port.name.clone(), text::shape(found.shape())], verdict].concat());
     }
-    let mut parts = vec![steps.render(), outputs.render()];
+    let steps = table::render_steps(&[">error", "verdict", "nodes"], steps);
+    let mut parts = vec![steps, table::render(&["output", "shape", ">error", "verdict"], outputs)];
     if tally.device.is_fpga() {
         let difference = session.first_difference(&inputs)?;
         let is_used = session.explain().steps.iter().any(|step| step.device == tally.device.name());
-        tally.judge(f64::from(difference.is_some() || !is_used), 0.0);
+        tally.record(f64::from(difference.is_some() || !is_used), 0.0);
         parts.push(match difference {
             Some(difference) => describe(difference),
             None if is_used => "every layer equals the integer reference".to_owned(),

@@ -24,7 +24,7 @@ pub fn compile(Arguments { model: arguments, output }: &Arguments) -> Result<()>
     let model = arguments.load()?;
     match model.prepare() {
         Ok(()) => plan_later_stages(&model),
-        // The file is of use without choices, but tuning is not.
+        // Without a shape there is no plan. The file is still of use, unless it was to be tuned.
         Err(Error::Usage(advice)) if !arguments.tune => {
             console::note(format_args!("note: no plan is made, because {advice}"));
         }
@@ -36,7 +36,8 @@ pub fn compile(Arguments { model: arguments, output }: &Arguments) -> Result<()>
     Ok(())
 }
 
-/// What follows a branch, or a size that depends on data, is planned only as a run reaches it.
+/// Runs the model once if need be: what follows an If, or a size that depends on data, is planned
+/// only as a run reaches it.
 fn plan_later_stages(model: &Model) {
     if model.session.explain().unplanned_nodes.is_empty() {
         return;

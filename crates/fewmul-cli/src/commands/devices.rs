@@ -2,7 +2,7 @@
 
 use fewmul::Options;
 
-use crate::{console, error::Result, table::Table};
+use crate::{console, error::Result, table};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,13 +16,8 @@ pub fn devices(arguments: &Arguments) -> Result<()> {
     if arguments.json {
         return console::print_json(&devices);
     }
-    let mut table = Table::new(["device", "usable", "details"]);
-    for device in devices {
-        table.add_row([
-            device.name,
-            if device.available { "yes" } else { "no" }.to_owned(),
-            device.description,
-        ]);
-    }
-    console::print(table.render())
+    let rows = devices.into_iter().map(|device| {
+        vec![device.name, if device.available { "yes" } else { "no" }.into(), device.description]
+    });
+    console::print(table::render(&["device", "usable", "details"], rows))
 }

@@ -4,17 +4,18 @@ use std::path::PathBuf;
 
 use fewmul::{
     DType, Options, Session,
+    internal::size,
     quantize::{FloatLayer, FloatReason, Quantizer, Report},
 };
+use itertools::Itertools;
 
 use crate::{
     console::{self, Progress},
     error::{Error, Result},
     inputs::{self, Job},
     model::{GivenShape, Model, parse_shape, views},
-    picture::{Preparation, PreparationFlags},
-    table::Table,
-    text,
+    picture::{Preprocessing, PreprocessingFlags},
+    table, text,
     writer::{Content, Writer},
 };
 
@@ -47,10 +48,10 @@ pub struct Arguments {
     #[arg(long = "shape", value_name = "NAME=1,3,224,224", value_parser = parse_shape)]
     shapes: Vec<GivenShape>,
     /// Refuse a run or a file that needs more memory, such as 512M or 2G [default: the machine's memory]
-    #[arg(long, value_name = "SIZE", value_parser = fewmul::internal::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     memory_limit: Option<usize>,
     #[command(flatten)]
-    preparation: PreparationFlags,
+    preprocessing: PreprocessingFlags,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -67,12 +68,12 @@ fn parse_limit(text: &str) -> std::result::Result<f64, &'static str> {
 
 pub fn quantize(arguments: &Arguments) -> Result<()> {
     let output = &arguments.output;
-    // Any other file might hold a model's weights.
+    // A file with another extension might hold a model's external weights.
     if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
         return Err(Error::Usage(format!("-o '{}' must end in .onnx", output.display())));
     }
     let model = load(arguments)?;
-    let preparation = Preparation::new(&arguments.preparation, model.session.metadata())?;
+    let preprocessing = Preprocessing::new(&arguments.preprocessing, model.session.metadata())?;
     let jobs = inputs::jobs(&arguments.calibration, &model)?;
     let files = jobs.iter().flat_map(Job::paths).chain(model.session.files());
     let writer = Writer::new(Content::ONNX, files);
@@ -94,9 +95,9 @@ pub fn quantize(arguments: &Arguments) -> Result<()> {
     }
     let progress = Progress::new(jobs.len());
     for job in &jobs {
-        let loaded = job.load(&model, &preparation)?;
-        if let Some(layout) = &loaded.picture {
-            progress.suspend(|| preparation.announce_defaults(layout));
+        let loaded = job.load(&model, &preprocessing)?;
+        if let Some(original) = &loaded.picture {
+            progress.suspend(|| preprocessing.announce_defaults(&original.descriptor));
         }
         quantizer.observe(&views(&loaded.feeds)).map_err(|error| job.blame(error))?;
         progress.advance(job.name());
@@ -105,11 +106,8 @@ pub fn quantize(arguments: &Arguments) -> Result<()> {
 
     let quantized = quantizer.finish()?;
     writer.write(output, &quantized.onnx)?;
-    console::note(format_args!(
-        "wrote {} ({})",
-        output.display(),
-        text::bytes(quantized.onnx.len())
-    ));
+    let written = size::format(quantized.onnx.len());
+    console::note(format_args!("wrote {} ({written})", output.display()));
     match arguments.json {
         true => console::print_json(&quantized.report),
         false => console::print(tables(&quantized.report)),
@@ -121,11 +119,8 @@ fn load(arguments: &Arguments) -> Result<Model> {
     if let Some(bytes) = arguments.memory_limit {
         options = options.memory_limit(bytes);
     }
-    Model::new(
-        Session::open(&arguments.model, &options)?,
-        &arguments.shapes,
-        arguments.memory_limit,
-    )
+    let session = Session::open(&arguments.model, &options)?;
+    Model::new(session, &arguments.shapes, arguments.memory_limit)
 }
 
 fn percent(error: f64) -> String {
@@ -140,25 +135,16 @@ fn tables(report: &Report) -> String {
     ];
     format!(
         "{}\n\nrelative L2 errors against the float model, on {} of {}",
-        Vec::from_iter(tables.iter().flatten().map(Table::render)).join("\n\n"),
+        tables.iter().flatten().join("\n\n"),
         report.measured_samples,
         text::counted(report.samples, "calibration sample"),
     )
 }
 
-fn layer_table(report: &Report) -> Table {
-    let mut layers = Table::new([
-        ">#",
-        "operators",
-        ">scale",
-        ">zero",
-        ">weights",
-        ">rounding",
-        ">error",
-        "nodes",
-    ]);
-    for (index, layer) in report.layers.iter().enumerate() {
-        layers.add_row([
+fn layer_table(report: &Report) -> String {
+    let titles = [">#", "operators", ">scale", ">zero", ">weights", ">rounding", ">error", "nodes"];
+    let rows = report.layers.iter().enumerate().map(|(index, layer)| {
+        vec![
             (index + 1).to_string(),
             layer.operators.join("+"),
             format!("{:.2e}", layer.scale),
@@ -167,24 +153,20 @@ fn layer_table(report: &Report) -> Table {
             percent(layer.rounding_error),
             percent(layer.error),
             layer.nodes.join(", "),
-        ]);
-    }
-    layers
+        ]
+    });
+    table::render(&titles, rows)
 }
 
-fn float_table(report: &Report) -> Table {
-    let mut layers = Table::new(["in float", ">weights", "because", "nodes"]);
-    for layer in &report.float_layers {
-        layers.add_row([
-            layer.operators.join("+"),
-            text::or_dash(layer.weight_error, percent),
-            because(layer),
-            layer.nodes.join(", "),
-        ]);
-    }
-    layers
+fn float_table(report: &Report) -> String {
+    let rows = report.float_layers.iter().map(|layer| {
+        let weight_error = text::or_dash(layer.weight_error, percent);
+        vec![layer.operators.join("+"), weight_error, because(layer), layer.nodes.join(", ")]
+    });
+    table::render(&["in float", ">weights", "because", "nodes"], rows)
 }
 
+/// Why a layer was left in float.
 fn because(layer: &FloatLayer) -> String {
     match (layer.reason, &layer.follows) {
         (_, Some(node)) => format!("one scale would destroy a part of '{node}'"),
@@ -195,16 +177,11 @@ fn because(layer: &FloatLayer) -> String {
     }
 }
 
-fn output_table(report: &Report) -> Table {
-    let mut outputs = Table::new(["output", ">error", ">whole", "worst part"]);
-    for output in &report.outputs {
+fn output_table(report: &Report) -> String {
+    let rows = report.outputs.iter().map(|output| {
         let part = output.worst_part.as_ref();
-        outputs.add_row([
-            output.name.clone(),
-            percent(output.error),
-            percent(output.whole_error),
-            part.map_or("-".to_owned(), |part| format!("{} from {}", part.index, part.node)),
-        ]);
-    }
-    outputs
+        let part = part.map_or("-".to_owned(), |part| format!("{} from {}", part.index, part.node));
+        vec![output.name.clone(), percent(output.error), percent(output.whole_error), part]
+    });
+    table::render(&["output", ">error", ">whole", "worst part"], rows)
 }

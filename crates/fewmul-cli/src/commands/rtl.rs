@@ -37,7 +37,7 @@ pub fn rtl(Arguments { architecture, output, force }: &Arguments) -> Result<()> 
             continue;
         }
         writer.check_file(&path)?;
-        // It may have been edited.
+        // The user may have edited a file that differs.
         if path.exists() && !force {
             return Err(Error::write(&path, "it exists and differs; add --force to replace it"));
         }

@@ -4,6 +4,7 @@ use std::{num::NonZero, path::PathBuf};
 
 use fewmul::{Tensor, internal::Meaning};
 use image::ImageFormat;
+use itertools::Itertools;
 
 use crate::{
     arrays,
@@ -14,7 +15,7 @@ use crate::{
     inputs::{self, Job},
     loading::Loaded,
     model::{Model, ModelArguments, views},
-    picture::{self, Layout, Preparation, PreparationFlags, Shown},
+    picture::{self, Descriptor, PictureOutput, Preprocessing, PreprocessingFlags},
     text,
     writer::{self, Writer},
 };
@@ -42,7 +43,7 @@ pub struct Arguments {
     #[arg(long)]
     stretch: bool,
     #[command(flatten)]
-    preparation: PreparationFlags,
+    preprocessing: PreprocessingFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -82,11 +83,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 struct Runner<'a> {
     arguments: &'a Arguments,
     model: &'a Model,
-    /// For each output.
+    /// What each output's values stand for, by the model's last operators.
     meanings: Vec<Meaning>,
-    preparation: Preparation,
+    preprocessing: Preprocessing,
     labels: Option<Labels>,
-    /// `None` if each result's shape decides.
+    /// Whether results are pictures, or `None` if each one's shape decides.
     kind: Option<OutputKind>,
     destination: Destination,
     namer: Namer,
@@ -96,7 +97,7 @@ struct Runner<'a> {
 impl<'a> Runner<'a> {
     fn new(arguments: &'a Arguments, model: &'a Model, jobs: &[Job]) -> Result<Self> {
         let metadata = model.session.metadata();
-        let preparation = Preparation::new(&arguments.preparation, metadata)?;
+        let preprocessing = Preprocessing::new(&arguments.preprocessing, metadata)?;
         let labels = arguments.labels.as_deref().map(Labels::read).transpose()?;
         let stated =
             picture::setting(arguments.output_kind, metadata, "output", picture::parse_choice)?;
@@ -110,7 +111,7 @@ impl<'a> Runner<'a> {
             (Destination::File(_, Format::Npy | Format::Npz), _) => {
                 let is_picture = arguments.output_kind == Some(OutputKind::Picture);
                 let flags = [("--output-kind", is_picture), ("--stretch", arguments.stretch)];
-                console::note_idle(&flags, "on an array, which keeps the values as they are");
+                console::note_ignored(&flags, "on an array, which keeps the values as they are");
                 Some(OutputKind::Tensor)
             }
             _ => stated,
@@ -124,7 +125,7 @@ impl<'a> Runner<'a> {
             arguments,
             model,
             meanings,
-            preparation,
+            preprocessing,
             labels,
             kind,
             destination,
@@ -136,9 +137,9 @@ impl<'a> Runner<'a> {
     /// Runs the model, writes what is to be written, and returns the lines to print.
     fn run_job(&mut self, job: &Job, progress: &Progress) -> Result<Vec<String>> {
         let session = &self.model.session;
-        let loaded = job.load_for(&[session], self.model, &self.preparation)?;
+        let loaded = job.load_for(&[session], self.model, &self.preprocessing)?;
         if let Some(original) = &loaded.picture {
-            progress.suspend(|| self.preparation.announce_defaults(original));
+            progress.suspend(|| self.preprocessing.announce_defaults(&original.descriptor));
         }
         let outputs = session.run(&views(&loaded.feeds)).map_err(|error| job.blame(error))?;
         let shown = self.find_picture(&outputs, &loaded)?;
@@ -156,7 +157,7 @@ impl<'a> Runner<'a> {
             let bytes = match (format, shown) {
                 (Format::Picture(format), Some(shown)) => {
                     let (original, stretch) = (loaded.picture.as_ref(), self.arguments.stretch);
-                    picture::to_picture(&shown, original, &self.preparation, stretch, format)
+                    picture::to_picture(&shown, original, &self.preprocessing, stretch, format)
                         .and_then(|pixels| picture::encode(pixels, format))
                 }
                 (Format::Npy, _) => arrays::encode_npy(&outputs[0]),
@@ -173,29 +174,34 @@ impl<'a> Runner<'a> {
         &self,
         outputs: &'t [Tensor],
         loaded: &Loaded,
-    ) -> Result<Option<Shown<'t>>> {
+    ) -> Result<Option<PictureOutput<'t>>> {
         let is_needed = match self.destination {
             Destination::File(_, format) => matches!(format, Format::Picture(_)),
             _ => self.kind == Some(OutputKind::Picture) || self.arguments.stretch,
         };
         let candidate = |(index, tensor)| {
-            let layout = Layout::for_output(tensor)?;
-            Some(Shown { index, tensor, layout, meaning: self.meanings[index] })
+            let descriptor = Descriptor::for_output(tensor)?;
+            Some(PictureOutput { index, tensor, descriptor, meaning: self.meanings[index] })
         };
         let candidates = || outputs.iter().enumerate().filter_map(candidate);
-        let input = loaded.map_size();
-        let is_map = |Shown { layout, .. }: &Shown| {
-            input.map_or_else(|| layout.is_picture_alone(), |size| layout.is_map_of(size))
+        let input = loaded.spatial_size();
+        let is_spatial = |PictureOutput { descriptor, .. }: &PictureOutput| {
+            input.map_or_else(
+                || descriptor.is_picture_alone(),
+                |size| descriptor.is_feature_map_of(size),
+            )
         };
         let shown = match self.kind {
-            Some(OutputKind::Picture) => candidates().find(is_map).or_else(|| candidates().next()),
-            None if is_needed || loaded.picture.is_some() => candidates().find(is_map),
+            Some(OutputKind::Picture) => {
+                candidates().find(is_spatial).or_else(|| candidates().next())
+            }
+            None if is_needed || loaded.picture.is_some() => candidates().find(is_spatial),
             _ => None,
         };
         if shown.is_some() || !is_needed {
             return Ok(shown);
         }
-        let shapes = Vec::from_iter(outputs.iter().map(|output| text::shape(output.shape())));
+        let shapes = outputs.iter().map(|output| text::shape(output.shape())).join(", ");
         let formats = if outputs.len() == 1 { ".npy or .npz" } else { ".npz" };
         let (problem, remedy) = match candidates().next() {
             Some(_) => {
@@ -203,11 +209,10 @@ impl<'a> Runner<'a> {
             }
             None => ("is not one picture of 1 or 3 channels", ""),
         };
-        let shapes = shapes.join(", ");
         Err(Error::Usage(format!("the result ({shapes}) {problem}; write it to {formats}{remedy}")))
     }
 
-    /// `shown` is the index of the output that is a picture.
+    /// The file for a job's result, if one is written. `shown` is the output that is a picture.
     fn choose_file(&mut self, job: &Job, shown: Option<usize>) -> Option<(PathBuf, Format)> {
         let (ports, writer) = (self.model.session.outputs(), &self.writer);
         let format = match (shown, ports) {
@@ -231,7 +236,7 @@ impl<'a> Runner<'a> {
         for (index, (port, tensor)) in self.model.session.outputs().iter().zip(outputs).enumerate()
         {
             if Some(index) != shown {
-                lines.push(text::summary(&port.name, tensor));
+                lines.push(arrays::summary(&port.name, tensor));
                 let scores = Scores::of(tensor, self.meanings[index]);
                 if let Some(scores) = scores.filter(Scores::is_one_row) {
                     lines.extend(scores.top_indices(self.arguments.top.get()));

@@ -1,6 +1,7 @@
 //! `fewmul selftest`
 
 use fewmul::{Device, Options, Trial, internal::self_test_where};
+use itertools::Itertools;
 use serde_json::json;
 
 use crate::{
@@ -28,16 +29,15 @@ pub struct Arguments {
     json: bool,
 }
 
+/// The names of the device's algorithms, from a self-test whose filter sees and rejects each.
 fn algorithms_of(options: &Options) -> Result<Vec<&'static str>> {
     let mut names = Vec::new();
-    let note = |name| {
-        if !names.contains(&name) {
-            names.push(name);
-        }
+    let record = |name| {
+        names.push(name);
         false
     };
-    self_test_where(options, note, drop)?;
-    Ok(names)
+    self_test_where(options, record, drop)?;
+    Ok(names.into_iter().unique().collect())
 }
 
 fn describe(trial: &Trial, arguments: &Arguments) -> String {

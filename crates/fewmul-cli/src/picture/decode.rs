@@ -66,8 +66,8 @@ impl PictureFile {
         let mut picture = DynamicImage::from_decoder(self.decoder)?;
         picture.apply_orientation(self.orientation);
         match &mut picture {
-            DynamicImage::ImageRgba8(own) if self.is_premultiplied => tiff::straighten(own),
-            DynamicImage::ImageRgba16(own) if self.is_premultiplied => tiff::straighten(own),
+            DynamicImage::ImageRgba8(own) if self.is_premultiplied => tiff::unpremultiply(own),
+            DynamicImage::ImageRgba16(own) if self.is_premultiplied => tiff::unpremultiply(own),
             _ => {}
         }
         Ok(picture)

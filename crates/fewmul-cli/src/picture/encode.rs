@@ -7,13 +7,14 @@ use std::{
 };
 
 use image::{ColorType, DynamicImage, GenericImageView, ImageFormat, codecs::jpeg::JpegEncoder};
+use png::BitDepth;
 
 use crate::error::Cause;
 
 /// The text chunk by which a PNG is known for one of our results.
 const SOFTWARE: (&str, &str) = ("Software", "fewmul");
 
-/// The default of 75 would undo much of what a denoiser or an upscaler has done.
+/// The encoder's default of 75 would undo much of what a denoiser or an upscaler has done.
 const JPEG_QUALITY: u8 = 95;
 
 /// Whether `format` can have 16 bits for each level.
@@ -29,7 +30,7 @@ pub fn encode(picture: DynamicImage, format: ImageFormat) -> Result<Vec<u8>, Cau
                  write .png, .webp, .bmp or .tiff"
                 .into());
         }
-        // These encoders have alpha only beside colours.
+        // These encoders take alpha only with RGB, and not with grey.
         (ColorType::La16, ImageFormat::Tiff) => picture.into_rgba16().into(),
         (ColorType::La8, ImageFormat::Tiff | ImageFormat::Bmp) => picture.into_rgba8().into(),
         _ => picture,
@@ -44,7 +45,7 @@ pub fn encode(picture: DynamicImage, format: ImageFormat) -> Result<Vec<u8>, Cau
     Ok(bytes.into_inner())
 }
 
-/// `image` has no way to write a text chunk.
+/// Encodes a PNG with the [`SOFTWARE`] chunk, which `image` has no way to write.
 fn encode_png(picture: &DynamicImage) -> Result<Vec<u8>, Cause> {
     let mut bytes = Vec::new();
     let mut encoder = png::Encoder::new(&mut bytes, picture.width(), picture.height());
@@ -60,11 +61,7 @@ fn encode_png(picture: &DynamicImage) -> Result<Vec<u8>, Cause> {
     let big_endian = picture
         .as_flat_samples_u16()
         .map(|levels| Vec::from_iter(levels.samples.iter().flat_map(|level| level.to_be_bytes())));
-    encoder.set_depth(if big_endian.is_some() {
-        png::BitDepth::Sixteen
-    } else {
-        png::BitDepth::Eight
-    });
+    encoder.set_depth(if big_endian.is_some() { BitDepth::Sixteen } else { BitDepth::Eight });
     let mut writer = encoder.write_header()?;
     writer.write_image_data(big_endian.as_deref().unwrap_or(picture.as_bytes()))?;
     writer.finish()?;

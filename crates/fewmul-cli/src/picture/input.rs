@@ -3,18 +3,18 @@
 use fewmul::{DType, Tensor};
 use image::{DynamicImage, Rgb};
 
-use super::{Alpha, LEVEL_STEP, Layout, Pixels, Preparation, resize};
+use super::{Alpha, Descriptor, LEVEL_STEP, Pixels, Preprocessing, resize};
 use crate::{console, error::Cause};
 
 /// How a picture went in, and what the model does not see of it but its result keeps.
 pub struct Original {
-    pub layout: Layout,
+    pub descriptor: Descriptor,
     pub(super) has_16_bits: bool,
-    /// Cropped and resized as the colours were.
+    /// The alpha channel, cropped and resized as the colours were.
     pub(super) alpha: Option<Alpha>,
 }
 
-/// The weights of ITU-R BT.601, which Pillow and OpenCV use. Integers keep a grey pixel exact.
+/// Luma by the weights of ITU-R BT.601, as in Pillow and OpenCV. Integers keep a grey pixel exact.
 fn grey([red, green, blue]: [u16; 3]) -> u16 {
     ((299 * u32::from(red) + 587 * u32::from(green) + 114 * u32::from(blue) + 500) / 1000) as u16
 }
@@ -31,11 +31,12 @@ fn alpha_of(picture: &DynamicImage) -> Option<Alpha> {
     Alpha::from_raw(picture.width(), picture.height(), levels)
 }
 
-/// The model gets the colours as they are stored, as it would from Pillow's `convert("RGB")`.
+/// Resizes and normalises a picture. The model gets the colours as they are stored, without
+/// blending by alpha, as it would from Pillow's `convert("RGB")`.
 pub fn to_tensor(
     picture: DynamicImage,
-    layout: Layout,
-    preparation: &Preparation,
+    descriptor: Descriptor,
+    preprocessing: &Preprocessing,
 ) -> Result<(Tensor, Original), Cause> {
     let has_16_bits = picture.color().bytes_per_pixel() > picture.color().channel_count();
     let mut alpha = alpha_of(&picture);
@@ -45,36 +46,36 @@ pub fn to_tensor(
         );
     }
     let mut pixels = picture.into_rgb16();
-    if layout.is_resized {
-        let (size, filter) = (layout.size(), preparation.filter);
-        pixels = resize::colours(&pixels, size, filter, preparation.crop_fraction)?;
-        let fit = |own| resize::alpha(&own, size, preparation.crop_fraction);
+    if descriptor.is_resized {
+        let (size, filter) = (descriptor.size(), preprocessing.filter);
+        pixels = resize::colours(&pixels, size, filter, preprocessing.crop_fraction)?;
+        let fit = |own| resize::alpha(&own, size, preprocessing.crop_fraction);
         alpha = alpha.map(fit).transpose()?;
     }
-    let tensor = normalised(&pixels, &layout, preparation)?;
-    Ok((tensor, Original { layout, has_16_bits, alpha }))
+    let tensor = normalised(&pixels, &descriptor, preprocessing)?;
+    Ok((tensor, Original { descriptor, has_16_bits, alpha }))
 }
 
 fn normalised(
     pixels: &Pixels,
-    layout: &Layout,
-    preparation: &Preparation,
+    descriptor: &Descriptor,
+    preprocessing: &Preprocessing,
 ) -> Result<Tensor, Cause> {
-    let mut values = vec![0f32; layout.pixels() * layout.channels];
+    let mut values = vec![0f32; descriptor.pixels() * descriptor.channels];
     for (at, &Rgb(rgb)) in pixels.pixels().enumerate() {
-        for channel in 0..layout.channels {
-            let level = match layout.channels {
+        for channel in 0..descriptor.channels {
+            let level = match descriptor.channels {
                 1 => grey(rgb),
-                _ => rgb[preparation.channels.swap(channel)],
+                _ => rgb[preprocessing.channels.swap(channel)],
             };
-            values[layout.offset(at, channel)] =
-                preparation.normalise(f32::from(level) / LEVEL_STEP, channel, layout);
+            values[descriptor.offset(at, channel)] =
+                preprocessing.normalise(f32::from(level) / LEVEL_STEP, channel, descriptor);
         }
     }
-    if layout.dtype == DType::U8 {
-        // ONNX's Cast would round towards zero, and need not clamp.
+    if descriptor.dtype == DType::U8 {
+        // `Tensor::cast` follows ONNX's Cast, which would round towards zero and need not clamp.
         let levels = values.iter().map(|value: &f32| value.round() as u8).collect();
-        return Ok(Tensor::new::<u8>(layout.shape(), levels)?);
+        return Ok(Tensor::new::<u8>(descriptor.shape(), levels)?);
     }
-    Ok(Tensor::new(layout.shape(), values)?.cast(layout.dtype))
+    Ok(Tensor::new(descriptor.shape(), values)?.cast(descriptor.dtype))
 }

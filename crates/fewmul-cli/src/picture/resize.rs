@@ -1,17 +1,14 @@
 //! Resizes as Pillow does, and crops as torchvision and timm do, since models are trained on those.
 
 use fast_image_resize::{
-    FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer,
-    images::{TypedImage, TypedImageRef},
+    FilterType, IntoImageViewMut, PixelTrait, ResizeAlg, ResizeOptions, Resizer,
     pixels::{U16, U16x3},
 };
 
-use super::{Alpha, Pixels, preparation::Filter};
+use super::{Alpha, Pixels, preprocessing::Filter};
 use crate::error::Cause;
 
-const INCOMPLETE: &str = "the resized picture is incomplete";
-
-/// Without a `crop_fraction`, the picture is stretched.
+/// Resizes the colours to a width and a height. Without a `crop_fraction`, they are stretched.
 pub fn colours(
     source: &Pixels,
     size: [u32; 2],
@@ -22,37 +19,32 @@ pub fn colours(
         Filter::Bilinear => FilterType::Bilinear,
         Filter::Bicubic => FilterType::CatmullRom,
     };
-    let pixels = Vec::from_iter(source.as_chunks().0.iter().map(|&rgb| U16x3::new(rgb)));
-    let resized = resize(&pixels, source.dimensions().into(), size, filter, crop_fraction)?;
-    let levels = resized.pixels().iter().flat_map(|pixel| pixel.0).collect();
-    Ok(Pixels::from_raw(size[0], size[1], levels).ok_or(INCOMPLETE)?)
+    resize::<U16x3, _>(source, Pixels::new(size[0], size[1]), filter, crop_fraction)
 }
 
-/// Always bilinear, since a cubic filter's ringing would make transparent pixels show.
+/// Resizes alpha, always bilinearly: a cubic filter's ringing would make transparent pixels show.
 pub fn alpha(source: &Alpha, size: [u32; 2], crop_fraction: Option<f64>) -> Result<Alpha, Cause> {
-    let pixels = Vec::from_iter(source.iter().map(|&level| U16::new(level)));
-    let own = source.dimensions().into();
-    let resized = resize(&pixels, own, size, FilterType::Bilinear, crop_fraction)?;
-    let levels = resized.pixels().iter().map(|pixel| pixel.0).collect();
-    Ok(Alpha::from_raw(size[0], size[1], levels).ok_or(INCOMPLETE)?)
+    resize::<U16, _>(source, Alpha::new(size[0], size[1]), FilterType::Bilinear, crop_fraction)
 }
 
-fn resize<P: PixelTrait>(
-    pixels: &[P],
-    own: [u32; 2],
-    size: [u32; 2],
+/// Fills `target`. Naming the pixel type `P` spares the build the library's code for all others.
+fn resize<P: PixelTrait, I: IntoImageViewMut>(
+    source: &I,
+    mut target: I,
     filter: FilterType,
     crop_fraction: Option<f64>,
-) -> Result<TypedImage<'static, P>, Cause> {
+) -> Result<I, Cause> {
     let mut options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
     if let Some(fraction) = crop_fraction {
+        let [own, size] = [source, &target].map(|image| [image.width(), image.height()]);
         let [(left, width), (top, height)] = centre_crop(own, size, fraction);
         options = options.crop(left, top, width, height);
     }
-    let mut resized = TypedImage::new(size[0], size[1]);
-    let source = TypedImageRef::new(own[0], own[1], pixels)?;
-    Resizer::new().resize_typed(&source, &mut resized, &options)?;
-    Ok(resized)
+    let views = source.image_view::<P>().zip(target.image_view_mut());
+    let (from, mut to) = views.ok_or("the picture has another pixel type")?;
+    Resizer::new().resize_typed(&from, &mut to, &options)?;
+    drop(to);
+    Ok(target)
 }
 
 /// The start and length, on each axis of the source, of what is left by "resize until the picture

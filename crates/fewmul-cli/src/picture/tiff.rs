@@ -63,7 +63,7 @@ pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
     }
 }
 
-/// The first page, and the later ones that are not just smaller copies.
+/// Counts the first page, and the later ones that are not just smaller copies of it.
 fn count_pages(file: &mut File) -> Result<u64, Cause> {
     let slices = file.find_tag_unsigned(IMAGE_DEPTH)?.unwrap_or(1);
     let description = file.get_tag_ascii_string(Tag::ImageDescription).unwrap_or_default();
@@ -80,8 +80,8 @@ fn count_pages(file: &mut File) -> Result<u64, Cause> {
     Ok(listed.max(slices).max(stated))
 }
 
-/// ImageJ and tifffile may list only the first page of a stack, and tell of the others in its
-/// description: the one by their number, the other by the whole array's shape.
+/// The number of pages by the first one's description. ImageJ and tifffile may list only that page
+/// of a stack: ImageJ then states the number of images there, and tifffile the whole array's shape.
 fn described_pages(description: &str, page_values: u64) -> Option<u64> {
     if description.starts_with("ImageJ=") {
         return description.lines().find_map(|line| line.strip_prefix("images=")?.parse().ok());
@@ -92,7 +92,7 @@ fn described_pages(description: &str, page_values: u64) -> Option<u64> {
 }
 
 /// Divides premultiplied colours by their alpha.
-pub fn straighten<P: Pixel>(picture: &mut ImageBuffer<P, Vec<P::Subpixel>>)
+pub fn unpremultiply<P: Pixel>(picture: &mut ImageBuffer<P, Vec<P::Subpixel>>)
 where
     P::Subpixel: Into<u32> + TryFrom<u32>,
 {

@@ -40,7 +40,7 @@ pub enum ExportError {
         reason: &'static str,
     },
     /// The weights do not fit in one file.
-    #[error("the result has {bytes} bytes, which is over the limit of 2 GiB for an ONNX file")]
+    #[error("the result has {}, which is over the limit of 2 GiB for an ONNX file", fewmul_ir::size::format(*bytes))]
     TooLarge {
         /// The size that the file would have.
         bytes: usize,

@@ -1,15 +1,10 @@
 //! What stands in for timings on the GPU emulator, whose own speed says nothing about a GPU's.
 
-use fewmul::{Device, KernelCounts, StepReport};
+use fewmul::{Device, KernelCounts, Session, StepReport, TensorView, internal::size};
+use itertools::chain;
 use serde::Serialize;
 
-use crate::{
-    console,
-    error::Result,
-    model::{Model, views},
-    table::Table,
-    text,
-};
+use crate::{console, error::Result, table, text};
 
 const KEY: &str = "\
 These are the emulator's counts for one run, and no timings. No cache is modelled.
@@ -35,35 +30,25 @@ struct Step {
     counts: KernelCounts,
 }
 
-pub fn report(model: &Model, json: bool) -> Result<()> {
+pub fn report(session: &Session, inputs: &[(&str, TensorView)], json: bool) -> Result<()> {
     let (mut steps, mut total) = (Vec::new(), KernelCounts::default());
-    model.session.count_kernels(&views(&model.sample_feeds()?), |step, counts| {
+    session.count_kernels(inputs, |step, counts| {
         total += counts;
         steps.push(Step { step: step.clone(), counts });
     })?;
     if json {
-        let (device, gpu) = (Device::GpuEmulator.name(), model.session.explain().gpu);
+        let (device, gpu) = (Device::GpuEmulator.name(), session.explain().gpu);
         return console::print_json(&Report { device, gpu, total, steps });
     }
-    let columns = [">launches", ">read", ">written", ">shared", ">lanes", ">conflicts"];
-    let mut table = Table::new(text::STEP_COLUMNS.into_iter().chain(columns));
-    for (index, Step { step, counts }) in steps.iter().enumerate() {
-        table.add_row(text::step_cells(index, step).into_iter().chain(cells(counts)));
-    }
-    table.add_row(["", "all steps", "", ""].map(String::from).into_iter().chain(cells(&total)));
-    console::print(format_args!("{}\n\n{KEY}", table.render()))
+    let titles = [">launches", ">read", ">written", ">shared", ">lanes", ">conflicts"];
+    let rows = steps.iter().enumerate();
+    let rows = rows.map(|(index, own)| row(text::step_cells(index, &own.step), &own.counts));
+    let table = table::render_steps(&titles, rows.chain([row(table::all_steps(), &total)]));
+    console::print(format_args!("{table}\n\n{KEY}"))
 }
 
-fn cells(counts: &KernelCounts) -> impl Iterator<Item = String> {
-    let bytes = [
-        counts.global_read_bytes,
-        counts.global_written_bytes,
-        counts.shared_bytes,
-        counts.lane_bytes,
-    ];
-    let sizes = bytes.map(|bytes| text::bytes(bytes as usize));
-    [counts.launches.to_string()]
-        .into_iter()
-        .chain(sizes)
-        .chain([counts.bank_conflicts.to_string()])
+fn row(head: [String; 4], own: &KernelCounts) -> Vec<String> {
+    let bytes = [own.global_read_bytes, own.global_written_bytes, own.shared_bytes, own.lane_bytes];
+    let sizes = bytes.map(|bytes| size::format(bytes as usize));
+    chain!(head, [own.launches.to_string()], sizes, [own.bank_conflicts.to_string()]).collect()
 }

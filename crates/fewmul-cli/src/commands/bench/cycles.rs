@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use fewmul::fpga::Cycles;
+use fewmul::{TensorView, fpga::Cycles, internal::size};
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::{Arguments, Profile};
-use crate::{console, error::Result, model::views, text};
+use crate::{console, error::Result, model::Model, text};
 
 const TIMES: &str = "times      simulated for the accelerator's steps, and measured for the CPU's";
 
@@ -14,7 +15,7 @@ const TIMES: &str = "times      simulated for the accelerator's steps, and measu
 struct Report {
     device: &'static str,
     accelerator: String,
-    /// Reading the file, and compiling.
+    /// The time to read the file and compile it.
     load_seconds: f64,
     /// What the simulation has taken on this machine.
     simulation_seconds: f64,
@@ -24,20 +25,20 @@ struct Report {
     profile: Option<Profile>,
 }
 
-pub fn report(arguments: &Arguments) -> Result<()> {
-    let start = Instant::now();
-    let model = arguments.model.load()?;
-    model.prepare()?;
-    let load_seconds = start.elapsed().as_secs_f64();
-    let feeds = model.sample_feeds()?;
-    let (session, inputs, start) = (&model.session, views(&feeds), Instant::now());
+pub fn report(
+    arguments: &Arguments,
+    model: &Model,
+    inputs: &[(&str, TensorView)],
+    load_seconds: f64,
+) -> Result<()> {
+    let (session, start) = (&model.session, Instant::now());
     let report = Report {
-        cycles: session.count_cycles(&inputs)?,
+        cycles: session.count_cycles(inputs)?,
         simulation_seconds: start.elapsed().as_secs_f64(),
         device: arguments.model.device.name(),
         accelerator: session.explain().accelerator.unwrap_or_default(),
         load_seconds,
-        profile: arguments.profile.then(|| Profile::measure(session, &inputs, 1)).transpose()?,
+        profile: arguments.profile.then(|| Profile::measure(session, inputs, 1)).transpose()?,
     };
     model.note_layers_on_cpu();
     if arguments.json {
@@ -60,16 +61,16 @@ pub fn report(arguments: &Arguments) -> Result<()> {
     console::print(all.join("\n"))
 }
 
+/// The lines on the accelerator's counters, which a board's report has too.
 pub fn lines(counted: &Cycles) -> [String; 4] {
     let Cycles { cycles, macs_per_cycle, ddr_bytes, ddr_bytes_per_cycle, .. } = *counted;
     let (used, macs) = (text::percent(counted.utilisation), text::count(counted.macs));
-    let (bytes, rate) = (text::bytes(ddr_bytes as usize), ddr_bytes as f64 / cycles.max(1) as f64);
-    let busy =
-        counted.busy.iter().map(|(engine, share)| format!("{engine} {}", text::percent(*share)));
+    let (bytes, rate) = (size::format(ddr_bytes as usize), ddr_bytes as f64 / cycles.max(1) as f64);
+    let busy = counted.busy.iter().map(|(name, share)| format!("{name} {}", text::percent(*share)));
     [
         format!("cycles     {cycles}"),
         format!("array      {used} used: {macs} multiply-adds, of {macs_per_cycle} a cycle"),
         format!("DDR        {bytes}: {rate:.1} of {ddr_bytes_per_cycle} bytes a cycle"),
-        format!("busy       {}", Vec::from_iter(busy).join(", ")),
+        format!("busy       {}", busy.format(", ")),
     ]
 }

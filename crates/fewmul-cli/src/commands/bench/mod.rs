@@ -3,21 +3,21 @@
 mod counts;
 mod cycles;
 pub mod profile;
-mod quantile;
 
 use std::{
     num::NonZero,
     time::{Duration, Instant},
 };
 
-use fewmul::{Device, fpga::Cycles};
+use fewmul::{Device, TensorView, fpga::Cycles};
+use itertools::{Itertools, chain};
 use serde::Serialize;
 
-use self::{profile::Profile, quantile::quantile};
+use self::profile::{Profile, quantile};
 use crate::{
     console,
     error::Result,
-    model::{ModelArguments, views},
+    model::{Model, ModelArguments, views},
     text,
 };
 
@@ -49,7 +49,7 @@ struct Timings {
     threads: usize,
     vector_level: Option<String>,
     gpu: Option<String>,
-    /// Reading the file, planning, and packing the weights.
+    /// The time to read the file, plan, and pack the weights.
     load_seconds: f64,
     first_run_seconds: f64,
     warm_up_runs: usize,
@@ -59,23 +59,34 @@ struct Timings {
     p90_seconds: f64,
     #[serde(flatten)]
     profile: Option<Profile>,
-    /// A board's counters.
+    /// The counters of an FPGA board, if the model runs on one.
     #[serde(flatten)]
     cycles: Option<Cycles>,
 }
 
 pub fn bench(arguments: &Arguments) -> Result<()> {
-    let (device, runs) = (arguments.model.device, ("--runs", arguments.runs.is_some()));
-    let why = format!("with --device {device}, which counts one run");
-    if device == Device::GpuEmulator {
-        console::note_idle(&[runs, ("--profile", arguments.profile)], why);
-        return counts::report(&arguments.model.load()?, arguments.json);
+    let device = arguments.model.device;
+    let is_emulated = device == Device::GpuEmulator;
+    let is_simulated = matches!(device, Device::FpgaSim | Device::FpgaRtl);
+    let ignored = [
+        ("--runs", (is_emulated || is_simulated) && arguments.runs.is_some()),
+        ("--profile", is_emulated && arguments.profile),
+    ];
+    console::note_ignored(&ignored, format_args!("with --device {device}, which counts one run"));
+
+    let start = Instant::now();
+    let model = arguments.model.load()?;
+    model.prepare()?;
+    let load_seconds = start.elapsed().as_secs_f64();
+    let feeds = model.sample_feeds()?;
+    let inputs = views(&feeds);
+    if is_emulated {
+        return counts::report(&model.session, &inputs, arguments.json);
     }
-    if matches!(device, Device::FpgaSim | Device::FpgaRtl) {
-        console::note_idle(&[runs], why);
-        return cycles::report(arguments);
+    if is_simulated {
+        return cycles::report(arguments, &model, &inputs, load_seconds);
     }
-    let timings = measure(arguments)?;
+    let timings = measure(arguments, &model, &inputs, load_seconds)?;
     if arguments.json {
         return console::print_json(&timings);
     }
@@ -95,21 +106,19 @@ pub fn bench(arguments: &Arguments) -> Result<()> {
         format!("min        {}", text::duration(timings.min_seconds)),
         format!("p90        {}", text::duration(timings.p90_seconds)),
     ];
-    let counted = timings.cycles.iter().flat_map(cycles::lines);
-    console::print(Vec::from_iter(lines.into_iter().chain(counted)).join("\n"))
+    console::print(chain(lines, timings.cycles.iter().flat_map(cycles::lines)).join("\n"))
 }
 
-fn measure(arguments: &Arguments) -> Result<Timings> {
-    let start = Instant::now();
-    let model = arguments.model.load()?;
-    model.prepare()?;
-    let load_seconds = start.elapsed().as_secs_f64();
-
-    let feeds = model.sample_feeds()?;
-    let (session, inputs) = (&model.session, views(&feeds));
+fn measure(
+    arguments: &Arguments,
+    model: &Model,
+    inputs: &[(&str, TensorView)],
+    load_seconds: f64,
+) -> Result<Timings> {
+    let (session, device) = (&model.session, arguments.model.device);
     let time_run = || -> Result<f64> {
         let start = Instant::now();
-        session.run(&inputs)?;
+        session.run(inputs)?;
         Ok(start.elapsed().as_secs_f64())
     };
     let start = Instant::now();
@@ -126,7 +135,7 @@ fn measure(arguments: &Arguments) -> Result<Timings> {
     model.note_layers_on_cpu();
     let explanation = session.explain();
     Ok(Timings {
-        device: arguments.model.device.name(),
+        device: device.name(),
         threads: explanation.threads,
         vector_level: explanation.vector_level,
         gpu: explanation.gpu,
@@ -137,12 +146,7 @@ fn measure(arguments: &Arguments) -> Result<Timings> {
         median_seconds: quantile(&mut seconds, 0.5),
         min_seconds: quantile(&mut seconds, 0.0),
         p90_seconds: quantile(&mut seconds, 0.9),
-        cycles: arguments
-            .model
-            .device
-            .is_fpga()
-            .then(|| session.count_cycles(&inputs))
-            .transpose()?,
-        profile: arguments.profile.then(|| Profile::measure(session, &inputs, runs)).transpose()?,
+        cycles: device.is_fpga().then(|| session.count_cycles(inputs)).transpose()?,
+        profile: arguments.profile.then(|| Profile::measure(session, inputs, runs)).transpose()?,
     })
 }

@@ -1,10 +1,10 @@
 //! Each step's measured time, and how near that is to what the machine can do.
 
 use fewmul::{Peak, Session, StepReport, TensorView};
+use itertools::chain;
 use serde::Serialize;
 
-use super::quantile::quantile;
-use crate::{console, error::Result, table::Table, text};
+use crate::{console, error::Result, table, text};
 
 const KEY: &str = "\
 GFLOP/s    by the model's own count, at two for a multiply-add; Winograd can take it over the peak
@@ -13,7 +13,7 @@ bandwidth  the weights read, as a share of the peak; it can pass 100% if they st
 
 #[derive(Serialize)]
 pub struct Profile {
-    /// Only the CPU has one.
+    /// The machine's limits, which are measured only for the CPU.
     pub peak: Option<Peak>,
     pub steps: Vec<StepTiming>,
 }
@@ -26,15 +26,15 @@ pub struct StepTiming {
     pub speed: Speed,
 }
 
-/// A rate is absent where there is no such work, or no peak to compare it with.
+/// How fast steps ran. A rate is absent where there is no such work, or no peak to compare it with.
 #[derive(Serialize)]
 pub struct Speed {
     pub median_seconds: f64,
-    /// By the model's count, so that algorithms and engines can be compared.
+    /// The rate by the model's own count of work, so that algorithms and runtimes can be compared.
     pub gflops: Option<f64>,
-    /// Of the multiply-adds really performed, so that it tells how good the kernel is.
+    /// The multiply-adds really performed, as a share of the peak. It tells how good the kernel is.
     pub compute_share: Option<f64>,
-    /// Of the weights alone: activations mostly stay in the caches.
+    /// The weights read, as a share of the peak. Activations mostly stay in the caches.
     pub bandwidth_share: Option<f64>,
 }
 
@@ -69,7 +69,7 @@ impl Speed {
 }
 
 impl Profile {
-    /// The session should be warm.
+    /// Takes each step's median over `runs` runs. The session should be warm.
     pub fn measure(session: &Session, inputs: &[(&str, TensorView)], runs: usize) -> Result<Self> {
         // The same inputs give the same steps, in the same order.
         let mut steps: Vec<(StepReport, Vec<f64>)> = Vec::new();
@@ -83,7 +83,7 @@ impl Profile {
                 index += 1;
             })?;
         }
-        // Last, because it empties the caches. The times are worth having without it.
+        // The peak comes last, because measuring it empties the caches. It is not essential.
         let peak = session.measure_peak().unwrap_or_else(|error| {
             console::note(format_args!("note: the machine's peak was not measured: {error}"));
             None
@@ -99,25 +99,20 @@ impl Profile {
     pub fn render(&self) -> String {
         let steps = self.steps.iter().map(|timing| &timing.step);
         let total = self.steps.iter().fold(0.0, |sum, timing| sum + timing.speed.median_seconds);
-        let columns =
+        let titles =
             [">median", ">share", ">GFLOP/s", ">compute", ">bandwidth", ">estimate", "nodes"];
-        let mut table = Table::new(text::STEP_COLUMNS.into_iter().chain(columns));
-        let mut add_row = |head: [String; 4], speed: &Speed, estimate, nodes| {
-            let tail = [text::or_dash(estimate, text::duration), nodes];
-            table.add_row(head.into_iter().chain(speed.cells(total)).chain(tail));
+        let row = |head: [String; 4], speed: &Speed, estimate, nodes| {
+            chain!(head, speed.cells(total), [text::or_dash(estimate, text::duration), nodes])
+                .collect()
         };
-        for (index, StepTiming { step, speed }) in self.steps.iter().enumerate() {
-            let head = text::step_cells(index, step);
-            add_row(head, speed, step.estimated_seconds, text::first_node(step));
-        }
-        add_row(
-            ["", "all steps", "", ""].map(String::from),
-            &Speed::of(steps.clone(), total, self.peak),
-            steps.filter_map(|step| step.estimated_seconds).reduce(|a, b| a + b),
-            String::new(),
-        );
+        let rows = self.steps.iter().enumerate().map(|(at, StepTiming { step, speed })| {
+            row(text::step_cells(at, step), speed, step.estimated_seconds, text::first_node(step))
+        });
+        let speed = Speed::of(steps.clone(), total, self.peak);
+        let estimate = steps.filter_map(|step| step.estimated_seconds).reduce(|a, b| a + b);
+        let rows = rows.chain([row(table::all_steps(), &speed, estimate, String::new())]);
         let peak = self.peak.map_or_else(|| "not measured".to_owned(), describe_peak);
-        format!("{}\n\n{KEY}\npeak       {peak}", table.render())
+        format!("{}\n\n{KEY}\npeak       {peak}", table::render_steps(&titles, rows))
     }
 }
 
@@ -128,4 +123,12 @@ pub fn describe_peak(peak: Peak) -> String {
 
 fn gflops(macs_per_second: f64) -> f64 {
     2.0 * macs_per_second / 1e9
+}
+
+/// A quantile of one or more samples, interpolated between neighbours as NumPy does.
+pub fn quantile(samples: &mut [f64], fraction: f64) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    let position = fraction * (samples.len() - 1) as f64;
+    let (below, above) = (samples[position.floor() as usize], samples[position.ceil() as usize]);
+    below + (above - below) * position.fract()
 }

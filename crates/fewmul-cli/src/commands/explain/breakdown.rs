@@ -3,20 +3,22 @@
 use std::collections::BTreeMap;
 
 use fewmul::StepReport;
+use itertools::Itertools;
 
 use crate::text;
 
 pub struct Breakdown {
-    /// For each step. The reference has no estimates.
+    /// Each step's time. It is `None` for an estimate on the reference, which has no cost model.
     pub seconds: Vec<Option<f64>>,
     pub total_seconds: Option<f64>,
-    /// The slowest first.
+    /// The families of algorithms, the slowest first.
     pub families: Vec<Family>,
 }
 
 /// The steps whose algorithms are of one family.
 pub struct Family {
     pub name: String,
+    /// Their indices, in ascending order.
     pub steps: Vec<usize>,
     pub seconds: Option<f64>,
 }
@@ -41,13 +43,11 @@ impl Breakdown {
         Self { total_seconds: sum(seconds.iter().copied()), seconds, families }
     }
 
-    /// The indices and times of up to `count` steps, the slowest first.
-    pub fn slowest(&self, count: usize) -> Vec<(usize, f64)> {
-        let timed = self.seconds.iter().enumerate().filter_map(|(at, time)| Some((at, (*time)?)));
-        let mut steps: Vec<_> = timed.filter(|(_, seconds)| *seconds > 0.0).collect();
-        steps.sort_by(|a, b| b.1.total_cmp(&a.1));
-        steps.truncate(count);
-        steps
+    /// The indices of up to `count` steps that take time, the slowest first.
+    pub fn slowest(&self, count: usize) -> Vec<usize> {
+        let time = |index: &usize| self.seconds[*index].unwrap_or(0.0);
+        let timed = (0..self.seconds.len()).filter(|index| time(index) > 0.0);
+        timed.sorted_by(|a, b| time(b).total_cmp(&time(a))).take(count).collect()
     }
 
     /// A time, and its share of the total.
@@ -65,12 +65,5 @@ fn sum(seconds: impl Iterator<Item = Option<f64>>) -> Option<f64> {
 /// `winograd-f4` is of the family `winograd`, and `direct-1x1+depthwise+direct-1x1` of
 /// `direct+depthwise`.
 fn family_name(algorithm: &str) -> String {
-    let mut families = Vec::new();
-    for part in algorithm.split('+') {
-        let family = part.split_once('-').map_or(part, |(family, _)| family);
-        if !families.contains(&family) {
-            families.push(family);
-        }
-    }
-    families.join("+")
+    algorithm.split('+').filter_map(|part| part.split('-').next()).unique().join("+")
 }

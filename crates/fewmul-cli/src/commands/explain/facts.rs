@@ -1,10 +1,10 @@
-//! The wording that the text and the page share.
+//! The wording that `explain`'s text and its web page share.
 
-use fewmul::{Explanation, StepReport};
+use fewmul::{Explanation, StepReport, internal::size};
 
 use crate::text;
 
-/// A detector can leave a hundred nodes unplanned.
+/// The most unplanned nodes that are named. A detector can have a hundred.
 const MOST_NAMED: usize = 5;
 
 /// A label, and what follows it.
@@ -41,13 +41,14 @@ fn origin(explanation: &Explanation) -> Option<String> {
     }
 }
 
+/// The facts about the plan as a whole.
 pub fn totals(explanation: &Explanation) -> Vec<Fact> {
     let Explanation { steps, weight_bytes, arena_bytes, unplanned_nodes, .. } = explanation;
     let mut facts = vec![("steps", steps.len().to_string())];
     facts.extend(work(steps).map(|work| ("work", work)));
     facts.extend([
-        ("weights", format!("{}, packed for their algorithms", text::bytes(*weight_bytes))),
-        ("arena", format!("{}, for a run's tensors and scratch", text::bytes(*arena_bytes))),
+        ("weights", format!("{}, packed for their algorithms", size::format(*weight_bytes))),
+        ("arena", format!("{}, for a run's tensors and scratch", size::format(*arena_bytes))),
         ("threads", explanation.threads.to_string()),
     ]);
     facts.extend(explanation.vector_level.clone().map(|level| ("vectors", level)));

@@ -2,13 +2,14 @@
 
 use std::slice;
 
-use fewmul::{Explanation, StepReport};
+use fewmul::{Explanation, StepReport, internal::size};
+use itertools::{Itertools, chain};
 
 use super::{breakdown::Breakdown, facts};
-use crate::{table::Table, text};
+use crate::{table, text};
 
 const SLOWEST_STEPS: usize = 5;
-/// About a screenful.
+/// The columns' titles are repeated after this many steps, which is about a screenful.
 const STEPS_UNDER_TITLES: usize = 10;
 /// With the indent and the label, this keeps a line of names within 100 columns.
 const NAMES_WIDTH: usize = 84;
@@ -33,39 +34,40 @@ pub fn render(explanation: &Explanation, brief: bool) -> String {
     let mut totals = facts::totals(explanation);
     totals.extend(breakdown.total_seconds.map(|total| ("estimate", text::duration(total))));
     let line = |(label, fact): &facts::Fact| format!("{label:10}{}", text::printable(fact));
-    parts.push(totals.iter().map(line).collect::<Vec<_>>().join("\n"));
+    parts.push(totals.iter().map(line).join("\n"));
     parts.push(KEY.to_owned());
     parts.join("\n\n")
 }
 
+/// A row for each step. Unless it is `brief`, [`remarks`] follow each row.
 fn step_table(explanation: &Explanation, breakdown: &Breakdown, brief: bool) -> String {
-    let (steps, has_devices) =
-        (&explanation.steps, explanation.gpu.is_some() || explanation.accelerator.is_some());
-    let columns = has_devices.then_some("device").into_iter().chain([
-        ">estimate",
-        ">share",
-        ">weights",
-        ">scratch",
-    ]);
-    let titles = text::STEP_COLUMNS.into_iter().chain(columns).chain(brief.then_some("nodes"));
-    let mut table = Table::new(titles);
-    for (index, step) in steps.iter().enumerate() {
-        if !brief && index > 0 && index % STEPS_UNDER_TITLES == 0 {
-            table.repeat_titles();
-        }
-        let cells = text::step_cells(index, step)
-            .into_iter()
-            .chain(has_devices.then(|| step.device.clone()))
-            .chain(breakdown.cells(step.estimated_seconds))
-            .chain([step.weight_bytes, step.workspace_bytes].map(text::bytes));
-        table.add_row(cells.chain(brief.then(|| text::first_node(step))));
-        if !brief {
-            remarks(step).iter().for_each(|remark| table.add_remark(remark));
-        }
-    }
-    table.render()
+    let steps = &explanation.steps;
+    let has_devices = explanation.gpu.is_some() || explanation.accelerator.is_some();
+    let figures = [">estimate", ">share", ">weights", ">scratch"];
+    let titles = chain!(has_devices.then_some("device"), figures, brief.then_some("nodes"));
+    let rows = steps.iter().enumerate().map(|(index, step)| {
+        Vec::from_iter(chain!(
+            text::step_cells(index, step),
+            has_devices.then(|| step.device.clone()),
+            breakdown.cells(step.estimated_seconds),
+            [step.weight_bytes, step.workspace_bytes].map(size::format),
+            brief.then(|| text::first_node(step)),
+        ))
+    });
+    let table = table::render_steps(&titles.collect_vec(), rows);
+    let Some((titles, rows)) = table.split_once('\n').filter(|_| !brief) else { return table };
+    // The remarks go in after the table is laid out, so that they do not widen its columns.
+    let indent = " ".repeat(steps.len().to_string().len() + 4);
+    let mut paragraphs = rows.lines().zip(steps).enumerate().map(|(index, (row, step))| {
+        let head = chain((index % STEPS_UNDER_TITLES == 0).then_some(titles), [row]).join("\n");
+        let remarks =
+            remarks(step).into_iter().map(|line| indent.clone() + &text::printable(&line));
+        chain([head], remarks).join("\n")
+    });
+    paragraphs.join("\n\n")
 }
 
+/// The lines under a step's row: its nodes, its schedule, its work and the declined algorithms.
 fn remarks(step: &StepReport) -> Vec<String> {
     let mut lines = Vec::new();
     for (at, names) in wrap(&step.nodes).iter().enumerate() {
@@ -92,21 +94,17 @@ fn wrap(names: &[String]) -> Vec<String> {
 }
 
 fn family_table(breakdown: &Breakdown) -> String {
-    let mut table = Table::new(["by algorithm", ">steps", ">estimate", ">share"]);
-    for family in &breakdown.families {
-        let head = [family.name.clone(), family.steps.len().to_string()];
-        table.add_row(head.into_iter().chain(breakdown.cells(family.seconds)));
-    }
-    table.render()
+    let rows = breakdown.families.iter().map(|own| {
+        [[own.name.clone(), own.steps.len().to_string()], breakdown.cells(own.seconds)].concat()
+    });
+    table::render(&["by algorithm", ">steps", ">estimate", ">share"], rows)
 }
 
 fn slowest_table(steps: &[StepReport], breakdown: &Breakdown) -> String {
     let titles = [">slowest", "operators", "algorithm", "shape", ">estimate", ">share", "nodes"];
-    let mut table = Table::new(titles);
-    for (index, seconds) in breakdown.slowest(SLOWEST_STEPS) {
-        let head = text::step_cells(index, &steps[index]).into_iter();
-        let nodes = text::first_node(&steps[index]);
-        table.add_row(head.chain(breakdown.cells(Some(seconds))).chain([nodes]));
-    }
-    table.render()
+    let rows = breakdown.slowest(SLOWEST_STEPS).into_iter().map(|index| {
+        let (step, time) = (&steps[index], breakdown.cells(breakdown.seconds[index]));
+        chain!(text::step_cells(index, step), time, [text::first_node(step)]).collect()
+    });
+    table::render(&titles, rows)
 }

@@ -8,6 +8,7 @@ mod page;
 use std::path::PathBuf;
 
 use fewmul::Device;
+use itertools::Itertools;
 
 use crate::{
     console,
@@ -38,7 +39,7 @@ pub struct Arguments {
 
 pub fn explain(arguments: &Arguments) -> Result<()> {
     if let Some(path) = &arguments.html {
-        // The emulator's times would pass for a GPU's.
+        // The emulator is not timed, because its times would pass for a GPU's.
         let runs = !arguments.no_run && arguments.model.device != Device::GpuEmulator;
         return page::write(path, &arguments.model, runs);
     }
@@ -49,8 +50,8 @@ pub fn explain(arguments: &Arguments) -> Result<()> {
     model.prepare()?;
     if arguments.asm {
         model.note_layers_on_cpu();
-        let programs = Vec::from_iter(model.session.listings().into_iter().map(|own| own.assembly));
-        return console::print(programs.join("\n").trim_end());
+        let programs = model.session.listings().iter().map(|own| &own.assembly).join("\n");
+        return console::print(programs.trim_end());
     }
     let explanation = model.session.explain();
     match arguments.json {

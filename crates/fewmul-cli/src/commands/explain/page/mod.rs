@@ -1,37 +1,36 @@
 //! `fewmul explain --html`: one page that needs no other file, no network and no script.
+//!
+//! The markup is in this crate's `templates` folder. The modules here compute what it shows.
 
-mod charts;
-mod details;
 mod drawing;
-mod flow;
-mod layout;
-mod markup;
-mod sheet;
+mod graph;
+mod placement;
+mod steps;
 mod timeline;
 
 use std::{path::Path, time::Instant};
 
-use fewmul::Session;
+use askama::Template;
 
 use self::{
-    markup::escape,
-    sheet::{Sheet, Source},
+    drawing::Drawing,
+    graph::{Role, Vertex},
+    steps::{Charts, Step},
+    timeline::Timeline,
 };
-use super::facts;
+use super::{breakdown::Breakdown, facts};
 use crate::{
     commands::bench::profile::{Profile, describe_peak},
     console,
-    error::Result,
+    error::{Error, Result},
     model::{Model, ModelArguments, views},
     text,
     writer::{Content, Writer},
 };
 
-const DOCTYPE: &str = "<!DOCTYPE html>";
-
 const PAGE: Content = Content {
     noun: "a web page",
-    owns_start: |start| start.starts_with(DOCTYPE.as_bytes()),
+    owns_start: |start| start.starts_with(b"<!DOCTYPE html>"),
     owns_extension: |extension| matches!(extension, "html" | "htm"),
 };
 
@@ -39,26 +38,72 @@ const PAGE: Content = Content {
 const SECONDS: f64 = 1.0;
 const RUNS: (usize, usize) = (1, 100);
 
+#[derive(Template)]
+#[template(path = "page.html")]
+struct Page<'a> {
+    title: &'a str,
+    source: Source,
+    totals: Vec<facts::Fact>,
+    timeline: Option<Timeline>,
+    charts: Option<Charts<'a>>,
+    steps: Vec<Step<'a>>,
+    drawing: Drawing,
+    graph: Vec<Vertex<'a>>,
+}
+
+/// Where the page's times come from.
+enum Source {
+    Measured { runs: String },
+    Simulated,
+    Estimated { why: String },
+}
+
+/// Writes the page to `path`. Its times are the cost model's, unless `run` is set and succeeds.
 pub fn write(path: &Path, arguments: &ModelArguments, run: bool) -> Result<()> {
     let model = arguments.load()?;
     let writer = Writer::new(PAGE, model.session.files());
     writer.check_file(path)?;
     model.prepare()?;
-    let sheet = match run.then(|| measure(&model)) {
-        Some(Ok((profile, runs))) => Sheet::measured(model.session.explain(), profile, runs),
+    let measured = run.then(|| measure(&model));
+    let mut plan = model.session.explain();
+    let (source, profile) = match measured {
+        Some(Ok((profile, _))) if plan.accelerator.is_some() => (Source::Simulated, Some(profile)),
+        Some(Ok((profile, runs))) => {
+            (Source::Measured { runs: text::counted(runs, "run") }, Some(profile))
+        }
         Some(Err(error)) => {
             let why = format!("The model did not run on sample data: {error}.");
             console::note(format_args!("note: the times are estimates. {why}"));
-            Sheet::estimated(model.session.explain(), why)
+            (Source::Estimated { why }, None)
         }
-        None => Sheet::estimated(model.session.explain(), "The model was not run.".to_owned()),
+        None => (Source::Estimated { why: "The model was not run.".to_owned() }, None),
     };
-    let title = arguments.path.file_name().unwrap_or_default().to_string_lossy();
-    writer.write(path, render(&title, &model.session, &sheet).as_bytes())?;
+    let (mut breakdown, mut peak) = (Breakdown::estimated(&plan.steps), None);
+    if let Some(profile) = &profile {
+        plan.steps = profile.steps.iter().map(|timing| timing.step.clone()).collect();
+        let seconds = profile.steps.iter().map(|timing| Some(timing.speed.median_seconds));
+        breakdown = Breakdown::new(&plan.steps, seconds.collect());
+        peak = profile.peak.filter(|_| plan.accelerator.is_none());
+    }
+    let mut totals = facts::totals(&plan);
+    totals.extend(peak.map(|peak| ("peak", describe_peak(peak))));
+    let graph = graph::of_steps(&plan.steps, model.session.inputs());
+    let page = Page {
+        title: &arguments.path.file_name().unwrap_or_default().to_string_lossy(),
+        source,
+        totals,
+        timeline: Timeline::of(&model.session.listings()),
+        charts: Charts::of(&breakdown),
+        steps: steps::describe(&plan.steps, &breakdown, profile.as_ref()),
+        drawing: Drawing::of(&graph),
+        graph,
+    };
+    writer.write(path, page.render().map_err(|cause| Error::write(path, cause))?.as_bytes())?;
     console::note(format_args!("wrote {}", path.display()));
     Ok(())
 }
 
+/// Times each step on sample data. Also returns the number of runs.
 fn measure(model: &Model) -> Result<(Profile, usize)> {
     let feeds = model.sample_feeds()?;
     let inputs = views(&feeds);
@@ -66,56 +111,4 @@ fn measure(model: &Model) -> Result<(Profile, usize)> {
     model.session.run(&inputs)?;
     let runs = ((SECONDS / start.elapsed().as_secs_f64()) as usize).clamp(RUNS.0, RUNS.1);
     Ok((Profile::measure(&model.session, &inputs, runs)?, runs))
-}
-
-fn render(title: &str, session: &Session, sheet: &Sheet) -> String {
-    let mut totals = facts::totals(&sheet.explanation);
-    let source = match &sheet.source {
-        Source::Measured { .. } if sheet.explanation.accelerator.is_some() => {
-            "<b>The accelerator's times are simulated,</b> at its assumed clock. The CPU's are measured.".to_owned()
-        }
-        Source::Measured { runs, peak, .. } => {
-            totals.extend(peak.map(|peak| ("peak", describe_peak(peak))));
-            let runs = text::counted(*runs, "run");
-            format!("<b>Times are measured:</b> each step's median over {runs} on sample data.")
-        }
-        Source::Estimated { why } => {
-            format!("<b>Times are estimated</b> by the cost model. {}", escape(why))
-        }
-    };
-    let flow = flow::Flow::of(sheet.steps(), session.inputs());
-    format!(
-        r#"{DOCTYPE}
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{title}: fewmul's plan</title>
-<style>
-{style}</style>
-</head>
-<body>
-<main>
-<div class="overview">
-<h1>{title}</h1>
-<p class="source">{source}</p>
-{totals}
-{timeline}{charts}
-</div>
-<div class="cards">
-{details}</div>
-</main>
-{drawing}
-</body>
-</html>
-"#,
-        title = escape(title),
-        style = include_str!("style.css"),
-        totals = markup::fact_list(totals.iter().map(|(label, fact)| (*label, escape(fact)))),
-        timeline = timeline::render(sheet, &session.listings()),
-        charts = charts::render(sheet),
-        details = details::render(sheet, &flow),
-        drawing = drawing::render(sheet, &flow),
-    )
 }

@@ -1,12 +1,13 @@
-//! Places a graph's vertices in rows, from top to bottom, with branches side by side.
+//! Places a graph's vertices in rows, as in Sugiyama's layered drawing.
 //!
 //! A vertex goes in the row below the last that it reads. A result that is needed further down takes
-//! a narrow lane in each row between, which all its readers share. So lines only cross between
-//! rows, and never pass behind a box.
+//! a narrow lane, or dummy vertex, in each row between. So lines only cross between rows, and never
+//! pass behind a box. All readers of a result share its lane, which keeps networks with many skip
+//! connections narrow; layout libraries give each edge its own.
 
 use std::collections::BTreeMap;
 
-use super::flow::Flow;
+use super::graph::Vertex;
 
 pub const BOX_WIDTH: f64 = 184.0;
 const LANE_WIDTH: f64 = 2.0;
@@ -14,7 +15,7 @@ const GAP: f64 = 10.0;
 /// How hard a lane holds its place, where a box has 1. Lanes bend so that boxes stay in line.
 const LANE_WEIGHT: f64 = 1e-6;
 
-pub struct Layout {
+pub struct Placement {
     pub width: f64,
     /// For each row, the centres of its boxes and lanes, by vertex.
     pub rows: Vec<BTreeMap<usize, f64>>,
@@ -26,16 +27,17 @@ pub struct Layout {
 struct Slot {
     vertex: usize,
     is_lane: bool,
-    /// The mean place of the lines that come in. This order keeps crossings few.
+    /// The mean position of the lines that come in. Sorting by this barycentre keeps crossings few.
     order: f64,
+    /// The centre that would keep its lines straightest.
     wanted: f64,
 }
 
-impl Layout {
-    pub fn of(flow: &Flow) -> Self {
-        let row_of = assign_rows(flow);
+impl Placement {
+    pub fn of(graph: &[Vertex]) -> Self {
+        let row_of = assign_rows(graph);
         let mut last_row = row_of.clone();
-        for (vertex, row) in flow.vertices.iter().zip(&row_of) {
+        for (vertex, row) in graph.iter().zip(&row_of) {
             for &from in &vertex.reads {
                 last_row[from] = last_row[from].max(row - 1);
             }
@@ -49,14 +51,14 @@ impl Layout {
         };
         let width = members.iter().enumerate().map(row_width).fold(0.0, f64::max);
 
-        let mut layout = Self { width, rows: Vec::new(), row_of };
+        let mut placed = Self { width, rows: Vec::new(), row_of };
         for members in members {
-            let mut slots: Vec<_> = members.iter().map(|&at| layout.slot(flow, at)).collect();
+            let mut slots: Vec<_> = members.iter().map(|&at| placed.slot(graph, at)).collect();
             slots.sort_by(|a, b| a.order.total_cmp(&b.order).then(a.is_lane.cmp(&b.is_lane)));
             let centres = spread(&slots, width);
-            layout.rows.push(slots.iter().map(|slot| slot.vertex).zip(centres).collect());
+            placed.rows.push(slots.iter().map(|slot| slot.vertex).zip(centres).collect());
         }
-        layout
+        placed
     }
 
     /// The centre of a vertex's box.
@@ -65,15 +67,15 @@ impl Layout {
     }
 
     /// Where a vertex would like to be in the next row.
-    fn slot(&self, flow: &Flow, vertex: usize) -> Slot {
+    fn slot(&self, graph: &[Vertex], vertex: usize) -> Slot {
         let row = self.rows.len();
         let above = |vertex: usize| self.rows[row - 1][&vertex];
         if self.row_of[vertex] < row {
             return Slot { vertex, is_lane: true, order: above(vertex), wanted: above(vertex) };
         }
-        let reads = &flow.vertices[vertex].reads;
+        let reads = &graph[vertex].reads;
         if reads.is_empty() {
-            // At the side, where it crosses nothing.
+            // A vertex that reads nothing goes at the right side, where it crosses no line.
             return Slot { vertex, is_lane: false, order: self.width, wanted: self.width / 2.0 };
         }
         let mean = |place: &dyn Fn(usize) -> f64| {
@@ -83,10 +85,11 @@ impl Layout {
     }
 }
 
-fn assign_rows(flow: &Flow) -> Vec<usize> {
+/// The row of each vertex, by the longest path that leads to it.
+fn assign_rows(graph: &[Vertex]) -> Vec<usize> {
     let mut rows: Vec<usize> = Vec::new();
-    let mut first_read = vec![usize::MAX; flow.vertices.len()];
-    for vertex in &flow.vertices {
+    let mut first_read = vec![usize::MAX; graph.len()];
+    for vertex in graph {
         let row = vertex.reads.iter().map(|&from| rows[from] + 1).max().unwrap_or(0);
         for &from in &vertex.reads {
             first_read[from] = first_read[from].min(row);
@@ -109,7 +112,7 @@ fn room(is_lane: bool) -> f64 {
 /// The centres nearest to those wanted, in order, without overlap and within `width`.
 ///
 /// Each slot is shifted from where it would be if all were packed to the left. Shifts must not
-/// decrease, so neighbours that break this are pooled, and share their weighted mean.
+/// decrease, which is an isotonic regression: adjacent violators share their weighted mean.
 fn spread(slots: &[Slot], width: f64) -> Vec<f64> {
     struct Pool {
         shift: f64,

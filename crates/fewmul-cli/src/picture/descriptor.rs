@@ -1,4 +1,4 @@
-//! How a picture lies in a tensor.
+//! Describes a tensor that holds one picture: its size, its element type, and NCHW or NHWC.
 
 use fewmul::{DType, Dim, Port, Tensor};
 
@@ -8,11 +8,11 @@ use crate::{
     error::{Error, Result},
 };
 
-/// Rows of boxes and of key points have up to seven numbers.
+/// A narrower result is more likely a table: rows of boxes or key points have up to seven numbers.
 const LEAST_SIDE: usize = 8;
 
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct Descriptor {
     pub width: usize,
     pub height: usize,
     /// 1 or 3.
@@ -20,12 +20,12 @@ pub struct Layout {
     pub(super) dtype: DType,
     /// Whether the model or the user sets a size. If not, the picture goes in whole.
     pub(super) is_resized: bool,
-    channels_last: bool,
+    is_nhwc: bool,
     has_batch_axis: bool,
 }
 
-impl Layout {
-    /// The layout in which `port` takes a picture whose own width and height are `size`.
+impl Descriptor {
+    /// How `port` takes a picture whose own width and height are `size`. `given` is its `--shape`.
     pub fn for_input(port: &Port, given: Option<&[usize]>, size: (u32, u32)) -> Result<Self> {
         let fixed = |dim: &Dim| if let Dim::Fixed(size) = dim { Some(*size) } else { None };
         let axes = match (given, &port.shape) {
@@ -33,8 +33,8 @@ impl Layout {
             (None, Some(dims)) => dims.iter().map(fixed).collect(),
             (None, None) => vec![None; 4],
         };
-        let layout = Self::of_axes(port.dtype, &axes, (size.0 as usize, size.1 as usize));
-        layout.filter(|_| arrays::is_float(port.dtype) || port.dtype == DType::U8).ok_or_else(|| {
+        let descriptor = Self::of_axes(port.dtype, &axes, (size.0 as usize, size.1 as usize));
+        descriptor.filter(|_| arrays::is_float(port.dtype) || port.dtype == DType::U8).ok_or_else(|| {
             let shape = given.map(|shape| format!(" with --shape {shape:?}")).unwrap_or_default();
             Error::Usage(format!(
                 "input '{}' is {port}{shape}, but a picture needs floats or uint8, a batch of 1, \
@@ -44,19 +44,21 @@ impl Layout {
         })
     }
 
-    /// The layout of a result, if it can be shown as one picture.
+    /// Describes a result, if it can be shown as one picture.
     pub fn for_output(tensor: &Tensor) -> Option<Self> {
         let shape = tensor.shape();
         let channel_axis = (shape.len() == 2).then_some(1);
         let axes: Vec<_> =
             channel_axis.into_iter().chain(shape.iter().copied()).map(Some).collect();
         // One row or column of numbers is a vector, such as a classifier's scores.
-        let is_vector =
-            |layout: &Self| layout.channels == 1 && layout.width.min(layout.height) == 1;
-        Self::of_axes(tensor.dtype(), &axes, (1, 1)).filter(|layout| !is_vector(layout))
+        let is_vector = |descriptor: &Self| {
+            descriptor.channels == 1 && descriptor.width.min(descriptor.height) == 1
+        };
+        Self::of_axes(tensor.dtype(), &axes, (1, 1)).filter(|descriptor| !is_vector(descriptor))
     }
 
-    /// A free axis is `None`, and follows the picture's own size.
+    /// Finds the channels, the height and the width among `axes`. A free axis is `None`, and follows
+    /// the picture's own size.
     fn of_axes(
         dtype: DType,
         axes: &[Option<usize>],
@@ -67,7 +69,7 @@ impl Layout {
             [a, b, c] => (false, [a, b, c]),
             _ => return None,
         };
-        let (channels, channels_last, height, width) = match axes {
+        let (channels, is_nhwc, height, width) = match axes {
             [Some(channels @ (1 | 3)), height, width] => (channels, false, height, width),
             [height, width, Some(channels @ (1 | 3))] => (channels, true, height, width),
             // Among three axes, a free first one is the batch of a model for grey pictures.
@@ -84,21 +86,15 @@ impl Layout {
             (None, Some(height)) => (scaled(own_width, height, own_height), height),
             (None, None) => (own_width, own_height),
         };
-        let fits = (1..=MAX_PIXELS).contains(&(width.saturating_mul(height) as u64));
-        fits.then_some(Self {
-            width,
-            height,
-            channels,
-            dtype,
-            is_resized,
-            channels_last,
-            has_batch_axis,
-        })
+        if !(1..=MAX_PIXELS).contains(&(width.saturating_mul(height) as u64)) {
+            return None;
+        }
+        Some(Self { width, height, channels, dtype, is_resized, is_nhwc, has_batch_axis })
     }
 
-    /// Whether this result looks like a map of an input with this width and height, rather than like
-    /// a table of boxes or scores.
-    pub fn is_map_of(&self, input: [u32; 2]) -> bool {
+    /// Whether this result looks like a feature map of an input with this width and height, rather
+    /// than like a table of boxes or scores.
+    pub fn is_feature_map_of(&self, input: [u32; 2]) -> bool {
         let (own, input) = (self.size().map(f64::from), input.map(f64::from));
         let both = |holds: &dyn Fn(f64, f64) -> bool| (0..2).all(|at| holds(own[at], input[at]));
         // Strides round either way, and upscalers take whole factors.
@@ -130,13 +126,13 @@ impl Layout {
         [self.width as u32, self.height as u32]
     }
 
-    /// The memory for a picture in this layout, as pixels and as a tensor.
+    /// The bytes that such a picture takes, as pixels and as a tensor.
     pub fn conversion_bytes(&self) -> usize {
         self.pixels() * (size_of::<[u16; 3]>() + self.channels * size_of::<f32>())
     }
 
     pub fn shape(&self) -> Vec<usize> {
-        let axes = match self.channels_last {
+        let axes = match self.is_nhwc {
             true => [self.height, self.width, self.channels],
             false => [self.channels, self.height, self.width],
         };
@@ -149,7 +145,7 @@ impl Layout {
 
     /// Where a channel of a pixel is among the tensor's values. Pixels count row by row.
     pub fn offset(&self, pixel: usize, channel: usize) -> usize {
-        match self.channels_last {
+        match self.is_nhwc {
             true => pixel * self.channels + channel,
             false => channel * self.pixels() + pixel,
         }

@@ -1,11 +1,12 @@
-//! How a model wants its pictures: flags first, then the model's metadata, then defaults.
+//! How pictures are resized and normalised: by the flags, else the model's metadata, else defaults.
 
 use std::{collections::BTreeMap, sync::Once};
 
 use clap::ValueEnum;
 use fewmul::DType;
+use itertools::Itertools;
 
-use super::{Layout, Original};
+use super::Descriptor;
 use crate::{
     console,
     error::{Error, Result},
@@ -47,7 +48,7 @@ type PerChannel = [f32; 3];
 
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Pictures (each flag overrides the model's metadata fewmul.FLAG)")]
-pub struct PreparationFlags {
+pub struct PreprocessingFlags {
     /// Divide pixels, which run from 0 to 255, by this [default: 255, or 1 for a uint8 input]
     #[arg(long, value_name = "X", value_parser = parse_positive)]
     divisor: Option<f32>,
@@ -74,8 +75,8 @@ pub struct PreparationFlags {
 /// Each flag's name, and whether it is given.
 type GivenFlags = [(&'static str, bool); 7];
 
-impl PreparationFlags {
-    /// The last three are those that concern resizing.
+impl PreprocessingFlags {
+    /// Which flags are given. [`Preprocessing::check`] relies on the last three being for resizing.
     pub fn given(&self) -> GivenFlags {
         [
             ("--divisor", self.divisor.is_some()),
@@ -89,23 +90,23 @@ impl PreparationFlags {
     }
 }
 
-pub struct Preparation {
+pub struct Preprocessing {
     pub given: GivenFlags,
-    /// `None` leaves it to the element type.
+    /// With `None`, it is 1 for a uint8 input and 255 for any other.
     divisor: Option<f32>,
     mean: PerChannel,
     std: PerChannel,
     pub(super) channels: ChannelOrder,
-    /// `None` stretches the picture instead.
+    /// The share of the resized picture that a centre crop keeps. `None` stretches it instead.
     pub(super) crop_fraction: Option<f64>,
     pub(super) filter: Filter,
-    /// Present if neither the user nor the model has said anything.
+    /// Guards the note on the defaults. It is `None` if a flag or the metadata says anything.
     announcement: Option<Once>,
 }
 
-impl Preparation {
-    pub fn new(flags: &PreparationFlags, metadata: &BTreeMap<String, String>) -> Result<Self> {
-        // A fraction asks for a crop, unless a source of the same or a higher rank says otherwise.
+impl Preprocessing {
+    pub fn new(flags: &PreprocessingFlags, metadata: &BTreeMap<String, String>) -> Result<Self> {
+        // A fraction implies a crop. Only `--fit` overrules the flag's, and any fit the metadata's.
         let fit_flag = flags.fit.or(flags.crop_fraction.map(|_| Fit::Crop));
         let fraction = setting(flags.crop_fraction, metadata, "crop_fraction", parse_fraction)?;
         let crop_fraction = match setting(fit_flag, metadata, "fit", parse_choice)? {
@@ -114,7 +115,7 @@ impl Preparation {
             None => fraction,
         };
         let is_overruled = flags.crop_fraction.is_some() && flags.fit == Some(Fit::Stretch);
-        console::note_idle(&[("--crop-fraction", is_overruled)], "with --fit stretch");
+        console::note_ignored(&[("--crop-fraction", is_overruled)], "with --fit stretch");
         let keys = metadata.keys().filter_map(|key| key.strip_prefix(KEY_PREFIX));
         let (known, unknown): (Vec<_>, Vec<_>) = keys.partition(|key| KEYS.contains(key));
         for key in unknown {
@@ -123,7 +124,7 @@ impl Preparation {
                 KEYS.join(", ")
             ));
         }
-        let all_defaults = *flags == PreparationFlags::default() && known.is_empty();
+        let all_defaults = *flags == PreprocessingFlags::default() && known.is_empty();
         Ok(Self {
             given: flags.given(),
             divisor: setting(flags.divisor, metadata, "divisor", parse_positive)?,
@@ -138,10 +139,10 @@ impl Preparation {
         })
     }
 
-    /// A wrong normalisation gives a plausible wrong answer, so a guess is said aloud, once.
-    pub fn announce_defaults(&self, Original { layout, .. }: &Original) {
+    /// Notes once that the defaults apply, since a wrong normalisation gives a plausible answer.
+    pub fn announce_defaults(&self, descriptor: &Descriptor) {
         // A model that takes bytes does its own normalising.
-        if let Some(once) = self.announcement.as_ref().filter(|_| layout.dtype != DType::U8) {
+        if let Some(once) = self.announcement.as_ref().filter(|_| descriptor.dtype != DType::U8) {
             once.call_once(|| {
                 console::note(
                     "note: the model does not say how to prepare pictures; \
@@ -151,33 +152,33 @@ impl Preparation {
         }
     }
 
-    /// A grey picture cannot have a mean for each colour.
-    pub(super) fn suits(&self, layout: &Layout) -> bool {
-        layout.channels == 3 || (self.mean == [self.mean[0]; 3] && self.std == [self.std[0]; 3])
+    /// Whether the mean and std fit the channels: a grey picture cannot have one for each colour.
+    pub(super) fn suits(&self, descriptor: &Descriptor) -> bool {
+        descriptor.channels == 3 || (self.mean == [self.mean[0]; 3] && self.std == [self.std[0]; 3])
     }
 
-    /// Fails if a picture cannot be prepared for `layout`, and names the flags that it has no use for.
-    pub fn check(&self, layout: &Layout) -> Result<()> {
+    /// Fails if the mean and std do not suit this input, and notes the flags that it has no use for.
+    pub fn check(&self, descriptor: &Descriptor) -> Result<()> {
         let [.., fit, crop_fraction, filter] = self.given;
-        if !layout.is_resized {
+        if !descriptor.is_resized {
             let why = "where a picture goes in whole; add --shape to resize it";
-            console::note_idle(&[fit, crop_fraction, filter], why);
+            console::note_ignored(&[fit, crop_fraction, filter], why);
         }
         let problem = "the model takes one channel, so the mean and std must be one number each";
-        if self.suits(layout) { Ok(()) } else { Err(Error::Usage(problem.to_owned())) }
+        if self.suits(descriptor) { Ok(()) } else { Err(Error::Usage(problem.to_owned())) }
     }
 
-    fn divisor(&self, layout: &Layout) -> f32 {
-        self.divisor.unwrap_or(if layout.dtype == DType::U8 { 1.0 } else { 255.0 })
+    fn divisor(&self, descriptor: &Descriptor) -> f32 {
+        self.divisor.unwrap_or(if descriptor.dtype == DType::U8 { 1.0 } else { 255.0 })
     }
 
     /// From a level between 0 and 255 to what the model sees.
-    pub(super) fn normalise(&self, level: f32, channel: usize, layout: &Layout) -> f32 {
-        (level / self.divisor(layout) - self.mean[channel]) / self.std[channel]
+    pub(super) fn normalise(&self, level: f32, channel: usize, descriptor: &Descriptor) -> f32 {
+        (level / self.divisor(descriptor) - self.mean[channel]) / self.std[channel]
     }
 
-    pub(super) fn denormalise(&self, value: f32, channel: usize, layout: &Layout) -> f32 {
-        (value * self.std[channel] + self.mean[channel]) * self.divisor(layout)
+    pub(super) fn denormalise(&self, value: f32, channel: usize, descriptor: &Descriptor) -> f32 {
+        (value * self.std[channel] + self.mean[channel]) * self.divisor(descriptor)
     }
 }
 
@@ -190,20 +191,18 @@ pub fn setting<T>(
 ) -> Result<Option<T>> {
     let key = format!("{KEY_PREFIX}{name}");
     match (flag, metadata.get(&key)) {
-        (None, Some(value)) => parse(value.trim()).map(Some).map_err(|cause| Error::Metadata {
-            key,
-            value: value.clone(),
-            cause,
+        (None, Some(value)) => parse(value.trim()).map(Some).map_err(|cause| {
+            Error::Failed(format!("the model's metadata has {key}='{value}': {cause}"))
         }),
         (flag, _) => Ok(flag),
     }
 }
 
+/// Parses a metadata value as clap parses the flag's.
 pub fn parse_choice<T: ValueEnum>(text: &str) -> Result<T, String> {
     T::from_str(text, true).map_err(|_| {
         let values = T::value_variants().iter().filter_map(T::to_possible_value);
-        let names: Vec<_> = values.map(|value| value.get_name().to_owned()).collect();
-        format!("expected {}", names.join(" or "))
+        format!("expected {}", values.map(|value| value.get_name().to_owned()).join(" or "))
     })
 }
 
