@@ -142,12 +142,8 @@ pub fn open_npz<'a>(
     memory: MemoryLimit,
 ) -> Result<Vec<Array<'a>>, Cause> {
     let mut archive = ZipArchive::new(Cursor::new(Rc::<[u8]>::from(bytes)))?;
-    let mut keys = Vec::new();
-    for index in 0..archive.len() {
-        let entry = archive.by_index_raw(index)?;
-        let name = entry.name()?;
-        keys.push(name.strip_suffix(".npy").unwrap_or(&name).to_owned());
-    }
+    let key = |name: &str| name.strip_suffix(".npy").unwrap_or(name).to_owned();
+    let keys: Vec<_> = archive.file_names().map_ok(|name| key(&name)).try_collect()?;
     let present: Vec<_> = optional.iter().filter(|port| keys.contains(&port.name)).collect();
     let lone = (keys.len() == 1 && ports.len() == 1 && present.is_empty()).then_some(0);
     let (mut arrays, mut unused) = (Vec::new(), keys.clone());

@@ -29,7 +29,7 @@ impl PictureFile {
         if is_animated(&bytes, format)? {
             return Err("it is an animation; save each frame as a file of its own".into());
         }
-        let is_premultiplied = format == ImageFormat::Tiff && tiff::check(&bytes)?.is_premultiplied;
+        let is_premultiplied = format == ImageFormat::Tiff && tiff::check(&bytes)?;
         let mut limits = Limits::default();
         limits.max_alloc = Some(MAX_PIXELS * size_of::<[u16; 4]>() as u64);
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);

@@ -23,18 +23,14 @@ const STRAIGHT: u16 = 2;
 
 type File<'a> = Decoder<Cursor<&'a [u8]>>;
 
-/// What has to be done to the decoder's pixels.
-pub struct Corrections {
-    pub is_premultiplied: bool,
-}
-
 /// Whether these are the bytes of a BigTIFF, which `image` decodes but does not recognise.
 pub fn is_big(bytes: &[u8]) -> bool {
     bytes.starts_with(b"II+\0") || bytes.starts_with(b"MM\0+")
 }
 
-/// Fails unless the decoder would give all that the file holds.
-pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
+/// Fails unless the decoder would give all that the file holds. Returns whether the colours are
+/// premultiplied by alpha, which the decoder does not undo.
+pub fn check(bytes: &[u8]) -> Result<bool, Cause> {
     let mut file = Decoder::new(Cursor::new(bytes))?;
     let mut list = |tag| file.find_tag_unsigned_vec::<u16>(tag).map(Option::unwrap_or_default);
     let (formats, bits) = (list(Tag::SampleFormat)?, list(Tag::BitsPerSample)?);
@@ -55,7 +51,7 @@ pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
         return Err("the TIFF has channels beside its colours and alpha; save it as .npy".into());
     }
     match count_pages(&mut file)? {
-        1 => Ok(Corrections { is_premultiplied: extra == [PREMULTIPLIED] }),
+        1 => Ok(extra == [PREMULTIPLIED]),
         pages => Err(format!(
             "the TIFF has {pages} pages; save each as a file of its own, or all as .npy"
         )

@@ -1,7 +1,5 @@
 //! Where the time goes, be it measured or estimated.
 
-use std::collections::BTreeMap;
-
 use fewmul::StepReport;
 use itertools::Itertools;
 
@@ -29,16 +27,13 @@ impl Breakdown {
     }
 
     pub fn new(steps: &[StepReport], seconds: Vec<Option<f64>>) -> Self {
-        let mut members: BTreeMap<String, Vec<usize>> = BTreeMap::new();
-        for (index, step) in steps.iter().enumerate() {
-            members.entry(family_name(&step.algorithm)).or_default().push(index);
-        }
+        let members = (0..steps.len()).into_group_map_by(|&at| family_name(&steps[at].algorithm));
         let family = |(name, steps): (_, Vec<usize>)| Family {
             name,
             seconds: sum(steps.iter().map(|&index| seconds[index])),
             steps,
         };
-        let mut families: Vec<_> = members.into_iter().map(family).collect();
+        let mut families: Vec<_> = members.into_iter().sorted().map(family).collect();
         families.sort_by(|a, b| b.seconds.unwrap_or(0.0).total_cmp(&a.seconds.unwrap_or(0.0)));
         Self { total_seconds: sum(seconds.iter().copied()), seconds, families }
     }

@@ -56,10 +56,10 @@ pub fn totals(explanation: &Explanation) -> Vec<Fact> {
     facts.extend(explanation.accelerator.clone().map(|own| ("fpga", own)));
     facts.extend(origin(explanation).map(|origin| ("choices", origin)));
     if !unplanned_nodes.is_empty() {
-        let mut nodes = unplanned_nodes[..unplanned_nodes.len().min(MOST_NAMED)].join(", ");
-        if unplanned_nodes.len() > MOST_NAMED {
-            nodes +=
-                &format!(" and {} more, which --json lists", unplanned_nodes.len() - MOST_NAMED);
+        let (named, others) = unplanned_nodes.split_at(unplanned_nodes.len().min(MOST_NAMED));
+        let mut nodes = named.join(", ");
+        if !others.is_empty() {
+            nodes += &format!(" and {} more, which --json lists", others.len());
         }
         facts.push(("later", format!("not planned until the data gives their shapes: {nodes}")));
     }
