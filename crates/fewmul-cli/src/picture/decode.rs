@@ -29,7 +29,7 @@ impl PictureFile {
         if is_animated(&bytes, format)? {
             return Err("it is an animation; save each frame as a file of its own".into());
         }
-        let is_premultiplied = format == ImageFormat::Tiff && tiff::check(&bytes)?.is_premultiplied;
+        let is_premultiplied = format == ImageFormat::Tiff && tiff::check(&bytes)?;
         let mut limits = Limits::default();
         limits.max_alloc = Some(MAX_PIXELS * size_of::<[u16; 4]>() as u64);
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
@@ -66,8 +66,8 @@ impl PictureFile {
         let mut picture = DynamicImage::from_decoder(self.decoder)?;
         picture.apply_orientation(self.orientation);
         match &mut picture {
-            DynamicImage::ImageRgba8(own) if self.is_premultiplied => tiff::straighten(own),
-            DynamicImage::ImageRgba16(own) if self.is_premultiplied => tiff::straighten(own),
+            DynamicImage::ImageRgba8(own) if self.is_premultiplied => tiff::unpremultiply(own),
+            DynamicImage::ImageRgba16(own) if self.is_premultiplied => tiff::unpremultiply(own),
             _ => {}
         }
         Ok(picture)

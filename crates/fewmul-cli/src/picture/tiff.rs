@@ -23,18 +23,14 @@ const STRAIGHT: u16 = 2;
 
 type File<'a> = Decoder<Cursor<&'a [u8]>>;
 
-/// What has to be done to the decoder's pixels.
-pub struct Corrections {
-    pub is_premultiplied: bool,
-}
-
 /// Whether these are the bytes of a BigTIFF, which `image` decodes but does not recognise.
 pub fn is_big(bytes: &[u8]) -> bool {
     bytes.starts_with(b"II+\0") || bytes.starts_with(b"MM\0+")
 }
 
-/// Fails unless the decoder would give all that the file holds.
-pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
+/// Fails unless the decoder would give all that the file holds. Returns whether the colours are
+/// premultiplied by alpha, which the decoder does not undo.
+pub fn check(bytes: &[u8]) -> Result<bool, Cause> {
     let mut file = Decoder::new(Cursor::new(bytes))?;
     let mut list = |tag| file.find_tag_unsigned_vec::<u16>(tag).map(Option::unwrap_or_default);
     let (formats, bits) = (list(Tag::SampleFormat)?, list(Tag::BitsPerSample)?);
@@ -55,7 +51,7 @@ pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
         return Err("the TIFF has channels beside its colours and alpha; save it as .npy".into());
     }
     match count_pages(&mut file)? {
-        1 => Ok(Corrections { is_premultiplied: extra == [PREMULTIPLIED] }),
+        1 => Ok(extra == [PREMULTIPLIED]),
         pages => Err(format!(
             "the TIFF has {pages} pages; save each as a file of its own, or all as .npy"
         )
@@ -63,7 +59,7 @@ pub fn check(bytes: &[u8]) -> Result<Corrections, Cause> {
     }
 }
 
-/// The first page, and the later ones that are not just smaller copies.
+/// Counts the first page, and the later ones that are not just smaller copies of it.
 fn count_pages(file: &mut File) -> Result<u64, Cause> {
     let slices = file.find_tag_unsigned(IMAGE_DEPTH)?.unwrap_or(1);
     let description = file.get_tag_ascii_string(Tag::ImageDescription).unwrap_or_default();
@@ -80,8 +76,8 @@ fn count_pages(file: &mut File) -> Result<u64, Cause> {
     Ok(listed.max(slices).max(stated))
 }
 
-/// ImageJ and tifffile may list only the first page of a stack, and tell of the others in its
-/// description: the one by their number, the other by the whole array's shape.
+/// The number of pages by the first one's description. ImageJ and tifffile may list only that page
+/// of a stack: ImageJ then states the number of images there, and tifffile the whole array's shape.
 fn described_pages(description: &str, page_values: u64) -> Option<u64> {
     if description.starts_with("ImageJ=") {
         return description.lines().find_map(|line| line.strip_prefix("images=")?.parse().ok());
@@ -92,7 +88,7 @@ fn described_pages(description: &str, page_values: u64) -> Option<u64> {
 }
 
 /// Divides premultiplied colours by their alpha.
-pub fn straighten<P: Pixel>(picture: &mut ImageBuffer<P, Vec<P::Subpixel>>)
+pub fn unpremultiply<P: Pixel>(picture: &mut ImageBuffer<P, Vec<P::Subpixel>>)
 where
     P::Subpixel: Into<u32> + TryFrom<u32>,
 {
