@@ -33,14 +33,12 @@ impl Backend for Cpu {
         if is_on_bits(request, &self.facts) {
             return binary::candidates(self, request);
         }
-        if !matches!(
-            graph[nodes[0]].op,
-            Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Pool(_)
-        ) {
+        let first = &graph[nodes[0]].op;
+        if !matches!(first, Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Pool(_)) {
             return glue::candidate(&self.machine, request).into_iter().collect();
         }
         let mut all = Candidates::default();
-        if let Some(layers) = Layer::siblings(graph, nodes) {
+        if let Some(layers) = Layer::branches(graph, nodes) {
             horizontal::add_candidate(self, request, layers, &mut all);
             return all;
         }
@@ -61,18 +59,9 @@ impl Backend for Cpu {
     }
 
     /// The estimate stays as it is, since such a schedule is there to be timed or has been.
-    fn reschedule(
-        &self,
-        _: Request,
-        candidate: &Candidate,
-        schedule: Schedule,
-    ) -> Option<Candidate> {
-        let other = candidate.choice.reschedule(&self.machine, schedule)?;
-        Some(Candidate {
-            algorithm: candidate.algorithm.clone(),
-            seconds: candidate.seconds,
-            ..other
-        })
+    fn reschedule(&self, _: Request, old: &Candidate, schedule: Schedule) -> Option<Candidate> {
+        let new = old.choice.reschedule(&self.machine, schedule)?;
+        Some(Candidate { algorithm: old.algorithm.clone(), seconds: old.seconds, ..new })
     }
 
     fn lower(&self, graph: &TypedGraph, steps: &[Step<Choice>], budget: &mut Budget) -> Built {

@@ -41,16 +41,21 @@ impl<'a> Builder<'a> {
         Self { cpu, code, budget, packing, packed }
     }
 
+    /// Adds a kernel that is already boxed to the current step.
+    pub fn push(&mut self, kernel: Box<dyn Kernel>) {
+        self.code.pending.push(kernel);
+    }
+
     /// Adds a kernel to the current step.
     pub fn emit(&mut self, kernel: impl Kernel + 'static) {
-        self.code.pending.push(Box::new(kernel));
+        self.push(Box::new(kernel));
     }
 
     /// Packs `source`, which is `[group, filter, channel, tap]`, into the arena on every run.
     pub fn pack_each_run(&mut self, source: &View, layout: &dyn WeightLayout) -> View {
         let (dtype, elements) = layout.size(std::array::from_fn(|i| source.shape[i]));
         let target = self.allocate(&[elements], Layout::Nchw, dtype);
-        self.code.pending.push(layout.packer(source, &target));
+        self.push(layout.packer(source, &target));
         target
     }
 
@@ -133,7 +138,7 @@ impl Emit for Builder<'_> {
 
     fn elementwise(&mut self, input: &View, mut epilogue: Vec<PostOp>, output: &View) {
         if epilogue.is_empty() {
-            return self.code.pending.push(copy_kernel(input, output));
+            return self.push(copy_kernel(input, output));
         }
         // Vectors run along the output's innermost axis. An operand with gaps there is transposed first.
         let shape = &output.shape;
@@ -142,12 +147,10 @@ impl Emit for Builder<'_> {
             if innermost.is_none_or(|axis| matches!(view.strides[axis], 0 | 1)) {
                 return view.clone();
             }
-            let once = shape
-                .iter()
-                .zip(&view.strides)
-                .map(|(&n, &stride)| if stride == 0 { 1 } else { n });
-            self.compact(&View { shape: once.collect(), ..view.clone() }, &output.order())
-                .broadcast(shape)
+            let once = |(&size, &stride): (&usize, &isize)| if stride == 0 { 1 } else { size };
+            let once =
+                View { shape: shape.iter().zip(&view.strides).map(once).collect(), ..view.clone() };
+            self.compact(&once, &output.order()).broadcast(shape)
         };
         let input = align(input);
         change_operands(&mut epilogue, align);
@@ -155,11 +158,8 @@ impl Emit for Builder<'_> {
     }
 
     fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {
-        self.threshold(
-            input,
-            Comparisons::new(&vec![Rise::SIGN; input.shape[1]], has_zeros),
-            magnitude,
-        )
+        let comparisons = Comparisons::new(&vec![Rise::SIGN; input.shape[1]], has_zeros);
+        self.threshold(input, comparisons, magnitude)
     }
 
     fn unpack_bits(&mut self, bits: Bits, output: &View) {

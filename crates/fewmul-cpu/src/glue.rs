@@ -22,7 +22,7 @@ use crate::{
     step::{Candidate, StepPlan, memory_bound},
 };
 
-/// The kinds of such steps.
+/// The kinds of step that run between layers.
 #[derive(Clone, Copy, Debug)]
 enum Glue {
     Elementwise,

@@ -13,8 +13,8 @@ use crate::{
     runtime::{AlignedBuffer, Runtime},
 };
 
-/// Enough independent sums to hide the latency, and few enough for any ISA's registers.
-const SUMS: usize = 12;
+/// Enough independent accumulators to hide the latency, and few enough for any ISA's registers.
+const ACCUMULATORS: usize = 12;
 const TASK_ROUNDS: usize = 1 << 16;
 const TASK_FLOATS: usize = 1 << 18;
 /// Together they read 256 MiB, which is more than the caches hold.
@@ -36,9 +36,9 @@ pub fn measure(runtime: &Runtime) -> Result<Peak, Failure> {
     // Pages that were never written are all the same page.
     // SAFETY: each task has its own part of the buffer.
     team.run(READ_TASKS, |i, _| unsafe { start.at(i * TASK_FLOATS).write_bytes(0, TASK_FLOATS) });
-    // SAFETY: as above.
+    // SAFETY: the buffer has this task's part, which nothing writes any more.
     let read_part = |i| with_simd!(isa, simd => unsafe { read(simd, start.at(i * TASK_FLOATS)) });
-    let macs = TASK_ROUNDS * SUMS * isa.registers().lanes;
+    let macs = TASK_ROUNDS * ACCUMULATORS * isa.registers().lanes;
     let peak = Peak::new(
         best_rate(64 * runtime.pool.threads(), macs, &|_| with_simd!(isa, simd => multiply(simd))),
         best_rate(READ_TASKS, TASK_FLOATS * size_of::<f32>(), &read_part),
@@ -51,13 +51,13 @@ pub fn measure(runtime: &Runtime) -> Result<Peak, Failure> {
 fn multiply<S: Simd>(simd: S) {
     let [a, b] = black_box([simd.splat(0.5); 2]);
     // An array that has been through `black_box` would stay in memory.
-    let mut sums = [simd.splat(0.0); SUMS];
+    let mut accumulators = [simd.splat(0.0); ACCUMULATORS];
     for _ in 0..TASK_ROUNDS {
-        for sum in &mut sums {
+        for sum in &mut accumulators {
             *sum = simd.fence(a.mul_add(b, *sum));
         }
     }
-    black_box(sums.into_iter().reduce(|a, b| a + b));
+    black_box(accumulators.into_iter().reduce(|a, b| a + b));
 }
 
 /// # Safety
@@ -65,13 +65,13 @@ fn multiply<S: Simd>(simd: S) {
 #[simd]
 unsafe fn read<S: Simd>(simd: S, from: *const f32) {
     // Several streams keep more requests in flight than one.
-    let mut sums = [simd.splat(0.0); 4];
-    let part = TASK_FLOATS / sums.len();
+    let mut accumulators = [simd.splat(0.0); 4];
+    let part = TASK_FLOATS / accumulators.len();
     for at in (0..part).step_by(S::LANES) {
-        for (i, sum) in sums.iter_mut().enumerate() {
-            // SAFETY: the caller's promise.
+        for (i, sum) in accumulators.iter_mut().enumerate() {
+            // SAFETY: the load lies in one of the parts, which add up to `TASK_FLOATS`.
             *sum += unsafe { simd.load(from.add(i * part + at)) };
         }
     }
-    black_box(sums.into_iter().reduce(|a, b| a + b));
+    black_box(accumulators.into_iter().reduce(|a, b| a + b));
 }

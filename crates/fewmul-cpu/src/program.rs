@@ -22,7 +22,7 @@ pub struct Program {
     pub buffers: Vec<Buffer<Binding>>,
     /// Where each buffer that lives in the arena starts.
     offsets: Vec<usize>,
-    /// What each worker has, at the arena's start.
+    /// The scratch memory that each worker has, at the arena's start.
     pub scratch_bytes: usize,
     arena_bytes: Arc<usize>,
     outputs: Vec<Type>,
@@ -125,22 +125,15 @@ impl Executable for Program {
         let widen =
             |input: &TensorView| (input.dtype() != DType::F32).then(|| input.cast(DType::F32));
         let widened: Vec<_> = inputs.iter().map(widen).collect();
-        let inputs = &Vec::from_iter(
-            inputs
-                .iter()
-                .zip(&widened)
-                .map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view)),
-        );
+        let both = inputs.iter().zip(&widened);
+        let inputs = both.map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view));
         let allocate = |ty: &Type| {
             bytemuck::allocation::try_zeroed_vec::<f32>(ty.elements())
                 .map_err(|()| Failure::OutOfMemory(ty.elements() * size_of::<f32>()))
         };
         let mut outputs = self.outputs.iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
-        self.run_into(
-            inputs,
-            &Vec::from_iter(outputs.iter_mut().map(|values| Output::new(values))),
-            observer,
-        )?;
+        let memory = Vec::from_iter(outputs.iter_mut().map(|values| Output::new(values)));
+        self.run_into(&Vec::from_iter(inputs), &memory, observer)?;
         let tensor = |(output, ty): (Vec<f32>, &Type)| {
             Tensor::new(&*ty.shape, output).expect("allocated for this shape").cast(ty.dtype)
         };

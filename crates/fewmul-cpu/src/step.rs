@@ -48,10 +48,6 @@ pub fn memory_bound(
     let bytes =
         request.operands().chain([request.last()]).map(|id| FLOAT * elements(id) as f64).sum();
     let tasks = elements(head).max(elements(graph[head].inputs[0])).div_ceil(TASK_ELEMENTS);
-    Candidate::new(
-        algorithm,
-        tasks,
-        machine.join() + machine.warm_read(bytes, bytes),
-        Arc::new(plan),
-    )
+    let seconds = machine.join() + machine.warm_read(bytes, bytes);
+    Candidate::new(algorithm, tasks, seconds, Arc::new(plan))
 }

@@ -20,18 +20,9 @@ pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
     // These never make a value that their type cannot hold.
     let takes_narrow_types = match &node.op {
         Op::Binary(op) => {
-            result.dtype == DType::Bool
-                && matches!(
-                    op,
-                    Binary::And
-                        | Binary::Or
-                        | Binary::Xor
-                        | Binary::Equal
-                        | Binary::Less
-                        | Binary::LessOrEqual
-                        | Binary::Greater
-                        | Binary::GreaterOrEqual
-                )
+            use Binary::*;
+            let compares = matches!(op, Equal | Less | LessOrEqual | Greater | GreaterOrEqual);
+            result.dtype == DType::Bool && (compares || matches!(op, And | Or | Xor))
         }
         Op::Cast(Cast::To(DType::F32)) => true,
         // A window that lies wholly in the padding would give minus infinity.
@@ -39,18 +30,10 @@ pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
             let axes = graph.with_operands(node, |inputs| pool.axes(inputs)).unwrap_or_default();
             !axes.iter().any(|axis| axis.has_empty_window())
         }
-        Op::Concat(_)
-        | Op::Dequantize(_)
-        | Op::Expand(_)
-        | Op::Gather(_)
-        | Op::Pad(_)
-        | Op::Quantize(_)
-        | Op::Reshape(_)
-        | Op::Shuffle(_)
-        | Op::Slice(_)
-        | Op::Split(_)
-        | Op::Transpose(_)
-        | Op::Where(_) => true,
+        Op::Dequantize(_) | Op::Quantize(_) => true,
+        // These only choose among their operands' values, or rearrange them.
+        Op::Concat(_) | Op::Expand(_) | Op::Gather(_) | Op::Pad(_) | Op::Where(_) => true,
+        Op::Reshape(_) | Op::Shuffle(_) | Op::Slice(_) | Op::Split(_) | Op::Transpose(_) => true,
         _ => false,
     };
     let accepts = |dtype: DType| dtype == DType::F32 || takes_narrow_types && fits_fp32(dtype);
@@ -61,10 +44,9 @@ pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
     if let Some(reason) = support::decline_reason(graph, id) {
         return Some(reason.to_owned());
     }
+    let operands_fit = || node.inputs.iter().all(|&id| fits_fp32(graph.ty(id).dtype));
     let reason = graph.with_operands(node, |inputs| match &node.op {
-        Op::Binary(_) | Op::Dequantize(_)
-            if !node.inputs.iter().all(|&id| fits_fp32(graph.ty(id).dtype)) =>
-        {
+        Op::Binary(_) | Op::Dequantize(_) if !operands_fit() => {
             Some("an operand's type does not fit float32")
         }
         Op::Cast(Cast::Like) => Some("no kernel for this operator"),

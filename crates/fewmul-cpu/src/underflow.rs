@@ -158,18 +158,11 @@ fn absorbs(graph: &TypedGraph, id: NodeId) -> bool {
 
 /// Whether the result is subnormal only where an operand or an attribute is.
 fn never_underflows(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Activation(Activation::Abs | Activation::Clamp { .. } | Activation::Neg)
-            | Op::Binary(Binary::Max | Binary::Min)
-            | Op::Concat(_)
-            | Op::Pad(_)
-            | Op::Reshape(_)
-            | Op::Slice(_)
-            | Op::Split(_)
-            | Op::Transpose(_)
-            | Op::Where(_)
-    )
+    use Activation::{Abs, Clamp, Neg};
+    let rearranges = matches!(op, Op::Reshape(_) | Op::Slice(_) | Op::Split(_) | Op::Transpose(_));
+    let joins = matches!(op, Op::Concat(_) | Op::Pad(_) | Op::Where(_));
+    let picks = matches!(op, Op::Binary(Binary::Max | Binary::Min));
+    rearranges || joins || picks || matches!(op, Op::Activation(Abs | Clamp { .. } | Neg))
 }
 
 /// Whether each result is a sum over several channels, among which dead ones do not count.

@@ -6,12 +6,12 @@ use proc_macro::TokenStream;
 use quote::{format_ident, quote};
 use syn::{Error, FnArg, ItemFn, parse_macro_input, parse_quote};
 
-/// How many arguments `IsaToken::enter` passes on.
+/// How many arguments `BaseIsa::enter` passes on.
 const ARGUMENTS: usize = 6;
 
-/// Compiles a function of `fewmul-cpu` with the instructions of the ISA whose token is its first argument.
+/// Compiles a function of `fewmul-cpu` with the instructions of the ISA that is its first argument.
 ///
-/// The body becomes a closure for that token's `enter`. The arguments are passed to it and not captured,
+/// The body becomes a closure for that ISA's `enter`. The arguments are passed to it and not captured,
 /// so they stay in registers, and the compiler still knows that references do not alias.
 #[proc_macro_attribute]
 pub fn simd(_: TokenStream, item: TokenStream) -> TokenStream {
@@ -35,9 +35,9 @@ pub fn simd(_: TokenStream, item: TokenStream) -> TokenStream {
     parameters.resize(ARGUMENTS, quote!(()));
     arguments.resize(ARGUMENTS, quote!(()));
 
-    let (token, body) = (&arguments[0], &function.block);
+    let (isa, body) = (&arguments[0], &function.block);
     function.block = parse_quote!({
-        crate::isa::IsaToken::enter(#token, #(#arguments,)* #[inline(always)] |#(#parameters),*| #body)
+        crate::isa::BaseIsa::enter(#isa, #(#arguments,)* #[inline(always)] |#(#parameters),*| #body)
     });
     quote!(#function).into()
 }

@@ -1,6 +1,6 @@
 //! Turns floats into bits.
 
-use std::ops::Range;
+use std::{array::from_fn, ops::Range};
 
 use fewmul_compiler::lowering::Bits;
 use fewmul_ir::ops::Rise;
@@ -13,8 +13,9 @@ use crate::gemm::xnor::{BitSimd, WORD};
 /// A bound may be subnormal, so the kernel must run with gradual underflow.
 #[derive(Clone, Debug)]
 pub struct Comparisons {
-    /// For each plane. NaN fills up the last word.
+    /// Each channel's bound, as `[plane][word]`. NaN fills up the last word.
     bounds: Vec<Vec<[f32; WORD]>>,
+    /// A bit for each channel whose comparison is negated.
     flips: Vec<u32>,
     channels: usize,
 }
@@ -26,10 +27,8 @@ impl Comparisons {
         let bounds = |plane: usize| {
             let bound =
                 |rise: &Rise| if rise.is_flipped == (plane == 0) { rise.low } else { rise.high };
-            firsts
-                .clone()
-                .map(|first| std::array::from_fn(|i| rises.get(first + i).map_or(f32::NAN, bound)))
-                .collect()
+            let word = |first| from_fn(|i| rises.get(first + i).map_or(f32::NAN, bound));
+            firsts.clone().map(word).collect()
         };
         let planes = 1 + usize::from(may_be_zero && rises.iter().any(|rise| rise.has_zero()));
         let flips =
@@ -54,10 +53,12 @@ pub struct Rows {
     pub start: *mut f32,
     pub stride: usize,
     pub pixels: Range<usize>,
-    /// They start at a word.
+    /// The first is a multiple of [`WORD`].
     pub channels: Range<usize>,
 }
 
+/// Stores the bits of `rows` in `planes`.
+///
 /// # Safety
 /// The rows must be readable, and their words in `planes` must be the caller's to write.
 #[simd]
@@ -69,7 +70,7 @@ pub unsafe fn compare<S: BitSimd>(simd: S, comparisons: &Comparisons, rows: &Row
             let (bounds, flips) = (bounds[first / WORD], comparisons.flips[first / WORD]);
             let to = plane.at(rows.pixels.start * words + first / WORD);
             let from = |row: usize| start.wrapping_add(row * stride + first - rows.channels.start);
-            // SAFETY: the caller's promise.
+            // SAFETY: `rows` has these channels of each pixel, and their words in the plane are this task's.
             unsafe {
                 match rows.channels.end - first {
                     WORD.. => {
@@ -81,14 +82,10 @@ pub unsafe fn compare<S: BitSimd>(simd: S, comparisons: &Comparisons, rows: &Row
                     count => {
                         let mut values = [0.0; WORD];
                         for row in 0..rows.pixels.len() {
-                            for at in (0..WORD / S::LANES)
-                                .map(|vector| vector * S::LANES)
-                                .filter(|&at| at < count)
-                            {
-                                simd.store(
-                                    values.as_mut_ptr().add(at),
-                                    simd.load_up_to(from(row).add(at), count - at),
-                                );
+                            let vectors = (0..WORD / S::LANES).map(|vector| vector * S::LANES);
+                            for at in vectors.filter(|&at| at < count) {
+                                let vector = simd.load_up_to(from(row).add(at), count - at);
+                                simd.store(values.as_mut_ptr().add(at), vector);
                             }
                             to.add(row * words)
                                 .write(simd.at_least_word(values.as_ptr(), &bounds) ^ flips);

@@ -6,9 +6,8 @@ use fewmul_compiler::{lowering::Bits, view::View};
 use fewmul_macros::simd;
 
 use super::{
-    Planes, assert_bits, both_planes,
-    compare::{Comparisons, Rows, compare},
-    pixel_words, sign_at,
+    Comparisons, Planes, Rows, assert_bits, compare, pixel_words, read_planes, sign_at,
+    write_planes,
 };
 use crate::{
     gemm::xnor::WORD,
@@ -26,7 +25,7 @@ fn for_pixels(frame: &Frame, bits: &Bits, work: impl Fn(Range<usize>) + Sync) {
     });
 }
 
-/// Takes a map of floats through a threshold.
+/// Takes a feature map of floats through a threshold.
 pub struct PackBits {
     input: NhwcView,
     comparisons: Comparisons,
@@ -47,16 +46,11 @@ impl Kernel for PackBits {
     }
 
     fn run(&self, frame: &Frame) {
-        let (input, planes) =
-            (frame.read(&self.input.view), both_planes(&self.result, |plane| frame.write(plane)));
+        let (input, planes) = (frame.read(&self.input.view), write_planes(frame, &self.result));
         let (isa, stride) = (frame.isa, self.input.stride);
         for_pixels(frame, &self.result, |pixels| {
-            let rows = Rows {
-                start: input.at(pixels.start * stride),
-                stride,
-                pixels,
-                channels: 0..self.result.channels(),
-            };
+            let (start, channels) = (input.at(pixels.start * stride), 0..self.result.channels());
+            let rows = Rows { start, stride, pixels, channels };
             // SAFETY: `new` has asserted the sizes, and the pixels are this task's.
             with_simd!(isa, simd => unsafe { compare(simd, &self.comparisons, &rows, planes) });
         });
@@ -83,8 +77,7 @@ impl Kernel for UnpackBits {
     }
 
     fn run(&self, frame: &Frame) {
-        let (planes, result) =
-            (both_planes(&self.input, |plane| frame.read(plane)), frame.write(&self.result.view));
+        let (planes, result) = (read_planes(frame, &self.input), frame.write(&self.result.view));
         let isa = frame.isa;
         for_pixels(frame, &self.input, |pixels| {
             // SAFETY: `new` has asserted the sizes, and the pixels are this task's.
@@ -110,7 +103,7 @@ unsafe fn unpack<S: Simd>(
     for pixel in pixels {
         for first in (0..channels).step_by(WORD) {
             let at = pixel * words + first / WORD;
-            // SAFETY: the caller's promise.
+            // SAFETY: both tensors have this pixel, which is this task's. The copy ends with its channels.
             unsafe {
                 let word = planes.map(|plane| plane.at(at).read());
                 let values: [f32; WORD] = std::array::from_fn(|bit| sign_at(word, bit) * magnitude);

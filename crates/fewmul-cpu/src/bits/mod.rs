@@ -25,7 +25,7 @@ use crate::{
 /// The addresses of a tensor's two planes, which are the same if it has only one.
 pub type Planes = [Address<u32>; 2];
 
-/// The words of one pixel.
+/// How many words hold the channels of one pixel.
 pub fn pixel_words(bits: &Bits) -> usize {
     bits.channels().div_ceil(WORD)
 }
@@ -38,8 +38,18 @@ pub fn assert_bits(bits: &Bits, pixels: usize, channels: usize) {
 }
 
 /// What `find` gives for the first plane and for the last.
-pub fn both_planes<T>(bits: &Bits, find: impl Fn(&View) -> T) -> [T; 2] {
+fn both_planes<T>(bits: &Bits, find: impl Fn(&View) -> T) -> [T; 2] {
     [0, bits.planes.len() - 1].map(|plane| find(&bits.planes[plane]))
+}
+
+/// The addresses of an operand's planes.
+pub fn read_planes(frame: &Frame, bits: &Bits) -> Planes {
+    both_planes(bits, |plane| frame.read(plane))
+}
+
+/// The addresses of a result's planes.
+pub fn write_planes(frame: &Frame, bits: &Bits) -> Planes {
+    both_planes(bits, |plane| frame.write(plane))
 }
 
 /// Copies out the values that a kernel has written, in their logical order.
@@ -52,7 +62,7 @@ pub fn fetch_bits(frame: &Frame, bits: &Bits) -> Vec<f32> {
     })
 }
 
-/// −1, 0 or +1.
+/// The value that `bit` of a word of each plane stands for: −1, 0 or +1.
 #[inline(always)]
 fn sign_at([positive, not_negative]: [u32; 2], bit: usize) -> f32 {
     (((positive >> bit & 1) + (not_negative >> bit & 1)) as i32 - 1) as f32

@@ -2,7 +2,7 @@
 
 use fewmul_compiler::{geometry::Geometry, lowering::Bits, view::View};
 
-use super::{assert_bits, both_planes, word_of};
+use super::{assert_bits, read_planes, word_of, write_planes};
 use crate::{
     gemm::xnor::WORD,
     runtime::{Address, Frame, Kernel, share},
@@ -43,20 +43,14 @@ impl BitPool {
             let first = across.taps_inside(x).next().map_or(0, |(_, column)| column);
             [first, across.taps_inside(x).count()]
         });
-        Self {
-            geometry,
-            input,
-            result,
-            words: (0..channels).step_by(WORD).map(word).collect(),
-            columns: columns.collect(),
-        }
+        let words = (0..channels).step_by(WORD).map(word).collect();
+        Self { geometry, input, result, words, columns: columns.collect() }
     }
 
     /// Negates the flipped channels of whole pixels.
     fn negate(&self, positive: &mut [u32], mut not_negative: Option<&mut [u32]>) {
-        for (i, (own, &[_, flips])) in
-            positive.iter_mut().zip(self.words.iter().cycle()).enumerate()
-        {
+        let words = self.words.iter().cycle();
+        for (i, (own, &[_, flips])) in positive.iter_mut().zip(words).enumerate() {
             // A zero stays as it is.
             let flips = flips & !not_negative.as_ref().map_or(0, |other| *own ^ other[i]);
             *own ^= flips;
@@ -70,13 +64,7 @@ impl BitPool {
     ///
     /// # Safety
     /// `input` must be a plane of the kernel's.
-    unsafe fn pool_row(
-        &self,
-        input: Address<u32>,
-        row: usize,
-        merged: &mut [u32],
-        result: &mut [u32],
-    ) {
+    unsafe fn pool_row(&self, input: Address<u32>, row: usize, merged: &mut [u32], to: &mut [u32]) {
         let ([deep, down, across], words) = (self.geometry.axes, self.words.len());
         let (plane, mut is_empty) = (row / down.windows, true);
         // The rows of the window first, as whole rows.
@@ -84,21 +72,18 @@ impl BitPool {
         for (_, z) in deep.taps_inside(plane % deep.windows) {
             for (_, y) in down.taps_inside(row % down.windows) {
                 let first = ((plane / deep.windows * deep.size + z) * down.size + y) * merged.len();
-                // SAFETY: the caller's promise, and nothing writes the input meanwhile.
+                // SAFETY: this row lies inside the plane `input`, which nothing writes meanwhile.
                 let source = unsafe { std::slice::from_raw_parts(input.at(first), merged.len()) };
                 merged.iter_mut().zip(source).for_each(|(merged, word)| *merged |= word);
                 is_empty = false;
             }
         }
-        for (pixel, &[first, count]) in result.chunks_exact_mut(words).zip(&self.columns) {
+        for (pixel, &[first, count]) in to.chunks_exact_mut(words).zip(&self.columns) {
             for (word, (result, &[fill, _])) in pixel.iter_mut().zip(&self.words).enumerate() {
                 let taps =
                     (0..count).map(|tap| merged[(first + tap * across.dilation) * words + word]);
-                *result = if is_empty || count == 0 {
-                    fill
-                } else {
-                    taps.fold(0, |all, word| all | word)
-                };
+                let is_outside = is_empty || count == 0;
+                *result = if is_outside { fill } else { taps.fold(0, |all, word| all | word) };
             }
         }
     }
@@ -110,10 +95,7 @@ impl Kernel for BitPool {
     }
 
     fn run(&self, frame: &Frame) {
-        let (input, result) = (
-            both_planes(&self.input, |plane| frame.read(plane)),
-            both_planes(&self.result, |plane| frame.write(plane)),
-        );
+        let (input, result) = (read_planes(frame, &self.input), write_planes(frame, &self.result));
         let across = self.geometry.axes[2];
         let rows = self.geometry.output_pixels() / across.windows;
         let tasks = (self.input.pixels() * self.words.len()).div_ceil(TASK_WORDS).min(rows);
@@ -129,7 +111,7 @@ impl Kernel for BitPool {
             });
             for (input, result) in input.into_iter().zip(results.iter_mut().flatten()) {
                 for (row, result) in own.clone().zip(result.chunks_exact_mut(to)) {
-                    // SAFETY: it is one of the planes.
+                    // SAFETY: `input` is a plane of `self.input`, whose size `new` has asserted.
                     unsafe { self.pool_row(input, row, &mut merged, result) };
                 }
             }

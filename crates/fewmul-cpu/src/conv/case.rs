@@ -17,12 +17,7 @@ pub struct Case {
 impl Case {
     /// A padded convolution with a bias and a ReLU, and 2×2 max pooling if it `pools`. The shapes are
     /// `[N, C, H, W]` and `[K, C / groups, R, S]`.
-    pub fn conv(
-        algorithms: &[AlgorithmId],
-        input: [usize; 4],
-        weights: [usize; 4],
-        pools: bool,
-    ) -> Self {
+    pub fn conv(ids: &[AlgorithmId], input: [usize; 4], weights: [usize; 4], pools: bool) -> Self {
         let mut graph = Graph::default();
         let x = graph.add_input("x");
         // The lower rows are so quiet that Winograd's guard has to have them computed directly.
@@ -37,7 +32,7 @@ impl Case {
             y = graph.add("halve", Self::pool(Statistic::Max, 2, halving), &[y]);
         }
         graph.add_output("y", y);
-        Self { algorithms: algorithms.to_vec(), graph, input: Self::sample(&input, 0) }
+        Self { algorithms: ids.to_vec(), graph, input: Self::sample(&input, 0) }
     }
 
     pub fn sample(shape: &[usize], seed: u64) -> Tensor {

@@ -8,6 +8,7 @@ use crate::{cost::FLOAT, epilogue::Fused};
 /// A convolution, a matrix product or a pooling, with what is fused after it.
 #[derive(Clone, Debug)]
 pub struct Layer {
+    /// The head of a match is its first node: here the convolution, the product or the pooling itself.
     pub head: NodeId,
     /// The node whose result it stores.
     pub last: NodeId,
@@ -39,9 +40,9 @@ impl Layer {
         layers.array_windows().all(feeds).then_some(layers)
     }
 
-    /// The convolutions among `nodes` that read the same tensor as the first, each with the node that
-    /// follows it.
-    pub fn siblings(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Vec<Self>> {
+    /// For horizontal fusion: the convolutions among `nodes` that read the same tensor as the first, each
+    /// with the node that follows it.
+    pub fn branches(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Vec<Self>> {
         let reads = |id: NodeId, source: NodeId| graph[id].inputs[0] == source;
         let heads = nodes.iter().filter(|&&id| {
             matches!(graph[id].op, Op::Conv(_)) && reads(id, graph[nodes[0]].inputs[0])
@@ -52,10 +53,8 @@ impl Layer {
         let chains: Vec<_> = heads.map(with_follower).collect();
         let is_fed_inside =
             |chain: &Vec<NodeId>| graph[chain[0]].inputs.iter().any(|id| nodes.contains(id));
-        if chains.len() < 2
-            || chains.iter().any(is_fed_inside)
-            || chains.concat().len() != nodes.len()
-        {
+        let covers_match = chains.concat().len() == nodes.len();
+        if chains.len() < 2 || chains.iter().any(is_fed_inside) || !covers_match {
             return None;
         }
         chains.iter().map(|chain| Self::of(graph, chain)).collect()

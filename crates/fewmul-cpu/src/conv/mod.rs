@@ -7,20 +7,25 @@
 pub mod binary;
 mod case;
 mod layer;
-pub mod select;
+mod select;
 pub mod step;
 
 use std::{fmt::Debug, sync::Arc};
 
 use fewmul_compiler::{AlgorithmId, Alternative, geometry::Geometry, view::View};
 
-use self::winograd::{Tile, Unpacked};
-pub use self::{case::Case, layer::Layer};
+pub use self::{
+    case::Case,
+    layer::Layer,
+    select::{Viable, viable},
+    stem::{Stem, StemKernel, StemPlan, Target as StemTarget},
+    winograd::{Tile, Unpacked},
+};
 use crate::{
     cost::{FLOAT, Machine},
     epilogue::OutputStage,
     gemm::{Panels, Split},
-    runtime::{Kernel, WeightLayout},
+    runtime::{AnyLayout, Kernel},
 };
 
 /// Declares a module for each algorithm on floats, and asks them in this order. Each has the functions
@@ -32,7 +37,7 @@ macro_rules! algorithms {
 
         /// The algorithms that apply to `conv`. Those that a user might expect, and that do not, are
         /// added to `declined`.
-        pub fn candidates(conv: &Conv, declined: &mut Vec<Alternative>) -> Vec<Algorithm> {
+        pub fn candidates(conv: &Conv, declined: &mut Declined) -> Vec<Algorithm> {
             [$($folder::candidates(conv, declined)),*].concat()
         }
 
@@ -66,10 +71,11 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
     fn id(&self, geometry: &Geometry) -> AlgorithmId;
 
     /// How its weights are packed. Only pooling has none.
-    fn weight_layout(&self, panels: Panels) -> Option<Arc<dyn WeightLayout>>;
+    fn weight_layout(&self, panels: Panels) -> Option<AnyLayout>;
 
     /// The best way to share out its work, and the seconds that it then takes. The caller adds the time
-    /// for reading and writing the feature maps. Without [`Self::gemm_rows`], the split's groups are its tasks.
+    /// for reading and writing the feature maps. Without [`Self::gemm_rows`], the split's groups are its
+    /// tasks.
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64);
 
     /// What its kernel's [`Kernel::scratch_bytes`] will be.
@@ -106,6 +112,8 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
 }
 
 pub type Algorithm = Arc<dyn ConvAlgorithm>;
+/// The algorithms that a layer does not get, each with the reason.
+pub type Declined = Vec<Alternative>;
 
 /// The windows of a layer times their taps, including those in the padding.
 pub fn direct_products(geometry: &Geometry) -> f64 {
@@ -121,11 +129,7 @@ impl dyn ConvAlgorithm {
     }
 
     /// The layout of a layer's weights on this machine.
-    pub fn layout_on(
-        &self,
-        machine: &Machine,
-        geometry: &Geometry,
-    ) -> Option<Arc<dyn WeightLayout>> {
+    pub fn layout_on(&self, machine: &Machine, geometry: &Geometry) -> Option<AnyLayout> {
         self.weight_layout(Panels::new(geometry.filters, machine.registers))
     }
 
@@ -160,12 +164,8 @@ pub struct Config {
 
 impl Config {
     pub fn new(machine: &Machine, geometry: &Geometry, split: Split, pools: bool) -> Self {
-        Self {
-            geometry: *geometry,
-            panels: Panels::new(geometry.filters, machine.registers),
-            split,
-            pools,
-        }
+        let panels = Panels::new(geometry.filters, machine.registers);
+        Self { geometry: *geometry, panels, split, pools }
     }
 }
 
@@ -184,7 +184,7 @@ pub enum InputLayout {
 pub struct Operands {
     /// `[N, C, ...]`, in the algorithm's [`InputLayout`].
     pub input: View,
-    /// Flat, in the algorithm's [`WeightLayout`].
+    /// Flat, in the algorithm's [`ConvAlgorithm::weight_layout`].
     pub weights: Option<View>,
     /// For an algorithm with a tile, the weights as the model has them.
     pub unpacked: Option<Unpacked>,

@@ -7,8 +7,8 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{Op, TypedGraph};
 
-use super::{Algorithm, Conv, candidates, depthwise::Pooling, layer::Layer};
-use crate::{Cpu, runtime::WeightLayout};
+use super::{Algorithm, Conv, Declined, candidates, depthwise::Pooling, layer::Layer};
+use crate::{Cpu, runtime::AnyLayout};
 
 /// A further layout of a layer's weights has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
@@ -23,12 +23,7 @@ pub struct Viable {
 }
 
 /// The algorithms that a layer of the match may have. The others are added to `declined`.
-pub fn viable(
-    cpu: &Cpu,
-    request: Request,
-    layer: &Layer,
-    declined: &mut Vec<Alternative>,
-) -> Vec<Viable> {
+pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined) -> Vec<Viable> {
     let (machine, geometry, op) = (&cpu.machine, &layer.geometry, &request.graph[layer.head].op);
     let describe = |algorithm: Algorithm| {
         let id = if let Op::MatMul(_) = op { Family::Dense.into() } else { algorithm.id(geometry) };
@@ -40,9 +35,8 @@ pub fn viable(
     }
     let mut all = Vec::from_iter(accurate(cpu, request, layer, declined).into_iter().map(describe));
     let mut keep = |all: &mut Vec<Viable>, is_kept: &dyn Fn(&Viable) -> bool, reason: &str| {
-        declined.extend(
-            all.extract_if(.., |own| !is_kept(own)).map(|own| Alternative::new(own.id, reason)),
-        );
+        let dropped = all.extract_if(.., |own| !is_kept(own));
+        declined.extend(dropped.map(|own| Alternative::new(own.id, reason)));
     };
     if let Some(wanted) = request.preferred.filter(|&id| all.iter().any(|own| own.id.satisfies(id)))
     {
@@ -71,12 +65,7 @@ pub fn viable(
 }
 
 /// The algorithms that give a layer's result, and accurately enough.
-fn accurate(
-    cpu: &Cpu,
-    request: Request,
-    layer: &Layer,
-    declined: &mut Vec<Alternative>,
-) -> Vec<Algorithm> {
+fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined) -> Vec<Algorithm> {
     let (graph, &Layer { head, geometry, .. }) = (request.graph, layer);
     declined.extend(BinaryLayer::declined(request, head, &cpu.facts));
     let is_finite = &|| Some(cpu.facts.is_finite(graph.constant(graph[head].inputs[1])?));
@@ -99,11 +88,7 @@ fn accurate(
 }
 
 /// The layouts that a layer's weights are in already, unless they are packed on every run.
-fn held_layouts(
-    cpu: &Cpu,
-    graph: &TypedGraph,
-    layer: &Layer,
-) -> Option<Vec<Arc<dyn WeightLayout>>> {
+fn held_layouts(cpu: &Cpu, graph: &TypedGraph, layer: &Layer) -> Option<Vec<AnyLayout>> {
     let copies = cpu.weights.copies(graph.constant(graph[layer.head].inputs[1])?);
     let source = constant_filter_view(graph, layer.head, &layer.geometry)?;
     let read_alike = copies.iter().map(|packed| &packed.layout).filter(|own| own.source == source);
@@ -112,7 +97,7 @@ fn held_layouts(
 
 /// Keeps weights to two layouts, however many input sizes a session meets. One of the two is for a
 /// large tile, so that a few small inputs cannot leave the large ones with a slow algorithm.
-fn may_add(held: &[Arc<dyn WeightLayout>], layout: &Arc<dyn WeightLayout>) -> bool {
+fn may_add(held: &[AnyLayout], layout: &AnyLayout) -> bool {
     match held {
         [] => true,
         [first] if first.is_large_tile() || layout.is_large_tile() => true,

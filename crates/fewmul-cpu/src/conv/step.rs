@@ -10,12 +10,7 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{DType, NodeId};
 
-use super::{
-    Algorithm, Config, InputLayout, Operands,
-    layer::Layer,
-    select::{Viable, viable},
-    winograd::Unpacked,
-};
+use super::{Algorithm, Config, InputLayout, Layer, Operands, Unpacked, Viable, viable};
 use crate::{
     Cpu,
     builder::Lowering,
@@ -55,6 +50,7 @@ pub fn layer_candidate(
 ) -> Candidate {
     let (geometry, config) =
         (&layer.geometry, Config::new(machine, &layer.geometry, split, layer.fused.pools));
+    let step = LayerStep { layer: layer.clone(), algorithm: Arc::clone(algorithm), split };
     Candidate {
         algorithm: algorithm.id(geometry).into(),
         schedule: algorithm.gemm_rows(geometry).map_or(Schedule::Fixed, |_| split.into()),
@@ -63,11 +59,7 @@ pub fn layer_candidate(
         seconds: 0.0,
         workspace_bytes: algorithm.scratch_bytes(&config) * machine.threads,
         weight_bytes: algorithm.weight_bytes(machine, geometry),
-        choice: Arc::new(LayerStep {
-            layer: layer.clone(),
-            algorithm: Arc::clone(algorithm),
-            split,
-        }),
+        choice: Arc::new(step),
     }
 }
 
@@ -88,10 +80,7 @@ impl StepPlan for LayerStep {
         let (weights, unpacked) = weights(ctx, layer, algorithm)?;
         let config =
             Config::new(&ctx.builder.cpu.machine, &layer.geometry, *split, layer.fused.pools);
-        ctx.builder
-            .code
-            .pending
-            .push(algorithm.build(&config, Operands { input, weights, unpacked, output }));
+        ctx.builder.push(algorithm.build(&config, Operands { input, weights, unpacked, output }));
         Ok(vec![Value::Strided(result)])
     }
 
@@ -105,9 +94,8 @@ impl StepPlan for LayerStep {
             Split { groups, parts }.into()
         };
         let other_parts = if parts == 1 { finest.parts } else { 1 };
-        [(groups.div_ceil(2), parts), (groups * 2, parts), (groups, other_parts)]
-            .map(schedule)
-            .into()
+        let near = [(groups.div_ceil(2), parts), (groups * 2, parts), (groups, other_parts)];
+        near.map(schedule).into()
     }
 
     fn reschedule(&self, machine: &Machine, schedule: Schedule) -> Option<Candidate> {
@@ -116,6 +104,7 @@ impl StepPlan for LayerStep {
     }
 }
 
+/// The bias of the layer that starts at `head`, if it has one.
 pub fn bias(ctx: &mut Lowering, head: NodeId) -> Option<View> {
     ctx.graph[head].inputs.get(2).map(|&id| ctx.value_in(id, Layout::Nchw))
 }

@@ -5,9 +5,9 @@
 pub struct Constants {
     /// A core starts two vector multiply-adds in a cycle.
     pub(crate) cycle_seconds: f64,
-    /// To start a parallel job, and to wait for its last task.
+    /// The time to start a parallel job, and to wait for its last task.
     pub(crate) join_seconds: f64,
-    /// To call a kernel on one thread.
+    /// The time to call a kernel on one thread.
     pub(crate) call_seconds: f64,
     /// The part of the shared cache that a layer can count on.
     pub(crate) shared_cache_bytes: f64,
@@ -21,7 +21,7 @@ pub struct Constants {
     pub(crate) from_memory_together: f64,
     /// The rate from main memory grows as this power of the cores.
     pub(crate) memory_scaling: f64,
-    /// To call the GEMM's micro-kernel.
+    /// The time to call the GEMM's micro-kernel.
     pub(crate) gemm_call_cycles: f64,
     /// Winograd's transforms, for each vector of each point: the base, what each point on a side of the
     /// tile adds, and what a miss of the private cache and of the shared one add.
@@ -29,7 +29,7 @@ pub struct Constants {
     /// Depthwise layers and pooling, for each vector: a tap in the row kernel, a tap in the general one,
     /// a tap of a mean, and storing the result.
     pub(crate) window_cycles: [f64; 4],
-    /// To finish one vector of a stem convolution, without Winograd and with it.
+    /// The time to finish one vector of a stem convolution, without Winograd and with it.
     pub(crate) stem_cycles: [f64; 2],
 }
 

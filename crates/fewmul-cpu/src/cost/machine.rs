@@ -28,14 +28,8 @@ impl Machine {
             16.. => ("new cluster", Constants::NEW_CLUSTER),
             _ => ("cluster", Constants::CLUSTER),
         };
-        Self {
-            registers,
-            threads,
-            private_cache: private_cache().unwrap_or(512 << 10) as f64,
-            class,
-            constants,
-            strip_bytes: None,
-        }
+        let private_cache = private_cache().unwrap_or(512 << 10) as f64;
+        Self { registers, threads, private_cache, class, constants, strip_bytes: None }
     }
 
     /// One of the cores, while it works through strips that each pass through `bytes`.
@@ -61,15 +55,14 @@ impl Machine {
     /// Seconds for a kernel's first pass over its weights, of which each thread reads one of `parts`. A
     /// strip finds them where the last one left them.
     pub fn first_read(&self, bytes: f64, parts: usize) -> f64 {
+        let together = bytes / parts as f64 / self.constants.from_memory_together;
         match self.strip_bytes {
             Some(all) => self.warm_read(bytes * self.spilled(all), all),
-            None => self
-                .cold_read(bytes)
-                .max(bytes / parts as f64 / self.constants.from_memory_together),
+            None => self.cold_read(bytes).max(together),
         }
     }
 
-    /// The part of the time for reading and writing `bytes` of maps that arithmetic does not hide.
+    /// The part of the time for reading and writing `bytes` of feature maps that arithmetic does not hide.
     pub fn map_traffic(&self, bytes: f64) -> f64 {
         let size = self.strip_bytes.unwrap_or(bytes);
         0.5 * self.warm_read(bytes * self.spilled(size / self.threads as f64).max(0.1), size)
@@ -77,9 +70,8 @@ impl Machine {
 
     /// Seconds to fetch `bytes` that are in no cache. More cores raise the rate, but slowly.
     pub fn cold_read(&self, bytes: f64) -> f64 {
-        bytes
-            / (self.constants.from_memory
-                * (self.threads as f64).powf(self.constants.memory_scaling))
+        let cores = (self.threads as f64).powf(self.constants.memory_scaling);
+        bytes / (self.constants.from_memory * cores)
     }
 
     /// Seconds for all threads together to move `bytes` of a tensor of `size` that was used lately.
@@ -94,7 +86,7 @@ impl Machine {
         (bytes / self.private_cache - 0.6).clamp(0.0, 1.0)
     }
 
-    /// The same for the shared cache, which other programs and the weights pass through too.
+    /// As [`Self::spilled`], for the shared cache, which other programs and the weights pass through too.
     pub fn evicted(&self, bytes: f64) -> f64 {
         (bytes / self.constants.shared_cache_bytes - 0.25).clamp(0.0, 1.0)
     }
@@ -116,10 +108,8 @@ fn private_cache() -> Option<usize> {
     // Intel's answer in AMD's leaf can be a fifth of the true size, so it is asked for each cache.
     let described = cpuid.get_cache_parameters().filter(|_| is_intel()).into_iter().flatten();
     let second = described.filter(|cache| cache.level() == 2).map(|cache| {
-        cache.associativity()
-            * cache.physical_line_partitions()
-            * cache.coherency_line_size()
-            * cache.sets()
+        let set_lines = cache.associativity() * cache.physical_line_partitions();
+        set_lines * cache.coherency_line_size() * cache.sets()
     });
     let in_amds_leaf =
         || Some(usize::from(cpuid.get_l2_l3_cache_and_tlb_info()?.l2cache_size()) << 10);
@@ -128,19 +118,15 @@ fn private_cache() -> Option<usize> {
 
 #[cfg(target_arch = "x86_64")]
 fn is_intel() -> bool {
-    raw_cpuid::CpuId::new()
-        .get_vendor_info()
-        .is_some_and(|vendor| vendor.as_str() == "GenuineIntel")
+    let vendor = raw_cpuid::CpuId::new().get_vendor_info();
+    vendor.is_some_and(|vendor| vendor.as_str() == "GenuineIntel")
 }
 
-#[cfg(target_arch = "x86_64")]
 fn is_intel_server() -> bool {
     // Its other processors have no AVX-512, apart from two generations.
-    is_intel() && is_x86_feature_detected!("avx512f")
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn is_intel_server() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_intel() && is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
     false
 }
 

@@ -40,20 +40,17 @@ pub unsafe fn activate<S: Simd>(
     to: *mut f32,
     runs: Runs,
 ) {
-    let runs = if runs.stride == runs.length || runs.count == 1 {
-        Runs::one(runs.count * runs.length)
-    } else {
-        runs
-    };
+    let is_contiguous = runs.stride == runs.length || runs.count == 1;
+    let runs = if is_contiguous { Runs::one(runs.count * runs.length) } else { runs };
     let spans = (0..runs.count).map(|run| run * runs.stride..run * runs.stride + runs.length);
     macro_rules! each {
         (|$x:ident| $result:expr) => {
             for Range { start: mut at, end } in spans {
                 while at < end {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: `at..end` lies in one of the runs, for which `from` is readable.
                     let $x = unsafe { simd.load_up_to(from.add(at), end - at) };
                     let result = $result;
-                    // SAFETY: the caller's promise.
+                    // SAFETY: `at..end` lies in one of the runs, for which `to` is writable.
                     unsafe { simd.store_up_to(to.add(at), end - at, result) };
                     at += S::LANES;
                 }
@@ -70,7 +67,7 @@ pub unsafe fn activate<S: Simd>(
                 for i in 0..TOGETHER {
                     if at < total {
                         places[i] = (at, end - at);
-                        // SAFETY: the caller's promise.
+                        // SAFETY: `at..end` lies in one of the runs, for which `from` is readable.
                         inputs[i] = unsafe { simd.load_up_to(from.add(at), end - at) };
                         at += S::LANES;
                         if at >= end {
@@ -88,7 +85,7 @@ pub unsafe fn activate<S: Simd>(
                 }
                 for ((at, available), result) in places.into_iter().zip(results) {
                     if available > 0 {
-                        // SAFETY: the caller's promise.
+                        // SAFETY: this is a place that was just read, and `to` has the same runs.
                         unsafe { simd.store_up_to(to.add(at), available, result) };
                     }
                 }
@@ -122,9 +119,8 @@ pub unsafe fn activate<S: Simd>(
             // Near zero, one minus the complement would cancel.
             let series = [-1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
             let near = polynomial(simd, x * x, series) * x * FRAC_2_SQRT_PI;
-            x.abs()
-                .simd_lt(0.5)
-                .select(near, (one - scaled_erfc(simd, x.abs()) * exp(simd, -x * x)).copysign(x))
+            let is_near = x.abs().simd_lt(0.5);
+            is_near.select(near, (one - scaled_erfc(simd, x.abs()) * exp(simd, -x * x)).copysign(x))
         }),
         Activation::Tanh => each!(|x| {
             let grown = exp_minus_one(simd, simd.clamp(x.abs() * 2.0, zero, simd.splat(20.0)));
@@ -150,14 +146,14 @@ pub unsafe fn activate<S: Simd>(
         // The rest are rare on large tensors.
         _ => {
             for at in spans.flatten() {
-                // SAFETY: the caller's promise.
+                // SAFETY: `at` lies in one of the runs, for which both pointers are valid.
                 unsafe { *to.add(at) = activation.apply((*from.add(at)).into()) as f32 };
             }
         }
     }
 }
 
-/// The highest power's coefficient comes first.
+/// Evaluates a polynomial by Horner's rule. The highest power's coefficient comes first.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(simd: S, x: Vector<S>, coefficients: [f32; N]) -> Vector<S> {
     let mut sum = simd.splat(coefficients[0]);

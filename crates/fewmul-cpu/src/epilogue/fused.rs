@@ -8,7 +8,7 @@ use super::output::is_costly;
 /// What follows the first node of a match, and runs in its kernel.
 #[derive(Clone, Debug, Default)]
 pub struct Fused {
-    /// Those of the epilogue: perhaps an addition, and then perhaps an activation.
+    /// The epilogue's nodes: perhaps an addition, and then perhaps an activation.
     pub nodes: Vec<NodeId>,
     /// The addition's other operand.
     pub residual: Option<NodeId>,

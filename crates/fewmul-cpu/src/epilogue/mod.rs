@@ -9,5 +9,5 @@ mod output;
 pub use self::{
     activation::{Runs, activate, exp},
     fused::Fused,
-    output::{OutputStage, Sink},
+    output::{OutputStage, OutputWriter},
 };

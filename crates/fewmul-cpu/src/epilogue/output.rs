@@ -27,7 +27,8 @@ pub struct OutputStage {
 
 impl OutputStage {
     /// # Panics
-    /// Unless [`Fused`](super::Fused) has accepted the epilogue's nodes, and its operand and `output` are NHWC.
+    /// Unless [`Fused`](super::Fused) has accepted the epilogue's nodes, and its operand and `output` are
+    /// NHWC.
     pub fn new(bias: Option<View>, epilogue: Vec<PostOp>, output: View) -> Self {
         let mut stage =
             Self { bias, residual: None, activation: None, output: NhwcView::new(output) };
@@ -64,12 +65,12 @@ impl OutputStage {
         self.activation.filter(is_costly)
     }
 
-    pub fn bind(&self, frame: &Frame) -> Sink {
+    pub fn bind(&self, frame: &Frame) -> OutputWriter {
         let bounds = match self.activation {
             Some(Activation::Clamp { low, high }) => [low, high],
             _ => [f32::NEG_INFINITY, f32::INFINITY],
         };
-        Sink {
+        OutputWriter {
             bias: self.bias.as_ref().map(|bias| frame.read(bias)),
             residual: self.residual.as_ref().map(|r| (frame.read(&r.view), r.stride)),
             bounds,
@@ -90,7 +91,7 @@ impl OutputStage {
 /// For every method, `pixel` and the `count` channels from `channel` must lie within the tensors.
 /// Those that handle one vector take at most a vector's worth of `count`.
 #[derive(Clone, Copy)]
-pub struct Sink {
+pub struct OutputWriter {
     bias: Option<Address>,
     residual: Option<(Address, usize)>,
     bounds: [f32; 2],
@@ -101,8 +102,8 @@ pub struct Sink {
     is_cached: bool,
 }
 
-impl Sink {
-    /// One that only adds the bias, and stores in a worker's own memory.
+impl OutputWriter {
+    /// A writer that only adds the bias, and stores in a worker's own memory.
     pub fn in_scratch(bias: Option<Address>, output: Address, output_stride: usize) -> Self {
         let bounds = [f32::NEG_INFINITY, f32::INFINITY];
         Self { bias, residual: None, bounds, costly: None, output, output_stride, is_cached: true }
@@ -111,7 +112,7 @@ impl Sink {
     #[inline(always)]
     pub unsafe fn bias<S: Simd>(&self, simd: S, channel: usize, count: usize) -> Vector<S> {
         match self.bias {
-            // SAFETY: the caller's promise.
+            // SAFETY: the bias has `count` channels from `channel`.
             Some(bias) => unsafe { simd.load_up_to(bias.at(channel), count) },
             None => simd.splat(0.0),
         }
@@ -128,7 +129,7 @@ impl Sink {
         count: usize,
     ) -> Vector<S> {
         if let Some((residual, stride)) = self.residual {
-            // SAFETY: the caller's promise.
+            // SAFETY: the residual has this pixel, and `count` channels from `channel`.
             sum += unsafe { simd.load_up_to(residual.at(pixel * stride + channel), count) };
         }
         simd.clamp(sum, simd.splat(self.bounds[0]), simd.splat(self.bounds[1]))
@@ -143,7 +144,7 @@ impl Sink {
         channel: usize,
         count: usize,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the output has this pixel's `count` channels, and they are this task's.
         unsafe {
             simd.store_up_to(self.output.at(pixel * self.output_stride + channel), count, value)
         };
@@ -159,7 +160,7 @@ impl Sink {
         channel: usize,
         count: usize,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the residual and the output have this pixel's `count` channels.
         unsafe {
             self.store(simd, self.finish(simd, sum, pixel, channel, count), pixel, channel, count)
         };
@@ -168,28 +169,29 @@ impl Sink {
     /// [`Self::emit`] for the first `rows` of a block, each of which is `channels` of `pixel(row)`. Only
     /// a row's last vector may be partial. Each choice is made once for the whole block.
     #[inline(always)]
-    pub unsafe fn emit_block<S: Simd, const R: usize, const V: usize>(
+    pub unsafe fn emit_block<S: Simd, const MR: usize, const NR: usize>(
         &self,
         simd: S,
-        sums: &mut [[Vector<S>; V]; R],
+        accumulators: &mut [[Vector<S>; NR]; MR],
         rows: usize,
         pixel: impl Fn(usize) -> usize,
         channels: &Range<usize>,
     ) {
-        let last = channels.len() - (V - 1) * S::LANES;
+        let last = channels.len() - (NR - 1) * S::LANES;
         macro_rules! each {
             (|$sum:ident, $place:ident, $lanes:ident| in $start:expr, $stride:expr => $action:expr) => {
                 if last == S::LANES { each!(@ $sum, $place, $lanes, $start, $stride, $action, S::LANES) }
                 else { each!(@ $sum, $place, $lanes, $start, $stride, $action, last.min(S::LANES - 1)) }
             };
             (@ $sum:ident, $place:ident, $lanes:ident, $start:expr, $stride:expr, $action:expr, $last:expr) => {
-                for row in 0..R {
+                for row in 0..MR {
                     if row < rows {
                         let first = $start.at(pixel(row) * $stride + channels.start);
-                        for v in 0..V {
-                            let ($sum, $place) = (&mut sums[row][v], first.wrapping_add(v * S::LANES));
-                            let $lanes = if v + 1 < V { S::LANES } else { $last };
-                            // SAFETY: the caller's promise.
+                        for v in 0..NR {
+                            let ($sum, $place) = (&mut accumulators[row][v], first.wrapping_add(v * S::LANES));
+                            let $lanes = if v + 1 < NR { S::LANES } else { $last };
+                            // SAFETY: the tensors have `channels` of the first `rows` pixels, and no lane is
+                            // past them.
                             unsafe { $action };
                         }
                     }
@@ -201,11 +203,11 @@ impl Sink {
         }
         let [low, high] = self.bounds;
         if high < f32::INFINITY {
-            for sum in sums.as_flattened_mut() {
+            for sum in accumulators.as_flattened_mut() {
                 *sum = simd.clamp(*sum, simd.splat(low), simd.splat(high));
             }
         } else if low > f32::NEG_INFINITY {
-            for sum in sums.as_flattened_mut() {
+            for sum in accumulators.as_flattened_mut() {
                 *sum = simd.at_least(*sum, simd.splat(low));
             }
         }
@@ -231,22 +233,22 @@ impl Sink {
         if let Some(activation) = self.costly {
             let values = self.output.at(pixel * self.output_stride + channels.start);
             let runs = Runs { count, length: channels.len(), stride: step * self.output_stride };
-            // SAFETY: the caller's promise.
+            // SAFETY: the output has these pixels' channels, which this task has stored.
             unsafe { activate(simd, activation, values, values, runs) };
         }
     }
 
-    /// [`Self::prefetch`] for `V` vectors of each of `R` pixels.
+    /// [`Self::prefetch`] for `NR` vectors of each of `MR` pixels.
     #[inline(always)]
-    pub fn prefetch_block<S: Simd, const R: usize, const V: usize>(
+    pub fn prefetch_block<S: Simd, const MR: usize, const NR: usize>(
         &self,
         pixel: impl Fn(usize) -> usize,
         channel: usize,
     ) {
-        // An iterator over the two maps would be built on the stack for every block.
+        // An iterator over the two feature maps would be built on the stack for every block.
         let fetch = |start: Address, stride: usize| {
-            for row in 0..R {
-                for line in 0..const { (V * S::LANES).div_ceil(LINE) } {
+            for row in 0..MR {
+                for line in 0..const { (NR * S::LANES).div_ceil(LINE) } {
                     prefetch(start.at(pixel(row) * stride + channel + line * LINE));
                 }
             }

@@ -12,9 +12,8 @@ use crate::{
     builder::Lowering,
     conv::{
         Algorithm, InputLayout, Layer,
-        direct::{Direct, DirectKernel, DirectPlan, Head, ONE_BY_ONE, cost::best_split},
-        select::viable,
-        step::{input, layer_candidate, output_stage, weights},
+        direct::{Branch, Direct, DirectKernel, DirectPlan, ONE_BY_ONE, cost::best_split},
+        step, viable,
     },
     cost::Machine,
     gemm::{Panels, Split},
@@ -60,7 +59,7 @@ fn panels(machine: &Machine, layers: &[Layer]) -> Vec<Panels> {
 impl Horizontal {
     /// Its candidate, apart from the time.
     fn candidate(self, machine: &Machine) -> Candidate {
-        let alone = |layer| layer_candidate(machine, layer, &direct(), self.split);
+        let alone = |layer| step::layer_candidate(machine, layer, &direct(), self.split);
         let each = Vec::from_iter(self.layers.iter().map(alone));
         Candidate {
             algorithm: AlgorithmId::variant(Family::Direct, "1x1-siblings").into(),
@@ -78,20 +77,18 @@ impl Horizontal {
 impl StepPlan for Horizontal {
     fn lower(&self, ctx: &mut Lowering, _: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let Self { layers, split } = self;
-        let input = NhwcView::new(input(ctx, &layers[0], InputLayout::Nhwc));
-        let (mut heads, mut results) = (Vec::new(), Vec::new());
+        let input = NhwcView::new(step::input(ctx, &layers[0], InputLayout::Nhwc));
+        let (mut branches, mut results) = (Vec::new(), Vec::new());
         for (layer, panels) in layers.iter().zip(panels(&ctx.builder.cpu.machine, layers)) {
-            let (result, epilogue) = output_stage(ctx, layer);
-            let weights = weights(ctx, layer, &direct())?.0.expect("a convolution has weights");
-            heads.push(Head { panels, weights, epilogue });
+            let (result, epilogue) = step::output_stage(ctx, layer);
+            let weights =
+                step::weights(ctx, layer, &direct())?.0.expect("a convolution has weights");
+            branches.push(Branch { panels, weights, epilogue });
             results.push((layer.last, result));
         }
-        let widest = heads.iter().map(|head| head.panels.widest()).max().unwrap_or(0);
-        ctx.builder.emit(DirectKernel::new(
-            DirectPlan::new(layers[0].geometry, widest, *split, false),
-            input,
-            heads,
-        ));
+        let widest = branches.iter().map(|branch| branch.panels.widest()).max().unwrap_or(0);
+        let plan = DirectPlan::new(layers[0].geometry, widest, *split, false);
+        ctx.builder.emit(DirectKernel::new(plan, input, branches));
         results.sort_by_key(|(id, _)| *id);
         Ok(results.into_iter().map(|(_, view)| Value::Strided(view)).collect())
     }
@@ -99,9 +96,7 @@ impl StepPlan for Horizontal {
     fn reschedule(&self, machine: &Machine, schedule: Schedule) -> Option<Candidate> {
         let count = panels(machine, &self.layers).iter().map(|own| own.count).sum();
         let finest = Split::finest(self.layers[0].geometry.output_pixels(), count, machine.threads);
-        Some(
-            Self { layers: self.layers.clone(), split: Split::within(schedule, finest)? }
-                .candidate(machine),
-        )
+        let split = Split::within(schedule, finest)?;
+        Some(Self { layers: self.layers.clone(), split }.candidate(machine))
     }
 }

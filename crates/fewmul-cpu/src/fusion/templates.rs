@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use fewmul_compiler::{Link, Template};
 use fewmul_ir::{Op, TypedGraph, ops::Binary};
 
-use crate::conv::direct::MOST_HEADS;
+use crate::conv::direct::MOST_BRANCHES;
 
 const CONV: Link = |op| matches!(op, Op::Conv(_));
 const ADD: Link = |op| *op == Op::Binary(Binary::Add);
@@ -22,6 +22,11 @@ const CHAINS: Link = |op| {
 /// What an element-wise chain can start with.
 pub const STARTS_CHAIN: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
 
+/// `template`, followed by one to `most` nodes that pass `link`.
+fn up_to(template: Template, link: Link, most: usize) -> Template {
+    (1..most).fold(template.then(link), |template, _| template.maybe(link))
+}
+
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
     let other_layer: Link = |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
     let conv = |name| Template::new(name, CONV);
@@ -31,20 +36,16 @@ static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
         conv("epilogue").maybe(ADD).maybe(ACTIVATION),
         Template::new("epilogue", other_layer).maybe(ADD).maybe(ACTIVATION),
         Template::new("epilogue", POOL).then(ACTIVATION),
-        Template::new("element-wise", STARTS_CHAIN)
-            .then(CHAINS)
-            .maybe(CHAINS)
-            .maybe(CHAINS)
-            .maybe(CHAINS),
+        up_to(Template::new("element-wise", STARTS_CHAIN), CHAINS, 4),
         finish(conv("pooling")),
         Template::new("two layers", POOL).then(CONV).maybe(ACTIVATION),
         finish(follow(conv("two layers"))),
         finish(follow(follow(conv("three layers")))),
     ];
-    let mut siblings = conv("siblings").maybe(ACTIVATION);
-    for _ in 1..MOST_HEADS {
-        siblings = siblings.beside(CONV).maybe(ACTIVATION);
-        templates.push(siblings.clone());
+    let mut horizontal = conv("siblings").maybe(ACTIVATION);
+    for _ in 1..MOST_BRANCHES {
+        horizontal = horizontal.beside(CONV).maybe(ACTIVATION);
+        templates.push(horizontal.clone());
     }
     templates
 });
@@ -54,9 +55,7 @@ static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
     let stage: Link = |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
     let own = [
         Template::new("threshold", layer).then(|op| matches!(op, Op::Threshold(_))),
-        (1..7).fold(Template::new("epilogue", layer).then(stage), |template, _| {
-            template.maybe(stage)
-        }),
+        up_to(Template::new("epilogue", layer), stage, 7),
     ];
     TEMPLATES.iter().cloned().chain(own).collect()
 });

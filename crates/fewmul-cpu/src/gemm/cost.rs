@@ -5,23 +5,15 @@ use fewmul_compiler::geometry::Geometry;
 use super::{micro_kernel::MAX_MR, panels::Panels};
 use crate::cost::{FLOAT, Machine};
 
-/// Seconds for one core to multiply `rows` by `depth` rows of every panel, in calls of that depth and in
-/// groups of `group_rows`.
-pub fn gemm_seconds(
-    machine: &Machine,
-    panels: Panels,
-    rows: f64,
-    group_rows: usize,
-    depth: f64,
-) -> f64 {
+/// Seconds for one core to multiply `m` rows by `k` rows of every panel, in calls of that K and in groups of
+/// `mc` rows.
+pub fn gemm_seconds(machine: &Machine, panels: Panels, m: f64, mc: usize, k: f64) -> f64 {
     let vectors = (panels.padded() / machine.registers.lanes) as f64;
-    let (mr, nr) =
-        (group_rows as f64 / group_rows.div_ceil(MAX_MR) as f64, vectors / panels.count as f64);
+    let (mr, nr) = (mc as f64 / mc.div_ceil(MAX_MR) as f64, vectors / panels.count as f64);
     // With fewer than about ten accumulators in flight, each waits for its previous addition.
     let slowdown = (10.0 / (mr * nr)).max(1.0);
     let call = (machine.constants.gemm_call_cycles + mr * nr) * machine.cycle();
-    rows * vectors * depth * machine.multiply_add() * slowdown
-        + rows / mr * panels.count as f64 * call
+    m * vectors * k * machine.multiply_add() * slowdown + m / mr * panels.count as f64 * call
 }
 
 /// What it costs when threads share out a layer's `filters` in `parts`. They then pass their shares of
@@ -31,9 +23,6 @@ pub fn exchange_seconds(machine: &Machine, geometry: &Geometry, filters: f64, pa
         geometry.input_pixels().min(geometry.output_pixels().saturating_mul(geometry.taps()));
     let inputs = read * geometry.groups * geometry.channels;
     let bytes = FLOAT * (inputs as f64 + geometry.output_pixels() as f64 * filters);
-    if parts == 1 {
-        0.0
-    } else {
-        bytes / (machine.constants.between_cores * machine.threads as f64)
-    }
+    let rate = machine.constants.between_cores * machine.threads as f64;
+    if parts == 1 { 0.0 } else { bytes / rate }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::micro_kernel::{BlockOutput, MicroKernel};
 use crate::{
-    epilogue::Sink,
+    epilogue::OutputWriter,
     isa::{Floats, Simd, Vector},
 };
 
@@ -57,7 +57,7 @@ impl MicroKernel for Fp32 {
     }
 }
 
-impl BlockOutput<Fp32> for Sink {
+impl BlockOutput<Fp32> for OutputWriter {
     #[inline(always)]
     fn prefetch<S: Simd, const MR: usize, const NR: usize>(
         &self,

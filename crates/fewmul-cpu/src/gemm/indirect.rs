@@ -19,7 +19,7 @@ pub struct Run {
     pub start: usize,
     /// Its first row in a panel.
     pub weight_row: usize,
-    pub depth: usize,
+    pub kc: usize,
 }
 
 /// A few rows times one slice of K of one panel.
@@ -78,15 +78,8 @@ pub unsafe fn indirect_block<
             }
             rows.iter_mut().for_each(|row| *row = row.add(block.input_channel + run.start));
             let weights = block.weights.add(run.weight_row * NR * S::LANES);
-            accumulate::<M, S, MR, NR>(
-                simd,
-                &mut accumulators,
-                rows,
-                weights,
-                run.depth,
-                &mut lookahead,
-                None,
-            );
+            let tile = &mut accumulators;
+            accumulate::<M, S, MR, NR>(simd, tile, rows, weights, run.kc, &mut lookahead, None);
         }
         block.lookahead = lookahead;
 

@@ -115,34 +115,34 @@ pub struct Lookahead {
 
 impl Lookahead {
     /// Fetches from the start of `left`, the rest of the layer's weights, while `blocks` go through
-    /// `depth` rows of `width`. Near their end it starts earlier, since there may be no page after them.
+    /// `kc` rows of `width`. Near their end it starts earlier, since there may be no page after them.
     #[inline(always)]
-    pub fn new<T>(left: Range<*const T>, depth: usize, width: usize, blocks: usize) -> Self {
+    pub fn new<T>(left: Range<*const T>, kc: usize, width: usize, blocks: usize) -> Self {
         let round = UNROLL * width * size_of::<T>();
         let step = if left.is_empty() { 0 } else { round.div_ceil(blocks) };
-        let span = depth / UNROLL * blocks * step + round;
+        let span = kc / UNROLL * blocks * step + round;
         Self { weights: left.start.min(left.end.wrapping_byte_sub(span)).cast(), step }
     }
 }
 
-/// Adds the product of `MR` rows and a panel of `NR` vectors, both `depth` long, to `accumulators`.
+/// Adds the product of `MR` rows and a panel of `NR` vectors, both `kc` long, to `accumulators`.
 ///
 /// If the next block's rows are contiguous, `next_rows` has them fetched meanwhile.
 ///
 /// # Safety
-/// Each row must be readable for `depth` inputs, and `weights` for `depth * NR` vectors.
+/// Each row must be readable for `kc` inputs, and `weights` for `kc * NR` vectors.
 #[inline(always)]
 pub unsafe fn accumulate<M: MicroKernel, S: Simd, const MR: usize, const NR: usize>(
     simd: S,
     accumulators: &mut Accumulators<M, S, MR, NR>,
     mut rows: [*const M::Input; MR],
     mut weights: *const M::Weight,
-    depth: usize,
+    kc: usize,
     lookahead: &mut Lookahead,
     mut next_rows: Option<*const M::Input>,
 ) {
     let mut k = 0;
-    for _ in 0..depth / UNROLL {
+    for _ in 0..kc / UNROLL {
         // Written out, since the compiler does not always see that unrolling makes these constants.
         macro_rules! steps {
             ($($i:literal)*) => {$(
@@ -154,7 +154,7 @@ pub unsafe fn accumulate<M: MicroKernel, S: Simd, const MR: usize, const NR: usi
                 if let Some(next_rows) = next_rows.filter(|_| $i % 2 == 0) {
                     prefetch(next_rows.wrapping_add($i * MR));
                 }
-                // SAFETY: `k + $i` is less than `depth`, for which the rows and the weights are readable.
+                // SAFETY: `k + $i` is less than `kc`, for which the rows and the weights are readable.
                 unsafe { step::<M, S, MR, NR>(simd, accumulators, rows, k + $i, weights.add($i * NR * S::LANES)) };
             )*};
         }
@@ -172,8 +172,8 @@ pub unsafe fn accumulate<M: MicroKernel, S: Simd, const MR: usize, const NR: usi
             k = simd.opaque_index(k + UNROLL);
         }
     }
-    for i in 0..depth % UNROLL {
-        // SAFETY: these are the last steps below `depth`, for which the rows and the weights are readable.
+    for i in 0..kc % UNROLL {
+        // SAFETY: these are the last steps below `kc`, for which the rows and the weights are readable.
         unsafe {
             step::<M, S, MR, NR>(simd, accumulators, rows, k + i, weights.add(i * NR * S::LANES))
         };
@@ -238,14 +238,14 @@ mod tests {
 
     #[test]
     fn the_lookahead_stops_at_the_end_of_the_weights() {
-        for (depth, width, blocks) in [(4, 4, 1), (16, 16, 50), (63, 48, 7), (256, 64, 18)] {
-            let weights = vec![0.0f32; 3 * depth * width];
+        for (kc, width, blocks) in [(4, 4, 1), (16, 16, 50), (63, 48, 7), (256, 64, 18)] {
+            let weights = vec![0.0f32; 3 * kc * width];
             for done in 1..=3 {
-                let left = weights[done * depth * width..].as_ptr_range();
+                let left = weights[done * kc * width..].as_ptr_range();
                 let Lookahead { weights: first, step } =
-                    Lookahead::new(left.clone(), depth, width, blocks);
+                    Lookahead::new(left.clone(), kc, width, blocks);
                 let first = first.cast::<f32>();
-                let last_round = first.wrapping_byte_add(step * (depth / UNROLL * blocks - 1));
+                let last_round = first.wrapping_byte_add(step * (kc / UNROLL * blocks - 1));
                 assert!(last_round.wrapping_add(UNROLL * width) <= left.end);
                 assert!(first >= weights.as_ptr());
                 assert!(done > 1 || first == left.start, "far from the end, nothing moves");

@@ -1,31 +1,34 @@
 //! The GEMM that direct, dense, stem and Winograd layers share.
 //!
-//! M counts pixels or tiles, N filters, and K the channels of all the taps. A [`MicroKernel`] computes a
-//! block of MR rows by NR vectors. Lanes run along the filters. Inputs are broadcast from wherever they
-//! lie, so activations are never packed. Weights are packed once, into [`Panels`] NR vectors wide.
+//! M counts pixels or tiles, N filters, and K the channels of all the taps. `kc` is the length of a slice of
+//! K. A [`MicroKernel`](micro_kernel::MicroKernel) computes a block of MR rows by NR vectors. Lanes run along
+//! the filters. Inputs are broadcast from wherever they lie, so activations are never packed. Weights are
+//! packed once, into [`Panels`] NR vectors wide.
 //!
-//! The loops around the micro-kernel are generic over its number format, and over the [`BlockOutput`]
-//! that takes the accumulators. They differ in how they find a block's rows: at a stride, or through
-//! an indirection buffer. Bits have a GEMM of their own in [`xnor`], which has to carry partial counts
-//! across steps of K and so is no lane-wise multiply-add.
+//! The loops around the micro-kernel are generic over its number format, and over the
+//! [`BlockOutput`](micro_kernel::BlockOutput) that takes the accumulators. They differ in how they find a
+//! block's rows: at a stride, or through an indirection buffer. Bits have a GEMM of their own in [`xnor`],
+//! which has to carry partial counts across steps of K and so is no lane-wise multiply-add.
 
 #![allow(unsafe_code)]
 
 mod cost;
 mod fp32;
-pub mod indirect;
+mod indirect;
 mod micro_kernel;
 pub mod pack;
 mod panels;
 mod split;
-pub mod strided;
+mod strided;
 pub mod xnor;
 
 pub(crate) use self::micro_kernel::with_block_size;
 pub use self::{
     cost::{exchange_seconds, gemm_seconds},
     fp32::Fp32,
+    indirect::{IndirectBlock, Run, TapRows, indirect_block},
     micro_kernel::{Lookahead, MAX_MR, row_blocks, step},
     panels::{Panel, Panels},
     split::Split,
+    strided::{ScratchBlock, Sweep, scratch_block, sweep_blocks},
 };

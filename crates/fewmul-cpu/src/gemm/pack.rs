@@ -45,7 +45,7 @@ pub struct PackTask {
     pub index: usize,
     pub panel: Panel,
     pub channels: Range<usize>,
-    /// At the panel's first filter and the first of the channels.
+    /// The unpacked weight of the panel's first filter and the first of the channels.
     pub source: Address,
     pub target: PanelRows,
 }
@@ -68,17 +68,11 @@ impl Pack {
             let (group, panel) = (index / panels.count, panels.get(index % panels.count));
             let start = (group * panels.padded() + panel.start) * self.rows * channels;
             let start = Address(target.at(start + first * panel.width));
-            work(PackTask {
-                index,
-                panel,
-                channels: first..channels.min(first + TASK_CHANNELS),
-                source: Address(source.at_signed(self.source.distance(&[
-                    group,
-                    panel.start,
-                    first,
-                ]))),
-                target: PanelRows { start, stride: channels * panel.width },
-            });
+            let source =
+                Address(source.at_signed(self.source.distance(&[group, panel.start, first])));
+            let target = PanelRows { start, stride: channels * panel.width };
+            let channels = first..channels.min(first + TASK_CHANNELS);
+            work(PackTask { index, panel, channels, source, target });
         });
     }
 }
@@ -144,7 +138,7 @@ pub unsafe fn rearrange<S: Simd>(
     };
     let all = (0..taps).flat_map(|tap| (0..channels).map(move |channel| (tap, channel)));
     let next_task = TASK_CHANNELS as isize * by_channel;
-    // SAFETY: the caller's promise.
+    // SAFETY: `source` has the panel's filters on every tap and channel, and `target` a row for each.
     unsafe {
         if panel.filters < panel.width {
             for (tap, channel) in all.clone() {
@@ -152,34 +146,22 @@ pub unsafe fn rearrange<S: Simd>(
             }
         }
         if by_filter != 1 && by_channel == 1 {
+            let (strides, size) = ([by_filter, panel.width as isize], [channels, panel.filters]);
             for tap in 0..taps {
-                transpose(
-                    simd,
-                    [from(tap, 0), to(tap, 0)],
-                    [by_filter, panel.width as isize],
-                    [channels, panel.filters],
-                    next_task,
-                );
+                transpose(simd, [from(tap, 0), to(tap, 0)], strides, size, next_task);
             }
         } else if by_filter != 1 && by_tap.abs() == 1 && taps > 1 {
             let first = if by_tap > 0 { 0 } else { taps - 1 };
             for channel in 0..channels {
                 let strides = [by_filter, by_tap * target.stride as isize];
-                transpose(
-                    simd,
-                    [from(first, channel), to(first, channel)],
-                    strides,
-                    [taps, panel.filters],
-                    next_task,
-                );
+                let ends = [from(first, channel), to(first, channel)];
+                transpose(simd, ends, strides, [taps, panel.filters], next_task);
             }
         } else {
             for (tap, channel) in all {
                 for first in (0..panel.width).step_by(S::LANES) {
-                    let (from, count) = (
-                        from(tap, channel).at_signed(first as isize * by_filter),
-                        panel.filters - first,
-                    );
+                    let from = from(tap, channel).at_signed(first as isize * by_filter);
+                    let count = panel.filters - first;
                     prefetch(from.wrapping_offset(next_task));
                     let vector = match by_filter {
                         1 => simd.load_up_to(from, count),

@@ -23,8 +23,8 @@ pub struct Sweep<'a, M: MicroKernel, O> {
     /// How far ahead the inputs are fetched.
     pub ahead: usize,
     pub weights: *const M::Weight,
-    /// The length of the slice.
-    pub depth: usize,
+    /// The length of the slice of K.
+    pub kc: usize,
     pub lookahead: Lookahead,
     /// The sums of the earlier slices.
     pub partial: *mut M::Sum,
@@ -50,7 +50,7 @@ pub unsafe fn sweep_blocks<
     sweep: &mut Sweep<M, O>,
     count: usize,
 ) {
-    let Sweep { output, channels, bias, stride, weights, depth, mut lookahead, .. } = *sweep;
+    let Sweep { output, channels, bias, stride, weights, kc, mut lookahead, .. } = *sweep;
     for _ in 0..count {
         let Sweep { pixel, input, partial, .. } = *sweep;
         // SAFETY: this is one of the `count` blocks that the input, the output and `partial` have. The
@@ -71,15 +71,8 @@ pub unsafe fn sweep_blocks<
             }
             let (rows, next) =
                 (spaced_rows(simd, input, stride), Some(input.wrapping_add(sweep.ahead)));
-            accumulate::<M, S, MR, NR>(
-                simd,
-                &mut accumulators,
-                rows,
-                weights,
-                depth,
-                &mut lookahead,
-                next,
-            );
+            let tile = &mut accumulators;
+            accumulate::<M, S, MR, NR>(simd, tile, rows, weights, kc, &mut lookahead, next);
             // Adding slices together, rather than running on, keeps the rounding error down.
             if !sweep.is_first {
                 for (i, sum) in accumulators.as_flattened_mut().iter_mut().enumerate() {
@@ -101,42 +94,33 @@ pub unsafe fn sweep_blocks<
 }
 
 /// A block that has no epilogue, and whose sums go to scratch memory.
-pub struct PlainBlock<M: MicroKernel> {
+pub struct ScratchBlock<M: MicroKernel> {
     pub inputs: *const M::Input,
     /// The rows that are fetched meanwhile.
     pub next_inputs: *const M::Input,
     pub input_stride: usize,
     pub weights: *const M::Weight,
-    pub depth: usize,
+    pub kc: usize,
     pub sums: *mut M::Sum,
     pub sum_stride: usize,
     pub lookahead: Lookahead,
 }
 
 /// # Safety
-/// The inputs must have `MR` rows of `depth`, the panel `depth` rows of `NR` vectors, and the sums
+/// The inputs must have `MR` rows of `kc`, the panel `kc` rows of `NR` vectors, and the sums
 /// room for `MR` such rows.
 #[simd]
 #[inline(never)]
-pub unsafe fn plain_block<M: MicroKernel, S: Simd, const MR: usize, const NR: usize>(
+pub unsafe fn scratch_block<M: MicroKernel, S: Simd, const MR: usize, const NR: usize>(
     simd: S,
-    block: &mut PlainBlock<M>,
+    block: &mut ScratchBlock<M>,
 ) {
-    let PlainBlock { weights, depth, mut lookahead, next_inputs, .. } = *block;
+    let ScratchBlock { weights, kc, mut lookahead, next_inputs, .. } = *block;
     let rows = spaced_rows(simd, block.inputs, block.input_stride);
     let mut accumulators = [[M::zero(simd); NR]; MR];
-    // SAFETY: the rows and the panel are readable for `depth`.
-    unsafe {
-        accumulate::<M, S, MR, NR>(
-            simd,
-            &mut accumulators,
-            rows,
-            weights,
-            depth,
-            &mut lookahead,
-            Some(next_inputs),
-        );
-    }
+    let (tile, next) = (&mut accumulators, Some(next_inputs));
+    // SAFETY: the rows and the panel are readable for `kc`.
+    unsafe { accumulate::<M, S, MR, NR>(simd, tile, rows, weights, kc, &mut lookahead, next) };
     block.lookahead = lookahead;
     let (sums, stride) = (block.sums, block.sum_stride);
     for (row, accumulators) in accumulators.iter().enumerate() {

@@ -8,7 +8,7 @@ use fearless_simd::Fallback;
 
 #[cfg(target_arch = "x86_64")]
 pub use self::simd::Avx512;
-pub use self::simd::{Floats, IsaToken, Mask, Simd, Vector, prefetch};
+pub use self::simd::{BaseIsa, Floats, Mask, Simd, Vector, prefetch};
 
 /// The bytes of a cache line, which is also the widest vector.
 pub const LINE_BYTES: usize = 64;
@@ -31,7 +31,7 @@ pub enum Isa {
     Portable(Fallback),
 }
 
-/// Evaluates `$body` with `$simd` bound to the ISA's token.
+/// Evaluates `$body` with `$simd` bound to the ISA's [`Simd`] value.
 macro_rules! with_simd {
     ($isa:expr, $simd:ident => $body:expr) => {
         match $isa {

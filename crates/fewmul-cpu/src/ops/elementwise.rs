@@ -89,13 +89,13 @@ impl Row {
 
     #[inline(always)]
     unsafe fn prepare<S: Simd>(self, simd: S) -> SimpleRow<S> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the row has a first element.
         SimpleRow((self.stride == 1).then_some(self.start), simd.splat(unsafe { *self.start }))
     }
 
     #[inline(always)]
     unsafe fn load_up_to<S: Simd>(self, simd: S, at: usize, available: usize) -> Vector<S> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the row has `available` elements from `at`, and no more are read.
         unsafe {
             match self.stride {
                 1 => simd.load_up_to(self.start.add(at), available),
@@ -113,17 +113,19 @@ impl Row {
     #[inline(never)]
     unsafe fn gather(self, at: usize, values: &mut [f32]) {
         for (i, value) in (at..).zip(values) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the row has as many elements from `at` as `values` holds.
             *value = unsafe { *self.start.offset(i as isize * self.stride) };
         }
     }
 }
 
 impl<S: Simd> SimpleRow<S> {
+    /// # Safety
+    /// The row must have a whole vector from `at`.
     #[inline(always)]
     unsafe fn load(&self, simd: S, at: usize) -> Vector<S> {
         match self.0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the row is contiguous, and has a whole vector from `at`.
             Some(start) => unsafe { simd.load(start.add(at)) },
             None => self.1,
         }
@@ -141,10 +143,9 @@ impl Kernel for Elementwise {
 
     fn run(&self, frame: &Frame) {
         let mut addresses = [frame.write(&self.views[0]); MOST_VIEWS];
-        addresses
-            .iter_mut()
-            .zip(&self.views)
-            .for_each(|(address, view)| *address = frame.read(view));
+        for (address, view) in addresses.iter_mut().zip(&self.views) {
+            *address = frame.read(view);
+        }
         let (output, isa) = (&self.views[0], frame.isa);
         let last = output.shape.len() - 1;
         let (rows, columns) = (output.shape[last - 1], output.shape[last]);
@@ -158,9 +159,8 @@ impl Kernel for Elementwise {
                     (block % across * BLOCK_ELEMENTS, block / across % down * height);
                 let matrix = |i: usize| {
                     let view = &self.views[i];
-                    let start = Address(
-                        addresses[i].at_signed(matrix_offset(view, block / (across * down))),
-                    );
+                    let offset = matrix_offset(view, block / (across * down));
+                    let start = Address(addresses[i].at_signed(offset));
                     Matrix { start, row_stride: view.strides[last - 1], stride: view.strides[last] }
                 };
                 let (rows, columns) =
@@ -191,7 +191,7 @@ unsafe fn run_block<S: Simd>(
                 let (to, width) = (output.at(row, columns.start), columns.len());
                 $(let $name = $matrix.row(row, columns.start);)*
                 let mut at = 0;
-                // SAFETY: the caller's promise.
+                // SAFETY: every matrix has this row and `columns`, and no access passes `width`.
                 unsafe {
                     if $($name.is_simple())&&* {
                         $(let $name = $name.prepare(simd);)*
@@ -227,7 +227,8 @@ unsafe fn run_block<S: Simd>(
                 let together = if is_one_run { rows.len() } else { 1 };
                 for row in rows.clone().step_by(together) {
                     let (from, to) = (source.at(row, columns.start), output.at(row, columns.start));
-                    // SAFETY: the caller's promise, and both rows are contiguous by now.
+                    // SAFETY: both matrices have these rows and `columns`, and both rows are contiguous by
+                    // now.
                     unsafe {
                         activate(simd, activation, from, to, Runs::one(together * columns.len()))
                     };

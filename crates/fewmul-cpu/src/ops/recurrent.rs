@@ -33,7 +33,7 @@ impl Kernel for Steps {
     }
 
     fn run(&self, frame: &Frame) {
-        // SAFETY: `new` has asserted that the view is plain, `read` checks its bounds,
+        // SAFETY: `new` has asserted that the view is dense and row-major, `read` checks its bounds,
         // and nothing writes it while this kernel runs.
         let borrow =
             |view: &View| unsafe { slice::from_raw_parts(frame.read(view).at(0), view.elements()) };

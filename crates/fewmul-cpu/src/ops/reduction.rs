@@ -1,7 +1,7 @@
 //! Reductions, softmax and standardisation: whatever needs a statistic of a whole axis.
 //!
-//! A lane is the elements along that axis. If it is contiguous, vectors run along it and end in a
-//! horizontal step. Otherwise each element of a vector belongs to a lane of its own.
+//! A fiber is the elements along that axis. If it is contiguous, vectors run along it and end in a
+//! horizontal step. Otherwise each element of a vector belongs to a fiber of its own.
 
 use fewmul_compiler::view::{View, simplify};
 use fewmul_ir::ops::Statistic;
@@ -13,9 +13,9 @@ use crate::{
     runtime::{Address, Frame, Kernel, TASK_ELEMENTS, matrix_offset, share},
 };
 
-const BUNDLE_ELEMENTS: usize = 4096;
+const GROUP_ELEMENTS: usize = 4096;
 
-/// What is made of a lane.
+/// What a kernel computes from each fiber.
 #[derive(Clone, Copy, Debug)]
 pub enum ReductionOp {
     /// One value: the maximum, minimum, sum or mean.
@@ -28,17 +28,17 @@ pub enum ReductionOp {
     },
 }
 
-/// Applies a [`ReductionOp`] to every lane.
+/// Applies a [`ReductionOp`] to every fiber.
 pub struct Reduction {
     op: ReductionOp,
-    /// The input and the output, with the lanes' axis last.
+    /// The input and the output, with the fibers' axis last.
     whole: [View; 2],
     /// The same without that axis, simplified together.
     starts: [View; 2],
 }
 
 impl Reduction {
-    /// The lanes run along the last axis, which has size 1 in the output of a reduction.
+    /// The fibers run along the last axis, which has size 1 in the output of a reduction.
     pub fn new(op: ReductionOp, input: View, output: View) -> Self {
         let last = input.shape.len() - 1;
         let length = if let ReductionOp::Reduce(_) = op { 1 } else { input.shape[last] };
@@ -64,31 +64,31 @@ impl Kernel for Reduction {
         let (rows, columns) = (self.starts[0].shape[last - 1], self.starts[0].shape[last]);
         let along = length > 1 && self.whole.iter().all(|view| view.is_unit(axis));
         let side_by_side = !along && self.starts.iter().all(|view| view.is_unit(last));
-        // Short lanes come many to a bundle, to pay for finding it.
+        // Short fibers come many to a group, to pay for finding it.
         let together = if side_by_side { isa.registers().lanes } else { 1 };
-        let width = together * (BUNDLE_ELEMENTS / (together * length)).max(1);
+        let width = together * (GROUP_ELEMENTS / (together * length)).max(1);
         let steps = self.starts.each_ref().map(|view| view.strides[last]);
         let across = columns.div_ceil(width);
-        let bundles = self.starts[0].elements() / columns * across;
-        let tasks = self.whole[0].elements().div_ceil(TASK_ELEMENTS).min(bundles);
+        let groups = self.starts[0].elements() / columns * across;
+        let tasks = self.whole[0].elements().div_ceil(TASK_ELEMENTS).min(groups);
         frame.team.run(tasks, |index, _| {
-            for bundle in share(bundles, tasks, index) {
-                let (row, column) = (bundle / across, bundle % across * width);
+            for group in share(groups, tasks, index) {
+                let (row, column) = (group / across, group % across * width);
                 let ends = [0, 1].map(|i| {
                     let view = &self.starts[i];
-                    let within = (row % rows) as isize * view.strides[last - 1]
-                        + column as isize * view.strides[last];
+                    let down = (row % rows) as isize * view.strides[last - 1];
+                    let within = down + column as isize * view.strides[last];
                     Address(addresses[i].at_signed(matrix_offset(view, row / rows) + within))
                 });
                 let columns = width.min(columns - column);
-                // SAFETY: these lanes lie within both views, and are this task's alone.
+                // SAFETY: these fibers lie within both views, and are this task's alone.
                 with_simd!(isa, simd => unsafe {
                     let (op, count) = (self.op, together);
                     if along {
-                        let first = Bundle::<true> { ends, strides, length, count };
+                        let first = FiberGroup::<true> { ends, strides, length, count };
                         apply_each(simd, op, first, columns, steps)
                     } else {
-                        let first = Bundle::<false> { ends, strides, length, count };
+                        let first = FiberGroup::<false> { ends, strides, length, count };
                         apply_each(simd, op, first, columns, steps)
                     }
                 });
@@ -97,19 +97,19 @@ impl Kernel for Reduction {
     }
 }
 
-/// One contiguous lane if `ALONG`, and otherwise `count` lanes side by side.
+/// One contiguous fiber if `ALONG`, and otherwise `count` fibers side by side.
 ///
 /// # Safety
-/// For every method, the lanes must lie within the input and the output.
+/// For every method, the fibers must lie within the input and the output.
 #[derive(Clone, Copy)]
-struct Bundle<const ALONG: bool> {
+struct FiberGroup<const ALONG: bool> {
     ends: [Address; 2],
     strides: [isize; 2],
     length: usize,
     count: usize,
 }
 
-impl<const ALONG: bool> Bundle<ALONG> {
+impl<const ALONG: bool> FiberGroup<ALONG> {
     #[inline(always)]
     fn vectors<S: Simd>(&self) -> usize {
         if ALONG { self.length.div_ceil(S::LANES) } else { self.length }
@@ -131,7 +131,7 @@ impl<const ALONG: bool> Bundle<ALONG> {
         simd: S,
         term: impl Fn(Vector<S>, usize) -> Vector<S>,
     ) -> Vector<S> {
-        // Summing in two levels keeps a long lane's rounding error small.
+        // Summing in two levels keeps a long fiber's rounding error small.
         const STRETCH: usize = 256;
         let neutral = simd.splat(if MAX { f32::NEG_INFINITY } else { 0.0 });
         let (mut total, vectors) = (neutral, self.vectors::<S>());
@@ -139,13 +139,11 @@ impl<const ALONG: bool> Bundle<ALONG> {
             let mut partial = neutral;
             for i in first..vectors.min(first + STRETCH) {
                 let (from, available) = self.place::<S>(0, i);
-                // SAFETY: the caller's promise.
+                // SAFETY: vector `i` lies in the input's fibers, and `available` ends with them.
                 let mut x = term(unsafe { simd.load_up_to(from, available) }, i);
                 if ALONG && available < S::LANES {
-                    x = simd
-                        .each_lane(|lane| lane as f32)
-                        .simd_lt(available as f32)
-                        .select(x, neutral);
+                    let indices = simd.each_lane(|i| i as f32);
+                    x = indices.simd_lt(available as f32).select(x, neutral);
                 }
                 partial = if MAX { simd.maximum(x, partial) } else { x + partial };
             }
@@ -163,7 +161,7 @@ impl<const ALONG: bool> Bundle<ALONG> {
     #[inline(always)]
     unsafe fn store<S: Simd>(&self, simd: S, i: usize, value: Vector<S>) -> Vector<S> {
         let (to, available) = self.place::<S>(1, i);
-        // SAFETY: the caller's promise.
+        // SAFETY: vector `i` lies in the output's fibers, which are this task's.
         unsafe { simd.store_up_to(to, available, value) };
         value
     }
@@ -179,19 +177,16 @@ impl<const ALONG: bool> Bundle<ALONG> {
     ) {
         for i in 0..self.vectors::<S>() {
             let (from, available) = self.place::<S>(end, i);
-            // SAFETY: the caller's promise.
+            // SAFETY: the input and the output both have vector `i`.
             unsafe {
-                self.store(
-                    simd,
-                    i,
-                    (simd.load_up_to(from, available) - offsets[0] - offsets[1]) * factor,
-                )
-            };
+                let x = simd.load_up_to(from, available);
+                self.store(simd, i, (x - offsets[0] - offsets[1]) * factor);
+            }
         }
     }
 }
 
-/// Works through `lanes` lanes that are `steps` apart, starting with those of `first`.
+/// Works through so many `fibers`, which are `steps` apart, starting with those of `first`.
 ///
 /// # Safety
 /// They must lie within the input and the output.
@@ -199,49 +194,49 @@ impl<const ALONG: bool> Bundle<ALONG> {
 unsafe fn apply_each<S: Simd, const ALONG: bool>(
     simd: S,
     op: ReductionOp,
-    first: Bundle<ALONG>,
-    lanes: usize,
+    first: FiberGroup<ALONG>,
+    fibers: usize,
     steps: [isize; 2],
 ) {
-    for lane in (0..lanes).step_by(first.count) {
-        let ends = [0, 1].map(|i| Address(first.ends[i].at_signed(lane as isize * steps[i])));
-        // SAFETY: the caller's promise.
-        unsafe { apply(simd, op, Bundle { ends, count: first.count.min(lanes - lane), ..first }) };
+    for fiber in (0..fibers).step_by(first.count) {
+        let ends = [0, 1].map(|i| Address(first.ends[i].at_signed(fiber as isize * steps[i])));
+        // SAFETY: these are among the fibers that lie within the input and the output.
+        unsafe {
+            apply(simd, op, FiberGroup { ends, count: first.count.min(fibers - fiber), ..first })
+        };
     }
 }
 
 /// # Safety
-/// The bundle's lanes must lie within the input and the output.
+/// The group's fibers must lie within the input and the output.
 #[inline(always)]
-unsafe fn apply<S: Simd, const ALONG: bool>(simd: S, op: ReductionOp, bundle: Bundle<ALONG>) {
+unsafe fn apply<S: Simd, const ALONG: bool>(simd: S, op: ReductionOp, group: FiberGroup<ALONG>) {
     macro_rules! total {
         ($max:literal, |$x:ident, $i:pat_param| $term:expr) => {
-            bundle.total::<S, $max>(
+            group.total::<S, $max>(
                 simd,
                 #[inline(always)]
                 |$x, $i| $term,
             )
         };
     }
-    let (zero, one, length) = (simd.splat(0.0), simd.splat(1.0), bundle.length as f32);
-    // SAFETY: the caller's promise.
+    let (zero, one, length) = (simd.splat(0.0), simd.splat(1.0), group.length as f32);
+    // SAFETY: the fibers lie within the input and the output, and are this task's.
     unsafe {
         match op {
             ReductionOp::Reduce(statistic) => {
+                let is_mean = statistic == Statistic::Mean;
                 let result = match statistic {
                     Statistic::Max => total!(true, |x, _| x),
                     Statistic::Min => -total!(true, |x, _| -x),
-                    _ => {
-                        total!(false, |x, _| x)
-                            / if statistic == Statistic::Mean { length } else { 1.0 }
-                    }
+                    _ => total!(false, |x, _| x) / if is_mean { length } else { 1.0 },
                 };
-                simd.store_up_to(bundle.ends[1].at(0), bundle.count, result);
+                simd.store_up_to(group.ends[1].at(0), group.count, result);
             }
             ReductionOp::Softmax { log: false } => {
                 let peak = total!(true, |x, _| x);
-                let sum = total!(false, |x, i| bundle.store(simd, i, exp(simd, x - peak)));
-                bundle.rescale(simd, 1, [zero; 2], one / sum);
+                let sum = total!(false, |x, i| group.store(simd, i, exp(simd, x - peak)));
+                group.rescale(simd, 1, [zero; 2], one / sum);
             }
             ReductionOp::Softmax { log: true } => {
                 // The peak's own 1 is left out of the sum, where it would swamp tiny terms.
@@ -255,7 +250,7 @@ unsafe fn apply<S: Simd, const ALONG: bool>(simd: S, op: ReductionOp, bundle: Bu
                 } else {
                     simd.each_lane(|i| rest.as_slice()[i].ln_1p())
                 };
-                bundle.rescale(simd, 0, [peak, log], one);
+                group.rescale(simd, 0, [peak, log], one);
             }
             ReductionOp::Standardize { epsilon } => {
                 // The second pass corrects the mean, whose rounding matters where the spread is small.
@@ -263,7 +258,7 @@ unsafe fn apply<S: Simd, const ALONG: bool>(simd: S, op: ReductionOp, bundle: Bu
                 let rest = total!(false, |x, _| x - rough) / length;
                 let variance =
                     total!(false, |x, _| (x - rough - rest) * (x - rough - rest)) / length;
-                bundle.rescale(simd, 0, [rough, rest], one / (variance + epsilon).sqrt());
+                group.rescale(simd, 0, [rough, rest], one / (variance + epsilon).sqrt());
             }
         }
     }

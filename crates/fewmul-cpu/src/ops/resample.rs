@@ -7,12 +7,12 @@ use fewmul_ir::ops::Sampling;
 use fewmul_macros::simd;
 
 use crate::{
-    epilogue::{OutputStage, Sink},
+    epilogue::{OutputStage, OutputWriter},
     isa::{Floats, Simd, with_simd},
     runtime::{Address, Frame, Kernel, NhwcView, TASK_ELEMENTS, share},
 };
 
-/// Resamples a channels-last map.
+/// Resamples an NHWC feature map.
 pub struct Resample {
     input: NhwcView,
     /// The input's size on each of three spatial axes.
@@ -33,9 +33,8 @@ impl Resample {
             own.unwrap_or_else(|| (0..sizes[axis]).map(|at| [(at, 1.0)]).collect())
         });
         for (sampling, size) in samplings.iter().zip(sizes) {
-            assert!(
-                (0..sampling.outputs()).flat_map(|i| sampling.taps(i)).all(|&(at, _)| at < size)
-            );
+            let mut taps = (0..sampling.outputs()).flat_map(|i| sampling.taps(i));
+            assert!(taps.all(|&(at, _)| at < size));
         }
         let pixels = shape[0] * samplings.iter().map(Sampling::outputs).product::<usize>();
         epilogue.assert_size(pixels, pixels, shape[1]);
@@ -62,7 +61,7 @@ impl Kernel for Resample {
     }
 
     fn run(&self, frame: &Frame) {
-        let (input, sink) = (frame.read(&self.input.view), self.epilogue.bind(frame));
+        let (input, writer) = (frame.read(&self.input.view), self.epilogue.bind(frame));
         let (scratch, isa, elements) =
             (frame.scratch(self), frame.isa, self.epilogue.output.view.elements());
         let pixels = elements / self.input.view.shape[1];
@@ -70,7 +69,7 @@ impl Kernel for Resample {
         frame.team.run(tasks, |index, worker| {
             let (list, own) = (scratch.of(worker), share(pixels, tasks, index));
             // SAFETY: the frame has checked the addresses, and tasks differ in their pixels.
-            with_simd!(isa, simd => unsafe { resample(simd, self, input, sink, list, own) });
+            with_simd!(isa, simd => unsafe { resample(simd, self, input, writer, list, own) });
         });
     }
 }
@@ -82,7 +81,7 @@ unsafe fn resample<S: Simd>(
     simd: S,
     kernel: &Resample,
     input: Address,
-    sink: Sink,
+    writer: OutputWriter,
     scratch: Address,
     pixels: Range<usize>,
 ) {
@@ -110,15 +109,14 @@ unsafe fn resample<S: Simd>(
                     for &(x, weight) in taps {
                         let mut column = simd.splat(-0.0);
                         for &(offset, weight) in rows {
-                            column = simd
-                                .load_up_to(input.at(offset + x * stride + channel), available)
-                                .mul_add(weight, column);
+                            let from = input.at(offset + x * stride + channel);
+                            column = simd.load_up_to(from, available).mul_add(weight, column);
                         }
                         sum = column.mul_add(weight as f32, sum);
                     }
-                    sink.emit(simd, sum, pixel, channel, available);
+                    writer.emit(simd, sum, pixel, channel, available);
                 }
-                sink.activate_stored(simd, pixel, 1, 1, 0..channels);
+                writer.activate_stored(simd, pixel, 1, 1, 0..channels);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Resizes the planes of a map that is not channels-last: first along the rows, and then down.
+//! Resizes the planes of a feature map into NCHW: first along the rows, and then down.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use crate::{
 /// The most columns of a task.
 const COLUMNS: usize = 1024;
 
-/// A task stretches a band of rows into its scratch memory, and blends those.
+/// A task stretches a strip of rows into its scratch memory, and blends those.
 pub struct ResizePlanes {
     input: View,
     output: View,
@@ -22,7 +22,7 @@ pub struct ResizePlanes {
     /// The taps of each column in turn.
     across: Vec<(u32, f32)>,
     /// The output rows of each task in a plane, and the input rows that they draw on.
-    bands: Vec<[Range<usize>; 2]>,
+    strips: Vec<[Range<usize>; 2]>,
 }
 
 impl ResizePlanes {
@@ -35,25 +35,23 @@ impl ResizePlanes {
     /// Both views are `[N, C, H, W]`, and the output has [`Layout::Nchw`].
     pub fn new(input: View, [down, across]: [Sampling; 2], output: View) -> Self {
         assert!(output.has(Layout::Nchw) && input.shape.len() == 4 && Self::suits(&across));
-        assert_eq!(
-            output.shape,
-            [input.shape[0], input.shape[1], down.outputs(), across.outputs()]
-        );
+        let shape = [input.shape[0], input.shape[1], down.outputs(), across.outputs()];
+        assert_eq!(output.shape, shape);
         let taps = (0..across.outputs()).flat_map(|column| across.taps(column));
         let tap = |&(at, weight): &(usize, f64)| {
             assert!(at < input.shape[3]);
             (u32::try_from(at).expect("no tensor has as many elements"), weight as f32)
         };
         let height = (TASK_ELEMENTS / across.outputs().min(COLUMNS)).min(64);
-        let band = |first: usize| {
+        let strip = |first: usize| {
             let rows = first..down.outputs().min(first + height);
             let sources = || rows.clone().flat_map(|row| down.taps(row)).map(|&(at, _)| at);
             let sources = sources().min().unwrap_or(0)..sources().max().map_or(0, |last| last + 1);
             assert!(sources.end <= input.shape[2]);
             [rows, sources]
         };
-        let bands = (0..down.outputs()).step_by(height).map(band).collect();
-        Self { across: taps.map(tap).collect(), bands, input, output, down }
+        let strips = (0..down.outputs()).step_by(height).map(strip).collect();
+        Self { across: taps.map(tap).collect(), strips, input, output, down }
     }
 }
 
@@ -63,7 +61,7 @@ impl Kernel for ResizePlanes {
     }
 
     fn scratch_bytes(&self) -> usize {
-        let rows = self.bands.iter().map(|[_, sources]| sources.len()).max().unwrap_or(0);
+        let rows = self.strips.iter().map(|[_, sources]| sources.len()).max().unwrap_or(0);
         rows * self.output.shape[3].min(COLUMNS) * size_of::<f32>()
     }
 
@@ -72,22 +70,19 @@ impl Kernel for ResizePlanes {
         let (scratch, isa, strides) = (frame.scratch(self), frame.isa, &self.input.strides);
         let &[batch, channels, height, width] = &self.output.shape[..] else { unreachable!() };
         let (taps, parts) = (self.across.len() / width, width.div_ceil(COLUMNS));
-        frame.team.run(batch * channels * self.bands.len() * parts, |index, worker| {
+        frame.team.run(batch * channels * self.strips.len() * parts, |index, worker| {
             let (first, index) = (index % parts * COLUMNS, index / parts);
             let (plane, [rows, sources]) =
-                (index / self.bands.len(), &self.bands[index % self.bands.len()]);
+                (index / self.strips.len(), &self.strips[index % self.strips.len()]);
             let (columns, stretched) = (first..width.min(first + COLUMNS), scratch.of(worker));
-            let start =
-                (plane / channels) as isize * strides[0] + (plane % channels) as isize * strides[1];
+            let start = self.input.distance(&[plane / channels, plane % channels]);
             let own = &self.across[columns.start * taps..columns.end * taps];
-            // SAFETY: `new` has checked every tap, the scratch memory holds any band's rows, and
+            // SAFETY: `new` has checked every tap, the scratch memory holds any strip's rows, and
             // these outputs are this task's.
             unsafe {
                 for (i, row) in sources.clone().enumerate() {
-                    let (from, to) = (
-                        input.at_signed(start + row as isize * strides[2]),
-                        stretched.at(i * columns.len()),
-                    );
+                    let from = input.at_signed(start + row as isize * strides[2]);
+                    let to = stretched.at(i * columns.len());
                     match taps {
                         1 => stretch::<1>(own, from, strides[3], to),
                         2 => stretch::<2>(own, from, strides[3], to),
@@ -115,7 +110,7 @@ unsafe fn stretch<const N: usize>(
     to: *mut f32,
 ) {
     for (column, taps) in taps.as_chunks::<N>().0.iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: every tap lies within `from`, and `to` has room for this column.
         unsafe {
             *to.add(column) =
                 taps.iter().map(|&(at, weight)| *from.offset(at as isize * stride) * weight).sum()
@@ -138,12 +133,11 @@ unsafe fn blend<S: Simd>(
     for at in (0..length).step_by(S::LANES) {
         // Minus zero is what leaves every sum unchanged, even its sign.
         let mut sum = simd.splat(-0.0);
-        // SAFETY: the caller's promise.
+        // SAFETY: `rows` has each row that a tap names, and no access passes `length`.
         unsafe {
             for &(row, weight) in taps {
-                sum = simd
-                    .load_up_to(rows.at(row * length + at), length - at)
-                    .mul_add(weight as f32, sum);
+                let x = simd.load_up_to(rows.at(row * length + at), length - at);
+                sum = x.mul_add(weight as f32, sum);
             }
             simd.store_up_to(to.add(at), length - at, sum);
         }

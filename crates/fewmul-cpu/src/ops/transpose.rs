@@ -1,4 +1,4 @@
-//! Copies between views whose innermost axes differ, such as into and out of channels-last.
+//! Copies between views whose innermost axes differ, such as into and out of NHWC.
 
 use fewmul_compiler::view::{View, simplify};
 use fewmul_macros::simd;
@@ -53,12 +53,9 @@ impl Kernel for Transpose {
             for square in share(squares, tasks, index) {
                 let (matrix, square) = (square / (down * across), square % (down * across));
                 let (row, column) = (square / across * SIDE, square % across * SIDE);
-                let from = matrix_offset(&self.source, matrix)
-                    + row as isize
-                    + column as isize * strides[0];
-                let to = matrix_offset(&self.target, matrix)
-                    + row as isize * strides[1]
-                    + column as isize;
+                let (y, x) = (row as isize, column as isize);
+                let from = matrix_offset(&self.source, matrix) + y + x * strides[0];
+                let to = matrix_offset(&self.target, matrix) + y * strides[1] + x;
                 let ends = [Address(source.at_signed(from)), Address(target.at_signed(to))];
                 let size = [SIDE.min(rows - row), SIDE.min(columns - column)];
                 // SAFETY: the square lies within the shape that both views have, and is this task's.
@@ -68,7 +65,8 @@ impl Kernel for Transpose {
     }
 }
 
-/// Fetches what lies `ahead` of each part of the source.
+/// Transposes a matrix from the first of `ends` to the second. It prefetches what lies `ahead` of each part
+/// of the source.
 ///
 /// # Safety
 /// The source must have `columns` runs of `rows` floats, and the target `rows` runs of `columns`.
@@ -81,9 +79,9 @@ pub unsafe fn transpose<S: Simd>(
     ahead: isize,
 ) {
     let ([source, target], [source_stride, target_stride], [rows, columns]) = (ends, strides, size);
-    // The three channels of a picture would leave the vectors mostly empty.
+    // The three channels of an RGB image would leave the vectors mostly empty.
     if rows.min(columns) <= S::LANES / 4 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `copy` gets only rows and columns within `size`, which both ends have.
         let copy = |row: usize, column: usize| unsafe {
             let from = source.at_signed(column as isize * source_stride + row as isize);
             *target.at_signed(row as isize * target_stride + column as isize) = *from;
@@ -102,7 +100,7 @@ pub unsafe fn transpose<S: Simd>(
                     let from =
                         source.at_signed((column + i) as isize * source_stride + row as isize);
                     prefetch(from.wrapping_offset(ahead));
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the source has this column, and the load ends with its rows.
                     *vector = unsafe { simd.load_up_to(from, rows - row) };
                 }
             }
@@ -118,7 +116,7 @@ pub unsafe fn transpose<S: Simd>(
                 if row + i < rows {
                     let to = target.at_signed((row + i) as isize * target_stride + column as isize);
                     prefetch(to.wrapping_add(SIDE));
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the target has this row, and the store ends with its columns.
                     unsafe { simd.store_up_to(to, columns - column, vector) };
                 }
             }

@@ -6,14 +6,9 @@ use fewmul_compiler::{
     lowering::{Buffer, Storage},
     view::View,
 };
-use fewmul_ir::{Element, TensorView, with_element};
+use fewmul_ir::{Element, TensorView, index::map_indices, with_element};
 
-use super::{
-    Kernel,
-    memory::{Address, AlignedBuffer},
-    pool::Team,
-    weights::PackedWeights,
-};
+use super::{Address, AlignedBuffer, Kernel, PackedWeights, Team};
 use crate::{Isa, isa::LINE_BYTES};
 
 /// Where a buffer lives, if that is neither the arena nor a constant.
@@ -75,7 +70,7 @@ pub struct Frame<'a> {
     pub team: &'a Team<'a>,
     pub threads: usize,
     pub memory: Memory<'a>,
-    /// It is there for the kernels of a depth-first chain.
+    /// The strip's memory, for the kernels of a depth-first chain.
     pub strip: Option<Strip>,
 }
 
@@ -143,11 +138,8 @@ impl Frame<'_> {
     }
 
     fn typed<T: Element>(&self, view: &View, (start, _): Region) -> Address<T> {
-        assert_eq!(
-            self.memory.buffers[view.buffer.0].dtype,
-            T::DTYPE,
-            "the buffer has another type"
-        );
+        let dtype = self.memory.buffers[view.buffer.0].dtype;
+        assert_eq!(dtype, T::DTYPE, "the buffer has another type");
         start.cast()
     }
 
@@ -167,10 +159,8 @@ impl Frame<'_> {
             return Scratch { start, stride };
         }
         let stride = self.memory.scratch_bytes;
-        assert!(
-            kernel.scratch_bytes() <= stride && stride.is_multiple_of(LINE_BYTES),
-            "too little scratch"
-        );
+        let is_aligned = stride.is_multiple_of(LINE_BYTES);
+        assert!(kernel.scratch_bytes() <= stride && is_aligned, "too little scratch");
         Scratch { start: self.arena(0, stride * self.threads).0, stride }
     }
 
@@ -178,8 +168,6 @@ impl Frame<'_> {
     pub fn fetch<T: Element>(&self, view: &View) -> Vec<T> {
         let start = self.read(view);
         // SAFETY: `read` has checked the view, and no task can hold this frame, so none is running.
-        fewmul_ir::index::map_indices(&view.shape, |at| unsafe {
-            *start.at_signed(view.distance(at))
-        })
+        map_indices(&view.shape, |at| unsafe { *start.at_signed(view.distance(at)) })
     }
 }

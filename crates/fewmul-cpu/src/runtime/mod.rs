@@ -29,7 +29,7 @@ pub use self::{
     scratch::{TAG_BYTES, TaggedScratch},
     subnormals::Subnormals,
     views::{NhwcView, assert_flat, matrix_offset},
-    weights::{PackedAs, PackedWeights, WeightLayout},
+    weights::{AnyLayout, PackedAs, PackedWeights, WeightLayout},
 };
 use crate::Isa;
 

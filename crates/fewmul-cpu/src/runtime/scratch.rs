@@ -1,10 +1,6 @@
 //! Scratch memory that remembers what it holds from one task to the next.
 
-use super::{
-    Kernel,
-    frame::{Frame, Scratch},
-    memory::Address,
-};
+use super::{Address, Frame, Kernel, frame::Scratch};
 use crate::isa::LINE_BYTES;
 
 /// The bytes at the start of a worker's scratch memory that hold its tag. A kernel that uses

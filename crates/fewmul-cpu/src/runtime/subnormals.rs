@@ -25,10 +25,8 @@ impl Subnormals {
         if wanted == own {
             return work();
         }
-        interrupt::with_wrapped_callback(
-            |callback| in_mode(own, callback),
-            || in_mode(wanted, work),
-        )
+        let work = || in_mode(wanted, work);
+        interrupt::with_wrapped_callback(|callback| in_mode(own, callback), work)
     }
 }
 

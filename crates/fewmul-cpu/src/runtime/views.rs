@@ -11,7 +11,7 @@ pub struct NhwcView {
 
 impl NhwcView {
     /// # Panics
-    /// Unless the view has [`Layout::Nhwc`].
+    /// Unless the view has [`Layout::Nhwc`](fewmul_compiler::view::Layout::Nhwc).
     pub fn new(view: View) -> Self {
         Self { stride: view.pixel_stride().expect("the view is NHWC"), view }
     }

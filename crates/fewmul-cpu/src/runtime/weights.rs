@@ -44,9 +44,11 @@ impl PartialEq for dyn WeightLayout {
     }
 }
 
+pub type AnyLayout = Arc<dyn WeightLayout>;
+
 /// What tells one packed copy of a constant from the others.
 pub struct PackedAs {
-    pub layout: Arc<dyn WeightLayout>,
+    pub layout: AnyLayout,
     /// How the layer reads the constant as `[group, filter, channel, tap]`. Its buffer is always 0.
     pub source: View,
 }

@@ -16,16 +16,14 @@ use crate::{
 /// The largest error of any case, under any of its algorithms.
 pub fn worst_error(isa: Isa) -> Result<f64, Failure> {
     let (cpu, mut worst) = (Cpu::new(isa, 1), 0f64);
-    for Case { algorithms, graph, input } in
-        conv::self_check_cases().into_iter().chain([between_layers()])
-    {
+    let cases = conv::self_check_cases().into_iter().chain([between_layers()]);
+    for Case { algorithms, graph, input } in cases {
         let (inputs, ty) = ([input.view()], input.view().into());
         let expected = reference::run(&graph, &inputs)?;
         let typed =
             TypedGraph::infer(&graph, &[Operand { ty: &ty, value: None }], Budget::UNLIMITED)?;
-        for preferred in
-            algorithms.iter().copied().map(Some).chain(algorithms.is_empty().then_some(None))
-        {
+        let unguided = algorithms.is_empty().then_some(None);
+        for preferred in algorithms.iter().copied().map(Some).chain(unguided) {
             let goal = Goal { preferred, grouping: Grouping::Greedy, ..Goal::default() };
             let plan = Plan::build(&cpu, &typed, &goal, Budget::UNLIMITED)?;
             let takes =

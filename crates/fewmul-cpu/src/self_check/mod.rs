@@ -15,8 +15,8 @@ use crate::Isa;
 
 const TOLERANCE: f64 = 1e-4;
 
-/// One for each ISA that a machine can have.
-type Verdicts = [OnceLock<bool>; 3];
+/// Whether each ISA that a machine can have has passed, once that is known.
+type Outcomes = [OnceLock<bool>; 3];
 /// Gives the largest error at an ISA.
 type Check = fn(Isa) -> Result<f64, Failure>;
 
@@ -24,13 +24,13 @@ impl Isa {
     /// The fastest ISA that is no faster than this one and whose kernels give right answers here.
     /// Each ISA that fails is reported on standard error.
     pub fn checked(self) -> Self {
-        static SOUND: Verdicts = [const { OnceLock::new() }; 3];
+        static SOUND: Outcomes = [const { OnceLock::new() }; 3];
         self.checked_by(&SOUND, worst_error)
     }
 
     /// As [`Self::checked`], for the kernels that only training needs as well.
     pub fn checked_for_training(self) -> Self {
-        static SOUND: Verdicts = [const { OnceLock::new() }; 3];
+        static SOUND: Outcomes = [const { OnceLock::new() }; 3];
         self.checked().checked_by(&SOUND, worst_gradient_error)
     }
 
@@ -39,9 +39,9 @@ impl Isa {
         [("inference", worst_error(self)), ("training", worst_gradient_error(self))]
     }
 
-    fn checked_by(self, verdicts: &Verdicts, error: Check) -> Self {
+    fn checked_by(self, outcomes: &Outcomes, error: Check) -> Self {
         step_down(self, |rank, isa| {
-            *verdicts[rank].get_or_init(|| warn_unless(is_sound(isa, error), isa))
+            *outcomes[rank].get_or_init(|| warn_unless(is_sound(isa, error), isa))
         })
     }
 }
@@ -69,7 +69,7 @@ fn step_down(fastest: Isa, is_sound: impl Fn(usize, Isa) -> bool) -> Isa {
 }
 
 fn is_sound(isa: Isa, worst_error: Check) -> bool {
-    // An interrupt would pass for a fault, and the verdict is kept for good.
+    // An interrupt would pass for a fault, and the outcome is kept for good.
     interrupt::interruptible(|| false, || worst_error(isa).is_ok_and(|error| error <= TOLERANCE))
 }
 
@@ -78,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_level_here_passes() {
+    fn every_isa_here_passes() {
         for isa in Isa::available() {
             for check in [worst_error, worst_gradient_error] {
                 assert!(is_sound(isa, check), "{}: {:?}", isa.name(), check(isa));
@@ -88,7 +88,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_level_gives_way_to_the_next() {
+    fn a_wrong_isa_gives_way_to_the_next() {
         let all = Isa::available();
         for wrong in 0..all.len() {
             assert_eq!(step_down(all[0], |rank, _| rank >= wrong).name(), all[wrong].name());

@@ -21,14 +21,14 @@ use crate::{
     runtime::{NhwcView, TASK_ELEMENTS},
 };
 
-/// The floats of a slice for each thread. That is a few bundles of tiles, and stays in a cache.
+/// The floats of a slice for each thread. That is a few K blocks of tiles, and stays in a cache.
 const SLICE_FLOATS: usize = 320 << 10;
 
 /// The partial sums of a filter's gradient.
 struct Buckets {
     all: View,
     size: usize,
-    /// Of a group, a filter, a channel and a tap.
+    /// The strides of a group, a filter, a channel and a tap.
     strides: [usize; 4],
     /// How many have a sum so far.
     started: usize,
@@ -42,35 +42,27 @@ impl PassBuilder<'_> {
         let geometry = self.geometry(input, gradient);
         let (mut buckets, mut chosen) = (self.buckets(geometry), Chosen::new());
         let needs_no_gaps = [merges_taps(&geometry), false];
-        let mut slices = vec![Slice {
-            maps: [input.clone(), gradient.clone()],
-            axes: self.request.axes.to_vec(),
-        }];
-        if !is_readable(input, needs_no_gaps[0]) || !is_readable(gradient, needs_no_gaps[1]) {
-            // Each slice passes over the buckets, so a large filter needs large ones.
-            slices = slices
-                .remove(0)
-                .cut((SLICE_FLOATS * self.cpu.machine.threads).max(2 * buckets.size));
-        }
+        let whole =
+            Slice { maps: [input.clone(), gradient.clone()], axes: self.request.axes.to_vec() };
+        let needs_copy = |i: usize, map: &View| !is_readable(map, needs_no_gaps[i]);
+        // Each slice passes over the buckets, so a large filter needs large ones.
+        let floats = (SLICE_FLOATS * self.cpu.machine.threads).max(2 * buckets.size);
+        let is_sliced = needs_copy(0, input) || needs_copy(1, gradient);
+        let slices = if is_sliced { whole.cut(floats) } else { vec![whole] };
         let copies = [0, 1].map(|i| {
-            let unreadable = slices
-                .iter()
-                .map(|slice| &slice.maps[i])
-                .filter(|map| !is_readable(map, needs_no_gaps[i]));
-            let floats = unreadable.map(View::elements).max()?;
+            let maps = slices.iter().map(|slice| &slice.maps[i]);
+            let floats = maps.filter(|map| needs_copy(i, map)).map(View::elements).max()?;
             Some(self.room_for_copy(&[floats]).buffer)
         });
         for Slice { maps, axes } in &slices {
             let geometry = Geometry::new(&maps[0].shape, &maps[1].shape, geometry.groups, axes);
-            let maps = [0, 1].map(|i| {
-                match copies[i].filter(|_| !is_readable(&maps[i], needs_no_gaps[i])) {
-                    Some(buffer) => {
-                        let copy = View::dense(buffer, &maps[i].shape, Layout::Nhwc);
-                        self.builder.copy(&maps[i], &copy);
-                        NhwcView::new(copy)
-                    }
-                    None => NhwcView::new(maps[i].clone()),
+            let maps = [0, 1].map(|i| match copies[i].filter(|_| needs_copy(i, &maps[i])) {
+                Some(buffer) => {
+                    let copy = View::dense(buffer, &maps[i].shape, Layout::Nhwc);
+                    self.builder.copy(&maps[i], &copy);
+                    NhwcView::new(copy)
                 }
+                None => NhwcView::new(maps[i].clone()),
             });
             match geometry.is_depthwise() {
                 true => self.depthwise(geometry, maps, &mut buckets),
@@ -89,29 +81,14 @@ impl PassBuilder<'_> {
             .copy(&total, &result.reshape(&shape).expect("the taps lie evenly in both layouts"));
     }
 
-    fn plan(&self, geometry: Geometry) -> GradientPlan {
-        let machine = &self.cpu.machine;
-        GradientPlan::new(
-            geometry,
-            machine.registers,
-            machine.threads,
-            machine.private_cache as usize,
-            self.request.channels_last,
-        )
-    }
-
     fn buckets(&mut self, geometry: Geometry) -> Buckets {
         let (count, size, strides) = if geometry.is_depthwise() {
             let (machine, size) = (&self.cpu.machine, geometry.taps() * geometry.groups);
-            let count = winrs::segments(
-                machine.threads,
-                1,
-                size * size_of::<f32>(),
-                machine.private_cache as usize / 2,
-            );
+            let (bytes, cache) = (size * size_of::<f32>(), machine.private_cache as usize);
+            let count = winrs::segments(machine.threads, 1, bytes, cache / 2);
             (count, size, [1, 1, 1, geometry.groups])
         } else {
-            let plan = self.plan(geometry);
+            let plan = GradientPlan::new(geometry, &self.cpu.machine, self.request.channels_last);
             let (size, [tap, channel]) = (plan.bucket_size(), plan.strides);
             (plan.segments, size, [size / geometry.groups, 1, channel, tap])
         };
@@ -125,7 +102,7 @@ impl PassBuilder<'_> {
         buckets: &mut Buckets,
         chosen: &mut Chosen,
     ) {
-        let plan = self.plan(geometry);
+        let plan = GradientPlan::new(geometry, &self.cpu.machine, self.request.channels_last);
         let extents = [1, 2].map(|i| geometry.axes[i]).map(|axis| Extent {
             outputs: axis.windows,
             kernel: axis.kernel,
@@ -138,13 +115,8 @@ impl PassBuilder<'_> {
             chosen.push((key, winrs::regions(extents, self.request.nesting, cost)));
             chosen.len() - 1
         });
-        let kernel = FilterGradient::new(
-            plan,
-            chosen[at].1.clone(),
-            maps,
-            buckets.all.clone(),
-            buckets.started,
-        );
+        let regions = chosen[at].1.clone();
+        let kernel = FilterGradient::new(plan, regions, maps, buckets.all.clone(), buckets.started);
         // The first slice is the largest.
         if buckets.started == 0 {
             (self.report.algorithm, self.report.tasks) = (name(&chosen[at].1), kernel.tasks());
@@ -162,30 +134,23 @@ impl PassBuilder<'_> {
     }
 
     pub(super) fn backward_bias(&mut self, gradient: &View, result: &View) {
-        let filters = gradient.shape[1];
+        let (filters, sum) = (gradient.shape[1], ReductionOp::Reduce(Statistic::Sum));
         let order: Vec<_> = [1, 0].into_iter().chain(2..gradient.shape.len()).collect();
-        let as_lanes =
+        let as_fibers =
             |map: &View| map.permute(&order).reshape(&[filters, map.elements() / filters]);
-        let lanes = as_lanes(gradient).or_else(|| {
-            // A plain map is summed plane by plane first.
+        let fibers = as_fibers(gradient).or_else(|| {
+            // An NCHW feature map is summed plane by plane first.
             let planes = gradient.shape[0] * filters;
             let rows = self.builder.reshape(gradient, &[planes, gradient.elements() / planes]);
             self.report.copy_bytes +=
                 usize::from(rows.buffer != gradient.buffer) * self.bytes_of(&rows);
             let sums = self.workspace(planes);
-            self.builder.emit(Reduction::new(
-                ReductionOp::Reduce(Statistic::Sum),
-                rows,
-                sums.reshape(&[planes, 1])?,
-            ));
+            self.builder.emit(Reduction::new(sum, rows, sums.reshape(&[planes, 1])?));
             Some(sums.reshape(&[gradient.shape[0], filters])?.permute(&[1, 0]))
         });
         let totals = View::dense(result.buffer, &[filters, 1], Layout::Nchw);
-        self.builder.emit(Reduction::new(
-            ReductionOp::Reduce(Statistic::Sum),
-            lanes.expect("a plain view takes any shape"),
-            totals,
-        ));
+        let fibers = fibers.expect("a plain view takes any shape");
+        self.builder.emit(Reduction::new(sum, fibers, totals));
         (self.report.algorithm, self.report.tasks) =
             ("reduce".to_owned(), gradient.elements().div_ceil(TASK_ELEMENTS).min(filters));
     }
@@ -201,9 +166,6 @@ fn name(regions: &[Region]) -> String {
         }
     };
     let names = Vec::from_iter(regions.iter().map(describe)).join("+");
-    if regions.iter().any(|region| region.points() > 1) {
-        format!("winograd-{names}")
-    } else {
-        "direct".to_owned()
-    }
+    let is_winograd = regions.iter().any(|region| region.points() > 1);
+    if is_winograd { format!("winograd-{names}") } else { "direct".to_owned() }
 }

@@ -9,11 +9,7 @@ use fewmul_ir::ops::{Axis, Span};
 
 use super::{Nesting, PassBuilder, kernels::DepthwiseInputGradient};
 use crate::{
-    conv::{
-        Config, Conv, InputLayout, Operands, candidates,
-        depthwise::TapMajor,
-        winograd::{Provenance, Unpacked},
-    },
+    conv::{Config, Conv, InputLayout, Operands, candidates, depthwise::TapMajor, winograd},
     epilogue::OutputStage,
     runtime::{NhwcView, WeightLayout},
 };
@@ -48,13 +44,9 @@ impl PassBuilder<'_> {
             self.layer(turned, gradient, &reversed, None, result);
         } else if forward.is_depthwise() {
             let packed = self.pack(&weights, &TapMajor);
-            let (gradient, output) = (self.channels_last(gradient, false), self.output_for(result));
-            let kernel = DepthwiseInputGradient::new(
-                forward,
-                NhwcView::new(gradient),
-                packed,
-                NhwcView::new(output.clone()),
-            );
+            let (gradient, output) = (self.in_nhwc(gradient, false), self.output_for(result));
+            let [from, to] = [gradient, output.clone()].map(NhwcView::new);
+            let kernel = DepthwiseInputGradient::new(forward, from, packed, to);
             (self.report.algorithm, self.report.tasks) =
                 ("depthwise-transposed".to_owned(), kernel.tasks());
             self.builder.emit(kernel);
@@ -88,16 +80,14 @@ impl PassBuilder<'_> {
             self.pack(weights, &*algorithm.layout_on(machine, &geometry).expect("it has weights"));
         let input = match algorithm.input_layout(&geometry) {
             InputLayout::Strided => input.clone(),
-            layout => self.channels_last(input, layout == InputLayout::DenseNhwc),
+            layout => self.in_nhwc(input, layout == InputLayout::DenseNhwc),
         };
         let stored = self.output_for(result);
         let output = OutputStage::new(bias, Vec::new(), stored.clone());
-        let unpacked = algorithm
-            .tile()
-            .map(|_| Unpacked { view: weights.clone(), provenance: Provenance::Inspected });
+        let unpacked = algorithm.tile().map(|_| winograd::Unpacked::inspected(weights));
         self.has_tile = unpacked.is_some();
         let operands = Operands { input, weights: Some(packed), unpacked, output };
-        self.builder.code.pending.push(algorithm.build(&config, operands));
+        self.builder.push(algorithm.build(&config, operands));
         self.builder.copy(&stored, result);
         (self.report.algorithm, self.report.tasks) =
             (algorithm.id(&geometry).to_string(), algorithm.tasks(&config));

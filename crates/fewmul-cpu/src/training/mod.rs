@@ -104,7 +104,7 @@ pub struct PassReport {
     pub tasks: usize,
     /// Scratch memory, transformed weights and partial sums.
     pub workspace_bytes: usize,
-    /// Copies of maps that were not channels-last. The weights' gradient copies a slice at a time.
+    /// Copies of feature maps that were not NHWC. The weights' gradient copies a slice at a time.
     pub copy_bytes: usize,
 }
 
@@ -124,10 +124,8 @@ impl Pass {
     /// # Panics
     /// Unless its shapes and axes suit each other, and no tensor is empty.
     pub fn new(cpu: &Cpu, request: &Request) -> Self {
-        assert!(
-            has_elements(request.shape) && request.operands.iter().all(Placement::is_addressable),
-            "a tensor is empty or too large"
-        );
+        let are_addressable = request.operands.iter().all(Placement::is_addressable);
+        assert!(has_elements(request.shape) && are_addressable, "a tensor is empty or too large");
         let mut builder = Builder::new(cpu, Budget::UNLIMITED);
         let operand = |(i, Placement { shape, strides, offset }): (usize, &Placement)| {
             let whole = builder.external(Binding::Input(i), shape, DType::F32);
@@ -135,11 +133,8 @@ impl Pass {
         };
         let operands: Vec<_> = request.operands.iter().enumerate().map(operand).collect();
         let layout = if request.channels_last { Layout::Nhwc } else { Layout::Nchw };
-        let result = View::dense(
-            builder.external(Binding::Output(0), request.shape, DType::F32).buffer,
-            request.shape,
-            layout,
-        );
+        let buffer = builder.external(Binding::Output(0), request.shape, DType::F32).buffer;
+        let result = View::dense(buffer, request.shape, layout);
         let mut lowering =
             PassBuilder { cpu, request, builder, report: PassReport::default(), has_tile: false };
         match request.task {
@@ -169,11 +164,8 @@ impl Pass {
     /// The pass that is right for the weights among `operands`: this one, or one without Winograd.
     fn for_weights(&self, operands: &[&[f32]]) -> &Self {
         let Some((weights, direct)) = &self.fallback else { return self };
-        if FilterTraits::of(operands[1], weights).decline_reason().is_some() {
-            direct
-        } else {
-            self
-        }
+        let is_declined = FilterTraits::of(operands[1], weights).decline_reason().is_some();
+        if is_declined { direct } else { self }
     }
 
     /// Computes `result`, and says how.
@@ -185,11 +177,8 @@ impl Pass {
         let shapes: Vec<_> = operands.iter().map(|values| [values.len()]).collect();
         let inputs =
             shapes.iter().zip(operands).map(|(shape, values)| TensorView::new(shape, values));
-        pass.program.run_into(
-            &inputs.collect::<Result<Vec<_>, _>>()?,
-            &[Output::new(result)],
-            None,
-        )?;
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        pass.program.run_into(&inputs, &[Output::new(result)], None)?;
         Ok(&pass.report)
     }
 }
@@ -216,8 +205,8 @@ impl PassBuilder<'_> {
         Geometry::new(&input.shape, &output.shape, groups, axes)
     }
 
-    /// `map` with its channels last and, if that is needed, without gaps.
-    fn channels_last(&mut self, map: &View, needs_no_gaps: bool) -> View {
+    /// `map` in NHWC and, if that is needed, without gaps.
+    fn in_nhwc(&mut self, map: &View, needs_no_gaps: bool) -> View {
         if is_readable(map, needs_no_gaps) {
             return map.clone();
         }

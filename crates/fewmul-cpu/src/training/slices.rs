@@ -1,4 +1,4 @@
-//! Cuts a layer into slices, so that maps in another layout pass through a copy of bounded size.
+//! Cuts a layer into slices, so that feature maps in another layout pass through a copy of bounded size.
 
 use fewmul_compiler::view::View;
 use fewmul_ir::ops::{Axis, Span};
@@ -14,7 +14,8 @@ pub struct Slice {
 }
 
 impl Slice {
-    /// Slices that cover the output once. Both maps of each fit in `floats`, unless one window does not.
+    /// Slices that cover the output once. Both feature maps of each fit in `floats`, unless one window does
+    /// not.
     pub fn cut(self, floats: usize) -> Vec<Self> {
         let spatial = 2..2 + self.axes.len();
         [0].into_iter().chain(spatial).fold(vec![self], |slices, axis| {
@@ -37,9 +38,8 @@ impl Slice {
             false if fitting < tile => fitting.max(window.kernel),
             false => fitting / tile * tile,
         };
-        (0..outputs)
-            .step_by(count)
-            .map(move |first| self.part(axis, first, count.min(outputs - first)))
+        let firsts = (0..outputs).step_by(count);
+        firsts.map(move |first| self.part(axis, first, count.min(outputs - first)))
     }
 
     fn part(&self, axis: usize, first: usize, windows: usize) -> Self {

@@ -8,7 +8,7 @@ pub use fewmul_testing::*;
 pub const TOLERANCE: f64 = 2e-5;
 
 pub trait OnCpu {
-    /// Asserts that every level agrees with the reference under each of `algorithms`, and returns
+    /// Asserts that every ISA agrees with the reference under each of `algorithms`, and returns
     /// the steps of those plans.
     fn check(&self, algorithms: &[Option<&str>], threads: usize) -> Vec<Vec<StepReport>> {
         self.check_grouped(algorithms, threads, Grouping::Cheapest)
@@ -31,7 +31,7 @@ pub trait OnCpu {
         grouping: Grouping,
     ) -> Vec<Vec<StepReport>>;
 
-    /// Hands `judge` the outputs of each level under each of `algorithms`, with a name for those two.
+    /// Hands `judge` the outputs of each ISA under each of `algorithms`, with a name for those two.
     fn run_each(
         &self,
         algorithms: &[Option<&str>],

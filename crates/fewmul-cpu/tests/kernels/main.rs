@@ -1,4 +1,4 @@
-//! Holds every kernel to the reference, on seeded zero-mean data, at each vector level that the
+//! Holds every kernel to the reference, on seeded zero-mean data, at each ISA that the
 //! machine can run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer or another sweep.
 
 mod activations;

@@ -13,7 +13,7 @@ use fewmul_ir::{
 
 use crate::{
     bits::{BitPool, Comparisons},
-    builder::{Builder, Lowering},
+    builder::Lowering,
     cost::Machine,
     step::{Candidate, StepPlan, memory_bound},
 };
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Debug)]
 struct BitGlue;
 
-/// None of these fuses with another node.
+/// The candidate for a threshold, a pooling or a padding of bits. None fuses with another node.
 pub fn candidate(machine: &Machine, request: Request) -> Option<Candidate> {
     let &[id] = request.nodes else { return None };
     let algorithm = match request.graph[id].op {
@@ -37,57 +37,36 @@ impl StepPlan for BitGlue {
     fn lower(&self, ctx: &mut Lowering, nodes: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let (graph, id) = (ctx.graph, nodes[0]);
         let operand = graph[id].inputs[0];
-        let Op::Threshold(Threshold { axis, rises, magnitude }) = &graph[id].op else {
-            let (geometry, input) =
-                (windows(graph, id).expect(CHECKED), ctx.signs(operand, graph.shape(operand)));
-            let pads_high = pad_value(graph, id).is_some_and(|fill| fill > 0.0);
-            return Ok(vec![pool(
-                &mut ctx.builder,
-                geometry,
-                input,
-                graph.shape(id),
-                pads_high,
-                |_| false,
-            )]);
-        };
-        let shape = as_feature_map(graph.shape(id), *axis);
-        let only_flips = rises.iter().all(|&rise| Rise { is_flipped: false, ..rise } == Rise::SIGN);
-        Ok(vec![match ctx.bits.get(&operand).filter(|bits| only_flips && bits.shape == shape) {
-            Some(input) => {
+        let (geometry, input, shape, rises) = match &graph[id].op {
+            Op::Threshold(Threshold { axis, rises, magnitude }) => {
+                let shape = as_feature_map(graph.shape(id), *axis);
+                let is_sign = |&rise: &Rise| Rise { is_flipped: false, ..rise } == Rise::SIGN;
+                let only_flips = |bits: &&Bits| rises.iter().all(is_sign) && bits.shape == shape;
+                let Some(input) = ctx.bits.get(&operand).filter(only_flips) else {
+                    let (input, comparisons) =
+                        (ctx.value_as(operand, &shape), Comparisons::new(rises, true));
+                    let result = ctx.builder.threshold(&input, comparisons, *magnitude);
+                    return Ok(vec![Value::Bits(result)]);
+                };
+                // Windows of one tap, which only negate some channels.
                 let sizes = [input.pixels(), input.channels()];
                 let input = Bits { magnitude: *magnitude, ..input.clone() };
-                let geometry = Geometry::new(&sizes, &sizes, 1, &[]);
-                pool(&mut ctx.builder, geometry, input, &shape, false, |channel| {
-                    rises[channel].is_flipped
-                })
+                (Geometry::new(&sizes, &sizes, 1, &[]), input, shape.to_vec(), Some(rises))
             }
-            None => {
-                let input = ctx.value_as(operand, &shape);
-                Value::Bits(ctx.builder.threshold(
-                    &input,
-                    Comparisons::new(rises, true),
-                    *magnitude,
-                ))
+            _ => {
+                let input = ctx.signs(operand, graph.shape(operand));
+                (windows(graph, id).expect(CHECKED), input, graph.shape(id).to_vec(), None)
             }
-        }])
+        };
+        let pads_high = rises.is_none() && pad_value(graph, id).is_some_and(|fill| fill > 0.0);
+        let is_flipped = |channel: usize| rises.is_some_and(|rises| rises[channel].is_flipped);
+        let result = ctx.builder.allocate_bits(&shape, input.planes.len(), input.magnitude);
+        ctx.builder.emit(BitPool::new(geometry, input, result.clone(), pads_high, is_flipped));
+        Ok(vec![Value::Bits(result)])
     }
 
     /// The bound of a sign is the least subnormal.
     fn keeps_subnormals(&self) -> bool {
         true
     }
-}
-
-/// Emits a [`BitPool`] whose result has `shape`.
-fn pool(
-    builder: &mut Builder,
-    geometry: Geometry,
-    input: Bits,
-    shape: &[usize],
-    pads_high: bool,
-    is_flipped: impl Fn(usize) -> bool,
-) -> Value {
-    let result = builder.allocate_bits(shape, input.planes.len(), input.magnitude);
-    builder.emit(BitPool::new(geometry, input, result.clone(), pads_high, is_flipped));
-    Value::Bits(result)
 }

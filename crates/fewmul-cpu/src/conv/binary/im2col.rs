@@ -1,4 +1,4 @@
-//! Copies windows into rows. On bits that is a small part of the work, and leaves the products simple.
+//! Copies windows into rows. On bits that is a small part of the work, and keeps the GEMM simple.
 
 #![allow(unsafe_code)]
 
@@ -11,15 +11,15 @@ use crate::{isa::Simd, runtime::Address};
 
 /// A plane of bits.
 #[derive(Clone, Copy)]
-pub struct Map<'a> {
+pub struct BitPlane<'a> {
     pub geometry: &'a Geometry,
     pub start: Address<u32>,
     /// The words of a pixel.
     pub width: usize,
 }
 
-impl Map<'_> {
-    /// The part of the map that holds all that the windows of `pixels` read.
+impl BitPlane<'_> {
+    /// The part of the feature map that holds all that the windows of `pixels` read.
     pub fn reach(&self, pixels: &Range<usize>) -> Range<usize> {
         let [deep, down, across] = self.geometry.axes;
         let [first, last] = [pixels.start, pixels.end - 1].map(|pixel| pixel / across.windows);
@@ -43,18 +43,18 @@ impl Map<'_> {
 /// that is. If a row's length is odd, a zero follows it.
 ///
 /// # Safety
-/// The map must be readable. Each row must have room for a window, and for one more vector.
+/// `input` must be readable. Each row must have room for a window, and for one more vector.
 #[simd]
 #[inline(never)]
 pub unsafe fn im2col<S: Simd>(
     simd: S,
-    map: Map,
+    input: BitPlane,
     pixels: Range<usize>,
     to: *mut u32,
     stride: usize,
     outside: &mut Vec<[usize; 2]>,
 ) {
-    let ([deep, down, across], width) = (map.geometry.axes, map.width);
+    let ([deep, down, across], width) = (input.geometry.axes, input.width);
     let whole = match across.dilation {
         1 => windows_with(&across, 0).start..windows_with(&across, across.kernel - 1).end,
         _ => 0..0,
@@ -68,11 +68,8 @@ pub unsafe fn im2col<S: Simd>(
             (pixels.start.saturating_sub(first), across.windows.min(pixels.end - first));
         for (i, j) in (0..deep.kernel).flat_map(|i| (0..down.kernel).map(move |j| (i, j))) {
             let source = deep.inside(window[0], i).zip(down.inside(window[1], j));
-            let source = source.map(|(z, y)| {
-                map.start
-                    .at(((image * deep.size + z) * down.size + y) * across.size * width)
-                    .cast_const()
-            });
+            let row_at = |(z, y)| ((image * deep.size + z) * down.size + y) * across.size * width;
+            let source = source.map(|at| input.start.at(row_at(at)).cast_const());
             let (tap, number) =
                 ((i * down.kernel + j) * across.kernel, |x: usize| first + x - pixels.start);
             let inner = match source {
@@ -81,30 +78,24 @@ pub unsafe fn im2col<S: Simd>(
                 }
                 None => start..start,
             };
-            // SAFETY: the caller's promise. Whole vectors are stored, in order, so what one spills is
-            // overwritten by the next, or is the zeros after the row.
+            // SAFETY: only taps inside the plane are read, and each row has room for a spare vector. Whole
+            // vectors are stored, in order, so what one spills is overwritten by the next, or is the zeros
+            // after the row.
             unsafe {
                 if let Some(source) = source.filter(|_| !inner.is_empty()) {
-                    let (from, to) = (
-                        source.add(across.position(inner.start, 0) as usize * width),
-                        to.add(number(inner.start) * stride + tap * width),
-                    );
+                    let from = source.add(across.position(inner.start, 0) as usize * width);
+                    let to = to.add(number(inner.start) * stride + tap * width);
                     for at in (0..run.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
                         for x in 0..inner.len() {
-                            copy_words(
-                                simd,
-                                from.add(x * step + at),
-                                to.add(x * stride + at),
-                                run - at,
-                            );
+                            let (from, to) = (from.add(x * step + at), to.add(x * stride + at));
+                            copy_words(simd, from, to, run - at);
                         }
                     }
                 }
                 for x in (start..inner.start).chain(inner.end..end) {
                     for k in 0..across.kernel {
-                        let from = source
-                            .zip(across.inside(x, k))
-                            .map(|(source, x)| source.add(x * width));
+                        let column = across.inside(x, k);
+                        let from = source.zip(column).map(|(source, x)| source.add(x * width));
                         outside.extend(from.is_none().then(|| [number(x), tap + k]));
                         for at in (0..width.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
                             let to = to.add(number(x) * stride + (tap + k) * width + at);

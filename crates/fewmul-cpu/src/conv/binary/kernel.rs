@@ -11,15 +11,15 @@ use fewmul_compiler::{geometry::Geometry, lowering::Bits, view::View};
 use fewmul_macros::simd;
 
 use super::{
-    im2col::{Map, im2col},
+    im2col::{BitPlane, im2col},
     output::{BinaryOutput, Bound},
     weights,
 };
 use crate::{
-    bits::{Rows, assert_bits, both_planes, pixel_words},
+    bits::{Rows, assert_bits, pixel_words, read_planes},
     gemm::{
         Split,
-        xnor::{BitSimd, PANEL, Products, WORD},
+        xnor::{BitGemm, BitSimd, PANEL, WORD},
     },
     isa::{LINE, Simd, with_simd},
     runtime::{Address, Frame, Kernel, assert_flat, share},
@@ -32,7 +32,7 @@ const GROUP: usize = 36;
 #[derive(Clone, Copy, Debug)]
 pub struct BitPlan {
     pub geometry: Geometry,
-    /// The ISA's.
+    /// The ISA's [`BitSimd::spread`].
     pub spread: usize,
     /// Runs of pixels, and parts of the filters.
     pub split: Split,
@@ -52,16 +52,13 @@ impl BitPlan {
         let panels = geometry.filters.div_ceil(PANEL);
         let parts = (panels / 8 / threads).max(1) * threads;
         let parts = if is_short { parts.min(panels).min(tasks) } else { 1 };
-        let groups = if parts >= threads {
-            1
-        } else {
-            (tasks / parts).min(pixels.div_ceil(GROUP).next_multiple_of(threads))
-        };
+        let most_groups = pixels.div_ceil(GROUP).next_multiple_of(threads);
+        let groups = if parts >= threads { 1 } else { (tasks / parts).min(most_groups) };
         let groups = if groups > threads { groups / threads * threads } else { groups };
         Self { geometry, spread, split: Split { groups: groups.min(pixels), parts } }
     }
 
-    /// The length of a row.
+    /// The words in a row of the GEMM, which is one pixel's window.
     fn words(&self) -> usize {
         weights::words(self.geometry.channels, self.geometry.taps())
     }
@@ -71,15 +68,15 @@ impl BitPlan {
         ((self.words().div_ceil(LINE) + 1) | 1) * LINE
     }
 
-    /// Those of the rows, of the same when they are spread, and of the sums. Each pixel may have two rows.
-    fn rooms(&self) -> [usize; 3] {
+    /// The words of scratch memory for the rows, the spread rows and the sums. Each pixel may have two rows.
+    fn scratch_sizes(&self) -> [usize; 3] {
         let (row, count) = (self.stride(), 2 * GROUP.min(self.geometry.output_pixels()));
         [row, if self.spread == 2 { 2 * row } else { 0 }, PANEL].map(|stride| count * stride)
     }
 
     /// The scratch memory that each worker needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.rooms().iter().sum::<usize>() * size_of::<u32>()
+        self.scratch_sizes().iter().sum::<usize>() * size_of::<u32>()
     }
 }
 
@@ -113,15 +110,19 @@ impl Kernel for BitLayer {
     }
 
     fn run(&self, frame: &Frame) {
-        let input = both_planes(&self.input, |plane| frame.read(plane));
+        let input = read_planes(frame, &self.input);
         let (weights, bound) = (frame.read(&self.weights), &self.output.bind(frame));
         let (scratch, isa, BitPlan { geometry, split, .. }) =
             (frame.scratch(self), frame.isa, &self.plan);
         frame.team.run(split.groups * split.parts, |index, worker| {
-            let (own, [rows, spread, _]) = (scratch.of(worker), self.plan.rooms());
+            let (own, [rows, spread, _]) = (scratch.of(worker), self.plan.scratch_sizes());
             let mut task = Task {
                 layer: self,
-                input: input.map(|start| Map { geometry, start, width: pixel_words(&self.input) }),
+                input: input.map(|start| BitPlane {
+                    geometry,
+                    start,
+                    width: pixel_words(&self.input),
+                }),
                 weights,
                 bound,
                 panels: share(geometry.filters.div_ceil(PANEL), split.parts, index % split.parts),
@@ -143,11 +144,11 @@ impl Kernel for BitLayer {
 /// For every method: the addresses must be the layer's, and the pixels at most a group, and this task's.
 struct Task<'a> {
     layer: &'a BitLayer,
-    input: [Map<'a>; 2],
+    input: [BitPlane<'a>; 2],
     weights: Address<u32>,
     bound: &'a Bound,
     panels: Range<usize>,
-    /// As in [`BitPlan::rooms`].
+    /// The rows, the spread rows and the sums, with the sizes in [`BitPlan::scratch_sizes`].
     scratch: [*mut u32; 3],
     /// The rows and the taps that lie in the padding.
     outside: Vec<[usize; 2]>,
@@ -161,8 +162,8 @@ impl Task<'_> {
         let sums = sums.cast::<f32>();
         let (g, words, stride) = (&plan.geometry, plan.words(), plan.stride());
         assert_eq!(plan.spread, simd.spread());
-        let [tap_sums, strand_stride] = weights::strand(g.channels, g.taps(), plan.spread);
-        // SAFETY: the caller's promise.
+        let [tap_sums, subpanel_stride] = weights::subpanel(g.channels, g.taps(), plan.spread);
+        // SAFETY: the scratch memory has room for a group, and `BitLayer::new` has asserted the other sizes.
         unsafe {
             im2col(simd, self.input[0], pixels.clone(), rows, stride, &mut self.outside);
             self.doubled.clear();
@@ -170,34 +171,30 @@ impl Task<'_> {
                 self.double_rows(simd, &pixels);
             }
             let count = pixels.len() + self.doubled.len();
-            let mut products = Products {
+            let mut operands = BitGemm {
                 rows,
                 row_stride: stride,
                 count,
                 words,
                 weights: std::ptr::null(),
-                strand_stride,
-                strands: 0,
-                depth: (g.channels * g.taps()) as f32,
+                subpanel_stride,
+                subpanels: 0,
+                k: (g.channels * g.taps()) as f32,
                 sums,
             };
             if plan.spread > 1 {
-                simd.spread_rows(&products, spread);
-                products.rows = spread;
+                simd.spread_rows(&operands, spread);
+                operands.rows = spread;
             }
             for first in self.panels.clone().map(|panel| panel * PANEL) {
-                let done = Rows {
-                    start: sums,
-                    stride: PANEL,
-                    pixels: pixels.clone(),
-                    channels: first..g.filters.min(first + PANEL),
-                };
-                let weights = self.weights.at(first / WORD * strand_stride);
-                (products.weights, products.strands) =
+                let channels = first..g.filters.min(first + PANEL);
+                let done = Rows { start: sums, stride: PANEL, pixels: pixels.clone(), channels };
+                let weights = self.weights.at(first / WORD * subpanel_stride);
+                (operands.weights, operands.subpanels) =
                     (weights, done.channels.len().div_ceil(WORD));
                 self.layer.output.prefetch(self.bound, &done);
-                simd.multiply(&products);
-                correct(simd, self, &products, weights.add(tap_sums).cast());
+                simd.gemm(&operands);
+                correct(simd, self, &operands, weights.add(tap_sums).cast());
                 self.layer.output.store(simd, self.bound, &done);
             }
         }
@@ -207,22 +204,21 @@ impl Task<'_> {
     unsafe fn double_rows<S: Simd>(&mut self, simd: S, pixels: &Range<usize>) {
         let (words, stride, rows) =
             (self.layer.plan.words(), self.layer.plan.stride(), self.scratch[0]);
-        // SAFETY: the caller's promise, and no task writes these words meanwhile.
+        // SAFETY: `reach` lies inside both planes, the scratch memory has two rows for each pixel, and no
+        // task writes these words meanwhile.
         unsafe {
             let slice = |start: *mut u32, len| std::slice::from_raw_parts(start, len);
             let reach = self.input[0].reach(pixels);
-            if slice(self.input[0].start.at(reach.start), reach.len())
-                == slice(self.input[1].start.at(reach.start), reach.len())
-            {
+            let words_of = |plane: BitPlane| slice(plane.start.at(reach.start), reach.len());
+            if words_of(self.input[0]) == words_of(self.input[1]) {
                 return;
             }
             let second = rows.add(pixels.len() * stride);
             im2col(simd, self.input[1], pixels.clone(), second, stride, &mut self.outside);
             for row in 0..pixels.len() {
                 if slice(rows.add(row * stride), words) != slice(second.add(row * stride), words) {
-                    second
-                        .add(self.doubled.len() * stride)
-                        .copy_from(second.add(row * stride), words);
+                    let kept = second.add(self.doubled.len() * stride);
+                    kept.copy_from(second.add(row * stride), words);
                     self.doubled.push(row);
                 }
             }
@@ -233,28 +229,25 @@ impl Task<'_> {
 /// Averages each doubled row with its twin, and takes back the −1 that the padding was read as.
 ///
 /// # Safety
-/// The products must be complete, and `tap_sums` must be those of their first strand.
+/// The GEMM must have run, and `tap_sums` must be those of its first subpanel.
 #[simd]
-unsafe fn correct<S: Simd>(simd: S, task: &Task, products: &Products, tap_sums: *const f32) {
-    let sums = |row: usize| products.sums.wrapping_add(row * PANEL);
-    for strand in 0..products.strands {
+unsafe fn correct<S: Simd>(simd: S, task: &Task, operands: &BitGemm, tap_sums: *const f32) {
+    let sums = |row: usize| operands.sums.wrapping_add(row * PANEL);
+    for subpanel in 0..operands.subpanels {
         let vectors = (0..WORD / S::LANES).map(|vector| vector * S::LANES);
-        // SAFETY: the caller's promise.
+        // SAFETY: the GEMM has stored every row's sums, and each subpanel has sums for every tap.
         unsafe {
-            for (twin, &row) in (products.count - task.doubled.len()..).zip(&task.doubled) {
-                for at in vectors.clone().map(|at| strand * WORD + at) {
-                    simd.store(
-                        sums(row).add(at),
-                        (simd.load(sums(row).add(at)) + simd.load(sums(twin).add(at))) * 0.5,
-                    );
+            for (twin, &row) in (operands.count - task.doubled.len()..).zip(&task.doubled) {
+                for at in vectors.clone().map(|at| subpanel * WORD + at) {
+                    let (place, other) = (sums(row).add(at), sums(twin).add(at));
+                    simd.store(place, (simd.load(place) + simd.load(other)) * 0.5);
                 }
             }
             for &[row, tap] in &task.outside {
                 for at in vectors.clone() {
-                    let (place, missing) = (
-                        sums(row).add(strand * WORD + at),
-                        tap_sums.add(strand * products.strand_stride + tap * WORD + at),
-                    );
+                    let place = sums(row).add(subpanel * WORD + at);
+                    let missing =
+                        tap_sums.add(subpanel * operands.subpanel_stride + tap * WORD + at);
                     simd.store(place, simd.load(place) + simd.load(missing));
                 }
             }

@@ -11,7 +11,7 @@ use fewmul_macros::simd;
 
 use self::FusedOperand::*;
 use crate::{
-    bits::{Comparisons, Planes, Rows, both_planes, compare},
+    bits::{Comparisons, Planes, Rows, compare, write_planes},
     epilogue::{Runs, activate},
     gemm::xnor::{BitSimd, WORD},
     isa::{Floats, Mask, Simd, prefetch},
@@ -81,7 +81,7 @@ impl BinaryOutput {
 
     pub fn bind(&self, frame: &Frame) -> Bound {
         match self {
-            Self::Bits(_, result) => Bound::Bits(both_planes(result, |plane| frame.write(plane))),
+            Self::Bits(_, result) => Bound::Bits(write_planes(frame, result)),
             Self::Floats(_, result) => {
                 let added = self.maps().skip(1).map(|map| frame.read(&map.view));
                 Bound::Floats([frame.write(&result.view)].into_iter().chain(added).collect())
@@ -94,10 +94,8 @@ impl BinaryOutput {
         let Bound::Floats(starts) = bound else { return };
         for (map, start) in self.maps().zip(starts) {
             for pixel in rows.pixels.clone() {
-                rows.channels
-                    .clone()
-                    .step_by(WORD / 2)
-                    .for_each(|channel| prefetch(start.at(pixel * map.stride + channel)));
+                let lines = rows.channels.clone().step_by(WORD / 2);
+                lines.for_each(|channel| prefetch(start.at(pixel * map.stride + channel)));
             }
         }
     }
@@ -134,32 +132,27 @@ unsafe fn store_floats<S: Simd>(
 ) {
     let mut added = &bound[1..];
     let mut runs = post_ops.split_inclusive(|post_op| matches!(post_op, PostOp::Activation(_)));
-    // An activation works on stored values, and the post_ops between two in registers.
+    // An activation works on stored values, and the post-ops between two in registers.
     loop {
         let (post_ops, activation) = match runs.next().unwrap_or_default() {
             [before @ .., PostOp::Activation(activation)] => (before, Some(*activation)),
             post_ops => (post_ops, None),
         };
         for channel in rows.channels.clone().step_by(WORD) {
-            let (sums, count) = (
-                rows.start.wrapping_add(channel - rows.channels.start),
-                rows.channels.end - channel,
-            );
+            let sums = rows.start.wrapping_add(channel - rows.channels.start);
+            let count = rows.channels.end - channel;
             let to = match activation {
                 Some(_) => (sums, rows.stride),
                 None => (bound[0].at(rows.pixels.start * result.stride + channel), result.stride),
             };
-            let strand = Rows {
-                start: sums,
-                channels: channel..channel + count.min(WORD),
-                pixels: rows.pixels.clone(),
-                ..*rows
-            };
-            // SAFETY: the caller's promise.
+            let channels = channel..channel + count.min(WORD);
+            let word = Rows { start: sums, channels, pixels: rows.pixels.clone(), ..*rows };
+            // SAFETY: `rows` holds these channels in whole vectors, and `BinaryOutput::assert_size` has
+            // covered the rest.
             unsafe {
                 match count {
-                    WORD.. => apply(simd, post_ops, added, &strand, to, WORD),
-                    _ => apply(simd, post_ops, added, &strand, to, count),
+                    WORD.. => apply(simd, post_ops, added, &word, to, WORD),
+                    _ => apply(simd, post_ops, added, &word, to, count),
                 }
             }
         }
@@ -167,7 +160,7 @@ unsafe fn store_floats<S: Simd>(
         added = &added[post_ops.iter().filter_map(feature_map).count()..];
         let runs =
             Runs { count: rows.pixels.len(), length: rows.channels.len(), stride: rows.stride };
-        // SAFETY: the caller's promise.
+        // SAFETY: these are the sums of `rows`, in this worker's scratch memory.
         unsafe { activate(simd, activation, rows.start, rows.start, runs) };
     }
 }
@@ -175,7 +168,7 @@ unsafe fn store_floats<S: Simd>(
 /// Takes `count` channels, at most a word's worth, through `post_ops`, and stores them with a stride.
 ///
 /// # Safety
-/// As for [`BinaryOutput::store`], and `added` must have the address of each map that the post_ops add.
+/// As for [`BinaryOutput::store`], and `added` must have the address of each feature map that is added.
 #[inline(always)]
 unsafe fn apply<S: Simd>(
     simd: S,
@@ -192,7 +185,8 @@ unsafe fn apply<S: Simd>(
             for v in 0..WORD / S::LANES {
                 let ($sum, $at) = (&mut sums[v], v * S::LANES);
                 if $at < count {
-                    // SAFETY: the caller's promise, and the sizes that the layer has asserted.
+                    // SAFETY: `at` is below `count`, the sums are whole vectors, and the layer has asserted
+                    // the other sizes.
                     unsafe { $action };
                 }
             }

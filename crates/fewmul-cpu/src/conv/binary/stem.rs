@@ -13,11 +13,7 @@ use fewmul_ir::{NodeId, Op, ops::Threshold};
 use crate::{
     bits::Comparisons,
     builder::Lowering,
-    conv::{
-        ConvAlgorithm,
-        stem::{Stem, StemKernel, StemPlan, Target},
-        step::bias,
-    },
+    conv::{ConvAlgorithm, Stem, StemKernel, StemPlan, StemTarget, step::bias},
     cost::Machine,
     gemm::{Panels, pack::PackedPanels},
     step::{Candidate, StepPlan},
@@ -26,10 +22,9 @@ use crate::{
 #[derive(Debug)]
 struct ThresholdedStem(Geometry, Threshold);
 
-pub fn candidate(
-    machine: &Machine,
-    Request { graph, nodes, preferred }: Request,
-) -> Option<Candidate> {
+/// The candidate for a match of a stem convolution and a threshold.
+pub fn candidate(machine: &Machine, request: Request) -> Option<Candidate> {
+    let Request { graph, nodes, preferred } = request;
     let &[head, last] = nodes else { return None };
     let (Op::Conv(_), Op::Threshold(threshold), None) =
         (&graph[head].op, &graph[last].op, preferred)
@@ -41,10 +36,8 @@ pub fn candidate(
     let stem: &dyn ConvAlgorithm = &Stem { tile: None };
     // Comparing the sums takes about as long as storing them would.
     let (split, seconds) = stem.estimate(machine, &geometry);
-    let (id, plan) = (
-        AlgorithmId::variant(Family::Direct, "threshold"),
-        ThresholdedStem(geometry, threshold.clone()),
-    );
+    let id = AlgorithmId::variant(Family::Direct, "threshold");
+    let plan = ThresholdedStem(geometry, threshold.clone());
     Some(Candidate {
         multiplications: stem.multiplications(&geometry) as u64,
         workspace_bytes: StemPlan::new(geometry, None).scratch_bytes_for_bits() * machine.threads,
@@ -64,19 +57,10 @@ impl StepPlan for ThresholdedStem {
         let panels = Panels::new(geometry.filters, ctx.builder.cpu.machine.registers);
         let weights = ctx.builder.pack(&filters, Arc::new(PackedPanels(panels)))?;
         let comparisons = Comparisons::new(&threshold.rises, true);
-        let result = ctx.builder.allocate_bits(
-            ctx.graph.shape(head),
-            comparisons.planes(),
-            threshold.magnitude,
-        );
-        let target = Target::Bits { bias, comparisons, result: result.clone() };
-        ctx.builder.emit(StemKernel::new(
-            StemPlan::new(*geometry, None),
-            panels,
-            input,
-            (weights, None),
-            target,
-        ));
+        let (shape, plan) = (ctx.graph.shape(head), StemPlan::new(*geometry, None));
+        let result = ctx.builder.allocate_bits(shape, comparisons.planes(), threshold.magnitude);
+        let target = StemTarget::Bits { bias, comparisons, result: result.clone() };
+        ctx.builder.emit(StemKernel::new(plan, panels, input, (weights, None), target));
         Ok(vec![Value::Bits(result)])
     }
 

@@ -36,7 +36,7 @@ struct BinaryStep {
     layer: BinaryLayer,
     /// The element-wise nodes after it. A feature map that it adds is still a node here.
     epilogue: Vec<PostOp<FusedOperand<NodeId>>>,
-    /// It ends with this, and then has no other epilogue.
+    /// The threshold that the step ends with. If there is one, `epilogue` is empty.
     threshold: Option<Threshold>,
 }
 
@@ -66,15 +66,11 @@ pub fn candidate(cpu: &Cpu, Request { graph, nodes, preferred }: Request) -> Opt
     let post_ops = (epilogue.len() * outputs / machine.registers.lanes) as f64;
     let seconds =
         machine.join() + (cycles + 0.5 * post_ops) * machine.cycle() * machine.busiest_share(tasks);
+    let step = Arc::new(BinaryStep { layer, epilogue, threshold });
     Some(Candidate {
         workspace_bytes: plan.scratch_bytes() * machine.threads,
         weight_bytes: SignPanels { spread: plan.spread }.bytes(&geometry),
-        ..Candidate::new(
-            Family::Binary,
-            tasks,
-            seconds,
-            Arc::new(BinaryStep { layer, epilogue, threshold }),
-        )
+        ..Candidate::new(Family::Binary, tasks, seconds, step)
     })
 }
 
@@ -118,36 +114,27 @@ impl StepPlan for BinaryStep {
         let (output, result) = if let Some(threshold) = &self.threshold {
             // The threshold compares the integer sums.
             let parity = parity(&geometry).filter(|_| !input.may_have_zeros());
-            let on_sums = |(&rise, affine)| {
-                on_products(rise, affine, geometry.channels * geometry.taps(), parity)
-            };
-            let comparisons = Comparisons::new(
-                &Vec::from_iter(threshold.rises.iter().zip(affine).map(on_sums)),
-                true,
-            );
+            let k = geometry.channels * geometry.taps();
+            let on_sums = |(&rise, affine)| on_products(rise, affine, k, parity);
+            let rises = Vec::from_iter(threshold.rises.iter().zip(affine).map(on_sums));
+            let comparisons = Comparisons::new(&rises, true);
             let bits = ctx.builder.allocate_bits(&shape, comparisons.planes(), threshold.magnitude);
             (BinaryOutput::Bits(comparisons, bits.clone()), Value::Bits(bits))
         } else {
             let list =
                 |i: usize| FusedOperand::per_channel(affine.iter().map(|pair| pair[i] as f32));
-            let scaling = affine
-                .iter()
-                .any(|&pair| pair != [1.0, 0.0])
-                .then(|| PostOp::MulAdd([0, 1].map(list)));
+            let scales = affine.iter().any(|&pair| pair != [1.0, 0.0]);
+            let scaling = scales.then(|| PostOp::MulAdd([0, 1].map(list)));
             let mut bind = |operand| match operand {
                 FusedOperand::PerChannel(values) => FusedOperand::PerChannel(values),
                 FusedOperand::FeatureMap(id) => {
                     let view = ctx.value_as(id, &shape);
-                    FusedOperand::FeatureMap(NhwcView::new(
-                        ctx.builder.in_layout(&view, Layout::Nhwc),
-                    ))
+                    let view = ctx.builder.in_layout(&view, Layout::Nhwc);
+                    FusedOperand::FeatureMap(NhwcView::new(view))
                 }
             };
-            let epilogue = scaling
-                .into_iter()
-                .chain(self.epilogue.clone())
-                .map(|own| own.map(&mut bind))
-                .collect();
+            let epilogue = scaling.into_iter().chain(self.epilogue.clone());
+            let epilogue = epilogue.map(|own| own.map(&mut bind)).collect();
             let result = ctx.result_in(last, layout);
             let output = NhwcView::new(result.reshape(&shape).expect("it is NHWC or NCHW"));
             (BinaryOutput::Floats(epilogue, output), Value::Strided(result))

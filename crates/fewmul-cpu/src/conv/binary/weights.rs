@@ -1,7 +1,7 @@
 //! Packs the signs of a layer's weights.
 //!
-//! A strand is a word's worth of filters. It holds `[tap][word of channels][filter]`, made up to an even
-//! number of words, so that a vector has the same word of neighbouring filters. After that comes each
+//! A subpanel is 32 filters: half of a GEMM's panel. It holds `[tap][word of channels][filter]`, made up to
+//! an even number of words, so that a vector has the same word of neighbouring filters. After that comes each
 //! tap's sum of signs, `[tap][filter]`, which makes up for a tap that lies in the zero padding.
 
 #![allow(unsafe_code)]
@@ -15,20 +15,20 @@ use crate::{
     runtime::{Frame, Kernel, WeightLayout, assert_flat},
 };
 
-/// The words of one filter.
+/// How many words hold the signs of one filter.
 pub fn words(channels: usize, taps: usize) -> usize {
     (taps * channels.div_ceil(WORD)).next_multiple_of(2)
 }
 
-/// Where a strand's sums start, and its size, in words.
-pub fn strand(channels: usize, taps: usize, spread: usize) -> [usize; 2] {
+/// Where a subpanel's sums start, and its size, in words.
+pub fn subpanel(channels: usize, taps: usize, spread: usize) -> [usize; 2] {
     let signs = (words(channels, taps) * spread + spread - 1) * WORD;
     [signs, signs + taps * WORD]
 }
 
 /// The words that the weights take.
 pub fn packed_size(filters: usize, channels: usize, taps: usize, spread: usize) -> usize {
-    filters.div_ceil(WORD) * strand(channels, taps, spread)[1]
+    filters.div_ceil(WORD) * subpanel(channels, taps, spread)[1]
 }
 
 /// One bit for each weight, or about two with a spread of 2.
@@ -63,12 +63,12 @@ impl Kernel for PackSigns {
 
     fn run(&self, frame: &Frame) {
         let (source, target) = (frame.read::<f32>(&self.source), frame.write::<u32>(&self.target));
-        let ([_, filters, channels, taps], strides) =
-            (std::array::from_fn(|i| self.source.shape[i]), &self.source.strides);
+        let [_, filters, channels, taps] = std::array::from_fn(|i| self.source.shape[i]);
+        let strides = &self.source.strides;
         let ([sums_start, size], per_tap) =
-            (strand(channels, taps, self.spread), channels.div_ceil(WORD));
+            (subpanel(channels, taps, self.spread), channels.div_ceil(WORD));
         frame.team.run(filters.div_ceil(WORD), |index, _| {
-            // SAFETY: `packer` has asserted the size, and the strand is this task's.
+            // SAFETY: `packer` has asserted the size, and the subpanel is this task's.
             let own = unsafe { std::slice::from_raw_parts_mut(target.at(index * size), size) };
             own.fill(0);
             let (signs, sums) = own.split_at_mut(sums_start);
@@ -80,11 +80,9 @@ impl Kernel for PackSigns {
                 let words = &mut all[tap * per_tap + first / WORD];
                 for (lane, filter) in (index * WORD..filters).take(WORD).enumerate() {
                     let start = filter as isize * strides[1] + tap as isize * strides[3];
-                    let is_positive = |channel: usize| {
-                        // SAFETY: the indices lie within the view.
-                        unsafe { *source.at_signed(start + channel as isize * strides[2]) }
-                            .is_sign_positive()
-                    };
+                    let at = |channel| source.at_signed(start + channel as isize * strides[2]);
+                    // SAFETY: the indices lie within the view, which `read` has checked.
+                    let is_positive = |channel: usize| unsafe { *at(channel) }.is_sign_positive();
                     words[lane] = word_of(first, channels, is_positive);
                     sums[tap * WORD + lane] +=
                         2.0 * words[lane].count_ones() as f32 - WORD.min(channels - first) as f32;

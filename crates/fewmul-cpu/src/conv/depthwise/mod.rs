@@ -57,7 +57,7 @@ impl WeightLayout for TapMajor {
     }
 }
 
-/// The split and the seconds of a window kernel. One that `is_sum` has no faster form for rows.
+/// The split and the seconds of a [`WindowKernel`]. One that `is_sum` has no faster form for rows.
 fn estimate(machine: &Machine, geometry: &Geometry, is_filter: bool, is_sum: bool) -> (Split, f64) {
     let [in_rows, in_general, in_sums, to_store] = machine.constants.window_cycles;
     let per_tap = match WindowKernel::has_row_kernel(geometry, is_filter) {
@@ -68,10 +68,8 @@ fn estimate(machine: &Machine, geometry: &Geometry, is_filter: bool, is_sum: boo
     let vectors = geometry.output_pixels() * geometry.groups.div_ceil(machine.registers.lanes);
     let cycles = vectors as f64 * (geometry.taps() as f64 * per_tap + to_store);
     let tasks = WindowKernel::tasks(geometry, machine.threads);
-    (
-        Split { groups: tasks, parts: 1 },
-        machine.join() + cycles * machine.cycle() * machine.busiest_share(tasks),
-    )
+    let seconds = machine.join() + cycles * machine.cycle() * machine.busiest_share(tasks);
+    (Split { groups: tasks, parts: 1 }, seconds)
 }
 
 impl ConvAlgorithm for Depthwise {
@@ -91,11 +89,8 @@ impl ConvAlgorithm for Depthwise {
         WindowKernel::scratch_for(&config.geometry)
     }
 
-    fn build(
-        &self,
-        config: &Config,
-        Operands { input, weights, output, .. }: Operands,
-    ) -> Box<dyn Kernel> {
+    fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
+        let Operands { input, weights, output, .. } = operands;
         let combine = Combine::Filter(weights.expect("it has a layout"));
         Box::new(WindowKernel::new(config.geometry, NhwcView::new(input), combine, output))
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry};
 
-pub use self::kernel::{DirectKernel, DirectPlan, Head, MOST_HEADS, merges_taps};
+pub use self::kernel::{Branch, DirectKernel, DirectPlan, MOST_BRANCHES, merges_taps};
 use super::{
     Algorithm, Config, Conv, ConvAlgorithm, InputLayout, Operands, case::Case, depthwise,
     direct_products, stem,
@@ -18,7 +18,7 @@ use crate::{
     runtime::{Kernel, NhwcView, WeightLayout},
 };
 
-const PLAIN: AlgorithmId = AlgorithmId::new(Family::Direct);
+const INDIRECT: AlgorithmId = AlgorithmId::new(Family::Direct);
 pub const ONE_BY_ONE: AlgorithmId = AlgorithmId::variant(Family::Direct, "1x1");
 const TRANSPOSED: AlgorithmId = AlgorithmId::variant(Family::Direct, "transposed");
 
@@ -48,7 +48,11 @@ pub fn candidates(conv: &Conv, _: &mut Vec<Alternative>) -> Vec<Algorithm> {
 /// 61 filters have whole and partial vectors, and the widest panel.
 pub fn self_check_cases() -> Vec<Case> {
     let case = |id, weights| Case::conv(&[id], [1, 18, 3, 7], weights, false);
-    vec![case(PLAIN, [61, 18, 1, 3]), case(PLAIN, [2, 18, 5, 5]), case(ONE_BY_ONE, [61, 18, 1, 1])]
+    vec![
+        case(INDIRECT, [61, 18, 1, 3]),
+        case(INDIRECT, [2, 18, 5, 5]),
+        case(ONE_BY_ONE, [61, 18, 1, 1]),
+    ]
 }
 
 impl Direct {
@@ -62,7 +66,7 @@ impl ConvAlgorithm for Direct {
         match geometry.taps() {
             _ if geometry.transposed => TRANSPOSED,
             1 => ONE_BY_ONE,
-            _ => PLAIN,
+            _ => INDIRECT,
         }
     }
 
@@ -76,20 +80,14 @@ impl ConvAlgorithm for Direct {
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
-        self.plan(config).scratch_bytes()
+        self.plan(config).scratch_bytes
     }
 
-    fn build(
-        &self,
-        config: &Config,
-        Operands { input, weights, output, .. }: Operands,
-    ) -> Box<dyn Kernel> {
-        let head = Head {
-            panels: config.panels,
-            weights: weights.expect("it has a layout"),
-            epilogue: output,
-        };
-        Box::new(DirectKernel::new(self.plan(config), NhwcView::new(input), vec![head]))
+    fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
+        let Operands { input, weights, output: epilogue, .. } = operands;
+        let branch =
+            Branch { panels: config.panels, weights: weights.expect("it has a layout"), epilogue };
+        Box::new(DirectKernel::new(self.plan(config), NhwcView::new(input), vec![branch]))
     }
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {

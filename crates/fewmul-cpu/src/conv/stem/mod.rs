@@ -8,10 +8,8 @@ use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry};
 
 pub use self::kernel::{StemKernel, StemPlan, Target};
 use super::{
-    Algorithm, Config, Conv, ConvAlgorithm, InputLayout, Operands,
-    case::Case,
-    direct_products,
-    winograd::{Tile, TransformedPanels},
+    Algorithm, Case, Config, Conv, ConvAlgorithm, InputLayout, Operands, Tile, direct_products,
+    winograd::TransformedPanels,
 };
 use crate::{
     cost::Machine,
@@ -57,7 +55,7 @@ impl ConvAlgorithm for Stem {
         let (panels, lanes) =
             (Panels::new(geometry.filters, machine.registers), machine.registers.lanes);
         let (sums, taps) = match self.tile {
-            Some(tile) => (tile.count(geometry) * tile.points(), tile.slabs()),
+            Some(tile) => (tile.count(geometry) * tile.points(), tile.subfilters()),
             None => (geometry.output_pixels(), geometry.taps()),
         };
         let vectors = (sums * panels.padded() / lanes) as f64;
@@ -68,30 +66,19 @@ impl ConvAlgorithm for Stem {
         let each =
             slowdown * (taps * geometry.channels) as f64 * machine.multiply_add() + finishing;
         let tasks = StemPlan::new(*geometry, self.tile).tasks();
-        (
-            Split { groups: tasks, parts: 1 },
-            machine.join() + vectors * each * machine.busiest_share(tasks),
-        )
+        let seconds = machine.join() + vectors * each * machine.busiest_share(tasks);
+        (Split { groups: tasks, parts: 1 }, seconds)
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
         StemPlan::new(config.geometry, self.tile).scratch_bytes(config.panels)
     }
 
-    fn build(
-        &self,
-        config: &Config,
-        Operands { input, weights, unpacked, output }: Operands,
-    ) -> Box<dyn Kernel> {
-        let (plan, weights) =
-            (StemPlan::new(config.geometry, self.tile), weights.expect("it has a layout"));
-        Box::new(StemKernel::new(
-            plan,
-            config.panels,
-            input,
-            (weights, unpacked),
-            Target::Floats(output),
-        ))
+    fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
+        let Operands { input, weights, unpacked, output } = operands;
+        let plan = StemPlan::new(config.geometry, self.tile);
+        let weights = (weights.expect("it has a layout"), unpacked);
+        Box::new(StemKernel::new(plan, config.panels, input, weights, Target::Floats(output)))
     }
 
     fn products(&self, geometry: &Geometry) -> f64 {

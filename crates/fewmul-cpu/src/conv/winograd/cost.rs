@@ -12,12 +12,8 @@ use crate::{
 const GROUP_BLOCKS: [usize; 8] = [1, 2, 3, 4, 6, 8, 11, 16];
 
 /// The fastest split for `tile`, and its seconds.
-pub fn best_split(
-    machine: &Machine,
-    geometry: &Geometry,
-    panels: Panels,
-    tile: &Tile,
-) -> (Split, f64) {
+pub fn best_split(machine: &Machine, geometry: &Geometry, tile: &Tile) -> (Split, f64) {
+    let panels = Panels::new(geometry.filters, machine.registers);
     let tiles = tile.count(geometry);
     let blocks = tiles.div_ceil(MAX_MR);
     let split = |size: usize, parts: usize| {
@@ -27,37 +23,32 @@ pub fn best_split(
     };
     let most_parts = machine.threads.min(geometry.groups * panels.count);
     let parts = (1..most_parts).filter(|parts| parts.is_power_of_two()).chain([most_parts]);
-    let sizes = &GROUP_BLOCKS
-        [..GROUP_BLOCKS.len().min(GROUP_BLOCKS.partition_point(|&size| size < blocks) + 1)];
+    let useful = GROUP_BLOCKS.partition_point(|&size| size < blocks) + 1;
+    let sizes = &GROUP_BLOCKS[..GROUP_BLOCKS.len().min(useful)];
     let splits = parts.flat_map(|parts| sizes.iter().map(move |&size| split(size, parts)));
-    let timed = splits.map(|s| (s, seconds(machine, geometry, panels, tile, tiles, s)));
+    let timed = splits.map(|s| (s, seconds(machine, geometry, tile, tiles, s)));
     timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are splits")
 }
 
-fn seconds(
-    machine: &Machine,
-    geometry: &Geometry,
-    panels: Panels,
-    tile: &Tile,
-    tiles: usize,
-    Split { groups, parts }: Split,
-) -> f64 {
+fn seconds(machine: &Machine, geometry: &Geometry, tile: &Tile, tiles: usize, split: Split) -> f64 {
+    let (Split { groups, parts }, panels) =
+        (split, Panels::new(geometry.filters, machine.registers));
     let lanes = machine.registers.lanes;
     let points = tile.points() as f64;
-    let depth = (geometry.channels * tile.slabs()) as f64;
+    let k = (geometry.channels * tile.subfilters()) as f64;
     let channels =
-        ((geometry.groups * geometry.channels).next_multiple_of(lanes) * tile.slabs()) as f64;
+        ((geometry.groups * geometry.channels).next_multiple_of(lanes) * tile.subfilters()) as f64;
     let filters = (geometry.groups * panels.padded()) as f64;
     let rows = tiles.div_ceil(groups);
-    let weight_bytes = FLOAT * points * depth * filters;
+    let weight_bytes = FLOAT * points * k * filters;
     let scratch_bytes =
-        FLOAT * points * rows as f64 * (geometry.groups as f64 * depth + panels.widest() as f64);
+        FLOAT * points * rows as f64 * (geometry.groups as f64 * k + panels.widest() as f64);
     let spilled = machine.spilled(scratch_bytes + weight_bytes.min(machine.private_cache / 2.0));
 
     // Fitted to measurements: each vector of each point waits for whichever cache holds it.
     let all_scratch = scratch_bytes * machine.threads.min(8) as f64;
-    // Other filters take a transform that skips less, and slabs are gathered from further apart.
-    let unusual = if tile.is_three_by_three() && tile.slabs() == 1 { 0.0 } else { 2.5 };
+    // Other filters take a transform that skips less, and subfilters are gathered from further apart.
+    let unusual = if tile.is_three_by_three() && tile.subfilters() == 1 { 0.0 } else { 2.5 };
     let [base, per_point, per_spill, per_eviction] = machine.constants.transform_cycles;
     let cycles = base
         + per_point * tile.width() as f64
@@ -65,20 +56,17 @@ fn seconds(
         + per_spill * spilled
         + per_eviction * machine.evicted(all_scratch);
     let vectors = points * tiles as f64 / lanes as f64;
-    let addresses = 4.0 * points * (tiles * tile.slabs() * parts) as f64;
+    let addresses = 4.0 * points * (tiles * tile.subfilters() * parts) as f64;
     let transforms =
         (vectors * cycles * (channels * parts as f64 + filters) + addresses) * machine.cycle();
     let all_rows = (tiles * geometry.groups) as f64 * points;
-    let products = gemm_seconds(machine, panels, all_rows, rows, depth);
+    let products = gemm_seconds(machine, panels, all_rows, rows, k);
 
     let share = machine.busiest_share(groups * geometry.groups * panels.count);
-    let rereads = (groups - 1) as f64
-        * weight_bytes
-        * machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
+    let lost = machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
+    let rereads = (groups - 1) as f64 * weight_bytes * lost;
     let traffic = machine.first_read(weight_bytes, parts)
         + machine.warm_read(rereads, weight_bytes + all_scratch);
-    machine.join()
-        + exchange_seconds(machine, geometry, filters, parts)
-        + transforms * share
-        + overlapped(products * share, traffic)
+    let exchange = exchange_seconds(machine, geometry, filters, parts);
+    machine.join() + exchange + transforms * share + overlapped(products * share, traffic)
 }

@@ -2,7 +2,7 @@
 
 mod cost;
 mod kernel;
-pub mod padding;
+mod padding;
 mod tile;
 mod transform;
 mod unpacked;
@@ -14,9 +14,10 @@ use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry};
 
 use self::kernel::{WinogradKernel, WinogradPlan};
 pub use self::{
+    padding::{OUTSIDE, pixel_or_zeros},
     tile::Tile,
     transform::{Coefficients, MOST_POINTS},
-    unpacked::{Provenance, Unpacked, UnpackedWeights},
+    unpacked::{Unpacked, UnpackedWeights},
     weights::TransformedPanels,
 };
 use super::{Algorithm, Config, Conv, ConvAlgorithm, Operands, case::Case, depthwise};
@@ -57,22 +58,15 @@ pub fn candidates(conv: &Conv, declined: &mut Vec<Alternative>) -> Vec<Algorithm
 
 /// Why no Winograd kernel applies to a layer that has these tiles.
 fn decline_reason(geometry: &Geometry, tiles: &[Tile]) -> Option<&'static str> {
-    match tiles.first() {
-        None => Some("neighbouring outputs share no inputs along the last two axes"),
-        Some(tile) if geometry.groups > 1 && tile.slabs() > 1 => {
-            Some("with groups, it needs a stride of 1 and a short filter on two axes at most")
-        }
-        Some(tile)
-            if tile
-                .sides
-                .iter()
-                .zip(&geometry.axes)
-                .any(|(side, axis)| side.taps == 2 && axis.stride > 1) =>
-        {
-            Some("the phases of its stride have two taps, which is too few to gain")
-        }
-        Some(_) => None,
+    let Some(tile) = tiles.first() else {
+        return Some("neighbouring outputs share no inputs along the last two axes");
+    };
+    if geometry.groups > 1 && tile.subfilters() > 1 {
+        return Some("with groups, it needs a stride of 1 and a short filter on two axes at most");
     }
+    let mut sides = tile.sides.iter().zip(&geometry.axes);
+    let has_short_phases = sides.any(|(side, axis)| side.taps == 2 && axis.stride > 1);
+    has_short_phases.then_some("the phases of its stride have two taps, which is too few to gain")
 }
 
 /// 61 filters have whole and partial vectors, and the widest panel.
@@ -88,13 +82,12 @@ pub fn self_check_cases() -> Vec<Case> {
 
 impl ConvAlgorithm for Winograd {
     fn id(&self, _: &Geometry) -> AlgorithmId {
-        AlgorithmId::new(Family::Winograd).with_tile(
-            match [1, 2].map(|axis| self.0.sides[axis].outputs()) {
-                // A tile on one axis is named after that alone.
-                [1, outputs] | [outputs, 1] => [outputs; 2],
-                outputs => outputs,
-            },
-        )
+        let tile = match [1, 2].map(|axis| self.0.sides[axis].outputs()) {
+            // A tile on one axis is named after that alone.
+            [1, outputs] | [outputs, 1] => [outputs; 2],
+            outputs => outputs,
+        };
+        AlgorithmId::new(Family::Winograd).with_tile(tile)
     }
 
     fn weight_layout(&self, panels: Panels) -> Option<Arc<dyn WeightLayout>> {
@@ -102,23 +95,15 @@ impl ConvAlgorithm for Winograd {
     }
 
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
-        cost::best_split(
-            machine,
-            geometry,
-            Panels::new(geometry.filters, machine.registers),
-            &self.0,
-        )
+        cost::best_split(machine, geometry, &self.0)
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
         WinogradPlan::new(config, self.0).scratch_bytes()
     }
 
-    fn build(
-        &self,
-        config: &Config,
-        Operands { input, weights, unpacked, output }: Operands,
-    ) -> Box<dyn Kernel> {
+    fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
+        let Operands { input, weights, unpacked, output } = operands;
         let (weights, unpacked) = weights.zip(unpacked).expect("it has a layout and a tile");
         let plan = WinogradPlan::new(config, self.0);
         Box::new(WinogradKernel::new(plan, NhwcView::new(input), weights, unpacked, output))

@@ -1,11 +1,11 @@
 //! How a filter of any size and stride becomes a Winograd problem.
 //!
-//! On each axis the taps are cut into slabs, each of which is a short filter with a stride of 1 on its
-//! own selection of the input. The slabs then count as further input channels:
+//! On each axis the taps are cut into subfilters, each of which is a short filter with a stride of 1 on its
+//! own selection of the input. The subfilters then count as further input channels:
 //!
-//! - A stride of `s` gives `s` slabs, one for each phase of the input.
+//! - A stride of `s` gives `s` subfilters, one for each phase of the input.
 //! - A filter that is too long for a transform is cut into stretches.
-//! - An axis that is not transformed, as the first of three never is, has a slab for each tap.
+//! - An axis that is not transformed, as the first of three never is, has a subfilter for each tap.
 
 use fewmul_compiler::geometry::Geometry;
 use fewmul_ir::ops::Axis;
@@ -20,17 +20,17 @@ const STRETCH: usize = 5;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Side {
     pub points: usize,
-    /// The taps of one slab. The last may lie past the filter's end, and count as zero.
+    /// The taps of one subfilter. The last may lie past the filter's end, and count as zero.
     pub taps: usize,
-    pub slabs: usize,
+    pub subfilters: usize,
     pub kernel: usize,
-    /// The distance between a slab's taps in the filter.
+    /// The distance between a subfilter's taps in the filter.
     step: usize,
 }
 
 impl Side {
     fn untransformed(axis: &Axis) -> Self {
-        Self { points: 1, taps: 1, slabs: axis.kernel, kernel: axis.kernel, step: 1 }
+        Self { points: 1, taps: 1, subfilters: axis.kernel, kernel: axis.kernel, step: 1 }
     }
 
     /// `None` if the filter is too long for `points`.
@@ -40,32 +40,30 @@ impl Side {
             return Some(Self::untransformed(axis));
         }
         let stretches = if length < MOST_POINTS { 1 } else { length.div_ceil(STRETCH) };
-        let (taps, slabs) = (length.div_ceil(stretches), stretches * axis.stride);
-        (taps < points).then_some(Self {
-            points,
-            taps,
-            slabs,
-            kernel: axis.kernel,
-            step: axis.stride,
-        })
+        let (taps, subfilters) = (length.div_ceil(stretches), stretches * axis.stride);
+        let (kernel, step) = (axis.kernel, axis.stride);
+        (taps < points).then_some(Self { points, taps, subfilters, kernel, step })
     }
 
-    /// Those of one tile.
+    /// The outputs of one tile on this axis.
     pub fn outputs(&self) -> usize {
         self.points + 1 - self.taps
     }
 
-    /// Where element `i` of a slab lies in the filter. The same goes for the inputs of a tile.
+    /// Where element `i` of a subfilter lies in the filter. The same goes for the inputs of a tile.
     #[inline(always)]
-    pub fn tap(&self, slab: usize, i: usize) -> usize {
-        let (stretch, phase) =
-            if slab < self.step { (0, slab) } else { (slab / self.step, slab % self.step) };
+    pub fn tap(&self, subfilter: usize, i: usize) -> usize {
+        let (stretch, phase) = if subfilter < self.step {
+            (0, subfilter)
+        } else {
+            (subfilter / self.step, subfilter % self.step)
+        };
         (stretch * self.taps + i) * self.step + phase
     }
 
-    /// The inputs that a tile reads, over all its slabs.
+    /// The inputs that a tile reads, over all its subfilters.
     pub fn extent(&self) -> usize {
-        self.tap(self.slabs - 1, self.points - 1) + 1
+        self.tap(self.subfilters - 1, self.points - 1) + 1
     }
 
     pub fn coefficients(&self) -> &'static Coefficients {
@@ -94,7 +92,7 @@ impl Tile {
         Self::POINTS.into_iter().filter_map(tile).collect()
     }
 
-    /// The tallest tile that is one column wide, for the planar kernel.
+    /// The tallest tile that is one column wide, for the stem kernel.
     pub fn column(geometry: &Geometry) -> Option<Self> {
         let [deep, down, across] = &geometry.axes;
         let sides =
@@ -102,7 +100,7 @@ impl Tile {
         Some(Self { sides }).filter(|tile| tile.points() > 1)
     }
 
-    /// The products for one tile, filter, slab and channel.
+    /// The products for one tile, filter, subfilter and channel.
     pub fn points(&self) -> usize {
         self.sides[1].points * self.sides[2].points
     }
@@ -112,15 +110,15 @@ impl Tile {
         self.sides[1].points.max(self.sides[2].points)
     }
 
-    /// Those of all the axes together.
-    pub fn slabs(&self) -> usize {
-        self.sides.iter().map(|side| side.slabs).product()
+    /// The subfilters of the whole filter: the product of each axis's.
+    pub fn subfilters(&self) -> usize {
+        self.sides.iter().map(|side| side.subfilters).product()
     }
 
-    /// The slab on each axis, for a row-major index.
+    /// The subfilter on each axis, for a row-major index.
     #[inline(always)]
-    pub fn slab(&self, index: usize) -> [usize; 3] {
-        let [_, down, across] = self.sides.map(|side| side.slabs);
+    pub fn subfilter(&self, index: usize) -> [usize; 3] {
+        let [_, down, across] = self.sides.map(|side| side.subfilters);
         [index / across / down, index / across % down, index % across]
     }
 
@@ -132,7 +130,7 @@ impl Tile {
     /// The relative error of a layer with this many channels in a group.
     pub fn expected_error(&self, channels: usize) -> f64 {
         let growth = self.sides.iter().map(|side| side.coefficients().growth).product();
-        expected_error(growth, channels * self.slabs())
+        expected_error(growth, channels * self.subfilters())
     }
 
     /// How the rows and the columns of `geometry` are cut.
@@ -146,7 +144,7 @@ impl Tile {
 
     /// The multiply-adds of the whole batch, for each pair of an input channel and a filter.
     pub fn products(&self, geometry: &Geometry) -> f64 {
-        self.count(geometry) as f64 * (self.points() * self.slabs()) as f64
+        self.count(geometry) as f64 * (self.points() * self.subfilters()) as f64
     }
 
     /// The tiles of the whole batch.

@@ -28,18 +28,18 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Unpacked {
     /// `[group, filter, channel, tap]`, with any strides.
-    pub view: View,
-    pub provenance: Provenance,
+    view: View,
+    provenance: Provenance,
 }
 
 /// Where a layer's weights come from.
 #[derive(Clone, Debug)]
-pub enum Provenance {
+enum Provenance {
     /// A constant of the model, which planning has inspected.
     Constant,
     /// An operand that the caller has inspected.
     Inspected,
-    /// A tensor that changes with each run. An [`Inspect`] kernel leaves its verdict in this bool.
+    /// A tensor that changes with each run. An [`Inspect`] kernel sets this bool if it does not suit Winograd.
     Computed(View),
 }
 
@@ -49,29 +49,34 @@ impl Unpacked {
         if let Storage::Constant(_) = builder.code.buffer(&view).storage {
             return Self { view, provenance: Provenance::Constant };
         }
-        let verdict = builder.allocate(&[1], Layout::Nchw, DType::Bool);
-        builder.emit(Inspect { weights: view.clone(), verdict: verdict.clone() });
-        Self { view, provenance: Provenance::Computed(verdict) }
+        let is_declined = builder.allocate(&[1], Layout::Nchw, DType::Bool);
+        builder.emit(Inspect { weights: view.clone(), is_declined: is_declined.clone() });
+        Self { view, provenance: Provenance::Computed(is_declined) }
+    }
+
+    /// Weights that the caller has found to suit Winograd.
+    pub fn inspected(view: &View) -> Self {
+        Self { view: view.clone(), provenance: Provenance::Inspected }
     }
 
     pub fn assert_size(&self, geometry: &Geometry) {
         assert_eq!(self.view.shape, geometry.filter_shape());
     }
 
-    /// Those that have to be kept alive. A constant is left out, since the memory limit has been charged
+    /// The views that have to be kept alive. A constant is left out, since the memory limit has been charged
     /// for it with the model.
     pub fn views(&self) -> Vec<&View> {
         match &self.provenance {
             Provenance::Constant => Vec::new(),
             Provenance::Inspected => vec![&self.view],
-            Provenance::Computed(verdict) => vec![&self.view, verdict],
+            Provenance::Computed(is_declined) => vec![&self.view, is_declined],
         }
     }
 
     pub fn bind(&self, frame: &Frame) -> UnpackedWeights<'_> {
         let is_declined = match &self.provenance {
             // SAFETY: `Inspect` has written this bool, and no kernel writes it while this one runs.
-            Provenance::Computed(verdict) => unsafe { *frame.read(verdict).at(0) },
+            Provenance::Computed(is_declined) => unsafe { *frame.read(is_declined).at(0) },
             _ => false,
         };
         UnpackedWeights { view: &self.view, start: frame.read(&self.view), is_declined }
@@ -121,7 +126,7 @@ impl UnpackedWeights<'_> {
     ) -> [usize; 2] {
         let (strides, count) = (Strides::of(self.view), channels.len());
         if (strides.by_channel, strides.by_tap) != (strides.taps as isize, 1) {
-            // SAFETY: the conditions are the same.
+            // SAFETY: the weights have that group, panel and channels, and `target` has room for them.
             unsafe { self.pack(simd, group, panel, channels, target) };
             return [count, 1];
         }
@@ -143,12 +148,12 @@ impl UnpackedWeights<'_> {
 struct Inspect {
     weights: View,
     /// One bool, which is set if they do not.
-    verdict: View,
+    is_declined: View,
 }
 
 impl Kernel for Inspect {
     fn views(&self) -> Vec<&View> {
-        vec![&self.weights, &self.verdict]
+        vec![&self.weights, &self.is_declined]
     }
 
     fn run(&self, frame: &Frame) {
@@ -160,6 +165,6 @@ impl Kernel for Inspect {
         let values = unsafe { std::slice::from_raw_parts(start, extent.len()) };
         let reason = FilterTraits::of(values, &view).decline_reason();
         // SAFETY: `write` has checked the one bool, which is this kernel's result.
-        unsafe { *frame.write(&self.verdict).at(0) = reason.is_some() };
+        unsafe { *frame.write(&self.is_declined).at(0) = reason.is_some() };
     }
 }

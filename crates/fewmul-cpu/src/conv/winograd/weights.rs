@@ -17,7 +17,8 @@ use crate::{
     runtime::{Address, Frame, Kernel, WeightLayout},
 };
 
-/// Weights as `[group][panel][point][slab][channel][filter]`. The guard's gains follow as `[group][channel]`.
+/// Weights as `[group][panel][point][subfilter][channel][filter]`. The guard's gains follow as
+/// `[group][channel]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TransformedPanels {
     pub panels: Panels,
@@ -26,14 +27,14 @@ pub struct TransformedPanels {
 
 impl WeightLayout for TransformedPanels {
     fn size(&self, [groups, _, channels, _]: [usize; 4]) -> (DType, usize) {
-        let rows = self.tile.points() * self.tile.slabs();
+        let rows = self.tile.points() * self.tile.subfilters();
         (DType::F32, groups * (self.panels.padded() * rows + 1) * channels)
     }
 
     fn packer(&self, source: &View, target: &View) -> Box<dyn Kernel> {
         let (Self { panels, tile }, gains) = (*self, source.shape[0] * source.shape[2]);
         assert_eq!(source.shape[3], tile.sides.iter().map(|side| side.kernel).product());
-        let pack = Pack::new(source, panels, tile.points() * tile.slabs(), gains, target);
+        let pack = Pack::new(source, panels, tile.points() * tile.subfilters(), gains, target);
         Box::new(FilterTransform { pack, tile })
     }
 
@@ -67,9 +68,8 @@ impl Kernel for FilterTransform {
         let start = frame.write::<f32>(target).at(target.shape[0] - groups * channels);
         // SAFETY: `Pack::new` has asserted that the gains end the target, and no task is running.
         let gains = unsafe { std::slice::from_raw_parts_mut(start, groups * channels) };
-        for (gains, group) in
-            gains.chunks_mut(channels).zip(all_squares.chunks(panels.count * channels))
-        {
+        let by_group = all_squares.chunks(panels.count * channels);
+        for (gains, group) in gains.chunks_mut(channels).zip(by_group) {
             gains.fill(0.0);
             for panel in group.chunks(channels) {
                 gains.iter_mut().zip(panel).for_each(|(sum, square)| *sum += square);
@@ -104,15 +104,9 @@ impl FilterTransform {
 /// Writes the sum of the squared weights on each channel of `taps`.
 ///
 /// # Safety
-/// `taps` must have `count` complete rows of a panel of this `width`, and `sums` a float for each channel.
+/// `taps` must have `count` complete rows of a panel of this `width`, and `to` a float for each channel.
 #[simd]
-unsafe fn sum_squares<S: Simd>(
-    simd: S,
-    taps: PanelRows,
-    count: usize,
-    width: usize,
-    sums: *mut f32,
-) {
+unsafe fn sum_squares<S: Simd>(simd: S, taps: PanelRows, count: usize, width: usize, to: *mut f32) {
     for channel in 0..taps.stride / width {
         let mut total = simd.splat(0.0);
         for at in (channel * width..(channel + 1) * width).step_by(S::LANES) {
@@ -124,16 +118,16 @@ unsafe fn sum_squares<S: Simd>(
             }
             total += sum;
         }
-        // SAFETY: `sums` has this channel, and no other task writes it.
-        unsafe { sums.add(channel).write(total.reduce_sum()) };
+        // SAFETY: `to` has this channel, and no other task writes it.
+        unsafe { to.add(channel).write(total.reduce_sum()) };
     }
 }
 
-/// Takes `taps` to the points of every slab, a column at a time: all the points at once would be more
+/// Takes `taps` to the points of every subfilter, a column at a time: all the points at once would be more
 /// streams than a set of the cache holds. They are in column-major order, as the inputs' points are.
 ///
 /// # Safety
-/// `taps` must be complete, no slab may have more than `MOST` on an axis, and `target` must have room.
+/// `taps` must be complete, no subfilter may have more than `MOST` on an axis, and `target` must have room.
 #[simd]
 unsafe fn transform<S: Simd, const MOST: usize>(
     simd: S,
@@ -141,11 +135,11 @@ unsafe fn transform<S: Simd, const MOST: usize>(
     taps: PanelRows,
     target: PanelRows,
 ) {
-    let ([_, tall, wide], slabs, zero) = (&tile.sides, tile.slabs(), simd.splat(0.0));
+    let ([_, tall, wide], subfilters, zero) = (&tile.sides, tile.subfilters(), simd.splat(0.0));
     let down = &tall.coefficients().filter[..tall.points];
-    for slab in 0..slabs {
-        let [z, top, left] = tile.slab(slab);
-        // The last taps of a slab may lie past the filter's end.
+    for subfilter in 0..subfilters {
+        let [z, top, left] = tile.subfilter(subfilter);
+        // The last taps of a subfilter may lie past the filter's end.
         let rows = (0..tall.taps).filter(|&i| tall.tap(top, i) < tall.kernel).count();
         let columns = (0..wide.taps).filter(|&k| wide.tap(left, k) < wide.kernel).count();
         let place = |i, k| {
@@ -155,12 +149,12 @@ unsafe fn transform<S: Simd, const MOST: usize>(
         let places: [[_; MOST]; MOST] =
             std::array::from_fn(|i| std::array::from_fn(|k| place(i, k)));
         for (j, &across) in wide.coefficients().filter[..wide.points].iter().enumerate() {
-            let first = target.start.at((j * tall.points * slabs + slab) * target.stride);
+            let first = target.start.at((j * tall.points * subfilters + subfilter) * target.stride);
             for at in (0..taps.stride).step_by(S::LANES) {
                 let mut column = [zero; MOST];
                 for (i, k) in (0..MOST * MOST).map(|tap| (tap / MOST, tap % MOST)) {
                     if i < rows && k < columns {
-                        // SAFETY: the caller's promise, and the filter has this tap.
+                        // SAFETY: `taps` is complete, and the filter has this tap.
                         column[i] = unsafe { simd.load(places[i][k].add(at)) }
                             .mul_add(across[k], column[i]);
                     }
@@ -170,10 +164,10 @@ unsafe fn transform<S: Simd, const MOST: usize>(
                     for row in 0..MOST {
                         point = column[row].mul_add(factors[row], point);
                     }
-                    let to = first.wrapping_add(i * slabs * target.stride + at);
-                    // The next task's.
+                    let to = first.wrapping_add(i * subfilters * target.stride + at);
+                    // The next task will write there.
                     prefetch(to.wrapping_add(taps.stride));
-                    // SAFETY: the caller's promise.
+                    // SAFETY: `target` has this task's channels for every point and subfilter.
                     unsafe { simd.store(to, point) };
                 }
             }

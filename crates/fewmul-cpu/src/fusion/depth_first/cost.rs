@@ -25,7 +25,7 @@ pub struct Cut<'a> {
     pub height: usize,
     /// The strips of the whole batch.
     pub count: usize,
-    /// The layers' parts when a worker starts in the middle of the map.
+    /// The layers' parts when a worker starts in the middle of the feature map.
     start: Vec<Part>,
     /// The size of the buffers between the layers.
     buffer_bytes: f64,
@@ -71,7 +71,7 @@ impl<'a> Cut<'a> {
         timed.map(|(seconds, cut)| (cut, seconds)).expect("the lowest strips always count")
     }
 
-    /// As [`Machine::busiest_share`], but the last strip of a map may be short.
+    /// As [`Machine::busiest_share`], but the last strip of a feature map may be short.
     fn busiest_share(&self) -> f64 {
         let last = &self.rows[self.rows.len() - 1];
         let rows = last.stored_sizes()[0] * last.geometry.batch;
@@ -94,11 +94,8 @@ impl<'a> Cut<'a> {
             threads if self.count <= threads => 0.5,
             _ => 1.5,
         };
-        let overlap = if i + 1 < self.rows.len() {
-            self.start[i].stored.len().saturating_sub(rows)
-        } else {
-            0
-        };
+        let is_inner = i + 1 < self.rows.len();
+        let overlap = if is_inner { self.start[i].stored.len().saturating_sub(rows) } else { 0 };
         seconds * (calls * self.busiest_share() + starts * overlap as f64 / rows as f64)
     }
 

@@ -1,4 +1,4 @@
-//! Runs a chain of layers a few rows at a time, so that the maps between them never exist whole.
+//! Runs a chain of layers a few rows at a time, so that the feature maps between them never exist whole.
 //!
 //! A worker takes one strip through every layer, with ordinary kernels that were built for those
 //! rows. The rows in between lie in its scratch memory, and so in its cache. Where windows overlap,
@@ -34,7 +34,7 @@ pub struct DepthFirstKernel {
     kernels: Vec<Box<dyn Kernel>>,
     /// The size of an element of any of the feature maps.
     element_bytes: usize,
-    /// Each inner map's bytes in a worker's scratch memory. Its newest row is always at the end.
+    /// Each inner feature map's bytes in a worker's scratch memory. Its newest row is always at the end.
     buffers: Vec<Range<usize>>,
     input: View,
     residual: Option<View>,
@@ -77,11 +77,8 @@ impl DepthFirstKernel {
 
         let (mut end, element_bytes) = (0, dtype.bytes());
         let buffer = |layer: usize| {
-            let rows = strips
-                .iter()
-                .flatten()
-                .map(|calls| held_rows(&calls[layer].0, &calls[layer + 1].0))
-                .max();
+            let held = |calls: &Vec<Call>| held_rows(&calls[layer].0, &calls[layer + 1].0);
+            let rows = strips.iter().flatten().map(held).max();
             let start = end;
             end += (rows.unwrap_or(0) * chain[layer].row_length() * element_bytes)
                 .next_multiple_of(LINE_BYTES);
@@ -96,7 +93,7 @@ impl DepthFirstKernel {
         self.buffers.last().map_or(0, |buffer| buffer.end)
     }
 
-    /// The window on the last `rows` of an inner map.
+    /// The window on the last `rows` of an inner feature map.
     fn last_rows(&self, layer: usize, scratch: Address<u8>, rows: usize) -> Region {
         let (buffer, len) =
             (&self.buffers[layer], rows * self.chain[layer].row_length() * self.element_bytes);
@@ -113,13 +110,10 @@ impl DepthFirstKernel {
     }
 }
 
-/// The rows of an inner map that are in its buffer once `part` is done, for `next` to read.
+/// The rows of an inner feature map that are in its buffer once `part` is done, for `next` to read.
 fn held_rows(part: &Part, next: &Part) -> usize {
-    if next.inputs.is_empty() {
-        0
-    } else {
-        part.stored.end - part.stored.start.min(next.inputs.start)
-    }
+    let first = part.stored.start.min(next.inputs.start);
+    if next.inputs.is_empty() { 0 } else { part.stored.end - first }
 }
 
 impl Kernel for DepthFirstKernel {
@@ -130,9 +124,8 @@ impl Kernel for DepthFirstKernel {
     }
 
     fn scratch_bytes(&self) -> usize {
-        TAG_BYTES
-            + self.inner_scratch()
-            + self.kernels.iter().map(|k| k.scratch_bytes()).max().unwrap_or(0)
+        let of_kernels = self.kernels.iter().map(|kernel| kernel.scratch_bytes()).max();
+        TAG_BYTES + self.inner_scratch() + of_kernels.unwrap_or(0)
     }
 
     fn in_place(&self) -> Option<[&View; 2]> {
@@ -152,13 +145,10 @@ impl Kernel for DepthFirstKernel {
             let (own, team, inner) = (scratch.of(worker), Team::alone(), self.inner_scratch());
             for (layer, (part, kernel)) in calls.iter().enumerate() {
                 let Some(kernel) = kernel else { continue };
+                let first = part.inputs.start;
                 let source = match layer {
-                    0 => self.window(&self.input, input, image, part.inputs.start),
-                    _ => self.last_rows(
-                        layer - 1,
-                        own,
-                        calls[layer - 1].0.stored.end - part.inputs.start,
-                    ),
+                    0 => self.window(&self.input, input, image, first),
+                    _ => self.last_rows(layer - 1, own, calls[layer - 1].0.stored.end - first),
                 };
                 let mut windows =
                     [source, self.window(&self.output, output, image, part.stored.start), (own, 0)];

@@ -23,12 +23,7 @@ use self::{
 use crate::{
     Cpu,
     builder::Lowering,
-    conv::{
-        Algorithm, Layer, Operands,
-        select::{Viable, viable},
-        step::{bias, epilogue_and_result, input, weights},
-        winograd::Tile,
-    },
+    conv::{Algorithm, Layer, Operands, Tile, Viable, step, viable},
     cost::Machine,
     epilogue::OutputStage,
     runtime::Binding,
@@ -67,9 +62,8 @@ pub fn add_candidates(cpu: &Cpu, request: Request, layers: &[Layer], all: &mut C
         let chosen = ranked.iter().map(|own| own.iter().find(is_allowed));
         let Some(chosen) = chosen.collect::<Option<Vec<_>>>() else { continue };
         let ids = Algorithms(chosen.iter().map(|own| own.id).collect());
-        let chain = Vec::from_iter(
-            layers.iter().cloned().zip(chosen.iter().map(|own| Arc::clone(&own.algorithm))),
-        );
+        let algorithms = chosen.iter().map(|own| Arc::clone(&own.algorithm));
+        let chain = Vec::from_iter(layers.iter().cloned().zip(algorithms));
         if is_accurate(&chain) && all.viable.iter().all(|known| known.algorithm != ids) {
             let (cut, seconds) = Cut::best(machine, &chain);
             let seconds = seconds + chosen.iter().map(|own| own.packing_seconds).sum::<f64>();
@@ -114,44 +108,39 @@ fn candidate(cut: &Cut) -> Candidate {
 impl StepPlan for DepthFirst {
     fn lower(&self, ctx: &mut Lowering, _: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let (chain, (first, first_algorithm)) = (&self.chain[..], &self.chain[0]);
-        let (result, _, mut end, output) = epilogue_and_result(ctx, &chain[chain.len() - 1].0);
-        let input = input(ctx, first, first_algorithm.input_layout(&first.geometry));
+        let (result, _, mut end, output) =
+            step::epilogue_and_result(ctx, &chain[chain.len() - 1].0);
+        let input = step::input(ctx, first, first_algorithm.input_layout(&first.geometry));
         let residual = end.iter_mut().flat_map(PostOp::operands).next().cloned();
         let mut operands = Vec::new();
         for (i, (layer, algorithm)) in chain.iter().enumerate() {
-            let epilogue = if i + 1 < chain.len() {
-                ctx.epilogue(layer.head, &layer.fused.nodes)
-            } else {
-                end.clone()
-            };
-            operands.push((weights(ctx, layer, algorithm)?, bias(ctx, layer.head), epilogue));
+            let inner = (i + 1 < chain.len()).then(|| ctx.epilogue(layer.head, &layer.fused.nodes));
+            let epilogue = inner.unwrap_or_else(|| end.clone());
+            operands.push((
+                step::weights(ctx, layer, algorithm)?,
+                step::bias(ctx, layer.head),
+                epilogue,
+            ));
         }
         let dtype = ctx.builder.code.buffer(&output).dtype;
         let windows = [INPUT, OUTPUT, RESIDUAL]
             .map(|i| ctx.builder.external(Binding::Window(i), &[], dtype).buffer);
         // A window has the strides of the feature map that it looks at. Those between the layers have no gaps.
-        let window =
-            |index: usize, channels, [_, rows, columns]: [usize; 3], outer: Option<&View>| {
-                let dense =
-                    View::dense(windows[index], &[1, channels, rows, columns], Layout::Nhwc);
-                View { strides: outer.unwrap_or(&dense).strides.clone(), ..dense }
-            };
+        let window = |index: usize, channels, sizes: [usize; 3], outer: Option<&View>| {
+            let shape = [1, channels, sizes[1], sizes[2]];
+            let dense = View::dense(windows[index], &shape, Layout::Nhwc);
+            View { strides: outer.unwrap_or(&dense).strides.clone(), ..dense }
+        };
         let cut = Cut::new(&ctx.builder.cpu.machine, chain, self.height);
         let build = |i: usize, part: Geometry| {
             let ((weights, unpacked), bias, mut epilogue) = operands[i].clone();
             let (config, filters, sizes) =
                 (cut.config(i, &part), part.groups * part.filters, part.output_sizes());
-            change_operands(&mut epilogue, |residual| {
-                window(RESIDUAL, filters, sizes, Some(residual))
-            });
+            change_operands(&mut epilogue, |whole| window(RESIDUAL, filters, sizes, Some(whole)));
             let stored = sizes.map(|size| size >> u8::from(config.pools));
             let output = window(OUTPUT, filters, stored, (i + 1 == chain.len()).then_some(&output));
-            let input = window(
-                INPUT,
-                part.groups * part.channels,
-                part.input_sizes(),
-                (i == 0).then_some(&input),
-            );
+            let channels = part.groups * part.channels;
+            let input = window(INPUT, channels, part.input_sizes(), (i == 0).then_some(&input));
             let output = OutputStage::new(bias, epilogue, output);
             chain[i].1.build(&config, Operands { input, weights, unpacked, output })
         };

@@ -24,7 +24,7 @@ pub struct LayerRows {
 pub struct Part {
     /// The rows that it stores. Even if there are none, they end where the rows so far do.
     pub stored: Range<usize>,
-    /// The same before pooling.
+    /// The rows that it computes, before pooling.
     pub outputs: Range<usize>,
     pub inputs: Range<usize>,
 }
@@ -35,7 +35,7 @@ impl LayerRows {
     pub fn new(geometry: Geometry, pools: bool, tile: Option<&Tile>) -> Self {
         let (block, taps) = tile.map_or((1, geometry.axes[1].kernel), |tile| {
             let ([tiling, _], side) = (tile.tilings(&geometry), tile.sides[1]);
-            (tiling.tile * tiling.dilation, side.tap(side.slabs - 1, side.taps - 1) + 1)
+            (tiling.tile * tiling.dilation, side.tap(side.subfilters - 1, side.taps - 1) + 1)
         });
         Self { geometry, pools, block, taps }
     }
@@ -50,17 +50,13 @@ impl LayerRows {
         let [deep, down, _] = geometry.axes;
         let is_never_outside = down.position(0, down.kernel - 1) >= 0
             && down.position(down.windows - 1, 0) < down.size as isize;
-        let reasons = [
-            (
-                geometry.transposed || deep != Axis::UNIT || down.size == 1,
-                "strips need maps with two axes",
-            ),
-            (!is_never_outside, "some rows read nothing but padding"),
-        ];
-        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+        if geometry.transposed || deep != Axis::UNIT || down.size == 1 {
+            return Some("strips need maps with two axes");
+        }
+        (!is_never_outside).then_some("some rows read nothing but padding")
     }
 
-    /// The rows and the columns of the stored map.
+    /// The rows and the columns of the stored feature map.
     pub fn stored_sizes(&self) -> [usize; 2] {
         [1, 2].map(|axis| self.geometry.axes[axis].windows >> u8::from(self.pools))
     }
@@ -75,13 +71,9 @@ impl LayerRows {
         let (down, scale) = (self.geometry.axes[1], 1 + usize::from(self.pools));
         let outputs = stored.start * scale..stored.end * scale;
         let inside = |row: isize| row.clamp(0, down.size as isize) as usize;
-        let inputs = match outputs.is_empty() {
-            true => 0..0,
-            false => {
-                inside(down.position(outputs.start, 0))
-                    ..inside(down.position(outputs.end - 1, self.taps - 1) + 1)
-            }
-        };
+        let first = || inside(down.position(outputs.start, 0));
+        let end = || inside(down.position(outputs.end - 1, self.taps - 1) + 1);
+        let inputs = if outputs.is_empty() { 0..0 } else { first()..end() };
         Part { stored, outputs, inputs }
     }
 
@@ -90,12 +82,8 @@ impl LayerRows {
         let (mut geometry, down) = (Geometry { batch: 1, ..self.geometry }, self.geometry.axes[1]);
         let before = part.inputs.start as isize - down.position(part.outputs.start, 0);
         let after = if part.inputs.end == down.size { down.pads[1] } else { 0 };
-        geometry.axes[1] = Axis {
-            size: part.inputs.len(),
-            windows: part.outputs.len(),
-            pads: [before, after],
-            ..down
-        };
+        let (size, windows) = (part.inputs.len(), part.outputs.len());
+        geometry.axes[1] = Axis { size, windows, pads: [before, after], ..down };
         geometry
     }
 }

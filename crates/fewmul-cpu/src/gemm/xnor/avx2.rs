@@ -1,5 +1,5 @@
-//! There is no instruction that counts bits. Instead, a nibble from each of two rows selects a table, and a
-//! byte shuffle looks up the nibbles of 32 filters in that.
+//! The GEMM on bits for AVX2, which has no population count instruction. Instead, a nibble from each of two
+//! rows selects a table, and a byte shuffle looks up the nibbles of 32 filters in that.
 //!
 //! Nibbles `x` and `w` differ in `2 * half - odd(x) + odd(w)` bits, where `half` is at most 2. So an entry
 //! has room for both rows' halves, and seven entries can be added before they are taken apart. The odd
@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 
 use fearless_simd::Avx2;
 
-use super::{BitSimd, PANEL, Products, WORD};
+use super::{BitGemm, BitSimd, PANEL, WORD};
 
 /// Four bits hold the halves of this many nibbles.
 const IN_NIBBLE: usize = 7;
@@ -37,24 +37,24 @@ impl BitSimd for Avx2 {
         2
     }
 
-    unsafe fn spread_rows(self, products: &Products, to: *mut u32) {
-        // SAFETY: the caller's promise, and the token proves the features.
-        unsafe { spread_rows(products, to) }
+    unsafe fn spread_rows(self, operands: &BitGemm, to: *mut u32) {
+        // SAFETY: `to` has room for twice the rows, each row has 16 spare words, and `self` proves AVX2.
+        unsafe { spread_rows(operands, to) }
     }
 
-    unsafe fn multiply(self, products: &Products) {
-        // SAFETY: the caller's promise, and the token proves the features.
+    unsafe fn gemm(self, operands: &BitGemm) {
+        // SAFETY: the pointers have the sizes in `operands`, the rows are spread, and `self` proves AVX2.
         unsafe {
-            match products.strands {
-                1 => pairs::<1>(products),
-                _ => pairs::<2>(products),
+            match operands.subpanels {
+                1 => pairs::<1>(operands),
+                _ => pairs::<2>(operands),
             }
         }
     }
 
     #[inline(always)]
     unsafe fn at_least_word(self, values: *const f32, bounds: &[f32; WORD]) -> u32 {
-        // SAFETY: the caller's promise, and the token proves AVX2.
+        // SAFETY: `values` is readable for 32 floats, and the ISA value proves AVX2.
         unsafe {
             let mut passed = [_mm256_setzero_si256(); 4];
             for (i, passed) in passed.iter_mut().enumerate() {
@@ -76,30 +76,27 @@ impl BitSimd for Avx2 {
 /// # Safety
 /// As for [`BitSimd::spread_rows`].
 #[target_feature(enable = "avx2")]
-unsafe fn spread_rows(p: &Products, to: *mut u32) {
+unsafe fn spread_rows(p: &BitGemm, to: *mut u32) {
     let (zero, mask) = (_mm256_setzero_si256(), _mm256_set1_epi8(15));
     let is_odd =
         _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0));
     for first in (0..p.count).step_by(2) {
         let (rows, mut odd) = ([first, (first + 1).min(p.count - 1)], zero);
-        // SAFETY: the caller's promise.
+        // SAFETY: a row's stride covers its last whole vector, and `to` has four rows for each pair.
         unsafe {
             let to = to.add(2 * first * p.row_stride);
             for word in (0..p.words.div_ceil(4)).map(|vector| 4 * vector) {
                 // Each half of the vector has a row.
-                let mut x = _mm256_loadu2_m128i(
-                    p.rows.add(rows[1] * p.row_stride + word).cast(),
-                    p.rows.add(rows[0] * p.row_stride + word).cast(),
-                );
+                let high = p.rows.add(rows[1] * p.row_stride + word);
+                let low = p.rows.add(rows[0] * p.row_stride + word);
+                let mut x = _mm256_loadu2_m128i(high.cast(), low.cast());
                 if p.words - word < 4 {
                     x = _mm256_unpacklo_epi64(x, zero);
                 }
                 let (low, high) =
                     (_mm256_and_si256(x, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(x), mask));
-                let own = _mm256_add_epi8(
-                    _mm256_shuffle_epi8(is_odd, low),
-                    _mm256_shuffle_epi8(is_odd, high),
-                );
+                let odd_low = _mm256_shuffle_epi8(is_odd, low);
+                let own = _mm256_add_epi8(odd_low, _mm256_shuffle_epi8(is_odd, high));
                 odd = _mm256_add_epi64(odd, _mm256_sad_epu8(own, zero));
                 // Now each half has two words of both rows.
                 let x = _mm256_permute4x64_epi64::<0b11_01_10_00>(x);
@@ -143,17 +140,17 @@ pub fn spread_weights(words: &[[u32; WORD]], to: &mut [u32]) {
 }
 
 /// # Safety
-/// As for [`BitSimd::multiply`], with `V` strands.
+/// As for [`BitSimd::gemm`], with `NR` subpanels.
 #[target_feature(enable = "avx2,fma")]
-unsafe fn pairs<const V: usize>(p: &Products) {
+unsafe fn pairs<const NR: usize>(p: &BitGemm) {
     let mut first = 0;
     while first < p.count {
-        // SAFETY: the caller's promise.
+        // SAFETY: that many pairs are left, and the sums have room for an even number of rows.
         first += unsafe {
             match (p.count - first).div_ceil(2) {
-                1 => block::<1, V>(p, first),
-                2 | 4 => block::<2, V>(p, first),
-                _ => block::<3, V>(p, first),
+                1 => block::<1, NR>(p, first),
+                2 | 4 => block::<2, NR>(p, first),
+                _ => block::<3, NR>(p, first),
             }
         };
     }
@@ -165,49 +162,47 @@ unsafe fn pairs<const V: usize>(p: &Products) {
 /// As for [`pairs`], and there must be that many pairs.
 #[target_feature(enable = "avx2,fma")]
 #[inline(never)]
-unsafe fn block<const P: usize, const V: usize>(products: &Products, first: usize) -> usize {
-    let (p, zero) = (*products, _mm256_setzero_si256());
+unsafe fn block<const P: usize, const NR: usize>(operands: &BitGemm, first: usize) -> usize {
+    let (p, zero) = (*operands, _mm256_setzero_si256());
     let nibbles = 8 * p.words;
     let pairs: [*const u32; P] =
         std::array::from_fn(|pair| p.rows.wrapping_add(2 * (first + 2 * pair) * p.row_stride));
-    let strands: [*const __m256i; V] =
-        std::array::from_fn(|v| p.weights.wrapping_add(v * p.strand_stride).cast());
+    let subpanels: [*const __m256i; NR] =
+        std::array::from_fn(|v| p.weights.wrapping_add(v * p.subpanel_stride).cast());
     // Adds one nibble's entries to `sums`, or starts them.
     macro_rules! look_up {
         ($sums:ident, $nibble:expr, $is_first:expr) => {
-            let mut w = [zero; V];
-            for v in 0..V {
-                w[v] = strands[v].add($nibble).read_unaligned();
+            let mut w = [zero; NR];
+            for v in 0..NR {
+                w[v] = subpanels[v].add($nibble).read_unaligned();
             }
             for pair in 0..P {
                 let offset = *pairs[pair].add(8).cast::<u16>().add($nibble);
-                let table = _mm256_broadcastsi128_si256(_mm_load_si128(
-                    HALVES.0.as_ptr().add(offset.into()).cast(),
-                ));
-                for v in 0..V {
+                let table = HALVES.0.as_ptr().add(offset.into());
+                let table = _mm256_broadcastsi128_si256(_mm_load_si128(table.cast()));
+                for v in 0..NR {
                     let entries = _mm256_shuffle_epi8(table, w[v]);
-                    $sums[pair][v] = fence(if $is_first {
-                        entries
-                    } else {
-                        _mm256_add_epi8($sums[pair][v], entries)
-                    });
+                    let sum =
+                        if $is_first { entries } else { _mm256_add_epi8($sums[pair][v], entries) };
+                    $sums[pair][v] = fence(sum);
                 }
             }
         };
     }
-    // SAFETY: the caller's promise, and an offset is at most 4080.
+    // SAFETY: the spread rows, the weights and the sums have `P` pairs and `NR` subpanels, and an offset is at
+    // most 4080.
     unsafe {
         let mut at = 0;
         while at < nibbles {
             let (mut shorts, is_first, end) =
-                ([[[zero; 4]; V]; P], at == 0, nibbles.min(at + IN_SHORT));
+                ([[[zero; 4]; NR]; P], at == 0, nibbles.min(at + IN_SHORT));
             while at < end {
                 // The sums of the entries, and of them shifted by a nibble. Both wrap around.
-                let (mut bytes, end) = ([[[zero; 2]; V]; P], end.min(at + IN_BYTE));
+                let (mut bytes, end) = ([[[zero; 2]; NR]; P], end.min(at + IN_BYTE));
                 // They stay in memory, or they would push the busier sums out of the registers.
                 let bytes = std::hint::black_box(&mut bytes);
                 while at < end {
-                    let mut sums = [[zero; V]; P];
+                    let mut sums = [[zero; NR]; P];
                     if at + IN_NIBBLE <= end {
                         macro_rules! steps {
                             ($($i:literal)*) => {$(look_up!(sums, at + $i, $i == 0);)*};
@@ -235,12 +230,12 @@ unsafe fn block<const P: usize, const V: usize>(products: &Products, first: usiz
                     }
                 }
             }
-            for (pair, v, side) in (0..P * V * 2).map(|i| (i / (2 * V), i / 2 % V, i % 2)) {
+            for (pair, v, side) in (0..P * NR * 2).map(|i| (i / (2 * NR), i / 2 % NR, i % 2)) {
                 let to = p.sums.add((first + 2 * pair + side) * PANEL + v * WORD);
                 let (before, own) = match is_first {
                     true => (
-                        strands[v].add(nibbles).cast::<f32>(),
-                        p.depth + *pairs[pair].cast::<f32>().add(side),
+                        subpanels[v].add(nibbles).cast::<f32>(),
+                        p.k + *pairs[pair].cast::<f32>().add(side),
                     ),
                     false => (to.cast_const(), 0.0),
                 };
@@ -255,10 +250,8 @@ unsafe fn block<const P: usize, const V: usize>(products: &Products, first: usiz
                 for (i, halves) in quarters.into_iter().enumerate() {
                     let before =
                         _mm256_add_ps(_mm256_loadu_ps(before.add(8 * i)), _mm256_set1_ps(own));
-                    _mm256_storeu_ps(
-                        to.add(8 * i),
-                        _mm256_fmadd_ps(_mm256_cvtepi32_ps(halves), _mm256_set1_ps(-4.0), before),
-                    );
+                    let (halves, factor) = (_mm256_cvtepi32_ps(halves), _mm256_set1_ps(-4.0));
+                    _mm256_storeu_ps(to.add(8 * i), _mm256_fmadd_ps(halves, factor, before));
                 }
             }
         }
@@ -272,10 +265,8 @@ unsafe fn block<const P: usize, const V: usize>(products: &Products, first: usiz
 #[target_feature(enable = "avx2")]
 fn take_apart([plain, shifted]: [__m256i; 2]) -> [__m256i; 4] {
     let without = |shared, above| {
-        _mm256_and_si256(
-            _mm256_sub_epi16(shared, _mm256_slli_epi16::<4>(above)),
-            _mm256_set1_epi16(255),
-        )
+        let rest = _mm256_sub_epi16(shared, _mm256_slli_epi16::<4>(above));
+        _mm256_and_si256(rest, _mm256_set1_epi16(255))
     };
     let fourth = _mm256_srli_epi16::<8>(shifted);
     let third = without(_mm256_srli_epi16::<8>(plain), fourth);
@@ -283,7 +274,7 @@ fn take_apart([plain, shifted]: [__m256i; 2]) -> [__m256i; 4] {
     [without(plain, second), second, third, fourth]
 }
 
-/// As [`Simd::fence`](crate::isa::Simd::settle).
+/// As [`Simd::fence`](crate::isa::Simd::fence).
 #[inline]
 #[target_feature(enable = "avx2")]
 fn fence(mut vector: __m256i) -> __m256i {

@@ -1,4 +1,5 @@
-//! Dot products of rows of signs with a strand or two of filters. The method depends on the ISA.
+//! The GEMM on bits: rows of signs times one or two subpanels, which have 32 filters each. The method depends
+//! on the ISA.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -20,26 +21,26 @@ pub const PANEL: usize = 2 * WORD;
 
 /// The operands of one call.
 #[derive(Clone, Copy)]
-pub struct Products {
+pub struct BitGemm {
     pub rows: *const u32,
-    /// Before the rows are spread, as is `words`.
+    /// The words from one row to the next. Like `words`, it is counted before the rows are spread.
     pub row_stride: usize,
     pub count: usize,
     /// The length of a row, which is even.
     pub words: usize,
     pub weights: *const u32,
-    pub strand_stride: usize,
-    /// One or two.
-    pub strands: usize,
+    pub subpanel_stride: usize,
+    /// How many subpanels there are: one or two.
+    pub subpanels: usize,
     /// How many of a row's bits are signs.
-    pub depth: f32,
+    pub k: f32,
     /// `[row][PANEL]`, with room for an even number of rows.
     pub sums: *mut f32,
 }
 
 /// An ISA, as the bit kernels see it.
 pub trait BitSimd: Simd {
-    /// With 2, rows and weights take twice the room, and each strand ends with a float for each filter.
+    /// With 2, rows and weights take twice the room, and each subpanel ends with a float for each filter.
     fn spread(self) -> usize {
         1
     }
@@ -49,16 +50,16 @@ pub trait BitSimd: Simd {
         Self::LANES
     }
 
-    /// Brings the rows into the form that [`Self::multiply`] reads, if [`Self::spread`] is 2.
+    /// Brings the rows into the form that [`Self::gemm`] reads, if [`Self::spread`] is 2.
     ///
     /// # Safety
     /// A row's stride must be at least 16 words more than its length. `to` must have room for twice the
     /// rows, made up to an even number.
-    unsafe fn spread_rows(self, _products: &Products, _to: *mut u32) {}
+    unsafe fn spread_rows(self, _products: &BitGemm, _to: *mut u32) {}
 
     /// # Safety
-    /// The operands must be as `products` describes them.
-    unsafe fn multiply(self, products: &Products);
+    /// Each pointer in `operands` must be valid for the sizes and the strides that go with it.
+    unsafe fn gemm(self, operands: &BitGemm);
 
     /// A bit for each value that reaches its bound.
     ///
@@ -68,7 +69,7 @@ pub trait BitSimd: Simd {
     unsafe fn at_least_word(self, values: *const f32, bounds: &[f32; WORD]) -> u32 {
         let mut word = 0;
         for at in (0..WORD / Self::LANES).map(|vector| vector * Self::LANES) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `values` and `bounds` each have a word's worth of floats.
             let (x, bound) =
                 unsafe { (self.load(values.add(at)), self.load(bounds.as_ptr().add(at))) };
             word |= x.simd_ge(bound).to_bitmask() << at;
@@ -87,7 +88,7 @@ pub fn counting_lanes(isa: Isa) -> usize {
     with_simd!(isa, simd => simd.counting_lanes())
 }
 
-/// Stores a strand's `[word][filter]`: as they are, or spread if there is room.
+/// Stores a subpanel's `[word][filter]`: as they are, or spread if there is room.
 pub fn store_weights(words: &[[u32; WORD]], to: &mut [u32]) {
     #[cfg(target_arch = "x86_64")]
     if to.len() > words.len() * WORD {
@@ -97,28 +98,20 @@ pub fn store_weights(words: &[[u32; WORD]], to: &mut [u32]) {
 }
 
 impl BitSimd for fearless_simd::Fallback {
-    unsafe fn multiply(self, p: &Products) {
-        for (row, strand) in
-            (0..p.count).flat_map(|row| (0..p.strands).map(move |strand| (row, strand)))
-        {
+    unsafe fn gemm(self, p: &BitGemm) {
+        let of_row = |row| (0..p.subpanels).map(move |subpanel| (row, subpanel));
+        for (row, subpanel) in (0..p.count).flat_map(of_row) {
             let mut counts = [0; WORD];
-            // SAFETY: the caller's promise.
+            // SAFETY: the row is below `count`, and the weights and the sums have this subpanel.
             unsafe {
                 for word in 0..p.words {
                     let x = *p.rows.add(row * p.row_stride + word);
-                    let weights = &*p
-                        .weights
-                        .add(strand * p.strand_stride + word * WORD)
-                        .cast::<[u32; WORD]>();
-                    counts
-                        .iter_mut()
-                        .zip(weights)
-                        .for_each(|(count, w)| *count += (x ^ w).count_ones());
+                    let weights = p.weights.add(subpanel * p.subpanel_stride + word * WORD);
+                    let pairs = counts.iter_mut().zip(&*weights.cast::<[u32; WORD]>());
+                    pairs.for_each(|(count, w)| *count += (x ^ w).count_ones());
                 }
-                p.sums
-                    .add(row * PANEL + strand * WORD)
-                    .cast::<[f32; WORD]>()
-                    .write(counts.map(|count| p.depth - 2.0 * count as f32));
+                let to = p.sums.add(row * PANEL + subpanel * WORD).cast::<[f32; WORD]>();
+                to.write(counts.map(|count| p.k - 2.0 * count as f32));
             }
         }
     }

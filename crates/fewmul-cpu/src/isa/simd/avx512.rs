@@ -10,9 +10,9 @@ use std::{
 
 use fearless_simd::Avx2;
 
-use super::{Floats, IsaToken, Mask, Operand, Simd};
+use super::{BaseIsa, Floats, Mask, Operand, Simd};
 
-/// Proves that the machine has AVX-512 F, BW, DQ and VL, and all that the AVX2 token does.
+/// Proves that the machine has AVX-512 F, BW, DQ and VL, and all that [`Avx2`] does.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(Avx2);
 
@@ -38,45 +38,22 @@ pub struct Sixteen(__m512);
 #[derive(Clone, Copy)]
 pub struct Mask16(__mmask16);
 
-/// Runs intrinsics that touch no memory, in a function that has a token or a vector.
+/// Runs intrinsics that touch no memory, in a function that has an ISA value or a vector.
 macro_rules! proven {
     ($intrinsics:expr) => {
-        // SAFETY: the token or the vector proves the features.
+        // SAFETY: the ISA value or the vector proves the features.
         unsafe { $intrinsics }
     };
 }
 
-impl IsaToken for Avx512 {
+impl BaseIsa for Avx512 {
     type Vector = Sixteen;
 
-    #[inline(always)]
-    fn enter<A, B, C, D, E, F, R>(
-        self,
-        a: A,
-        b: B,
-        c: C,
-        d: D,
-        e: E,
-        f: F,
-        body: impl FnOnce(A, B, C, D, E, F) -> R,
-    ) -> R {
+    enter_with! { Copy,
         #[inline]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-        // The AVX2 token proves these, which shorten the scalar code around the vectors.
+        // The `Avx2` within proves these, which shorten the scalar code around the vectors.
         #[target_feature(enable = "bmi1,bmi2,cmpxchg16b,lzcnt,movbe,popcnt,xsave")]
-        fn enter<A, B, C, D, E, F, R>(
-            a: A,
-            b: B,
-            c: C,
-            d: D,
-            e: E,
-            f: F,
-            body: impl FnOnce(A, B, C, D, E, F) -> R,
-        ) -> R {
-            body(a, b, c, d, e, f)
-        }
-        // SAFETY: the token proves the features.
-        unsafe { enter(a, b, c, d, e, f, body) }
     }
 
     #[inline(always)]
@@ -111,13 +88,13 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Sixteen {
-        // SAFETY: the token proves AVX-512, and masked lanes are not read.
+        // SAFETY: the ISA value proves AVX-512, and masked lanes are not read.
         Sixteen(unsafe { _mm512_maskz_loadu_ps((1 << count) - 1, from) })
     }
 
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Sixteen) {
-        // SAFETY: the token proves AVX-512, and masked lanes are not written.
+        // SAFETY: the ISA value proves AVX-512, and masked lanes are not written.
         unsafe { _mm512_mask_storeu_ps(to, (1 << count) - 1, vector.0) };
     }
 }
@@ -239,10 +216,8 @@ impl Floats for Sixteen {
             // The other vector's lanes count from 16.
             let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let second = _mm512_add_epi32(first, _mm512_set1_epi32(8));
-            (
-                Self(_mm512_permutex2var_ps(self.0, first, other.0)),
-                Self(_mm512_permutex2var_ps(self.0, second, other.0)),
-            )
+            let low = Self(_mm512_permutex2var_ps(self.0, first, other.0));
+            (low, Self(_mm512_permutex2var_ps(self.0, second, other.0)))
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
-/// A vector of floats, with no other bytes. Like a token, it exists only where its instructions do.
+/// A vector of floats, with no other bytes. Like an ISA value, it exists only where its instructions do.
 ///
 /// Methods work lane by lane and mean what those of `f32` do, unless they say otherwise.
 pub trait Floats:
@@ -28,9 +28,9 @@ pub trait Floats:
 
     /// It rounds once only where the ISA has such an instruction.
     fn mul_add(self, factor: impl Operand<Self>, addend: impl Operand<Self>) -> Self;
-    /// The levels differ on NaN. See [`Simd::maximum`](super::Simd::maximum).
+    /// ISAs differ on NaN. See [`Simd::maximum`](super::Simd::maximum).
     fn max(self, other: Self) -> Self;
-    /// As for [`Self::max`].
+    /// ISAs differ on NaN here too.
     fn min(self, other: Self) -> Self;
     fn copysign(self, sign: Self) -> Self;
     fn abs(self) -> Self;

@@ -1,11 +1,11 @@
-//! Gives the tokens and vectors of `fearless_simd` our traits. Its own are sealed, so that our AVX-512
+//! Gives the ISAs and vectors of `fearless_simd` our traits. Its own are sealed, so that our AVX-512
 //! could not have them.
 
 use fearless_simd::{
     Select, Simd, SimdBase, SimdFloat, SimdMask, f32x4, f32x8, mask32x4, mask32x8,
 };
 
-use super::{Floats, IsaToken, Mask, Operand};
+use super::{BaseIsa, Floats, Mask, Operand};
 
 macro_rules! forward {
     ($trait:ident: $($name:ident($($other:ident)?) -> $result:ty),*) => {$(
@@ -76,22 +76,11 @@ vectors! {
     f32x8, mask32x8;
 }
 
-impl<S: Simd<f32s: Floats>> IsaToken for S {
+impl<S: Simd<f32s: Floats>> BaseIsa for S {
     type Vector = S::f32s;
 
-    #[inline(always)]
-    fn enter<A, B, C, D, E, F, R>(
-        self,
-        a: A,
-        b: B,
-        c: C,
-        d: D,
-        e: E,
-        f: F,
-        body: impl FnOnce(A, B, C, D, E, F) -> R,
-    ) -> R {
-        enter(self, a, b, c, d, e, f, body)
-    }
+    // The library's attribute knows the target features of each of its ISAs.
+    enter_with!(Simd, #[fearless_simd_macros::simd] #[inline(always)]);
 
     #[inline(always)]
     fn splat(self, value: f32) -> S::f32s {
@@ -112,21 +101,4 @@ impl<S: Simd<f32s: Floats>> IsaToken for S {
         let (first, second) = (((n >> 1) + 127) << 23, (n - (n >> 1) + 127) << 23);
         x * first.bitcast::<S::f32s>() * second.bitcast::<S::f32s>()
     }
-}
-
-/// The library's attribute knows each of its levels' target features.
-#[fearless_simd_macros::simd]
-#[inline(always)]
-#[allow(clippy::too_many_arguments)]
-fn enter<S: Simd, A, B, C, D, E, F, R>(
-    _simd: S,
-    a: A,
-    b: B,
-    c: C,
-    d: D,
-    e: E,
-    f: F,
-    body: impl FnOnce(A, B, C, D, E, F) -> R,
-) -> R {
-    body(a, b, c, d, e, f)
 }

@@ -17,6 +17,26 @@ macro_rules! fence {
     }};
 }
 
+/// Implements [`BaseIsa::enter`] for a type that is `$bound`. The attributes enable its target features.
+macro_rules! enter_with {
+    ($bound:ident, $(#[$($attribute:tt)*])*) => {
+        #[inline(always)]
+        #[allow(clippy::too_many_arguments, unused_unsafe)]
+        fn enter<A, B, C, D, E, F, R>(
+            self, a: A, b: B, c: C, d: D, e: E, f: F, body: impl FnOnce(A, B, C, D, E, F) -> R,
+        ) -> R {
+            $(#[$($attribute)*])*
+            fn enter<T: $bound, A, B, C, D, E, F, R>(
+                _simd: T, a: A, b: B, c: C, d: D, e: E, f: F, body: impl FnOnce(A, B, C, D, E, F) -> R,
+            ) -> R {
+                body(a, b, c, d, e, f)
+            }
+            // SAFETY: `self` proves that the machine has the features that the attributes enable.
+            unsafe { enter(self, a, b, c, d, e, f, body) }
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod floats;
@@ -30,11 +50,11 @@ use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 pub use avx512::Avx512;
 pub use floats::{Floats, Mask, Operand};
 
-/// A ISA's widest vector of floats.
-pub type Vector<S> = <S as IsaToken>::Vector;
+/// An ISA's widest vector of floats.
+pub type Vector<S> = <S as BaseIsa>::Vector;
 
-/// A value without a size, which proves that the machine has an ISA's instructions.
-pub trait IsaToken: Copy {
+/// An ISA value: it has no size, and proves that the machine has an ISA's instructions.
+pub trait BaseIsa: Copy {
     type Vector: Floats;
 
     /// Calls `body` from a function that is compiled for the ISA. Kernels get here through
@@ -60,10 +80,10 @@ pub trait IsaToken: Copy {
 }
 
 /// An ISA, as the kernels see it.
-pub trait Simd: IsaToken {
+pub trait Simd: BaseIsa {
     const NAME: &str;
     const LANES: usize = <Vector<Self>>::LEN;
-    /// Six rows of this many sums, one row of weights and one input fill the register file.
+    /// Six rows of this many accumulators, one row of weights and one input fill the register file.
     const MAX_NR: usize;
 
     /// # Safety
@@ -71,7 +91,7 @@ pub trait Simd: IsaToken {
     #[inline(always)]
     unsafe fn load(self, from: *const f32) -> Vector<Self> {
         const { assert!(size_of::<Vector<Self>>() == Self::LANES * size_of::<f32>()) };
-        // SAFETY: the caller's promise. A vector is only its floats, and we hold the token.
+        // SAFETY: `from` is readable for a vector. A vector is only its floats, and `self` proves the ISA.
         // Going through a slice would leave a test for null in the inner loops.
         unsafe { from.cast::<Vector<Self>>().read_unaligned() }
     }
@@ -80,7 +100,7 @@ pub trait Simd: IsaToken {
     /// `to` must be writable for `LANES` floats.
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: Vector<Self>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `to` is writable for a vector, and cannot overlap the local `vector`.
         unsafe { to.copy_from_nonoverlapping(vector.as_slice().as_ptr(), Self::LANES) };
     }
 
@@ -90,7 +110,7 @@ pub trait Simd: IsaToken {
     /// `from` must be readable for `count` floats, which is less than `LANES`.
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `i` is below `count`, for which `from` is readable.
         self.each_lane(|i| if i < count { unsafe { *from.add(i) } } else { 0.0 })
     }
 
@@ -99,7 +119,7 @@ pub trait Simd: IsaToken {
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
         for i in (0..Self::LANES).filter(|&i| i < count) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `i` is below `count`, for which `to` is writable.
             unsafe { to.add(i).write(vector.as_slice()[i]) };
         }
     }
@@ -110,7 +130,7 @@ pub trait Simd: IsaToken {
     /// `from` must be readable for that many floats.
     #[inline(always)]
     unsafe fn load_up_to(self, from: *const f32, available: usize) -> Vector<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: neither branch reads more than `available` floats.
         unsafe {
             if available >= Self::LANES {
                 self.load(from)
@@ -126,7 +146,7 @@ pub trait Simd: IsaToken {
     /// `to` must be writable for that many floats.
     #[inline(always)]
     unsafe fn store_up_to(self, to: *mut f32, available: usize, vector: Vector<Self>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: neither branch writes more than `available` floats.
         unsafe {
             if available >= Self::LANES {
                 self.store(to, vector)
@@ -139,7 +159,7 @@ pub trait Simd: IsaToken {
     /// Emits no instruction, but makes the compiler finish `vector` before it starts any later load.
     ///
     /// Left alone, LLVM may hoist all the loads of a kernel that fills the register file, and then
-    /// spill its sums. That halves the speed, and comes and goes with the build's settings.
+    /// spill its accumulators. That halves the speed, and comes and goes with the build's settings.
     #[inline(always)]
     fn fence(self, vector: Vector<Self>) -> Vector<Self> {
         vector
@@ -180,7 +200,7 @@ pub trait Simd: IsaToken {
         low.max(x)
     }
 
-    /// The larger of two values, or NaN if either is. It relies on the same behaviour.
+    /// The larger of two values, or NaN if either is. It relies on `max` as [`Self::clamp`] does.
     #[inline(always)]
     fn maximum(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
         a.is_nan().select(a, a.max(b))

@@ -1,4 +1,4 @@
-//! What is special to each of the levels that come from `fearless_simd`.
+//! What is special to each of the ISAs that come from `fearless_simd`.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::float32x4_t;
@@ -56,13 +56,13 @@ impl Simd for fearless_simd::Avx2 {
 
     #[inline(always)]
     unsafe fn load_partial(self, from: *const f32, count: usize) -> Vector<Self> {
-        // SAFETY: the token proves AVX2, and masked lanes are not read.
+        // SAFETY: the ISA value proves AVX2, and masked lanes are not read.
         unsafe { _mm256_maskload_ps(from, first_lanes(self, count)) }.simd_into(self)
     }
 
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
-        // SAFETY: the token proves AVX2, and masked lanes are not written.
+        // SAFETY: the ISA value proves AVX2, and masked lanes are not written.
         unsafe { _mm256_maskstore_ps(to, first_lanes(self, count), vector.into()) };
     }
 }
@@ -70,7 +70,7 @@ impl Simd for fearless_simd::Avx2 {
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn first_lanes(_: fearless_simd::Avx2, count: usize) -> __m256i {
-    // SAFETY: the token proves AVX2.
+    // SAFETY: the ISA value proves AVX2.
     unsafe {
         let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
         _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), lanes)

@@ -131,10 +131,8 @@ impl Shared {
                     // SAFETY: we have joined the open job, whose caller waits until we leave it.
                     let job = unsafe { *self.job.get() };
                     // A long task polls for an interrupt, and hears of the caller's this way.
-                    interrupt::interruptible(
-                        || self.cancelled.load(Relaxed),
-                        || self.work(job, worker),
-                    );
+                    let is_cancelled = || self.cancelled.load(Relaxed);
+                    interrupt::interruptible(is_cancelled, || self.work(job, worker));
                     self.state.fetch_sub(1, SeqCst);
                     (served, idle_since) = (state / NEXT_JOB, Instant::now());
                 }
@@ -243,7 +241,7 @@ impl Drop for Workers {
 
 /// Threads that serve one caller at a time.
 pub struct Pool {
-    /// They start with the first job.
+    /// The worker threads, which start with the first job.
     workers: CacheLock<Option<Workers>>,
     threads: usize,
     openmp: Option<OpenMp>,

@@ -5,36 +5,34 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 type Body = extern "C" fn(*mut c_void);
+type Parallel = unsafe extern "C" fn(Body, *mut c_void, c_uint, c_uint);
+type ThreadNumber = unsafe extern "C" fn() -> c_int;
 
 /// The entry points of a loaded runtime. GNU's, LLVM's and Intel's all have these.
 #[derive(Clone, Copy, Debug)]
 pub struct OpenMp {
-    parallel: unsafe extern "C" fn(Body, *mut c_void, c_uint, c_uint),
-    thread_number: unsafe extern "C" fn() -> c_int,
+    parallel: Parallel,
+    thread_number: ThreadNumber,
 }
 
 impl OpenMp {
     /// The runtime that `library` uses, if that is loaded already and uses one. Nothing is loaded.
     #[cfg(unix)]
     pub fn of_library(library: &std::path::Path) -> Option<Self> {
-        use std::{ffi::CString, mem::transmute, os::unix::ffi::OsStrExt};
+        use std::{ffi, mem::transmute, os::unix::ffi::OsStrExt, ptr::NonNull};
 
-        let name = CString::new(library.as_os_str().as_bytes()).ok()?;
+        let name = ffi::CString::new(library.as_os_str().as_bytes()).ok()?;
         // SAFETY: the library is only looked up, so no initialiser runs. The handle is never closed, so
         // the functions stay, and the runtimes' interface gives them these types.
         unsafe {
             let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let find = |name: &std::ffi::CStr| {
-                (!handle.is_null())
-                    .then(|| libc::dlsym(handle, name.as_ptr()))
-                    .filter(|address| !address.is_null())
-            };
+            if handle.is_null() {
+                return None;
+            }
+            let find = |name: &ffi::CStr| NonNull::new(libc::dlsym(handle, name.as_ptr()));
             Some(Self {
-                parallel: transmute::<
-                    *mut c_void,
-                    unsafe extern "C" fn(Body, *mut c_void, c_uint, c_uint),
-                >(find(c"GOMP_parallel")?),
-                thread_number: transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(find(
+                parallel: transmute::<NonNull<c_void>, Parallel>(find(c"GOMP_parallel")?),
+                thread_number: transmute::<NonNull<c_void>, ThreadNumber>(find(
                     c"omp_get_thread_num",
                 )?),
             })

@@ -47,7 +47,7 @@ unsafe fn add<S: Simd>(simd: S, kernel: &AddBuckets, first: Address, own: Range<
     for at in own.clone().step_by(S::LANES) {
         let (mut total, mut lost) = (zero, zero);
         for bucket in 0..kernel.count {
-            // SAFETY: the caller's promise.
+            // SAFETY: `own` lies within a bucket, and `new` has asserted that there are `count` of them.
             let term =
                 unsafe { simd.load_up_to(first.at(bucket * kernel.size + at), own.end - at) }
                     - lost;
@@ -56,7 +56,7 @@ unsafe fn add<S: Simd>(simd: S, kernel: &AddBuckets, first: Address, own: Range<
             lost = (sum - total) - term;
             (total, lost) = (sum, lost.abs().simd_lt(f32::INFINITY).select(lost, zero));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `own` lies within the first bucket, and is this task's.
         unsafe { simd.store_up_to(first.at(at), own.end - at, total) };
     }
 }

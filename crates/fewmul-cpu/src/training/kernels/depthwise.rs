@@ -53,11 +53,8 @@ impl Kernel for DepthwiseGradient {
 
     fn run(&self, frame: &Frame) {
         let operands = [&self.input, &self.gradient].map(|map| frame.read(&map.view));
-        let (buckets, isa, size) = (
-            frame.write::<f32>(&self.buckets),
-            frame.isa,
-            self.geometry.taps() * self.geometry.groups,
-        );
+        let (buckets, isa) = (frame.write::<f32>(&self.buckets), frame.isa);
+        let size = self.geometry.taps() * self.geometry.groups;
         let rows = self.geometry.output_pixels() / self.geometry.axes[2].windows;
         frame.team.run(self.segments, |segment, _| {
             let bucket = Address(buckets.at(segment * size));
@@ -82,10 +79,8 @@ impl Kernel for DepthwiseGradient {
                     }
                     if (own.end - 1 - row).is_multiple_of(together) {
                         let totals = std::slice::from_raw_parts_mut(bucket.at(0), size);
-                        totals
-                            .iter_mut()
-                            .zip(&mut partial)
-                            .for_each(|(total, part)| *total += std::mem::take(part));
+                        let pairs = totals.iter_mut().zip(&mut partial);
+                        pairs.for_each(|(total, part)| *total += std::mem::take(part));
                     }
                 }
             }
@@ -143,8 +138,9 @@ unsafe fn add_row<S: Simd, const N: usize>(
     });
     for first in (0..across.windows).step_by(MOST_PIXELS) {
         for channel in (0..channels).step_by(S::LANES) {
-            let (lanes, mut totals) = (channels - channel, [simd.splat(0.0); N]);
-            // SAFETY: the caller's promise, and no tap is read outside its columns.
+            let (lanes, mut accumulators) = (channels - channel, [simd.splat(0.0); N]);
+            // SAFETY: the gradient has this row, the taps' sums are this task's, and no tap is read outside
+            // its columns.
             unsafe {
                 for x in first..across.windows.min(first + MOST_PIXELS) {
                     let (at, gradient) =
@@ -153,26 +149,24 @@ unsafe fn add_row<S: Simd, const N: usize>(
                     prefetch(gradient.wrapping_add(next_rows[1]));
                     prefetch(inputs[N - 1].wrapping_add(at + next_rows[0]));
                     if down.stride > 1 {
-                        [N - 2, N / 2 + 1, N / 2]
-                            .into_iter()
-                            .for_each(|i| prefetch(inputs[i].wrapping_add(at + next_rows[0])));
+                        let taps = [N - 2, N / 2 + 1, N / 2].into_iter();
+                        taps.for_each(|i| prefetch(inputs[i].wrapping_add(at + next_rows[0])));
                     }
                     let gradient = simd.load_up_to(gradient, lanes);
                     if inner.contains(&x) && lanes >= S::LANES {
-                        for (total, input) in totals.iter_mut().zip(inputs) {
+                        for (total, input) in accumulators.iter_mut().zip(inputs) {
                             *total = simd.load(input.wrapping_add(at)).mul_add(gradient, *total);
                         }
                         continue;
                     }
-                    for (total, tap) in totals.iter_mut().zip(all) {
+                    for (total, tap) in accumulators.iter_mut().zip(all) {
                         if tap.columns.contains(&x) {
-                            *total = simd
-                                .load_up_to(tap.input.wrapping_add(at), lanes)
-                                .mul_add(gradient, *total);
+                            let input = simd.load_up_to(tap.input.wrapping_add(at), lanes);
+                            *total = input.mul_add(gradient, *total);
                         }
                     }
                 }
-                for (i, total) in totals.into_iter().enumerate() {
+                for (i, total) in accumulators.into_iter().enumerate() {
                     if let Some(sums) = taps.get(i).map(|tap| tap.sums.add(channel)) {
                         simd.store_up_to(sums, lanes, total + simd.load_up_to(sums, lanes));
                     }

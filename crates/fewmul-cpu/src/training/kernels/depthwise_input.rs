@@ -11,7 +11,7 @@ use crate::{
 
 /// Each position sums the windows that read it, so tasks write rows of their own.
 pub struct DepthwiseInputGradient {
-    /// The forward layer's.
+    /// The geometry of the forward pass.
     geometry: Geometry,
     gradient: NhwcView,
     /// `[tap][channel]`.
@@ -43,11 +43,8 @@ impl Kernel for DepthwiseInputGradient {
     }
 
     fn run(&self, frame: &Frame) {
-        let addresses = [
-            frame.read(&self.gradient.view),
-            frame.read(&self.weights),
-            frame.write(&self.result.view),
-        ];
+        let (gradient, weights) = (frame.read(&self.gradient.view), frame.read(&self.weights));
+        let addresses = [gradient, weights, frame.write(&self.result.view)];
         let (isa, tasks) = (frame.isa, self.tasks());
         frame.team.run(tasks, |index, _| {
             for row in share(self.rows(), tasks, index) {
@@ -75,10 +72,8 @@ unsafe fn compute_row<S: Simd>(
         terms.clear();
         for (i, z) in existing(&deep, plane % deep.size) {
             for (j, y) in existing(&down, row % down.size) {
-                let first = gradient
-                    .at(((plane / deep.size * deep.windows + z) * down.windows + y)
-                        * across.windows
-                        * stride);
+                let row = (plane / deep.size * deep.windows + z) * down.windows + y;
+                let first = gradient.at(row * across.windows * stride);
                 let weights =
                     |k| weights.at(((i * down.kernel + j) * across.kernel + k) * channels);
                 terms.extend(across.readers(phase).map(|(k, window)| (first, window, weights(k))));
@@ -94,12 +89,12 @@ unsafe fn compute_row<S: Simd>(
             let to = result.at((row * across.size + x) * kernel.result.stride);
             for channel in (0..channels).step_by(S::LANES) {
                 let (lanes, mut sum) = (channels - channel, simd.splat(0.0));
-                // SAFETY: the caller's promise, and the active terms have windows that exist.
+                // SAFETY: the result has this position, which is this task's, and the active terms have
+                // windows that exist.
                 unsafe {
                     for [gradient, weights] in &active {
-                        sum = simd
-                            .load_up_to(gradient.add(channel), lanes)
-                            .mul_add(simd.load_up_to(weights.add(channel), lanes), sum);
+                        let x = simd.load_up_to(gradient.add(channel), lanes);
+                        sum = x.mul_add(simd.load_up_to(weights.add(channel), lanes), sum);
                     }
                     simd.store_up_to(to.add(channel), lanes, sum);
                 }

@@ -25,9 +25,9 @@ macro_rules! pass_for {
 pub struct Taps {
     /// The first tap of its first channel.
     start: *mut f32,
-    /// Those that the filter has, of its rows and of its columns.
+    /// The rows and the columns of the piece that lie inside the filter.
     counts: [usize; 2],
-    /// The points that those need.
+    /// The points that those rows and columns need.
     points: [usize; 2],
     /// The floats from one row to the next, and the same for the columns and the channels.
     strides: [usize; 3],
@@ -39,7 +39,7 @@ impl Taps {
     pub fn new(task: &Task, item: &Item) -> Self {
         let plan = &task.layer.plan;
         let ([_, down, across], [tap, channel]) = (plan.geometry.axes, plan.strides);
-        let [tall, wide] = item.bundle.region.sides.each_ref().map(|side| side.unit);
+        let [tall, wide] = item.k_block.region.sides.each_ref().map(|side| side.unit);
         let (top, left) = (item.piece[1] * tall.taps, item.piece[2] * wide.taps);
         let counts = [tall.taps.min(down.kernel - top), wide.taps.min(across.kernel - left)];
         let first = (item.piece[0] * down.kernel + top) * across.kernel + left;
@@ -49,18 +49,16 @@ impl Taps {
             points: [tall.points_for(counts[0]), wide.points_for(counts[1])],
             strides: [across.kernel * tap, tap, channel],
             channels: item.channels.len(),
-            width: task.band.width,
+            width: task.n_block.width,
         }
     }
 
-    /// Lists their cache lines.
+    /// Adds the cache lines of the bucket that these taps touch to `lines`.
     pub fn list(&self, lines: &mut Vec<*const f32>) {
         for (i, j) in (0..self.counts[0]).flat_map(|i| (0..self.counts[1]).map(move |j| (i, j))) {
             for at in (0..self.width).step_by(LINE) {
-                let first = self
-                    .start
-                    .cast_const()
-                    .wrapping_add(i * self.strides[0] + j * self.strides[1] + at);
+                let offset = i * self.strides[0] + j * self.strides[1] + at;
+                let first = self.start.cast_const().wrapping_add(offset);
                 lines.extend((0..self.channels).map(|c| first.wrapping_add(c * self.strides[2])));
             }
         }
@@ -90,23 +88,24 @@ const UNROLL: usize = 2;
 /// Adds an item to the bucket, and fetches the cache lines that are `wanted` next.
 ///
 /// # Safety
-/// The scratch memory must hold the item's transformed inputs, and its bundle's gradients.
+/// The scratch memory must hold the item's transformed inputs, and its K block's gradients.
 #[simd]
 pub unsafe fn add<S: Simd>(simd: S, task: &Task, item: &Item, taps: &Taps, wanted: &[*const f32]) {
-    let region = item.bundle.region;
+    let region = item.k_block.region;
     let [tall, wide] = region.sides.each_ref().map(|side| side.unit);
     let tables = [tall, wide].map(|unit| Coefficients::of(unit.points, unit.taps));
-    let (gradients, inputs) = (task.gradients(&item.bundle), task.inputs(&item.bundle));
+    let (gradients, inputs) = (task.gradients(&item.k_block), task.inputs(&item.k_block));
     let [_, _, column, half] = task.scratch;
-    let panels = Panels::new(task.band.filters, task.layer.plan.registers);
+    let panels = Panels::new(task.n_block.filters, task.layer.plan.registers);
     let mut calls = Vec::with_capacity(panels.count * LINE.div_ceil(MAX_MR));
     for panel in (0..panels.count).map(|panel| panels.get(panel)) {
         for rows in row_blocks(item.channels.len()) {
-            let multiply = with_block_size!(S, rows.len(), panel.width / S::LANES, multiplier[]());
-            calls.push((multiply, rows.start, panel.start));
+            let micro_kernel =
+                with_block_size!(S, rows.len(), panel.width / S::LANES, micro_kernel_for[]());
+            calls.push((micro_kernel, rows.start, panel.start));
         }
     }
-    let tiles = item.bundle.tiles.len();
+    let tiles = item.k_block.tiles.len();
     let all_calls = taps.points[0] * taps.points[1] * calls.len();
     let turns = all_calls * (tiles / UNROLL);
     // With so few products that memory is the limit, the rest is fetched between the calls.
@@ -129,7 +128,7 @@ pub unsafe fn add<S: Simd>(simd: S, task: &Task, item: &Item, taps: &Taps, wante
         let products = if tall.points == 1 { half.at(j * PRODUCT_STRIDE) } else { column.at(0) };
         for i in 0..taps.points[0] {
             let point = j * tall.points + i;
-            for &(multiply, channel, filter) in &calls {
+            for &(micro_kernel, channel, filter) in &calls {
                 if let Some(lines) = rest.next() {
                     lines.iter().for_each(|&line| prefetch(line));
                 }
@@ -137,55 +136,44 @@ pub unsafe fn add<S: Simd>(simd: S, task: &Task, item: &Item, taps: &Taps, wante
                 block.gradients = gradients.start.at(point * gradients.point_stride + filter);
                 block.products =
                     products.wrapping_add(i * PRODUCT_STRIDE + channel * taps.width + filter);
-                // SAFETY: the caller's promise, and the pace lets no turn pass the last line.
-                unsafe { multiply(simd, &mut block) };
+                // SAFETY: both operands have this point, and the pace lets no turn pass the last line.
+                unsafe { micro_kernel(simd, &mut block) };
             }
         }
         if tall.points > 1 {
+            let to = half.at(j * PRODUCT_STRIDE);
             // SAFETY: the column is complete, and the plan has room for each row of taps.
             unsafe {
-                pass_for!(collect_column, S, tall.points)(
-                    simd,
-                    tables[0],
-                    taps,
-                    products,
-                    half.at(j * PRODUCT_STRIDE),
-                )
+                pass_for!(collect_column, S, tall.points)(simd, tables[0], taps, products, to)
             };
         }
     }
+    let collect = pass_for!(collect_rows, S, wide.points);
     // SAFETY: every column is done, and the taps are this task's.
-    unsafe {
-        pass_for!(collect_rows, S, wide.points)(
-            simd,
-            tables[1],
-            taps,
-            half.at(0),
-            item.bundle.is_first,
-        )
-    };
+    unsafe { collect(simd, tables[1], taps, half.at(0), item.k_block.is_first) };
 }
 
-fn multiplier<S: Simd, const R: usize, const V: usize>() -> unsafe fn(S, &mut Block) {
-    multiply::<S, R, V>
+fn micro_kernel_for<S: Simd, const MR: usize, const NR: usize>() -> unsafe fn(S, &mut Block) {
+    micro_kernel::<S, MR, NR>
 }
 
 /// # Safety
-/// The block must have `R` channels and `V` vectors of filters, and a line for each turn.
+/// The block must have `MR` channels and `NR` vectors of filters, and a line for each turn.
 #[simd]
 #[inline(never)]
-unsafe fn multiply<S: Simd, const R: usize, const V: usize>(simd: S, block: &mut Block) {
-    let (mut sums, mut row) = ([[simd.splat(0.0); V]; R], [simd.splat(0.0); V]);
+unsafe fn micro_kernel<S: Simd, const MR: usize, const NR: usize>(simd: S, block: &mut Block) {
+    let (mut accumulators, mut row) = ([[simd.splat(0.0); NR]; MR], [simd.splat(0.0); NR]);
     let Block { mut inputs, mut gradients, stride, tiles, products, width, wanted, mut turn, step } =
         *block;
-    // SAFETY: the caller's promise.
+    // SAFETY: the operands have `tiles` rows, the products `MR` rows of `NR` vectors, and `wanted` a line for
+    // each turn.
     unsafe {
         macro_rules! add_tile {
             () => {
                 for (v, vector) in row.iter_mut().enumerate() {
                     *vector = simd.load(gradients.add(v * S::LANES));
                 }
-                for (channel, sums) in sums.iter_mut().enumerate() {
+                for (channel, sums) in accumulators.iter_mut().enumerate() {
                     let input = simd.splat(*inputs.add(channel));
                     for (sum, &gradient) in sums.iter_mut().zip(&row) {
                         *sum = simd.fence(input.mul_add(gradient, *sum));
@@ -203,7 +191,7 @@ unsafe fn multiply<S: Simd, const R: usize, const V: usize>(simd: S, block: &mut
             add_tile!();
             add_tile!();
         }
-        for (channel, sums) in sums.iter().enumerate() {
+        for (channel, sums) in accumulators.iter().enumerate() {
             for (v, &sum) in sums.iter().enumerate() {
                 simd.store(products.add(channel * width + v * S::LANES), sum);
             }
@@ -223,7 +211,7 @@ unsafe fn load_points<S: Simd, const N: usize>(
     let mut line = [simd.splat(0.0); N];
     for (i, value) in line.iter_mut().enumerate() {
         if i + 1 < N || points == N {
-            // SAFETY: the caller's promise.
+            // SAFETY: `from` has every point but perhaps the last, which is read only if it is there.
             *value = unsafe { simd.load(from.add(i * PRODUCT_STRIDE)) };
         }
     }
@@ -247,7 +235,7 @@ unsafe fn collect_column<S: Simd, const N: usize>(
     for channel in 0..taps.channels {
         for at in (0..taps.width / S::LANES).map(|vector| channel * taps.width + vector * S::LANES)
         {
-            // SAFETY: the caller's promise.
+            // SAFETY: `from` holds this vector of every point, and `to` has room for each row of taps.
             unsafe {
                 let line = load_points(simd, from.add(at), points);
                 table.collect::<S, N>(
@@ -279,13 +267,10 @@ unsafe fn collect_rows<S: Simd, const N: usize>(
         *taps;
     for (i, channel) in (0..rows).flat_map(|i| (0..channels).map(move |channel| (i, channel))) {
         for at in (0..width / S::LANES).map(|vector| vector * S::LANES) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `from` holds this vector of the row's points, and the taps are this task's.
             unsafe {
-                let line = load_points(
-                    simd,
-                    from.add(i * MOST_POINTS * PRODUCT_STRIDE + channel * width + at),
-                    points,
-                );
+                let row = from.add(i * MOST_POINTS * PRODUCT_STRIDE + channel * width + at);
+                let line = load_points(simd, row, points);
                 let to = start.add(i * strides[0] + channel * strides[2] + at);
                 table.collect::<S, N>(
                     line,

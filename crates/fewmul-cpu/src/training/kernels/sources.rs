@@ -1,14 +1,11 @@
-//! Finds the pixels of a bundle's tiles. Padding, stride and dilation are all addressing.
+//! Finds the pixels of a K block's tiles. Padding, stride and dilation are all addressing.
 
 use std::{iter::repeat_n, ops::Range};
 
 use fewmul_compiler::geometry::windows_with;
 
-use super::{Bundle, Task};
-use crate::conv::winograd::{
-    MOST_POINTS,
-    padding::{OUTSIDE, pixel_or_zeros},
-};
+use super::{KBlock, Task};
+use crate::conv::winograd::{MOST_POINTS, OUTSIDE, pixel_or_zeros};
 
 /// Tiles that lie side by side.
 pub struct Run {
@@ -20,11 +17,11 @@ pub struct Run {
     tiles: Range<usize>,
 }
 
-/// Replaces `runs` with the bundle's.
-pub fn find_runs(task: &Task, bundle: &Bundle, runs: &mut Vec<Run>) {
-    let (depth, [down, across]) = (task.layer.plan.geometry.axes[0].windows, &bundle.region.sides);
+/// Replaces `runs` with the K block's.
+pub fn find_runs(task: &Task, k_block: &KBlock, runs: &mut Vec<Run>) {
+    let (depth, [down, across]) = (task.layer.plan.geometry.axes[0].windows, &k_block.region.sides);
     let (rows, columns, Range { start, end }) =
-        (down.tiling.count(), across.tiling.count(), &bundle.tiles);
+        (down.tiling.count(), across.tiling.count(), &k_block.tiles);
     runs.clear();
     runs.extend((start / columns..end.div_ceil(columns)).map(|row| Run {
         image: row / rows / depth,
@@ -69,9 +66,9 @@ impl Sources {
     }
 
     /// The inputs that one piece of the filter meets.
-    pub fn find_inputs(&mut self, task: &Task, bundle: &Bundle, runs: &[Run], piece: [usize; 3]) {
+    pub fn find_inputs(&mut self, task: &Task, k_block: &KBlock, runs: &[Run], piece: [usize; 3]) {
         let (layer, [tall, wide]) =
-            (task.layer, bundle.region.sides.each_ref().map(|side| side.unit));
+            (task.layer, k_block.region.sides.each_ref().map(|side| side.unit));
         let ([deep, down, across], stride) = (layer.plan.geometry.axes, layer.input.stride);
         let (top, left) = (piece[1] * tall.taps, piece[2] * wide.taps);
         let row = |run: &Run, i: usize| {
@@ -79,15 +76,14 @@ impl Sources {
             Some(((run.image * deep.size + z) * down.size + y) * across.size * stride)
         };
         self.start([tall.points, wide.points]);
-        if bundle.region.points() == 1 {
-            return self.find_windows(task, bundle, runs, left, |run| row(run, 0));
+        if k_block.region.points() == 1 {
+            return self.find_windows(task, k_block, runs, left, |run| row(run, 0));
         }
         let column = |x: usize, j: usize| Some(across.inside(x, left + j)? * stride);
-        self.fill(task, bundle, task.input.at(0), runs, row, column);
+        self.fill(task, k_block, task.input.at(0), runs, row, column);
         if wide.taps > 1 {
-            self.pixels
-                .chunks(wide.points)
-                .for_each(|row| self.unshared.extend(&row[wide.taps - 1..]));
+            let rows = self.pixels.chunks(wide.points);
+            rows.for_each(|row| self.unshared.extend(&row[wide.taps - 1..]));
         }
     }
 
@@ -95,15 +91,15 @@ impl Sources {
     fn find_windows(
         &mut self,
         task: &Task,
-        bundle: &Bundle,
+        k_block: &KBlock,
         runs: &[Run],
         tap: usize,
         row: impl Fn(&Run) -> Option<usize>,
     ) {
-        let (layer, first) = (task.layer, bundle.region.sides[1].outputs.start);
+        let (layer, first) = (task.layer, k_block.region.sides[1].outputs.start);
         let (across, stride, zeros) =
             (layer.plan.geometry.axes[2], layer.input.stride, layer.zeros.as_ptr());
-        let last_tap = if layer.plan.merges_taps(bundle.region) { across.kernel - 1 } else { tap };
+        let last_tap = if layer.plan.merges_taps(k_block.region) { across.kernel - 1 } else { tap };
         let whole = windows_with(&across, tap).start..windows_with(&across, last_tap).end;
         for run in runs {
             let Some(row) = row(run) else {
@@ -112,22 +108,15 @@ impl Sources {
             };
             let (start, end) = (first + run.tiles.start, first + run.tiles.end);
             let inner = whole.start.clamp(start, end)..whole.end.max(whole.start).clamp(start, end);
-            let pixel = |x: usize| {
-                task.input
-                    .at_signed(row as isize + across.position(x, tap) * stride as isize)
-                    .cast_const()
-            };
+            let offset = |x: usize| row as isize + across.position(x, tap) * stride as isize;
+            let pixel = |x: usize| task.input.at_signed(offset(x)).cast_const();
             if last_tap > tap {
                 self.edges.extend((start..inner.start).chain(inner.end..end).map(|x| {
-                    let floats = |to: isize| {
-                        (to - across.position(x, 0)).clamp(0, across.kernel as isize) as usize
-                            * stride
-                    };
-                    Edge {
-                        tile: self.pixels.len() + x - start,
-                        start: pixel(x),
-                        inside: floats(0)..floats(across.size as isize),
-                    }
+                    let taps =
+                        |to: isize| (to - across.position(x, 0)).clamp(0, across.kernel as isize);
+                    let inside =
+                        taps(0) as usize * stride..taps(across.size as isize) as usize * stride;
+                    Edge { tile: self.pixels.len() + x - start, start: pixel(x), inside }
                 }));
             }
             self.pixels.extend(repeat_n(zeros, inner.start - start));
@@ -137,10 +126,10 @@ impl Sources {
     }
 
     /// The gradients of the tiles' outputs.
-    pub fn find_gradients(&mut self, task: &Task, bundle: &Bundle, runs: &[Run]) {
+    pub fn find_gradients(&mut self, task: &Task, k_block: &KBlock, runs: &[Run]) {
         let ([deep, down, across], stride) =
             (task.layer.plan.geometry.axes, task.layer.gradient.stride);
-        let sides = &bundle.region.sides;
+        let sides = &k_block.region.sides;
         let output = |side: usize, first: usize, i: usize| {
             Some(first + i * sides[side].tiling.dilation).filter(|&at| at < sides[side].outputs.end)
         };
@@ -148,7 +137,7 @@ impl Sources {
             ((run.image * deep.windows + run.z) * down.windows + y) * across.windows * stride
         };
         self.start(sides.each_ref().map(|side| side.tiling.tile));
-        if bundle.region.points() == 1 {
+        if k_block.region.points() == 1 {
             for run in runs {
                 let first = row_at(run, run.y) + sides[1].origin(run.tiles.start) * stride;
                 self.extend_evenly(task.gradient.at(first), stride, run.tiles.len());
@@ -157,7 +146,7 @@ impl Sources {
         }
         let row = |run: &Run, i: usize| Some(row_at(run, output(0, run.y, i)?));
         let column = |x: usize, j: usize| Some(output(1, x, j)? * stride);
-        self.fill(task, bundle, task.gradient.at(0), runs, row, column);
+        self.fill(task, k_block, task.gradient.at(0), runs, row, column);
     }
 
     fn extend_evenly(&mut self, first: *const f32, step: usize, count: usize) {
@@ -168,7 +157,7 @@ impl Sources {
     fn fill(
         &mut self,
         task: &Task,
-        bundle: &Bundle,
+        k_block: &KBlock,
         start: *const f32,
         runs: &[Run],
         row: impl Fn(&Run, usize) -> Option<usize>,
@@ -183,7 +172,7 @@ impl Sources {
         let pixel = |offset: isize| pixel_or_zeros(start, offset, zeros);
         for run in runs {
             let rows = offsets(height, |i| row(run, i));
-            for x in run.tiles.clone().map(|tile| bundle.region.sides[1].origin(tile)) {
+            for x in run.tiles.clone().map(|tile| k_block.region.sides[1].origin(tile)) {
                 let columns = offsets(width, |j| column(x, j));
                 for row in &rows[..height] {
                     self.pixels.extend(columns[..width].iter().map(|column| pixel(row + column)));

@@ -55,7 +55,7 @@ pub unsafe fn transform<S: Simd>(
         for (i, pixels) in sources.pixels.chunks(LINES_TOGETHER * rows * columns).enumerate() {
             for (lanes, at) in vectors.clone() {
                 let at = at.wrapping_add(i * LINES_TOGETHER * to.tile_stride);
-                // SAFETY: the caller's promise.
+                // SAFETY: the pixels have `channels`, and `to` has room for these tiles at every point.
                 unsafe {
                     pass(simd, tables[side], pixels, lanes, at, [to.tile_stride, to.point_stride])
                 };
@@ -82,7 +82,8 @@ pub unsafe fn transform<S: Simd>(
     for (i, pixels) in sources.pixels.chunks(TOGETHER * rows * columns).enumerate() {
         for (lanes, at) in vectors.clone() {
             let counts = [pixels.len() / (rows * columns), units[1].points];
-            // SAFETY: the caller's promise, and the first pass fills what the second reads.
+            // SAFETY: the pixels have `channels`, `to` has room for these tiles, and the first pass fills
+            // what the second reads.
             unsafe {
                 across(simd, tables[1], pixels, lanes, half, [S::LANES, HALF_STRIDE * S::LANES]);
                 down(simd, tables[0], half, counts, at.add(i * TOGETHER * to.tile_stride), to);
@@ -116,7 +117,7 @@ unsafe fn read_lines<S: Simd, const N: usize, const L: usize>(
 ) {
     let (table, mut line) = (*table, [simd.splat(0.0); N]);
     for (i, pixels) in pixels.as_chunks::<L>().0.iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: each pixel has the channels `lanes`, and `to` has a vector for each line and point.
         unsafe {
             for (value, pixel) in line.iter_mut().zip(pixels) {
                 *value = simd.load_up_to(pixel.add(lanes.start), lanes.len());
@@ -145,7 +146,7 @@ unsafe fn finish_columns<S: Simd, const N: usize, const L: usize>(
     let (table, mut line) = (*table, [simd.splat(0.0); N]);
     for j in 0..columns {
         for tile in 0..tiles {
-            // SAFETY: the caller's promise.
+            // SAFETY: `half` holds `L` rows of this tile, and `to` has a vector for each of its points.
             unsafe {
                 for (i, value) in line[..L].iter_mut().enumerate() {
                     *value = simd.load(half.add((j * HALF_STRIDE + tile * L + i) * S::LANES));

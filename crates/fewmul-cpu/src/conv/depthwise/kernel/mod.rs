@@ -1,6 +1,6 @@
 //! Depthwise convolution and pooling: a window slides over each channel alone.
 //!
-//! Lanes run along the channels. Each output pixel has a list of the taps that are inside the map.
+//! Lanes run along the channels. Each output pixel has a list of the taps that are inside the feature map.
 //! Away from the left and right edges the list is the same for a whole row, and several pixels go
 //! through it together. The common windows have a faster kernel, in [`rows`].
 
@@ -15,7 +15,7 @@ use fewmul_ir::ops::Axis;
 use fewmul_macros::simd;
 
 use crate::{
-    epilogue::{OutputStage, Sink},
+    epilogue::{OutputStage, OutputWriter},
     isa::{Floats, Simd, with_simd},
     runtime::{Address, Frame, Kernel, NhwcView, TASK_ELEMENTS, assert_flat, share},
 };
@@ -23,7 +23,7 @@ use crate::{
 /// The pixels that share one load of the weights.
 const TOGETHER: usize = 4;
 
-/// What is made of a window.
+/// How the taps of a window become one output.
 #[derive(Clone, Debug)]
 pub enum Combine {
     /// A weighted sum. The weights are `[tap][channel]`.
@@ -51,29 +51,24 @@ pub struct WindowKernel {
     geometry: Geometry,
     input: NhwcView,
     combine: Combine,
-    epilogue: OutputStage,
+    output: OutputStage,
     /// Empty unless the row kernel runs.
     spans: Vec<rows::Span>,
 }
 
 impl WindowKernel {
     /// `geometry` has a group for each channel.
-    pub fn new(
-        geometry: Geometry,
-        input: NhwcView,
-        combine: Combine,
-        epilogue: OutputStage,
-    ) -> Self {
+    pub fn new(geometry: Geometry, input: NhwcView, combine: Combine, output: OutputStage) -> Self {
         assert!(!geometry.transposed);
         input.assert_size(geometry.input_pixels(), geometry.groups);
-        epilogue.assert_size(geometry.output_pixels(), geometry.output_pixels(), geometry.groups);
+        output.assert_size(geometry.output_pixels(), geometry.output_pixels(), geometry.groups);
         if let Combine::Filter(weights) = &combine {
             assert_flat(weights, geometry.taps() * geometry.groups);
         }
         let by_rows = matches!(combine, Combine::Filter(_) | Combine::Max)
             && Self::has_row_kernel(&geometry, matches!(combine, Combine::Filter(_)));
         let spans = if by_rows { rows::spans(geometry.axes[2]) } else { Vec::new() };
-        Self { geometry, input, combine, epilogue, spans }
+        Self { geometry, input, combine, output, spans }
     }
 
     /// The bytes that each worker needs for a pixel's list of taps.
@@ -106,7 +101,7 @@ impl WindowKernel {
 
 impl Kernel for WindowKernel {
     fn views(&self) -> Vec<&View> {
-        self.epilogue.views().chain([&self.input.view]).chain(self.weights()).collect()
+        self.output.views().chain([&self.input.view]).chain(self.weights()).collect()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -114,18 +109,18 @@ impl Kernel for WindowKernel {
     }
 
     fn in_place(&self) -> Option<[&View; 2]> {
-        self.epilogue.in_place()
+        self.output.in_place()
     }
 
     fn run(&self, frame: &Frame) {
-        let (input, sink) = (frame.read(&self.input.view), self.epilogue.bind(frame));
+        let (input, writer) = (frame.read(&self.input.view), self.output.bind(frame));
         let weights = self.weights().map_or(input, |weights| frame.read(weights));
         let (scratch, isa) = (frame.scratch(self), frame.isa);
         let (pixels, tasks) =
             (self.geometry.output_pixels(), Self::tasks(&self.geometry, frame.threads));
         let by_rows = !self.spans.is_empty();
         frame.team.run(tasks, |index, worker| {
-            let job = Job { layer: self, input, weights, sink, taps: scratch.of(worker) };
+            let job = Job { layer: self, input, weights, writer, taps: scratch.of(worker) };
             let pixels = share(pixels, tasks, index);
             // SAFETY: each mode goes to its kernel, and tasks differ in their pixels.
             with_simd!(isa, simd => unsafe {
@@ -141,12 +136,12 @@ impl Kernel for WindowKernel {
     }
 }
 
-/// A layer with addresses.
+/// A [`WindowKernel`] with the addresses of one run.
 struct Job<'a> {
     layer: &'a WindowKernel,
     input: Address,
     weights: Address,
-    sink: Sink,
+    writer: OutputWriter,
     /// The worker's scratch memory.
     taps: Address,
 }
@@ -222,7 +217,7 @@ unsafe fn slide<S: Simd, const MODE: u8>(simd: S, job: &Job, pixels: Range<usize
 /// Computes `P` neighbouring output pixels, whose inputs are `step` apart.
 ///
 /// # Safety
-/// As for [`slide`], and the taps of all `P` windows must be inside the map.
+/// As for [`slide`], and the taps of all `P` windows must be inside the feature map.
 #[inline(always)]
 unsafe fn windows<S: Simd, const MODE: u8, const P: usize>(
     simd: S,
@@ -233,20 +228,20 @@ unsafe fn windows<S: Simd, const MODE: u8, const P: usize>(
     factor: f32,
     pixel: usize,
 ) {
-    let (sink, weights, channels) = (job.sink, job.weights, job.layer.geometry.groups);
+    let (writer, weights, channels) = (job.writer, job.weights, job.layer.geometry.groups);
     macro_rules! vector {
         ($channel:expr, $count:expr) => {{
             let start = if MODE == MAX {
                 simd.splat(f32::NEG_INFINITY)
             } else {
-                sink.bias(simd, $channel, $count)
+                writer.bias(simd, $channel, $count)
             };
-            let mut totals = [start; P];
+            let mut accumulators = [start; P];
             let mut earlier = [simd.splat(0.0); P];
             for (i, tap) in taps.iter().enumerate() {
                 // A second level of sums keeps a large window's rounding error small.
                 if MODE == MEAN && i % 256 == 255 {
-                    for (earlier, total) in earlier.iter_mut().zip(&mut totals) {
+                    for (earlier, total) in earlier.iter_mut().zip(&mut accumulators) {
                         (*earlier, *total) = (*earlier + *total, simd.splat(0.0));
                     }
                 }
@@ -255,7 +250,7 @@ unsafe fn windows<S: Simd, const MODE: u8, const P: usize>(
                 } else {
                     start
                 };
-                for (p, total) in totals.iter_mut().enumerate() {
+                for (p, total) in accumulators.iter_mut().enumerate() {
                     let x = simd.load_up_to(input.add(tap.input + p * step + $channel), $count);
                     *total = match MODE {
                         FILTER => x.mul_add(weight, *total),
@@ -264,14 +259,15 @@ unsafe fn windows<S: Simd, const MODE: u8, const P: usize>(
                     };
                 }
             }
-            for (p, total) in totals.into_iter().enumerate() {
+            for (p, total) in accumulators.into_iter().enumerate() {
                 let total = if MODE == MEAN { (total + earlier[p]) * factor } else { total };
-                sink.emit(simd, total, pixel + p, $channel, $count);
+                writer.emit(simd, total, pixel + p, $channel, $count);
             }
         }};
     }
     let whole = channels / S::LANES * S::LANES;
-    // SAFETY: the caller's promise, and the sizes that `WindowKernel::new` has asserted.
+    // SAFETY: the taps of all `P` windows are inside the input, and the pixels are this task's.
+    // `WindowKernel::new` has asserted the sizes.
     unsafe {
         for channel in (0..whole).step_by(S::LANES) {
             vector!(channel, S::LANES);
@@ -279,6 +275,6 @@ unsafe fn windows<S: Simd, const MODE: u8, const P: usize>(
         if whole < channels {
             vector!(whole, channels - whole);
         }
-        sink.activate_stored(simd, pixel, 1, P, 0..channels);
+        writer.activate_stored(simd, pixel, 1, P, 0..channels);
     }
 }

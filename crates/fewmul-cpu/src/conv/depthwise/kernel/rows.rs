@@ -7,7 +7,7 @@ use fewmul_winograd::Tiling;
 
 use super::{FILTER, Job, MAX};
 use crate::{
-    epilogue::Sink,
+    epilogue::OutputWriter,
     isa::{Floats, Mask, Simd},
     runtime::share,
 };
@@ -33,11 +33,11 @@ pub(super) unsafe fn filter<S: Simd>(simd: S, job: &Job, parts: usize, index: us
         (7, 2) => runs::<S, FILTER, 7, 2>,
         _ => unreachable!("there is no row kernel for {across:?}"),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel's constants are the layer's, and the part exists and is this task's.
     unsafe { kernel(simd, job, parts, index) };
 }
 
-/// The same for max pooling.
+/// Does part `index` of `parts` of a max pooling.
 ///
 /// # Safety
 /// As for [`filter`].
@@ -48,7 +48,7 @@ pub(super) unsafe fn maximum<S: Simd>(simd: S, job: &Job, parts: usize, index: u
         (3, 2) => runs::<S, MAX, 3, 2>,
         _ => unreachable!("there is no row kernel for {across:?}"),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel's constants are the layer's, and the part exists and is this task's.
     unsafe { kernel(simd, job, parts, index) };
 }
 
@@ -86,7 +86,7 @@ struct Run {
     steps: [usize; 2],
     /// The weights of that kernel row, and the floats from one tap's to the next's.
     weights: (*const f32, usize),
-    /// The kernel rows that are inside the map.
+    /// The kernel rows that are inside the feature map.
     rows: usize,
     span: Span,
     /// The first output, and the distance to the next.
@@ -103,7 +103,7 @@ unsafe fn runs<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize>(
     parts: usize,
     index: usize,
 ) {
-    let (geometry, stride, sink) = (&job.layer.geometry, job.layer.input.stride, job.sink);
+    let (geometry, stride, writer) = (&job.layer.geometry, job.layer.input.stride, job.writer);
     let ([_, down, across], channels, spans) =
         (geometry.axes, geometry.groups, &job.layer.spans[..]);
     let in_row = spans.len();
@@ -132,16 +132,22 @@ unsafe fn runs<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize>(
             unsafe {
                 if const { takes_pairs::<S, MODE, K>() } {
                     for channel in (0..paired).step_by(2 * S::LANES) {
-                        vectors::<S, MODE, K, STRIDE, 2>(simd, &sink, &run, channel, S::LANES);
+                        vectors::<S, MODE, K, STRIDE, 2>(simd, &writer, &run, channel, S::LANES);
                     }
                 }
                 for channel in (paired..whole).step_by(S::LANES) {
-                    vectors::<S, MODE, K, STRIDE, 1>(simd, &sink, &run, channel, S::LANES);
+                    vectors::<S, MODE, K, STRIDE, 1>(simd, &writer, &run, channel, S::LANES);
                 }
                 if whole < channels {
-                    vectors::<S, MODE, K, STRIDE, 1>(simd, &sink, &run, whole, channels % S::LANES);
+                    vectors::<S, MODE, K, STRIDE, 1>(
+                        simd,
+                        &writer,
+                        &run,
+                        whole,
+                        channels % S::LANES,
+                    );
                 }
-                sink.activate_stored(simd, run.pixels.0, run.pixels.1, span.count, 0..channels);
+                writer.activate_stored(simd, run.pixels.0, run.pixels.1, span.count, 0..channels);
             }
         }
     }
@@ -154,23 +160,23 @@ const fn takes_pairs<S: Simd, const MODE: u8, const K: usize>() -> bool {
 }
 
 /// # Safety
-/// The run, and `V` vectors of `lanes` channels from `channel`, must lie within the layer. Only a
+/// The run, and `NR` vectors of `lanes` channels from `channel`, must lie within the layer. Only a
 /// single vector may be partial.
 #[inline(always)]
-unsafe fn vectors<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize, const V: usize>(
+unsafe fn vectors<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize, const NR: usize>(
     simd: S,
-    sink: &Sink,
+    writer: &OutputWriter,
     run: &Run,
     channel: usize,
     lanes: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: only columns and rows inside the input are read, and the run's outputs are this task's.
     unsafe {
-        let mut start = [simd.splat(f32::NEG_INFINITY); V];
+        let mut start = [simd.splat(f32::NEG_INFINITY); NR];
         for (v, bias) in start.iter_mut().enumerate().filter(|_| MODE == FILTER) {
-            *bias = sink.bias(simd, channel + v * S::LANES, lanes);
+            *bias = writer.bias(simd, channel + v * S::LANES, lanes);
         }
-        let mut totals = [start; RUN];
+        let mut accumulators = [start; RUN];
         // A maximum that keeps NaN takes three instructions. Sums of the inputs tell whether it is needed.
         let mut probes = [simd.splat(0.0); 4];
         let mut next_weight = run.weights.0.wrapping_add(channel);
@@ -184,16 +190,16 @@ unsafe fn vectors<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize, 
                 next_weight = next_weight.wrapping_add(run.weights.1);
             }
             let mut input = first;
-            // Written out, since every index has to be a constant for the totals to stay in registers.
+            // Written out, since every index has to be a constant for the accumulators to stay in registers.
             macro_rules! columns {
                 ($($column:literal)*) => {$(
                     if $column < (RUN - 1) * STRIDE + K && run.span.columns & 1 << $column != 0 {
-                        for v in 0..V {
+                        for v in 0..NR {
                             let x = simd.load_up_to(input.add(v * S::LANES), lanes);
                             if MODE == MAX {
                                 probes[$column % 4] += x;
                             }
-                            for (p, total) in totals.iter_mut().enumerate() {
+                            for (p, total) in accumulators.iter_mut().enumerate() {
                                 if let Some(tap) = weights.get(usize::wrapping_sub($column, p * STRIDE)) {
                                     total[v] = match MODE { FILTER => x.mul_add(tap[v], total[v]), MAX => x.max(total[v]), _ => simd.maximum(x, total[v]) };
                                 }
@@ -208,10 +214,16 @@ unsafe fn vectors<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize, 
             first = first.wrapping_add(run.steps[0]);
         }
         if MODE == MAX && (probes[0] + probes[1] + (probes[2] + probes[3])).is_nan().any_true() {
-            return maximum_with_nan::<S, STRIDE>(simd, sink, run, channel, lanes);
+            return maximum_with_nan::<S, STRIDE>(simd, writer, run, channel, lanes);
         }
         let pixel = |p| run.pixels.0 + p * run.pixels.1;
-        sink.emit_block(simd, &mut totals, run.span.count, pixel, &(channel..channel + V * lanes));
+        writer.emit_block(
+            simd,
+            &mut accumulators,
+            run.span.count,
+            pixel,
+            &(channel..channel + NR * lanes),
+        );
     }
 }
 
@@ -221,11 +233,11 @@ unsafe fn vectors<S: Simd, const MODE: u8, const K: usize, const STRIDE: usize, 
 #[inline(never)]
 unsafe fn maximum_with_nan<S: Simd, const STRIDE: usize>(
     simd: S,
-    sink: &Sink,
+    writer: &OutputWriter,
     run: &Run,
     channel: usize,
     lanes: usize,
 ) {
-    // SAFETY: the caller's promise.
-    unsafe { vectors::<S, MAX_WITH_NAN, 3, STRIDE, 1>(simd, sink, run, channel, lanes) }
+    // SAFETY: the run and the `lanes` channels from `channel` lie within the layer.
+    unsafe { vectors::<S, MAX_WITH_NAN, 3, STRIDE, 1>(simd, writer, run, channel, lanes) }
 }

@@ -1,13 +1,13 @@
-//! Writes down where a group's pixels read and write.
+//! Fills the indirection buffer: where each of a group's pixels reads and writes.
 
-use super::{Task, merges_taps, phase::Walk};
-use crate::gemm::{MAX_MR, indirect::TapRows, row_blocks};
+use super::{Task, merges_taps, phase::PhaseAxis};
+use crate::gemm::{MAX_MR, TapRows, row_blocks};
 
 /// An output pixel of a phase.
 struct Pixel {
     /// Its window's origin on each axis of the input.
     origin: [isize; 3],
-    /// The same as an index of a pixel, which may lie outside the input.
+    /// That origin as an index of a pixel, which may lie outside the input.
     input: isize,
     output: usize,
     /// How many pixels from this one along the row have no tap in the padding.
@@ -17,7 +17,7 @@ struct Pixel {
 impl Pixel {
     /// Moves along the row, within its interior.
     #[inline(always)]
-    fn advance(&mut self, across: &Walk) {
+    fn advance(&mut self, across: &PhaseAxis) {
         self.input += across.input_step as isize;
         self.output += across.output_step;
         self.interior -= 1;
@@ -27,28 +27,28 @@ impl Pixel {
 impl Task<'_> {
     /// For each row, its pixel in the output.
     pub(super) fn output_pixels(&self) -> *mut usize {
-        self.scratch.at(self.layer.plan.pixels_at).cast()
+        self.scratch.at(self.layer.plan.at.pixels).cast()
     }
 
-    /// One entry for each tap.
-    pub(super) fn table(&self, block: usize) -> *mut TapRows<f32> {
-        let first = self.scratch.at(self.layer.plan.table_at).cast::<TapRows<f32>>();
+    /// The indirection buffer of one block of rows, with an entry for each tap.
+    pub(super) fn indirection(&self, block: usize) -> *mut TapRows<f32> {
+        let first = self.scratch.at(self.layer.plan.at.indirection).cast::<TapRows<f32>>();
         first.wrapping_add(block * self.phase.taps.len())
     }
 
-    pub(super) fn write_tables(&self) {
+    pub(super) fn fill_indirection(&self) {
         let (taps, stride) = (&self.phase.taps[..], self.layer.input.stride as isize);
-        let mut patches = self.scratch.at(self.layer.plan.patches_at);
+        let mut patches = self.scratch.at(self.layer.plan.at.patches);
         let mut pixel = Pixel { origin: [0; 3], input: 0, output: 0, interior: 0 };
         for (block, rows) in row_blocks(self.pixels.len()).enumerate() {
-            let table = self.table(block).cast::<*const f32>();
+            let table = self.indirection(block).cast::<*const f32>();
             for (slot, row) in rows.enumerate() {
                 if pixel.interior > 1 {
-                    pixel.advance(&self.phase.walks[2]);
+                    pixel.advance(&self.phase.axes[2]);
                 } else {
                     pixel = self.locate(self.pixels.start + row);
                 }
-                // SAFETY: the plan has room for any group's tables, in this worker's own memory.
+                // SAFETY: the plan has room for any group's output pixels, in this worker's own memory.
                 unsafe { self.output_pixels().add(row).write(pixel.output) };
                 for (i, tap) in taps.iter().enumerate() {
                     let offset = pixel.input.wrapping_add(tap.distance).wrapping_mul(stride);
@@ -58,7 +58,7 @@ impl Task<'_> {
                         // SAFETY: the plan has room for every run of the group.
                         source = unsafe { self.near_edge(source, position, &mut patches) };
                     }
-                    // SAFETY: the plan has room for the table too.
+                    // SAFETY: the plan has room for any group's indirection buffer.
                     unsafe { table.add(i * MAX_MR + slot).write(source) };
                 }
             }
@@ -66,20 +66,20 @@ impl Task<'_> {
     }
 
     fn locate(&self, index: usize) -> Pixel {
-        let (geometry, walks) = (&self.layer.plan.geometry, &self.phase.walks);
+        let (geometry, axes) = (&self.layer.plan.geometry, &self.phase.axes);
         let (mut image, mut at) = (index, [0; 3]);
-        for (i, walk) in at.iter_mut().zip(walks).rev() {
-            (*i, image) = (image % walk.count, image / walk.count);
+        for (i, own) in at.iter_mut().zip(axes).rev() {
+            (*i, image) = (image % own.count, image / own.count);
         }
         let (input_sizes, output_sizes) = (geometry.input_sizes(), geometry.output_sizes());
-        let origin = [0, 1, 2].map(|axis| (at[axis] * walks[axis].input_step) as isize);
+        let origin = [0, 1, 2].map(|axis| (at[axis] * axes[axis].input_step) as isize);
         let (mut input, mut output) = (image as isize, image);
-        for (axis, walk) in walks.iter().enumerate() {
+        for (axis, own) in axes.iter().enumerate() {
             input = input.wrapping_mul(input_sizes[axis] as isize).wrapping_add(origin[axis]);
-            output = output * output_sizes[axis] + walk.first_output + at[axis] * walk.output_step;
+            output = output * output_sizes[axis] + own.first_output + at[axis] * own.output_step;
         }
-        let is_interior = walks.iter().zip(at).all(|(walk, i)| walk.interior.contains(&i));
-        let interior = if is_interior { walks[2].interior.end - at[2] } else { 0 };
+        let is_interior = axes.iter().zip(at).all(|(own, i)| own.interior.contains(&i));
+        let interior = if is_interior { axes[2].interior.end - at[2] } else { 0 };
         Pixel { origin, input, output, interior }
     }
 
@@ -108,7 +108,7 @@ impl Task<'_> {
         let [start, end, length] =
             [inside.start, inside.end, length].map(|n| n as usize * geometry.channels);
         let patch = *patches;
-        // SAFETY: the caller's promise, and `start..end` is in the input.
+        // SAFETY: `patches` has room for a run, and `start..end` is in the input.
         unsafe {
             patch.write_bytes(0, length);
             patch.add(start).copy_from_nonoverlapping(source.wrapping_add(start), end - start);

@@ -19,28 +19,24 @@ use fewmul_macros::simd;
 
 use self::phase::Phase;
 use crate::{
-    epilogue::{OutputStage, Sink},
+    epilogue::{OutputStage, OutputWriter},
     gemm::{
-        Fp32, Lookahead, Panel, Panels, Split,
-        indirect::{IndirectBlock, indirect_block},
-        row_blocks, with_block_size,
+        Fp32, IndirectBlock, Lookahead, Panel, Panels, Split, indirect_block, row_blocks,
+        with_block_size,
     },
     isa::{LINE, Simd, with_simd},
     runtime::{Address, Frame, Kernel, NhwcView, TAG_BYTES, assert_flat},
 };
 
 /// The most layers that run as one.
-pub const MOST_HEADS: usize = 4;
+pub const MOST_BRANCHES: usize = 4;
 
 /// Whether a row of taps is read as one run of memory. With few channels, a run for each tap
 /// would be too short to pay for its pointers. The input's pixels must then have no gaps.
 pub fn merges_taps(geometry: &Geometry) -> bool {
     let Axis { kernel, dilation, .. } = geometry.axes[2];
-    !geometry.transposed
-        && geometry.groups == 1
-        && geometry.channels < 16
-        && kernel > 1
-        && dilation == 1
+    let has_few_channels = geometry.groups == 1 && geometry.channels < 16;
+    !geometry.transposed && has_few_channels && kernel > 1 && dilation == 1
 }
 
 /// A direct layer, apart from its operands.
@@ -53,12 +49,18 @@ pub struct DirectPlan {
     skips_padding: bool,
     is_pointwise: bool,
     phases: Vec<Phase>,
-    /// Where things start in a worker's scratch memory. The bias comes first.
-    partial_at: usize,
-    pixels_at: usize,
-    table_at: usize,
-    patches_at: usize,
-    scratch_bytes: usize,
+    at: ScratchLayout,
+    /// The scratch memory that each worker needs.
+    pub scratch_bytes: usize,
+}
+
+/// Where things start in a worker's scratch memory, in floats. The bias comes first.
+#[derive(Clone, Debug)]
+struct ScratchLayout {
+    partial: usize,
+    pixels: usize,
+    indirection: usize,
+    patches: usize,
 }
 
 impl DirectPlan {
@@ -77,37 +79,20 @@ impl DirectPlan {
         let rows = split.most_rows(most(|phase| phase.pixels));
         let words =
             |count: usize| (count * size_of::<usize>() / size_of::<f32>()).next_multiple_of(LINE);
-        let partial_at = widest.next_multiple_of(LINE);
+        let partial = widest.next_multiple_of(LINE);
         let partial_rows = if most(|phase| phase.slices.len()) > 1 { rows } else { 0 };
-        let pixels_at = partial_at + partial_rows * partial_at;
-        let table_at = pixels_at + words(rows);
-        let patches_at = table_at + words(rows * most(|phase| phase.taps.len()));
-        let patches =
-            if merges_taps(&geometry) { rows * geometry.taps() * geometry.channels } else { 0 };
-        let scratch_bytes = TAG_BYTES + (patches_at + patches) * size_of::<f32>();
-        Self {
-            geometry,
-            widest,
-            split,
-            skips_padding,
-            is_pointwise,
-            phases,
-            partial_at,
-            pixels_at,
-            table_at,
-            patches_at,
-            scratch_bytes,
-        }
-    }
-
-    /// The scratch memory that each worker needs.
-    pub fn scratch_bytes(&self) -> usize {
-        self.scratch_bytes
+        let pixels = partial + partial_rows * partial;
+        let indirection = pixels + words(rows);
+        let patches = indirection + words(rows * most(|phase| phase.taps.len()));
+        let patch = if merges_taps(&geometry) { geometry.taps() * geometry.channels } else { 0 };
+        let scratch_bytes = TAG_BYTES + (patches + rows * patch) * size_of::<f32>();
+        let at = ScratchLayout { partial, pixels, indirection, patches };
+        Self { geometry, widest, split, skips_padding, is_pointwise, phases, at, scratch_bytes }
     }
 }
 
-/// What one of several horizontally fused layers has of its own.
-pub struct Head {
+/// What a layer has of its own. A kernel has one branch, or one for each horizontally fused layer.
+pub struct Branch {
     pub panels: Panels,
     /// `[group][panel][tap][channel][filter]`.
     pub weights: View,
@@ -118,29 +103,32 @@ pub struct Head {
 pub struct DirectKernel {
     plan: DirectPlan,
     input: NhwcView,
-    heads: Vec<Head>,
+    branches: Vec<Branch>,
     zeros: Vec<f32>,
 }
 
 impl DirectKernel {
-    pub fn new(plan: DirectPlan, input: NhwcView, heads: Vec<Head>) -> Self {
+    pub fn new(plan: DirectPlan, input: NhwcView, branches: Vec<Branch>) -> Self {
         let g = &plan.geometry;
         input.assert_size(g.input_pixels(), g.groups * g.channels);
-        for Head { panels, weights, epilogue } in &heads {
+        for Branch { panels, weights, epilogue } in &branches {
             epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * panels.filters);
             assert_flat(weights, g.groups * panels.padded() * g.taps() * g.channels);
             assert!(panels.widest() <= plan.widest);
         }
-        assert!(heads.len() <= MOST_HEADS && (!merges_taps(g) || input.stride == g.channels));
+        assert!(branches.len() <= MOST_BRANCHES && (!merges_taps(g) || input.stride == g.channels));
         let zeros =
             vec![0.0; g.channels * if merges_taps(g) { g.axes[2].kernel } else { g.groups }];
-        Self { plan, input, heads, zeros }
+        Self { plan, input, branches, zeros }
     }
 }
 
 impl Kernel for DirectKernel {
     fn views(&self) -> Vec<&View> {
-        let own = self.heads.iter().flat_map(|head| head.epilogue.views().chain([&head.weights]));
+        let own = self
+            .branches
+            .iter()
+            .flat_map(|branch| branch.epilogue.views().chain([&branch.weights]));
         own.chain([&self.input.view]).collect()
     }
 
@@ -149,17 +137,21 @@ impl Kernel for DirectKernel {
     }
 
     fn in_place(&self) -> Option<[&View; 2]> {
-        self.heads[0].epilogue.in_place()
+        self.branches[0].epilogue.in_place()
     }
 
     fn run(&self, frame: &Frame) {
         let DirectPlan { geometry, split, phases, .. } = &self.plan;
         let (input, isa) = (frame.read(&self.input.view), frame.isa);
-        let (mut bound, mut panels) = ([None; MOST_HEADS], 0);
-        for (slot, head) in bound.iter_mut().zip(&self.heads) {
-            *slot =
-                Some((panels, head.panels, frame.read(&head.weights), head.epilogue.bind(frame)));
-            panels += geometry.groups * head.panels.count;
+        let (mut bound, mut panels) = ([None; MOST_BRANCHES], 0);
+        for (slot, branch) in bound.iter_mut().zip(&self.branches) {
+            *slot = Some((
+                panels,
+                branch.panels,
+                frame.read(&branch.weights),
+                branch.epilogue.bind(frame),
+            ));
+            panels += geometry.groups * branch.panels.count;
         }
         // The phases of a group read the same inputs, so they run one after another.
         let all_phases = Split { groups: split.groups * phases.len(), ..*split };
@@ -170,19 +162,19 @@ impl Kernel for DirectKernel {
             if pixels.is_empty() {
                 return;
             }
-            let head = bound.iter().flatten().rfind(|head| head.0 <= panel);
-            let &(first, panels, weights, sink) = head.expect("the first head starts at 0");
-            let task = Task { layer: self, phase, pixels, input, panels, weights, sink, scratch };
+            let branch = bound.iter().flatten().rfind(|branch| branch.0 <= panel);
+            let &(first, panels, weights, writer) = branch.expect("the first head starts at 0");
+            let task = Task { layer: self, phase, pixels, input, panels, weights, writer, scratch };
             let panel = panel - first;
             if self.plan.is_pointwise {
-                // SAFETY: the panel is this head's.
-                return with_simd!(isa, simd => unsafe { pointwise::multiply(simd, &task, panel) });
+                // SAFETY: the panel is this branch's.
+                return with_simd!(isa, simd => unsafe { pointwise::gemm(simd, &task, panel) });
             }
             if !is_loaded {
-                task.write_tables();
+                task.fill_indirection();
             }
-            // SAFETY: the panel is this head's, and the worker has the group's tables.
-            with_simd!(isa, simd => unsafe { multiply(simd, &task, panel) });
+            // SAFETY: the panel is this branch's, and the worker has the group's indirection buffer.
+            with_simd!(isa, simd => unsafe { gemm(simd, &task, panel) });
         });
     }
 }
@@ -195,7 +187,7 @@ struct Task<'a> {
     input: Address,
     panels: Panels,
     weights: Address,
-    sink: Sink,
+    writer: OutputWriter,
     scratch: Address,
 }
 
@@ -203,20 +195,20 @@ struct Task<'a> {
 struct Columns {
     /// Its first row of weights.
     weights: *const f32,
-    /// Where the head's last panel ends.
+    /// Where the branch's last panel ends.
     end: *const f32,
     width: usize,
     /// The group's first channel in the input.
     input_channel: usize,
     /// Its channels in the output.
     channels: Range<usize>,
-    /// In whole vectors.
+    /// The bias of those channels, in whole vectors.
     bias: *const f32,
 }
 
 impl Task<'_> {
     /// # Safety
-    /// The head must have that panel.
+    /// The branch must have that panel.
     #[inline(always)]
     unsafe fn columns<S: Simd>(&self, simd: S, panel: usize) -> Columns {
         let (geometry, panels) = (&self.layer.plan.geometry, self.panels);
@@ -225,7 +217,7 @@ impl Task<'_> {
         let (channel, bias) = (group * panels.filters + start, self.scratch.at(0));
         for at in (0..filters).step_by(S::LANES) {
             // SAFETY: these channels exist, and the plan has room for a panel's bias.
-            unsafe { simd.store(bias.add(at), self.sink.bias(simd, channel + at, filters - at)) };
+            unsafe { simd.store(bias.add(at), self.writer.bias(simd, channel + at, filters - at)) };
         }
         let rows = geometry.taps() * geometry.channels;
         Columns {
@@ -242,11 +234,11 @@ impl Task<'_> {
 /// Computes and stores one panel's channels of the task's pixels.
 ///
 /// # Safety
-/// The head must have that panel, and the scratch memory must hold the task's tables.
+/// The branch must have that panel, and the scratch memory must hold the task's indirection buffer.
 #[simd]
-unsafe fn multiply<S: Simd>(simd: S, task: &Task, panel: usize) {
-    let DirectPlan { geometry, partial_at, skips_padding, .. } = &task.layer.plan;
-    // SAFETY: the head has this panel.
+unsafe fn gemm<S: Simd>(simd: S, task: &Task, panel: usize) {
+    let DirectPlan { geometry, at, skips_padding, .. } = &task.layer.plan;
+    // SAFETY: the branch has this panel.
     let Columns { weights, end, width, input_channel, channels, bias } =
         unsafe { task.columns(simd, panel) };
     let panel_rows = geometry.taps() * geometry.channels;
@@ -254,29 +246,29 @@ unsafe fn multiply<S: Simd>(simd: S, task: &Task, panel: usize) {
     for (i, runs) in slices.iter().enumerate() {
         let next_row = slices.get(i + 1).map_or(panel_rows, |next| next[0].weight_row);
         let left = weights.wrapping_add(next_row * width)..end;
-        let depth = runs.iter().map(|run| run.depth).sum();
+        let kc = runs.iter().map(|run| run.kc).sum();
         let mut block = IndirectBlock {
-            taps: task.table(0),
+            taps: task.indirection(0),
             runs,
             skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
             input_channel,
             weights,
-            lookahead: Lookahead::new(left, depth, width, blocks.len()),
+            lookahead: Lookahead::new(left, kc, width, blocks.len()),
             addend: (bias, 0),
             partial: None,
             pixels: task.output_pixels(),
             channels: channels.clone(),
-            output: &task.sink,
+            output: &task.writer,
         };
         for (number, rows) in blocks.clone().enumerate() {
-            let partial = task.scratch.at(partial_at + rows.start * width);
+            let partial = task.scratch.at(at.partial + rows.start * width);
             block.addend = if i == 0 { (bias, 0) } else { (partial.cast_const(), width) };
             block.partial = (i + 1 < slices.len()).then_some(partial);
-            block.taps = task.table(number);
+            block.taps = task.indirection(number);
             block.pixels = task.output_pixels().wrapping_add(rows.start);
-            // SAFETY: `write_tables` has filled in these rows, with pointers to whole runs.
+            // SAFETY: `fill_indirection` has filled in these rows, with pointers to whole runs.
             unsafe {
-                with_block_size!(S, rows.len(), width / S::LANES, indirect_block[Fp32, Sink](simd, &mut block));
+                with_block_size!(S, rows.len(), width / S::LANES, indirect_block[Fp32, OutputWriter](simd, &mut block));
             }
         }
     }

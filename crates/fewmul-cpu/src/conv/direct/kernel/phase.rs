@@ -9,15 +9,15 @@ use fewmul_compiler::geometry::{Geometry, windows_with};
 use fewmul_ir::{index::map_indices, ops::Axis};
 
 use super::merges_taps;
-use crate::{gemm::indirect::Run, runtime::share};
+use crate::{gemm::Run, runtime::share};
 
 /// The most rows of a panel that pass over a group at a time, so that they stay in its cache.
-const SLICE_DEPTH: usize = 512;
+const MAX_KC: usize = 512;
 
 /// A phase on one axis. Its output `i` lies at `first_output + i * output_step`, and reads the
 /// input at `i * input_step` plus each tap's offset.
 #[derive(Clone, Debug)]
-pub struct Walk {
+pub struct PhaseAxis {
     pub count: usize,
     pub first_output: usize,
     pub output_step: usize,
@@ -28,7 +28,7 @@ pub struct Walk {
     pub interior: Range<usize>,
 }
 
-impl Walk {
+impl PhaseAxis {
     fn all(axis: Axis, transposed: bool) -> Vec<Self> {
         if !transposed {
             let taps = (0..axis.kernel).map(|tap| (tap, axis.position(0, tap))).collect();
@@ -37,11 +37,8 @@ impl Walk {
         let phase = |first_output: usize| {
             let taps = axis.readers(first_output);
             let count = (axis.size - first_output).div_ceil(axis.stride);
-            Self {
-                first_output,
-                output_step: axis.stride,
-                ..Self::new(count, axis.windows, 1, taps.collect())
-            }
+            let dense = Self::new(count, axis.windows, 1, taps.collect());
+            Self { first_output, output_step: axis.stride, ..dense }
         };
         (0..axis.stride.min(axis.size)).map(phase).collect()
     }
@@ -60,79 +57,65 @@ impl Walk {
 pub struct Tap {
     /// Its offset on each axis.
     pub offsets: [isize; 3],
-    /// The same, in pixels.
+    /// The pixels from the window's origin to it.
     pub distance: isize,
 }
 
 /// Output pixels on a regular grid that use the same taps.
 #[derive(Clone, Debug)]
 pub struct Phase {
-    pub walks: [Walk; 3],
+    pub axes: [PhaseAxis; 3],
     pub taps: Vec<Tap>,
-    /// The inner dimension, in slices whose weights stay in cache. There is at least one.
+    /// The GEMM's K, in slices whose weights stay in cache. There is at least one.
     pub slices: Vec<Vec<Run>>,
-    /// Over the whole batch.
+    /// Its output pixels in the whole batch.
     pub pixels: usize,
 }
 
 impl Phase {
     /// With `skips_padding`, a tap that is in the padding for every window has no run.
     pub fn all(geometry: &Geometry, skips_padding: bool) -> Vec<Self> {
-        let walks = geometry.axes.map(|axis| Walk::all(axis, geometry.transposed));
-        map_indices(&walks.each_ref().map(Vec::len), |at| {
-            Self::new(
-                geometry,
-                std::array::from_fn(|axis| walks[axis][at[axis]].clone()),
-                skips_padding,
-            )
+        let axes = geometry.axes.map(|axis| PhaseAxis::all(axis, geometry.transposed));
+        map_indices(&axes.each_ref().map(Vec::len), |at| {
+            let own = std::array::from_fn(|axis| axes[axis][at[axis]].clone());
+            Self::new(geometry, own, skips_padding)
         })
     }
 
-    fn new(geometry: &Geometry, walks: [Walk; 3], skips_padding: bool) -> Self {
+    fn new(geometry: &Geometry, axes: [PhaseAxis; 3], skips_padding: bool) -> Self {
         let [_, height, width] = geometry.input_sizes().map(|size| size as isize);
         let [_, kernel_height, kernel_width] = geometry.axes.map(|axis| axis.kernel);
-        let mut counts = walks.each_ref().map(|walk| walk.taps.len());
+        let mut counts = axes.each_ref().map(|own| own.taps.len());
         let merged = if merges_taps(geometry) { std::mem::replace(&mut counts[2], 1) } else { 1 };
-        let tap_depth = merged * geometry.channels;
-        let pieces = tap_depth.div_ceil(SLICE_DEPTH);
+        let tap_k = merged * geometry.channels;
+        let pieces = tap_k.div_ceil(MAX_KC);
 
         let (mut taps, mut runs, mut is_needed) = (Vec::new(), Vec::new(), Vec::new());
         map_indices(&counts, |at| {
-            let [(kz, z), (ky, y), (kx, x)] =
-                std::array::from_fn(|axis| walks[axis].taps[at[axis]]);
+            let [(kz, z), (ky, y), (kx, x)] = std::array::from_fn(|axis| axes[axis].taps[at[axis]]);
             let first_row = ((kz * kernel_height + ky) * kernel_width + kx) * geometry.channels;
-            for piece in (0..pieces).map(|piece| share(tap_depth, pieces, piece)) {
-                let (start, depth) = (piece.start, piece.len());
-                runs.push(Run { tap: taps.len(), start, weight_row: first_row + start, depth });
+            for piece in (0..pieces).map(|piece| share(tap_k, pieces, piece)) {
+                let (start, kc) = (piece.start, piece.len());
+                runs.push(Run { tap: taps.len(), start, weight_row: first_row + start, kc });
             }
             // A tap far in the padding may overflow here, and its distance is then never used.
             let distance =
                 z.wrapping_mul(height).wrapping_add(y).wrapping_mul(width).wrapping_add(x);
             taps.push(Tap { offsets: [z, y, x], distance });
-            is_needed.push(
-                !skips_padding
-                    || geometry
-                        .axes
-                        .iter()
-                        .zip([kz, ky, kx])
-                        .all(|(axis, tap)| !windows_with(axis, tap).is_empty()),
-            );
+            let is_read = |(axis, tap)| !windows_with(axis, tap).is_empty();
+            is_needed.push(!skips_padding || geometry.axes.iter().zip([kz, ky, kx]).all(is_read));
         });
 
-        let slice_count = runs.len().div_ceil((SLICE_DEPTH / tap_depth).max(1)).max(1);
-        // Runs are dropped after slicing, so that the order of a sum is the same in any strip of the map.
+        let slice_count = runs.len().div_ceil((MAX_KC / tap_k).max(1)).max(1);
+        // Runs are dropped after slicing, so that the order of a sum is the same in any strip of rows.
         let slice = |index| {
-            Vec::from_iter(
-                runs[share(runs.len(), slice_count, index)]
-                    .iter()
-                    .copied()
-                    .filter(|run| is_needed[run.tap]),
-            )
+            let own = &runs[share(runs.len(), slice_count, index)];
+            Vec::from_iter(own.iter().copied().filter(|run| is_needed[run.tap]))
         };
         let mut slices: Vec<_> =
             (0..slice_count).map(slice).filter(|runs| !runs.is_empty()).collect();
         slices.resize(slices.len().max(1), Vec::new());
-        let pixels = geometry.batch * walks.iter().map(|walk| walk.count).product::<usize>();
-        Self { slices, walks, taps, pixels }
+        let pixels = geometry.batch * axes.iter().map(|own| own.count).product::<usize>();
+        Self { slices, axes, taps, pixels }
     }
 }

@@ -12,7 +12,7 @@ use crate::{
 
 /// The rows of scratch memory that the guard takes, each as long as a plane's.
 pub(super) const ROWS: usize = MOST_POINTS + 1;
-/// The most rows of inputs that a tile reads, for any filter that the planar kernel takes.
+/// The most rows of inputs that a tile reads, for any filter that the stem kernel takes.
 const MOST_HEIGHT: usize = 2 * MOST_POINTS;
 
 /// Returns `None` if every column is sound. Otherwise it gives a float for each column of the planes,
@@ -22,11 +22,7 @@ const MOST_HEIGHT: usize = 2 * MOST_POINTS;
 /// The patch must be staged in `job.planes`, which has the plan's scratch memory.
 #[simd]
 #[inline(never)]
-pub(super) unsafe fn spoiled_columns<S: Simd>(
-    simd: S,
-    job: &Job,
-    tile: &Tile,
-) -> Option<*const f32> {
+pub unsafe fn spoiled_columns<S: Simd>(simd: S, job: &Job, tile: &Tile) -> Option<*const f32> {
     let plan = &job.layer.plan;
     let ([height, width], [_, down, across]) = (plan.plane, plan.geometry.axes);
     let (outputs, zero, one) = (job.patch.rows.len(), simd.splat(0.0), simd.splat(1.0));
@@ -77,7 +73,7 @@ pub(super) unsafe fn spoiled_columns<S: Simd>(
             spoiled = total.simd_ge(*SOUND_ENERGIES.start()).select(spoiled, one);
             spoiled = total.simd_le(*SOUND_ENERGIES.end()).select(spoiled, one);
             simd.store(row(0).add(x), spoiled);
-            // Reduction past the last window have read what an earlier task left.
+            // Lanes past the last window have read what an earlier task left.
             let lanes = (last + 1 - x).min(S::LANES);
             is_spoiled |= spoiled.simd_gt(zero).to_bitmask() & ((1 << lanes) - 1) != 0;
         }

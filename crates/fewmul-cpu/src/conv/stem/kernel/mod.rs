@@ -1,11 +1,11 @@
-//! Convolution of a picture: a map with a few channels, read in whatever layout it has.
+//! Stem convolution: the input has only a few channels, and is read in whatever layout it has.
 //!
 //! A task copies the patch that it needs into planes with their padding. Neighbouring outputs then
 //! read inputs at fixed distances from one address, so a block can have as many pixels as there are
 //! registers for, and no edge needs care.
 //!
 //! A tall filter can take Winograd's transform down the columns. With so few channels that beats the
-//! transform on both axes, because its vectors run along the rows and the inner product stays long.
+//! transform on both axes, because its vectors run along the rows and K stays long.
 //! A block of pixels that the [`guard`] objects to is computed without it.
 
 #![allow(unsafe_code)]
@@ -19,9 +19,9 @@ use fewmul_compiler::{geometry::Geometry, lowering::Bits, view::View};
 use fewmul_ir::{index::map_indices, ops::Axis};
 
 use crate::{
-    bits::{Comparisons, Rows, both_planes, compare},
+    bits::{Comparisons, Rows, compare, write_planes},
     conv::winograd::{MOST_POINTS, Tile, Unpacked, UnpackedWeights},
-    epilogue::{OutputStage, Sink},
+    epilogue::{OutputStage, OutputWriter},
     gemm::Panels,
     isa::{LINE, with_simd},
     runtime::{Address, Frame, Kernel, assert_flat, share},
@@ -34,7 +34,7 @@ const PATCH_COLUMNS: usize = 256;
 /// The most pixels in a block. The last block of a row reads, and drops, that many past its end.
 const MOST_PIXELS: usize = 16;
 
-/// A planar layer, apart from its operands.
+/// A stem layer, apart from its operands.
 #[derive(Clone, Copy)]
 pub struct StemPlan {
     geometry: Geometry,
@@ -50,7 +50,7 @@ pub struct StemKernel {
     plan: StemPlan,
     panels: Panels,
     input: View,
-    /// `[panel][tap][channel][filter]`, or with a tile `[panel][point][slab][channel][filter]` and the
+    /// `[panel][tap][channel][filter]`, or with a tile `[panel][point][subfilter][channel][filter]` and the
     /// guard's gains.
     weights: View,
     target: Target,
@@ -58,11 +58,11 @@ pub struct StemKernel {
     unpacked: Option<Unpacked>,
     /// Where each tap and channel finds its input in the planes.
     offsets: Vec<usize>,
-    /// With a tile, the same for each slab and channel in the rows of one point.
+    /// With a tile, where each subfilter and channel finds its input in the rows of one point.
     point_offsets: Vec<usize>,
 }
 
-/// What becomes of the sums.
+/// What the kernel stores: floats after an epilogue, or bits after a threshold.
 pub enum Target {
     Floats(OutputStage),
     /// A binary network's first layer, whose floats exist only a row at a time.
@@ -74,7 +74,7 @@ pub enum Target {
 }
 
 impl StemPlan {
-    /// Whether a layer is one on a picture, with rows long enough to fill a block.
+    /// Whether a layer is a stem: it has few channels, and rows long enough to fill a block.
     pub fn suits(geometry: &Geometry) -> bool {
         let [deep, down, across] = geometry.axes;
         let is_compact = |axis: Axis| axis.dilation == 1 && axis.kernel <= 11 && axis.stride <= 2;
@@ -88,9 +88,7 @@ impl StemPlan {
     }
 
     pub fn new(geometry: Geometry, tile: Option<Tile>) -> Self {
-        assert!(
-            Self::suits(&geometry) && tile.is_none_or(|tile| Tile::column(&geometry) == Some(tile))
-        );
+        assert!(Self::suits(&geometry) && (tile.is_none() || tile == Tile::column(&geometry)));
         let [_, down, across] = geometry.axes;
         let (rows, height) = match tile.map(|tile| tile.sides[1]) {
             Some(side) => (side.outputs(), side.extent()),
@@ -106,9 +104,10 @@ impl StemPlan {
         self.geometry.channels * self.plane[0] * self.plane[1]
     }
 
-    /// The floats of one point's transformed rows: one for each slab of rows and each channel.
+    /// The floats of one point's transformed rows: one for each subfilter of rows and each channel.
     fn point_size(&self) -> usize {
-        self.tile.map_or(0, |tile| tile.sides[1].slabs * self.geometry.channels * self.plane[1])
+        self.tile
+            .map_or(0, |tile| tile.sides[1].subfilters * self.geometry.channels * self.plane[1])
     }
 
     /// Where the guard's rows start, after the transformed ones.
@@ -123,12 +122,8 @@ impl StemPlan {
 
     /// The scratch memory that each worker needs.
     pub fn scratch_bytes(&self, panels: Panels) -> usize {
-        let floats = match self.tile {
-            Some(_) => {
-                self.panel_at() + self.geometry.taps() * self.geometry.channels * panels.widest()
-            }
-            None => self.planes_size(),
-        };
+        let panel = self.geometry.taps() * self.geometry.channels * panels.widest();
+        let floats = if self.tile.is_some() { self.panel_at() + panel } else { self.planes_size() };
         floats * size_of::<f32>()
     }
 
@@ -163,7 +158,7 @@ impl StemKernel {
             (at[2] * height + at[0]) * width + at[1]
         });
         let point_offsets = plan.tile.map_or(Vec::new(), |tile| {
-            map_indices(&[tile.sides[1].slabs, across.kernel, channels], |at| {
+            map_indices(&[tile.sides[1].subfilters, across.kernel, channels], |at| {
                 (at[0] * channels + at[2]) * width + at[1]
             })
         });
@@ -171,12 +166,8 @@ impl StemKernel {
         unpacked.iter().for_each(|unpacked| unpacked.assert_size(&geometry));
         assert_eq!(panels.filters, filters);
         assert_eq!(input.shape, [batch, channels, down.size, across.size]);
-        assert_flat(
-            &weights,
-            panels.padded()
-                * plan.tile.map_or(offsets.len(), |tile| tile.points() * point_offsets.len())
-                + plan.tile.map_or(0, |_| channels),
-        );
+        let rows = plan.tile.map_or(offsets.len(), |tile| tile.points() * point_offsets.len());
+        assert_flat(&weights, panels.padded() * rows + plan.tile.map_or(0, |_| channels));
         let pixels = geometry.output_pixels();
         match &target {
             Target::Floats(epilogue) => epilogue.assert_size(pixels, pixels, filters),
@@ -216,11 +207,8 @@ impl StemKernel {
         let (top, left) =
             (down.position(patch.rows.start, 0), across.position(patch.columns.start, 0));
         // A transform reads all the rows, however few of its outputs are wanted.
-        let rows = if self.plan.tile.is_some() {
-            height
-        } else {
-            (patch.rows.len() - 1) * down.stride + down.kernel
-        };
+        let needed = (patch.rows.len() - 1) * down.stride + down.kernel;
+        let rows = if self.plan.tile.is_some() { height } else { needed };
         let within = |x: isize| x.clamp(0, width as isize) as usize;
         let inside = within(-left)..within(across.size as isize - left);
         for channel in 0..self.plan.geometry.channels {
@@ -230,22 +218,17 @@ impl StemKernel {
                     if (0..down.size as isize).contains(&y) { inside.clone() } else { 0..0 };
                 let position =
                     [patch.image as isize, channel as isize, y, left + copied.start as isize];
-                let from = input.at_signed(
-                    position
-                        .iter()
-                        .zip(strides)
-                        .map(|(at, stride)| at.wrapping_mul(*stride))
-                        .fold(0, isize::wrapping_add),
-                );
-                // SAFETY: the caller's promise, and only inputs that are inside are read.
+                let terms = position.iter().zip(strides).map(|(at, step)| at.wrapping_mul(*step));
+                let from = input.at_signed(terms.fold(0, isize::wrapping_add));
+                // SAFETY: `planes` has room for `width` floats in each row, and only inputs that are inside
+                // are read.
                 unsafe {
                     to.write_bytes(0, copied.start);
-                    match strides[3] {
-                        1 => to.add(copied.start).copy_from_nonoverlapping(from, copied.len()),
-                        stride => copied
-                            .clone()
-                            .zip(0..)
-                            .for_each(|(at, i)| *to.add(at) = *from.offset(i * stride)),
+                    let (first, stride) = (to.add(copied.start), strides[3]);
+                    match stride {
+                        1 => first.copy_from_nonoverlapping(from, copied.len()),
+                        _ => (0..copied.len())
+                            .for_each(|i| *first.add(i) = *from.offset(i as isize * stride)),
                     }
                     to.add(copied.end).write_bytes(0, width - copied.end);
                 }
@@ -261,8 +244,8 @@ struct Job<'a> {
     planes: Address,
     weights: Address,
     unpacked: Option<UnpackedWeights<'a>>,
-    sink: Sink,
-    /// The pixel that the sink starts with.
+    writer: OutputWriter,
+    /// The pixel that the writer starts with.
     origin: usize,
 }
 
@@ -303,37 +286,32 @@ impl Kernel for StemKernel {
         let (weights, isa, geometry) = (frame.read(&self.weights), frame.isa, &self.plan.geometry);
         match &self.target {
             Target::Floats(epilogue) => {
-                let sink = epilogue.bind(frame);
+                let writer = epilogue.bind(frame);
                 let unpacked = self.unpacked.as_ref().map(|unpacked| unpacked.bind(frame));
                 self.for_patches(frame, |patch, planes| {
                     let job =
-                        Job { layer: self, patch, planes, weights, unpacked, sink, origin: 0 };
+                        Job { layer: self, patch, planes, weights, unpacked, writer, origin: 0 };
                     // SAFETY: the patch is staged, and its outputs are this task's.
                     with_simd!(isa, simd => unsafe { job.run(simd) });
                 });
             }
             Target::Bits { bias, comparisons, result } => {
-                let (bias, result) = (
-                    bias.as_ref().map(|bias| frame.read(bias)),
-                    both_planes(result, |plane| frame.write(plane)),
-                );
+                let bias = bias.as_ref().map(|bias| frame.read(bias));
+                let result = write_planes(frame, result);
                 self.for_patches(frame, |patch, planes| {
                     let (sums, stride) = (planes.at(self.plan.planes_size()), geometry.filters);
-                    let sink = Sink::in_scratch(bias, Address(sums), stride);
+                    let writer = OutputWriter::in_scratch(bias, Address(sums), stride);
                     for (row, y) in patch.rows.clone().enumerate() {
                         let patch = &Patch { rows: y..y + 1, ..patch.clone() };
                         let planes =
                             Address(planes.at(row * geometry.axes[1].stride * self.plan.plane[1]));
                         let origin = patch.first_pixel(geometry, y);
-                        let rows = Rows {
-                            start: sums,
-                            stride,
-                            pixels: origin..origin + patch.columns.len(),
-                            channels: 0..stride,
-                        };
-                        // SAFETY: as above, and the scratch memory has room for a row of sums.
+                        let pixels = origin..origin + patch.columns.len();
+                        let rows = Rows { start: sums, stride, pixels, channels: 0..stride };
+                        // SAFETY: the patch is staged, this row's bits are this task's, and the scratch
+                        // memory has room for a row of sums.
                         with_simd!(isa, simd => unsafe {
-                            Job { layer: self, patch, planes, weights, unpacked: None, sink, origin }
+                            Job { layer: self, patch, planes, weights, unpacked: None, writer, origin }
                                 .run(simd);
                             compare(simd, comparisons, &rows, result);
                         });

@@ -38,13 +38,8 @@ impl Job<'_> {
                 if let Some(unpacked) = self.unpacked
                     && !matches!(route, Route::Winograd(_, None))
                 {
-                    unpacked.pack(
-                        simd,
-                        0,
-                        panel,
-                        0..plan.geometry.channels,
-                        self.direct_weights(panel),
-                    );
+                    let channels = 0..plan.geometry.channels;
+                    unpacked.pack(simd, 0, panel, channels, self.direct_weights(panel));
                 }
                 match plan.geometry.axes[2].stride {
                     1 => self.run_panel::<S, 1>(simd, panel, route),
@@ -72,7 +67,7 @@ impl Job<'_> {
                 }
             };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the patch is staged, the panel is packed for `route`, and the block has its width.
         unsafe {
             match panel.width / S::LANES {
                 1 if const { S::MAX_NR == 4 } => block!(MOST_PIXELS, 1),
@@ -84,13 +79,8 @@ impl Job<'_> {
                 _ => unreachable!("the panels were cut for another ISA"),
             }
             for y in self.patch.rows.clone() {
-                self.sink.activate_stored(
-                    simd,
-                    self.first_pixel(y),
-                    1,
-                    self.patch.columns.len(),
-                    channels(panel),
-                );
+                let (first, count) = (self.first_pixel(y), self.patch.columns.len());
+                self.writer.activate_stored(simd, first, 1, count, channels(panel));
             }
         }
     }
@@ -110,14 +100,14 @@ impl Job<'_> {
     }
 
     /// # Safety
-    /// The panel must be the layer's, and `V` vectors wide.
+    /// The panel must be the layer's, and `NR` vectors wide.
     #[inline(always)]
-    unsafe fn bias<S: Simd, const V: usize>(&self, simd: S, panel: Panel) -> [Vector<S>; V] {
-        let mut vectors = [simd.splat(0.0); V];
+    unsafe fn bias<S: Simd, const NR: usize>(&self, simd: S, panel: Panel) -> [Vector<S>; NR] {
+        let mut vectors = [simd.splat(0.0); NR];
         for (v, bias) in vectors.iter_mut().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the panel has filters in each of its `NR` vectors, and so has the bias.
             *bias = unsafe {
-                self.sink.bias(simd, panel.start + v * S::LANES, panel.filters - v * S::LANES)
+                self.writer.bias(simd, panel.start + v * S::LANES, panel.filters - v * S::LANES)
             };
         }
         vectors
@@ -128,24 +118,24 @@ fn channels(panel: Panel) -> Range<usize> {
     panel.start..panel.start + panel.filters
 }
 
-/// Adds the products of `R` neighbouring pixels to `sums`.
+/// Adds the products of `MR` neighbouring pixels to `accumulators`.
 ///
 /// # Safety
-/// There must be `V` vectors of weights for each offset, and inputs from `origin` at each.
+/// There must be `NR` vectors of weights for each offset, and inputs from `origin` at each.
 #[inline(always)]
-unsafe fn accumulate<S: Simd, const R: usize, const V: usize, const STRIDE: usize>(
+unsafe fn accumulate<S: Simd, const MR: usize, const NR: usize, const STRIDE: usize>(
     simd: S,
-    sums: &mut [[Vector<S>; V]; R],
+    accumulators: &mut [[Vector<S>; NR]; MR],
     origin: *const f32,
     offsets: &[usize],
     weights: *const f32,
 ) {
     for (k, &offset) in offsets.iter().enumerate() {
-        // SAFETY: the planes have `R` pixels from each offset on, and the panel has a row for each offset.
+        // SAFETY: the planes have `MR` pixels from each offset on, and the panel has a row for each offset.
         unsafe {
             let inputs = simd.opaque_address(origin.add(offset));
             let rows = std::array::from_fn(|i| inputs.add(i * STRIDE));
-            step::<Fp32, S, R, V>(simd, sums, rows, 0, weights.add(k * V * S::LANES));
+            step::<Fp32, S, MR, NR>(simd, accumulators, rows, 0, weights.add(k * NR * S::LANES));
         }
     }
 }
@@ -153,43 +143,35 @@ unsafe fn accumulate<S: Simd, const R: usize, const V: usize, const STRIDE: usiz
 /// Computes the blocks that start in these `columns` of the patch.
 ///
 /// # Safety
-/// The patch must be staged, the panel packed and `V` vectors wide, and `STRIDE` the layer's along a row.
+/// The patch must be staged, the panel packed and `NR` vectors wide, and `STRIDE` the layer's along a row.
 #[simd]
 #[inline(never)]
-unsafe fn direct<S: Simd, const R: usize, const V: usize, const STRIDE: usize>(
+unsafe fn direct<S: Simd, const MR: usize, const NR: usize, const STRIDE: usize>(
     simd: S,
     job: &Job,
     panel: Panel,
     columns: Range<usize>,
 ) {
-    let (&Job { layer, patch, sink, .. }, offsets) = (job, &job.layer.offsets[..]);
+    let (&Job { layer, patch, writer, .. }, offsets) = (job, &job.layer.offsets[..]);
     let row_step = layer.plan.geometry.axes[1].stride * layer.plan.plane[1];
     let weights = job.direct_weights(panel).at(0);
     for (row, first) in patch.rows.clone().map(|y| job.first_pixel(y)).enumerate() {
-        for x in columns.clone().step_by(R) {
-            sink.prefetch_block::<S, R, V>(|i| first + x + i, panel.start);
-            // SAFETY: the caller's promise, and the sizes that `StemKernel::new` has asserted.
+        for x in columns.clone().step_by(MR) {
+            writer.prefetch_block::<S, MR, NR>(|i| first + x + i, panel.start);
+            // SAFETY: the planes have `MR` pixels past any column, and only the patch's outputs are stored.
             unsafe {
-                let mut sums = [job.bias(simd, panel); R];
-                accumulate::<S, R, V, STRIDE>(
-                    simd,
-                    &mut sums,
-                    job.planes.at(row * row_step + x * STRIDE),
-                    offsets,
-                    weights,
-                );
-                sink.emit_block(
-                    simd,
-                    &mut sums,
-                    patch.columns.len() - x,
-                    |i| first + x + i,
-                    &channels(panel),
-                );
+                let mut accumulators = [job.bias(simd, panel); MR];
+                let origin = job.planes.at(row * row_step + x * STRIDE);
+                accumulate::<S, MR, NR, STRIDE>(simd, &mut accumulators, origin, offsets, weights);
+                let (rows, pixel) = (patch.columns.len() - x, |i| first + x + i);
+                writer.emit_block(simd, &mut accumulators, rows, pixel, &channels(panel));
             }
         }
     }
 }
 
+/// The input transform: takes the staged planes to a set of rows for each point.
+///
 /// # Safety
 /// As for [`Job::run`].
 #[simd]
@@ -198,20 +180,19 @@ unsafe fn transform_rows<S: Simd>(simd: S, job: &Job, tile: &Tile) {
     let ([height, width], channels) = (plan.plane, plan.geometry.channels);
     let (coefficients, point_size) = (side.coefficients(), plan.point_size());
     let mut column = [simd.splat(0.0); MOST_POINTS];
-    for row in 0..side.slabs * channels {
+    for row in 0..side.subfilters * channels {
         let sources: [_; MOST_POINTS] = std::array::from_fn(|i| {
             job.planes.at((row % channels * height + side.tap(row / channels, i)) * width)
         });
         let target = job.planes.at(plan.planes_size() + row * width);
         for x in (0..width).step_by(S::LANES) {
-            // SAFETY: the caller's promise. A row of a plane is whole vectors.
+            // SAFETY: the scratch memory has the planes and each point's rows, all in whole vectors.
             unsafe {
                 for (value, source) in column.iter_mut().zip(sources) {
                     *value = simd.load(source.add(x));
                 }
-                for (point, value) in
-                    coefficients.input::<S, MOST_POINTS>(column).into_iter().enumerate()
-                {
+                let points = coefficients.input::<S, MOST_POINTS>(column);
+                for (point, value) in points.into_iter().enumerate() {
                     simd.store(target.add(point * point_size + x), value);
                 }
             }
@@ -223,66 +204,55 @@ unsafe fn transform_rows<S: Simd>(simd: S, job: &Job, tile: &Tile) {
 /// As for [`direct`], and the rows must be transformed. `spoiled` must be what the guard gave.
 #[simd]
 #[inline(never)]
-unsafe fn winograd<S: Simd, const R: usize, const V: usize, const STRIDE: usize>(
+unsafe fn winograd<S: Simd, const MR: usize, const NR: usize, const STRIDE: usize>(
     simd: S,
     job: &Job,
     panel: Panel,
     tile: &Tile,
     spoiled: Option<*const f32>,
 ) {
-    let (
-        &Job { layer: StemKernel { plan, point_offsets: offsets, .. }, patch, sink, .. },
-        coefficients,
-    ) = (job, tile.sides[1].coefficients());
+    let &Job { layer: StemKernel { plan, point_offsets: offsets, .. }, patch, writer, .. } = job;
+    let coefficients = tile.sides[1].coefficients();
     let weights = job.weights.at(panel.start * MOST_POINTS * offsets.len());
-    let mut products = MaybeUninit::<[[[Vector<S>; V]; R]; MOST_POINTS]>::uninit();
-    let products = products.as_mut_ptr().cast::<[[Vector<S>; V]; R]>();
+    let mut products = MaybeUninit::<[[[Vector<S>; NR]; MR]; MOST_POINTS]>::uninit();
+    let products = products.as_mut_ptr().cast::<[[Vector<S>; NR]; MR]>();
     let mut column = [simd.splat(0.0); MOST_POINTS];
-    for x in (0..patch.columns.len()).step_by(R) {
-        // SAFETY: the caller's promise. The first loop fills `products` before the others read it.
+    for x in (0..patch.columns.len()).step_by(MR) {
+        // SAFETY: the rows are transformed, `spoiled` has a flag for each column, and only the patch's
+        // outputs are stored. The first loop fills `products` before the others read it.
         unsafe {
-            let columns = x..patch.columns.len().min(x + R);
+            let columns = x..patch.columns.len().min(x + MR);
             if spoiled.is_some_and(|flags| columns.clone().any(|x| *flags.add(x * STRIDE) != 0.0)) {
-                direct::<S, R, V, STRIDE>(simd, job, panel, columns);
+                direct::<S, MR, NR, STRIDE>(simd, job, panel, columns);
                 continue;
             }
             for point in 0..MOST_POINTS {
                 if point < patch.rows.len() {
                     let first = job.first_pixel(patch.rows.start + point) + x;
-                    sink.prefetch_block::<S, R, V>(|i| first + i, panel.start);
+                    writer.prefetch_block::<S, MR, NR>(|i| first + i, panel.start);
                 }
                 let origin =
                     job.planes.at(plan.planes_size() + point * plan.point_size() + x * STRIDE);
-                let mut sums = [[simd.splat(0.0); V]; R];
-                accumulate::<S, R, V, STRIDE>(
-                    simd,
-                    &mut sums,
-                    origin,
-                    offsets,
-                    weights.add(point * offsets.len() * V * S::LANES),
-                );
-                products.add(point).write(sums);
+                let mut accumulators = [[simd.splat(0.0); NR]; MR];
+                let weights = weights.add(point * offsets.len() * NR * S::LANES);
+                accumulate::<S, MR, NR, STRIDE>(simd, &mut accumulators, origin, offsets, weights);
+                products.add(point).write(accumulators);
             }
-            let bias = job.bias::<S, V>(simd, panel);
-            for at in 0..R * V {
+            let bias = job.bias::<S, NR>(simd, panel);
+            for at in 0..MR * NR {
                 let place = |point: usize| products.add(point).cast::<Vector<S>>().add(at);
                 for (point, value) in column.iter_mut().enumerate() {
                     *value = *place(point);
                 }
                 let outputs = coefficients.output::<S, MOST_POINTS, false>(column);
                 for (row, &output) in outputs[..MOST_POINTS - 1].iter().enumerate() {
-                    *place(row) = output + bias[at % V];
+                    *place(row) = output + bias[at % NR];
                 }
             }
             for (row, y) in patch.rows.clone().enumerate() {
-                let (mut sums, first) = (*products.add(row), job.first_pixel(y) + x);
-                sink.emit_block(
-                    simd,
-                    &mut sums,
-                    patch.columns.len() - x,
-                    |i| first + i,
-                    &channels(panel),
-                );
+                let (mut accumulators, first) = (*products.add(row), job.first_pixel(y) + x);
+                let rows = patch.columns.len() - x;
+                writer.emit_block(simd, &mut accumulators, rows, |i| first + i, &channels(panel));
             }
         }
     }

@@ -10,13 +10,9 @@ use fewmul_ir::ops::Axis;
 use fewmul_macros::simd;
 use fewmul_winograd::guard::{SOUND_ENERGIES, least_share};
 
-use super::{
-    Job,
-    plan::{Origin, Verdict, WinogradPlan},
-    window::tap_offset,
-};
+use super::{Flags, Job, Origin, WinogradPlan, window::tap_offset};
 use crate::{
-    conv::winograd::{tile::Tile, transform::MOST_POINTS},
+    conv::winograd::{MOST_POINTS, Tile},
     isa::{Floats, Mask, Simd},
 };
 
@@ -55,25 +51,25 @@ impl WinogradPlan {
         [(down, y), (across, x)].map(|(t, at)| (t.outputs - at).div_ceil(t.dilation).min(t.tile))
     }
 
-    /// The bits of those outputs.
+    /// A bit for each output of the tile at `origin` that lies inside the output.
     pub(super) fn outputs_inside(&self, origin: Origin) -> u64 {
         let [rows, columns] = self.counts(origin.y, origin.x);
         (0..rows).fold(0, |bits, row| bits | ((1 << columns) - 1) << (row * self.tilings[1].tile))
     }
 }
 
-/// Writes the verdict on each group of one tile.
+/// Writes the [`Flags`] of each group of one tile.
 ///
 /// # Safety
-/// `energies` must hold the tile's energy in each channel, and `verdicts` must have room for every group.
+/// `energies` must hold the tile's energy in each channel, and `flags` must have room for every group.
 #[simd]
 #[inline(never)]
-pub(super) unsafe fn judge<S: Simd>(
+pub(super) unsafe fn check_tile<S: Simd>(
     simd: S,
     job: &Job,
     origin: Origin,
     energies: *const f32,
-    verdicts: *mut Verdict,
+    flags: *mut Flags,
 ) {
     let plan = &job.layer.plan;
     let (Geometry { groups, channels, axes: [deep, down, across], .. }, guard) =
@@ -82,7 +78,7 @@ pub(super) unsafe fn judge<S: Simd>(
     for group in 0..*groups {
         let first = group * channels;
         let gains = job.weights.at(plan.gains_at() + first).cast_const();
-        // SAFETY: `energies`, the gains and every pixel have the group's channels, and `verdicts` has its place.
+        // SAFETY: `energies`, the gains and every pixel have the group's channels, and `flags` its place.
         unsafe {
             let total = fold(simd, [energies.add(first), gains], *channels, |x, gain, sum| {
                 x.mul_add(gain, sum)
@@ -103,8 +99,8 @@ pub(super) unsafe fn judge<S: Simd>(
                 }
             }
             let scale = if total < *SOUND_ENERGIES.start() { MAGNIFICATION } else { 1.0 };
-            verdicts.add(group).write(match is_sound {
-                true => Verdict::default(),
+            flags.add(group).write(match is_sound {
+                true => Flags::default(),
                 false => measure_windows(simd, job, origin, first, scale),
             });
         }
@@ -123,7 +119,7 @@ fn shared_inputs(axis: &Axis, outputs: usize, overlap: usize) -> impl Iterator<I
         })
 }
 
-/// The verdict on the group that starts at `channel`, from its inputs times `scale`.
+/// The flags of the group that starts at `channel`, from its inputs times `scale`.
 ///
 /// # Safety
 /// The input must have a whole group from that channel on.
@@ -135,7 +131,7 @@ unsafe fn measure_windows<S: Simd>(
     origin: Origin,
     channel: usize,
     scale: f32,
-) -> Verdict {
+) -> Flags {
     let plan = &job.layer.plan;
     let (Geometry { channels, axes: [deep, down, across], .. }, guard) =
         (&plan.geometry, &job.layer.guard);
@@ -175,7 +171,7 @@ unsafe fn measure_windows<S: Simd>(
         }
     }
 
-    let (mut verdict, zero) = (Verdict::default(), simd.splat(0.0));
+    let (mut flags, zero) = (Flags::default(), simd.splat(0.0));
     // No comparison with NaN holds, so then no window is loud enough.
     let least = if SOUND_ENERGIES.contains(&total) { total * guard.least_share } else { f32::NAN };
     for (y, windows) in windows[..rows].iter().enumerate() {
@@ -187,31 +183,26 @@ unsafe fn measure_windows<S: Simd>(
             };
             let (zeros, nans) = (window.simd_eq(zero).to_bitmask(), window.is_nan().to_bitmask());
             let wanted = (1 << S::LANES) - 1;
-            verdict.zero |= place(zeros);
-            verdict.nan |= place(nans);
-            verdict.direct |= place(!(zeros | nans | window.simd_ge(least).to_bitmask()) & wanted);
+            flags.zero |= place(zeros);
+            flags.nan |= place(nans);
+            flags.direct |= place(!(zeros | nans | window.simd_ge(least).to_bitmask()) & wanted);
         }
     }
-    verdict
+    flags
 }
 
 /// The energy of `count` floats times `scale`, given with their gains. Although squares underflow, it is
 /// zero only if they all are.
 ///
 /// # Safety
-/// Both of `operands` must be readable for `count` floats.
+/// Both pointers must be readable for `count` floats.
 #[inline(always)]
-unsafe fn pixel_energy<S: Simd>(
-    simd: S,
-    operands: [*const f32; 2],
-    count: usize,
-    scale: f32,
-) -> f32 {
+unsafe fn pixel_energy<S: Simd>(simd: S, from: [*const f32; 2], count: usize, scale: f32) -> f32 {
     // SAFETY: both are readable for `count` floats.
     let (energy, magnitude) = unsafe {
         let energy =
-            fold(simd, operands, count, |x, gain, sum| (x * scale * gain).mul_add(x * scale, sum));
-        (energy, fold(simd, operands, count, |x, _, sum| sum + x.abs()))
+            fold(simd, from, count, |x, gain, sum| (x * scale * gain).mul_add(x * scale, sum));
+        (energy, fold(simd, from, count, |x, _, sum| sum + x.abs()))
     };
     (energy + magnitude.min(simd.splat(f32::MIN_POSITIVE))).reduce_sum()
 }
@@ -236,11 +227,8 @@ unsafe fn fold<S: Simd>(
         }
         if at < count {
             let left = count - at;
-            sum = add(
-                simd.load_partial(values.add(at), left),
-                simd.load_partial(gains.add(at), left),
-                sum,
-            );
+            let x = simd.load_partial(values.add(at), left);
+            sum = add(x, simd.load_partial(gains.add(at), left), sum);
         }
     }
     sum

@@ -1,48 +1,38 @@
-//! Gathers tiles into the Winograd domain. Padding, stride and dilation are all addressing.
+//! The input transform: takes tiles into the Winograd domain. Padding, stride and dilation are all addressing.
 
 use std::{mem::MaybeUninit, ops::Range};
 
 use fewmul_ir::ops::Axis;
 use fewmul_macros::simd;
 
-use super::{
-    Job, guard,
-    plan::{AHEAD, Matrices, Origin, Workspace},
-};
+use super::{AHEAD, Job, Matrices, Origin, Workspace, guard};
 use crate::{
-    conv::winograd::{
-        padding::{OUTSIDE, pixel_or_zeros},
-        transform::Coefficients,
-    },
+    conv::winograd::{Coefficients, OUTSIDE, pixel_or_zeros},
     isa::{Floats, Simd, Vector, prefetch},
 };
 
-/// Transforms the inputs of `tiles` into consecutive rows of `to`, and leaves the verdicts on them.
+/// Transforms the inputs of `tiles` into consecutive rows of `to`, and leaves the guard's flags for them.
 ///
 /// # Safety
 /// `to` must have those rows, as the plan lays them out.
-pub(super) unsafe fn transform_inputs<S: Simd>(
-    simd: S,
-    job: &Job,
-    tiles: Range<usize>,
-    to: &Workspace,
-) {
+pub unsafe fn transform_inputs<S: Simd>(simd: S, job: &Job, tiles: Range<usize>, to: &Workspace) {
     let tile = &job.layer.plan.tile;
-    // SAFETY: the caller's promise. A tile with one transformed axis is one row, whichever that is.
+    // SAFETY: `to` has a row for each tile, and the kernel has the tile's points. A tile with one transformed
+    // axis is one row, whichever that is.
     unsafe {
         match tile.points() {
-            4 => gather_tiles::<S, 1, 4>(simd, job, tiles, to),
-            6 => gather_tiles::<S, 1, 6>(simd, job, tiles, to),
-            8 => gather_tiles::<S, 1, 8>(simd, job, tiles, to),
-            16 => gather_tiles::<S, 4, 4>(simd, job, tiles, to),
-            36 => gather_tiles::<S, 6, 6>(simd, job, tiles, to),
-            64 => gather_tiles::<S, 8, 8>(simd, job, tiles, to),
+            4 => transform_tiles::<S, 1, 4>(simd, job, tiles, to),
+            6 => transform_tiles::<S, 1, 6>(simd, job, tiles, to),
+            8 => transform_tiles::<S, 1, 8>(simd, job, tiles, to),
+            16 => transform_tiles::<S, 4, 4>(simd, job, tiles, to),
+            36 => transform_tiles::<S, 6, 6>(simd, job, tiles, to),
+            64 => transform_tiles::<S, 8, 8>(simd, job, tiles, to),
             _ => unreachable!("there is no such tile"),
         }
     }
 }
 
-/// The inputs of one slab of one tile, row by row. Those in the padding are the row of zeros.
+/// The inputs of one subfilter of one tile, row by row. Those in the padding are the row of zeros.
 type Sources<const M: usize, const N: usize> = [[*const f32; N]; M];
 
 /// The offsets of a tile's `N` inputs on one axis, in units of `step`.
@@ -61,15 +51,15 @@ impl Job<'_> {
     fn locate<const M: usize, const N: usize>(
         &self,
         Origin { image, z, y, x }: Origin,
-        slab: [usize; 3],
+        subfilter: [usize; 3],
     ) -> Sources<M, N> {
         let (plan, zeros) = (&self.layer.plan, self.layer.zeros.as_ptr());
         let ([deep, down, across], [_, tall, wide]) = (&plan.geometry.axes, &plan.tile.sides);
         let mut sources = [[zeros; N]; M];
-        let Some(z) = deep.inside(z, slab[0]) else { return sources };
+        let Some(z) = deep.inside(z, subfilter[0]) else { return sources };
         let (pixel, row) = (self.layer.input.stride, across.size * self.layer.input.stride);
         let plane = self.input.at((image * deep.size + z) * down.size * row).cast_const();
-        let (top, left) = (tall.tap(slab[1], 0), wide.tap(slab[2], 0));
+        let (top, left) = (tall.tap(subfilter[1], 0), wide.tap(subfilter[2], 0));
         let (outer, inner): ([_; M], [_; N]) = match wide.points == N {
             true => (offsets(down, y, top, row), offsets(across, x, left, pixel)),
             false => (offsets(across, x, left, pixel), offsets(down, y, top, row)),
@@ -84,10 +74,10 @@ impl Job<'_> {
 }
 
 /// # Safety
-/// As for [`gather`], and the plan's tile must have `M` rows of `N` points.
+/// As for [`transform_inputs`], and the plan's tile must have `M` rows of `N` points.
 #[simd]
 #[inline(never)]
-unsafe fn gather_tiles<S: Simd, const M: usize, const N: usize>(
+unsafe fn transform_tiles<S: Simd, const M: usize, const N: usize>(
     simd: S,
     job: &Job,
     tiles: Range<usize>,
@@ -98,17 +88,18 @@ unsafe fn gather_tiles<S: Simd, const M: usize, const N: usize>(
     let ahead =
         plan.tilings[1].tile * plan.tilings[1].dilation * across.stride * job.layer.input.stride;
     // The input transform depends only on the number of points.
-    let coefficients = plan.coefficients[usize::from(plan.tile.sides[2].points == N)];
+    let table = plan.coefficients[usize::from(plan.tile.sides[2].points == N)];
     let whole = channels / S::LANES * S::LANES;
-    let (slabs, energies) = (plan.tile.sides.map(|side| side.slabs), workspace.energies.at(0));
+    let (subfilters, energies) =
+        (plan.tile.sides.map(|side| side.subfilters), workspace.energies.at(0));
     for (row, tile) in tiles.enumerate() {
         let origin = plan.origin(tile);
-        let mut slab = [0; 3];
-        // In order, since a slab's last vector may reach into the next one's place.
-        for number in 0..plan.tile.slabs() {
-            let sources = job.locate::<M, N>(origin, slab);
+        let mut subfilter = [0; 3];
+        // In order, since a subfilter's last vector may reach into the next one's place.
+        for number in 0..plan.tile.subfilters() {
+            let sources = job.locate::<M, N>(origin, subfilter);
             let to = workspace.inputs.skip(row, number * channels);
-            for (at, count) in slab.iter_mut().zip(slabs).rev() {
+            for (at, count) in subfilter.iter_mut().zip(subfilters).rev() {
                 *at = if *at + 1 < count { *at + 1 } else { 0 };
                 if *at > 0 {
                     break;
@@ -117,33 +108,19 @@ unsafe fn gather_tiles<S: Simd, const M: usize, const N: usize>(
             // SAFETY: every source is a pixel or the row of zeros, and the workspace has whole vectors.
             unsafe {
                 for channel in (0..whole).step_by(S::LANES) {
-                    let energy = gather_vector::<S, M, N>(
-                        simd,
-                        coefficients,
-                        &sources,
-                        channel,
-                        S::LANES,
-                        ahead,
-                        to,
-                    );
+                    let energy =
+                        transform_vector(simd, table, &sources, channel, S::LANES, ahead, to);
                     add_energy(simd, energies.add(channel), energy, number == 0);
                 }
                 if whole < channels {
-                    let energy = gather_vector::<S, M, N>(
-                        simd,
-                        coefficients,
-                        &sources,
-                        whole,
-                        channels - whole,
-                        ahead,
-                        to,
-                    );
+                    let rest = channels - whole;
+                    let energy = transform_vector(simd, table, &sources, whole, rest, ahead, to);
                     add_energy(simd, energies.add(whole), energy, number == 0);
                 }
             }
         }
-        // SAFETY: every slab has added its energies, and the workspace has this row's verdicts.
-        unsafe { guard::judge(simd, job, origin, energies, workspace.verdict(row, 0)) };
+        // SAFETY: every subfilter has added its energies, and the workspace has this row's flags.
+        unsafe { guard::check_tile(simd, job, origin, energies, workspace.flags(row, 0)) };
     }
 }
 
@@ -160,7 +137,7 @@ unsafe fn add_energy<S: Simd>(simd: S, total: *mut f32, energy: Vector<S>, is_fi
 /// # Safety
 /// Each source must have `count` channels from `channel`, and `to` a whole vector at each point.
 #[inline(always)]
-unsafe fn gather_vector<S: Simd, const M: usize, const N: usize>(
+unsafe fn transform_vector<S: Simd, const M: usize, const N: usize>(
     simd: S,
     coefficients: &Coefficients,
     sources: &Sources<M, N>,
@@ -174,7 +151,8 @@ unsafe fn gather_vector<S: Simd, const M: usize, const N: usize>(
     let mut half = MaybeUninit::<[[Vector<S>; N]; M]>::uninit();
     let half = half.as_mut_ptr().cast::<[Vector<S>; N]>();
     let (mut row, mut column) = ([simd.splat(0.0); N], [simd.splat(0.0); M]);
-    // SAFETY: the caller's promise. The first loop fills `half` before the second reads it.
+    // SAFETY: each source has these channels, and `to` has a vector at each point. The first loop fills
+    // `half` before the second reads it.
     unsafe {
         for (i, sources) in sources.iter().enumerate() {
             for (j, (value, source)) in row.iter_mut().zip(sources).enumerate() {

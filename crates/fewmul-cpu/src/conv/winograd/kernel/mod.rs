@@ -1,18 +1,18 @@
-//! Fused Winograd convolution at any dilation, for the filters that a [`Tile`] describes.
+//! Fused Winograd convolution at any dilation, for the filters that a [`Tile`](super::Tile) describes.
 //!
 //! Tiles go through in groups: transform the inputs, then for each panel of filters multiply at every
-//! point and transform back. Scratch memory depends on the group's size and not on the map's.
+//! point and transform back. Scratch memory depends on the group's size and not on the feature map's.
 //!
-//! The [`guard`] finds the outputs that a value outside their own window would spoil, and [`mend`]
+//! The [`guard`] finds the outputs that a value outside their own window would spoil, and [`recompute`]
 //! computes those directly.
 
 #![allow(unsafe_code)]
 
 mod guard;
 mod input_transform;
-mod mend;
 mod output_transform;
 mod plan;
+mod recompute;
 mod window;
 
 use std::ops::Range;
@@ -22,16 +22,12 @@ use fewmul_compiler::view::View;
 pub use self::plan::WinogradPlan;
 use self::{
     guard::Guard,
-    plan::{Verdict, Workspace},
+    plan::{AHEAD, Flags, Matrices, Origin, Workspace},
 };
-use super::unpacked::{Unpacked, UnpackedWeights};
+use super::{Unpacked, UnpackedWeights};
 use crate::{
-    epilogue::{OutputStage, Sink},
-    gemm::{
-        Fp32, Lookahead, Panel, row_blocks,
-        strided::{PlainBlock, plain_block},
-        with_block_size,
-    },
+    epilogue::{OutputStage, OutputWriter},
+    gemm::{Fp32, Lookahead, Panel, ScratchBlock, row_blocks, scratch_block, with_block_size},
     isa::{Simd, with_simd},
     runtime::{Address, Frame, Kernel, NhwcView, assert_flat},
 };
@@ -41,7 +37,7 @@ pub struct WinogradKernel {
     plan: WinogradPlan,
     guard: Guard,
     input: NhwcView,
-    /// `[group][panel][point][slab][channel][filter]`, which is the order that they are read in. The
+    /// `[group][panel][point][subfilter][channel][filter]`, which is the order that they are read in. The
     /// guard's gains follow.
     weights: View,
     unpacked: Unpacked,
@@ -71,13 +67,13 @@ impl WinogradKernel {
     }
 }
 
-/// A layer with addresses.
+/// A [`WinogradKernel`] with the addresses of one run.
 struct Job<'a> {
     layer: &'a WinogradKernel,
     input: Address,
     weights: Address,
     unpacked: UnpackedWeights<'a>,
-    sink: Sink,
+    writer: OutputWriter,
 }
 
 impl Kernel for WinogradKernel {
@@ -97,8 +93,8 @@ impl Kernel for WinogradKernel {
     fn run(&self, frame: &Frame) {
         let (plan, isa, split) = (&self.plan, frame.isa, self.plan.split);
         let (input, weights) = (frame.read(&self.input.view), frame.read(&self.weights));
-        let (unpacked, sink) = (self.unpacked.bind(frame), self.epilogue.bind(frame));
-        let (job, starts) = (&Job { layer: self, input, weights, unpacked, sink }, plan.starts());
+        let (unpacked, writer) = (self.unpacked.bind(frame), self.epilogue.bind(frame));
+        let (job, starts) = (&Job { layer: self, input, weights, unpacked, writer }, plan.starts());
         let panels = plan.geometry.groups * plan.panels.count;
         split.run(frame, self, panels, |group, panel, scratch, is_loaded| {
             let tiles = split.group(plan.tiles(), group);
@@ -115,7 +111,7 @@ impl Kernel for WinogradKernel {
 }
 
 impl Job<'_> {
-    /// Transforms the inputs of `tiles`, and judges them.
+    /// Transforms the inputs of `tiles`, and has the guard check them.
     ///
     /// # Safety
     /// `workspace` must be this worker's, and `tiles` one of the plan's groups.
@@ -128,10 +124,8 @@ impl Job<'_> {
         for (row, tile) in tiles.enumerate() {
             let direct = plan.outputs_inside(plan.origin(tile));
             for group in 0..workspace.groups {
-                // SAFETY: the workspace has a verdict for each row and group.
-                unsafe {
-                    *workspace.verdict(row, group) = Verdict { direct, ..Verdict::default() }
-                };
+                // SAFETY: the workspace has flags for each row and group.
+                unsafe { *workspace.flags(row, group) = Flags { direct, ..Flags::default() } };
             }
         }
     }
@@ -151,27 +145,22 @@ impl Job<'_> {
         let (group, panel) =
             (panel / plan.panels.count, plan.panels.get(panel % plan.panels.count));
         let first = group * plan.geometry.filters + panel.start;
-        // SAFETY: loading has left the inputs and a verdict for each row. Every output then has either its
-        // products or its mended sum before the output transform.
+        // SAFETY: loading has left the inputs and flags for each row. Every output then has either its
+        // products or its recomputed sum before the output transform.
         unsafe {
-            let mended = |row: usize| (*workspace.verdict(row, group)).mended();
+            let recomputed = |row: usize| (*workspace.flags(row, group)).recomputed();
             let mut idle_blocks = 0;
-            if (0..tiles.len()).any(|row| mended(row) != 0) {
-                mend::mend(simd, self, tiles.clone(), (group, panel), workspace);
-                let is_wholly_mended =
-                    |row| mended(row) == plan.outputs_inside(plan.origin(tiles.start + row));
+            if (0..tiles.len()).any(|row| recomputed(row) != 0) {
+                recompute::recompute(simd, self, tiles.clone(), (group, panel), workspace);
+                let is_all_recomputed =
+                    |row| recomputed(row) == plan.outputs_inside(plan.origin(tiles.start + row));
                 for (mut rows, bit) in row_blocks(tiles.len()).zip(0..u64::BITS) {
-                    idle_blocks |= u64::from(rows.all(is_wholly_mended)) << bit;
+                    idle_blocks |= u64::from(rows.all(is_all_recomputed)) << bit;
                 }
             }
-            self.multiply(simd, tiles.len(), idle_blocks, (group, panel), workspace);
-            output_transform::transform_outputs(
-                simd,
-                self,
-                tiles,
-                (group, first..first + panel.filters),
-                workspace,
-            );
+            self.gemm(simd, tiles.len(), idle_blocks, (group, panel), workspace);
+            let channels = (group, first..first + panel.filters);
+            output_transform::transform_outputs(simd, self, tiles, channels, workspace);
         }
     }
 
@@ -180,7 +169,7 @@ impl Job<'_> {
     ///
     /// # Safety
     /// `workspace` must be this worker's and hold those rows, and the layer must have that panel.
-    unsafe fn multiply<S: Simd>(
+    unsafe fn gemm<S: Simd>(
         &self,
         simd: S,
         tiles: usize,
@@ -188,24 +177,23 @@ impl Job<'_> {
         (group, Panel { start, width, .. }): (usize, Panel),
         workspace: &Workspace,
     ) {
-        let (plan, depth) = (&self.layer.plan, self.layer.plan.depth());
-        let (inputs, products) = (workspace.inputs.skip(0, group * depth), workspace.products);
-        let blocks = row_blocks(tiles);
-        let filter_at =
-            |filter: usize| self.weights.at(filter * plan.points() * depth).cast_const();
+        let (plan, k) = (&self.layer.plan, self.layer.plan.k());
+        let (inputs, products) = (workspace.inputs.skip(0, group * k), workspace.products);
+        let (blocks, nr) = (row_blocks(tiles), width / S::LANES);
+        let filter_at = |filter: usize| self.weights.at(filter * plan.points() * k).cast_const();
         let mut weights = filter_at(group * plan.panels.padded() + start);
         let end = filter_at(plan.geometry.groups * plan.panels.padded());
         for point in 0..plan.points() {
-            let next_weights = weights.wrapping_add(width * depth);
-            let mut block = PlainBlock {
+            let next_weights = weights.wrapping_add(width * k);
+            let mut block = ScratchBlock {
                 inputs: inputs.at(0, 0),
                 next_inputs: inputs.at(0, 0),
                 input_stride: inputs.row_stride,
                 weights,
-                depth,
+                kc: k,
                 sums: products.at(0, 0),
                 sum_stride: products.row_stride,
-                lookahead: Lookahead::new(next_weights..end, depth, width, blocks.len()),
+                lookahead: Lookahead::new(next_weights..end, k, width, blocks.len()),
             };
             for (number, rows) in blocks.clone().enumerate() {
                 if idle_blocks.unbounded_shr(number as u32) & 1 == 1 {
@@ -218,15 +206,10 @@ impl Job<'_> {
                 };
                 (block.inputs, block.sums) =
                     (inputs.at(point, rows.start), products.at(point, rows.start));
-                // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted the
-                // size of the weights.
+                // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted
+                // the size of the weights.
                 unsafe {
-                    with_block_size!(
-                        S,
-                        rows.len(),
-                        width / S::LANES,
-                        plain_block[Fp32](simd, &mut block)
-                    )
+                    with_block_size!(S, rows.len(), nr, scratch_block[Fp32](simd, &mut block))
                 };
             }
             weights = next_weights;

@@ -4,10 +4,7 @@ use fewmul_compiler::geometry::Geometry;
 use fewmul_winograd::Tiling;
 
 use crate::{
-    conv::{
-        Config,
-        winograd::{tile::Tile, transform::Coefficients},
-    },
+    conv::{Config, Tile, winograd::Coefficients},
     gemm::{MAX_MR, Panels, Split},
     isa::LINE,
     runtime::{Address, TAG_BYTES},
@@ -22,7 +19,7 @@ pub struct WinogradPlan {
     pub split: Split,
     /// Whether each 2×2 block of outputs is stored as its maximum.
     pub pools: bool,
-    /// Down and across.
+    /// This and the next two have an entry for the height and one for the width.
     pub coefficients: [&'static Coefficients; 2],
     pub tilings: [Tiling; 2],
     pub tile_counts: [usize; 2],
@@ -62,20 +59,20 @@ impl Matrices {
     }
 }
 
-/// The outputs of one tile and group that are not taken from the transform. Each has a bit, row by row.
+/// The outputs of one tile and group that the guard wants recomputed. Each has a bit, row by row.
 #[derive(Clone, Copy, Default)]
-pub struct Verdict {
-    /// Those whose windows hold only zeros.
+pub struct Flags {
+    /// The outputs whose windows hold only zeros.
     pub zero: u64,
-    /// Those whose windows hold a NaN.
+    /// The outputs whose windows hold a NaN.
     pub nan: u64,
-    /// Those that have to be summed directly.
+    /// The outputs that have to be summed directly.
     pub direct: u64,
 }
 
-impl Verdict {
+impl Flags {
     #[inline(always)]
-    pub fn mended(&self) -> u64 {
+    pub fn recomputed(&self) -> u64 {
         self.zero | self.nan | self.direct
     }
 }
@@ -86,10 +83,10 @@ pub struct Workspace {
     pub inputs: Matrices,
     /// One tile's energy in each channel, in whole vectors.
     pub energies: Address,
-    /// `[row][group]`.
-    pub verdicts: Address,
+    /// The guard's [`Flags`], as `[row][group]`.
+    pub flags: Address,
     pub groups: usize,
-    /// The mended outputs of one panel, with a matrix for each place in a tile.
+    /// The recomputed outputs of one panel, with a matrix for each place in a tile.
     pub sums: Matrices,
     /// A slice of one panel, as a direct kernel reads it.
     pub weights: Address,
@@ -97,8 +94,8 @@ pub struct Workspace {
 
 impl Workspace {
     #[inline(always)]
-    pub fn verdict(&self, row: usize, group: usize) -> *mut Verdict {
-        self.verdicts.at(0).cast::<Verdict>().wrapping_add(row * self.groups + group)
+    pub fn flags(&self, row: usize, group: usize) -> *mut Flags {
+        self.flags.at(0).cast::<Flags>().wrapping_add(row * self.groups + group)
     }
 
     #[inline(always)]
@@ -110,7 +107,7 @@ impl Workspace {
 impl WinogradPlan {
     pub fn new(&Config { geometry, panels, split, pools }: &Config, tile: Tile) -> Self {
         assert!(!geometry.transposed && Tile::all(&geometry).contains(&tile));
-        assert!(geometry.groups == 1 || tile.slabs() == 1, "a group's inputs must be one run");
+        assert!(geometry.groups == 1 || tile.subfilters() == 1, "a group's inputs must be one run");
         assert!(!pools || Self::can_pool(&geometry, &tile));
         let tilings = tile.tilings(&geometry);
         let coefficients = [1, 2].map(|axis| tile.sides[axis].coefficients());
@@ -126,9 +123,9 @@ impl WinogradPlan {
         tile.is_three_by_three() && geometry.axes.iter().all(|axis| axis.dilation == 1)
     }
 
-    /// The length of the inner product at each point.
-    pub fn depth(&self) -> usize {
-        self.geometry.channels * self.tile.slabs()
+    /// The K of the GEMM at each point.
+    pub fn k(&self) -> usize {
+        self.geometry.channels * self.tile.subfilters()
     }
 
     /// A tile's first output.
@@ -138,12 +135,8 @@ impl WinogradPlan {
         let (row, column) = (tile / columns, tile % columns);
         let (plane, depth) = (row / rows, self.geometry.axes[0].windows);
         let (image, z) = if depth == 1 { (plane, 0) } else { (plane / depth, plane % depth) };
-        Origin {
-            image,
-            z,
-            y: self.tilings[0].origin(row % rows),
-            x: self.tilings[1].origin(column),
-        }
+        let [down, across] = &self.tilings;
+        Origin { image, z, y: down.origin(row % rows), x: across.origin(column) }
     }
 
     pub fn points(&self) -> usize {
@@ -152,20 +145,19 @@ impl WinogradPlan {
 
     /// Where the guard's gains start in the packed weights.
     pub fn gains_at(&self) -> usize {
-        self.geometry.groups * self.panels.padded() * self.points() * self.depth()
+        self.geometry.groups * self.panels.padded() * self.points() * self.k()
     }
 
     pub fn tiles(&self) -> usize {
-        self.geometry.batch
-            * self.geometry.axes[0].windows
-            * self.tile_counts[0]
-            * self.tile_counts[1]
+        let [rows, columns] = self.tile_counts;
+        self.geometry.batch * self.geometry.axes[0].windows * rows * columns
     }
 
-    /// The floats from one point's matrix to the next. An odd number of cache lines keeps a tile's
-    /// points in different cache sets.
-    pub fn point_stride(rows: usize, row_stride: usize) -> usize {
-        ((rows * row_stride).div_ceil(LINE) | 1) * LINE
+    /// Matrices with room for any group's rows. An odd number of cache lines from one to the next keeps a
+    /// tile's points in different cache sets.
+    fn matrices(&self, start: Address, row_stride: usize) -> Matrices {
+        let point_stride = ((self.group_rows() * row_stride).div_ceil(LINE) | 1) * LINE;
+        Matrices { start, point_stride, row_stride }
     }
 
     pub fn group_rows(&self) -> usize {
@@ -173,33 +165,24 @@ impl WinogradPlan {
     }
 
     pub fn inputs(&self, start: Address) -> Matrices {
-        // Whole vectors are stored, from the start of the last slab on.
+        // Whole vectors are stored, from the start of the last subfilter on.
         let channels = self.geometry.groups * self.geometry.channels;
-        let last_slab = (self.tile.slabs() - 1) * channels;
-        let row_stride = (last_slab + channels.next_multiple_of(LINE)).next_multiple_of(LINE);
-        Matrices {
-            start,
-            row_stride,
-            point_stride: Self::point_stride(self.group_rows(), row_stride),
-        }
-    }
-
-    pub fn products(&self, start: Address) -> Matrices {
-        let row_stride = self.panels.widest();
-        let point_stride = Self::point_stride(self.group_rows(), row_stride);
-        Matrices { start, row_stride, point_stride }
+        let last_subfilter = (self.tile.subfilters() - 1) * channels;
+        let row_stride = (last_subfilter + channels.next_multiple_of(LINE)).next_multiple_of(LINE);
+        self.matrices(start, row_stride)
     }
 
     /// Where each part of a [`Workspace`] starts, in the order of its fields, and where the last ends.
     pub fn starts(&self) -> [usize; 7] {
         let (nowhere, g) = (Address(std::ptr::null_mut()), &self.geometry);
-        let (products, inputs) = (self.products(nowhere), self.inputs(nowhere));
+        let (products, inputs) =
+            (self.matrices(nowhere, self.panels.widest()), self.inputs(nowhere));
         let mut end = 0;
         let sizes = [
             products.point_stride * self.points(),
             inputs.point_stride * self.points(),
             g.groups * g.channels,
-            self.group_rows() * g.groups * size_of::<Verdict>() / size_of::<f32>(),
+            self.group_rows() * g.groups * size_of::<Flags>() / size_of::<f32>(),
             products.point_stride * self.tilings[0].tile * self.tilings[1].tile,
             g.taps() * self.slice_channels() * self.panels.widest(),
             0,
@@ -211,18 +194,11 @@ impl WinogradPlan {
     }
 
     pub fn workspace(&self, scratch: Address, starts: [usize; 7]) -> Workspace {
-        let [products, inputs, energies, verdicts, sums, weights, _] =
+        let [products, inputs, energies, flags, sums, weights, _] =
             starts.map(|start| Address(scratch.at(start)));
-        let products = self.products(products);
-        Workspace {
-            products,
-            inputs: self.inputs(inputs),
-            energies,
-            verdicts,
-            groups: self.geometry.groups,
-            sums: Matrices { start: sums, ..products },
-            weights,
-        }
+        let products = self.matrices(products, self.panels.widest());
+        let (inputs, sums) = (self.inputs(inputs), Matrices { start: sums, ..products });
+        Workspace { products, inputs, energies, flags, groups: self.geometry.groups, sums, weights }
     }
 
     /// The scratch memory that each worker needs.

@@ -1,6 +1,6 @@
-//! Finds the inputs of a single output, for the guard and for mending.
+//! Finds the inputs of a single output, for the guard and for the outputs that are recomputed.
 
-use super::{Job, plan::Origin};
+use super::{Job, Origin};
 
 impl Job<'_> {
     /// The pixel that the output at `origin` has for these taps, unless that is padding. The taps may lie

@@ -7,11 +7,7 @@ use std::ops::Range;
 
 use fewmul_macros::simd;
 
-use super::{
-    Job,
-    plan::{Origin, WinogradPlan, Workspace},
-    window::tap_offset,
-};
+use super::{Job, Origin, WinogradPlan, Workspace, window::tap_offset};
 use crate::{
     gemm::{Fp32, MAX_MR, Panel, step},
     isa::{LINE, Simd},
@@ -34,7 +30,7 @@ struct Block {
     /// Each output's position, and its sums.
     outputs: [(Origin, *mut f32); MAX_MR],
     count: usize,
-    /// In the input.
+    /// The slice of the input's channels.
     channels: Range<usize>,
     weights: *const f32,
     /// The floats from one tap's weights to the next, and from one channel's.
@@ -49,13 +45,13 @@ fn ones(bits: u64) -> impl Iterator<Item = usize> {
         .map(|rest| rest.trailing_zeros() as usize)
 }
 
-/// Computes one panel's sums for the outputs of `tiles` that have a verdict.
+/// Computes one panel's sums for the outputs of `tiles` that the guard has flagged.
 ///
 /// # Safety
-/// `workspace` must be this worker's and hold the verdicts on `tiles`. The layer must have the panel.
+/// `workspace` must be this worker's and hold the flags of `tiles`. The layer must have the panel.
 #[simd]
 #[inline(never)]
-pub(super) unsafe fn mend<S: Simd>(
+pub(super) unsafe fn recompute<S: Simd>(
     simd: S,
     job: &Job,
     tiles: Range<usize>,
@@ -63,13 +59,13 @@ pub(super) unsafe fn mend<S: Simd>(
     workspace: &Workspace,
 ) {
     let (plan, mut has_direct) = (&job.layer.plan, false);
-    // SAFETY: the workspace has a verdict for each row, and a panel of sums for each of its outputs.
+    // SAFETY: the workspace has flags for each row, and a panel of sums for each of its outputs.
     unsafe {
         for row in 0..tiles.len() {
-            let verdict = *workspace.verdict(row, group);
-            has_direct |= verdict.direct != 0;
-            for output in ones(verdict.mended()) {
-                let start = if verdict.nan >> output & 1 == 1 { f32::NAN } else { 0.0 };
+            let flags = *workspace.flags(row, group);
+            has_direct |= flags.direct != 0;
+            for output in ones(flags.recomputed()) {
+                let start = if flags.nan >> output & 1 == 1 { f32::NAN } else { 0.0 };
                 for at in (0..panel.width).step_by(S::LANES) {
                     simd.store(workspace.sums(row, output).add(at), simd.splat(start));
                 }
@@ -90,14 +86,14 @@ pub(super) unsafe fn mend<S: Simd>(
             weights: workspace.weights.at(0),
             strides: [0; 2],
         };
-        // SAFETY: the workspace has room for a slice of the widest panel. A verdict names only outputs
+        // SAFETY: the workspace has room for a slice of the widest panel. The flags name only outputs
         // that exist, and each is in a block once.
         unsafe {
             let rows = job.unpacked.pack_in_any_order(simd, group, panel, slice, workspace.weights);
             block.strides = rows.map(|rows| rows * panel.width);
             for (row, tile) in tiles.clone().enumerate() {
                 let corner = plan.origin(tile);
-                for output in ones((*workspace.verdict(row, group)).direct) {
+                for output in ones((*workspace.flags(row, group)).direct) {
                     let y = corner.y + output / across.tile * down.dilation;
                     let x = corner.x + output % across.tile * across.dilation;
                     block.outputs[block.count] =
@@ -124,10 +120,10 @@ unsafe fn flush<S: Simd>(simd: S, job: &Job, block: &mut Block, panel: Panel) {
     // SAFETY: the kernel's width is the panel's.
     unsafe {
         match panel.width / S::LANES {
-            1 => multiply::<S, 1>(simd, job, block),
-            2 => multiply::<S, 2>(simd, job, block),
-            3 if const { S::MAX_NR >= 3 } => multiply::<S, 3>(simd, job, block),
-            4 if const { S::MAX_NR >= 4 } => multiply::<S, 4>(simd, job, block),
+            1 => micro_kernel::<S, 1>(simd, job, block),
+            2 => micro_kernel::<S, 2>(simd, job, block),
+            3 if const { S::MAX_NR >= 3 } => micro_kernel::<S, 3>(simd, job, block),
+            4 if const { S::MAX_NR >= 4 } => micro_kernel::<S, 4>(simd, job, block),
             _ => unreachable!("the panels were cut for another ISA"),
         }
     }
@@ -135,14 +131,14 @@ unsafe fn flush<S: Simd>(simd: S, job: &Job, block: &mut Block, panel: Panel) {
 }
 
 /// # Safety
-/// As for [`flush`], with a panel that is `V` vectors wide.
+/// As for [`flush`], with a panel that is `NR` vectors wide.
 #[simd]
 #[inline(never)]
-unsafe fn multiply<S: Simd, const V: usize>(simd: S, job: &Job, block: &Block) {
+unsafe fn micro_kernel<S: Simd, const NR: usize>(simd: S, job: &Job, block: &Block) {
     let [deep, down, across] = &job.layer.plan.geometry.axes;
-    let (outputs, depth) = (&block.outputs[..block.count], block.channels.len());
+    let (outputs, kc) = (&block.outputs[..block.count], block.channels.len());
     let (mut weights, zeros) = (block.weights, job.layer.zeros.as_ptr());
-    let mut sums = [[simd.splat(0.0); V]; MAX_MR];
+    let mut accumulators = [[simd.splat(0.0); NR]; MAX_MR];
     let [by_tap, by_channel] = block.strides;
     let (mut corners, steps) = ([job.corner(outputs[0].0); MAX_MR], job.tap_steps());
     let (mut meets_padding, last) = (false, [deep, down, across].map(|axis| axis.kernel - 1));
@@ -163,27 +159,28 @@ unsafe fn multiply<S: Simd, const V: usize>(simd: S, job: &Job, block: &Block) {
                 }
                 let rows =
                     rows.map(|row| simd.opaque_address(row.wrapping_add(block.channels.start)));
-                for channel in 0..depth {
+                for channel in 0..kc {
                     // SAFETY: a pixel and the zeros have every channel, and so has each packed tap.
                     unsafe {
-                        step::<Fp32, S, MAX_MR, V>(
+                        let weights = weights.add(channel * by_channel);
+                        step::<Fp32, S, MAX_MR, NR>(
                             simd,
-                            &mut sums,
+                            &mut accumulators,
                             rows,
                             channel,
-                            weights.add(channel * by_channel),
-                        )
-                    };
+                            weights,
+                        );
+                    }
                 }
                 weights = weights.wrapping_add(by_tap);
             }
         }
     }
-    for (row, sums) in sums.iter().enumerate() {
+    for (row, sums) in accumulators.iter().enumerate() {
         let Some(&(_, place)) = outputs.get(row) else { break };
         for (v, &sum) in sums.iter().enumerate() {
             let place = place.wrapping_add(v * S::LANES);
-            // SAFETY: each output has `V` vectors of sums in this worker's memory.
+            // SAFETY: each output has `NR` vectors of sums in this worker's memory.
             unsafe { simd.store(place, simd.load(place) + sum) };
         }
     }
