@@ -65,7 +65,7 @@ pub struct AlgorithmId {
 }
 
 impl AlgorithmId {
-    /// The family's plain algorithm. As a preference, it stands for the whole family.
+    /// The family's basic algorithm. As a preference, it stands for the whole family.
     pub const fn new(family: Family) -> Self {
         Self { family, tile: None, variant: [0; MAX_VARIANT_BYTES] }
     }

@@ -11,7 +11,8 @@ use crate::{CacheLock, Failure};
 
 /// The blocks of a device's memory `M` that all the programs of a session run in.
 pub struct Arena<M> {
-    /// With their sizes. There is one for each run that has overlapped with others.
+    /// The blocks that no run is using, with their sizes. There is one for each run that has overlapped
+    /// with others.
     idle: CacheLock<Vec<(M, usize)>>,
     /// The bytes that each living program needs.
     claims: CacheLock<Vec<Weak<usize>>>,
@@ -73,7 +74,7 @@ pub struct Interval {
 /// Where the buffers went.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// One for each request.
+    /// The offset of each interval's buffer.
     pub offsets: Vec<usize>,
     /// The size of the arena.
     pub size: usize,

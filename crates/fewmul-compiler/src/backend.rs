@@ -30,7 +30,7 @@ impl Request<'_> {
     }
 }
 
-/// One way to run a match.
+/// An algorithm and a schedule that can run a match, with their costs.
 #[derive(Clone, Debug)]
 pub struct Candidate<C> {
     /// The algorithm of each of its layers.
@@ -55,15 +55,14 @@ impl<C> Candidate<C> {
     /// A candidate with one schedule, and with no multiplications, scratch memory or weights.
     pub fn new(algorithm: impl Into<Algorithms>, tasks: usize, seconds: f64, choice: C) -> Self {
         let (algorithm, schedule) = (algorithm.into(), Schedule::Fixed);
-        let (multiplications, workspace_bytes, weight_bytes) = Default::default();
         Self {
             algorithm,
             schedule,
             tasks,
-            multiplications,
+            multiplications: 0,
             seconds,
-            workspace_bytes,
-            weight_bytes,
+            workspace_bytes: 0,
+            weight_bytes: 0,
             choice,
         }
     }
@@ -72,7 +71,7 @@ impl<C> Candidate<C> {
 /// A back end's answer to a [`Request`].
 #[derive(Clone, Debug)]
 pub struct Candidates<C> {
-    /// The ways to run the match. With none, the search does not use it.
+    /// The candidates that can run the match. With none, the search does not use it.
     pub viable: Vec<Candidate<C>>,
     /// Algorithms that a user might expect here, and why they do not apply.
     pub declined: Vec<Alternative>,
@@ -95,7 +94,7 @@ impl<C> Default for Candidates<C> {
 pub struct Step<C> {
     /// Its nodes, in the graph's order.
     pub nodes: Vec<NodeId>,
-    /// Those of them whose results leave the step.
+    /// The nodes whose results leave the step.
     pub results: Vec<NodeId>,
     /// The chosen candidate.
     pub candidate: Candidate<C>,
@@ -120,7 +119,7 @@ pub trait Backend {
     /// The groups of operators that it may run as one step in `graph`. A single node is always a match.
     fn templates(&self, graph: &TypedGraph) -> &[Template];
 
-    /// The ways to run a match. There is at least one for a single node that is not declined.
+    /// The candidates for a match. There is at least one for a single node that is not declined.
     fn candidates(&self, request: Request) -> Candidates<Self::Choice>;
 
     /// The schedules near a candidate's own, which tuning times as well.
@@ -158,7 +157,7 @@ pub struct StepEvent<'a> {
     pub results: &'a dyn Fn() -> Vec<Tensor>,
 }
 
-/// Hears of each step of a run, if it is there.
+/// An optional callback, which is called after each step of a run.
 pub type Observer<'a> = Option<&'a mut dyn FnMut(StepEvent)>;
 
 /// A segment that is ready to run, for the input types that it was lowered for.

@@ -32,12 +32,8 @@ impl<T: Default> CacheLock<T> {
         if self.process == process::id() {
             return &self.value;
         }
-        let inherit = || {
-            Box::new(Self::new(
-                open(&self.value).map(|mut value| mem::take(&mut *value)).unwrap_or_default(),
-            ))
-        };
-        self.in_child.get_or_init(inherit).own()
+        let inherit = || open(&self.value).map(|mut value| mem::take(&mut *value));
+        self.in_child.get_or_init(|| Box::new(Self::new(inherit().unwrap_or_default()))).own()
     }
 
     /// Waits for the lock.

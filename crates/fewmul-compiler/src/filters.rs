@@ -30,14 +30,13 @@ pub struct FilterTraits {
 }
 
 impl FilterTraits {
-    /// `view` lays `values` out as `[group, filter, channel, taps...]`.
+    /// Scans the weights. `view` lays `values` out as `[group, filter, channel, taps...]`.
     ///
     /// # Panics
     /// If it reaches outside them.
     pub fn of(values: &[f32], view: &View) -> Self {
-        let taps = index::map_indices(&view.shape[3..], |at| {
-            at.iter().zip(&view.strides[3..]).map(|(&i, stride)| i as isize * stride).sum()
-        });
+        let taps =
+            index::map_indices(&view.shape[3..], |at| view.distance(&[&[0; 3], at].concat()));
         let weights = Weights { values, view, taps };
         let largest = weights.largest();
         let mut traits = Self {
@@ -65,7 +64,7 @@ impl FilterTraits {
         traits
     }
 
-    /// Those of a convolution's weights `[K, C / groups, taps...]`, which must be fp32.
+    /// The traits of a convolution's weights `[K, C / groups, taps...]`, which must be fp32.
     pub fn of_tensor(weights: &Tensor, groups: usize) -> Self {
         let shape = [&[groups, weights.shape()[0] / groups], &weights.shape()[1..]].concat();
         let values = weights.values().expect("the weights are fp32");
@@ -75,24 +74,21 @@ impl FilterTraits {
     /// Why the layer has to be computed directly. It does not matter what reads the result, since a
     /// comparison or a root may come any number of nodes later, or in the caller's own code.
     pub fn decline_reason(&self) -> Option<&'static str> {
-        let reasons = [
-            (self.is_huge, "its weights are not finite, or their transform could overflow"),
-            (self.is_tiny, "its transform of such tiny weights would underflow"),
-            (
-                self.has_masked_taps,
-                "its filters have masked taps, whose inputs a tile would mix in",
-            ),
-            (
-                self.has_masked_channels,
-                "a filter leaves out most channels, whose values would hide its errors",
-            ),
-            (
-                self.counts,
-                "its weights are small integers, whose sums a direct kernel gets exactly",
-            ),
-            (self.has_one_sign, "a filter's weights have one sign, which its sums could lose"),
-        ];
-        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+        Some(match self {
+            _ if self.is_huge => "its weights are not finite, or their transform could overflow",
+            _ if self.is_tiny => "its transform of such tiny weights would underflow",
+            _ if self.has_masked_taps => {
+                "its filters have masked taps, whose inputs a tile would mix in"
+            }
+            _ if self.has_masked_channels => {
+                "a filter leaves out most channels, whose values would hide its errors"
+            }
+            _ if self.counts => {
+                "its weights are small integers, whose sums a direct kernel gets exactly"
+            }
+            _ if self.has_one_sign => "a filter's weights have one sign, which its sums could lose",
+            _ => return None,
+        })
     }
 }
 
@@ -105,8 +101,7 @@ struct Weights<'a> {
 
 impl Weights<'_> {
     fn at(&self, kernel: [usize; 3], tap: isize) -> f32 {
-        let offsets = kernel.iter().zip(&self.view.strides).map(|(&i, stride)| i as isize * stride);
-        self.values[self.view.offset.wrapping_add_signed(offsets.sum::<isize>() + tap)]
+        self.values[self.view.position(&kernel).wrapping_add_signed(tap)]
     }
 
     fn of_filter(&self, group: usize, filter: usize) -> impl Iterator<Item = f32> {

@@ -12,15 +12,15 @@ use crate::{
 /// A layer's sizes, lifted to three spatial axes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Geometry {
-    /// The pictures, or the rows of a matrix.
+    /// The images, or the rows of a matrix.
     pub batch: usize,
-    /// The groups, or the matrices of a batched product.
+    /// The groups, or the matrices of a batched MatMul.
     pub groups: usize,
     /// The input channels of one group.
     pub channels: usize,
     /// The output channels of one group.
     pub filters: usize,
-    /// Those that the layer lacks come first.
+    /// The spatial axes. Those that the layer lacks come first, with a size of 1.
     pub axes: [Axis; 3],
     /// Whether the input has the windows and the output the positions.
     pub transposed: bool,
@@ -65,7 +65,8 @@ impl Geometry {
         self.batch * self.output_sizes().iter().product::<usize>()
     }
 
-    /// A transposed layer has one for each output position modulo the stride.
+    /// The ordinary convolutions that it splits into. A transposed layer has one for each output
+    /// position modulo the stride.
     pub fn phases(&self) -> usize {
         match self.transposed {
             true => self.axes.iter().map(|axis| axis.stride.min(axis.size)).product(),
@@ -89,9 +90,9 @@ impl Geometry {
 
     /// Whether output pixel `i` reads input pixel `i` and no other.
     pub fn is_pointwise(&self) -> bool {
-        let plain =
+        let is_identity =
             |a: &Axis| (a.kernel, a.stride, a.pads) == (1, 1, [0; 2]) && a.size == a.windows;
-        self.axes.iter().all(plain)
+        self.axes.iter().all(is_identity)
     }
 }
 
@@ -106,13 +107,9 @@ pub fn windows_with(axis: &Axis, tap: usize) -> Range<usize> {
 /// The geometry of a convolution, a pooling or a matrix product.
 pub fn geometry(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
     if let Some(Product { batch, sizes: [rows, depth, columns], .. }) = Product::of(graph, id) {
-        let groups = batch.iter().product();
-        return Some(Geometry::new(
-            &[rows, groups * depth],
-            &[rows, groups * columns],
-            groups,
-            &[],
-        ));
+        let groups: usize = batch.iter().product();
+        let [input, output] = [depth, columns].map(|width| [rows, groups * width]);
+        return Some(Geometry::new(&input, &output, groups, &[]));
     }
     let node = &graph[id];
     let (input, output) = (graph.shape(node.inputs[0]), graph.shape(id));
@@ -131,7 +128,7 @@ pub fn geometry(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
 pub struct Product {
     /// The axes that the second operand varies along. If it does not, they are counted as rows.
     pub batch: Vec<usize>,
-    /// The rows, the inner dimension and the columns.
+    /// The GEMM's M, K and N.
     pub sizes: [usize; 3],
     transposed: [bool; 2],
 }
@@ -156,11 +153,8 @@ impl Product {
             order.swap(rank - 2, rank - 1);
         }
         let view = view.permute(&order);
-        if self.batch.is_empty() {
-            view
-        } else {
-            view.broadcast(&[&self.batch, &self.sizes[i..i + 2]].concat())
-        }
+        let shape = [&self.batch, &self.sizes[i..i + 2]].concat();
+        if self.batch.is_empty() { view } else { view.broadcast(&shape) }
     }
 
     /// The order of `[batch.., row, column]` in which a row's groups lie side by side.
@@ -180,7 +174,7 @@ pub fn filter_view(
 ) -> Option<View> {
     let Geometry { groups, filters, channels, .. } = *geometry;
     let (view, channels_first) = match Product::of(graph, id) {
-        // A product with a flattened map.
+        // A MatMul of a flattened feature map.
         Some(product) if geometry.taps() > 1 => {
             (product.operand(1, weights).permute(&[1, 0]), false)
         }

@@ -11,7 +11,7 @@ pub enum Grouping {
     Separate,
     /// The first node that is left takes its largest match, whatever that costs.
     Greedy,
-    /// The cheapest cover.
+    /// The cheapest cover: the set of steps that computes each node once, at the least cost.
     #[default]
     Cheapest,
 }
@@ -52,7 +52,7 @@ pub struct Goal<'a> {
     pub grouping: Grouping,
     /// Whether the least memory counts, rather than the least time.
     pub is_frugal: bool,
-    /// If it is there, candidates are timed, and it is told how that goes.
+    /// With this callback, candidates are timed, and it is told the progress.
     pub tuning: Option<&'a dyn Fn(Progress)>,
     /// [`Plan::decisions`](crate::Plan::decisions) of an earlier plan. A segment follows its own if
     /// they all still apply and fit the memory, and is planned afresh otherwise.

@@ -9,7 +9,8 @@ use fewmul_ir::{Graph, NodeId};
 
 use crate::template::{Template, Vertex};
 
-/// A tensor's users are siblings in runs of this many, since their subsets grow exponentially.
+/// Horizontal fusion merges siblings: users of one tensor. It takes them in runs of this many, since their
+/// subsets grow exponentially.
 const MOST_SIBLINGS: usize = 5;
 
 /// Nodes that could run as one step.
@@ -30,7 +31,7 @@ impl Match {
 
 /// Why a match cannot be a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Flaw {
+pub(crate) enum DeclineReason {
     /// This node's result would stay inside the step, and something else needs it.
     Loses(NodeId),
     /// This node would have to wait for a result of its own step.
@@ -43,7 +44,7 @@ type Path = Vec<NodeId>;
 pub(crate) struct Matcher<'a> {
     graph: &'a Graph,
     use_counts: Vec<usize>,
-    /// In order, and each once.
+    /// The users of each node, in order and each once.
     users: Vec<Vec<NodeId>>,
 }
 
@@ -64,7 +65,7 @@ impl<'a> Matcher<'a> {
         all.filter(|found| found.nodes.len() > 1 && seen.insert(found.nodes.clone())).collect()
     }
 
-    pub fn flaw(&self, found: &Match) -> Option<Flaw> {
+    pub fn decline_reason(&self, found: &Match) -> Option<DeclineReason> {
         let Match { nodes, results, .. } = found;
         let operands = || nodes.iter().flat_map(|&id| &self.graph[id].inputs);
         let is_lost = |id: &&NodeId| {
@@ -72,11 +73,11 @@ impl<'a> Matcher<'a> {
             !results.contains(id) && inner_uses < self.use_counts[id.index()]
         };
         if let Some(&id) = nodes.iter().find(is_lost) {
-            return Some(Flaw::Loses(id));
+            return Some(DeclineReason::Loses(id));
         }
         // Otherwise nothing leaves a single chain before its end.
         let waits = |&&id: &&NodeId| results.len() > 1 && self.depends_on(id, results);
-        nodes.iter().find(waits).map(|&id| Flaw::Cycle(id))
+        nodes.iter().find(waits).map(|&id| DeclineReason::Cycle(id))
     }
 
     fn depends_on(&self, id: NodeId, sources: &[NodeId]) -> bool {
@@ -114,8 +115,8 @@ impl<'a> Matcher<'a> {
         for anchor in anchors {
             for start in self.grow_back(before, vec![anchor]) {
                 for path in self.grow_on(&after[1..], start) {
-                    let groups = self.add_siblings(&others, vec![path]);
-                    matches.extend(groups.into_iter().map(|paths| {
+                    let fusions = self.add_siblings(&others, vec![path]);
+                    matches.extend(fusions.into_iter().map(|paths| {
                         let mut nodes = paths.concat();
                         let mut results = Vec::from_iter(paths.iter().map(|p| p[p.len() - 1]));
                         nodes.sort_unstable();
@@ -153,13 +154,11 @@ impl<'a> Matcher<'a> {
         let first = paths[0][0];
         let Some(&shared) = self.graph[first].inputs.first() else { return Vec::new() };
         let users = &self.users[shared.index()];
-        let run = users
-            .chunks(MOST_SIBLINGS)
-            .nth(users.partition_point(|&id| id < first) / MOST_SIBLINGS);
-        let heads = run
-            .into_iter()
-            .flatten()
-            .filter(|&&id| self.graph[id].inputs[0] == shared && self.fits(&chain[0], id));
+        let at = users.partition_point(|&id| id < first);
+        let run = users.chunks(MOST_SIBLINGS).nth(at / MOST_SIBLINGS).unwrap_or_default();
+        let is_head =
+            |&&id: &&NodeId| self.graph[id].inputs[0] == shared && self.fits(&chain[0], id);
+        let heads = run.iter().filter(is_head);
         let is_new = |path: &Path| !paths.iter().flatten().any(|id| path.contains(id));
         let added = heads.flat_map(|&id| self.grow_on(&chain[1..], vec![id])).filter(is_new);
         added.flat_map(|path| self.add_siblings(rest, [&paths[..], &[path]].concat())).collect()

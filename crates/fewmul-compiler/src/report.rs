@@ -56,7 +56,7 @@ pub struct StepReport {
     pub tensor_bytes: usize,
     /// The scratch memory that it needs while it runs.
     pub workspace_bytes: usize,
-    /// The size of its weights in the form that it reads them.
+    /// The size of its weights in the layout that it reads.
     pub weight_bytes: usize,
     /// The cost model's estimate, which is no measurement. The reference has none.
     pub estimated_seconds: Option<f64>,
@@ -104,10 +104,10 @@ fn multiply_adds(graph: &TypedGraph, id: NodeId) -> u64 {
     let (tensor, each): (_, usize) = match node.op {
         Op::Conv(_) => (id, filter_size()),
         Op::ConvTranspose(_) => (node.inputs[0], filter_size()),
-        Op::MatMul(op) => (
-            id,
-            graph.with_operands(node, |inputs| op.sizes(inputs)).map_or(0, |(_, sizes)| sizes[1]),
-        ),
+        Op::MatMul(op) => {
+            let sizes = graph.with_operands(node, |inputs| op.sizes(inputs));
+            (id, sizes.map_or(0, |(_, [_, k, _])| k))
+        }
         Op::Integer(Integer { arithmetic: Arithmetic::Filter(ref layer), .. }) => {
             return layer.macs().saturating_mul(graph.shape(id)[0] as u64);
         }

@@ -104,12 +104,8 @@ impl<B: Backend> Compiler for B {
             };
             (step.nodes, report)
         };
-        Ok(Segment {
-            steps: steps.into_iter().map(describe).collect(),
-            decisions,
-            graph,
-            executable,
-        })
+        let steps = steps.into_iter().map(describe).collect();
+        Ok(Segment { steps, decisions, graph, executable })
     }
 }
 

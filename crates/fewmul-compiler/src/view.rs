@@ -76,6 +76,11 @@ impl View {
         index.iter().zip(&self.strides).map(|(&i, stride)| i as isize * stride).sum()
     }
 
+    /// Where the element at `index` lies in the buffer.
+    pub fn position(&self, index: &[usize]) -> usize {
+        self.offset.wrapping_add_signed(self.distance(index))
+    }
+
     /// The smallest range of the buffer that holds every element.
     pub fn extent(&self) -> Range<isize> {
         let mut extent = self.offset as isize..self.offset as isize + 1;

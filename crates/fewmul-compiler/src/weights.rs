@@ -71,9 +71,8 @@ impl WeightFacts {
         groups: usize,
     ) -> Option<&'static str> {
         let weights = graph.constant(graph[id].inputs[1])?;
-        self.traits
-            .get(weights, groups, || FilterTraits::of_tensor(weights, groups))
-            .decline_reason()
+        let scan = || FilterTraits::of_tensor(weights, groups);
+        self.traits.get(weights, groups, scan).decline_reason()
     }
 
     /// The one magnitude that the weights at each index of `axis` have, if they are binary.

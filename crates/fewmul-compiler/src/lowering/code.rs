@@ -32,7 +32,7 @@ pub struct Buffer<X> {
 
 /// The kernels `K` of one step: its own, and the copies that bring its operands and results into shape.
 pub struct LoweredStep<K> {
-    /// In the order that they run.
+    /// The kernels, in the order that they run.
     pub kernels: Vec<K>,
     /// Where each result lies afterwards, and the type that the graph gives it.
     pub results: Vec<(Value, Type)>,
@@ -43,7 +43,7 @@ pub type Lifetime = Option<[usize; 2]>;
 
 /// A segment as kernels `K` on buffers, which have no addresses yet.
 pub struct Code<K, X> {
-    /// Indexed by [`BufferId`].
+    /// The buffers, by [`BufferId`].
     pub buffers: Vec<Buffer<X>>,
     /// The segment's inputs, in NCHW and fp32.
     pub inputs: Vec<View>,

@@ -6,8 +6,8 @@ use fewmul_ir::ops::{Activation, Binary};
 
 use crate::view::View;
 
-/// One operation of an epilogue, which replaces the running value. `T` is an operand: as a rule a view
-/// with the shape of the values, in which strides of zero broadcast.
+/// A post-op: one operation of an epilogue, which replaces the running value. `T` is an operand: as a
+/// rule a view with the shape of the values, in which strides of zero broadcast.
 #[derive(Clone, Debug)]
 pub enum PostOp<T = View> {
     /// A function of the value alone.

@@ -17,10 +17,8 @@ impl<B: Emit> Lowering<'_, B> {
         }
         let x = self.value(node.inputs[0]);
         let take = |spans: Vec<Span>| {
-            spans
-                .into_iter()
-                .enumerate()
-                .fold(x.clone(), |view, (axis, span)| view.slice(axis, span))
+            let spans = spans.into_iter().enumerate();
+            spans.fold(x.clone(), |view, (axis, span)| view.slice(axis, span))
         };
         Value::Strided(graph.with_operands(node, |inputs| match &node.op {
             Op::Concat(_) => {
@@ -40,9 +38,8 @@ impl<B: Emit> Lowering<'_, B> {
                 };
                 let (result, amounts) = (self.result(id, &x.order()), pad.resolve(inputs));
                 self.builder.copy(&fill.broadcast(shape), &result);
-                if let Some((from, to)) =
-                    overlap(x.clone(), result.clone(), &amounts.expect(CHECKED))
-                {
+                let amounts = amounts.expect(CHECKED);
+                if let Some((from, to)) = overlap(x.clone(), result.clone(), &amounts) {
                     self.builder.copy(&from, &to);
                 }
                 result
@@ -74,9 +71,8 @@ impl<B: Emit> Lowering<'_, B> {
 /// The part of `source` that padding by `amounts` keeps, and where it goes in `target`.
 fn overlap(mut source: View, mut target: View, amounts: &[[i64; 2]]) -> Option<(View, View)> {
     for (axis, &[before, after]) in amounts.iter().enumerate() {
-        let count = usize::try_from(source.shape[axis] as i64 + before.min(0) + after.min(0))
-            .ok()
-            .filter(|&n| n > 0)?;
+        let kept = source.shape[axis] as i64 + before.min(0) + after.min(0);
+        let count = usize::try_from(kept).ok().filter(|&n| n > 0)?;
         source = source.slice(axis, Span { start: (-before).max(0) as usize, step: 1, count });
         target = target.slice(axis, Span { start: before.max(0) as usize, step: 1, count });
     }

@@ -1,4 +1,4 @@
-//! Brings the operand of a Reduce, a Softmax or a Standardize into the form that their kernels take.
+//! Brings the operand of a Reduce, a Softmax or a Standardize into the shape that their kernels take.
 
 use fewmul_ir::{NodeId, Op, TypedGraph};
 
@@ -6,8 +6,8 @@ use super::{Emit, Lowering};
 use crate::{CHECKED, view::View};
 
 impl<B: Emit> Lowering<'_, B> {
-    /// Lowers such a node. `emit` gets its input and its output as views whose last axis is the one
-    /// that the statistics are taken along. For a Reduce, that axis of the output has one element.
+    /// Lowers a Reduce, a Softmax or a Standardize. `emit` gets views of its input and its output whose last
+    /// axis is the one that is reduced. For a Reduce, that axis of the output has one element.
     pub fn reduction(&mut self, id: NodeId, emit: impl FnOnce(&mut B, View, View)) -> View {
         let ((mut shape, reduced), node) = (reduced_axes(self.graph, id), &self.graph[id]);
         let mut x = self.value_as(node.inputs[0], &shape);

@@ -2,7 +2,7 @@
 
 use fewmul_ir::{
     NodeId, Op, TypedGraph,
-    ops::{Axis, Coordinates, Edge, Statistic},
+    ops::{Axis, Coordinates, Edge, Pad, Reduce, Statistic},
 };
 
 use crate::CHECKED;
@@ -45,37 +45,36 @@ pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<&'static str> {
     let is_empty = |&id: &NodeId| graph.ty(id).elements() == 0;
     let is_constant = |&id: &NodeId| graph.constant(id).is_some();
     let spatial = (3..=5).contains(&input.shape.len());
-    graph.with_operands(node, |inputs| match &node.op {
-        _ if input.elements() == 0 || result.elements() == 0 => Some("a tensor is empty"),
-        Op::Concat(_) if node.inputs.iter().any(is_empty) => Some("a tensor is empty"),
-        Op::BatchNorm(_) if !node.inputs[1..].iter().all(is_constant) => {
-            Some("its statistics are not constant")
-        }
-        Op::Gather(gather) if !gather.positions(inputs).is_ok_and(|(_, at)| at.len() == 1) => {
-            Some("a kernel exists only for one constant index")
-        }
-        Op::Pad(_) if inputs.given(2) && graph.ty(node.inputs[2]).dtype != input.dtype => {
-            Some("its constant has another type")
-        }
-        Op::Pad(pad)
-            if pad.0 != Edge::Constant
-                && !(spatial && pad.resolve(inputs).ok()?[..2] == [[0; 2]; 2]) =>
-        {
-            Some("a kernel exists only for the spatial axes")
-        }
-        Op::Resize(resize) if resize.coordinates == Coordinates::CropAndResize => {
-            Some("no kernel for cropping")
-        }
-        Op::Resize(resize)
-            if !(spatial && resize.samplings(inputs).ok()?[..2].iter().all(Option::is_none)) =>
-        {
-            Some("a kernel exists only for the spatial axes")
-        }
-        Op::Reduce(reduce)
-            if matches!(reduce.statistic, Statistic::Product | Statistic::LogSumExp) =>
-        {
-            Some("no kernel for this statistic")
-        }
-        _ => None,
+    graph.with_operands(node, |inputs| {
+        Some(match &node.op {
+            _ if input.elements() == 0 || result.elements() == 0 => "a tensor is empty",
+            Op::Concat(_) if node.inputs.iter().any(is_empty) => "a tensor is empty",
+            Op::BatchNorm(_) if !node.inputs[1..].iter().all(is_constant) => {
+                "its statistics are not constant"
+            }
+            Op::Gather(gather) if !gather.positions(inputs).is_ok_and(|(_, at)| at.len() == 1) => {
+                "a kernel exists only for one constant index"
+            }
+            Op::Pad(_) if inputs.given(2) && graph.ty(node.inputs[2]).dtype != input.dtype => {
+                "its constant has another type"
+            }
+            Op::Pad(Pad(Edge::Constant)) => return None,
+            Op::Pad(pad) if !(spatial && pad.resolve(inputs).ok()?[..2] == [[0; 2]; 2]) => {
+                "a kernel exists only for the spatial axes"
+            }
+            Op::Resize(resize) if resize.coordinates == Coordinates::CropAndResize => {
+                "no kernel for cropping"
+            }
+            Op::Resize(_) if !spatial => "a kernel exists only for the spatial axes",
+            Op::Resize(resize)
+                if resize.samplings(inputs).ok()?[..2].iter().any(Option::is_some) =>
+            {
+                "a kernel exists only for the spatial axes"
+            }
+            Op::Reduce(Reduce { statistic: Statistic::Product | Statistic::LogSumExp, .. }) => {
+                "no kernel for this statistic"
+            }
+            _ => return None,
+        })
     })
 }

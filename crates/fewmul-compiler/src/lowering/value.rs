@@ -9,7 +9,7 @@ use crate::view::View;
 pub enum Value {
     /// One element of its buffer for each of the tensor's.
     Strided(View),
-    /// One or two bits for each.
+    /// One or two bits for each element.
     Bits(Bits),
 }
 
@@ -36,7 +36,7 @@ pub struct Bits {
 }
 
 impl Bits {
-    /// The size of the second axis.
+    /// The channels, which are the second axis.
     pub fn channels(&self) -> usize {
         self.shape[1]
     }
@@ -46,7 +46,7 @@ impl Bits {
         self.shape.iter().product::<usize>() / self.channels()
     }
 
-    /// Whether it has the second plane.
+    /// Whether it has a second plane, which tells zeros from negative values.
     pub fn may_have_zeros(&self) -> bool {
         self.planes.len() > 1
     }

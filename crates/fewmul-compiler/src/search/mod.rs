@@ -1,7 +1,7 @@
 //! Picks a cover of a graph from a back end's candidates, and has it lowered.
 //!
-//! Fusion and algorithm are one choice: every candidate of every match is a [`space::Move`], and
-//! [`path`] finds the cheapest set of moves that computes each node once.
+//! A cover, as in instruction selection, is a set of candidates that computes each node once. Fusion and
+//! algorithm are one choice: [`space`] lists every candidate of every match, and [`path`] finds the cheapest.
 
 mod lifetimes;
 mod order;
@@ -15,7 +15,7 @@ mod tune;
 
 use fewmul_ir::{Budget, Fault, TypedGraph};
 
-use self::space::{Cover, Move, Space};
+use self::space::{Cover, Scored, Space};
 use crate::{Backend, Decision, Executable, Failure, Goal, Grouping, Step};
 
 /// How often a smaller cover is tried before the smallest.
@@ -87,7 +87,7 @@ fn fastest_that_fits<B: Backend>(space: &Space<B>, budget: Budget) -> Result<Low
 }
 
 /// Tries the cover with the least estimate. That knows nothing of views and of gaps in the arena, so
-/// two plain ones follow: those with the least weights in the fewest steps, and in the most.
+/// two simple ones follow: those with the least weights in the fewest steps, and in the most.
 fn smallest<B: Backend>(
     space: &Space<B>,
     estimated: Option<Cover>,
@@ -95,7 +95,7 @@ fn smallest<B: Backend>(
 ) -> Result<Lowered, Failure> {
     let mut covers = Vec::from_iter(estimated);
     for each_step in [1.0, -1.0] {
-        let cost = |own: &Move<B::Choice>| match space.groups[own.group].found.results.len() {
+        let cost = |own: &Scored<B::Choice>| match space.fusions[own.fusion].found.results.len() {
             1 => own.candidate.weight_bytes as f64 + each_step,
             _ => f64::INFINITY,
         };

@@ -1,9 +1,9 @@
 //! The cheapest cover, as a shortest path.
 //!
-//! A state is the first node that is not computed yet, together with the later ones that are. A move
+//! A state is the first node that is not computed yet, together with the later ones that are. A candidate
 //! that starts at that node leads to another state. Where no later node is computed, the state is a
 //! barrier, at which all paths that reach it compete. Between barriers, the states enumerate the
-//! choices that reach across: which branch absorbs an addition, and which siblings merge.
+//! choices that reach across: which branch absorbs an addition, and which layers fuse horizontally.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -11,7 +11,7 @@ use fewmul_ir::{Fault, interrupt};
 
 use super::{
     order,
-    space::{Cover, Group, Move, Space},
+    space::{Cover, Fusion, Scored, Space},
 };
 use crate::{Backend, Failure};
 
@@ -24,15 +24,15 @@ const MOST_LABELS: usize = 96;
 /// Very large graphs keep fewer of both, so that the work stays about linear.
 const LABELS_IN_ALL: usize = 100_000;
 
-type Cost<'a, B> = &'a dyn Fn(&Move<<B as Backend>::Choice>) -> f64;
+type Cost<'a, B> = &'a dyn Fn(&Scored<<B as Backend>::Choice>) -> f64;
 
-/// One way to reach a state.
+/// One path to a state, as in a label-setting search.
 #[derive(Clone, Copy, Default)]
 struct Label {
     cost: f64,
     weights: usize,
     peak: usize,
-    /// The last move, and the place in the trail of the label that it was made from.
+    /// The last candidate, and the place in the trail of the label that it was made from.
     last: Option<(usize, usize)>,
 }
 
@@ -42,7 +42,7 @@ impl Label {
     }
 }
 
-/// The cover whose moves have the least `cost` together.
+/// The cover whose candidates have the least `cost` together.
 pub fn cheapest<B: Backend>(space: &Space<B>, cost: Cost<B>) -> Result<Cover, Failure> {
     Ok(covers(space, cost, 1)?.swap_remove(0))
 }
@@ -58,27 +58,27 @@ pub fn greedy<B: Backend>(space: &Space<B>) -> Cover {
     let mut banned = HashSet::new();
     loop {
         let mut is_done = vec![false; space.order.len()];
-        let mut moves = Vec::new();
+        let mut candidates = Vec::new();
         for place in 0..is_done.len() {
-            let is_free = |group: &&Group| !group.places.iter().any(|&place| is_done[place]);
+            let is_free = |fusion: &&Fusion| !fusion.places.iter().any(|&place| is_done[place]);
             let free = space.starting_at(place).iter().filter(is_free);
             let allowed = free
-                .filter_map(|group| space.best_of(group))
-                .filter(|own| !banned.contains(&own.group));
-            if let Some(own) = allowed.max_by_key(|own| space.groups[own.group].places.len()) {
-                space.groups[own.group].places.iter().for_each(|&place| is_done[place] = true);
-                moves.push(own.index);
+                .filter_map(|fusion| space.best_of(fusion))
+                .filter(|own| !banned.contains(&own.fusion));
+            if let Some(own) = allowed.max_by_key(|own| space.fusions[own.fusion].places.len()) {
+                space.fusions[own.fusion].places.iter().for_each(|&place| is_done[place] = true);
+                candidates.push(own.index);
             }
         }
-        match order::executable(space, &moves) {
+        match order::executable(space, &candidates) {
             Ok(cover) => return cover,
             Err(stuck) => ban(&mut banned, stuck),
         }
     }
 }
 
-/// Rules out siblings that wait for each other: the first few one by one, which spares those that are
-/// only held up by them, and then all at once.
+/// Rules out horizontal fusions that wait for each other: the first few one by one, which spares those
+/// that are only held up by them, and then all at once.
 fn ban(banned: &mut HashSet<usize>, stuck: Vec<usize>) {
     let count = if banned.len() < 4 { 1 } else { stuck.len() };
     banned.extend(&stuck[..count]);
@@ -92,7 +92,7 @@ fn covers<B: Backend>(
     let mut banned = HashSet::new();
     loop {
         let paths = shortest_paths(space, cost, most_labels, &banned)?;
-        match paths.iter().map(|moves| order::executable(space, moves)).collect() {
+        match paths.iter().map(|candidates| order::executable(space, candidates)).collect() {
             Ok(covers) => return Ok(covers),
             Err(stuck) => ban(&mut banned, stuck),
         }
@@ -132,18 +132,17 @@ fn shortest_paths<B: Backend>(
         for (done, labels) in states {
             let first = trail.len();
             trail.extend(labels.iter().map(|label| label.last));
-            for group in space.starting_at(place) {
-                let is_open =
-                    group.moves.first().is_some_and(|&i| !banned.contains(&space.moves[i].group));
-                if !is_open || group.places.iter().any(|place| done.contains(place)) {
+            for fusion in space.starting_at(place) {
+                let is_open = space.candidates_of(fusion).any(|own| !banned.contains(&own.fusion));
+                if !is_open || fusion.places.iter().any(|place| done.contains(place)) {
                     continue;
                 }
-                let (next, later) = advance(place, &done, &group.places);
+                let (next, later) = advance(place, &done, &fusion.places);
                 if later.len() > MOST_AHEAD {
                     continue;
                 }
                 let reached = pending.entry(next).or_default().entry(later).or_default();
-                for own in group.moves.iter().map(|&index| &space.moves[index]) {
+                for own in space.candidates_of(fusion) {
                     reached.extend(labels.iter().zip(first..).map(|(label, from)| Label {
                         cost: label.cost + cost(own),
                         weights: label.weights.saturating_add(own.candidate.weight_bytes),
@@ -168,8 +167,8 @@ fn advance(place: usize, done: &[usize], added: &[usize]) -> (usize, Vec<usize>)
 /// A peak that no cover stays under. Differences below it do not matter, and would only add labels.
 fn least_peak<B: Backend>(space: &Space<B>) -> usize {
     let mut least = vec![usize::MAX; space.order.len()];
-    for index in 0..space.moves.len() {
-        for &place in &space.group_of(index).places {
+    for index in 0..space.candidates.len() {
+        for &place in &space.fusion_of(index).places {
             least[place] = least[place].min(space.peak_bytes(index));
         }
     }
@@ -185,11 +184,8 @@ fn keep_best(labels: &mut Vec<Label>, most: usize) {
     }
     let mut kept: Vec<Label> = Vec::new();
     for label in labels.drain(..) {
-        if !kept
-            .iter()
-            .rev()
-            .any(|other| other.weights <= label.weights && other.peak <= label.peak)
-        {
+        let beats = |other: &Label| other.weights <= label.weights && other.peak <= label.peak;
+        if !kept.iter().rev().any(beats) {
             kept.push(label);
         }
     }
@@ -204,7 +200,7 @@ fn keep_best(labels: &mut Vec<Label>, most: usize) {
     *labels = kept;
 }
 
-/// The moves of each final label that is smaller than all the cheaper ones.
+/// The candidates of each final label that is smaller than all the cheaper ones.
 fn paths_to(labels: &[Label], trail: &[Option<(usize, usize)>]) -> Vec<Vec<usize>> {
     let mut least = None;
     let is_smaller = |label: &&Label| {
@@ -213,9 +209,8 @@ fn paths_to(labels: &[Label], trail: &[Option<(usize, usize)>]) -> Vec<Vec<usize
         is_smaller
     };
     let path = |label: &Label| {
-        std::iter::successors(label.last, |&(_, from)| trail[from])
-            .map(|(index, _)| index)
-            .collect()
+        let backwards = std::iter::successors(label.last, |&(_, from)| trail[from]);
+        backwards.map(|(index, _)| index).collect()
     };
     labels.iter().filter(is_smaller).map(path).collect()
 }

@@ -15,7 +15,7 @@ use super::{compile, order, path, space::Space};
 use crate::{
     AlgorithmId, Backend, Built, Candidate, Candidates, Executable, Failure, Family, Goal,
     Grouping, Link, Observer, Request, Step, Template,
-    matcher::{Flaw, Matcher},
+    matcher::{DeclineReason, Matcher},
 };
 
 // Element-wise operators stand in for layers, so that every graph is well typed.
@@ -118,23 +118,24 @@ fn graphs() -> impl Strategy<Value = TypedGraph> {
 }
 
 /// The seconds and the bytes of every cover that can run.
-fn every_cover(space: &Space<Mock>, moves: &mut Vec<usize>, found: &mut Vec<(f64, usize)>) {
-    let nodes = |index: usize| &space.group_of(index).found.nodes;
-    let done: Vec<_> = moves.iter().flat_map(|&index| nodes(index).clone()).collect();
+fn every_cover(space: &Space<Mock>, candidates: &mut Vec<usize>, found: &mut Vec<(f64, usize)>) {
+    let nodes = |index: usize| &space.fusion_of(index).found.nodes;
+    let done: Vec<_> = candidates.iter().flat_map(|&index| nodes(index).clone()).collect();
     let Some((next, _)) = space.graph.operations().find(|(id, _)| !done.contains(id)) else {
-        return found.extend(order::executable(space, moves).map(|cover| measure(space, &cover)));
+        return found
+            .extend(order::executable(space, candidates).map(|cover| measure(space, &cover)));
     };
-    for index in 0..space.moves.len() {
+    for index in 0..space.candidates.len() {
         if nodes(index).contains(&next) && !nodes(index).iter().any(|id| done.contains(id)) {
-            moves.push(index);
-            every_cover(space, moves, found);
-            moves.pop();
+            candidates.push(index);
+            every_cover(space, candidates, found);
+            candidates.pop();
         }
     }
 }
 
 fn measure(space: &Space<Mock>, cover: &Vec<usize>) -> (f64, usize) {
-    (cover.iter().map(|&index| space.moves[index].seconds).sum(), space.bytes(cover))
+    (cover.iter().map(|&index| space.candidates[index].seconds).sum(), space.bytes(cover))
 }
 
 /// Whether each step has its operands, and each node runs once.
@@ -207,7 +208,9 @@ fn a_match_that_loses_a_tensor_or_forms_a_cycle_is_declined() {
     let graph = graph_of(&[(2, 0, 0), (2, 1, 0), (1, 1, 0), (0, 1, 0)]);
     let matcher = Matcher::new(&graph);
     let found = matcher.find(&[Template::new("", LAYER).beside(LAYER).then(ADD)]);
-    assert!(matches!(matcher.flaw(&found[0]), Some(Flaw::Cycle(id)) if graph[id].label() == "n4"));
+    assert!(
+        matches!(matcher.decline_reason(&found[0]), Some(DeclineReason::Cycle(id)) if graph[id].label() == "n4")
+    );
 
     // n2 = relu(n1), and n3 = n2 + n1.
     let graph = graph_of(&[(2, 0, 0), (1, 0, 0), (0, 0, 1)]);

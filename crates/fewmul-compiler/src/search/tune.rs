@@ -1,7 +1,7 @@
-//! Replaces the estimates of the promising moves by measurements.
+//! Replaces the estimates of the promising candidates by measurements.
 //!
-//! A move is timed as a step of a whole plan, so its weights are as cold and its operands as warm as
-//! they will be in use. Each trial plan holds as many untimed moves as fit together. It takes turns
+//! A candidate is timed as a step of a whole plan, so its weights are as cold and its operands as warm as
+//! they will be in use. Each trial plan holds as many untimed candidates as fit together. It takes turns
 //! with the untuned plan, whose time shows how the machine's speed drifts.
 
 use std::{
@@ -13,19 +13,19 @@ use fewmul_ir::{Budget, Fault, Tensor, TensorView};
 
 use super::{
     Lowered, fastest_that_fits, path,
-    space::{Cover, Group, Space},
+    space::{Cover, Fusion, Scored, Space},
 };
 use crate::{Backend, Executable, Failure, Progress, StepEvent};
 
-/// A move's other schedules are timed too if it is within this factor of the untuned plan.
+/// A candidate's other schedules are timed too if it is within this factor of the untuned plan.
 const VARIED: f64 = 1.05;
-/// Moves that take a smaller share of the plan cannot be told from noise.
+/// Candidates that take a smaller share of the plan cannot be told from noise.
 const LEAST_SHARE: f64 = 0.002;
 const MOST_TRIALS: usize = 24;
 /// A trial has at least this many runs, and goes on until this time has passed.
 const RUNS: usize = 5;
 const TRIAL_TIME: Duration = Duration::from_millis(250);
-/// Makes an untimed move the last resort.
+/// Makes an untimed candidate the last resort.
 const PENALTY: f64 = 10.0;
 
 pub(super) fn tune<B: Backend>(
@@ -50,7 +50,7 @@ pub(super) fn tune<B: Backend>(
     let inputs: Vec<_> = inputs.iter().map(Tensor::view).collect();
 
     // As fractions of the untuned plan's time.
-    let mut samples = vec![Vec::new(); space.moves.len()];
+    let mut samples = vec![Vec::new(); space.candidates.len()];
     let mut unit = 0.0;
     for _ in 0..MOST_TRIALS {
         progress(Progress { done: total - untimed.len().max(1), total });
@@ -69,17 +69,16 @@ pub(super) fn tune<B: Backend>(
         let times = race([&untuned, &trial], &inputs, 1)?;
         unit = times[0].iter().sum();
         for (plan, times) in [&untuned, &trial].into_iter().zip(times) {
-            plan.cover
-                .iter()
-                .zip(times)
-                .for_each(|(&index, time)| samples[index].push(time / unit));
+            for (&index, time) in plan.cover.iter().zip(times) {
+                samples[index].push(time / unit);
+            }
         }
     }
 
-    let estimated: f64 = untuned.cover.iter().map(|&index| space.moves[index].seconds).sum();
+    let estimated: f64 = untuned.cover.iter().map(|&index| space.candidates[index].seconds).sum();
     let mut best = untuned;
     if unit > 0.0 {
-        for (own, samples) in space.moves.iter_mut().zip(samples) {
+        for (own, samples) in space.candidates.iter_mut().zip(samples) {
             own.is_measured = !samples.is_empty();
             own.seconds = unit
                 * if own.is_measured { median(samples) } else { own.seconds / estimated * PENALTY };
@@ -103,14 +102,14 @@ pub(super) fn tune<B: Backend>(
     Ok(best)
 }
 
-/// The moves to time, besides those of `cover`.
+/// The candidates to time, besides those of `cover`.
 fn shortlist<B: Backend>(space: &mut Space<B>, cover: &Cover) -> HashSet<usize> {
     let shares = space.shares(cover);
     let least = LEAST_SHARE * shares.iter().sum::<f64>();
     let (mut shortlist, alone) = (HashSet::new(), space.seconds_alone());
-    for index in 0..space.moves.len() {
-        let instead: f64 = space.group_of(index).places.iter().map(|&place| shares[place]).sum();
-        let ratio = space.moves[index].seconds / instead;
+    for index in 0..space.candidates.len() {
+        let instead: f64 = space.fusion_of(index).places.iter().map(|&place| shares[place]).sum();
+        let ratio = space.candidates[index].seconds / instead;
         if instead > least && ratio <= B::SHORTLIST && !is_needlessly_small(space, index, &alone) {
             shortlist.insert(index);
             if ratio <= VARIED {
@@ -125,22 +124,17 @@ fn shortlist<B: Backend>(space: &mut Space<B>, cover: &Cover) -> HashSet<usize> 
 /// Whether the same algorithm can take in more nodes for less than they cost alone, as a convolution
 /// does with its activation.
 fn is_needlessly_small<B: Backend>(space: &Space<B>, index: usize, alone: &[f64]) -> bool {
-    let (own, places) = (&space.moves[index], &space.group_of(index).places);
-    let is_larger = |group: &&Group| {
-        group.places.len() > places.len() && places.iter().all(|place| group.places.contains(place))
+    let (own, places) = (&space.candidates[index], &space.fusion_of(index).places);
+    let is_larger = |fusion: &&Fusion| {
+        fusion.places.len() > places.len()
+            && places.iter().all(|place| fusion.places.contains(place))
     };
-    space.starting_at(places[0]).iter().filter(is_larger).any(|group| {
-        let added: f64 = group
-            .places
-            .iter()
-            .filter(|place| !places.contains(place))
-            .map(|&place| alone[place])
-            .sum();
-        let mut moves = group.moves.iter().map(|&index| &space.moves[index]);
-        moves.any(|other| {
-            other.candidate.algorithm == own.candidate.algorithm
-                && other.seconds < own.seconds + added
-        })
+    space.starting_at(places[0]).iter().filter(is_larger).any(|fusion| {
+        let others = fusion.places.iter().filter(|place| !places.contains(place));
+        let added: f64 = others.map(|&place| alone[place]).sum();
+        let is_alike = |other: &&Scored<_>| other.candidate.algorithm == own.candidate.algorithm;
+        let mut alike = space.candidates_of(fusion).filter(is_alike);
+        alike.any(|other| other.seconds < own.seconds + added)
     })
 }
 
