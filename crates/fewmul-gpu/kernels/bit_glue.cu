@@ -1,5 +1,6 @@
-// What lies between binary layers: packing, unpacking, max pooling, padding with a sign, and flipping.
-// A thread takes the largest input of one window for 8 channels, from floats or from bits.
+// The memory-bound work between binary layers: packing, unpacking, max pooling, padding with a sign,
+// and flipping. A thread takes the largest input of one window for 8 channels, from floats or from
+// bits.
 
 template <class Input> DEVICE Floats<8> get(const Input& input, At at) { return input.template read<8>(at); }
 

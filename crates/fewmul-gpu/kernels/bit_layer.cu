@@ -1,10 +1,10 @@
-// A convolution or a matrix product on bits, as in BTC-BNN. Pixels are the rows, so one picture fills the
-// patches. Operands come straight from global memory, in whole lines.
+// A convolution or a MatMul on bits, as in BTC-BNN. Pixels are the rows, so one image fills the
+// patches (MMA tiles of 16 pixels by 32 filters). Operands come straight from global memory, in whole lines.
 //
 // With a for a plane's bits and W for the weights as ±1, a sum is 2·Σ a·W − Σ W, and the plane of zeros
 // adds its own Σ a·W once. A tap in the padding is read as no bits, and its Σ W is left out.
 //
-// A wave has PATCHES patches of pixels for one of filters. With POOLS those are the four corners of the
+// A wave has PATCHES patches of pixels for one patch of filters. With POOLS those are the four corners of the
 // same 2×2 blocks, so a lane takes their maximum by itself.
 
 using Input = decltype(Arguments::input);
@@ -65,7 +65,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
         if (POOLS) at.y = 2 * at.y + i / 2, at.x = 2 * at.x + i % 2;
     }
 
-    // Both end as twice those of the first plane, plus those of the zeros.
+    // Both counts end as twice those of the first plane, plus those of the zeros.
     Counts counts[PATCHES] = {};
     int ones[PATCHES][RUNS] = {};
     ROLLED for (Index step = 0; step < STEPS; ++step) {
@@ -98,7 +98,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
         EACH(run, RUNS) ones[i][run] += own[run];
     }
 
-    // `a.totals` has Σ W of each tap, and after those of the whole filter.
+    // `a.totals` has Σ W of each tap, and after them that of the whole filter.
     const Index filter = 32 * patch + lane % 4 * 8;
     const auto total = [&](Index tap) { return a.totals.read<8>({0, 0, 0, 0, tap, filter}); };
     EACH(run, RUNS) {

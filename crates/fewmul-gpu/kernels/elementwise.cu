@@ -1,5 +1,5 @@
-// Copies, conversions and chains of element-wise nodes. It also adds up the TERMS parts of a product
-// whose depth was split, which lie SIZE_0 apart on the first axis.
+// Copies, conversions and chains of element-wise nodes. It also adds up the TERMS partial sums of a GEMM
+// with split-K, which lie SIZE_0 apart on the first axis.
 
 KERNEL void KERNEL_NAME(Arguments a) {
     constexpr Index RUNS = blocks_for(SIZE_5, RUN);

@@ -26,7 +26,8 @@ struct At {
     Index n, group, z, y, x, channel;
 };
 
-// The last axis has WIDTH elements. Every run of ALIGNED of them is contiguous and aligned to its size.
+// A feature map, or any other tensor. The last axis has WIDTH elements.
+// Every run of ALIGNED of them is contiguous and aligned to its size.
 template <class T, Index WIDTH, int ALIGNED, Index OFFSET, Index N, Index GROUP, Index Z, Index Y, Index X, Index CHANNEL>
 struct Map {
     T* buffer;
@@ -54,7 +55,7 @@ struct Map {
         return all;
     }
 
-    // Likewise, leaving out those past the end.
+    // Stores COUNT elements from a multiple of COUNT on, leaving out those past the end.
     template <int COUNT> DEVICE void write(At at, const Floats<COUNT>& all) const {
         constexpr int EACH_TIME = smaller(ALIGNED, COUNT);
         EACH(part, COUNT / EACH_TIME) {
@@ -76,6 +77,6 @@ template <Index Size, Index Outputs, Index Taps, Index Stride, Index Dilation, I
     static DEVICE Index position(Index output, Index tap) { return output * Stride + tap * Dilation + Start; }
     static DEVICE bool contains(Index position) { return UnsignedIndex(position) < UnsignedIndex(Size); }
 
-    // The same for a tap of one of the outputs, which spares an axis without padding the test.
+    // As `contains`, for a tap of one of the outputs. It spares an axis without padding the test.
     static DEVICE bool has_tap(Index position) { return !IS_PADDED || contains(position); }
 };

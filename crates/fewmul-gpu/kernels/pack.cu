@@ -1,12 +1,12 @@
-// Brings weights into the order that a kernel reads them in, with zeros where that has room to spare.
-// The sizes are data, so that one kernel packs every layer of a form. `lower/weights.rs` lists them.
+// Packs weights into the layout that a kernel reads, with zeros where that has room to spare.
+// The sizes are data, so that one kernel packs every layer of a layout (FORM). `lower/weights.rs` lists them.
 
 enum Form { DIRECT, WINOGRAD, WINOGRAD_LANES, DEPTHWISE };
 constexpr Form FORM = Form(FORM_NUMBER);
 
 struct Sizes {
     Index groups, filters, channels, taps[3];
-    // The filters and the depth as they are padded.
+    // The filters and K as they are padded.
     Index rows, depth;
     Index offset, group_stride, filter_stride, channel_stride, tap_strides[3];
     float scale;

@@ -1,9 +1,9 @@
 // Implicit GEMM: a convolution as a product of [pixels, taps × channels] by [taps × channels, filters],
 // whose first factor is gathered on the way into shared memory. A dense layer is a 1×1 convolution, and
-// the products of unfused Winograd are one with a group for each point.
+// unfused Winograd has a batched GEMM, with a group for each point.
 //
-// A block has WAVES_DOWN × WAVES_ACROSS waves, and each has PATCHES_DOWN × PATCHES_ACROSS patches. If
-// the depth is cut into SPLITS parts, their sums are stored one after another along the batch.
+// A block has WAVES_DOWN × WAVES_ACROSS waves, and each has PATCHES_DOWN × PATCHES_ACROSS patches (see
+// `matrix/patch.h`). Split-K's SPLITS partial sums are stored one after another along the batch.
 
 constexpr int BLOCK_PIXELS = WAVES_DOWN * PATCHES_DOWN * PATCH_PIXELS;
 constexpr int BLOCK_PATCHES = WAVES_ACROSS * PATCHES_ACROSS;
@@ -38,7 +38,7 @@ DEVICE bool locate(At output, Index k, At& input) {
 }
 
 // One thread's part in bringing a step into shared memory. What cannot be copied asynchronously waits
-// in registers from `fetch` to `deposit`, so that the product between them hides its latency.
+// in registers from `fetch` to `deposit`, so that the MMAs between them hide its latency.
 struct Copier {
     int thread;
     Index group, first_patch;
@@ -47,7 +47,7 @@ struct Copier {
 
     DEVICE Copier(Index group, Index first_pixel, Index first_patch)
         : thread(thread_index()), group(group), first_patch(first_patch) {
-        // Rows past the end repeat the last one, and their sums are dropped.
+        // Rows past the end repeat the last one, and their accumulators are dropped.
         EACH(pass, PIXEL_PASSES) outputs[pass] = output_at(smaller(first_pixel + item(pass) / 4, PIXELS - 1), group);
     }
 

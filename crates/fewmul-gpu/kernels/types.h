@@ -29,7 +29,7 @@ template <class T, int N> struct Array {
 template <int N> using Floats = Array<float, N>;
 template <int BYTES> using Bits = Array<Word, (BYTES + 3) / 4>;
 
-// The widest access.
+// A chunk is 16 bytes, which is the widest vectorised access.
 using Chunk = Bits<16>;
 
 template <class T> constexpr T smaller(T a, T b) { return a < b ? a : b; }

@@ -1,7 +1,7 @@
 // Tiles of F(TILE × TILE, 3 × 3) at any dilation, as in TC-DWC.
 //
-// The outputs that are a dilation apart read only inputs that are a dilation apart. So a tile gathers
-// and scatters with that stride, and the tiles of all the phases are rows of one product.
+// The outputs that are a dilation apart read only inputs that are a dilation apart. So the input and
+// output transforms have that stride, and the tiles of all the phases are rows of one GEMM.
 
 constexpr int POINTS = TILE + 2;
 constexpr Index TILES = BATCH * TILES_DOWN * TILES_ACROSS;
@@ -19,7 +19,7 @@ DEVICE bool locate(At origin, int row, int column, Index channel, At& input) {
     return Down::contains(input.y) && Across::contains(input.x) && channel < CHANNELS;
 }
 
-// One row of a tile's transform, for N channels. `read(row, column)` gives an input, and `write(column,
+// One row of a tile's input transform, for N channels. `read(row, column)` gives an input, and `write(column,
 // values)` takes a point. A thread has a row rather than a tile, which leaves it the registers for
 // wide accesses. A row of points draws on TILE rows of inputs, which `term_row` names.
 template <int N, class Read, class Write> DEVICE void transform_row(int point_row, Read read, Write write) {
@@ -42,14 +42,14 @@ template <int N, class Read, class Write> DEVICE void transform_row(int point_ro
     }
 }
 
-// One output of the transform back along an axis. `read(point)` gives a sum.
+// One result of the output transform along an axis. `read(point)` gives an accumulator.
 template <int N, class Read> DEVICE Floats<N> transform_back(int output, Read read) {
     Floats<N> sum = empty_sum<N>();
     EACH(point, POINTS) if (output_matrix(output, point) != 0) add_scaled(sum, output_matrix(output, point), read(point));
     return sum;
 }
 
-// Finishes and scatters a tile's outputs for N filters. It has to be given the columns in order.
+// Finishes and stores a tile's outputs for N filters. It has to be given the columns in order.
 template <int N> struct Scatter {
     At origin;
     // With POOLS there is no dilation, and only the largest of each 2×2 block is stored.

@@ -1,9 +1,9 @@
 // Fused Winograd on the matrix units: no transformed activation reaches global memory.
 //
-// Each row of points has WAVES_ACROSS waves, one for each patch of filters. In a step they transform
-// that row of the block's tiles into shared memory, and multiply it. No two waves need the same weights,
-// so those go straight from global memory to registers. If the input can be copied asynchronously, the
-// next step's tiles arrive in a second buffer during the product.
+// Each row of points has WAVES_ACROSS waves, one for each patch of filters (see `matrix/patch.h`).
+// In a step they transform that row of the block's tiles into shared memory, and multiply it. No two waves
+// need the same weights, so those go straight from global memory to registers. If the input can be copied
+// asynchronously, the next step's tiles arrive in a second buffer during the GEMM.
 
 constexpr int BLOCK_TILES = PATCHES_DOWN * PATCH_PIXELS;
 constexpr Index STEPS = blocks_for(CHANNELS, STEP_DEPTH), FILTER_PATCHES = blocks_for(FILTERS, PATCH_FILTERS);
@@ -14,7 +14,7 @@ constexpr int POINT_BYTES = BLOCK_TILES * ROW_BYTES, INPUTS = POINTS * POINTS * 
 static_assert((IS_STAGED ? 2 : 1) * INPUTS == SHARED_BYTES && THREADS == POINTS * WAVES_ACROSS * WAVE, "");
 
 // The waves of a row share out its tiles' bytes: in chunks to copy them, and in items to transform
-// them. Beside the sums of the larger tile, there are only the registers for half a chunk.
+// them. Beside the accumulators of the larger tile, there are only the registers for half a chunk.
 constexpr int ROW_THREADS = WAVES_ACROSS * WAVE, ITEM_BYTES = TILE == 4 ? 8 : 16, PER_ITEM = ITEM_BYTES / sizeof(Operand);
 static_assert(POINT_BYTES % (ROW_THREADS * (IS_STAGED ? 16 : ITEM_BYTES)) == 0, "");
 
@@ -24,7 +24,7 @@ struct Part {
     Index channel;
     int within_point;
 
-    // Tiles past the end repeat the last one, and their sums are dropped.
+    // Tiles past the end repeat the last one, and their accumulators are dropped.
     DEVICE Part(Index first_tile, Index step, unsigned byte)
         : origin(tile_origin(smaller(first_tile + int(byte / ROW_BYTES), TILES - 1))),
           channel(step * STEP_DEPTH + byte % ROW_BYTES / int(sizeof(Operand))),
@@ -56,7 +56,7 @@ struct Part {
     }
 };
 
-// The transform back runs along the rows in registers, and down the columns through shared memory, one
+// The output transform runs along the rows in registers, and down the columns through shared memory, one
 // column of outputs at a time. A slot is one run of each lane of a wave, and one wave finishes it.
 constexpr int WAVE_SLOTS = PATCHES_DOWN * RUNS, SLOTS = WAVES_ACROSS * WAVE_SLOTS;
 static_assert(WAVE_SLOTS <= POINTS && POINTS * SLOTS * WAVE * 32 <= SHARED_BYTES, "");
@@ -66,7 +66,7 @@ DEVICE int slot_offset(int row, int slot, int part, int lane) { return (((row * 
 DEVICE void finish(const Arguments& a, const Patch (&patches)[POINTS][PATCHES_DOWN], Index first_tile, Index first_patch) {
     const int lane = lane_index(), wave = wave_index();
     const Index tile = first_tile + wave % WAVE_SLOTS / RUNS * PATCH_PIXELS + run_pixel(wave % RUNS, lane);
-    // This frees a third or half of the sums' registers for the epilogue.
+    // This frees a third or half of the accumulators' registers for the epilogue.
     Floats<8> sums[TILE][WAVE_SLOTS];
     EACH(x, TILE) EACH(own, WAVE_SLOTS) {
         sums[x][own] = transform_back<8>(x, [&](int point) { return sums_of(patches[point][own / RUNS], own % RUNS); });
@@ -103,7 +103,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
     const Index first_tile = rest * BLOCK_TILES;
     const int lane = lane_index(), row = wave_index() / WAVES_ACROSS, own_patch = wave_index() % WAVES_ACROSS;
     const unsigned in_row = own_patch * WAVE + lane;
-    // A wave past the last filter repeats the patch before it, and its sums are dropped.
+    // A wave past the last filter repeats the patch before it, and its accumulators are dropped.
     const Index patch = smaller(first_patch + own_patch, FILTER_PATCHES - 1);
 
     const auto fetch = [&](Index step) {

@@ -1,4 +1,4 @@
-// Unfused Winograd's first kernel: gathers the tiles, and stores their transforms as [point][tile][channel].
+// Unfused Winograd's input transform, which stores the transformed tiles as [point][tile][channel].
 // Each wave of a block takes one row of the same tiles, so all but the first read finds them in the cache.
 
 constexpr Index CHUNKS = blocks_for(CHANNELS, PER_CHUNK);

@@ -1,7 +1,7 @@
 // Fused F(2×2, 3×3) in fp32, by communication between threads.
 //
-// The four lanes of a quad each hold one column of a tile. A transform runs down the columns in
-// registers, and along the rows by trading values within the quad. EXCHANGE says how:
+// A quad is four neighbouring lanes, and each holds one column of a tile. A transform runs down the
+// columns in registers, and along the rows by trading values within the quad. EXCHANGE says how:
 //
 //   LANES    by shuffles or DPP
 //   SHARED   through shared memory
@@ -20,7 +20,8 @@ constexpr Index STEPS = blocks_for(CHANNELS, STEP_CHANNELS);
 constexpr int TILE_BYTES = 16 * BLOCK_TILES * STEP_CHANNELS * 4, WEIGHT_BYTES = 16 * BLOCK_FILTERS * STEP_CHANNELS * 4;
 constexpr int STAGES = COPIES_ASYNC ? 2 : 1, TRADES = TILE_BYTES + STAGES * WEIGHT_BYTES;
 constexpr int WEIGHT_PASSES = WEIGHT_BYTES / 16 / THREADS;
-// Those that are fetched during the product before. With 256 registers, only half can wait in them.
+// The passes over the weights that the step before prefetches. With 256 registers, only half can wait
+// in them.
 constexpr int EARLY_PASSES = COPIES_ASYNC || WAVE == 64 ? WEIGHT_PASSES : WEIGHT_PASSES / 2;
 static_assert(THREADS == 256 && TILE == 2 && SHARED_BYTES == TRADES + (EXCHANGE == SHARED ? THREADS * 64 : 0), "");
 
@@ -79,7 +80,7 @@ DEVICE Sixteen transform_down(const Sixteen& inputs) {
     return points;
 }
 
-// A thread's sums are [row of points][share][filter]. A share is a tile, or with PRIVATE a column.
+// A thread's accumulators are [row of points][share][filter]. A share is a tile, or with PRIVATE a column.
 using Totals = Floats<8>[4][4];
 
 DEVICE void multiply_step(Totals& totals, int weights, int thread) {
@@ -145,7 +146,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
     const Index filter_block = take(rest, blocks_for(FILTERS, BLOCK_FILTERS)), first_tile = rest * BLOCK_TILES;
     const int thread = thread_index(), column = thread % 4, part = thread / 4 % 2, tile = thread / 8;
     const auto read = [&](int column, Index step) {
-        // Tiles past the end repeat the last one, and their sums are dropped.
+        // Tiles past the end repeat the last one, and their accumulators are dropped.
         const At origin = tile_origin(smaller(first_tile + afresh(tile), TILES - 1));
         return read_column(a, origin, column, step * STEP_CHANNELS + 4 * part);
     };
@@ -183,7 +184,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
         } else {
             other = trade<PARTNERS>(own, thread);
         }
-        // The last product has to be over. Trading through shared memory has waited for that already.
+        // The last step's GEMM has to be over. Trading through shared memory has waited for that already.
         if constexpr (EXCHANGE != SHARED) barrier();
         fetch_weights(step, EARLY_PASSES, WEIGHT_PASSES);
         EACH(row, 4) {

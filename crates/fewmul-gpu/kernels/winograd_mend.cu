@@ -1,7 +1,7 @@
-// Follows every Winograd layer, and stores again the outputs that a value outside their own window has
+// Follows every Winograd layer, and recomputes the outputs that a value outside their own window has
 // spoiled. `fewmul_winograd::guard` has the rule.
 //
-// A thread judges one stored pixel, which with POOLS is the largest of a block of outputs. Nearly always
+// A thread checks one stored pixel, which with POOLS is the largest of a block of outputs. Nearly always
 // that is all. Otherwise its wave sums that pixel directly, with a filter in each lane.
 
 constexpr int SIDE = POOLS ? 2 : 1, CORNERS = SIDE * SIDE, BLOCKS = TILE / SIDE;

@@ -1,4 +1,4 @@
-// Unfused Winograd's last kernel: transforms the products of a tile back, for four filters, and scatters them.
+// Unfused Winograd's output transform. A thread takes one tile's results of the GEMM, for four filters.
 
 KERNEL void KERNEL_NAME(Arguments a) {
     Index tile = item_index();

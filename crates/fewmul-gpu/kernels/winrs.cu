@@ -2,11 +2,11 @@
 //
 // The stretch is cut into units of LENGTH columns. A unit of the output's gradient and the POINTS inputs
 // under it give TAPS neighbouring taps, by POINTS products. Each wave sums those of one point over the
-// units, which are the depth of a matrix product of the inputs' rows by the filters. A row is a channel
-// at one place in the filter, so a picture's few channels still fill a patch.
+// units, which are the K of a GEMM of the inputs' rows by the filters. A row is a channel
+// at one place in the filter, so a stem's few channels still fill a patch (see `matrix/patch.h`).
 //
 // Without Winograd, the points are just neighbouring outputs, all of which add to one tap. That is a
-// product whose depth is split among the waves, and it takes any stride.
+// GEMM with split-K among the waves, and it takes any stride.
 //
 // The units are shared out among SEGMENTS groups of blocks. The first sums into the result, and each
 // other into a bucket of its own.
@@ -70,7 +70,8 @@ template <class OfUnit> DEVICE void fill_rows(int first, int count, Index step, 
 
 using Patches = Patch[PATCHES_DOWN][PATCHES_ACROSS];
 
-// Transforms the sums back across the waves, a patch at a time, and adds them to a bucket. Wave t takes tap t.
+// The output transform, across the waves. It takes a patch at a time, and adds that to a bucket. Wave t
+// takes tap t.
 DEVICE void deposit(const Arguments& a, const Patches& patches, At first, Index segment, bool adds) {
     const int lane = lane_index(), wave = wave_index();
     const auto offset = [&](int point, int run, int part) { return (((point * RUNS + run) * 2 + part) * WAVE + lane) * 16; };
@@ -145,7 +146,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
             fill_rows(0, BLOCK_ROWS, step, group, of_inputs);
             fill_rows(BLOCK_ROWS, BLOCK_FILTERS, step, group, of_gradient);
             barrier();
-            // Beside 128 sums, there are the registers for only one slice of one patch of filters.
+            // Beside 128 accumulators, there are the registers for only one slice of one patch of filters.
             ROLLED for (int slice = 0; slice < SLICES; ++slice) EACH(j, PATCHES_ACROSS) {
                 const auto filters = load_filters(own_rows + (BLOCK_ROWS + j * PATCH_FILTERS) * ROW_BYTES, slice, lane);
                 EACH(i, PATCHES_DOWN) multiply(patches[i][j], load_pixels(own_rows + i * PATCH_PIXELS * ROW_BYTES, slice, lane), filters);

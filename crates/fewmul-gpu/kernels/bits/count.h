@@ -1,4 +1,5 @@
-// The three ways to count a patch of 16 pixels by 32 filters. Each leaves a lane runs of 8 filters.
+// The three ways to count a patch, which is an MMA tile of 16 pixels by 32 filters. Each leaves a lane
+// runs of 8 filters.
 //
 //   XOR       Turing's bit MMA
 //   AND       that of Ampere to Hopper, which emulates xor. The pixels' own ones are counted beside it

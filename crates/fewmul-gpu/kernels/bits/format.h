@@ -10,7 +10,7 @@ template <Index BLOCKS> DEVICE Index block_start(Index row, Index block) {
     return (row * BLOCKS + block) * 32 + within * 4;
 }
 
-// A map of signs. Its first plane has a 1 for each +1. If there is a second, that has one for each 0.
+// A feature map of signs. Its first plane has a 1 for each +1. If there is a second, that has one for each 0.
 template <Index PIXELS, Index CHANNELS, int Planes> struct Signs {
     static constexpr int PLANES = Planes;
     static constexpr Index BLOCKS = blocks_for(CHANNELS, 128), PLANE_WORDS = blocks_for(PIXELS, 8) * BLOCKS * 32;

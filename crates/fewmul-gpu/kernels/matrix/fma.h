@@ -1,4 +1,4 @@
-// A patch in fp32, on the ordinary units of any GPU. A slice is one chunk deep.
+// The micro-kernel of `patch.h` in fp32, on the ordinary units of any GPU. A slice is one chunk of K.
 
 constexpr int SLICES = 4, PIECES = 8, RUNS = 64 / WAVE;
 

@@ -1,8 +1,9 @@
-// A patch on the matrix cores of AMD's CDNA: the filters are two tiles of 16 rows, and the pixels the columns.
+// `patch.h` on the matrix cores of AMD's CDNA: the filters are two tiles of 16 rows, and the pixels the
+// columns.
 
 constexpr int SLICES = 1, PIECES = 2, RUNS = 1;
 
-// A lane's chunk feeds two instructions. That reorders the depth, alike for both operands.
+// A lane's chunk feeds two instructions. That reorders K, alike for both operands.
 using Pixels = Chunk;
 using Patch = Array<Sums<4>, 2>;
 

@@ -1,4 +1,4 @@
-// A patch on NVIDIA's tensor cores: the pixels are the rows, and the filters are four tiles of 8 columns.
+// `patch.h` on NVIDIA's tensor cores: the pixels are the rows, and the filters are four tiles of 8 columns.
 
 constexpr int SLICES = 1, PIECES = 4, RUNS = 2;
 

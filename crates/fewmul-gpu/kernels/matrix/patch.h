@@ -1,14 +1,16 @@
-// The unit of every matrix product: a wave multiplies a patch of 16 pixels by 32 filters, one step deep.
+// The micro-kernel of every GEMM. A patch is an MMA tile: the accumulators of one wave for 16 pixels (M) by
+// 32 filters (N). A CUTLASS warp tile is a few patches. The main loop goes along K in steps.
 //
 // A step is 64 bytes of each pixel and filter, and is multiplied in SLICES parts. Pixels lie in shared
-// memory as rows of four chunks. Filters are packed in the order that the lanes hold them, so they are
-// read with plain loads from either memory. One of the other files here follows this one, and defines:
+// memory as rows of four 16-byte chunks. Filters are packed in the order that the lanes hold them, so
+// they are read with plain loads from either memory. One of the other files here follows this one, and
+// defines:
 //
 //   Pixels, load_pixels     a slice of 16 rows, in the registers of a wave
 //   PIECES, piece_offset    the chunks of a slice of 32 filters that a lane holds, and where they lie
 //   packed_place            where a weight goes to make that so
 //   load_filters, filter_in_row   the same pieces from rows in shared memory, and whose each row has to be
-//   Patch, multiply         the sums, and one slice of their product
+//   Patch, multiply         the accumulators, and one slice of their product
 //   RUNS, run_pixel, run_filter, sums_of    each lane ends with runs of 8 neighbouring filters of one pixel
 
 constexpr int ROW_BYTES = 64, PATCH_PIXELS = 16, PATCH_FILTERS = 32;
@@ -20,7 +22,7 @@ DEVICE int chunk_offset(int row, int chunk) { return row * ROW_BYTES + (chunk ^ 
 
 DEVICE int packed_place(int filter, int k);
 
-// Where a weight is packed: by [group][step][patch of filters], for filters and a depth as they are padded.
+// Where a weight is packed: by [group][step][patch of filters], for filters and K as they are padded.
 DEVICE Index patch_place(Index filters, Index depth, Index group, Index filter, Index k) {
     const Index patch = (group * (depth / STEP_DEPTH) + k / STEP_DEPTH) * (filters / PATCH_FILTERS) + filter / PATCH_FILTERS;
     return patch * PATCH_WEIGHTS + packed_place(filter % PATCH_FILTERS, k % STEP_DEPTH);

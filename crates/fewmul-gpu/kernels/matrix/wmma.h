@@ -1,4 +1,4 @@
-// A patch on the matrix cores of AMD's RDNA 3: the filters are two tiles of 16 rows, and the pixels the
+// `patch.h` on the matrix cores of AMD's RDNA 3: the filters are two tiles of 16 rows, and the pixels the
 // columns. Both halves of the wave have to hold the same operands.
 
 constexpr int SLICES = 2, PIECES = 4, RUNS = 2;
