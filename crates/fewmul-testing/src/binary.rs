@@ -2,15 +2,13 @@
 
 use fewmul_ir::{
     DType, NodeId, Tensor,
-    ops::{
-        Activation, BatchNorm, Binary, Cast, Conv, MatMul, Padding, Pool, Reshape, Statistic,
-        Where, Window,
-    },
+    ops::{Activation, BatchNorm, Binary, Cast, Conv, MatMul, Padding, Reshape, Where, Window},
 };
 use proptest::prelude::*;
 
-use crate::Net;
+use crate::{Net, max_pooling};
 
+/// A pattern of nodes by which exporters write the sign of a tensor.
 #[derive(Clone, Copy, Debug)]
 pub enum Spelling {
     Sign,
@@ -24,17 +22,8 @@ pub enum Spelling {
 
 pub fn spelling() -> impl Strategy<Value = Spelling> {
     use Spelling::*;
-    prop::sample::select(vec![
-        Sign,
-        Sign,
-        Sign,
-        AtLeast,
-        Above,
-        Arithmetic,
-        SignOfSign,
-        StraightThrough,
-        Halved,
-    ])
+    let others = [AtLeast, Above, Arithmetic, SignOfSign, StraightThrough, Halved];
+    prop::sample::select([&[Sign; 3][..], &others].concat())
 }
 
 impl Net {
@@ -120,24 +109,12 @@ impl Net {
     pub fn max_pool(&mut self, x: NodeId, kernel: usize) -> NodeId {
         let window =
             Window { strides: vec![2; 2], padding: Padding::SameUpper, ..Window::default() };
-        self.op(
-            Pool {
-                statistic: Statistic::Max,
-                kernel: vec![kernel; 2],
-                window,
-                ceil: false,
-                count_padding: false,
-            },
-            &[x],
-        )
+        self.op(max_pooling(vec![kernel; 2], window), &[x])
     }
 
     pub fn dense(&mut self, x: NodeId, [depth, columns]: [usize; 2], transposed: bool) -> NodeId {
-        let weights = if transposed {
-            self.binary_weights(&[columns, depth], 0)
-        } else {
-            self.binary_weights(&[depth, columns], 1)
-        };
+        let (shape, axis) = if transposed { ([columns, depth], 0) } else { ([depth, columns], 1) };
+        let weights = self.binary_weights(&shape, axis);
         self.op(MatMul { transposed: [false, transposed] }, &[x, weights])
     }
 

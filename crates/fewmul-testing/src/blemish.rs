@@ -3,12 +3,12 @@
 
 use fewmul_ir::{
     Tensor, index,
-    ops::{Activation, Conv, Pool, Statistic, Window},
+    ops::{Activation, Conv, Pool, Window},
     reference,
 };
 use proptest::prelude::*;
 
-use crate::{Net, Setting, Side, shape, window};
+use crate::{Net, Setting, Side, max_pooling, shape, window};
 
 /// A box of one image in which each value `x` becomes `gain * x + offset`.
 #[derive(Clone, Debug)]
@@ -28,23 +28,18 @@ pub fn blemishes() -> impl Strategy<Value = Vec<Blemish>> {
     let patch = (prop::sample::select(gains.to_vec()), [0.2..1.0, 0.2..1.0, 0.2..1.0]);
     let sizes = prop_oneof![3 => Just([0.0; 3]), 1 => [0.0..0.5, 0.0..0.5, 0.0..0.5]];
     let outlier = (prop::sample::select(offsets.map(|offset| (0.0, offset)).to_vec()), sizes);
-    let whole = prop::sample::select(vec![1e-17, 1e-25, 1e17]).prop_map(|gain| Blemish {
-        start: [0.0; 3],
-        length: [1.0; 3],
-        channels: None,
+    let blemish = |(((gain, offset), length), start, channels)| Blemish {
+        start,
+        length,
+        channels,
         gain,
-        offset: 0.0,
-    });
+        offset,
+    };
+    let whole = prop::sample::select(vec![1e-17, 1e-25, 1e17])
+        .prop_map(move |gain| blemish((((gain, 0.0), [1.0; 3]), [0.0; 3], None)));
     let channels = prop::option::weighted(0.4, (0..200usize, 1..20usize));
-    let part = (prop_oneof![patch, outlier], [-0.2..0.9, -0.2..0.9, -0.2..0.9], channels).prop_map(
-        |(((gain, offset), length), start, channels)| Blemish {
-            start,
-            length,
-            channels,
-            gain,
-            offset,
-        },
-    );
+    let start = [-0.2..0.9, -0.2..0.9, -0.2..0.9];
+    let part = (prop_oneof![patch, outlier], start, channels).prop_map(blemish);
     prop::collection::vec(prop_oneof![12 => part, 1 => whole], 1..4)
 }
 
@@ -64,7 +59,7 @@ impl Blemish {
     }
 }
 
-/// The map `[N, C, ...]` with the first blemish that covers each value.
+/// The feature map `[N, C, ...]` with the first blemish that covers each value.
 fn blemished(map: &Tensor, blemishes: &[Blemish]) -> Tensor {
     let mut values = map.values::<f32>().unwrap().iter();
     let values = index::map_indices(map.shape(), |at| {
@@ -75,7 +70,7 @@ fn blemished(map: &Tensor, blemishes: &[Blemish]) -> Tensor {
     Tensor::new(map.shape(), values).unwrap()
 }
 
-/// A convolution on a blemished map.
+/// A convolution on a blemished feature map.
 #[derive(Clone, Debug)]
 pub struct BlemishedLayer {
     pub sides: Vec<Side>,
@@ -161,13 +156,7 @@ impl OwnWindows {
 
 /// The 2×2 max pooling that Winograd layers take in.
 pub fn halving() -> Pool {
-    Pool {
-        statistic: Statistic::Max,
-        kernel: vec![2, 2],
-        window: Window { strides: vec![2, 2], ..Window::default() },
-        ceil: false,
-        count_padding: false,
-    }
+    max_pooling(vec![2, 2], Window { strides: vec![2, 2], ..Window::default() })
 }
 
 /// Layers with windows and widths from these strategies.

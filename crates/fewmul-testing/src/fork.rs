@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 #[expect(unsafe_code, reason = "the standard library cannot fork")]
 pub fn holds_in_child(work: impl FnOnce() -> bool) -> bool {
     let mut status = 0;
-    // SAFETY: the child never returns to the test harness, and the status is a local.
+    // SAFETY: `_exit` ends the child before it returns to the harness, whose other threads it lacks. If
+    // `work` waits for a lock of theirs, the alarm ends it. The only pointer is to the local `status`.
     unsafe {
         let child = libc::fork();
         if child == 0 {

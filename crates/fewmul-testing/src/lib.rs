@@ -43,6 +43,24 @@ pub fn activation() -> impl Strategy<Value = Option<Activation>> {
     prop::option::of(prop::sample::select(all.to_vec()))
 }
 
+/// Every kind of activation.
+pub fn every_activation() -> Vec<Activation> {
+    use Activation::*;
+    let gates = [LeakyRelu(0.1), Swish(1.702), HardSigmoid { alpha: 0.2, beta: 0.5 }];
+    let rectifiers = [Activation::RELU, ThresholdedRelu(0.5), ThresholdedRelu(1.0)];
+    let elus =
+        [(1.5, 1.1, 0.7), (1.6, 1.05, 2.0)].map(|(alpha, gain, width)| Elu { alpha, gain, width });
+    let scaled = [Affine { alpha: 2.0, beta: 1.0 }, ScaledTanh { alpha: 2.0, beta: 0.5 }];
+    let smooth = [Erf, Gelu, GeluTanh, HardSwish, Mish, Sigmoid, Softplus, Softsign, Tanh];
+    let exact = [Abs, Ceil, Floor, Neg, Round, Sign, Square];
+    let elementary = [Atan, Cos, Exp, Log, Reciprocal, Sin, Sqrt, Tan];
+    [&gates[..], &rectifiers, &elus, &scaled, &smooth, &exact, &elementary].concat()
+}
+
+fn max_pooling(kernel: Vec<usize>, window: Window) -> Pool {
+    Pool { statistic: Statistic::Max, kernel, window, ceil: false, count_padding: false }
+}
+
 /// What surrounds a layer.
 #[derive(Clone, Debug)]
 pub struct Setting {
@@ -112,28 +130,21 @@ impl Net {
         self.graph.add(&format!("{}{}", op.name(), self.graph.nodes().len()), op, inputs)
     }
 
-    /// A square convolution that keeps the map's size.
+    /// A square convolution that keeps the feature map's size.
     pub fn conv(&mut self, x: NodeId, channels: usize, filters: usize, kernel: usize) -> NodeId {
         let weights = self.weights(&[filters, channels, kernel, kernel], true);
         let window = Window { padding: Padding::SameUpper, ..Window::default() };
         self.op(Conv { window, groups: 1 }, &[x, weights])
     }
 
-    /// An input of `shape` that lies channels-last inside a wider tensor.
+    /// An input of `shape` that lies in NHWC inside a wider tensor.
     pub fn strided_input(&mut self, shape: &[usize]) -> NodeId {
         let mut edge = shape.to_vec();
         edge[1] = 3;
         let mut parts = [self.input(&edge), self.input(shape), self.input(&edge)];
         if (3..=5).contains(&shape.len()) {
-            // A layer among the operands makes the whole channels-last.
-            let (kernel, window) = (vec![1; shape.len() - 2], Window::default());
-            let pool = Pool {
-                statistic: Statistic::Max,
-                kernel,
-                window,
-                ceil: false,
-                count_padding: false,
-            };
+            // A layer among the operands makes the whole NHWC.
+            let pool = max_pooling(vec![1; shape.len() - 2], Window::default());
             parts[0] = self.op(pool, &parts[..1]);
         }
         let whole = self.op(Concat(1), &parts);
@@ -182,11 +193,8 @@ impl Net {
 
 pub fn infer(graph: &Graph, inputs: &[Tensor]) -> Result<TypedGraph, GraphError> {
     let types: Vec<Type> = inputs.iter().map(|input| input.view().into()).collect();
-    TypedGraph::infer(
-        graph,
-        &Vec::from_iter(types.iter().map(|ty| Operand { ty, value: None })),
-        Budget::UNLIMITED,
-    )
+    let operands = Vec::from_iter(types.iter().map(|ty| Operand { ty, value: None }));
+    TypedGraph::infer(graph, &operands, Budget::UNLIMITED)
 }
 
 /// One spatial axis of a random window.
@@ -235,6 +243,6 @@ pub fn any_shape() -> impl Strategy<Value = Vec<usize>> {
     prop_oneof![3 => image, 2 => prop::collection::vec(1..7usize, 0..6), 1 => (2000..9000usize).prop_map(|n| vec![n])]
 }
 
-pub fn operand(net: &mut Net, shape: &[usize], channels_last: bool) -> NodeId {
-    if channels_last && shape.len() > 1 { net.strided_input(shape) } else { net.input(shape) }
+pub fn operand(net: &mut Net, shape: &[usize], is_nhwc: bool) -> NodeId {
+    if is_nhwc && shape.len() > 1 { net.strided_input(shape) } else { net.input(shape) }
 }

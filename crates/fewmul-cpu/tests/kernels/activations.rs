@@ -1,6 +1,6 @@
 use fewmul_ir::{
     NodeId, Tensor,
-    ops::{Activation, Activation::*, Binary},
+    ops::{Activation::*, Binary},
 };
 
 use crate::harness::*;
@@ -8,34 +8,7 @@ use crate::harness::*;
 /// Each point is checked alone, so that large results cannot hide the error of small ones.
 #[test]
 fn each_is_right_near_zero_and_far_from_it() {
-    let all = [
-        Activation::RELU,
-        LeakyRelu(0.1),
-        ThresholdedRelu(1.0),
-        Elu { alpha: 1.6, gain: 1.05, width: 2.0 },
-        HardSigmoid { alpha: 0.2, beta: 0.5 },
-        Swish(1.702),
-        GeluTanh,
-        Square,
-        Abs,
-        Ceil,
-        Erf,
-        Exp,
-        Floor,
-        HardSwish,
-        Log,
-        Mish,
-        Neg,
-        Reciprocal,
-        Round,
-        Sigmoid,
-        Sign,
-        Softplus,
-        Sqrt,
-        Tanh,
-        Gelu,
-    ];
-    for activation in all {
+    for activation in every_activation() {
         let mut net = Net::default();
         let magnitudes =
             [0.0, 1e-6, 1e-3, 0.3, 0.49, 0.51, 1.3, 2.1, 7.5, 30.0, 200.0, f32::INFINITY, f32::NAN];

@@ -1,4 +1,4 @@
-//! The kernels between layers.
+//! The memory-bound kernels: element-wise chains, data movement and reductions.
 
 use fewmul_gpu::Format;
 use fewmul_ir::{
@@ -17,45 +17,12 @@ const SPECIAL: [f32; 12] =
 
 #[test]
 fn every_activation_is_right_on_ordinary_and_special_values() {
-    use Activation::*;
-    let all = [
-        Activation::RELU,
-        LeakyRelu(0.1),
-        ThresholdedRelu(0.5),
-        Elu { alpha: 1.5, gain: 1.1, width: 0.7 },
-        HardSigmoid { alpha: 0.2, beta: 0.5 },
-        Swish(1.7),
-        Affine { alpha: 2.0, beta: 1.0 },
-        ScaledTanh { alpha: 2.0, beta: 0.5 },
-        Gelu,
-        GeluTanh,
-        Square,
-        Abs,
-        Atan,
-        Ceil,
-        Cos,
-        Erf,
-        Exp,
-        Floor,
-        HardSwish,
-        Log,
-        Mish,
-        Neg,
-        Reciprocal,
-        Round,
-        Sigmoid,
-        Sign,
-        Sin,
-        Softplus,
-        Softsign,
-        Sqrt,
-        Tan,
-        Tanh,
-    ];
     let mut net = Net::default();
     // With one shape, both share a kernel.
     let inputs = [net.input(&[SPECIAL.len()]), net.feed(Tensor::vector(SPECIAL.to_vec()))];
-    for (function, x) in all.into_iter().flat_map(|function| inputs.map(|x| (function, x))) {
+    for (function, x) in
+        every_activation().into_iter().flat_map(|function| inputs.map(|x| (function, x)))
+    {
         let y = net.op(function, &[x]);
         net.output(y);
     }
@@ -80,10 +47,10 @@ proptest! {
 
     #[test]
     fn chains_broadcast_and_transpose(
-        targets in targets(), setup in setup(), shape in any_shape(), channels_last: bool, repeated: u8, turn in 0..5usize,
+        targets in targets(), setup in setup(), shape in any_shape(), is_nhwc: bool, repeated: u8, turn in 0..5usize,
     ) {
         let mut net = Net::default();
-        let x = operand(&mut net, &shape, channels_last);
+        let x = operand(&mut net, &shape, is_nhwc);
         let other = net.input(&Vec::from_iter((0..shape.len()).map(|i| if repeated >> i & 1 == 1 { 1 } else { shape[i] })));
         let y = net.op(Binary::Sub, &[other, x]);
         let y = net.op(Activation::Tanh, &[y]);
@@ -97,10 +64,10 @@ proptest! {
     #[test]
     fn padding_and_concatenation(
         targets in targets(), setup in setup(), channels in channels(), pads in [-1..4i64, -1..4i64, -1..4i64, -1..4i64],
-        edge in prop::sample::select(vec![Edge::Constant, Edge::Repeat, Edge::Reflect, Edge::Wrap]), axis in 0..4i64, channels_last: bool,
+        edge in prop::sample::select(vec![Edge::Constant, Edge::Repeat, Edge::Reflect, Edge::Wrap]), axis in 0..4i64, is_nhwc: bool,
     ) {
         let mut net = Net::default();
-        let operands = [operand(&mut net, &[2, channels, 6, 7], channels_last), net.integers(&[0, 0, pads[0], pads[1], 0, 0, pads[2], pads[3]])];
+        let operands = [operand(&mut net, &[2, channels, 6, 7], is_nhwc), net.integers(&[0, 0, pads[0], pads[1], 0, 0, pads[2], pads[3]])];
         let padded = net.op(Pad(edge), &operands);
         let other = net.op(Activation::Abs, &[padded]);
         let y = net.op(Concat(axis), &[padded, other, padded]);
@@ -110,12 +77,12 @@ proptest! {
 
     #[test]
     fn statistics(
-        targets in targets(), setup in setup(), shape in any_shape(), channels_last: bool, axis in 0..6usize, kind in 0..7usize,
+        targets in targets(), setup in setup(), shape in any_shape(), is_nhwc: bool, axis in 0..6usize, kind in 0..7usize,
         reduced: u8,
     ) {
         prop_assume!(!shape.is_empty());
         let (mut net, axis) = (Net::default(), (axis % shape.len()) as i64);
-        let x = operand(&mut net, &shape, channels_last);
+        let x = operand(&mut net, &shape, is_nhwc);
         let y = match kind {
             4 | 5 => net.op(Softmax { axis, through_last: reduced % 2 == 1, log: kind == 5 }, &[x]),
             6 => net.op(Standardize { axis, groups: 1, epsilon: 1e-5 }, &[x]),
