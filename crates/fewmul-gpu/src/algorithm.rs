@@ -1,4 +1,4 @@
-//! The ways to run a step, and how each divides its work. Costs and lowering both go by these.
+//! The algorithms that run a step, and how each divides its work. Costs and lowering both go by these.
 
 use fewmul_compiler::{AlgorithmId, Family, Schedule, geometry::Geometry};
 use fewmul_ir::ops::{Axis, Span};
@@ -6,20 +6,22 @@ use fewmul_winograd::Tiling;
 
 use crate::{Format, Matrix, Target, Vendor};
 
-/// See `kernels/matrix/patch.h`.
+/// A patch is the tile of accumulators that a wave's MMA instructions update together: this many pixels
+/// (M) by [`PATCH_FILTERS`] (N). A CUTLASS warp tile is a few of them. See `kernels/matrix/patch.h`.
 pub const PATCH_PIXELS: usize = 16;
 pub const PATCH_FILTERS: usize = 32;
+/// What one step of a GEMM's main loop takes of each pixel and each filter, along K.
 pub const ROW_BYTES: usize = 64;
 
 /// How a step runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Algorithm {
-    Direct(Blocks),
+    Direct(BlockShape),
     /// With this many outputs on a side of a tile.
     Winograd(usize, WinogradVariant),
-    Binary(BitBlocks),
+    Binary(BitBlockShape),
     /// A threshold, or windows on signs.
-    BitGlue,
+    BitWindow,
     Window,
     Resample,
     Reduce,
@@ -30,12 +32,15 @@ pub enum Algorithm {
 /// Which kernels a Winograd layer takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WinogradVariant {
-    Unfused(Blocks),
+    /// An input transform, a batched GEMM and an output transform.
+    Unfused(BlockShape),
+    /// One kernel, in fp16 on the matrix units.
     Fused,
+    /// One kernel, in fp32. A quad, which is four neighbouring lanes, shares each tile.
     Quads(Exchange),
 }
 
-/// In the order of the enum in `winograd_lanes.cu`.
+/// How the lanes of a quad trade values, in the order of the enum in `winograd_lanes.cu`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Exchange {
     Lanes,
@@ -56,64 +61,59 @@ impl WinogradVariant {
     }
 }
 
-/// The blocks of a matrix product. The pairs are for the pixels and the filters.
+/// The thread block tile of a GEMM. The pairs are for the pixels (M) and the filters (N).
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Blocks {
+pub struct BlockShape {
     pub waves: [usize; 2],
-    /// Those of each wave.
+    /// The patches of each wave.
     pub patches: [usize; 2],
-    /// The parts that the depth is cut into, to give a small layer enough blocks.
+    /// The parts of split-K, which gives a small layer enough blocks.
     pub splits: usize,
 }
 
-impl Blocks {
+impl BlockShape {
     /// From 128×128 down to 16×128, which is for dense layers.
     pub fn shapes(target: &Target, format: Format) -> [Self; 6] {
         let has_small_operands = format == Format::Fp16 && target.matrix != Some(Matrix::Wmma);
-        let largest = if has_small_operands { ([2, 2], [4, 2]) } else { ([2, 4], [4, 1]) };
+        let shape = |waves, patches| Self { waves, patches, splits: 1 };
         [
-            largest,
-            ([2, 2], [4, 1]),
-            ([4, 1], [2, 1]),
-            ([2, 2], [2, 1]),
-            ([2, 2], [1, 1]),
-            ([1, 4], [1, 1]),
+            if has_small_operands { shape([2, 2], [4, 2]) } else { shape([2, 4], [4, 1]) },
+            shape([2, 2], [4, 1]),
+            shape([4, 1], [2, 1]),
+            shape([2, 2], [2, 1]),
+            shape([2, 2], [1, 1]),
+            shape([1, 4], [1, 1]),
         ]
-        .map(|(waves, patches)| Self { waves, patches, splits: 1 })
     }
 
-    /// The blocks of fused Winograd, for each row of points. Their sums fill up to half the registers.
+    /// The shape of fused Winograd, for each row of points. Its accumulators fill up to half the registers.
     pub fn fused(tile: usize, target: &Target) -> Self {
         // Twelve warps would have 168 registers each, which NVIDIA's compiler overruns.
         let across = if tile == 4 && target.vendor == Vendor::Nvidia { 1 } else { 2 };
         Self { waves: [1, across], patches: [4 / tile, 1], splits: 1 }
     }
 
-    /// The steps that a product's block holds in shared memory. A copy through registers has only the
-    /// time of one step to arrive.
+    /// The stages of a GEMM's pipeline: the steps held in shared memory. A copy through registers has
+    /// only the time of one step to arrive.
     pub fn stages(target: &Target) -> usize {
         if target.copies_async { 4 } else { 2 }
     }
 
-    /// The pixels and the filters of one.
+    /// The pixels and the filters of one block.
     pub fn size(self) -> [usize; 2] {
-        [
-            self.waves[0] * self.patches[0] * PATCH_PIXELS,
-            self.waves[1] * self.patches[1] * PATCH_FILTERS,
-        ]
+        let [down, across] = [0, 1].map(|i| self.waves[i] * self.patches[i]);
+        [down * PATCH_PIXELS, across * PATCH_FILTERS]
     }
 
-    pub fn count(self, product: &Sizes) -> usize {
-        let [pixels, filters] = self.size();
-        self.splits
-            * product.groups
-            * product.pixels.div_ceil(pixels)
-            * product.filters.div_ceil(filters)
+    /// The blocks in a launch.
+    pub fn count(self, gemm: &GemmSize) -> usize {
+        let [m, n] = self.size();
+        self.splits * gemm.groups * gemm.pixels.div_ceil(m) * gemm.filters.div_ceil(n)
     }
 
-    /// With as many of its splits as get a step of `product`.
-    pub fn fitted(self, product: &Sizes, format: Format) -> Self {
-        let steps = product.depth.div_ceil(format.step_depth()).max(1);
+    /// Without the parts of split-K that would get no step.
+    pub fn fitted(self, gemm: &GemmSize, format: Format) -> Self {
+        let steps = gemm.k.div_ceil(format.step_k()).max(1);
         Self { splits: steps.div_ceil(steps.div_ceil(self.splits)), ..self }
     }
 
@@ -122,7 +122,7 @@ impl Blocks {
     }
 }
 
-/// In the order of the enum in `bits/count.h`.
+/// The instruction that counts a binary layer's bits, in the order of the enum in `bits/count.h`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BitPath {
     Xor,
@@ -148,39 +148,36 @@ impl BitPath {
 
 /// The work of a binary layer's waves.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct BitBlocks {
+pub struct BitBlockShape {
     pub path: BitPath,
-    /// Those of pixels that a wave has, for one of filters.
+    /// The patches of a wave, which all have the same filters.
     pub patches: usize,
 }
 
-impl BitBlocks {
+impl BitBlockShape {
     pub const WAVES: usize = 4;
 
     pub fn count(self, layer: &Geometry, pools: bool) -> usize {
         let [deep, down, across] = layer.output_sizes();
-        let pixels = if pools {
-            layer.batch * deep * (down / 2) * (across / 2) * 4
-        } else {
-            layer.output_pixels()
-        };
-        (pixels.div_ceil(self.patches * PATCH_PIXELS) * layer.filters.div_ceil(PATCH_FILTERS))
-            .div_ceil(Self::WAVES)
+        let pooled_pixels = layer.batch * deep * (down / 2) * (across / 2) * 4;
+        let pixels = if pools { pooled_pixels } else { layer.output_pixels() };
+        let rows = pixels.div_ceil(self.patches * PATCH_PIXELS);
+        (rows * layer.filters.div_ceil(PATCH_FILTERS)).div_ceil(Self::WAVES)
     }
 }
 
-/// The sizes of a batch of matrix products.
+/// The problem size of a batched GEMM. The pixels are M, and the filters N.
 #[derive(Clone, Copy, Debug)]
-pub struct Sizes {
+pub struct GemmSize {
     pub groups: usize,
     pub pixels: usize,
-    pub depth: usize,
+    pub k: usize,
     pub filters: usize,
 }
 
-/// How the windows of one axis lie on its input. See `Walk` in `kernels/maps.h`.
+/// How the windows of one axis lie on its input. It is `Walk` in `kernels/maps.h`.
 #[derive(Clone, Copy, Debug)]
-pub struct Walk {
+pub struct ConvAxis {
     pub size: usize,
     /// Which of the layer's outputs these are, and which of the filter's taps they take.
     pub outputs: Span,
@@ -190,18 +187,15 @@ pub struct Walk {
     pub start: isize,
 }
 
-impl Walk {
-    pub fn of(axis: Axis) -> Self {
-        let all = |count| Span { start: 0, step: 1, count };
-        let Axis { size, windows, kernel, stride, dilation, pads } = axis;
-        Self {
-            size,
-            outputs: all(windows),
-            taps: all(kernel),
-            stride,
-            dilation: dilation as isize,
-            start: -pads[0],
-        }
+impl ConvAxis {
+    fn of(Axis { size, windows, kernel, stride, dilation, pads }: Axis) -> Self {
+        let [outputs, taps] = [windows, kernel].map(|count| Span { start: 0, step: 1, count });
+        Self { size, outputs, taps, stride, dilation: dilation as isize, start: -pads[0] }
+    }
+
+    /// The axes of a layer that is not transposed.
+    pub fn all(layer: &Geometry) -> [Self; 3] {
+        layer.axes.map(Self::of)
     }
 
     /// The outputs of a transposed layer that are a stride apart take the same taps, from neighbouring
@@ -211,13 +205,10 @@ impl Walk {
         let taps = Vec::from_iter(axis.readers(phase));
         let (first, start) = taps.first().copied().unwrap_or_default();
         let step = taps.get(1).map_or(0, |(second, _)| second - first) as isize;
+        let count = (axis.size - phase).div_ceil(axis.stride);
         Self {
             size: axis.windows,
-            outputs: Span {
-                start: phase,
-                step: stride,
-                count: (axis.size - phase).div_ceil(axis.stride),
-            },
+            outputs: Span { start: phase, step: stride, count },
             taps: Span { start: first, step, count: taps.len() },
             stride: 1,
             dilation: -step * axis.dilation as isize / stride,
@@ -227,22 +218,27 @@ impl Walk {
 }
 
 /// A layer as ordinary convolutions. Only a transposed one has several.
-pub fn phases(layer: &Geometry) -> Vec<[Walk; 3]> {
+pub fn phases(layer: &Geometry) -> Vec<[ConvAxis; 3]> {
     if !layer.transposed {
-        return vec![layer.axes.map(Walk::of)];
+        return vec![ConvAxis::all(layer)];
     }
     let counts = layer.axes.map(|axis| axis.stride.min(axis.size));
     fewmul_ir::index::map_indices(&counts, |at| {
-        std::array::from_fn(|i| Walk::phase(layer.axes[i], at[i]))
+        std::array::from_fn(|i| ConvAxis::phase(layer.axes[i], at[i]))
     })
 }
 
-impl Sizes {
-    pub fn direct(layer: &Geometry, walks: &[Walk; 3]) -> Self {
+impl GemmSize {
+    /// The implicit GEMM of a layer that is not transposed.
+    pub fn direct(layer: &Geometry) -> Self {
+        Self::of_phase(layer, &ConvAxis::all(layer))
+    }
+
+    pub fn of_phase(layer: &Geometry, axes: &[ConvAxis; 3]) -> Self {
         Self {
             groups: layer.groups,
-            pixels: layer.batch * walks.iter().map(|walk| walk.outputs.count).product::<usize>(),
-            depth: layer.channels * walks.iter().map(|walk| walk.taps.count).product::<usize>(),
+            pixels: layer.batch * axes.iter().map(|axis| axis.outputs.count).product::<usize>(),
+            k: layer.channels * axes.iter().map(|axis| axis.taps.count).product::<usize>(),
             filters: layer.filters,
         }
     }
@@ -250,24 +246,22 @@ impl Sizes {
     /// Each point is a group, and each tile a pixel.
     pub fn winograd(layer: &Geometry, tile: usize) -> Self {
         let pixels = layer.batch * tiles(layer, tile).iter().product::<usize>();
-        Self { groups: (tile + 2).pow(2), pixels, depth: layer.channels, filters: layer.filters }
+        Self { groups: (tile + 2).pow(2), pixels, k: layer.channels, filters: layer.filters }
     }
 
     pub fn multiplications(&self) -> u64 {
-        [self.groups, self.pixels, self.depth, self.filters]
-            .iter()
-            .fold(1, |all, &n| all.saturating_mul(n as u64))
+        let sizes = [self.groups, self.pixels, self.k, self.filters];
+        sizes.iter().fold(1, |all, &n| all.saturating_mul(n as u64))
     }
 }
 
-/// The tiles down and across a picture.
+/// The Winograd tiles down and across an image.
 pub fn tiles(layer: &Geometry, tile: usize) -> [usize; 2] {
-    [1, 2].map(|i| {
-        Tiling { outputs: layer.axes[i].windows, dilation: layer.axes[i].dilation, tile }.count()
-    })
+    let tiling = |axis: Axis| Tiling { outputs: axis.windows, dilation: axis.dilation, tile };
+    [1, 2].map(|i| tiling(layer.axes[i]).count())
 }
 
-/// An order that a kernel reads weights in. The first four are the enum in `pack.cu`.
+/// An order that a kernel reads weights in. They are in the order of the enum in `pack.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WeightLayout {
     Direct,
@@ -278,10 +272,9 @@ pub enum WeightLayout {
 
 impl WeightLayout {
     pub fn of(tile: usize, variant: WinogradVariant) -> Self {
-        if matches!(variant, WinogradVariant::Quads(_)) {
-            Self::Quads
-        } else {
-            Self::Winograd(tile)
+        match variant {
+            WinogradVariant::Quads(_) => Self::Quads,
+            _ => Self::Winograd(tile),
         }
     }
 
@@ -294,18 +287,23 @@ impl WeightLayout {
         }
     }
 
-    /// The filters and the depth, as they are padded.
-    pub fn padded(self, product: &Sizes, format: Format) -> [usize; 2] {
-        let [filters, depth] = match self {
-            Self::Direct | Self::Winograd(_) => [PATCH_FILTERS, format.step_depth()],
+    /// The filters and K, as they are padded.
+    pub fn padded(self, gemm: &GemmSize, format: Format) -> [usize; 2] {
+        let [filters, k] = match self {
+            Self::Direct | Self::Winograd(_) => [PATCH_FILTERS, format.step_k()],
             Self::Quads => [QUAD_BLOCK[1], QUAD_STEP],
             Self::Depthwise => [1, 1],
         };
-        [product.filters.next_multiple_of(filters), product.depth.next_multiple_of(depth)]
+        [gemm.filters.next_multiple_of(filters), gemm.k.next_multiple_of(k)]
     }
 
-    pub fn elements(self, product: &Sizes, format: Format) -> usize {
-        product.groups * self.padded(product, format).iter().product::<usize>()
+    pub fn elements(self, gemm: &GemmSize, format: Format) -> usize {
+        let [filters, k] = self.padded(gemm, format);
+        gemm.groups * filters * k
+    }
+
+    pub fn bytes(self, gemm: &GemmSize, format: Format) -> usize {
+        self.elements(gemm, format) * format.bytes()
     }
 }
 

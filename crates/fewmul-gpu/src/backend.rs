@@ -1,4 +1,4 @@
-//! What a GPU offers the compiler.
+//! The GPU as a back end of the compiler.
 
 use std::sync::Arc;
 
@@ -13,14 +13,14 @@ use crate::{
 };
 
 impl Gpu {
-    /// If it `is_limited`, the budget of a plan counts the device's memory too.
+    /// Starts a session's use of `device`. If it `is_limited`, the budget of a plan counts the device's
+    /// memory too.
     pub fn new(device: Arc<Device>, format: Format, is_limited: bool) -> Outcome<Self> {
-        let gpu = Self::unchecked(device, format, is_limited)?;
-        Ok(if gpu.device.is_real() {
-            Self { check_first_use: before_first_use, ..gpu }
-        } else {
-            gpu
-        })
+        let mut gpu = Self::unchecked(device, format, is_limited)?;
+        if gpu.device.is_real() {
+            gpu.check_first_use = before_first_use;
+        }
+        Ok(gpu)
     }
 }
 

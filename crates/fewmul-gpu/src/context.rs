@@ -10,12 +10,12 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{NodeId, Tensor, TypedGraph};
 
-use crate::{Device, Format, Outcome, algorithm::Recipe, device::Allocation};
+use crate::{Device, Format, Hardware, Outcome, Target, algorithm::Recipe, device::Allocation};
 
 /// Lets small tests reach the code that only large layers would get.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Overrides {
-    /// Every product takes the block shape with this number, and has its depth split if that is odd.
+    /// Every GEMM takes the block shape with this number, and split-K if that is odd.
     pub blocks: Option<usize>,
     /// Indices have 64 bits, as they do from 2²⁹ elements on.
     pub wide_indices: bool,
@@ -74,40 +74,41 @@ impl Gpu {
                 target.name
             )));
         }
-        let (overrides, weights, facts, largest, signs, arena) = Default::default();
-        let check_first_use: FirstUseCheck = |_, _, _| Ok(());
         Ok(Self {
             device,
             format,
             is_limited,
-            overrides,
-            check_first_use,
-            weights,
-            facts,
-            largest,
-            signs,
-            arena,
+            overrides: Overrides::default(),
+            check_first_use: |_, _, _| Ok(()),
+            weights: WeightCache::default(),
+            facts: WeightFacts::default(),
+            largest: ScanCache::default(),
+            signs: ScanCache::default(),
+            arena: Arc::default(),
         })
     }
 
-    /// What the step that starts at `head` multiplies. Rounding to fp16 would change the signs that follow a layer.
+    pub(crate) fn target(&self) -> &Target {
+        &self.device.hardware.target
+    }
+
+    /// The format of the step that starts at `head`. Rounding to fp16 would change the signs that
+    /// follow a layer.
     pub(crate) fn format_of(&self, graph: &TypedGraph, head: NodeId) -> Format {
         if graph.is_rounded_later(head) { Format::Fp32 } else { self.format }
     }
 
-    /// For tests.
+    /// Replaces the [`Overrides`], for tests.
     pub fn with_overrides(self, overrides: Overrides) -> Self {
         Self { overrides, ..self }
     }
 
     /// All that the costs assume. Choices carry over where it is the same.
     pub fn hardware(&self) -> String {
-        let own = &self.device.hardware;
+        let Hardware { name, target, multiprocessors, .. } = &self.device.hardware;
         format!(
-            "{}, {}, {} multiprocessors, {}",
-            own.name,
-            own.target.name,
-            own.multiprocessors,
+            "{name}, {}, {multiprocessors} multiprocessors, {}",
+            target.name,
             self.format.name()
         )
     }

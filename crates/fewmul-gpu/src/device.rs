@@ -26,7 +26,7 @@ use crate::{
 pub struct Device {
     /// What steps are reported to run on.
     pub name: &'static str,
-    /// What it is.
+    /// Its model and its figures.
     pub hardware: Hardware,
     driver: Arc<dyn Driver>,
     /// The process that has opened it.
@@ -70,7 +70,7 @@ impl Device {
         Ok(devices.into_iter().map(|device| device.and_then(with_compiler)).collect())
     }
 
-    /// Opens one, once for the process.
+    /// Opens a vendor's device. A process opens each only once, and later calls share it.
     pub fn open(vendor: Vendor, ordinal: usize, libraries: &Libraries) -> Outcome<Arc<Self>> {
         static OPENED: LazyLock<CacheLock<Opened>> = LazyLock::new(CacheLock::default);
         let mut opened = OPENED.lock();
@@ -79,12 +79,9 @@ impl Device {
         }
         let (name, devices) = (vendor.device(), Self::list(vendor, libraries)?);
         let last = devices.len() - 1;
-        let missing = || {
-            DeviceError::Unavailable(format!(
-                "there is no {name}:{ordinal}; the last is {name}:{last}"
-            ))
-        };
-        let hardware = devices.into_iter().nth(ordinal).ok_or_else(missing)??;
+        let missing = format!("there is no {name}:{ordinal}; the last is {name}:{last}");
+        let hardware =
+            devices.into_iter().nth(ordinal).ok_or(DeviceError::Unavailable(missing))??;
         let platform = driver::platform(vendor, libraries)?;
         let toolchain = platform.toolchain(libraries, &hardware.target)?;
         let device =
@@ -137,15 +134,13 @@ impl Device {
                 done.push((i, self.image_of(kernel)));
             }
         };
-        let helpers = thread::available_parallelism().map_or(1, NonZero::get).min(kernels.len());
+        let workers = thread::available_parallelism().map_or(1, NonZero::get).min(kernels.len());
         let mut images = thread::scope(|scope| {
             // The compilers recurse deeply.
             let start =
                 |_| thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).ok();
-            let (helpers, mut done) = (Vec::from_iter((1..helpers).filter_map(start)), work());
-            done.extend(
-                helpers.into_iter().flat_map(|helper| helper.join().expect("it does not panic")),
-            );
+            let (workers, mut done) = (Vec::from_iter((1..workers).filter_map(start)), work());
+            done.extend(workers.into_iter().flat_map(|own| own.join().expect("it does not panic")));
             done
         });
         if images.len() < kernels.len() {

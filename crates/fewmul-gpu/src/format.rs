@@ -2,7 +2,7 @@
 
 use fewmul_ir::DType;
 
-/// What layers multiply. Transforms and sums are in fp32 either way.
+/// The format of a GEMM's operands. Transforms and accumulators are in fp32 either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     /// On the ordinary units.
@@ -12,7 +12,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// As users write it.
+    /// Its name, as users write it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Fp32 => "fp32",
@@ -39,13 +39,13 @@ impl Format {
         self.dtype().bytes()
     }
 
-    /// The values in 16 bytes.
-    pub(crate) fn per_chunk(self) -> usize {
+    /// The values in the widest access, of 16 bytes, which the kernels call a chunk.
+    pub(crate) fn vector_width(self) -> usize {
         16 / self.bytes()
     }
 
-    /// The values in one step of a matrix product.
-    pub(crate) fn step_depth(self) -> usize {
+    /// The extent of K in one step of a GEMM's main loop.
+    pub(crate) fn step_k(self) -> usize {
         64 / self.bytes()
     }
 }

@@ -9,7 +9,7 @@ pub struct Kernel {
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
-    /// Each one's buffer, and whether that is written.
+    /// Each argument's buffer, and whether that is written.
     pub arguments: Vec<(BufferId, bool)>,
 }
 

@@ -11,7 +11,7 @@ use std::{
 
 use fewmul_compiler::DeviceError;
 
-use crate::Outcome;
+use crate::{Outcome, Vendor};
 
 /// Folders that are searched first, separated as in `PATH`.
 const VARIABLE: &str = "FEWMUL_GPU_LIBRARIES";
@@ -123,20 +123,36 @@ impl Library {
     }
 
     pub fn open(path: &Path) -> Result<Self, String> {
-        // SAFETY: it is a vendor's library, from a folder that the user or the system has named.
+        // SAFETY: loading runs the library's initialisers, which we trust as the user does: callers pass
+        // only a vendor's file name, in a folder that the user or the system has named.
         let handle = unsafe { libloading::Library::new(path) }.map_err(|error| describe(&error))?;
         Ok(Self { path: path.into(), handle: Box::leak(Box::new(handle)) })
     }
 
     /// # Safety
-    /// `F` has to be the function's type.
+    /// `F` has to be the type of the function `name`.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Outcome<F> {
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        // SAFETY: the caller guarantees that `F` is the symbol's type. The pointer stays valid, since
+        // `open` has leaked the library.
         let symbol = unsafe { self.handle.get::<F>(name) };
         symbol.map(|symbol| *symbol).map_err(|_| {
             let path = self.path.display();
             DeviceError::Unavailable(format!("{path} has no {name}; install a later version"))
         })
+    }
+
+    /// One row of a table of [`functions`]. `names` has a name for each vendor, or only one.
+    ///
+    /// # Safety
+    /// `F` has to be the type of the function that `vendor` gives that name.
+    pub unsafe fn entry<F: Copy>(
+        &self,
+        names: &[&'static str],
+        vendor: Vendor,
+    ) -> Outcome<Function<F>> {
+        let name = *names.get(vendor as usize).unwrap_or(&names[0]);
+        // SAFETY: the caller guarantees that `F` is the type of the function with this name.
+        Ok(Function { name, call: unsafe { self.function(name) }? })
     }
 }
 
@@ -150,7 +166,7 @@ pub(crate) fn describe(error: &libloading::Error) -> String {
 pub(crate) unsafe fn text_at(text: *const c_char) -> String {
     match text.is_null() {
         true => "unknown error".to_owned(),
-        // SAFETY: as the caller has promised.
+        // SAFETY: the caller guarantees that a pointer which is not null leads to a final zero.
         false => unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned(),
     }
 }
@@ -160,24 +176,20 @@ pub(crate) fn text_in(buffer: &[u8]) -> String {
     String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or(buffer)).into_owned()
 }
 
-/// Declares a table of functions that return a status, and `load`, which finds them by their names.
+/// Declares a table of C functions that return a status, and its `load`. Each row has a function's
+/// name, or `NVIDIA's | AMD's`, and the types of its arguments as the vendor's header has them.
 macro_rules! functions {
-    ($table:ident { $($field:ident($($argument:ty),*);)* }) => {
+    ($table:ident { $($field:ident = $($name:literal)|+ ($($argument:ty),*);)* }) => {
         pub(crate) struct $table {
             $(pub $field: $crate::library::Function<unsafe extern "C" fn($($argument),*) -> std::ffi::c_int>,)*
         }
 
         impl $table {
             /// # Safety
-            /// The names, in the order of the fields, are those of functions with the fields' types.
-            pub unsafe fn load(
-                library: &$crate::library::Library,
-                [$($field),*]: [&'static str; [$(stringify!($field)),*].len()],
-            ) -> $crate::Outcome<Self> {
-                // SAFETY: as the caller has promised.
-                unsafe {
-                    Ok(Self {$($field: $crate::library::Function { name: $field, call: library.function($field)? },)*})
-                }
+            /// `library` has to be the one of `vendor` whose header the table follows.
+            pub unsafe fn load(library: &$crate::library::Library, vendor: $crate::Vendor) -> $crate::Outcome<Self> {
+                // SAFETY: each row has its header's types, and the caller guarantees that library.
+                unsafe { Ok(Self { $($field: library.entry(&[$($name),+], vendor)?,)* }) }
             }
         }
     };
@@ -190,10 +202,10 @@ pub(crate) struct Function<F> {
     pub call: F,
 }
 
-/// Calls a [`Function`], and has `$judge.check(name, status)` turn its status into a result.
+/// Calls a [`Function`], and has `$checker.check(name, status)` turn its status into a result.
 macro_rules! checked {
-    ($judge:expr, $function:expr, $($argument:expr),*) => {
-        $judge.check($function.name, ($function.call)($($argument),*))
+    ($checker:expr, $function:expr, $($argument:expr),*) => {
+        $checker.check($function.name, ($function.call)($($argument),*))
     };
 }
 pub(crate) use checked;

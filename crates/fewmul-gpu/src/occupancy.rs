@@ -5,7 +5,7 @@
 
 use crate::{
     Format, Hardware, Target,
-    algorithm::{BitBlocks, Blocks, Exchange, PATCH_FILTERS, PATCH_PIXELS, ROW_BYTES},
+    algorithm::{BitBlockShape, BlockShape, Exchange, PATCH_FILTERS, PATCH_PIXELS, ROW_BYTES},
 };
 
 /// A multiprocessor's registers are divided among this many schedulers, each with waves of its own.
@@ -19,7 +19,7 @@ const MOST_REGISTERS: usize = 255;
 pub struct Footprint {
     /// A whole number of waves.
     pub threads: usize,
-    /// Those of each thread.
+    /// The registers of each thread.
     pub registers: usize,
     /// Its shared memory.
     pub shared_bytes: usize,
@@ -37,12 +37,12 @@ impl Hardware {
     }
 }
 
-/// A thread's accumulators, if its wave sums this many patches.
+/// A thread's accumulators, if its wave has this many patches.
 fn accumulators(patches: usize, target: &Target) -> usize {
     patches * PATCH_PIXELS * PATCH_FILTERS / target.wave
 }
 
-/// The registers of a thread whose wave sums this many patches. The operands of a step come to about
+/// The registers of a thread whose wave has this many patches. The operands of a step come to about
 /// half the accumulators, and the rest does not grow with them.
 fn registers(patches: usize, target: &Target, format: Format) -> usize {
     let rest = if format == Format::Fp16 { 44 } else { 64 };
@@ -50,19 +50,20 @@ fn registers(patches: usize, target: &Target, format: Format) -> usize {
 }
 
 impl Footprint {
-    /// `product.cu`
-    pub(crate) fn product(blocks: Blocks, target: &Target, format: Format) -> Self {
+    /// A block of the GEMM in `product.cu`.
+    pub(crate) fn gemm(blocks: BlockShape, target: &Target, format: Format) -> Self {
+        let [pixels, filters] = blocks.size();
         Self {
             threads: blocks.waves[0] * blocks.waves[1] * target.wave,
             registers: registers(blocks.patches[0] * blocks.patches[1], target, format),
-            shared_bytes: Blocks::stages(target) * blocks.size().iter().sum::<usize>() * ROW_BYTES,
+            shared_bytes: BlockShape::stages(target) * (pixels + filters) * ROW_BYTES,
         }
     }
 
-    /// `winograd_fused.cu`. Inputs in whole chunks get a second buffer, where they are copied asynchronously.
-    pub(crate) fn fused(tile: usize, target: &Target, has_chunks: bool) -> Self {
-        let (blocks, side) = (Blocks::fused(tile, target), tile + 2);
-        let buffers = 1 + usize::from(has_chunks && target.copies_async);
+    /// `winograd_fused.cu`. Vectorisable inputs get a second buffer, where they are copied asynchronously.
+    pub(crate) fn fused(tile: usize, target: &Target, is_vectorisable: bool) -> Self {
+        let (blocks, side) = (BlockShape::fused(tile, target), tile + 2);
+        let buffers = 1 + usize::from(is_vectorisable && target.copies_async);
         Self {
             threads: side * blocks.waves[1] * target.wave,
             registers: registers(side * blocks.patches[0], target, Format::Fp16),
@@ -70,7 +71,7 @@ impl Footprint {
         }
     }
 
-    /// `winograd_lanes.cu`
+    /// A block of `winograd_lanes.cu`.
     pub(crate) fn quads(exchange: Exchange, target: &Target) -> Self {
         // The tiles, each stage of weights, and the trades. The kernel asserts the sum.
         let stages = 1 + usize::from(target.copies_async);
@@ -79,9 +80,9 @@ impl Footprint {
     }
 
     /// `bit_layer.cu`, which keeps its operands in registers and none in shared memory.
-    pub(crate) fn binary(blocks: BitBlocks, target: &Target) -> Self {
+    pub(crate) fn binary(blocks: BitBlockShape, target: &Target) -> Self {
         Self {
-            threads: BitBlocks::WAVES * target.wave,
+            threads: BitBlockShape::WAVES * target.wave,
             registers: 2 * accumulators(blocks.patches, target) + 32,
             shared_bytes: 0,
         }

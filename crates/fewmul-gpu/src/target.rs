@@ -1,6 +1,7 @@
 //! What kernels and costs need to know about a GPU.
 
-/// Whose GPU it is, and so which driver and compiler it takes.
+/// Whose GPU it is, and so which driver and compiler it takes. The drivers' tables of function names
+/// have their columns in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Vendor {
     /// CUDA and NVRTC.
@@ -19,17 +20,17 @@ impl Vendor {
     }
 }
 
-/// An instruction that multiplies fp16 matrices into fp32 sums.
+/// An instruction that multiplies fp16 matrices into fp32 accumulators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Matrix {
-    /// `mma.sync` of 16×8 sums.
+    /// `mma.sync` of 16×8 accumulators.
     Mma {
-        /// 8 on Turing, and 16 from Ampere on.
-        depth: usize,
+        /// Its K: 8 on Turing, and 16 from Ampere on.
+        k: usize,
     },
-    /// CDNA's, of 16×16×16.
+    /// CDNA's MFMA, of 16×16×16.
     Mfma,
-    /// RDNA 3's, of 16×16×16.
+    /// RDNA 3's WMMA, of 16×16×16.
     Wmma,
 }
 
@@ -38,7 +39,7 @@ pub enum Matrix {
 pub struct Target {
     /// Such as `sm_90` or `gfx942`.
     pub name: String,
-    /// Whose it is.
+    /// Its vendor.
     pub vendor: Vendor,
     /// The lanes of a wave, which NVIDIA calls a warp.
     pub wave: usize,
@@ -54,14 +55,10 @@ impl Target {
     pub fn named(name: &str) -> Option<Self> {
         if let Some(version) = name.strip_prefix("sm_") {
             let version: u32 = version.parse().ok().filter(|&version| version >= 70)?;
-            let depth = if version >= 80 { 16 } else { 8 };
-            return Some(Self {
-                name: name.to_owned(),
-                vendor: Vendor::Nvidia,
-                wave: 32,
-                matrix: (version >= 75).then_some(Matrix::Mma { depth }),
-                copies_async: version >= 80,
-            });
+            let k = if version >= 80 { 16 } else { 8 };
+            let (name, matrix) = (name.to_owned(), (version >= 75).then_some(Matrix::Mma { k }));
+            let copies_async = version >= 80;
+            return Some(Self { name, vendor: Vendor::Nvidia, wave: 32, matrix, copies_async });
         }
         // HIP adds features, as in `gfx90a:sramecc+:xnack-`. Code that names none runs under all.
         let name = name.split(':').next()?;
@@ -106,11 +103,11 @@ pub struct Hardware {
     pub multiprocessors: usize,
     /// What the blocks on one of them share.
     pub capacity: Capacity,
-    /// Their cycles in a second.
+    /// A multiprocessor's cycles in a second.
     pub clock: f64,
     /// The peak rate of its memory.
     pub bytes_per_second: f64,
-    /// The size of that.
+    /// The size of its memory.
     pub memory_bytes: usize,
     /// Whether it is newer than the NVRTC, so that its driver has to finish compiling each kernel from PTX.
     pub takes_ptx: bool,
@@ -156,7 +153,7 @@ impl Hardware {
 pub struct Capacity {
     /// The most threads.
     pub threads: usize,
-    /// Of 32 bits each.
+    /// Its registers, of 32 bits each.
     pub registers: usize,
     /// Its shared memory.
     pub shared_bytes: usize,
@@ -196,7 +193,7 @@ mod tests {
     fn names_tell_the_wave_and_the_matrix_instruction() {
         let of = |name| Target::named(name).map(|target| (target.wave, target.matrix));
         assert_eq!(of("sm_70"), Some((32, None)));
-        assert_eq!(of("sm_120"), Some((32, Some(Matrix::Mma { depth: 16 }))));
+        assert_eq!(of("sm_120"), Some((32, Some(Matrix::Mma { k: 16 }))));
         assert_eq!(of("gfx90a:sramecc+:xnack-"), Some((64, Some(Matrix::Mfma))));
         assert_eq!(of("gfx90c"), Some((64, None)));
         assert_eq!(of("gfx1030"), Some((32, None)));

@@ -8,15 +8,15 @@ use fewmul_ir::{NodeId, Op, TypedGraph};
 /// An element-wise operator, which any kernel can apply before it stores.
 pub const POST_OP: Link = |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
 
+/// `template`, and then up to `most` post-ops.
+fn post_ops(template: Template, most: usize) -> Template {
+    (0..most).fold(template, |template, _| template.maybe(POST_OP))
+}
+
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let layer: Link = |op| {
-        matches!(
-            op,
-            Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Pool(_) | Op::Resize(_)
-        )
-    };
-    let post_ops =
-        |template: Template, most| (0..most).fold(template, |template, _| template.maybe(POST_OP));
+    use Op::{Conv, ConvTranspose, MatMul, Pool, Resize};
+    let layer: Link =
+        |op| matches!(op, Conv(_) | ConvTranspose(_) | MatMul(_) | Pool(_) | Resize(_));
     vec![
         post_ops(Template::new("epilogue", layer).then(POST_OP), 3),
         post_ops(Template::new("element-wise", POST_OP).then(POST_OP), 3),
@@ -34,9 +34,7 @@ static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
         signs.clone(),
         signs.then(pool).maybe(threshold),
         Template::new("threshold", pool).then(threshold),
-        (1..7).fold(Template::new("epilogue", layer).then(POST_OP), |template, _| {
-            template.maybe(POST_OP)
-        }),
+        post_ops(Template::new("epilogue", layer).then(POST_OP), 6),
     ];
     TEMPLATES.iter().cloned().chain(own).collect()
 });
@@ -48,10 +46,6 @@ pub fn of(graph: &TypedGraph) -> &'static [Template] {
 
 /// A match's nodes without a pooling that is fused at its end, and whether there is one.
 pub fn before_pooling<'a>(graph: &TypedGraph, nodes: &'a [NodeId]) -> (&'a [NodeId], bool) {
-    match nodes {
-        [rest @ .., last] if !rest.is_empty() && matches!(graph[*last].op, Op::Pool(_)) => {
-            (rest, true)
-        }
-        _ => (nodes, false),
-    }
+    let pools = nodes.len() > 1 && matches!(graph[nodes[nodes.len() - 1]].op, Op::Pool(_));
+    (&nodes[..nodes.len() - usize::from(pools)], pools)
 }

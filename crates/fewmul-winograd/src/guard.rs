@@ -31,7 +31,7 @@ const WORST_CASE: f64 = 40.0;
 /// The tile reads `pixels`, a window has `taps` of them, and `error` is the layer's
 /// [`expected_error`](crate::expected_error).
 pub fn least_share(taps: usize, pixels: usize, error: f64) -> f32 {
-    // The maps of trained networks stay within the lower bound. The upper one limits how far an output's
+    // Feature maps of trained networks stay within the lower bound. The upper one limits how far an output's
     // sign can be in doubt, however accurate the tile.
     let contrast = (OWN_ERROR / (WORST_CASE * error)).powi(2).clamp(10.0, 1024.0);
     (taps as f64 / pixels as f64 / contrast) as f32

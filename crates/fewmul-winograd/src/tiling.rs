@@ -1,8 +1,8 @@
 //! Dilation as addressing.
 //!
 //! At dilation `d`, the outputs `a, a + d, a + 2d, ...` read only inputs that are `d` apart: each of
-//! the `d` phases is an undilated convolution. So a tile gathers and scatters with stride `d`, and
-//! the tiles of all phases share one multiplication.
+//! the `d` phases is an undilated convolution. So the input and output transforms have stride `d`,
+//! and the tiles of all phases share one GEMM.
 
 /// How one axis of the output is cut into tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

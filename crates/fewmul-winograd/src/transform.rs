@@ -16,6 +16,12 @@ impl Matrix {
         *entry.numer() as f64 / *entry.denom() as f64
     }
 
+    /// Every entry, rounded, by rows.
+    pub fn rounded(&self) -> Vec<Vec<f64>> {
+        let row = |row: usize| (0..self.0[row].len()).map(|column| self.at(row, column)).collect();
+        (0..self.0.len()).map(row).collect()
+    }
+
     fn row_energy(&self, row: usize) -> f64 {
         (0..self.0[row].len()).map(|column| self.at(row, column).powi(2)).sum()
     }

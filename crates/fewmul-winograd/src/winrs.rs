@@ -5,7 +5,7 @@
 //! problem. Its products are summed over many units before they are transformed back.
 //!
 //! WinRS transforms only along the rows, and cuts each exactly between a main unit and a tail. Here
-//! the columns can be transformed as well. Every part adds into the same taps, so the parts of a map
+//! the columns can be transformed as well. Every part adds into the same taps, so the parts of an image
 //! may have units of different sizes.
 
 use std::{ops::Range, sync::OnceLock};
@@ -66,16 +66,13 @@ impl Unit {
             .get_or_init(|| Transform::new(self.length(), self.taps).map_or(1.0, |t| t.growth()))
     }
 
-    /// Those that suit an axis. Each cuts the filter into pieces as evenly as their number allows.
+    /// The units that suit an axis. Each cuts the filter into pieces as evenly as their number allows.
     fn all(extent: &Extent) -> Vec<Self> {
         let is_even = |unit: &Self| extent.kernel.div_ceil(unit.pieces(extent.kernel)) == unit.taps;
-        let sizes = [4, 6, 8]
-            .into_iter()
-            .flat_map(|points| (2..points).map(move |taps| Self { points, taps }));
-        [Self::DIRECT]
-            .into_iter()
-            .chain(sizes.filter(|unit| extent.stride == 1 && is_even(unit)))
-            .collect()
+        let with_points = |points| (2..points).map(move |taps| Self { points, taps });
+        let sizes = [4, 6, 8].into_iter().flat_map(with_points);
+        let suited = sizes.filter(|unit| extent.stride == 1 && is_even(unit));
+        [Self::DIRECT].into_iter().chain(suited).collect()
     }
 }
 
@@ -124,25 +121,21 @@ impl Stretch {
         // Giving up a unit or two can let a better tail fit.
         let ends = (most.saturating_sub(2)..=most).rev().map(|count| count * block(main));
         let splits = ends.flat_map(|end| {
-            let fitting = tails
-                .iter()
-                .filter(move |&&tail| (extent.outputs - end).is_multiple_of(block(tail)));
-            fitting.map(move |&tail| {
+            let fits = move |&&tail: &&Unit| (extent.outputs - end).is_multiple_of(block(tail));
+            tails.iter().filter(fits).map(move |&tail| {
                 [Self::new(extent, 0..end, main), Self::new(extent, end..extent.outputs, tail)]
             })
         });
         let best = splits.min_by_key(|split| split.iter().map(Self::all_products).sum::<usize>());
-        best.expect("the direct unit always fits")
-            .into_iter()
-            .filter(|part| !part.outputs.is_empty())
-            .collect()
+        let best = best.expect("the direct unit always fits");
+        best.into_iter().filter(|part| !part.outputs.is_empty()).collect()
     }
 }
 
 /// A rectangle of the output with one kind of tile.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Region {
-    /// Down and across.
+    /// Its rows and its columns.
     pub sides: [Stretch; 2],
 }
 
@@ -191,22 +184,17 @@ pub fn regions(
         let mut splits: Vec<_> =
             units.iter().map(|&main| Stretch::exact(extent, main, &units)).collect();
         if nesting == Nesting::Planes {
-            // On a small map, a tail costs more than the products that it spares.
-            splits.extend(
-                units.iter().map(|&unit| vec![Stretch::new(extent, 0..extent.outputs, unit)]),
-            );
+            // On a small feature map, a tail costs more than the products that it spares.
+            let whole = |&unit: &Unit| vec![Stretch::new(extent, 0..extent.outputs, unit)];
+            splits.extend(units.iter().map(whole));
         }
         splits
     };
     let (rows, columns) =
         (splits(&down, nesting == Nesting::Planes), splits(&across, nesting != Nesting::Direct));
     let grid = |rows: &[Stretch], columns: &[Stretch]| -> Vec<_> {
-        let in_row = |row: &Stretch| {
-            Vec::from_iter(
-                columns.iter().map(|column| Region { sides: [row.clone(), column.clone()] }),
-            )
-        };
-        rows.iter().flat_map(in_row).collect()
+        let pairs = rows.iter().flat_map(|row| columns.iter().map(move |column| [row, column]));
+        pairs.map(|sides| Region { sides: sides.map(Stretch::clone) }).collect()
     };
     let plans = rows.iter().flat_map(|rows| columns.iter().map(|columns| grid(rows, columns)));
     let priced = plans
@@ -219,7 +207,7 @@ pub fn regions(
 ///
 /// A small filter gives too few `tasks` by itself, so its segments have to fill the workers. The buckets
 /// together get `bytes_per_worker`, and a large filter has only one. Nothing here depends on the batch
-/// or on the map.
+/// or on the feature map.
 pub fn segments(
     workers: usize,
     tasks: usize,

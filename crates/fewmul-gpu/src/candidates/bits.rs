@@ -10,7 +10,7 @@ use fewmul_ir::{NodeId, Op};
 
 use super::Pricing;
 use crate::{
-    algorithm::{Algorithm, BitBlocks, BitPath, PATCH_PIXELS, Sizes, Walk},
+    algorithm::{Algorithm, BitBlockShape, BitPath, GemmSize, PATCH_PIXELS},
     choice::Choice,
     lower::{Chain, packed_bytes},
     source::STREAMING_THREADS,
@@ -19,7 +19,7 @@ use crate::{
 impl Pricing<'_> {
     /// The candidates for a match that has a node on bits, unless no kernel takes those nodes.
     pub(super) fn on_bits(&self) -> Option<Candidates<Choice>> {
-        let (graph, head) = (self.request.graph, self.request.nodes[0]);
+        let (graph, head) = (self.request.graph, self.head());
         let is_on_channels =
             |id: NodeId| matches!(&graph[id].op, Op::Threshold(own) if own.axis == 1);
         let variant = |name| AlgorithmId::variant(Family::Binary, name);
@@ -36,11 +36,11 @@ impl Pricing<'_> {
         let blocks = graph.ty(self.request.last()).elements().div_ceil(8 * STREAMING_THREADS);
         let bytes = self.traffic() / if id.family == Family::Threshold { 2 } else { 16 };
         let demands = vec![self.roofline().stream(bytes)];
-        Some(Candidates::from_iter([self.candidate(id, Algorithm::BitGlue, demands, blocks)]))
+        Some(Candidates::from_iter([self.candidate(id, Algorithm::BitWindow, demands, blocks)]))
     }
 
     fn bit_layer(&self) -> Option<Candidates<Choice>> {
-        let (graph, head) = (self.request.graph, self.request.nodes[0]);
+        let (graph, head) = (self.request.graph, self.head());
         BinaryLayer::of(graph, head, &self.gpu.facts, self.request.preferred)?.ok()?;
         let (chain, layer) = (Chain::of(graph, self.request.nodes)?, geometry(graph, head)?);
         let is_conv = matches!(graph[head].op, Op::Conv(_));
@@ -55,27 +55,22 @@ impl Pricing<'_> {
         let (pools, weight_bytes) =
             (chain.pooling.is_some(), packed_bytes(layer.filters, layer.channels, layer.taps()));
         let bytes = weight_bytes + self.traffic() / if chain.threshold.is_some() { 16 } else { 2 };
-        let with = |blocks: BitBlocks| Candidate {
-            schedule: Schedule::Waves { pixels: PATCH_PIXELS * blocks.patches },
-            multiplications: Sizes::direct(&layer, &layer.axes.map(Walk::of)).multiplications(),
-            weight_bytes,
-            ..self.candidate(
-                blocks.path.id(),
-                Algorithm::Binary(blocks),
-                vec![self.roofline().binary(&layer, blocks, pools, bytes)],
-                blocks.count(&layer, pools),
-            )
+        let multiplications = GemmSize::direct(&layer).multiplications();
+        let with = |blocks: BitBlockShape| {
+            let schedule = Schedule::Waves { pixels: PATCH_PIXELS * blocks.patches };
+            let demands = vec![self.roofline().binary(&layer, blocks, pools, bytes)];
+            let tasks = blocks.count(&layer, pools);
+            let base = self.candidate(blocks.path.id(), Algorithm::Binary(blocks), demands, tasks);
+            Candidate { schedule, multiplications, weight_bytes, ..base }
         };
         let sizes = match self.gpu.overrides.blocks {
             _ if pools => &[4],
             Some(number) => &[1, 2, 4][number % 3..][..1],
             None => &[1, 2, 4],
         };
-        let paths = BitPath::all(&self.gpu.device.hardware.target).into_iter();
-        let candidates = paths
-            .flat_map(|path| sizes.iter().map(move |&patches| BitBlocks { path, patches }))
-            .map(with);
-        let mut all = Candidates::from_iter(candidates);
+        let paths = BitPath::all(self.gpu.target()).into_iter();
+        let shapes = |path| sizes.iter().map(move |&patches| BitBlockShape { path, patches });
+        let mut all = Candidates::from_iter(paths.flat_map(shapes).map(with));
         self.keep_preferred(&mut all);
         Some(all)
     }

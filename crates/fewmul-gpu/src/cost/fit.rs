@@ -10,26 +10,24 @@ const TRIALS: usize = 40_000;
 /// A step whose time has been measured.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Sample {
-    /// Those of its launches.
+    /// What each of the step's launches asks of the device.
     pub demands: Vec<Demand>,
-    /// Its time.
+    /// The measured time of the whole step.
     pub seconds: f64,
 }
 
 impl Constants {
-    fn scaled(mut self, factors: [f64; 8]) -> Self {
-        let Self {
-            launch_seconds: a,
-            streaming_share: b,
-            cache_rate: c,
-            shared_rate: d,
-            fp32_rate: e,
-            fp16_rate: f,
-            step_cycles: g,
-            overhead_steps: h,
-        } = &mut self;
-        [a, b, c, d, e, f, g, h].into_iter().zip(factors).for_each(|(own, by)| *own *= by);
-        self
+    fn scaled(self, factors: [f64; 8]) -> Self {
+        Self {
+            launch_seconds: self.launch_seconds * factors[0],
+            streaming_share: self.streaming_share * factors[1],
+            cache_rate: self.cache_rate * factors[2],
+            shared_rate: self.shared_rate * factors[3],
+            fp32_rate: self.fp32_rate * factors[4],
+            fp16_rate: self.fp16_rate * factors[5],
+            step_cycles: self.step_cycles * factors[6],
+            overhead_steps: self.overhead_steps * factors[7],
+        }
     }
 }
 
@@ -46,11 +44,11 @@ mod tests {
     use super::*;
     use crate::{
         Format, Hardware, Target,
-        algorithm::{Blocks, Sizes},
+        algorithm::{BlockShape, GemmSize},
         cost::Roofline,
     };
 
-    /// Products of many shapes, as a GPU with these constants would time them.
+    /// GEMMs of many shapes, as a GPU with these constants would time them.
     fn samples(
         hardware: &Hardware,
         truth: &Constants,
@@ -60,13 +58,12 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(seed);
         let sample = |i: usize| {
             let format = formats[i % formats.len()];
-            let [pixels, depth, filters] =
-                [6..19, 4..13, 5..10].map(|bits| 1 << random.usize(bits));
-            let blocks = Blocks::shapes(&hardware.target, format)[random.usize(..6)];
-            let bytes = (pixels * (depth / 9 + filters) + depth * filters) * format.bytes();
+            let [pixels, k, filters] = [6..19, 4..13, 5..10].map(|bits| 1 << random.usize(bits));
+            let blocks = BlockShape::shapes(&hardware.target, format)[random.usize(..6)];
+            let bytes = (pixels * (k / 9 + filters) + k * filters) * format.bytes();
             let roofline = Roofline { hardware, format };
             let mut demands =
-                roofline.product(&Sizes { groups: 1, pixels, depth, filters }, blocks, bytes);
+                roofline.gemm(&GemmSize { groups: 1, pixels, k, filters }, blocks, bytes);
             demands.extend(i.is_multiple_of(3).then(|| roofline.stream(8 * bytes)));
             Sample { seconds: truth.seconds(&demands), demands }
         };

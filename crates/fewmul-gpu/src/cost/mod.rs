@@ -2,7 +2,7 @@
 //! path from the second-level cache, and the device's memory.
 //!
 //! A kernel's [`Demand`] follows from its shape, and the [`Constants`] turn that into a time. The
-//! benchmarks record demands beside measured times, so that the constants can be [`fit`]ted to them.
+//! benchmarks record demands beside measured times, so that the constants can be [fitted](fit()) to them.
 
 mod fit;
 mod roofline;

@@ -6,8 +6,8 @@ use super::{Demand, Work};
 use crate::{
     Footprint, Format, Hardware, Matrix,
     algorithm::{
-        BitBlocks, BitPath, Blocks, Exchange, PATCH_FILTERS, PATCH_PIXELS, QUAD_BLOCK, QUAD_STEP,
-        ROW_BYTES, Sizes,
+        BitBlockShape, BitPath, BlockShape, Exchange, GemmSize, PATCH_FILTERS, PATCH_PIXELS,
+        QUAD_BLOCK, QUAD_STEP, ROW_BYTES,
     },
 };
 
@@ -48,22 +48,19 @@ impl Roofline<'_> {
         }
     }
 
-    /// What the lanes of a wave read from shared memory for its patches, against their plain size.
+    /// What the lanes of a wave read from shared memory for its patches, as a multiple of their size.
     fn repeats(self) -> usize {
-        if self.format == Format::Fp16 && self.hardware.target.matrix != Some(Matrix::Wmma) {
-            1
-        } else {
-            2
-        }
+        let is_wmma = self.hardware.target.matrix == Some(Matrix::Wmma);
+        if self.format == Format::Fp16 && !is_wmma { 1 } else { 2 }
     }
 
-    /// `product.cu`, and the kernel that adds up its parts. `bytes` are those of its operands and result.
-    pub fn product(self, product: &Sizes, blocks: Blocks, bytes: usize) -> Vec<Demand> {
-        let ([pixels, filters], depth) = (blocks.size(), self.format.step_depth());
+    /// `product.cu`, and the kernel that reduces split-K. `bytes` are those of its operands and result.
+    pub fn gemm(self, gemm: &GemmSize, blocks: BlockShape, bytes: usize) -> Vec<Demand> {
+        let ([pixels, filters], k) = (blocks.size(), self.format.step_k());
         let copied = (pixels + filters) * ROW_BYTES;
         let read =
             (pixels * blocks.waves[1] + filters * blocks.waves[0]) * ROW_BYTES * self.repeats();
-        let products = pixels * filters * depth;
+        let products = pixels * filters * k;
         let on_matrix_units = if self.format == Format::Fp16 { products } else { 0 };
         let work = Work {
             matrix_products: on_matrix_units,
@@ -71,63 +68,55 @@ impl Roofline<'_> {
             shared_bytes: copied + read,
             cache_bytes: copied,
         };
-        let steps = product.depth.div_ceil(depth).div_ceil(blocks.splits);
-        let each = Footprint::product(blocks, &self.hardware.target, self.format);
-        let parts = partial_bytes(product, blocks);
-        let main = self.kernel(blocks.count(product), each, steps, work, bytes + parts);
+        let steps = gemm.k.div_ceil(k).div_ceil(blocks.splits);
+        let each = Footprint::gemm(blocks, &self.hardware.target, self.format);
+        let parts = partial_bytes(gemm, blocks);
+        let main = self.kernel(blocks.count(gemm), each, steps, work, bytes + parts);
         [main].into_iter().chain((parts > 0).then(|| self.stream(parts))).collect()
     }
 
     /// `winograd_fused.cu`. Each block reads the weights of all the points, which is what bounds it.
-    pub fn fused(self, product: &Sizes, tile: usize, bytes: usize) -> Demand {
-        let (blocks, depth) =
-            (Blocks::fused(tile, &self.hardware.target), self.format.step_depth());
-        let ([tiles, filters], points) = (blocks.size(), product.groups);
+    pub fn fused(self, gemm: &GemmSize, tile: usize, bytes: usize) -> Demand {
+        let (blocks, k) = (BlockShape::fused(tile, &self.hardware.target), self.format.step_k());
+        let ([tiles, filters], points) = (blocks.size(), gemm.groups);
         // A row of points draws on about `tile` rows of inputs.
         let inputs = points * tiles * tile;
         let work = Work {
-            matrix_products: points * tiles * filters * depth,
-            arithmetic: 3 * inputs * depth,
+            matrix_products: points * tiles * filters * k,
+            arithmetic: 3 * inputs * k,
             shared_bytes: (inputs + points * (tiles * (2 + blocks.waves[1]) + filters)) * ROW_BYTES,
             cache_bytes: points * (tiles + filters) * ROW_BYTES,
         };
-        let has_chunks = product.depth.is_multiple_of(self.format.per_chunk());
-        let each = Footprint::fused(tile, &self.hardware.target, has_chunks);
-        self.kernel(
-            blocks.count(product) / points,
-            each,
-            product.depth.div_ceil(depth),
-            work,
-            bytes,
-        )
+        let is_vectorisable = gemm.k.is_multiple_of(self.format.vector_width());
+        let each = Footprint::fused(tile, &self.hardware.target, is_vectorisable);
+        self.kernel(blocks.count(gemm) / points, each, gemm.k.div_ceil(k), work, bytes)
     }
 
     /// `bit_layer.cu`, whose step here is 128 bits. Its loads go through the memory that is also shared.
-    pub fn binary(self, layer: &Geometry, blocks: BitBlocks, pools: bool, bytes: usize) -> Demand {
-        let (pixels, filters) = (blocks.patches * PATCH_PIXELS, BitBlocks::WAVES * PATCH_FILTERS);
+    pub fn binary(
+        self,
+        layer: &Geometry,
+        blocks: BitBlockShape,
+        pools: bool,
+        bytes: usize,
+    ) -> Demand {
+        let (pixels, filters) =
+            (blocks.patches * PATCH_PIXELS, BitBlockShape::WAVES * PATCH_FILTERS);
         // A population count runs at a quarter of the rate, and bit MMAs at 16 times that of fp16.
-        let counting = if blocks.path == BitPath::Popcount {
-            4 * 6 * pixels * filters
-        } else {
-            pixels * filters
-        };
+        let counting = pixels * filters * if blocks.path == BitPath::Popcount { 4 * 6 } else { 1 };
         let work = Work {
             matrix_products: 0,
-            arithmetic: counting + 32 * pixels * BitBlocks::WAVES,
-            shared_bytes: 32 * (BitBlocks::WAVES * pixels + filters),
+            arithmetic: counting + 32 * pixels * BitBlockShape::WAVES,
+            shared_bytes: 32 * (BitBlockShape::WAVES * pixels + filters),
             cache_bytes: 16 * (pixels + filters),
         };
-        self.kernel(
-            blocks.count(layer, pools),
-            Footprint::binary(blocks, &self.hardware.target),
-            layer.taps() * layer.channels.div_ceil(128),
-            work,
-            bytes,
-        )
+        let each = Footprint::binary(blocks, &self.hardware.target);
+        let steps = layer.taps() * layer.channels.div_ceil(128);
+        self.kernel(blocks.count(layer, pools), each, steps, work, bytes)
     }
 
     /// `winograd_lanes.cu`.
-    pub fn quads(self, product: &Sizes, exchange: Exchange, bytes: usize) -> Demand {
+    pub fn quads(self, gemm: &GemmSize, exchange: Exchange, bytes: usize) -> Demand {
         let [tiles, filters] = QUAD_BLOCK;
         let [inputs, weights] = QUAD_BLOCK.map(|rows| 16 * rows * QUAD_STEP * size_of::<f32>());
         // Its 8 waves each read all the inputs, and an eighth of the weights.
@@ -145,16 +134,16 @@ impl Roofline<'_> {
             cache_bytes: inputs + extra_inputs + weights,
         };
         let each = Footprint::quads(exchange, &self.hardware.target);
-        self.kernel(quad_blocks(product), each, product.depth.div_ceil(QUAD_STEP), work, bytes)
+        self.kernel(quad_blocks(gemm), each, gemm.k.div_ceil(QUAD_STEP), work, bytes)
     }
 }
 
-/// The room for the sums of a product whose depth is split.
-pub fn partial_bytes(product: &Sizes, blocks: Blocks) -> usize {
-    let each = product.groups * product.pixels * product.filters * size_of::<f32>();
+/// The workspace for the partial sums of split-K.
+pub fn partial_bytes(gemm: &GemmSize, blocks: BlockShape) -> usize {
+    let each = gemm.groups * gemm.pixels * gemm.filters * size_of::<f32>();
     if blocks.splits > 1 { blocks.splits * each } else { 0 }
 }
 
-pub fn quad_blocks(product: &Sizes) -> usize {
-    product.pixels.div_ceil(QUAD_BLOCK[0]) * product.filters.div_ceil(QUAD_BLOCK[1])
+pub fn quad_blocks(gemm: &GemmSize) -> usize {
+    gemm.pixels.div_ceil(QUAD_BLOCK[0]) * gemm.filters.div_ceil(QUAD_BLOCK[1])
 }

@@ -11,10 +11,10 @@ use fewmul_compiler::DeviceError;
 
 use super::{
     Driver, Platform,
-    native::{Common, Context, NO_DEVICE, Native, Opaque, graph::Graphs},
+    native::{Common, Context, NO_DEVICE, Native, Opaque},
 };
 use crate::{
-    Capacity, Hardware, Libraries, Outcome, Target, Toolchain,
+    Capacity, Hardware, Libraries, Outcome, Target, Toolchain, Vendor,
     library::{checked, functions, text_at, text_in},
     toolchain::Rtc,
 };
@@ -33,23 +33,22 @@ const MAX_REGISTERS_PER_MULTIPROCESSOR: c_int = 82;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
 
 functions!(Own {
-    error_text(c_int, *mut *const c_char);
-    init(c_uint);
-    version(*mut c_int);
-    count(*mut c_int);
-    device(*mut c_int, c_int);
-    name(*mut u8, c_int, c_int);
-    attribute(*mut c_int, c_int, c_int);
-    total_memory(*mut usize, c_int);
-    retain_context(*mut Opaque, c_int);
-    push_context(Opaque);
-    pop_context(*mut Opaque);
-    set_function_attribute(Opaque, c_int, c_int);
+    error_text = "cuGetErrorString"(c_int, *mut *const c_char);
+    init = "cuInit"(c_uint);
+    version = "cuDriverGetVersion"(*mut c_int);
+    count = "cuDeviceGetCount"(*mut c_int);
+    device = "cuDeviceGet"(*mut c_int, c_int);
+    name = "cuDeviceGetName"(*mut u8, c_int, c_int);
+    attribute = "cuDeviceGetAttribute"(*mut c_int, c_int, c_int);
+    total_memory = "cuDeviceTotalMem_v2"(*mut usize, c_int);
+    retain_context = "cuDevicePrimaryCtxRetain"(*mut Opaque, c_int);
+    push_context = "cuCtxPushCurrent_v2"(Opaque);
+    pop_context = "cuCtxPopCurrent_v2"(*mut Opaque);
+    set_function_attribute = "cuFuncSetAttribute"(Opaque, c_int, c_int);
 });
 
 pub struct Cuda {
     common: Common,
-    graphs: Graphs,
     own: Own,
     /// The device's primary context, which other libraries in the process use too.
     context: Opaque,
@@ -59,83 +58,37 @@ impl Cuda {
     pub fn load(libraries: &Libraries) -> Outcome<Self> {
         let library =
             libraries.open(&["libcuda.so.1"], "install NVIDIA's driver, version 525 or later")?;
-        let common = [
-            "cuMemGetInfo_v2",
-            "cuMemAlloc_v2",
-            "cuMemFree_v2",
-            "cuMemcpyHtoDAsync_v2",
-            "cuMemcpyDtoHAsync_v2",
-            "cuModuleLoadData",
-            "cuModuleUnload",
-            "cuModuleGetFunction",
-            "cuLaunchKernel",
-            "cuStreamCreate",
-            "cuStreamSynchronize",
-            "cuEventCreate",
-            "cuEventRecord",
-            "cuEventElapsedTime",
-        ];
-        let graphs = [
-            "cuStreamBeginCapture_v2",
-            "cuStreamEndCapture",
-            "cuStreamDestroy_v2",
-            "cuGraphInstantiateWithFlags",
-            "cuGraphDestroy",
-            "cuGraphLaunch",
-            "cuGraphExecDestroy",
-        ];
-        let own = [
-            "cuGetErrorString",
-            "cuInit",
-            "cuDriverGetVersion",
-            "cuDeviceGetCount",
-            "cuDeviceGet",
-            "cuDeviceGetName",
-            "cuDeviceGetAttribute",
-            "cuDeviceTotalMem_v2",
-            "cuDevicePrimaryCtxRetain",
-            "cuCtxPushCurrent_v2",
-            "cuCtxPopCurrent_v2",
-            "cuFuncSetAttribute",
-        ];
-        // SAFETY: the tables have the header's signatures.
-        unsafe {
-            Ok(Self {
-                common: Common::load(&library, common)?,
-                graphs: Graphs::load(&library, graphs)?,
-                own: Own::load(&library, own)?,
-                context: 0,
-            })
-        }
+        // SAFETY: `open` was given only the name of CUDA's driver, whose `cuda.h` the tables follow.
+        let (common, own) = unsafe {
+            (Common::load(&library, Vendor::Nvidia)?, Own::load(&library, Vendor::Nvidia)?)
+        };
+        Ok(Self { common, own, context: 0 })
     }
 
     fn device(&self, ordinal: usize) -> Outcome<c_int> {
         let mut device = 0;
-        // SAFETY: it writes the local.
+        // SAFETY: the only pointer is to the local `device`. The driver checks the ordinal.
         unsafe { checked!(self, self.own.device, &mut device, ordinal as c_int) }.map(|()| device)
     }
 
     fn describe(&self, ordinal: usize) -> Outcome<Hardware> {
         let (device, mut name, mut memory_bytes) = (self.device(ordinal)?, [0; 256], 0);
-        // SAFETY: they write the locals, and the name's length is given.
+        // SAFETY: both pointers are to locals, and the driver writes at most the 256 bytes that `name` has.
         unsafe {
             checked!(self, self.own.name, name.as_mut_ptr(), 256, device)?;
             checked!(self, self.own.total_memory, &mut memory_bytes, device)?;
         }
         let attribute = |which| {
             let mut value = 0;
-            // SAFETY: it writes the local.
+            // SAFETY: the only pointer is to the local `value`. The driver checks the two numbers.
             unsafe { checked!(self, self.own.attribute, &mut value, which, device) }.map(|()| value)
         };
         let name = text_in(&name);
         let (major, minor) =
             (attribute(COMPUTE_CAPABILITY_MAJOR)?, attribute(COMPUTE_CAPABILITY_MINOR)?);
-        let too_old = || {
-            DeviceError::Unavailable(format!(
-                "the {name} is sm_{major}{minor}, and fewmul needs sm_70 or later"
-            ))
-        };
-        let target = Target::named(&format!("sm_{major}{minor}")).ok_or_else(too_old)?;
+        let too_old = format!("the {name} is sm_{major}{minor}, and fewmul needs sm_70 or later");
+        let target = Target::named(&format!("sm_{major}{minor}"))
+            .ok_or(DeviceError::Unavailable(too_old))?;
         let count = |which| attribute(which).map(|value| value.max(1) as usize);
         let (multiprocessors, typical) = (count(MULTIPROCESSOR_COUNT)?, Hardware::typical(target));
         let capacity = Capacity {
@@ -145,18 +98,16 @@ impl Cuda {
             ..typical.capacity
         };
         let hardware = Hardware { name, multiprocessors, capacity, memory_bytes, ..typical };
-        Ok(hardware.with_clocks(
-            attribute(CLOCK_RATE)?,
-            attribute(MEMORY_CLOCK_RATE)?,
-            attribute(GLOBAL_MEMORY_BUS_WIDTH)?,
-        ))
+        let [clock, memory_clock, bus] =
+            [CLOCK_RATE, MEMORY_CLOCK_RATE, GLOBAL_MEMORY_BUS_WIDTH].map(attribute);
+        Ok(hardware.with_clocks(clock?, memory_clock?, bus?))
     }
 }
 
 impl Platform for Cuda {
     fn devices(&self) -> Outcome<Vec<Outcome<Hardware>>> {
         let mut count = 0;
-        // SAFETY: starting twice is harmless, and the count is a local.
+        // SAFETY: CUDA allows repeated calls of `cuInit`, and the only pointer is to the local `count`.
         unsafe {
             match (self.own.init.call)(0) {
                 NO_DEVICE => return Ok(Vec::new()),
@@ -169,7 +120,7 @@ impl Platform for Cuda {
 
     fn toolchain(&self, libraries: &Libraries, target: &Target) -> Outcome<Box<dyn Toolchain>> {
         let mut version = 0;
-        // SAFETY: it writes the local.
+        // SAFETY: the only pointer is to the local `version`.
         unsafe { checked!(self, self.own.version, &mut version) }?;
         // NVRTC 13 has dropped Volta, the only target that has no matrix kernels here.
         let latest = if target.matrix.is_none() { 12 } else { usize::MAX };
@@ -178,7 +129,7 @@ impl Platform for Cuda {
 
     fn open(mut self: Box<Self>, ordinal: usize) -> Outcome<Box<dyn Driver>> {
         let (device, mut context) = (self.device(ordinal)?, 0);
-        // SAFETY: it writes the local.
+        // SAFETY: the only pointer is to the local `context`. The driver checks the device.
         unsafe { checked!(self, self.own.retain_context, &mut context, device) }?;
         self.context = context;
         Ok(Box::new(Native::new(*self)?))
@@ -190,13 +141,9 @@ impl Context for Cuda {
         &self.common
     }
 
-    fn graphs(&self) -> &Graphs {
-        &self.graphs
-    }
-
     fn message(&self, status: c_int) -> String {
         let mut text = ptr::null();
-        // SAFETY: it gives a static string, or null if it does not know the status.
+        // SAFETY: CUDA sets the local `text` to a static C string, or to null for an unknown status.
         unsafe {
             (self.own.error_text.call)(status, &mut text);
             text_at(text)
@@ -204,17 +151,17 @@ impl Context for Cuda {
     }
 
     fn within<T>(&self, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is alive: `open` has retained it, and nothing releases it.
         unsafe { checked!(self, self.own.push_context, self.context) }?;
         let outcome = work();
-        // SAFETY: it writes a temporary.
+        // SAFETY: the only pointer is to a temporary, which lives until the call returns.
         let restored = unsafe { checked!(self, self.own.pop_context, &mut 0) };
         outcome.and_then(|value| restored.map(|()| value))
     }
 
     fn allow_shared(&self, function: Opaque, bytes: usize) -> Outcome<()> {
         let set = &self.own.set_function_attribute;
-        // SAFETY: the function has just been loaded.
+        // SAFETY: the only caller, `Native::load`, passes a function of a module that it keeps loaded.
         unsafe { checked!(self, set, function, MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int) }
     }
 }

@@ -8,10 +8,10 @@ use fewmul_compiler::DeviceError;
 
 use super::{
     Driver, Platform,
-    native::{Common, Context, NO_DEVICE, Native, Opaque, graph::Graphs},
+    native::{Common, Context, NO_DEVICE, Native, Opaque},
 };
 use crate::{
-    Hardware, Libraries, Outcome, Target, Toolchain,
+    Hardware, Libraries, Outcome, Target, Toolchain, Vendor,
     library::{checked, functions, text_at, text_in},
     toolchain::Rtc,
 };
@@ -20,7 +20,7 @@ use crate::{
 #[repr(C, align(8))]
 pub struct Properties([u8; 1472]);
 
-/// The offsets of its fields.
+/// The offsets in bytes of the fields of [`Properties`].
 const NAME: usize = 0;
 const TOTAL_GLOBAL_MEM: usize = 288;
 const CLOCK_RATE: usize = 348;
@@ -40,16 +40,15 @@ impl Properties {
 }
 
 functions!(Own {
-    init(c_uint);
-    count(*mut c_int);
-    properties(*mut Properties, c_int);
-    get_device(*mut c_int);
-    set_device(c_int);
+    init = "hipInit"(c_uint);
+    count = "hipGetDeviceCount"(*mut c_int);
+    properties = "hipGetDevicePropertiesR0600"(*mut Properties, c_int);
+    get_device = "hipGetDevice"(*mut c_int);
+    set_device = "hipSetDevice"(c_int);
 });
 
 pub struct Hip {
     common: Common,
-    graphs: Graphs,
     own: Own,
     error_text: unsafe extern "C" fn(c_int) -> *const c_char,
     device: c_int,
@@ -59,68 +58,25 @@ impl Hip {
     pub fn load(libraries: &Libraries) -> Outcome<Self> {
         let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
         let library = libraries.open_hip_runtime(&names)?;
-        let common = [
-            "hipMemGetInfo",
-            "hipMalloc",
-            "hipFree",
-            "hipMemcpyHtoDAsync",
-            "hipMemcpyDtoHAsync",
-            "hipModuleLoadData",
-            "hipModuleUnload",
-            "hipModuleGetFunction",
-            "hipModuleLaunchKernel",
-            "hipStreamCreateWithFlags",
-            "hipStreamSynchronize",
-            "hipEventCreateWithFlags",
-            "hipEventRecord",
-            "hipEventElapsedTime",
-        ];
-        let graphs = [
-            "hipStreamBeginCapture",
-            "hipStreamEndCapture",
-            "hipStreamDestroy",
-            "hipGraphInstantiateWithFlags",
-            "hipGraphDestroy",
-            "hipGraphLaunch",
-            "hipGraphExecDestroy",
-        ];
-        let own = [
-            "hipInit",
-            "hipGetDeviceCount",
-            "hipGetDevicePropertiesR0600",
-            "hipGetDevice",
-            "hipSetDevice",
-        ];
-        // SAFETY: the tables have the header's signatures.
+        // SAFETY: the library is the HIP runtime, whose header the tables and `error_text` follow.
         unsafe {
-            Ok(Self {
-                common: Common::load(&library, common)?,
-                graphs: Graphs::load(&library, graphs)?,
-                own: Own::load(&library, own)?,
-                error_text: library.function("hipGetErrorString")?,
-                device: 0,
-            })
+            let (common, own) =
+                (Common::load(&library, Vendor::Amd)?, Own::load(&library, Vendor::Amd)?);
+            Ok(Self { common, own, error_text: library.function("hipGetErrorString")?, device: 0 })
         }
     }
 
     fn describe(&self, device: c_int) -> Outcome<Hardware> {
         let mut found = Properties([0; _]);
-        // SAFETY: it writes the local, which has that struct's size.
+        // SAFETY: the local `found` has the size and the alignment that HIP has frozen for this call.
         unsafe { checked!(self, self.own.properties, &mut found, device) }?;
         let (name, target) = (found.text(NAME), found.text(GCN_ARCH_NAME));
-        let too_old = || {
-            DeviceError::Unavailable(format!(
-                "the {name} is {target}, and fewmul needs gfx900 or later"
-            ))
-        };
-        let typical = Hardware::typical(Target::named(&target).ok_or_else(too_old)?);
+        let too_old = format!("the {name} is {target}, and fewmul needs gfx900 or later");
+        let target = Target::named(&target).ok_or(DeviceError::Unavailable(too_old))?;
         let multiprocessors = found.number::<c_int>(MULTI_PROCESSOR_COUNT).max(1) as usize;
-        let hardware = Hardware {
-            name,
-            multiprocessors,
-            memory_bytes: found.number(TOTAL_GLOBAL_MEM),
-            ..typical
-        };
+        let memory_bytes = found.number(TOTAL_GLOBAL_MEM);
+        let hardware =
+            Hardware { name, multiprocessors, memory_bytes, ..Hardware::typical(target) };
         let [clock, memory_clock, bus] =
             [CLOCK_RATE, MEMORY_CLOCK_RATE, MEMORY_BUS_WIDTH].map(|at| found.number(at));
         Ok(hardware.with_clocks(clock, memory_clock, bus))
@@ -130,8 +86,8 @@ impl Hip {
 impl Platform for Hip {
     fn devices(&self) -> Outcome<Vec<Outcome<Hardware>>> {
         let mut count = 0;
-        // SAFETY: the count is a local, and starting twice is harmless. Counting comes first, because
-        // it is the call that says when there is no device.
+        // Counting comes first, because it is the call that says when there is no device.
+        // SAFETY: the only pointer is to the local `count`, and HIP allows repeated calls of `hipInit`.
         unsafe {
             match (self.own.count.call)(&mut count) {
                 NO_DEVICE => return Ok(Vec::new()),
@@ -156,30 +112,26 @@ impl Context for Hip {
         &self.common
     }
 
-    fn graphs(&self) -> &Graphs {
-        &self.graphs
-    }
-
     fn message(&self, status: c_int) -> String {
-        // SAFETY: it gives a static string for any status.
+        // SAFETY: HIP returns a static C string for any status.
         unsafe { text_at((self.error_text)(status)) }
     }
 
     fn within<T>(&self, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         let mut before = 0;
-        // SAFETY: it writes the local.
+        // SAFETY: the only pointer is to the local `before`.
         unsafe { checked!(self, self.own.get_device, &mut before) }?;
         if before == self.device {
             return work();
         }
-        // SAFETY: it takes a number, and checks that.
+        // SAFETY: the call takes no pointer, and HIP checks the ordinal.
         let switch = |device| unsafe { checked!(self, self.own.set_device, device) };
         switch(self.device)?;
         let (outcome, restored) = (work(), switch(before));
         outcome.and_then(|value| restored.map(|()| value))
     }
 
-    /// All 64 KiB are there without asking.
+    /// HIP gives a block all 64 KiB without being asked.
     fn allow_shared(&self, _: Opaque, _: usize) -> Outcome<()> {
         Ok(())
     }

@@ -63,7 +63,7 @@ pub struct Launch<'a> {
     pub handle: Handle,
     /// The size of the grid, which has one axis.
     pub blocks: usize,
-    /// The size of a block, likewise.
+    /// The size of a block, which has one axis too.
     pub threads: usize,
     /// The shared memory of a block.
     pub shared_bytes: usize,
@@ -79,15 +79,15 @@ pub trait Driver: Send + Sync {
     fn free_bytes(&self) -> Outcome<usize>;
     /// Memory that is aligned to 256 bytes.
     fn allocate(&self, bytes: usize) -> Outcome<Address>;
-    /// Gives it back.
+    /// Frees what [`Self::allocate`] has given.
     fn free(&self, address: Address) -> Outcome<()>;
     /// Copies to the device, and waits for that.
     fn upload(&self, to: Address, bytes: &[u8]) -> Outcome<()>;
-    /// Copies from it, and waits for that.
+    /// Copies from the device, and waits for that.
     fn download(&self, from: Address, bytes: &mut [u8]) -> Outcome<()>;
     /// Loads what the device's [`Toolchain`] has made.
     fn load(&self, image: &Arc<Image>, shared_bytes: usize) -> Outcome<Handle>;
-    /// Drops it again.
+    /// Unloads what [`Self::load`] has given.
     fn unload(&self, handle: Handle) -> Outcome<()>;
     /// Starts a kernel. Its faults may only show in a later call that waits.
     fn launch(&self, launch: &Launch) -> Outcome<()>;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::driver::{Address, Argument, Role};
 
-/// What an asynchronous copy brings.
+/// The 16 bytes that an asynchronous copy brings, which is the widest access.
 pub type Chunk = [Cell; 2];
 
 /// An asynchronous copy. It lands as late as it may: when its thread waits for it.
@@ -47,11 +47,9 @@ impl Block {
         let Some(argument) = self.arguments.iter().find(is_it) else {
             return Err(format!("{verb} a buffer that it was not given for that"));
         };
-        if offset < 0 || offset as usize + bytes > argument.bytes {
-            return Err(format!(
-                "{verb} {bytes} bytes at {offset}, outside a buffer of {}",
-                argument.bytes
-            ));
+        let size = argument.bytes;
+        if offset < 0 || offset as usize + bytes > size {
+            return Err(format!("{verb} {bytes} bytes at {offset}, outside a buffer of {size}"));
         }
         let address = buffer + offset as Address;
         match address & (bytes as Address - 1) {

@@ -25,13 +25,14 @@ pub enum Pause {
 
 thread_local! {
     pub static BLOCK: RefCell<Block> = RefCell::default();
-    /// That of the coroutine that is running.
+    /// The yielder of the coroutine that is running.
     pub static YIELDER: Cell<*const Yielder<(), Pause>> = const { Cell::new(ptr::null()) };
 }
 
 fn pause(reason: Pause) {
     let yielder = YIELDER.get();
-    // SAFETY: kernels run only in coroutines, each of which sets this when it starts or goes on.
+    // SAFETY: the pointer is to the running coroutine's yielder. Kernels run only in coroutines, and
+    // `Scheduler::run` sets it when one starts, as the next line does when one goes on.
     unsafe { (*yielder).suspend(reason) };
     YIELDER.set(yielder);
 }
@@ -99,7 +100,8 @@ extern "C" fn shared(offset: c_int, bytes: c_int, writes: bool, line: c_int) -> 
 extern "C" fn copy_async(offset: c_int, buffer: usize, from: i64, is_there: bool, line: c_int) {
     checked(|block| {
         let source = block.copy_source(buffer as u64, from, is_there)?;
-        // SAFETY: the block has found the chunk aligned, and inside an argument.
+        // SAFETY: `copy_source` has checked that the chunk is aligned and inside an argument, which the
+        // caller of `Scheduler::run` keeps allocated.
         let chunk = source.map(|at| unsafe { *ptr::with_exposed_provenance::<Chunk>(at as usize) });
         block.start_copy(offset as u32, chunk.unwrap_or_default(), line)
     });

@@ -23,17 +23,16 @@ pub enum Instruction {
     BmmaAnd,
 }
 
-/// Each lane's registers. For a product, those of C, then A, then B.
+/// Each lane's registers. For an MMA, those of C, then A, then B.
 type Lanes<'a, 'b> = &'a mut [&'b mut [u32]];
 
 impl Instruction {
     pub fn numbered(number: i32) -> Option<Self> {
-        [PermuteQuad, Ldmatrix, MmaK8, MmaK16, Mfma, Wmma, Ballot, BmmaXor, BmmaAnd]
-            .get(number as usize)
-            .copied()
+        let all = [PermuteQuad, Ldmatrix, MmaK8, MmaK16, Mfma, Wmma, Ballot, BmmaXor, BmmaAnd];
+        all.get(number as usize).copied()
     }
 
-    /// How many a lane has.
+    /// The registers that each lane gives it.
     pub fn registers(self) -> usize {
         match self {
             PermuteQuad => 1,
@@ -87,9 +86,8 @@ impl Instruction {
             (Ballot, _) => {
                 let votes =
                     lanes.iter().rev().fold(0, |votes, lane| votes << 1 | u64::from(lane[0]));
-                lanes
-                    .iter_mut()
-                    .for_each(|lane| lane.copy_from_slice(&[votes as u32, (votes >> 32) as u32]));
+                let words = [votes as u32, (votes >> 32) as u32];
+                lanes.iter_mut().for_each(|lane| lane.copy_from_slice(&words));
             }
             (BmmaXor, 32) => count_bits(lanes, [2, 1, 1], |a, b| a ^ b),
             (BmmaAnd, 32) => count_bits(lanes, [4, 4, 2], |a, b| a & b),

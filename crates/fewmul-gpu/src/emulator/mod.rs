@@ -44,7 +44,7 @@ pub struct Counts {
     pub launches: u64,
     /// Bytes from global memory.
     pub global_read_bytes: u64,
-    /// Bytes to it.
+    /// Bytes to global memory.
     pub global_written_bytes: u64,
     /// Bytes from and to shared memory.
     pub shared_bytes: u64,
@@ -108,11 +108,8 @@ impl Emulator {
 
     /// It has as much memory as `hardware`, if the host does.
     pub fn new(hardware: &Hardware) -> Self {
-        Self {
-            target: hardware.target.clone(),
-            capacity: hardware.memory_bytes,
-            state: CacheLock::default(),
-        }
+        let (target, capacity) = (hardware.target.clone(), hardware.memory_bytes);
+        Self { target, capacity, state: CacheLock::default() }
     }
 
     /// Gives the counts since the last call, and starts or stops counting. That is slow.
@@ -166,9 +163,8 @@ impl Driver for Emulator {
         // against `emulator.h`, which gives it these two functions and no code that runs on loading.
         let (library, function) = unsafe {
             let library = libloading::Library::new(file.path()).map_err(refused)?;
-            library
-                .get::<unsafe extern "C" fn(&'static Calls)>("connect_emulator")
-                .map_err(refused)?(&calls::CALLS);
+            let connect = library.get::<unsafe extern "C" fn(&'static Calls)>("connect_emulator");
+            connect.map_err(refused)?(&calls::CALLS);
             let function = *library.get::<schedule::Entry>("run_thread").map_err(refused)?;
             (library, function as usize)
         };
@@ -196,8 +192,9 @@ impl Driver for Emulator {
         }
         state.calls += 1;
         let (seed, is_counting) = (state.calls as u64, state.counts.is_some());
-        // SAFETY: the module is loaded and the arguments are allocated, and the lock keeps them so.
-        // With a stream, the caller of an unsafe function has vouched for them.
+        // SAFETY: the checks above found the module loaded and the arguments allocated, and the lock
+        // keeps them so. With a stream, the caller of the unsafe `Gradient::launch` guarantees the
+        // arguments.
         let outcome = unsafe { state.scheduler.run(launch, &self.target, seed, is_counting) };
         let counts = outcome
             .map_err(|fault| failed(format!("in the kernel '{}', {fault}", launch.family)))?;

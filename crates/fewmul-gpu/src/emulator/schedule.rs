@@ -38,7 +38,9 @@ struct Threads<'a> {
 impl Drop for Threads<'_> {
     fn drop(&mut self) {
         for mut coroutine in self.coroutines.drain(..) {
-            // SAFETY: a paused thread's stack holds nothing that has to be dropped.
+            // SAFETY: no destructor that soundness needs is skipped. A paused thread's stack has only
+            // the kernel's frames and those of `calls`, which ends its borrow of the block before it
+            // pauses.
             unsafe { coroutine.force_reset() };
             self.stacks.push(coroutine.into_stack());
         }
@@ -55,38 +57,33 @@ impl Scheduler {
         seed: u64,
         is_counting: bool,
     ) -> Checked<Counts> {
-        if !launch.threads.is_multiple_of(target.wave)
-            || launch.threads > 1024
-            || launch.blocks == 0
-        {
-            return Err(format!(
-                "{} blocks of {} threads are no launch",
-                launch.blocks, launch.threads
-            ));
+        let Launch { blocks, threads, .. } = *launch;
+        if !threads.is_multiple_of(target.wave) || threads > 1024 || blocks == 0 {
+            return Err(format!("{blocks} blocks of {threads} threads are no launch"));
         }
-        while self.stacks.len() < launch.threads {
+        while self.stacks.len() < threads {
             self.stacks.push(DefaultStack::new(STACK_BYTES).map_err(|cause| cause.to_string())?);
         }
         let mut block = Block::default();
         block.arguments = launch.arguments.to_vec();
-        block.shared =
-            Shared::new(launch.shared_bytes, if is_counting { launch.threads } else { 0 });
+        block.shared = Shared::new(launch.shared_bytes, if is_counting { threads } else { 0 });
         BLOCK.set(block);
 
-        // SAFETY: `load` has made the number from such a function.
+        // SAFETY: `Emulator::load` has made the number from an `Entry`, whose module the caller keeps loaded.
         let entry = unsafe { mem::transmute::<usize, Entry>(launch.handle.function) };
         let addresses = Vec::from_iter(launch.arguments.iter().map(|argument| argument.address));
         let (arguments, mut random) = (addresses.as_ptr(), Rng::with_seed(seed));
         for index in shuffled(launch.blocks, &mut random) {
-            BLOCK.with_borrow_mut(|block| block.begin(index, launch.threads));
+            BLOCK.with_borrow_mut(|block| block.begin(index, threads));
             let start = |stack| {
                 Coroutine::with_stack(stack, move |yielder, ()| {
                     YIELDER.set(yielder);
-                    // SAFETY: the addresses outlive the threads, and every access through them is checked.
+                    // SAFETY: `addresses` outlives the threads, and `emulator.h` has the block check
+                    // every access.
                     unsafe { entry(arguments) }
                 })
             };
-            let coroutines = self.stacks.drain(..launch.threads).map(start).collect();
+            let coroutines = self.stacks.drain(..threads).map(start).collect();
             let mut threads = Threads { coroutines, stacks: &mut self.stacks, target };
             threads.run(&mut random).map_err(|fault| format!("block {index}: {fault}"))?;
         }
@@ -145,13 +142,11 @@ impl Threads<'_> {
             if agreeing < lanes.len() {
                 return Err(format!("only {agreeing} lanes of a wave reach {instruction:?}"));
             }
-            // SAFETY: each pointer is to that many registers, on the stack of a thread that is paused.
+            // SAFETY: `emulator.h` passes an array of that many registers, on the stack of the lane's
+            // own thread. Every lane is paused at this instruction, so the arrays are alive and apart.
             let as_slice = |&at| unsafe { slice::from_raw_parts_mut(at, instruction.registers()) };
-            instruction.execute(
-                parameter,
-                &mut Vec::from_iter(operands.iter().map(as_slice)),
-                self.target,
-            )?;
+            let mut registers = Vec::from_iter(operands.iter().map(as_slice));
+            instruction.execute(parameter, &mut registers, self.target)?;
             if instruction == Instruction::PermuteQuad {
                 BLOCK.with_borrow_mut(|block| block.counts.lane_bytes += 4 * lanes.len() as u64);
             }

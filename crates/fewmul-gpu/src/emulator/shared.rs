@@ -68,12 +68,8 @@ impl Shared {
             (Touch { interval: self.interval, thread: Some(thread as u16) }, site.writes);
         let is_foreign =
             |touch: Touch| touch.interval == own.interval && touch.thread != own.thread;
-        let fault = |problem| {
-            Err(format!(
-                "{} shared memory at {offset}, {problem}",
-                if writes { "writes" } else { "reads" }
-            ))
-        };
+        let verb = if writes { "writes" } else { "reads" };
+        let fault = |problem| Err(format!("{verb} shared memory at {offset}, {problem}"));
         if site.bytes < CELL || offset as usize & (site.bytes - 1) != 0 {
             return fault("which is not aligned");
         }
@@ -97,11 +93,10 @@ impl Shared {
         Ok(&mut self.cells[cells_of(offset, site)])
     }
 
-    /// For what [`Self::access`] has accepted.
+    /// Marks whether an asynchronous copy is under way to cells that [`Self::access`] has accepted.
     pub fn set_arriving(&mut self, offset: u32, site: Site, is_arriving: bool) {
-        self.histories[cells_of(offset, site)]
-            .iter_mut()
-            .for_each(|history| history.is_arriving = is_arriving);
+        let histories = &mut self.histories[cells_of(offset, site)];
+        histories.iter_mut().for_each(|history| history.is_arriving = is_arriving);
     }
 
     pub fn note(&mut self, thread: usize, offset: u32, site: Site) {

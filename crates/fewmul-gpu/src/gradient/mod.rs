@@ -20,12 +20,12 @@ use crate::{
     program::Program,
 };
 
-/// A map `[N, C, ...]`. Its view's buffer does not matter.
+/// A feature map `[N, C, ...]`. Its view's buffer does not matter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {
     /// Where its elements lie, from the start of its memory.
     pub view: View,
-    /// What they are.
+    /// The type of its elements.
     pub format: Format,
 }
 
@@ -47,7 +47,7 @@ pub struct Request {
 pub struct Report {
     /// Such as `winograd-f(3,6)+f(3,2)`: the taps and the outputs of each kernel's units.
     pub algorithm: String,
-    /// Those of the kernel with the most work.
+    /// The thread blocks of the kernel with the most work.
     pub blocks: usize,
     /// How many of those a multiprocessor runs at once.
     pub resident: usize,
@@ -67,7 +67,7 @@ impl Gpu {
 }
 
 impl Request {
-    /// What it would do. That compiles nothing.
+    /// What the gradient would do on `gpu`. This compiles nothing.
     pub fn report(&self, gpu: &Gpu) -> Report {
         plan::plan(gpu, self).1
     }
@@ -105,10 +105,9 @@ impl Gradient {
         }
         let memory =
             sizes.into_iter().map(|bytes| device.allocate(bytes)).collect::<Outcome<Vec<_>>>()?;
-        memory
-            .iter()
-            .zip(operands)
-            .try_for_each(|(own, bytes)| device.driver()?.upload(own.address, bytes))?;
+        for (own, bytes) in memory.iter().zip(operands) {
+            device.driver()?.upload(own.address, bytes)?;
+        }
         self.program.launch_on(&Vec::from_iter(memory.iter().map(|own| own.address)), None)?;
         device.driver()?.download(memory[2].address, result)
     }

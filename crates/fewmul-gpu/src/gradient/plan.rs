@@ -1,11 +1,7 @@
 //! Cuts a filter's gradient into WinRS's kernels and segments. It touches no device.
 
-use fewmul_compiler::{
-    geometry::Geometry,
-    lowering::Storage,
-    view::{BufferId, View},
-};
-use fewmul_ir::DType;
+use fewmul_compiler::{geometry::Geometry, view::View};
+use fewmul_ir::{DType, ops::Axis};
 use fewmul_winograd::{
     expected_error,
     winrs::{self, Extent, Nesting, Region, Stretch, Unit},
@@ -13,19 +9,18 @@ use fewmul_winograd::{
 
 use super::{
     Operand, Report, Request,
-    waves::{self, Grid},
+    waves::{self, Partition},
 };
 use crate::{
     Footprint, Format, Gpu,
-    algorithm::{PATCH_FILTERS, PATCH_PIXELS, Walk},
-    context::Binding,
+    algorithm::{PATCH_FILTERS, PATCH_PIXELS},
     lower::{Builder, Lowered, in_groups},
     source::body,
 };
 
 /// The neighbouring outputs that the waves of a block take without Winograd.
 const DIRECT_POINTS: usize = 4;
-/// The error that the sums in registers may reach before they are added to a bucket.
+/// The error that the accumulators may reach before they are added to a bucket.
 const ERROR_BUDGET: f64 = 4e-6;
 
 /// The most patches of the inputs' rows in a block. Where the first leaves a wave part empty, the second
@@ -38,9 +33,9 @@ struct Part {
     points: usize,
     /// The units in a row of the stretch.
     units: usize,
-    /// Those of a block, for the inputs' rows and the filters.
+    /// The patches of a block, for the inputs' rows and the filters.
     patches: [usize; 2],
-    /// For one segment.
+    /// The thread blocks of one segment.
     blocks: usize,
     steps: usize,
 }
@@ -57,7 +52,7 @@ impl Part {
         let patches = [counts[0].min(height), counts[1].min(2)];
         let blocks = layer.groups * counts[0].div_ceil(patches[0]) * counts[1].div_ceil(patches[1]);
         let steps =
-            (layer.batch * deep.windows * down.windows * units).div_ceil(gpu.format.step_depth());
+            (layer.batch * deep.windows * down.windows * units).div_ceil(gpu.format.step_k());
         Self { stretch: stretch.clone(), points, units, patches, blocks, steps }
     }
 
@@ -68,13 +63,13 @@ impl Part {
     }
 
     fn footprint(&self, gpu: &Gpu) -> Footprint {
-        Footprint::winrs(self.points, self.patches, &gpu.device.hardware.target)
+        Footprint::winrs(self.points, self.patches, gpu.target())
     }
 
-    fn grid(&self, gpu: &Gpu) -> Grid {
+    fn partition(&self, gpu: &Gpu) -> Partition {
         let resident = gpu.device.hardware.resident_blocks(self.footprint(gpu));
         let cost = self.cost() / self.blocks as f64;
-        Grid { blocks: self.blocks, resident, steps: self.steps, cost }
+        Partition { blocks: self.blocks, resident, steps: self.steps, cost }
     }
 
     fn name(&self) -> String {
@@ -89,16 +84,11 @@ impl Part {
 pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
     let Request { layer, .. } = request;
     let extents = [1, 2].map(|i| {
-        let axis = layer.axes[i];
-        Extent {
-            outputs: axis.windows,
-            kernel: axis.kernel,
-            stride: axis.stride,
-            dilation: axis.dilation,
-        }
+        let Axis { windows: outputs, kernel, stride, dilation, .. } = layer.axes[i];
+        Extent { outputs, kernel, stride, dilation }
     });
     let part = |region: &Region, height| Part::new(gpu, layer, &region.sides[1], height);
-    // Most taps of a filter that is wider than its map see only padding. Their gradient is 0, and
+    // Most taps of a filter that is wider than its input see only padding. Their gradient is 0, and
     // they would still get a share of the transforms' rounding.
     let is_drowned = gpu.format == Format::Fp16 && layer.axes[2].span() > layer.axes[2].size;
     let nesting =
@@ -106,21 +96,17 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
     let regions = winrs::regions(extents, nesting, |region| part(region, HEIGHTS[0]).cost());
     let parts_with = |height| regions.iter().map(move |region| part(region, height));
     // Both kernels add into the same buckets, so the one with more work decides how many there are.
-    let grids = HEIGHTS.map(|height| {
+    let partitions = HEIGHTS.map(|height| {
         let main = parts_with(height).max_by(|a, b| a.cost().total_cmp(&b.cost()));
-        main.expect("there is an output").grid(gpu)
+        main.expect("there is an output").partition(gpu)
     });
-    let (choice, usual) = waves::fill(&grids, gpu.device.hardware.multiprocessors);
+    let (choice, usual) = waves::fill(&partitions, gpu.device.hardware.multiprocessors);
     let parts = Vec::from_iter(parts_with(HEIGHTS[choice]));
     let segments = gpu.overrides.segments.unwrap_or(usual);
 
     let mut builder = Builder::new(gpu);
     let mut lend = |index, Operand { view, format }: &Operand| {
-        let buffer = builder.code.add_buffer(
-            Storage::External(Binding::Lent(index)),
-            format.dtype(),
-            view.extent().end as usize,
-        );
+        let buffer = builder.lent(index, format.dtype(), view.extent().end as usize);
         View { buffer, ..view.clone() }
     };
     let [input, gradient] = [0, 1].map(|i| in_groups(&lend(i, &request.operands[i]), layer.groups));
@@ -130,27 +116,19 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
         [&[layer.groups, layer.filters, layer.channels], &layer.axes.map(|axis| axis.kernel)[..]]
             .concat();
     let result = whole.reshape(&sizes).expect("any axis can be split").permute(&[1, 0, 3, 4, 5, 2]);
-    let buckets: BufferId = if segments > 1 {
-        builder.code.add_buffer(
-            Storage::External(Binding::Lent(3)),
-            DType::F32,
-            (segments - 1) * size,
-        )
-    } else {
-        result.buffer
-    };
+    let bucket_elements = (segments - 1) * size;
+    let buckets =
+        if segments > 1 { builder.lent(3, DType::F32, bucket_elements) } else { result.buffer };
 
     for (i, part) in parts.iter().enumerate() {
         let Part { stretch, points, patches, .. } = part;
         let is_accurate = |steps: &usize| {
-            expected_error(stretch.unit.growth(), steps * gpu.format.step_depth()) <= ERROR_BUDGET
+            expected_error(stretch.unit.growth(), steps * gpu.format.step_k()) <= ERROR_BUDGET
         };
-        let most_steps = gpu
-            .overrides
-            .segments
-            .map_or([512, 128, 32].into_iter().find(is_accurate).unwrap_or(8), |_| 2);
+        let accurate_steps = [512, 128, 32].into_iter().find(is_accurate).unwrap_or(8);
+        let most_steps = if gpu.overrides.segments.is_some() { 2 } else { accurate_steps };
         let Footprint { threads, shared_bytes, .. } = part.footprint(gpu);
-        let kernel = (builder.draft().matrix(gpu.format).layer(layer, &layer.axes.map(Walk::of)))
+        let kernel = (builder.writer().matrix(gpu.format).layer(layer))
             .unit(stretch.unit, *points)
             .size("FIRST_COLUMN", stretch.outputs.start)
             .size("END_COLUMN", stretch.outputs.end)
@@ -170,22 +148,18 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
         builder.emit(kernel);
     }
     if segments > 1 {
-        let draft = builder.draft().size("SEGMENTS", segments).size("BUCKET_SIZE", size);
-        builder.emit(
-            draft
-                .flat("buckets", buckets, false)
-                .flat("result", result.buffer, true)
-                .streaming(body!("buckets"), size),
-        );
+        let writer = builder.writer().size("SEGMENTS", segments).size("BUCKET_SIZE", size);
+        let writer = writer.flat("buckets", buckets, false).flat("result", result.buffer, true);
+        builder.emit(writer.streaming(body!("buckets"), size));
     }
 
     let names = Vec::from_iter(parts.iter().map(Part::name)).join("+");
     let report = Report {
         algorithm: if names == "direct" { names } else { format!("winograd-{names}") },
-        blocks: segments * grids[choice].blocks,
-        resident: grids[choice].resident,
+        blocks: segments * partitions[choice].blocks,
+        resident: partitions[choice].resident,
         segments,
-        workspace_bytes: (segments - 1) * size * size_of::<f32>(),
+        workspace_bytes: bucket_elements * size_of::<f32>(),
     };
     (builder.into(), report)
 }

@@ -1,4 +1,4 @@
-//! Chooses a gradient's segments so that its blocks fill whole waves.
+//! Chooses a gradient's segments so that its blocks fill whole waves, against wave quantisation.
 //!
 //! A wave is here the blocks that a device runs at once. They all take equally long, so a last wave
 //! that is nearly empty costs as much as a full one. More segments even that out, but each has a bucket.
@@ -11,20 +11,20 @@ const MOST_WAVES: usize = 12;
 /// A segment with fewer steps would spend its time on its bucket.
 const FEWEST_STEPS: usize = 4;
 
-/// One way to cut the weights into blocks.
+/// A partition of the weights among thread blocks.
 #[derive(Clone, Copy, Debug)]
-pub struct Grid {
-    /// For one segment.
+pub struct Partition {
+    /// The blocks of one segment.
     pub blocks: usize,
     /// How many fit on a multiprocessor together.
     pub resident: usize,
-    /// Those of the whole sum.
+    /// The main loop's steps in the whole sum.
     pub steps: usize,
     /// The time of one block on the whole sum, in any unit.
     pub cost: f64,
 }
 
-impl Grid {
+impl Partition {
     /// How long the busiest multiprocessor is taken, in blocks.
     fn rounds(self, segments: usize, multiprocessors: usize) -> usize {
         match (segments * self.blocks).div_ceil(multiprocessors) {
@@ -52,13 +52,14 @@ impl Grid {
     }
 }
 
-/// The index of one of `grids`, and its number of segments.
-pub fn fill(grids: &[Grid], multiprocessors: usize) -> (usize, usize) {
+/// The index of one of `partitions`, and its number of segments.
+pub fn fill(partitions: &[Partition], multiprocessors: usize) -> (usize, usize) {
     let within =
-        |waves| grids.iter().map(move |grid| grid.segments(waves, multiprocessors)).enumerate();
-    let time = |&(i, segments): &(usize, usize)| grids[i].time(segments, multiprocessors);
+        |waves| partitions.iter().map(move |own| own.segments(waves, multiprocessors)).enumerate();
+    let time = |&(i, segments): &(usize, usize)| partitions[i].time(segments, multiprocessors);
     let by_time = |a: &_, b: &_| time(a).total_cmp(&time(b));
-    let is_full = |&(i, segments): &(usize, usize)| grids[i].is_full(segments, multiprocessors);
+    let is_full =
+        |&(i, segments): &(usize, usize)| partitions[i].is_full(segments, multiprocessors);
     (1..=MOST_WAVES)
         .find_map(|waves| within(waves).filter(is_full).min_by(by_time))
         .or_else(|| (1..=MOST_WAVES).flat_map(within).min_by(by_time))
@@ -70,7 +71,7 @@ mod tests {
     use super::*;
 
     fn segments(blocks: usize, resident: usize, steps: usize, multiprocessors: usize) -> usize {
-        fill(&[Grid { blocks, resident, steps, cost: 1.0 }], multiprocessors).1
+        fill(&[Partition { blocks, resident, steps, cost: 1.0 }], multiprocessors).1
     }
 
     #[test]

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use fewmul_compiler::{
-    lowering::{Code, PostOp},
-    view::{BufferId, View, simplify},
+    lowering::{Code, PostOp, Storage},
+    view::{BufferId, View},
 };
 use fewmul_ir::DType;
 
@@ -13,7 +13,7 @@ use crate::{
     algorithm::Recipe,
     context::Binding,
     kernel::Kernel,
-    source::{AXES, Draft, body},
+    source::{AXES, KernelWriter, body},
 };
 
 /// A segment that is being lowered for a GPU.
@@ -21,7 +21,7 @@ pub type Lowering<'a, 'b> = fewmul_compiler::lowering::Lowering<'a, Builder<'b>>
 
 pub struct Builder<'a> {
     pub gpu: &'a Gpu,
-    /// What the step at hand multiplies.
+    /// The format that the current step multiplies in.
     pub format: Format,
     pub code: Code<Kernel, Binding>,
     /// The kernels that fill the packed buffers, each of which is its kernel's last argument.
@@ -41,14 +41,19 @@ impl<'a> Builder<'a> {
         Self { gpu, format: gpu.format, code, packers, packed }
     }
 
-    pub fn draft(&self) -> Draft<'_> {
-        Draft::new(self.gpu, &self.code.buffers)
+    pub fn writer(&self) -> KernelWriter<'_> {
+        KernelWriter::new(self.gpu, &self.code.buffers)
     }
 
     /// Adds a kernel to the current step, as several launches if its grid is too large for one.
     pub fn emit(&mut self, kernel: Kernel) {
-        let limit = self.gpu.device.hardware.target.most_blocks(kernel.threads);
+        let limit = self.gpu.target().most_blocks(kernel.threads);
         self.code.pending.extend(kernel.split(self.gpu.overrides.most_blocks.unwrap_or(limit)));
+    }
+
+    /// The caller's buffer with this number.
+    pub fn lent(&mut self, index: usize, dtype: DType, elements: usize) -> BufferId {
+        self.code.add_buffer(Storage::External(Binding::Lent(index)), dtype, elements)
     }
 
     /// The type of a view's elements.
@@ -56,37 +61,13 @@ impl<'a> Builder<'a> {
         self.code.buffer(view).dtype
     }
 
-    /// Runs `epilogue` on `input`. All the views have one shape, with at most [`AXES`] sizes over 1.
-    pub(super) fn emit_elementwise(
-        &mut self,
-        input: &View,
-        mut epilogue: Vec<PostOp>,
-        result: &View,
-    ) {
-        let mut views = vec![result.clone(), input.clone()];
-        views.extend(epilogue.iter_mut().flat_map(PostOp::operands).map(|view| view.clone()));
-        simplify(&mut views);
-        let mut order = Vec::from_iter(0..AXES);
-        let source = lifted(&views[1]);
-        let contiguous = (0..AXES - 1).find(|&axis| source.strides[axis] == 1);
-        contiguous.iter().for_each(|&axis| order.swap(axis, AXES - 2));
-        let mut views = views.iter().map(|view| lifted(view).permute(&order));
-        let [result, input] = [(); 2].map(|()| views.next().expect("there are two at least"));
-        epilogue
-            .iter_mut()
-            .flat_map(PostOp::operands)
-            .zip(views)
-            .for_each(|(operand, view)| *operand = view);
-        self.sum(&input, &epilogue, &result);
-    }
-
-    /// As [`Self::emit_elementwise`] on [`AXES`] axes. The input may have several terms along the first.
+    /// Runs `epilogue` on `input`, with [`AXES`] axes. Split-K's partial sums along the first are added up.
     pub fn sum(&mut self, input: &View, epilogue: &[PostOp], result: &View) {
         let transposes = input.strides[AXES - 2] == 1 && input.shape[AXES - 2] > 1;
         let has_halves = [input, result].iter().any(|view| self.dtype(view) == DType::F16);
         let (width, run) =
             (result.shape[AXES - 1], if transposes || has_halves { 8usize } else { 4 });
-        let kernel = (self.draft().sizes("SIZE", &result.shape))
+        let kernel = (self.writer().sizes("SIZE", &result.shape))
             .size("TERMS", input.shape[0] / result.shape[0])
             .number("RUN", run)
             .number("TRANSPOSES", transposes)

@@ -2,13 +2,13 @@
 
 use fewmul_compiler::{
     binary::Signs,
-    lowering::{Bits, Boundary, Code, Emit, PostOp, Storage},
-    view::View,
+    lowering::{Bits, Boundary, Code, Emit, PostOp, Storage, change_operands},
+    view::{View, simplify},
 };
 use fewmul_ir::{DType, Op, TypedGraph, ops::Rise};
 
-use super::builder::Builder;
-use crate::{context::Binding, kernel::Kernel};
+use super::builder::{Builder, lifted};
+use crate::{context::Binding, kernel::Kernel, source::AXES};
 
 impl Emit for Builder<'_> {
     type Kernel = Kernel;
@@ -23,7 +23,7 @@ impl Emit for Builder<'_> {
         Storage::Arena
     }
 
-    /// In fp16, a result is stored as fp16 only if a convolution or a product reads it,
+    /// In fp16, a result is stored as fp16 only if a convolution or a MatMul reads it,
     /// so the likes of box coordinates and the inputs of an exponential keep their range and digits. So do
     /// signs, whatever their magnitude, and the values that they are taken of.
     fn storage_types(&self, graph: &TypedGraph) -> Vec<DType> {
@@ -37,16 +37,15 @@ impl Emit for Builder<'_> {
                 Op::Concat(_) => (&node.inputs[..], dtypes[id.index()]),
                 Op::Pad(_)
                 | Op::Pool(_)
-                | Op::Reshape(_)
                 | Op::Resize(_)
+                | Op::Reshape(_)
                 | Op::Shuffle(_)
                 | Op::Transpose(_) => (&node.inputs[..1], dtypes[id.index()]),
                 _ => continue,
             };
-            operands
-                .iter()
-                .filter(|&&operand| dtype == DType::F16 && !is_exact(operand))
-                .for_each(|operand| dtypes[operand.index()] = dtype);
+            for operand in operands.iter().filter(|&&id| dtype == DType::F16 && !is_exact(id)) {
+                dtypes[operand.index()] = dtype;
+            }
         }
         dtypes
     }
@@ -56,8 +55,19 @@ impl Emit for Builder<'_> {
         true
     }
 
-    fn elementwise(&mut self, input: &View, epilogue: Vec<PostOp>, output: &View) {
-        self.emit_elementwise(input, epilogue, output);
+    /// The views have at most [`AXES`] sizes over 1.
+    fn elementwise(&mut self, input: &View, mut epilogue: Vec<PostOp>, output: &View) {
+        let mut views = vec![output.clone(), input.clone()];
+        views.extend(epilogue.iter_mut().flat_map(PostOp::operands).map(|view| view.clone()));
+        simplify(&mut views);
+        let (mut order, source) = (Vec::from_iter(0..AXES), lifted(&views[1]));
+        let contiguous = (0..AXES - 1).find(|&axis| source.strides[axis] == 1);
+        contiguous.iter().for_each(|&axis| order.swap(axis, AXES - 2));
+        let mut views = views.iter().map(|view| lifted(view).permute(&order));
+        let mut next = || views.next().expect("each view was listed");
+        let (output, input) = (next(), next());
+        change_operands(&mut epilogue, |_| next());
+        self.sum(&input, &epilogue, &output);
     }
 
     fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {

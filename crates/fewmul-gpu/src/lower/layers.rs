@@ -1,4 +1,4 @@
-//! Lowers convolutions and matrix products without Winograd, and pooling.
+//! Lowers convolutions and MatMuls as implicit GEMMs, and pooling.
 
 use fewmul_compiler::{
     CHECKED,
@@ -17,14 +17,14 @@ use super::{
 };
 use crate::{
     Footprint,
-    algorithm::{Blocks, Sizes, Walk, WeightLayout, phases},
+    algorithm::{BlockShape, ConvAxis, GemmSize, WeightLayout, phases},
     source::{AXES, aligned_run, body},
 };
 
-/// Channels-last, for the axes `[n, group, z, y, x, channel]`.
+/// NHWC, for the axes `[n, group, z, y, x, channel]`.
 const PIXEL_ORDER: [usize; AXES] = [0, 2, 3, 4, 1, 5];
 
-/// A map `[N, C, ...]` in a layer's coordinates.
+/// A feature map `[N, C, ...]` in a layer's coordinates, which are `[n, group, z, y, x, channel]`.
 pub fn in_groups(view: &View, groups: usize) -> View {
     let (shape, missing) = (&view.shape, vec![1; 5 - view.shape.len()]);
     let split =
@@ -32,14 +32,14 @@ pub fn in_groups(view: &View, groups: usize) -> View {
     split.expect("any axis can be split").permute(&[0, 1, 3, 4, 5, 2])
 }
 
-/// The same for a batch of matrices, if strides can express that.
+/// A batch of matrices in a layer's coordinates, if strides can express that.
 fn in_rows(view: &View, layer: &Geometry) -> Option<View> {
     let (groups, rows) = (layer.groups, layer.batch);
     let matrices = view.reshape(&[groups, rows, 1, 1, 1, view.elements() / groups / rows])?;
     Some(matrices.permute(&[1, 0, 2, 3, 4, 5]))
 }
 
-/// A layer's outputs, in its coordinates.
+/// The shape of a layer's outputs, in its coordinates.
 pub fn outputs_of(layer: &Geometry, channels: usize) -> Vec<usize> {
     [&[layer.batch, 1], &layer.output_sizes()[..], &[channels]].concat()
 }
@@ -52,8 +52,9 @@ pub struct Operands {
     pub result: View,
 }
 
-/// The operands of a map's kernel whose first node is followed by `epilogue`, and its result as a tensor.
-pub fn map_operands(
+/// The operands of a kernel on feature maps, and the result of `last` as a tensor. `nodes` are a layer and
+/// its post-ops.
+pub fn feature_map_operands(
     ctx: &mut Lowering,
     nodes: &[NodeId],
     last: NodeId,
@@ -70,21 +71,19 @@ pub fn map_operands(
     change_operands(&mut epilogue, |view| in_groups(view, groups));
     let (input, tensor) =
         (ctx.value(head.inputs[0]), ctx.result(last, &Layout::Nhwc.order(shape.len())));
-    (
-        Operands { input: in_groups(&input, groups), epilogue, result: in_groups(&tensor, groups) },
-        tensor,
-    )
+    let [input, result] = [&input, &tensor].map(|view| in_groups(view, groups));
+    (Operands { input, epilogue, result }, tensor)
 }
 
 fn matrix_operands(
     ctx: &mut Lowering,
     nodes: &[NodeId],
     layer: &Geometry,
-    product: &Product,
+    matmul: &Product,
 ) -> (Operands, View) {
     let tensor =
         ctx.result_if(nodes[nodes.len() - 1], Layout::Nchw, |view| in_rows(view, layer).is_some());
-    let input = product.operand(0, &ctx.value(ctx.graph[nodes[0]].inputs[0]));
+    let input = matmul.operand(0, &ctx.value(ctx.graph[nodes[0]].inputs[0]));
     let mut epilogue = ctx.epilogue(nodes[0], &nodes[1..]);
     let mut rows = |view: &View| {
         let flat = in_rows(view, layer)
@@ -95,35 +94,26 @@ fn matrix_operands(
     (Operands { input: rows(&input), epilogue, result: rows(&tensor) }, tensor)
 }
 
-pub fn direct(ctx: &mut Lowering, nodes: &[NodeId], blocks: Blocks) -> View {
+pub fn direct(ctx: &mut Lowering, nodes: &[NodeId], blocks: BlockShape) -> View {
     let (head, layer) = (nodes[0], geometry(ctx.graph, nodes[0]).expect(CHECKED));
     let (Operands { input, mut epilogue, result }, tensor) = match Product::of(ctx.graph, head) {
-        Some(product) => matrix_operands(ctx, nodes, &layer, &product),
-        None => map_operands(ctx, nodes, nodes[nodes.len() - 1], layer.groups),
+        Some(matmul) => matrix_operands(ctx, nodes, &layer, &matmul),
+        None => feature_map_operands(ctx, nodes, nodes[nodes.len() - 1], layer.groups),
     };
     epilogue.splice(..0, unscaling(ctx, head, WeightLayout::Direct, &result.shape));
-    let input = ctx.builder.in_chunks(input);
-    for walks in phases(&layer) {
-        let own_part = |view: &View| {
-            walks
-                .iter()
-                .zip(2..)
-                .fold(view.clone(), |view, (walk, axis)| view.slice(axis, walk.outputs))
-        };
+    let input = ctx.builder.vectorised(input);
+    for axes in phases(&layer) {
+        let own_part =
+            |view: &View| (0..3).fold(view.clone(), |view, i| view.slice(2 + i, axes[i].outputs));
         let (mut epilogue, result) = (epilogue.clone(), own_part(&result));
         change_operands(&mut epilogue, own_part);
-        if walks.iter().any(|walk| walk.taps.count == 0) {
+        if axes.iter().any(|axis| axis.taps.count == 0) {
             let zero = ctx.builder.constant(Tensor::scalar(0f32)).broadcast(&result.shape);
             ctx.builder.elementwise(&zero, epilogue, &result);
         } else {
-            let weights = packed(ctx, head, &layer, &walks, WeightLayout::Direct);
-            ctx.builder.product(
-                &layer,
-                &walks,
-                blocks,
-                weights,
-                Operands { input: input.clone(), epilogue, result },
-            );
+            let weights = packed(ctx, head, &layer, &axes, WeightLayout::Direct);
+            let operands = Operands { input: input.clone(), epilogue, result };
+            ctx.builder.gemm(&layer, &axes, blocks, weights, operands);
         }
     }
     tensor
@@ -132,15 +122,15 @@ pub fn direct(ctx: &mut Lowering, nodes: &[NodeId], blocks: Blocks) -> View {
 pub fn window(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
     let (head, layer) = (nodes[0], geometry(ctx.graph, nodes[0]).expect(CHECKED));
     let (Operands { input, epilogue, result }, tensor) =
-        map_operands(ctx, nodes, nodes[nodes.len() - 1], 1);
-    let (input, walks) = (ctx.builder.with_unit_channels(input), layer.axes.map(Walk::of));
+        feature_map_operands(ctx, nodes, nodes[nodes.len() - 1], 1);
+    let (input, axes) = (ctx.builder.with_unit_channels(input), ConvAxis::all(&layer));
     // The kinds are those of the enum in `window.cu`.
     let (kind, counts_padding, weights): (usize, _, _) = match &ctx.graph[head].op {
         Op::Pool(pool) if pool.statistic == Statistic::Max => (1, false, input.clone()),
         Op::Pool(pool) if pool.statistic == Statistic::Sum => (2, false, input.clone()),
         Op::Pool(pool) => (3, pool.count_padding, input.clone()),
         _ => {
-            let packed = packed(ctx, head, &layer, &walks, WeightLayout::Depthwise);
+            let packed = packed(ctx, head, &layer, &axes, WeightLayout::Depthwise);
             (0, false, lifted(&View::dense(packed, &[layer.taps(), layer.groups], Layout::Nchw)))
         }
     };
@@ -148,7 +138,8 @@ pub fn window(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
     let run = 16 / ctx.builder.dtype(&input).bytes();
     let width = layer.axes[2].windows;
     let strip: usize = if kind == 0 && width >= 4 { 4 } else { 1 };
-    let kernel = (ctx.builder.draft().walks(&walks))
+    let strips = layer.output_pixels() / width * width.div_ceil(strip);
+    let kernel = (ctx.builder.writer().conv_axes(&axes))
         .size("BATCH", layer.batch)
         .size("CHANNELS", layer.groups)
         .sizes("FIRST", &pads.map(|[before, _]| -before))
@@ -160,27 +151,24 @@ pub fn window(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
         .reads("weights", &weights)
         .epilogue(&epilogue)
         .result(&result)
-        .streaming(
-            body!("window"),
-            layer.output_pixels() / width * width.div_ceil(strip) * layer.groups.div_ceil(run),
-        );
+        .streaming(body!("window"), strips * layer.groups.div_ceil(run));
     ctx.builder.emit(kernel);
     tensor
 }
 
 impl Builder<'_> {
-    /// Whether a product can copy `input` in whole chunks.
-    pub(super) fn has_chunks(&self, input: &View) -> bool {
+    /// Whether a GEMM can copy `input` by aligned accesses of 16 bytes.
+    pub(super) fn is_vectorisable(&self, input: &View) -> bool {
         let dtype = self.format.dtype();
-        self.dtype(input) == dtype && aligned_run(input, dtype) == self.format.per_chunk()
+        self.dtype(input) == dtype && aligned_run(input, dtype) == self.format.vector_width()
     }
 
-    /// `input` in whole chunks, if a copy gives that. Otherwise the kernel gathers it one by one.
-    pub(super) fn in_chunks(&mut self, input: View) -> View {
-        let format = self.format;
-        match self.has_chunks(&input) || !input.shape[AXES - 1].is_multiple_of(format.per_chunk()) {
+    /// `input`, or a copy if only that is vectorisable. If neither is, the kernel gathers single values.
+    pub(super) fn vectorised(&mut self, input: View) -> View {
+        let fills_vectors = input.shape[AXES - 1].is_multiple_of(self.format.vector_width());
+        match self.is_vectorisable(&input) || !fills_vectors {
             true => input,
-            false => self.compact_as(&input, &PIXEL_ORDER, format.dtype()),
+            false => self.compact_as(&input, &PIXEL_ORDER, self.format.dtype()),
         }
     }
 
@@ -192,36 +180,35 @@ impl Builder<'_> {
         }
     }
 
-    pub(super) fn product(
+    pub(super) fn gemm(
         &mut self,
         layer: &Geometry,
-        walks: &[Walk; 3],
-        blocks: Blocks,
+        axes: &[ConvAxis; 3],
+        blocks: BlockShape,
         weights: BufferId,
-        operands: Operands,
+        Operands { input, epilogue, result }: Operands,
     ) {
-        let (format, target, sizes) =
-            (self.format, &self.gpu.device.hardware.target, Sizes::direct(layer, walks));
-        let (blocks, Operands { input, epilogue, result }) =
-            (blocks.fitted(&sizes, format), operands);
+        let (format, target) = (self.format, self.gpu.target());
+        let gemm = GemmSize::of_phase(layer, axes);
+        let blocks = blocks.fitted(&gemm, format);
         let parts = (blocks.splits > 1).then(|| {
             let shape = [&[blocks.splits * layer.batch], &result.shape[1..]].concat();
             self.allocate_in_order(&shape, &PIXEL_ORDER, DType::F32)
         });
-        let Footprint { threads, shared_bytes, .. } = Footprint::product(blocks, target, format);
-        let kernel = (self.draft().matrix(format).layer(layer, walks))
+        let Footprint { threads, shared_bytes, .. } = Footprint::gemm(blocks, target, format);
+        let kernel = (self.writer().matrix(format).phase(layer, axes))
             .number("WAVES_DOWN", blocks.waves[0])
             .number("WAVES_ACROSS", blocks.waves[1])
             .number("PATCHES_DOWN", blocks.patches[0])
             .number("PATCHES_ACROSS", blocks.patches[1])
             .number("SPLITS", blocks.splits)
-            .number("STAGES", Blocks::stages(target))
-            .number("READS_CHUNKS", self.has_chunks(&input))
+            .number("STAGES", BlockShape::stages(target))
+            .number("READS_CHUNKS", self.is_vectorisable(&input))
             .reads("input", &input)
             .flat("weights", weights, false)
             .epilogue(if parts.is_some() { &[] } else { &epilogue })
             .result(parts.as_ref().unwrap_or(&result))
-            .finish(body!("product"), blocks.count(&sizes), threads, shared_bytes);
+            .finish(body!("product"), blocks.count(&gemm), threads, shared_bytes);
         self.emit(kernel);
         if let Some(parts) = parts {
             self.sum(&parts, &epilogue, &result);

@@ -3,8 +3,8 @@
 mod bits;
 mod builder;
 mod emit;
-mod glue;
 mod layers;
+mod memory_bound;
 mod weights;
 mod winograd;
 
@@ -55,13 +55,13 @@ fn lower_step(ctx: &mut Lowering, nodes: &[NodeId], algorithm: Algorithm) -> Val
     ctx.builder.format = ctx.builder.gpu.format_of(ctx.graph, nodes[0]);
     Value::Strided(match algorithm {
         Algorithm::Binary(blocks) => return bits::bit_layer(ctx, nodes, blocks),
-        Algorithm::BitGlue => return Value::Bits(bits::bit_glue(ctx, nodes)),
+        Algorithm::BitWindow => return Value::Bits(bits::bit_window(ctx, nodes)),
         Algorithm::Movement => return ctx.movement(nodes[0]),
         Algorithm::Direct(blocks) => layers::direct(ctx, nodes, blocks),
         Algorithm::Winograd(tile, variant) => winograd::winograd(ctx, nodes, tile, variant),
         Algorithm::Window => layers::window(ctx, nodes),
-        Algorithm::Resample => glue::resample(ctx, nodes),
-        Algorithm::Reduce => glue::reduce(ctx, nodes[0]),
+        Algorithm::Resample => memory_bound::resample(ctx, nodes),
+        Algorithm::Reduce => memory_bound::reduce(ctx, nodes[0]),
         Algorithm::Arithmetic => ctx.elementwise(nodes, 0),
     })
 }

@@ -1,7 +1,5 @@
 //! Has a layer's weights packed on the device: once if they are constant, and else on every run.
 
-use std::collections::hash_map::Entry;
-
 use fewmul_compiler::{
     geometry::Geometry,
     lowering::{Emit, PostOp, Storage},
@@ -12,7 +10,7 @@ use fewmul_ir::{NodeId, Tensor, ops::Binary};
 use super::builder::Lowering;
 use crate::{
     Format,
-    algorithm::{Sizes, Walk, WeightLayout},
+    algorithm::{ConvAxis, GemmSize, WeightLayout},
     context::Binding,
     source::{Scaled, body},
 };
@@ -23,12 +21,9 @@ const RUN: usize = 8;
 /// The power of two that brings constant weights to the top of fp16's range, where the small
 /// ones keep their digits.
 fn scale(ctx: &Lowering, head: NodeId, layout: WeightLayout) -> f32 {
+    let is_fp16 = ctx.builder.format == Format::Fp16 && layout != WeightLayout::Depthwise;
     let weights = ctx.graph.constant(ctx.graph[head].inputs[1]);
-    let Some(weights) =
-        weights.filter(|_| ctx.builder.format == Format::Fp16 && layout != WeightLayout::Depthwise)
-    else {
-        return 1.0;
-    };
+    let Some(weights) = weights.filter(|_| is_fp16) else { return 1.0 };
     let growth =
         layout.tile().map_or(1.0, |tile| Scaled::new(tile, Format::Fp16).growth_of_weights());
     let scan = || {
@@ -39,7 +34,7 @@ fn scale(ctx: &Lowering, head: NodeId, layout: WeightLayout) -> f32 {
     (15.0 - largest.log2().ceil()).clamp(-120.0, 120.0).exp2() as f32
 }
 
-/// The stage that takes the scale out of sums of this shape again. It is an operand rather than a
+/// The post-op that takes the scale out of accumulators of this shape again. It is an operand rather than a
 /// constant of the kernel, so that layers of one shape share their code.
 pub fn unscaling(
     ctx: &mut Lowering,
@@ -52,28 +47,25 @@ pub fn unscaling(
     Some(PostOp::binary(Binary::Mul, operand))
 }
 
-/// The taps that `walks` take of a layer's weights, in the order `layout`.
+/// The taps that `axes` take of a layer's weights, packed in `layout`.
 pub fn packed(
     ctx: &mut Lowering,
     head: NodeId,
     layer: &Geometry,
-    walks: &[Walk; 3],
+    axes: &[ConvAxis; 3],
     layout: WeightLayout,
 ) -> BufferId {
     let view = ctx.filters(head, layer);
-    let view = ctx
-        .builder
-        .reshape(&view, &[&view.shape[..3], &layer.axes.map(|axis| axis.kernel)].concat());
-    let view = walks.iter().zip(3..).fold(view, |view, (walk, axis)| view.slice(axis, walk.taps));
+    let shape = [&view.shape[..3], &layer.axes.map(|axis| axis.kernel)].concat();
+    let view = ctx.builder.reshape(&view, &shape);
+    let view = (0..3).fold(view, |view, i| view.slice(3 + i, axes[i].taps));
 
     let format = if layout == WeightLayout::Depthwise { Format::Fp32 } else { ctx.builder.format };
-    let product = layout
-        .tile()
-        .map_or_else(|| Sizes::direct(layer, walks), |tile| Sizes::winograd(layer, tile));
-    let ([rows, depth], elements) =
-        (layout.padded(&product, format), layout.elements(&product, format));
+    let winograd = layout.tile().map(|tile| GemmSize::winograd(layer, tile));
+    let gemm = winograd.unwrap_or_else(|| GemmSize::of_phase(layer, axes));
+    let ([rows, k], elements) = (layout.padded(&gemm, format), layout.elements(&gemm, format));
     // `Sizes` in `pack.cu`.
-    let sizes = view.shape.iter().chain([&rows, &depth, &view.offset]).map(|&size| size as i64);
+    let sizes = view.shape.iter().chain([&rows, &k, &view.offset]).map(|&size| size as i64);
     let strides = view.strides.iter().map(|&stride| stride as i64);
     let table =
         Vec::from_iter(sizes.chain(strides).chain([scale(ctx, head, layout).to_bits().into()]));
@@ -81,13 +73,14 @@ pub fn packed(
     let (builder, dtype) = (&mut ctx.builder, format.dtype());
     let (packed, is_constant) = match &builder.code.buffer(&view).storage {
         Storage::Constant(tensor) => {
-            let recipe = (layout, format, table.clone());
-            let Entry::Vacant(entry) = builder.packed.entry((tensor.address(), recipe.clone()))
-            else {
-                return builder.packed[&(tensor.address(), recipe)];
-            };
-            let storage = Storage::External(Binding::Packed(tensor.clone(), recipe));
-            (*entry.insert(builder.code.add_buffer(storage, dtype, elements)), true)
+            let key = (tensor.address(), (layout, format, table.clone()));
+            if let Some(&known) = builder.packed.get(&key) {
+                return known;
+            }
+            let storage = Storage::External(Binding::Packed(tensor.clone(), key.1.clone()));
+            let packed = builder.code.add_buffer(storage, dtype, elements);
+            builder.packed.insert(key, packed);
+            (packed, true)
         }
         _ => (builder.code.add_buffer(Storage::Arena, dtype, elements), false),
     };
@@ -99,7 +92,7 @@ pub fn packed(
         WeightLayout::Quads => 2,
         WeightLayout::Depthwise => 3,
     };
-    let kernel = (ctx.builder.draft().matrix(format))
+    let kernel = (ctx.builder.writer().matrix(format))
         .filter_transform(layout.tile().unwrap_or(2), format)
         .number("FORM_NUMBER", variant)
         .number("RUN", RUN)
@@ -107,11 +100,10 @@ pub fn packed(
         .flat("sizes", sizes, false)
         .flat("source", view.buffer, false)
         .flat("packed", packed, true)
-        .streaming(body!("pack"), layer.groups * rows * depth.div_ceil(RUN));
-    if is_constant {
-        ctx.builder.packers.push(kernel)
-    } else {
-        ctx.builder.emit(kernel)
+        .streaming(body!("pack"), layer.groups * rows * k.div_ceil(RUN));
+    match is_constant {
+        true => ctx.builder.packers.push(kernel),
+        false => ctx.builder.emit(kernel),
     }
     packed
 }

@@ -1,4 +1,5 @@
-//! Lowers a Winograd layer, in each of its forms, and the kernels that mend its result.
+//! Lowers a Winograd layer, in each of its variants, and the guard that follows it: two kernels that find
+//! the outputs which a value outside their own window has spoiled, and recompute those directly.
 
 use fewmul_compiler::{
     CHECKED,
@@ -14,45 +15,43 @@ use fewmul_winograd::{
 
 use super::{
     builder::{Builder, Lowering, lifted},
-    layers::{Operands, map_operands, outputs_of},
+    layers::{Operands, feature_map_operands, outputs_of},
     weights::{packed, unscaling},
 };
 use crate::{
     Footprint, Format,
-    algorithm::{Blocks, Exchange, Sizes, Walk, WeightLayout, WinogradVariant},
+    algorithm::{BlockShape, ConvAxis, Exchange, GemmSize, WeightLayout, WinogradVariant},
     cost::quad_blocks,
-    source::{Draft, STREAMING_THREADS, body},
+    source::{KernelWriter, STREAMING_THREADS, body},
     templates::before_pooling,
 };
 
 /// The threads that share a pixel in `winograd_energy.cu`.
 const ENERGY_PARTS: usize = 8;
 
-/// What the forms have in common.
+/// What the variants have in common.
 struct Layer {
     geometry: Geometry,
     tile: usize,
     format: Format,
     pools: bool,
-    product: Sizes,
+    gemm: GemmSize,
     operands: Operands,
     weights: BufferId,
 }
 
 impl Layer {
-    /// The part of a kernel that ends in the layer's result.
-    fn ending<'a>(&self, draft: Draft<'a>) -> Draft<'a> {
-        draft.epilogue(&self.operands.epilogue).result(&self.operands.result).tiles(
-            &self.geometry,
-            self.tile,
-            self.format,
-            self.pools,
-        )
+    /// Writes what a kernel needs to store the layer's result.
+    fn ending<'a>(&self, writer: KernelWriter<'a>) -> KernelWriter<'a> {
+        let Self { geometry, operands, .. } = self;
+        let writer = writer.epilogue(&operands.epilogue).result(&operands.result);
+        writer.tiles(geometry, self.tile, self.format, self.pools)
     }
 
-    /// And of one that is the whole layer.
-    fn whole<'a>(&self, draft: Draft<'a>) -> Draft<'a> {
-        self.ending(draft.reads("input", &self.operands.input).flat("weights", self.weights, false))
+    /// Writes what a kernel needs to compute the whole layer.
+    fn whole<'a>(&self, writer: KernelWriter<'a>) -> KernelWriter<'a> {
+        let writer = writer.reads("input", &self.operands.input);
+        self.ending(writer.flat("weights", self.weights, false))
     }
 }
 
@@ -65,21 +64,15 @@ pub fn winograd(
     let head = nodes[0];
     let (geometry, (chain, pools)) =
         (geometry(ctx.graph, head).expect(CHECKED), before_pooling(ctx.graph, nodes));
-    let (mut operands, tensor) = map_operands(ctx, chain, nodes[nodes.len() - 1], 1);
-    operands.input = ctx.builder.in_chunks(operands.input);
+    let (mut operands, tensor) = feature_map_operands(ctx, chain, nodes[nodes.len() - 1], 1);
+    operands.input = ctx.builder.vectorised(operands.input);
     // In fp16 each layout has a scale of its own, which the epilogue takes out again.
     let [layer, direct] = [WeightLayout::of(tile, variant), WeightLayout::Direct].map(|layout| {
         let (mut operands, sums) = (operands.clone(), outputs_of(&geometry, geometry.filters));
         operands.epilogue.splice(..0, unscaling(ctx, head, layout, &sums));
-        Layer {
-            geometry,
-            tile,
-            format: ctx.builder.format,
-            pools,
-            product: Sizes::winograd(&geometry, tile),
-            operands,
-            weights: packed(ctx, head, &geometry, &geometry.axes.map(Walk::of), layout),
-        }
+        let weights = packed(ctx, head, &geometry, &ConvAxis::all(&geometry), layout);
+        let (format, gemm) = (ctx.builder.format, GemmSize::winograd(&geometry, tile));
+        Layer { geometry, tile, format, pools, gemm, operands, weights }
     });
     match variant {
         WinogradVariant::Unfused(blocks) => ctx.builder.unfused(&layer, blocks),
@@ -87,7 +80,7 @@ pub fn winograd(
         WinogradVariant::Quads(exchange) => ctx.builder.quads(&layer, exchange),
     }
     let energies = energies(ctx, head, &layer);
-    ctx.builder.mend(&direct, &energies);
+    ctx.builder.recompute_spoiled(&direct, &energies);
     tensor
 }
 
@@ -103,105 +96,87 @@ fn energies(ctx: &mut Lowering, head: NodeId, layer: &Layer) -> View {
     let gains = lifted(&ctx.builder.constant(Tensor::vector(gains)));
     let shape = [&input.shape[..5], &[1]].concat();
     let energies = ctx.builder.allocate(&shape, Layout::Nchw, DType::F32);
-    let kernel = (ctx.builder.draft().layer(geometry, &geometry.axes.map(Walk::of)))
+    let blocks = (geometry.input_pixels() * ENERGY_PARTS).div_ceil(STREAMING_THREADS);
+    let kernel = (ctx.builder.writer().layer(geometry))
         .number("PARTS", ENERGY_PARTS)
-        .number("RUN", layer.format.per_chunk())
+        .number("RUN", layer.format.vector_width())
         .reads("input", input)
         .reads("gains", &gains)
         .result(&energies)
-        .finish(
-            body!("winograd_energy"),
-            (geometry.input_pixels() * ENERGY_PARTS).div_ceil(STREAMING_THREADS),
-            STREAMING_THREADS,
-            8 * STREAMING_THREADS,
-        );
+        .finish(body!("winograd_energy"), blocks, STREAMING_THREADS, 8 * STREAMING_THREADS);
     ctx.builder.emit(kernel);
     energies
 }
 
 impl Builder<'_> {
-    /// `layer` has the weights of a direct product.
-    fn mend(&mut self, layer: &Layer, energies: &View) {
+    /// `winograd_mend.cu`. `layer` has its weights in the direct layout.
+    fn recompute_spoiled(&mut self, layer: &Layer, energies: &View) {
         let (geometry, tile) = (&layer.geometry, layer.tile);
-        let direct = Sizes::direct(geometry, &geometry.axes.map(Walk::of));
-        let [filters, depth] = WeightLayout::Direct.padded(&direct, layer.format);
-        // That of fp32 in either format, since fp16 promises nothing about a single window's error.
+        let [filters, k] = WeightLayout::Direct.padded(&GemmSize::direct(geometry), layer.format);
+        // The error of fp32 in either format, since fp16 promises nothing about a single window's error.
         let growth = Transform::new(tile, 3).expect("it has 4 or 6 points").growth();
         let error = expected_error(growth * growth, geometry.channels);
-        let stored = layer.product.pixels * (tile >> u8::from(layer.pools)).pow(2);
-        let kernel = (layer.whole(self.draft().matrix(layer.format).reads("energies", energies)))
+        let stored = layer.gemm.pixels * (tile >> u8::from(layer.pools)).pow(2);
+        let kernel = (layer.whole(self.writer().matrix(layer.format).reads("energies", energies)))
             .size("PADDED_FILTERS", filters)
-            .size("PADDED_DEPTH", depth)
-            .float("LEAST_SHARE", least_share(geometry.taps(), layer.product.groups, error))
+            .size("PADDED_DEPTH", k)
+            .float("LEAST_SHARE", least_share(geometry.taps(), layer.gemm.groups, error))
             .float("LEAST_ENERGY", *SOUND_ENERGIES.start())
             .float("MOST_ENERGY", *SOUND_ENERGIES.end())
             .streaming(body!("winograd_mend"), stored);
         self.emit(kernel);
     }
 
-    fn unfused(&mut self, layer: &Layer, blocks: Blocks) {
-        let (format, wave) = (self.format, self.gpu.device.hardware.target.wave);
-        let Sizes { groups: points, pixels: tiles, depth, filters } = layer.product;
-        // Both are padded to whole chunks, so that every access to them has 16 bytes.
+    fn unfused(&mut self, layer: &Layer, blocks: BlockShape) {
+        let (format, wave) = (self.format, self.gpu.target().wave);
+        let GemmSize { groups: points, pixels: tiles, k, filters } = layer.gemm;
+        // Both are padded so that every access to them has 16 bytes.
         let (channels, padded_filters) =
-            (depth.next_multiple_of(format.per_chunk()), filters.next_multiple_of(4));
+            (k.next_multiple_of(format.vector_width()), filters.next_multiple_of(4));
         let mut by_points = |width, element| {
             self.allocate_in_order(&[tiles, points, 1, 1, 1, width], &[1, 0, 2, 3, 4, 5], element)
         };
         let (transformed, sums) =
             (by_points(channels, format.dtype()), by_points(padded_filters, DType::F32));
 
-        let kernel = (self.draft().matrix(format))
+        let input_blocks = (tiles * channels / format.vector_width()).div_ceil(wave);
+        let kernel = (self.writer().matrix(format))
             .reads("input", &layer.operands.input)
             .epilogue(&[])
             .result(&transformed)
             .tiles(&layer.geometry, layer.tile, format, false)
-            .finish(
-                body!("winograd_input"),
-                (tiles * channels / format.per_chunk()).div_ceil(wave),
-                (layer.tile + 2) * wave,
-                0,
-            );
+            .finish(body!("winograd_input"), input_blocks, (layer.tile + 2) * wave, 0);
         self.emit(kernel);
 
-        let products = Geometry::new(
-            &[tiles, points * channels],
-            &[tiles, points * padded_filters],
-            points,
-            &[],
-        );
+        let [inputs, outputs] = [channels, padded_filters].map(|width| [tiles, points * width]);
+        let products = Geometry::new(&inputs, &outputs, points, &[]);
         let operands = Operands { input: transformed, epilogue: Vec::new(), result: sums.clone() };
-        self.product(&products, &products.axes.map(Walk::of), blocks, layer.weights, operands);
+        self.gemm(&products, &ConvAxis::all(&products), blocks, layer.weights, operands);
 
-        let draft = layer.ending(self.draft().reads("input", &sums));
-        self.emit(draft.streaming(body!("winograd_output"), tiles * padded_filters / 4));
+        let writer = layer.ending(self.writer().reads("input", &sums));
+        self.emit(writer.streaming(body!("winograd_output"), tiles * padded_filters / 4));
     }
 
     fn fused(&mut self, layer: &Layer) {
-        let target = &self.gpu.device.hardware.target;
-        let (blocks, points) = (Blocks::fused(layer.tile, target), layer.product.groups);
-        let has_chunks = self.has_chunks(&layer.operands.input);
+        let target = self.gpu.target();
+        let blocks = BlockShape::fused(layer.tile, target);
+        let count = blocks.count(&layer.gemm) / layer.gemm.groups;
+        let is_vectorisable = self.is_vectorisable(&layer.operands.input);
         let Footprint { threads, shared_bytes, .. } =
-            Footprint::fused(layer.tile, target, has_chunks);
-        let kernel = (layer.whole(self.draft().matrix(self.format)))
+            Footprint::fused(layer.tile, target, is_vectorisable);
+        let kernel = (layer.whole(self.writer().matrix(self.format)))
             .number("WAVES_ACROSS", blocks.waves[1])
             .number("PATCHES_DOWN", blocks.patches[0])
-            .number("READS_CHUNKS", has_chunks)
-            .finish(
-                body!("winograd_fused"),
-                blocks.count(&layer.product) / points,
-                threads,
-                shared_bytes,
-            );
+            .number("READS_CHUNKS", is_vectorisable)
+            .finish(body!("winograd_fused"), count, threads, shared_bytes);
         self.emit(kernel);
     }
 
     fn quads(&mut self, layer: &Layer, exchange: Exchange) {
-        let Footprint { threads, shared_bytes, .. } =
-            Footprint::quads(exchange, &self.gpu.device.hardware.target);
-        let kernel = (layer.whole(self.draft()))
+        let Footprint { threads, shared_bytes, .. } = Footprint::quads(exchange, self.gpu.target());
+        let kernel = (layer.whole(self.writer()))
             .number("EXCHANGE_NUMBER", exchange as usize)
-            .finish(body!("winograd_lanes"), quad_blocks(&layer.product), threads, shared_bytes);
+            .finish(body!("winograd_lanes"), quad_blocks(&layer.gemm), threads, shared_bytes);
         self.emit(kernel);
     }
 }

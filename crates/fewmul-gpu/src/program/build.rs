@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use fewmul_compiler::{
     Failure,
     lowering::{Buffer, Lifetime, LoweredStep, Storage, Value},
-    view::BufferId,
+    view::{BufferId, View},
 };
 use fewmul_ir::{Budget, Fault, Tensor, Type, interrupt};
 
@@ -26,9 +26,9 @@ struct Construction<'a> {
     gpu: &'a Gpu,
     lowered: &'a Lowered,
     lifetimes: Vec<Lifetime>,
-    /// For the buffers that a run uses, once they have one.
+    /// Where each buffer lies. A constant has no place until it is on the device.
     places: Vec<Option<Place>>,
-    /// By their source.
+    /// The loaded kernels, by their source.
     modules: HashMap<&'a str, Arc<Module>>,
 }
 
@@ -85,9 +85,8 @@ fn bytes_of(tensor: &Tensor) -> &[u8] {
 impl<'a> Construction<'a> {
     /// The constants that a run reads, and that are not on the device yet.
     fn missing(&self) -> Vec<usize> {
-        (0..self.places.len())
-            .filter(|&i| self.lifetimes[i].is_some() && self.places[i].is_none())
-            .collect()
+        let is_missing = |&i: &usize| self.lifetimes[i].is_some() && self.places[i].is_none();
+        (0..self.places.len()).filter(is_missing).collect()
     }
 
     /// The session's other plans keep their weights, and they all share one arena. A constant is on the
@@ -102,12 +101,8 @@ impl<'a> Construction<'a> {
         let (held, [claimed, allocated]) =
             (gpu.weights.blocks().values().sum::<usize>(), gpu.arena.lock().trim());
         let sources = |packer: &&Kernel| {
-            packer
-                .arguments
-                .iter()
-                .filter(|(_, writes)| !writes)
-                .map(|(id, _)| buffers[id.0].bytes)
-                .sum()
+            let reads = packer.arguments.iter().filter(|(_, writes)| !writes);
+            reads.map(|(id, _)| buffers[id.0].bytes).sum()
         };
         let packing = allocated + packers.iter().map(sources).max().unwrap_or(0);
         let added: usize = self.missing().into_iter().map(|i| buffers[i].bytes).sum();
@@ -116,9 +111,8 @@ impl<'a> Construction<'a> {
             budget.allow(needed)?;
         }
         Budget::new(gpu.device.driver()?.free_bytes()? + held + allocated).allow(needed)?;
-        Ok(budget.spend(
-            self.lowered.code.outputs.iter().map(|output| buffers[output.buffer.0].bytes).sum(),
-        )?)
+        let outputs = self.lowered.code.outputs.iter();
+        Ok(budget.spend(outputs.map(|output| buffers[output.buffer.0].bytes).sum())?)
     }
 
     fn load(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Failure> {
@@ -135,14 +129,12 @@ impl<'a> Construction<'a> {
     fn make_resident(&self, id: BufferId) -> Outcome<Place> {
         let (device, buffer) = (&self.gpu.device, &self.lowered.code.buffers[id.0]);
         let (source, layout) = match &buffer.storage {
-            Storage::Constant(source) => (source.clone(), None),
-            Storage::External(Binding::Packed(source, recipe)) => {
-                (source.clone(), Some(recipe.clone()))
-            }
+            Storage::Constant(source) => (source, None),
+            Storage::External(Binding::Packed(source, recipe)) => (source, Some(recipe.clone())),
             _ => unreachable!("the others have their places"),
         };
         let (memory, bytes) = (device.allocate(buffer.bytes)?, buffer.bytes);
-        let resident = Arc::new(Resident { source, layout, memory, bytes });
+        let resident = Arc::new(Resident { source: source.clone(), layout, memory, bytes });
         if resident.layout.is_none() {
             device.driver()?.upload(resident.memory.address, bytes_of(&resident.source))?;
             self.gpu.weights.insert(&resident);
@@ -155,10 +147,8 @@ impl<'a> Construction<'a> {
             let place = self.places[id.0].clone().map_or_else(|| self.make_resident(id), Ok)?;
             Ok((place, if writes { Role::Begins } else { Role::Reads }))
         };
-        let (device, call) = (
-            &self.gpu.device,
-            self.call(packer, packer.arguments.iter().map(argument).collect::<Outcome<_>>()?),
-        );
+        let arguments = packer.arguments.iter().map(argument).collect::<Outcome<_>>()?;
+        let (device, call) = (&self.gpu.device, self.call(packer, arguments));
         // It has to be over before its source is freed.
         device.driver()?.time(&mut || call.launch(device, Frame::default()))?;
         if let Some(Place::Resident(packed)) = &self.places[packed_by(packer).0] {
@@ -169,14 +159,8 @@ impl<'a> Construction<'a> {
 
     fn call(&self, kernel: &Kernel, arguments: Vec<(Place, Role)>) -> Call {
         let Kernel { family, blocks, threads, shared_bytes, .. } = *kernel;
-        Call {
-            family,
-            module: Arc::clone(&self.modules[&*kernel.source]),
-            blocks,
-            threads,
-            shared_bytes,
-            arguments,
-        }
+        let module = Arc::clone(&self.modules[&*kernel.source]);
+        Call { family, module, blocks, threads, shared_bytes, arguments }
     }
 
     fn finish(self, arena_bytes: usize) -> Program {
@@ -184,13 +168,8 @@ impl<'a> Construction<'a> {
         let place = |id: BufferId| self.places[id.0].clone().expect("a run uses it");
         let stored = |(value, ty): &(Value, Type)| {
             let view = &value.views()[0];
-            let dtype = lowered.code.buffer(view).dtype;
-            Stored {
-                place: place(view.buffer),
-                dtype,
-                value: value.clone(),
-                shape: ty.shape.clone(),
-            }
+            let (place, dtype) = (place(view.buffer), lowered.code.buffer(view).dtype);
+            Stored { place, dtype, value: value.clone(), shape: ty.shape.clone() }
         };
         let mut now = 0;
         let mut call = |kernel: &Kernel| {
@@ -200,29 +179,19 @@ impl<'a> Construction<'a> {
                 Some([first, _]) if first == now => Role::Begins,
                 _ => Role::Writes,
             };
-            self.call(
-                kernel,
-                kernel
-                    .arguments
-                    .iter()
-                    .map(|&(id, writes)| (place(id), role(id, writes)))
-                    .collect(),
-            )
+            let argument = |&(id, writes): &(BufferId, bool)| (place(id), role(id, writes));
+            self.call(kernel, kernel.arguments.iter().map(argument).collect())
         };
         let step = |LoweredStep { kernels, results }: &LoweredStep<Kernel>| {
             (kernels.iter().map(&mut call).collect(), results.iter().map(stored).collect())
         };
+        let output = |view: &View| (place(view.buffer), view.shape.clone());
         Program {
             device: Arc::clone(&gpu.device),
             arena: Arc::clone(&gpu.arena),
             arena_bytes: gpu.arena.lock().claim(arena_bytes),
             inputs: lowered.code.inputs.iter().map(|view| place(view.buffer)).collect(),
-            outputs: lowered
-                .code
-                .outputs
-                .iter()
-                .map(|view| (place(view.buffer), view.shape.clone()))
-                .collect(),
+            outputs: lowered.code.outputs.iter().map(output).collect(),
             steps: lowered.code.steps.iter().map(step).collect(),
             demands: lowered.demands.clone(),
         }

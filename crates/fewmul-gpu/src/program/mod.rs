@@ -62,18 +62,11 @@ struct Call {
 impl Call {
     fn launch(&self, device: &Device, frame: Frame) -> Outcome<()> {
         let Self { family, blocks, threads, shared_bytes, .. } = *self;
-        let arguments = &Vec::from_iter(
-            self.arguments.iter().map(|(place, role)| place.argument(frame, *role)),
-        );
-        device.driver()?.launch(&Launch {
-            family,
-            handle: self.module.handle,
-            blocks,
-            threads,
-            shared_bytes,
-            arguments,
-            stream: frame.stream,
-        })
+        let arguments = self.arguments.iter().map(|(place, role)| place.argument(frame, *role));
+        let (arguments, handle, stream) =
+            (&Vec::from_iter(arguments), self.module.handle, frame.stream);
+        let launch = Launch { family, handle, blocks, threads, shared_bytes, arguments, stream };
+        device.driver()?.launch(&launch)
     }
 }
 
@@ -93,7 +86,7 @@ pub struct Program {
     /// Each fills its buffer, in fp32.
     outputs: Vec<(Place, Vec<usize>)>,
     steps: Vec<(Vec<Call>, Vec<Stored>)>,
-    /// Those of each step, as the cost model saw them.
+    /// The demands of each step's launches, as the cost model saw them.
     demands: Vec<Vec<Demand>>,
 }
 
@@ -145,7 +138,7 @@ impl Program {
         Ok(values)
     }
 
-    /// Any tensor, by way of its whole buffer.
+    /// Downloads a tensor's whole buffer, and takes the tensor out of it.
     fn fetch(&self, stored: &Stored, frame: Frame) -> Result<Tensor, Failure> {
         let Stored { place, dtype, value, shape } = stored;
         let view = match value {
@@ -154,15 +147,12 @@ impl Program {
                 return Ok(Tensor::new(&**shape, decode(bits, &self.download(place, frame)?))?);
             }
         };
+        let widen = |bits| f16::from_bits(bits).to_f32();
         let whole: Vec<f32> = match dtype {
-            DType::F16 => self
-                .download(place, frame)?
-                .into_iter()
-                .map(|bits| f16::from_bits(bits).to_f32())
-                .collect(),
+            DType::F16 => self.download(place, frame)?.into_iter().map(widen).collect(),
             _ => self.download(place, frame)?,
         };
-        let value = |at: &[usize]| whole[view.offset.wrapping_add_signed(view.distance(at))];
+        let value = |at: &[usize]| whole[view.position(at)];
         Ok(Tensor::new(&*view.shape, index::map_indices(&view.shape, value))?)
     }
 }

@@ -19,7 +19,7 @@ pub struct Replay {
     pub replays: usize,
 }
 
-/// What came of it.
+/// The outcome of a [`Replay`].
 pub struct Replayed {
     /// For each replay, the time of one of its calls.
     pub times: Vec<Duration>,
@@ -37,12 +37,10 @@ impl Replay {
         inputs: &[TensorView],
     ) -> Result<Replayed, Failure> {
         let Self { steps, calls, replays } = self.clone();
-        let program = (segment as &dyn Any)
-            .downcast_ref::<Program>()
-            .filter(|own| own.steps.get(steps.clone()).is_some() && calls > 0 && replays > 0)
-            .ok_or_else(|| {
-                DeviceError::Failed(format!("the GPU has nothing to time in {self:?}"))
-            })?;
+        let nothing = || DeviceError::Failed(format!("the GPU has nothing to time in {self:?}"));
+        let has_work =
+            |own: &&Program| own.steps.get(steps.clone()).is_some() && calls > 0 && replays > 0;
+        let program = (segment as &dyn Any).downcast_ref().filter(has_work).ok_or_else(nothing)?;
         let device = &program.device;
         let calls_in =
             |steps: Range<usize>| program.steps[steps].iter().flat_map(|(calls, _)| calls);
@@ -50,7 +48,7 @@ impl Replay {
         device.take_late_failure()?;
 
         // The arena reuses an operand's memory once it has been read, and the next call would compute on
-        // whatever came after it. Winograd's guard would then mend everything, at many times the cost.
+        // whatever came after it. Winograd's guard would then recompute everything, at many times the cost.
         let own_memory = |(buffer, bytes)| Ok((buffer, device.allocate(bytes)?));
         let operands =
             operands_of(calls_in(steps.clone())).map(own_memory).collect::<Outcome<Vec<_>>>()?;

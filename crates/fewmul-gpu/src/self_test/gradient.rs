@@ -13,23 +13,19 @@ use crate::{
     gradient::{Gradient, Operand, Request},
 };
 
-/// Two pictures through a padded filter of 3 rows.
+/// Two images through a padded filter of 3 rows.
 pub struct Layer {
     pub kernel: usize,
     pub stride: usize,
-    /// Those of a row.
+    /// The outputs in a row.
     pub outputs: usize,
 }
 
 impl Layer {
     fn request(&self) -> Request {
-        let axis = |kernel, stride, windows| Axis {
-            size: (windows - 1) * stride + kernel - 2,
-            windows,
-            kernel,
-            stride,
-            dilation: 1,
-            pads: [1; 2],
+        let axis = |kernel, stride, windows| {
+            let size = (windows - 1) * stride + kernel - 2;
+            Axis { size, windows, kernel, stride, dilation: 1, pads: [1; 2] }
         };
         let axes = [axis(3, 1, 24), axis(self.kernel, self.stride, self.outputs)];
         let shapes = [
@@ -40,31 +36,20 @@ impl Layer {
         let [input, gradient, result] =
             shapes.map(|shape| View::dense(BufferId(0), &shape, Layout::Nchw));
         let operands = [input, gradient].map(|view| Operand { view, format: Format::Fp32 });
-        Request {
-            layer: Geometry::new(&shapes[0], &shapes[1], 1, &axes),
-            operands,
-            result,
-            may_transform: true,
-        }
+        let layer = Geometry::new(&shapes[0], &shapes[1], 1, &axes);
+        Request { layer, operands, result, may_transform: true }
     }
 
     pub fn compile(&self, gpu: &Gpu) -> Result<Gradient, Failure> {
         let gradient = Gradient::new(gpu, &self.request())?;
-        assert_eq!(
-            gradient.report.algorithm == "direct",
-            self.stride > 1,
-            "a case takes its algorithm"
-        );
+        let is_direct = gradient.report.algorithm == "direct";
+        assert_eq!(is_direct, self.stride > 1, "a case takes its algorithm");
         Ok(gradient)
     }
 
     pub fn error(&self, gpu: &Gpu) -> Result<f64, Failure> {
-        let Request {
-            layer: Geometry { axes: [_, down, across], batch, channels, filters, .. },
-            operands,
-            result,
-            ..
-        } = self.request();
+        let Request { layer, operands, result, .. } = self.request();
+        let Geometry { axes: [_, down, across], batch, channels, filters, .. } = layer;
         let tensors = [0, 1].map(|i| sample(&operands[i].view.shape, i as u64));
         let (x, dy) = (tensors[0].values::<f32>()?, tensors[1].values::<f32>()?);
         let mut found = vec![0.0; result.elements()];
@@ -76,12 +61,8 @@ impl Layer {
                 let Some(y) = down.inside(row, at[2]) else { continue };
                 let inputs = &x[((n * channels + at[1]) * down.size + y) * across.size..];
                 let outputs = &dy[((n * filters + at[0]) * down.windows + row) * across.windows..];
-                let term = |column| {
-                    Some(
-                        f64::from(inputs[across.inside(column, at[3])?])
-                            * f64::from(outputs[column]),
-                    )
-                };
+                let input = |column| Some(f64::from(inputs[across.inside(column, at[3])?]));
+                let term = |column| Some(input(column)? * f64::from(outputs[column]));
                 sum += (0..across.windows).filter_map(term).sum::<f64>();
             }
             sum as f32

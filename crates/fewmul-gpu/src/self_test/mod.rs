@@ -13,7 +13,7 @@ use fewmul_ir::{
     Budget, Graph, Tensor, TypedGraph,
     ops::{
         Activation, Binary, ConvTranspose, Edge, MatMul, Operand, Pad, Reduce, ReduceAxes, Softmax,
-        Standardize, Statistic, Window,
+        Standardize, Statistic,
     },
     reference,
 };
@@ -28,7 +28,7 @@ use crate::{Device, Format, Gpu, Overrides, Target, algorithm::BitPath};
 pub struct Case {
     /// The name of its algorithm, which `selftest` shows and takes.
     pub algorithm: &'static str,
-    /// What layers multiply.
+    /// The format that its layers multiply in.
     pub format: Format,
     /// What sets it apart from the algorithm's other cases.
     pub description: String,
@@ -44,111 +44,71 @@ enum Job {
 /// Every case for a format. Those of one algorithm follow one another.
 pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     let mut cases = Vec::new();
-    let mut add = |algorithm, description: &str, overrides, net| {
-        cases.push(Case {
-            algorithm,
-            format,
-            description: description.to_owned(),
-            overrides,
-            job: Job::Graph(net),
-        });
+    let mut add = |algorithm, description: &str, overrides, job| {
+        cases.push(Case { algorithm, format, description: description.to_owned(), overrides, job });
     };
-    let (usual, shape) =
-        (Overrides::default(), |number| Overrides { blocks: Some(number), ..Overrides::default() });
+    let usual = Overrides::default();
+    let shape = |number| Overrides { blocks: Some(number), ..usual };
     for number in 0..6 {
-        add(
-            "direct",
-            &format!("3x3, block shape {number}"),
-            shape(number),
-            Net::conv(1, [136, 24, 3], 1, 1),
-        );
+        let net = Net::conv(1, [136, 24, 3], 1, 1);
+        add("direct", &format!("3x3, block shape {number}"), shape(number), Job::Graph(net));
     }
-    add("direct", "7x7 on a picture, stride 2", shape(2), Net::conv(1, [40, 3, 7], 2, 1));
-    add(
-        "direct",
-        "groups, 64-bit indices",
-        Overrides { wide_indices: true, ..usual },
-        Net::conv(3, [8, 8, 1], 1, 1),
-    );
-    let transposed = ConvTranspose {
-        window: window(2, 1),
-        groups: 1,
-        output_padding: vec![1, 0],
-        output_sizes: Vec::new(),
-    };
-    add("direct-transposed", "3x3, stride 2", usual, Net::layer(40, [40, 24, 3, 3], transposed));
-    add(
-        "dense",
-        "3 rows",
-        usual,
-        Net::new(&[3, 520])
-            .then(MatMul { transposed: [false, true] }, vec![sample(&[136, 520], 1)]),
-    );
+    let (stem, grouped) = (Net::conv(1, [40, 3, 7], 2, 1), Net::conv(3, [8, 8, 1], 1, 1));
+    add("direct", "7x7 on a picture, stride 2", shape(2), Job::Graph(stem));
+    let wide = Overrides { wide_indices: true, ..usual };
+    add("direct", "groups, 64-bit indices", wide, Job::Graph(grouped));
+    for (algorithm, description, net) in nets(target, format) {
+        add(algorithm, description, usual, Job::Graph(net));
+    }
+    for (algorithm, description, layer) in [
+        ("winrs", "3x3, two kernels", Layer { kernel: 3, stride: 1, outputs: 14 }),
+        ("winrs", "3x5", Layer { kernel: 5, stride: 1, outputs: 12 }),
+        ("winrs-direct", "3x3, stride 2", Layer { kernel: 3, stride: 2, outputs: 7 }),
+    ] {
+        add(algorithm, description, Overrides { segments: Some(3), ..usual }, Job::Gradient(layer));
+    }
+    cases
+}
 
+/// The algorithm, the description and the graph of each case that needs no overrides.
+fn nets(target: &Target, format: Format) -> Vec<(&'static str, &'static str, Net)> {
+    let (output_padding, output_sizes) = (vec![1, 0], Vec::new());
+    let transposed =
+        ConvTranspose { window: window(2, 1), groups: 1, output_padding, output_sizes };
+    let (matmul, weights) = (MatMul { transposed: [false, true] }, sample(&[136, 520], 1));
+    let mut nets = vec![
+        ("direct-transposed", "3x3, stride 2", Net::layer(40, [40, 24, 3, 3], transposed)),
+        ("dense", "3 rows", Net::new(&[3, 520]).then(matmul, vec![weights])),
+    ];
     let fused: &[_] = match format {
         Format::Fp16 => &["winograd-f2-fused", "winograd-f4-fused"],
         Format::Fp32 => &["winograd-f2-lanes", "winograd-f2-shared", "winograd-f2-private"],
     };
+    let quiet = |sizes, dilation| Net::conv(1, sizes, 1, dilation).with_quiet_rows();
     for &algorithm in fused.iter().chain(&["winograd-f2-unfused", "winograd-f4-unfused"]) {
-        add(algorithm, "dilation 2", usual, Net::conv(1, [72, 72, 3], 1, 2).with_quiet_rows());
-        let halving = Window { strides: vec![2; 2], ..Window::default() };
-        add(
-            algorithm,
-            "odd channels, pooling",
-            usual,
-            Net::conv(1, [35, 11, 3], 1, 1).with_quiet_rows().pool(Statistic::Max, 2, halving),
-        );
+        nets.push((algorithm, "dilation 2", quiet([72, 72, 3], 2)));
+        nets.push((algorithm, "odd channels, pooling", quiet([35, 11, 3], 1).halved()));
     }
-
     let map = || Net::new(&[2, 24, 9, 11]);
-    add("depthwise", "3x3, stride 2", usual, Net::conv(24, [1, 1, 3], 2, 1));
-    add("pool", "maximum", usual, map().pool(Statistic::Max, 3, window(2, 1)));
-    add("pool", "mean", usual, map().pool(Statistic::Mean, 3, window(1, 1)));
-    add(
-        "resample",
-        "reflection",
-        usual,
-        map().then(Pad(Edge::Reflect), vec![Tensor::vector(vec![0i64, 0, 2, 1, 0, 0, 1, 3])]),
-    );
+    let pads = Tensor::vector(vec![0i64, 0, 2, 1, 0, 0, 1, 3]);
     let mean =
         Reduce { statistic: Statistic::Mean, keep_axes: true, default_axes: ReduceAxes::From(2) };
-    add("reduce", "mean", usual, map().then(mean, Vec::new()));
-    add(
-        "normalize",
-        "softmax",
-        usual,
-        map().then(Softmax { axis: 1, through_last: false, log: false }, Vec::new()),
-    );
-    add(
-        "normalize",
-        "groups",
-        usual,
-        map().then(Standardize { axis: 1, groups: 4, epsilon: 1e-5 }, Vec::new()),
-    );
-    let chain =
-        map().then(Binary::Mul, vec![sample(&[24, 1, 1], 1)]).then(Activation::Gelu, Vec::new());
-    add("elementwise", "a product and Gelu", usual, chain);
+    let scaled = map().then(Binary::Mul, vec![sample(&[24, 1, 1], 1)]);
+    nets.extend([
+        ("depthwise", "3x3, stride 2", Net::conv(24, [1, 1, 3], 2, 1)),
+        ("pool", "maximum", map().pool(Statistic::Max, 3, window(2, 1))),
+        ("pool", "mean", map().pool(Statistic::Mean, 3, window(1, 1))),
+        ("resample", "reflection", map().then(Pad(Edge::Reflect), vec![pads])),
+        ("reduce", "mean", map().unary(mean)),
+        ("normalize", "softmax", map().unary(Softmax { axis: 1, through_last: false, log: false })),
+        ("normalize", "groups", map().unary(Standardize { axis: 1, groups: 4, epsilon: 1e-5 })),
+        ("elementwise", "a product and Gelu", scaled.unary(Activation::Gelu)),
+    ]);
     for path in BitPath::all(target) {
         let name = ["binary-xor", "binary-and", "binary-popcount"][path as usize];
-        add(name, "zeros, padding, pooling", usual, Net::binary());
+        nets.push((name, "zeros, padding, pooling", Net::binary()));
     }
-
-    let gradients = [
-        ("winrs", "3x3, two kernels", Layer { kernel: 3, stride: 1, outputs: 14 }),
-        ("winrs", "3x5", Layer { kernel: 5, stride: 1, outputs: 12 }),
-        ("winrs-direct", "3x3, stride 2", Layer { kernel: 3, stride: 2, outputs: 7 }),
-    ];
-    cases.extend(gradients.map(|(algorithm, description, layer)| {
-        let overrides = Overrides { segments: Some(3), ..usual };
-        Case {
-            algorithm,
-            format,
-            description: description.to_owned(),
-            overrides,
-            job: Job::Gradient(layer),
-        }
-    }));
-    cases
+    nets
 }
 
 impl Case {
@@ -164,18 +124,13 @@ impl Case {
     fn plan(&self, net: &Net, gpu: &Gpu) -> Result<(Graph, Plan), Failure> {
         let mut graph = net.graph.clone();
         graph.add_output("y", net.last);
-        let typed = TypedGraph::infer(
-            &graph,
-            &[Operand { ty: &net.input.view().into(), value: None }],
-            Budget::UNLIMITED,
-        )?;
+        let input = Operand { ty: &net.input.view().into(), value: None };
+        let typed = TypedGraph::infer(&graph, &[input], Budget::UNLIMITED)?;
         let goal =
             Goal { preferred: Some(self.id()), grouping: Grouping::Greedy, ..Goal::default() };
         let plan = Plan::build(gpu, &typed, &goal, Budget::UNLIMITED)?;
-        assert!(
-            plan.steps().any(|step| step.algorithm == self.algorithm),
-            "a case takes its algorithm"
-        );
+        let is_taken = plan.steps().any(|step| step.algorithm == self.algorithm);
+        assert!(is_taken, "a case takes its algorithm");
         Ok((graph, plan))
     }
 

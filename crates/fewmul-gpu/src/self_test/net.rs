@@ -24,30 +24,30 @@ impl Net {
         Self { last: self.graph.add("node", op, &operands), ..self }
     }
 
-    /// Two pictures through a layer whose sizes fill no block, with a bias and an activation.
+    pub fn unary(self, op: impl Into<Op>) -> Self {
+        self.then(op, Vec::new())
+    }
+
+    /// Two images through a layer whose sizes fill no block, with a bias and an activation.
     pub fn layer(channels: usize, weights: [usize; 4], op: impl Into<Op>) -> Self {
         let op = op.into();
         let filters = weights[usize::from(matches!(op, Op::ConvTranspose(_)))];
-        let net = Self::new(&[2, channels, 9, 11])
-            .then(op, vec![sample(&weights, 1), sample(&[filters], 2)]);
-        net.then(Activation::LeakyRelu(0.5), Vec::new())
+        let constants = vec![sample(&weights, 1), sample(&[filters], 2)];
+        Self::new(&[2, channels, 9, 11]).then(op, constants).unary(Activation::LeakyRelu(0.5))
     }
 
-    /// `groups` of `channels`.
+    /// A [`Self::layer`] that convolves. The filters and the channels are those of each group.
     pub fn conv(
         groups: usize,
         [filters, channels, kernel]: [usize; 3],
         stride: usize,
         dilation: usize,
     ) -> Self {
-        Self::layer(
-            groups * channels,
-            [groups * filters, channels, kernel, kernel],
-            Conv { window: window(stride, dilation), groups },
-        )
+        let conv = Conv { window: window(stride, dilation), groups };
+        Self::layer(groups * channels, [groups * filters, channels, kernel, kernel], conv)
     }
 
-    /// Makes the last rows of each map so quiet that Winograd's results there have to be mended.
+    /// Makes the last rows of the input so quiet that Winograd's results there have to be recomputed.
     pub fn with_quiet_rows(self) -> Self {
         let (shape, values) = (self.input.shape(), self.input.view().floats().enumerate());
         let gain = |i: usize| if i / shape[3] % shape[2] < 4 { 1.0 } else { 1.0 / 128.0 };
@@ -62,28 +62,21 @@ impl Net {
                 .expect("the shape is the same")
         };
         let net = Self::new(&[2, 136, 7, 9]);
-        let net = Self { input: rounded(net.input, f64::round), ..net }
-            .then(Activation::Sign, Vec::new());
-        let layer = |net: Self, shape| {
-            net.then(
-                Conv { window: window(1, 1), groups: 1 },
-                vec![rounded(sample(shape, 1), f64::signum)],
-            )
-        };
-        let halving = Window { strides: vec![2; 2], ..Window::default() };
-        let net = layer(net, &[40, 136, 3, 3]).then(Activation::Sign, Vec::new()).pool(
-            Statistic::Max,
-            2,
-            halving,
-        );
-        layer(net.pool(Statistic::Max, 2, window(1, 1)), &[35, 40, 3, 3])
+        let net = Self { input: rounded(net.input, f64::round), ..net }.unary(Activation::Sign);
+        let conv = Conv { window: window(1, 1), groups: 1 };
+        let weights = |shape| vec![rounded(sample(shape, 1), f64::signum)];
+        let net = net.then(conv.clone(), weights(&[40, 136, 3, 3])).unary(Activation::Sign);
+        net.halved().pool(Statistic::Max, 2, window(1, 1)).then(conv, weights(&[35, 40, 3, 3]))
+    }
+
+    /// Adds the 2×2 max pooling that Winograd and binary layers fuse.
+    pub fn halved(self) -> Self {
+        self.pool(Statistic::Max, 2, Window { strides: vec![2; 2], ..Window::default() })
     }
 
     pub fn pool(self, statistic: Statistic, kernel: usize, window: Window) -> Self {
-        self.then(
-            Pool { statistic, kernel: vec![kernel; 2], window, ceil: false, count_padding: false },
-            Vec::new(),
-        )
+        let kernel = vec![kernel; 2];
+        self.unary(Pool { statistic, kernel, window, ceil: false, count_padding: false })
     }
 }
 

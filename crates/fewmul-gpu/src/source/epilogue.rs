@@ -3,9 +3,9 @@
 use fewmul_compiler::lowering::PostOp;
 use fewmul_ir::ops::{Activation, Binary};
 
-use super::Draft;
+use super::KernelWriter;
 
-impl Draft<'_> {
+impl KernelWriter<'_> {
     /// Defines `epilogue`. The operands have the shape of the values.
     pub fn epilogue(self, epilogue: &[PostOp]) -> Self {
         self.named_epilogue("epilogue", epilogue)
@@ -29,11 +29,8 @@ impl Draft<'_> {
                 }
                 PostOp::Binary { op, swapped, .. } => {
                     let (own, other) = if swapped { ("y", "x") } else { ("x", "y") };
-                    format!(
-                        "const float {own} = v[i], {other} = {}; v[i] = {};",
-                        values[0],
-                        binary(op)
-                    )
+                    let (operand, expression) = (&values[0], binary(op));
+                    format!("const float {own} = v[i], {other} = {operand}; v[i] = {expression};")
                 }
                 PostOp::MulAdd(_) => format!("v[i] = fmaf(v[i], {});", values.join(", ")),
                 PostOp::Threshold(_) => format!("v[i] = rise(v[i], {});", values.join(", ")),
@@ -53,7 +50,7 @@ fn unary(function: Activation) -> String {
     use Activation::*;
     // By its bits, since it may be infinite.
     let f = |value: f32| format!("as_float({:#x})", value.to_bits());
-    let plain = match function {
+    let fixed = match function {
         Clamp { low, high } => return format!("clip(x, {}, {})", f(low), f(high)),
         LeakyRelu(slope) => return format!("x < 0 ? x * {} : x", f(slope)),
         ThresholdedRelu(threshold) => return format!("x > {} ? x : 0", f(threshold)),
@@ -91,7 +88,7 @@ fn unary(function: Activation) -> String {
         Tan => "tanf(x)",
         Tanh => "tanhf(x)",
     };
-    plain.to_owned()
+    fixed.to_owned()
 }
 
 /// An expression in `x` and `y`.

@@ -14,13 +14,13 @@ use fewmul_ir::DType;
 
 pub use self::winograd::Scaled;
 use crate::{
-    Format, Gpu, Matrix,
-    algorithm::{BitPath, Walk},
+    Format, Gpu, Matrix, Target,
+    algorithm::{BitPath, ConvAxis},
     context::Binding,
     kernel::{Kernel, entry_point, first_block},
 };
 
-/// Those of `At` in `kernels/maps.h`. Every view that a kernel gets has this many.
+/// The axes of `At` in `kernels/maps.h`. Every view that a kernel gets has this many.
 pub const AXES: usize = 6;
 /// The size of a block whose threads never meet.
 pub const STREAMING_THREADS: usize = 256;
@@ -44,8 +44,8 @@ macro_rules! body {
 }
 pub(crate) use body;
 
-/// A kernel that is being written.
-pub struct Draft<'a> {
+/// Writes one kernel's source, and collects its arguments.
+pub struct KernelWriter<'a> {
     gpu: &'a Gpu,
     buffers: &'a [Buffer<Binding>],
     constants: Vec<String>,
@@ -76,7 +76,7 @@ pub fn aligned_run(view: &View, dtype: DType) -> usize {
     if view.strides[last] == 1 { 1 << multiples.trailing_zeros() } else { 1 }
 }
 
-impl<'a> Draft<'a> {
+impl<'a> KernelWriter<'a> {
     pub fn new(gpu: &'a Gpu, buffers: &'a [Buffer<Binding>]) -> Self {
         let (constants, members, functions, arguments, largest) = Default::default();
         Self { gpu, buffers, constants, members, functions, arguments, largest }
@@ -99,10 +99,8 @@ impl<'a> Draft<'a> {
 
     /// `NAME_0`, `NAME_1` and so on.
     pub fn sizes(self, name: &str, values: &[impl std::fmt::Display]) -> Self {
-        values
-            .iter()
-            .enumerate()
-            .fold(self, |draft, (i, value)| draft.size(&format!("{name}_{i}"), value))
+        let numbered = values.iter().enumerate();
+        numbered.fold(self, |writer, (i, value)| writer.size(&format!("{name}_{i}"), value))
     }
 
     pub fn float(self, name: &str, value: f32) -> Self {
@@ -113,13 +111,13 @@ impl<'a> Draft<'a> {
         self.declare(format!("using {name} = {};", type_name(dtype)))
     }
 
-    pub fn walks(self, walks: &[Walk; 3]) -> Self {
-        ["Deep", "Down", "Across"].iter().zip(walks).fold(self, |mut draft, (name, walk)| {
-            let Walk { size, outputs, taps, stride, dilation, start } = *walk;
+    pub fn conv_axes(self, axes: &[ConvAxis; 3]) -> Self {
+        ["Deep", "Down", "Across"].iter().zip(axes).fold(self, |mut writer, (name, axis)| {
+            let ConvAxis { size, outputs, taps, stride, dilation, start } = *axis;
             let (outputs, taps) = (outputs.count, taps.count);
             let reach = outputs * stride + taps * dilation.unsigned_abs() + start.unsigned_abs();
-            draft.largest = draft.largest.max(reach);
-            draft.declare(format!(
+            writer.largest = writer.largest.max(reach);
+            writer.declare(format!(
                 "using {name} = Walk<{size}, {outputs}, {taps}, {stride}, {dilation}, {start}>;"
             ))
         })
@@ -133,14 +131,13 @@ impl<'a> Draft<'a> {
         self
     }
 
-    fn map(mut self, name: &str, view: &View, writes: bool) -> Self {
+    fn strided(mut self, name: &str, view: &View, writes: bool) -> Self {
         assert_eq!(view.shape.len(), AXES);
         self.largest = self.largest.max(view.elements());
         let dtype = self.buffers[view.buffer.0].dtype;
         // Broadcasting zeroes the strides of axes that have one element, so that more kernels are equal.
-        let strides =
-            Vec::from_iter(view.broadcast(&view.shape).strides.iter().map(isize::to_string))
-                .join(", ");
+        let strides = view.broadcast(&view.shape).strides;
+        let strides = Vec::from_iter(strides.iter().map(isize::to_string)).join(", ");
         let (width, run, offset) = (view.shape[AXES - 1], aligned_run(view, dtype), view.offset);
         let member =
             format!("Map<{}, {width}, {run}, {offset}, {strides}> {name};", type_name(dtype));
@@ -148,38 +145,31 @@ impl<'a> Draft<'a> {
     }
 
     pub fn reads(self, name: &str, view: &View) -> Self {
-        self.map(name, view, false)
+        self.strided(name, view, false)
     }
 
     pub fn result(self, view: &View) -> Self {
-        self.map("result", view, true)
+        self.strided("result", view, true)
     }
 
-    /// A tensor of floats or of bits.
+    /// Adds an argument that is a tensor of floats or of bits.
     pub fn holds(mut self, name: &str, tensor: &Value, writes: bool) -> Self {
         const FORMAT: &str = include_str!("../../kernels/bits/format.h");
         if self.constants.iter().all(|text| text != FORMAT) {
             self.constants.push(FORMAT.to_owned());
         }
         match tensor {
-            Value::Strided(view) => self.map(name, view, writes),
+            Value::Strided(view) => self.strided(name, view, writes),
             Value::Bits(bits) => {
-                self.largest = self.largest.max(bits.pixels() * bits.shape[1]);
-                self.argument(
-                    format!(
-                        "Signs<{}, {}, {}> {name};",
-                        bits.pixels(),
-                        bits.channels(),
-                        bits.planes.len()
-                    ),
-                    bits.planes[0].buffer,
-                    writes,
-                )
+                let (pixels, channels, planes) = (bits.pixels(), bits.channels(), &bits.planes);
+                self.largest = self.largest.max(pixels * channels);
+                let member = format!("Signs<{pixels}, {channels}, {}> {name};", planes.len());
+                self.argument(member, planes[0].buffer, writes)
             }
         }
     }
 
-    /// `bits/count.h`
+    /// Includes `bits/count.h`, which counts bits by `path`.
     pub fn counting(mut self, path: BitPath) -> Self {
         self.functions.push(include_str!("../../kernels/bits/count.h").to_owned());
         self.declare(format!("#define PATH_NUMBER {}", path as usize))
@@ -191,23 +181,21 @@ impl<'a> Draft<'a> {
         self.argument(member, buffer, writes)
     }
 
-    /// The matrix product of the device, in `format`.
+    /// Includes the device's micro-kernel for a patch, in `format`.
     pub fn matrix(self, format: Format) -> Self {
-        let mut draft = self.element("Operand", format.dtype());
-        let instruction =
-            match draft.gpu.device.hardware.target.matrix.filter(|_| format == Format::Fp16) {
-                Some(Matrix::Mma { depth }) => {
-                    draft = draft.number("MMA_DEPTH", depth);
-                    include_str!("../../kernels/matrix/mma.h")
-                }
-                Some(Matrix::Mfma) => include_str!("../../kernels/matrix/mfma.h"),
-                Some(Matrix::Wmma) => include_str!("../../kernels/matrix/wmma.h"),
-                None => include_str!("../../kernels/matrix/fma.h"),
-            };
-        draft
-            .functions
-            .extend([include_str!("../../kernels/matrix/patch.h"), instruction].map(str::to_owned));
-        draft
+        let mut writer = self.element("Operand", format.dtype());
+        let instruction = match writer.gpu.target().matrix.filter(|_| format == Format::Fp16) {
+            Some(Matrix::Mma { k }) => {
+                writer = writer.number("MMA_DEPTH", k);
+                include_str!("../../kernels/matrix/mma.h")
+            }
+            Some(Matrix::Mfma) => include_str!("../../kernels/matrix/mfma.h"),
+            Some(Matrix::Wmma) => include_str!("../../kernels/matrix/wmma.h"),
+            None => include_str!("../../kernels/matrix/fma.h"),
+        };
+        let patch = include_str!("../../kernels/matrix/patch.h");
+        writer.functions.extend([patch, instruction].map(str::to_owned));
+        writer
     }
 
     /// For a kernel whose threads each take one of `items`.
@@ -217,21 +205,17 @@ impl<'a> Draft<'a> {
 
     pub fn finish(self, body: Body, blocks: usize, threads: usize, shared_bytes: usize) -> Kernel {
         let (device, largest) = (&self.gpu.device, self.largest.max(blocks * threads));
-        let target = &device.hardware.target;
-        let index = if largest >= NARROW_INDICES || self.gpu.overrides.wide_indices {
-            "long long"
-        } else {
-            "int"
-        };
+        let Target { wave, copies_async, .. } = device.hardware.target;
+        let is_wide = largest >= NARROW_INDICES || self.gpu.overrides.wide_indices;
+        let index = if is_wide { "long long" } else { "int" };
         let source = [
             format!("using Index = {index};\nusing UnsignedIndex = unsigned {index};"),
             format!(
-                "constexpr int WAVE = {}, THREADS = {threads}, SHARED_BYTES = {shared_bytes};",
-                target.wave
+                "constexpr int WAVE = {wave}, THREADS = {threads}, SHARED_BYTES = {shared_bytes};"
             ),
             format!("#define KERNEL_NAME {}", entry_point(body.family)),
             first_block(0),
-            format!("constexpr bool COPIES_ASYNC = {};", target.copies_async),
+            format!("constexpr bool COPIES_ASYNC = {copies_async};"),
             include_str!("../../kernels/types.h").to_owned(),
             device.toolchain.platform().concat(),
             include_str!("../../kernels/maps.h").to_owned(),
@@ -241,13 +225,7 @@ impl<'a> Draft<'a> {
             self.functions.join("\n"),
             body.text.to_owned(),
         ];
-        Kernel {
-            family: body.family,
-            source: source.join("\n"),
-            blocks,
-            threads,
-            shared_bytes,
-            arguments: self.arguments,
-        }
+        let (source, arguments) = (source.join("\n"), self.arguments);
+        Kernel { family: body.family, source, blocks, threads, shared_bytes, arguments }
     }
 }

@@ -3,10 +3,10 @@
 use fewmul_compiler::geometry::Geometry;
 use fewmul_winograd::{Transform, winrs::Unit};
 
-use super::Draft;
+use super::KernelWriter;
 use crate::{
     Format,
-    algorithm::{Walk, tiles},
+    algorithm::{ConvAxis, tiles},
 };
 
 /// The matrices of a transform as the kernels use them.
@@ -32,42 +32,28 @@ impl Scaled {
     /// transformed input is larger than the largest input. Then whatever fits the format stays in it.
     pub fn new(tile: usize, format: Format) -> Self {
         let mut own = Self::exact(tile, 3);
-        for (input, filter) in
-            own.input.iter_mut().zip(&mut own.filter).filter(|_| format == Format::Fp16)
-        {
-            let factor = normalise(input);
-            filter.iter_mut().for_each(|entry| *entry *= factor);
+        if format == Format::Fp16 {
+            for (input, filter) in own.input.iter_mut().zip(&mut own.filter) {
+                let factor = normalise(input);
+                filter.iter_mut().for_each(|entry| *entry *= factor);
+            }
         }
         own
     }
 
     fn exact(outputs: usize, taps: usize) -> Self {
-        let exact = Transform::new(outputs, taps).expect("it has 4, 6 or 8 points");
-        let entries = |matrix: &fewmul_winograd::Matrix, rows, columns| -> Vec<Vec<f64>> {
-            (0..rows)
-                .map(|row| (0..columns).map(|column| matrix.at(row, column)).collect())
-                .collect()
-        };
-        let points = exact.points();
-        Self {
-            input: entries(&exact.input, points, points),
-            filter: entries(&exact.filter, points, taps),
-            output: entries(&exact.output, outputs, points),
-        }
+        let Transform { input, filter, output } =
+            Transform::new(outputs, taps).expect("it has 4, 6 or 8 points");
+        Self { input: input.rounded(), filter: filter.rounded(), output: output.rounded() }
     }
 
-    /// For WinRS, where both operands are data. Each is normalised, and the transform back makes up for it.
+    /// For WinRS, where both operands are data. Each is normalised, and the output transform makes up for it.
     fn of_unit(unit: Unit, points: usize) -> Self {
         if unit == Unit::DIRECT {
-            let identity = Vec::from_iter(
-                (0..points)
-                    .map(|row| Vec::from_iter((0..points).map(|column| f64::from(row == column)))),
-            );
-            return Self {
-                input: identity.clone(),
-                filter: identity,
-                output: vec![vec![1.0; points]],
-            };
+            let row = |row| Vec::from_iter((0..points).map(|column| f64::from(row == column)));
+            let (identity, output) =
+                (Vec::from_iter((0..points).map(row)), vec![vec![1.0; points]]);
+            return Self { input: identity.clone(), filter: identity, output };
         }
         let mut own = Self::exact(unit.taps, unit.length());
         for point in 0..points {
@@ -83,7 +69,7 @@ impl Scaled {
     }
 }
 
-/// It selects rather than indexes, since an array with an index that is not constant goes to memory.
+/// A C++ function for a matrix's entries. It selects, since an array with a variable index goes to memory.
 fn function(kind: &str, name: &str, matrix: &[Vec<f64>]) -> String {
     let choose = |index: &str, values: Vec<String>| {
         let (last, others) = values.split_last().expect("no matrix is empty");
@@ -110,7 +96,7 @@ fn terms(matrix: &[Vec<f64>], count: usize) -> (Vec<Vec<f64>>, Vec<Vec<f64>>) {
     matrix.iter().map(of_row).unzip()
 }
 
-impl Draft<'_> {
+impl KernelWriter<'_> {
     /// What `pack.cu` needs.
     pub fn filter_transform(mut self, tile: usize, format: Format) -> Self {
         self.functions.push(function("double", "filter_matrix", &Scaled::new(tile, format).filter));
@@ -141,7 +127,7 @@ impl Draft<'_> {
             function("float", "output_matrix", &output),
             include_str!("../../kernels/winograd.h").to_owned(),
         ]);
-        self.layer(layer, &layer.axes.map(Walk::of))
+        self.layer(layer)
             .number("TILE", tile)
             .number("POOLS", pools)
             .size("TILES_DOWN", down)
@@ -149,11 +135,16 @@ impl Draft<'_> {
     }
 
     /// The sizes that all the kernels of a convolution name alike.
-    pub fn layer(self, layer: &Geometry, walks: &[Walk; 3]) -> Self {
+    pub fn layer(self, layer: &Geometry) -> Self {
+        self.phase(layer, &ConvAxis::all(layer))
+    }
+
+    /// As [`Self::layer`], for one phase of a layer that may be transposed.
+    pub fn phase(self, layer: &Geometry, axes: &[ConvAxis; 3]) -> Self {
         self.size("BATCH", layer.batch)
             .size("GROUPS", layer.groups)
             .size("CHANNELS", layer.channels)
             .size("FILTERS", layer.filters)
-            .walks(walks)
+            .conv_axes(axes)
     }
 }

@@ -124,10 +124,8 @@ mod tests {
         let (folder, echo) = (tempfile::tempdir().unwrap(), Echo::default());
         let cache = Cache::new(Some(folder.path().into()));
         let calls_after = |target| {
-            assert_eq!(
-                cache.compile(&echo, "text", &Target::named(target).unwrap()).unwrap(),
-                b"text"
-            );
+            let target = Target::named(target).unwrap();
+            assert_eq!(cache.compile(&echo, "text", &target).unwrap(), b"text");
             echo.0.load(Relaxed)
         };
         assert_eq!([calls_after("sm_90"), calls_after("sm_90")], [1, 1]);
@@ -146,9 +144,7 @@ mod tests {
     fn a_folder_that_cannot_be_made_does_no_harm() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let cache = Cache::new(Some(file.path().join("kernels")));
-        assert_eq!(
-            cache.compile(&Echo::default(), "text", &Target::named("sm_90").unwrap()).unwrap(),
-            b"text"
-        );
+        let target = Target::named("sm_90").unwrap();
+        assert_eq!(cache.compile(&Echo::default(), "text", &target).unwrap(), b"text");
     }
 }

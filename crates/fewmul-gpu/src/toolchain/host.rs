@@ -7,17 +7,7 @@ use fewmul_compiler::DeviceError;
 use super::Toolchain;
 use crate::{Outcome, Target};
 
-const OPTIONS: [&str; 9] = [
-    "-std=c++17",
-    "-DEMULATED",
-    "-Og",
-    "-ffp-contract=off",
-    "-fPIC",
-    "-shared",
-    "-pipe",
-    "-fno-exceptions",
-    "-nodefaultlibs",
-];
+const OPTIONS: &str = "-std=c++17 -DEMULATED -Og -ffp-contract=off -fPIC -shared -pipe -fno-exceptions -nodefaultlibs";
 
 /// The program in `CXX`, or else `c++`.
 pub struct Host {
@@ -50,7 +40,8 @@ impl Host {
         let [input, library] = ["kernel.cpp", "kernel.so"].map(|name| folder.path().join(name));
         fs::write(&input, source)?;
         let mut command = Command::new(&self.program);
-        output_of(command.args(OPTIONS).arg(&input).args(["-lm", "-lc", "-o"]).arg(&library))?;
+        command.args(OPTIONS.split(' ')).arg(&input).args(["-lm", "-lc", "-o"]).arg(&library);
+        output_of(&mut command)?;
         fs::read(library).map_err(|_| io::Error::other("it has made no library"))
     }
 }

@@ -19,21 +19,22 @@ use crate::{
 type Program = usize;
 
 functions!(Api {
-    version(*mut c_int, *mut c_int);
-    create(*mut Program, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
-    compile(Program, c_int, *const *const c_char);
-    destroy(*mut Program);
-    log_size(Program, *mut usize);
-    log(Program, *mut u8);
-    code_size(Program, *mut usize);
-    code(Program, *mut u8);
+    version = "nvrtcVersion" | "hiprtcVersion"(*mut c_int, *mut c_int);
+    create = "nvrtcCreateProgram" | "hiprtcCreateProgram"
+        (*mut Program, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    compile = "nvrtcCompileProgram" | "hiprtcCompileProgram"(Program, c_int, *const *const c_char);
+    destroy = "nvrtcDestroyProgram" | "hiprtcDestroyProgram"(*mut Program);
+    log_size = "nvrtcGetProgramLogSize" | "hiprtcGetProgramLogSize"(Program, *mut usize);
+    log = "nvrtcGetProgramLog" | "hiprtcGetProgramLog"(Program, *mut u8);
+    code_size = "nvrtcGetCUBINSize" | "hiprtcGetCodeSize"(Program, *mut usize);
+    code = "nvrtcGetCUBIN" | "hiprtcGetCode"(Program, *mut u8);
 });
 
 functions!(PtxApi {
-    target_count(*mut c_int);
-    targets(*mut c_int);
-    size(Program, *mut usize);
-    text(Program, *mut u8);
+    target_count = "nvrtcGetNumSupportedArchs"(*mut c_int);
+    targets = "nvrtcGetSupportedArchs"(*mut c_int);
+    size = "nvrtcGetPTXSize"(Program, *mut usize);
+    text = "nvrtcGetPTX"(Program, *mut u8);
 });
 
 /// What NVRTC has for a GPU that is newer than itself.
@@ -67,35 +68,19 @@ impl Rtc {
         let advice = format!("install the CUDA toolkit or `pip install {package}`");
         let library = libraries.open(names, &advice)?;
         // NVRTC asks for this by its name alone, which the system finds only if it is loaded already.
-        for path in
-            library.path.parent().iter().flat_map(|at| starting_with(at, "libnvrtc-builtins.so."))
-        {
+        let folder = library.path.parent();
+        for path in folder.iter().flat_map(|at| starting_with(at, "libnvrtc-builtins.so.")) {
             Library::open(&path).map_err(DeviceError::Unavailable)?;
         }
-        let names = [
-            "nvrtcVersion",
-            "nvrtcCreateProgram",
-            "nvrtcCompileProgram",
-            "nvrtcDestroyProgram",
-            "nvrtcGetProgramLogSize",
-            "nvrtcGetProgramLog",
-            "nvrtcGetCUBINSize",
-            "nvrtcGetCUBIN",
-        ];
-        let rtc = Self::new(Vendor::Nvidia, &library, names, "nvrtcGetErrorString")?;
+        let rtc = Self::new(Vendor::Nvidia, &library, "nvrtcGetErrorString")?;
         Ok(Self { ptx: Some(rtc.load_ptx(&library)?), ..rtc })
     }
 
     fn load_ptx(&self, library: &Library) -> Outcome<Ptx> {
-        let names = [
-            "nvrtcGetNumSupportedArchs",
-            "nvrtcGetSupportedArchs",
-            "nvrtcGetPTXSize",
-            "nvrtcGetPTX",
-        ];
-        // SAFETY: the table has the signatures of `nvrtc.h`, and the list has the length that it asks for.
+        // SAFETY: `nvidia` passes NVRTC, whose header the table follows. `known` has the length that it
+        // asks for.
         unsafe {
-            let (api, mut count) = (PtxApi::load(library, names)?, 0);
+            let (api, mut count) = (PtxApi::load(library, Vendor::Nvidia)?, 0);
             checked!(self, api.target_count, &mut count)?;
             let mut known = vec![0u32; count.max(0) as usize];
             checked!(self, api.targets, known.as_mut_ptr().cast())?;
@@ -111,35 +96,19 @@ impl Rtc {
         (latest < own).then_some((api, latest))
     }
 
-    /// hipRTC.
+    /// The hipRTC of the ROCm that is in use.
     pub fn amd(libraries: &Libraries) -> Outcome<Self> {
         let names = ["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"];
-        let library = libraries.open_from_rocm(&names)?;
-        let names = [
-            "hiprtcVersion",
-            "hiprtcCreateProgram",
-            "hiprtcCompileProgram",
-            "hiprtcDestroyProgram",
-            "hiprtcGetProgramLogSize",
-            "hiprtcGetProgramLog",
-            "hiprtcGetCodeSize",
-            "hiprtcGetCode",
-        ];
-        Self::new(Vendor::Amd, &library, names, "hiprtcGetErrorString")
+        Self::new(Vendor::Amd, &libraries.open_from_rocm(&names)?, "hiprtcGetErrorString")
     }
 
-    fn new(
-        vendor: Vendor,
-        library: &Library,
-        names: [&'static str; 8],
-        error_text: &str,
-    ) -> Outcome<Self> {
-        // SAFETY: the table has the signatures of `nvrtc.h` and `hiprtc.h`.
+    fn new(vendor: Vendor, library: &Library, error_text: &str) -> Outcome<Self> {
+        // SAFETY: both callers pass `vendor`'s compiler, whose header the table and `error_text` follow.
         let (api, error_text) =
-            unsafe { (Api::load(library, names)?, library.function(error_text)?) };
+            unsafe { (Api::load(library, vendor)?, library.function(error_text)?) };
         let (rtc, mut major, mut minor) =
             (Self { vendor, api, error_text, version: String::new(), ptx: None }, 0, 0);
-        // SAFETY: it writes the two locals.
+        // SAFETY: both pointers are to locals.
         unsafe { checked!(rtc, rtc.api.version, &mut major, &mut minor) }?;
         // hipRTC's number hardly ever changes, but the name behind its link does.
         let file = library.path.canonicalize().unwrap_or_else(|_| library.path.clone());
@@ -150,7 +119,7 @@ impl Rtc {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: it gives a static string for any status.
+        // SAFETY: both compilers return a static C string for any status.
         let message = unsafe { text_at((self.error_text)(status)) };
         Err(DeviceError::Failed(format!("{call}: {message}")))
     }
@@ -171,7 +140,7 @@ impl Rtc {
         content: &Function<unsafe extern "C" fn(Program, *mut u8) -> c_int>,
     ) -> Outcome<Vec<u8>> {
         let mut length = 0;
-        // SAFETY: the program is alive, and the buffer has the size that was asked for, and one more
+        // SAFETY: `compile` keeps the program alive. The buffer has the size that was asked for, and one more
         // byte in case that leaves out a final zero.
         unsafe {
             checked!(self, size, program, &mut length)?;
@@ -212,25 +181,13 @@ impl Toolchain for Rtc {
         let (options, source) = (Vec::from_iter(options.map(text)), text(source));
         let pointers = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
         let (api, mut program, none) = (&self.api, 0, ptr::null());
-        // SAFETY: the strings outlive the calls, and the program is destroyed once, after its last use.
+        let (source, file, count) =
+            (source.as_ptr(), c"kernel.cu".as_ptr(), pointers.len() as c_int);
+        // SAFETY: the strings are locals that outlive the calls, and this block destroys the program once,
+        // after its last use.
         unsafe {
-            checked!(
-                self,
-                api.create,
-                &mut program,
-                source.as_ptr(),
-                c"kernel.cu".as_ptr(),
-                0,
-                none,
-                none
-            )?;
-            let code = match checked!(
-                self,
-                api.compile,
-                program,
-                pointers.len() as c_int,
-                pointers.as_ptr()
-            ) {
+            checked!(self, api.create, &mut program, source, file, 0, none, none)?;
+            let code = match checked!(self, api.compile, program, count, pointers.as_ptr()) {
                 Ok(()) => match ptx {
                     // Its size counts the final zero, by which the driver finds its end.
                     Some((ptx, _)) => self.fetch(program, &ptx.size, &ptx.text),

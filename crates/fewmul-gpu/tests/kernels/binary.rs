@@ -18,7 +18,7 @@ const PATHS: [(&str, &str); 4] = [
     ("gfx942", "binary-popcount"),
 ];
 
-/// Those, or every way that the chosen device has.
+/// Those targets with their algorithms, or every binary algorithm that the chosen device has.
 fn paths() -> Vec<(&'static str, &'static str)> {
     let Some(name) = chosen() else { return PATHS.to_vec() };
     let cases = self_test::cases(&open(name).0.hardware.target, Format::Fp32).into_iter();

@@ -13,7 +13,7 @@ use fewmul_ir::{Budget, Tensor, reference};
 pub use fewmul_testing::*;
 use proptest::prelude::*;
 
-/// One for each way of multiplying and copying, at both wave widths.
+/// A target for each way of multiplying and copying, at both wave widths.
 pub const TARGETS: [&str; 4] = ["sm_90", "sm_75", "gfx942", "gfx1100"];
 
 /// The one device that the tests were told to run on, if any.
@@ -55,7 +55,7 @@ pub fn chosen_or(targets: &[&'static str]) -> Vec<&'static str> {
     chosen().map_or_else(|| targets.to_vec(), |name| vec![name])
 }
 
-/// Those of the chosen device. Every target that the tests name has both.
+/// The formats of the chosen device. Every target that the tests name has both.
 pub fn formats() -> Vec<Format> {
     let lacks_fp16 = |name| open(name).0.hardware.target.matrix.is_none();
     match chosen().is_some_and(lacks_fp16) {

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 
 use crate::harness::*;
 
-/// Half of them fill whole chunks, which kernels copy in another way.
+/// Channel counts, half of which fill whole vectors, since kernels copy those differently.
 fn widths() -> impl Strategy<Value = usize> {
     prop_oneof![channels(), (1..12usize).prop_map(|chunks| 8 * chunks)]
 }
@@ -40,7 +40,7 @@ fn layer(
     (net, y)
 }
 
-/// A 3×3 layer on a map of at least twice the dilation.
+/// A 3×3 layer on a feature map of at least twice the dilation.
 pub fn dilated() -> impl Strategy<Value = Vec<Side>> {
     let side = (
         prop_oneof![3 => Just(1), 3 => 2..5usize, 1 => Just(8)],

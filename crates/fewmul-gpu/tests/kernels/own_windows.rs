@@ -10,7 +10,7 @@ use proptest::prelude::*;
 
 use crate::{harness::*, layers::dilated};
 
-/// Small layers, since a mended output takes the emulator long.
+/// Small layers, since a recomputed output takes the emulator long.
 fn layer() -> impl Strategy<Value = BlemishedLayer> {
     let larger = |side: Side| Side { size: side.size + 5, ..side };
     let sides = dilated().prop_map(move |sides| sides.into_iter().map(larger).collect());

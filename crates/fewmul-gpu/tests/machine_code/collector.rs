@@ -15,9 +15,9 @@ use fewmul_gpu::{
 /// A driver that only keeps the code that it is given, and notes the launches.
 #[derive(Default)]
 pub struct Collector {
-    /// With the size of a block's shared memory.
+    /// Each loaded image, with the size of a block's shared memory.
     pub images: Mutex<Vec<(Vec<u8>, usize)>>,
-    /// The family, the blocks and the threads of each.
+    /// The family, the blocks and the threads of each launch.
     pub launches: Mutex<Vec<(&'static str, usize, usize)>>,
 }
 

@@ -68,7 +68,7 @@ fn intended(
         target.vendor == Vendor::Nvidia,
     );
     let (matrix, exchange) = match target.matrix.unwrap() {
-        Matrix::Mma { depth: 8 } => ("HMMA.1688.F32", "SHFL"),
+        Matrix::Mma { k: 8 } => ("HMMA.1688.F32", "SHFL"),
         Matrix::Mma { .. } => ("HMMA.16816.F32", "SHFL"),
         Matrix::Mfma => ("v_mfma_f32_16x16x16", "quad_perm:"),
         Matrix::Wmma => ("v_wmma_f32_16x16x16_f16", "quad_perm:"),
@@ -114,7 +114,7 @@ fn large_layer() -> Net {
     net
 }
 
-/// One of VGG-16's, on maps that are in the format already.
+/// A layer of VGG-16, on feature maps that are in the format already.
 fn large_gradient(format: Format) -> Request {
     let (map, side) =
         ([64, 256, 56, 56], Axis { size: 56, windows: 56, kernel: 3, pads: [1; 2], ..Axis::UNIT });

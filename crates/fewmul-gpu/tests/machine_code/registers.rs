@@ -30,7 +30,7 @@ fn registers(vendor: Vendor, image: &[u8]) -> usize {
     }
 }
 
-/// That of the first kernel of `family` that has been loaded and launched since the last call.
+/// The footprint of the first kernel of `family` that has been loaded and launched since the last call.
 fn compiled(device: &Device, collector: &Collector, family: &str) -> Footprint {
     let (images, launches) = (
         mem::take(&mut *collector.images.lock().unwrap()),
@@ -91,7 +91,7 @@ fn check(name: &str) {
     assert!(faults.is_empty(), "{name}:\n{}", faults.join("\n"));
 }
 
-/// Those that the cost model has assumed for the plan's main kernel.
+/// The resident blocks that the cost model has assumed for the plan's main kernel.
 fn resident_blocks(net: &Net, plan: &Plan) -> usize {
     let segment = plan.segments.parts().next().unwrap();
     let inputs = Vec::from_iter(net.inputs.iter().map(Tensor::view));

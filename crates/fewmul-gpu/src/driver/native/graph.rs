@@ -2,27 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_ulonglong};
+use std::ffi::c_int;
 
 use super::{Context, Opaque, STREAM_NON_BLOCKING};
-use crate::{
-    Outcome,
-    driver::Stream,
-    library::{checked, functions},
-};
+use crate::{Outcome, driver::Stream, library::checked};
 
-/// Other threads may go on allocating during such a capture. It has the same value in both.
+/// Other threads may go on allocating during such a capture. It has the same value in CUDA and HIP.
 const CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
-
-functions!(Graphs {
-    begin_capture(Opaque, c_int);
-    end_capture(Opaque, *mut Opaque);
-    destroy_stream(Opaque);
-    instantiate(*mut Opaque, Opaque, c_ulonglong);
-    destroy(Opaque);
-    launch(Opaque, Opaque);
-    destroy_executable(Opaque);
-});
 
 /// A graph that is ready to be launched.
 pub struct Graph<'a, C> {
@@ -37,30 +23,22 @@ impl<C: Context> Graph<'_, C> {
         work: &mut dyn FnMut(Option<Stream>) -> Outcome<()>,
         user: impl FnOnce(&Graph<C>) -> Outcome<T>,
     ) -> Outcome<T> {
-        let (api, [mut stream, mut graph, mut executable]) = (context.graphs(), [0; 3]);
-        // SAFETY: the calls write the three locals. Each handle is used only once it has been made, and
-        // destroyed after its last use. A graph that is still running is freed when it ends.
+        let (api, [mut stream, mut graph, mut executable]) = (context.common(), [0; 3]);
+        // SAFETY: the pointers are to the three locals. This block uses each handle only once it is made, and
+        // destroys it after its last use. A graph that is still running is freed when it ends.
         unsafe {
             // On the device's own stream, the launches of other threads would be captured too.
-            checked!(context, context.common().create_stream, &mut stream, STREAM_NON_BLOCKING)?;
-            let mut outcome =
-                checked!(context, api.begin_capture, stream, CAPTURE_MODE_THREAD_LOCAL)
-                    .and_then(|()| {
-                        work(Some(stream)).and(checked!(
-                            context,
-                            api.end_capture,
-                            stream,
-                            &mut graph
-                        ))
-                    })
-                    .and_then(|()| checked!(context, api.instantiate, &mut executable, graph, 0))
-                    .and_then(|()| user(&Graph { context, executable }));
-            let made = [
-                (executable, &api.destroy_executable),
-                (graph, &api.destroy),
-                (stream, &api.destroy_stream),
-            ];
-            for (handle, destroy) in made.into_iter().filter(|(handle, _)| *handle != 0) {
+            checked!(context, api.create_stream, &mut stream, STREAM_NON_BLOCKING)?;
+            let capture = || {
+                checked!(context, api.begin_capture, stream, CAPTURE_MODE_THREAD_LOCAL)?;
+                work(Some(stream)).and(checked!(context, api.end_capture, stream, &mut graph))?;
+                checked!(context, api.instantiate, &mut executable, graph, 0)?;
+                user(&Graph { context, executable })
+            };
+            let mut outcome = capture();
+            let destructors = [&api.destroy_executable, &api.destroy_graph, &api.destroy_stream];
+            let made = [executable, graph, stream].into_iter().zip(destructors);
+            for (handle, destroy) in made.filter(|(handle, _)| *handle != 0) {
                 let destroyed = checked!(context, destroy, handle);
                 outcome = outcome.and_then(|value| destroyed.map(|()| value));
             }
@@ -70,7 +48,10 @@ impl<C: Context> Graph<'_, C> {
 
     /// Starts a replay on one of the device's streams.
     pub fn launch(&self, stream: Stream) -> Outcome<()> {
-        // SAFETY: the graph lives as long as `self`, and so do the kernels and the memory that `work` borrows.
-        unsafe { checked!(self.context, self.context.graphs().launch, self.executable, stream) }
+        // SAFETY: `with_captured` keeps the graph while it lends `self`, and its `work` borrows the kernels
+        // and the memory for as long.
+        unsafe {
+            checked!(self.context, self.context.common().launch_graph, self.executable, stream)
+        }
     }
 }

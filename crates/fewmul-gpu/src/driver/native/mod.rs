@@ -6,7 +6,7 @@ pub mod graph;
 
 use std::{
     collections::HashMap,
-    ffi::{c_char, c_int, c_uint, c_void},
+    ffi::{c_char, c_int, c_uint, c_ulonglong, c_void},
     ptr,
     sync::Arc,
     time::Duration,
@@ -14,44 +14,50 @@ use std::{
 
 use fewmul_compiler::{CacheLock, DeviceError};
 
-use self::graph::{Graph, Graphs};
+use self::graph::Graph;
 use super::{Address, Driver, Handle, Launch, Stream};
 use crate::{
     Outcome,
-    library::{checked, functions},
+    library::{Function, checked, functions},
     toolchain::Image,
 };
 
 /// A context, a stream, an event, a module or a function. Each is a pointer that only the driver follows.
 pub type Opaque = usize;
 
-/// These have the same values in both.
+/// These have the same values in CUDA and HIP.
 const OUT_OF_MEMORY: c_int = 2;
 pub const NO_DEVICE: c_int = 100;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 
 functions!(Common {
-    memory_info(*mut usize, *mut usize);
-    allocate(*mut Address, usize);
-    free(Address);
-    upload(Address, *const u8, usize, Opaque);
-    download(*mut u8, Address, usize, Opaque);
-    load_module(*mut Opaque, *const u8);
-    unload_module(Opaque);
-    get_function(*mut Opaque, Opaque, *const c_char);
-    launch(Opaque, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Opaque, *mut *mut c_void, *mut *mut c_void);
-    create_stream(*mut Opaque, c_uint);
-    await_stream(Opaque);
-    create_event(*mut Opaque, c_uint);
-    record_event(Opaque, Opaque);
-    elapsed(*mut f32, Opaque, Opaque);
+    memory_info = "cuMemGetInfo_v2" | "hipMemGetInfo"(*mut usize, *mut usize);
+    allocate = "cuMemAlloc_v2" | "hipMalloc"(*mut Address, usize);
+    free = "cuMemFree_v2" | "hipFree"(Address);
+    upload = "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync"(Address, *const u8, usize, Opaque);
+    download = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync"(*mut u8, Address, usize, Opaque);
+    load_module = "cuModuleLoadData" | "hipModuleLoadData"(*mut Opaque, *const u8);
+    unload_module = "cuModuleUnload" | "hipModuleUnload"(Opaque);
+    get_function = "cuModuleGetFunction" | "hipModuleGetFunction"(*mut Opaque, Opaque, *const c_char);
+    launch = "cuLaunchKernel" | "hipModuleLaunchKernel"
+        (Opaque, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Opaque, *mut *mut c_void, *mut *mut c_void);
+    create_stream = "cuStreamCreate" | "hipStreamCreateWithFlags"(*mut Opaque, c_uint);
+    await_stream = "cuStreamSynchronize" | "hipStreamSynchronize"(Opaque);
+    create_event = "cuEventCreate" | "hipEventCreateWithFlags"(*mut Opaque, c_uint);
+    record_event = "cuEventRecord" | "hipEventRecord"(Opaque, Opaque);
+    elapsed = "cuEventElapsedTime" | "hipEventElapsedTime"(*mut f32, Opaque, Opaque);
+    begin_capture = "cuStreamBeginCapture_v2" | "hipStreamBeginCapture"(Opaque, c_int);
+    end_capture = "cuStreamEndCapture" | "hipStreamEndCapture"(Opaque, *mut Opaque);
+    destroy_stream = "cuStreamDestroy_v2" | "hipStreamDestroy"(Opaque);
+    instantiate = "cuGraphInstantiateWithFlags" | "hipGraphInstantiateWithFlags"(*mut Opaque, Opaque, c_ulonglong);
+    destroy_graph = "cuGraphDestroy" | "hipGraphDestroy"(Opaque);
+    launch_graph = "cuGraphLaunch" | "hipGraphLaunch"(Opaque, Opaque);
+    destroy_executable = "cuGraphExecDestroy" | "hipGraphExecDestroy"(Opaque);
 });
 
-/// What the two do differently.
+/// What CUDA and HIP do differently.
 pub trait Context: Send + Sync {
     fn common(&self) -> &Common;
-
-    fn graphs(&self) -> &Graphs;
 
     /// The driver's words for a status.
     fn message(&self, status: c_int) -> String;
@@ -72,21 +78,22 @@ pub trait Context: Send + Sync {
     }
 }
 
-/// A device with one stream. It is opened once for a process, so that and its events are never destroyed.
+/// A device with one stream. It is opened once for a process, so the stream and the events are never
+/// destroyed.
 pub struct Native<C> {
     context: C,
     stream: Opaque,
     events: [Opaque; 2],
     /// Held while the events are in use.
     timing: CacheLock<()>,
-    /// That of each loaded module. HIP does not copy an image, and reads it as late as the first launch.
+    /// The image of each loaded module. HIP does not copy it, and reads it as late as the first launch.
     images: CacheLock<HashMap<Opaque, Arc<Image>>>,
 }
 
 impl<C: Context> Native<C> {
     pub fn new(context: C) -> Outcome<Self> {
         let (mut stream, mut events, api) = (0, [0; 2], context.common());
-        // SAFETY: each call writes one handle to a local.
+        // SAFETY: `within` makes the device current, and each call writes one handle to a local.
         context.within(|| unsafe {
             checked!(context, api.create_stream, &mut stream, STREAM_NON_BLOCKING)?;
             events.iter_mut().try_for_each(|event| checked!(context, api.create_event, event, 0))
@@ -103,14 +110,14 @@ impl<C: Context> Native<C> {
 impl<C: Context> Driver for Native<C> {
     fn free_bytes(&self) -> Outcome<usize> {
         let (mut free, mut total) = (0, 0);
-        // SAFETY: it writes the two locals.
+        // SAFETY: `with` makes the device current, and both pointers are to locals.
         self.with(|own, api| unsafe { checked!(own, api.memory_info, &mut free, &mut total) })?;
         Ok(free)
     }
 
     fn allocate(&self, bytes: usize) -> Outcome<Address> {
         let mut address = 0;
-        // SAFETY: it writes the local.
+        // SAFETY: `with` makes the device current, and the only pointer is to the local `address`.
         match self.with(|own, api| unsafe { checked!(own, api.allocate, &mut address, bytes) }) {
             Err(DeviceError::OutOfMemory { .. }) => {
                 Err(DeviceError::OutOfMemory { bytes: Some(bytes) })
@@ -125,7 +132,7 @@ impl<C: Context> Driver for Native<C> {
     }
 
     fn upload(&self, to: Address, bytes: &[u8]) -> Outcome<()> {
-        // SAFETY: the slice is borrowed until the copy is over.
+        // SAFETY: the driver reads only `bytes`, which stays borrowed until the wait has ended the copy.
         self.with(|own, api| unsafe {
             checked!(own, api.upload, to, bytes.as_ptr(), bytes.len(), self.stream)?;
             checked!(own, api.await_stream, self.stream)
@@ -133,7 +140,7 @@ impl<C: Context> Driver for Native<C> {
     }
 
     fn download(&self, from: Address, bytes: &mut [u8]) -> Outcome<()> {
-        // SAFETY: the slice is borrowed until the copy is over.
+        // SAFETY: the driver writes only `bytes`, which stays borrowed until the wait has ended the copy.
         self.with(|own, api| unsafe {
             checked!(own, api.download, bytes.as_mut_ptr(), from, bytes.len(), self.stream)?;
             checked!(own, api.await_stream, self.stream)
@@ -143,7 +150,8 @@ impl<C: Context> Driver for Native<C> {
     fn load(&self, image: &Arc<Image>, shared_bytes: usize) -> Outcome<Handle> {
         let mut handle = Handle::default();
         let code = image.code.as_ptr();
-        // SAFETY: an `Image` is whole, and `images` keeps it until its module is unloaded.
+        // SAFETY: only this crate makes an `Image`, from a compiler's whole output, and `images` keeps it
+        // until its module is unloaded.
         self.with(|own, api| unsafe { checked!(own, api.load_module, &mut handle.module, code) })?;
         self.images.lock().insert(handle.module, Arc::clone(image));
         let name = image.entry_point.as_ptr();
@@ -161,7 +169,8 @@ impl<C: Context> Driver for Native<C> {
         if !images.contains_key(&handle.module) {
             return Err(DeviceError::Failed("the kernel is not loaded".to_owned()));
         }
-        // SAFETY: the module is loaded, and none of its launches is under way after the wait.
+        // SAFETY: `images` shows that the module is loaded. The wait ends its launches on our stream, and
+        // `Gradient::launch` never lets a module go that has run on another's.
         self.with(|own, api| unsafe {
             checked!(own, api.await_stream, self.stream)?;
             checked!(own, api.unload_module, handle.module)
@@ -178,30 +187,20 @@ impl<C: Context> Driver for Native<C> {
             Vec::from_iter(launch.arguments.iter().map(|argument| argument.address));
         let mut parameters = [addresses.as_mut_ptr().cast::<c_void>()];
         let (function, parameters) = (launch.handle.function, parameters.as_mut_ptr());
-        // SAFETY: the kernel's one parameter is a struct of as many addresses, which the call copies. A
-        // `Launch` is made only with buffers of the sizes that its kernel was generated for.
-        self.with(|own, api| unsafe {
-            checked!(
-                own,
-                api.launch,
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                launch.stream.unwrap_or(self.stream),
-                parameters,
-                ptr::null_mut()
-            )
+        let (stream, none) = (launch.stream.unwrap_or(self.stream), ptr::null_mut());
+        self.with(|own, Common { launch: Function { name, call }, .. }| {
+            // SAFETY: the kernel's one parameter is a struct of as many addresses, which the call copies.
+            // This crate makes a `Launch` only with buffers of the sizes that its kernel was generated for.
+            let status = unsafe {
+                call(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, none)
+            };
+            own.check(name, status)
         })
     }
 
     fn time(&self, work: &mut dyn FnMut() -> Outcome<()>) -> Outcome<Duration> {
         let (_timing, [start, end], mut milliseconds) = (self.timing.lock(), self.events, 0.0);
-        // SAFETY: the events and the stream are this device's, and the result is a local.
+        // SAFETY: the events and the stream from `new` are never destroyed, and the result is a local.
         self.with(|own, api| unsafe {
             checked!(own, api.record_event, start, self.stream)?;
             work()?;

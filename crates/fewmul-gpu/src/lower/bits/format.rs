@@ -23,11 +23,8 @@ pub fn plane_words(shape: &[usize]) -> usize {
 pub fn decode(bits: &Bits, stored: &[u32]) -> Vec<f32> {
     let (channels, area) = (bits.channels(), bits.pixels() / bits.shape[0]);
     let value = |i: usize| {
-        let (word, mask) = place(
-            channels.div_ceil(128),
-            i / area / channels * area + i % area,
-            i / area % channels,
-        );
+        let (pixel, channel) = (i / area / channels * area + i % area, i / area % channels);
+        let (word, mask) = place(channels.div_ceil(128), pixel, channel);
         match bits.planes.iter().position(|plane| stored[plane.offset + word] & mask != 0) {
             Some(0) => bits.magnitude,
             Some(_) => 0.0,
@@ -42,21 +39,18 @@ pub fn packed_bytes(filters: usize, channels: usize, taps: usize) -> usize {
     4 * (words(filters.next_multiple_of(32), taps * channels.div_ceil(128)) + (taps + 1) * filters)
 }
 
-/// The signs of weights `[1, filter, channel, tap]`, with each tap in whole blocks. And their sums as
+/// The signs of weights `[1, filter, channel, tap]`, with each tap in whole blocks, and their sums as
 /// `[tap, filter]`, followed by those of the whole filters.
 pub fn pack(values: &[f32], view: &View) -> [Tensor; 2] {
     let [_, filters, channels, taps] = view.shape[..] else { unreachable!("it has four axes") };
     let blocks = taps * channels.div_ceil(128);
     let (mut bits, mut totals) =
         (vec![0u32; words(filters.next_multiple_of(32), blocks)], vec![0f32; (taps + 1) * filters]);
-    for (filter, channel) in
-        (0..filters).flat_map(|filter| (0..channels).map(move |channel| (filter, channel)))
-    {
+    for (filter, channel) in (0..filters * channels).map(|i| (i / channels, i % channels)) {
         // See `filter_row` in `count.h`.
         let row = filter / 32 * 32 + filter % 8 / 2 * 8 + filter / 8 % 4 * 2 + filter % 2;
         for tap in 0..taps {
-            let distance = view.distance(&[0, filter, channel, tap]);
-            let sign = 1f32.copysign(values[view.offset.wrapping_add_signed(distance)]);
+            let sign = 1f32.copysign(values[view.position(&[0, filter, channel, tap])]);
             let (word, mask) = place(blocks, row, tap * channels.next_multiple_of(128) + channel);
             bits[word] |= if sign > 0.0 { mask } else { 0 };
             [tap, taps].iter().for_each(|row| totals[row * filters + filter] += sign);

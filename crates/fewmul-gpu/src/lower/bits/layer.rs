@@ -11,7 +11,7 @@ use fewmul_ir::{NodeId, Op, TypedGraph, ops::Threshold};
 
 use super::{format, threshold_of};
 use crate::{
-    algorithm::{BitBlocks, Walk},
+    algorithm::BitBlockShape,
     lower::{
         builder::{Lowering, lifted},
         layers::{in_groups, outputs_of},
@@ -19,7 +19,7 @@ use crate::{
     source::body,
 };
 
-/// A flattened map with fewer channels would leave most of each block empty.
+/// A flattened feature map with fewer channels would leave most of each block empty.
 const FEWEST_CHANNELS: usize = 48;
 
 /// A binary layer's match, in its parts.
@@ -28,7 +28,7 @@ pub struct Chain<'a> {
     pub floats: &'a [NodeId],
     pub threshold: Option<&'a Threshold>,
     pub pooling: Option<NodeId>,
-    /// A threshold after that.
+    /// A second threshold, after the pooling.
     pub flips: Option<&'a Threshold>,
 }
 
@@ -39,12 +39,8 @@ impl<'a> Chain<'a> {
         let (floats, rest) = nodes.split_at(nodes.iter().position(ends).unwrap_or(nodes.len()));
         let threshold =
             |i: usize| rest.get(i).map_or(Some(None), |&id| threshold_of(&graph[id].op).map(Some));
-        Some(Self {
-            floats,
-            threshold: threshold(0)?,
-            pooling: rest.get(1).copied(),
-            flips: threshold(2)?,
-        })
+        let pooling = rest.get(1).copied();
+        Some(Self { floats, threshold: threshold(0)?, pooling, flips: threshold(2)? })
     }
 }
 
@@ -56,7 +52,7 @@ fn bit_weights(ctx: &mut Lowering, head: NodeId, layer: &Geometry) -> [View; 2] 
     packed.map(|tensor| ctx.builder.constant(tensor))
 }
 
-pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Value {
+pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlockShape) -> Value {
     let (graph, head, last) = (ctx.graph, nodes[0], nodes[nodes.len() - 1]);
     let Chain { floats, threshold, pooling, flips } = Chain::of(graph, nodes).expect(CHECKED);
     let binary = BinaryLayer::of(graph, head, &ctx.builder.gpu.facts, None).and_then(Result::ok);
@@ -65,7 +61,7 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Val
     let ([weights, totals], sums) =
         (bit_weights(ctx, head, &layer), outputs_of(&layer, layer.filters));
     let is_conv = matches!(graph[head].op, Op::Conv(_));
-    let as_map =
+    let map_shape =
         |id| if is_conv { graph.shape(id).to_vec() } else { vec![layer.batch, layer.filters] };
 
     // A threshold straight after the layer compares the integer sums.
@@ -77,9 +73,8 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Val
         }
     } else {
         epilogue = ctx.epilogue(head, &floats[1..]);
-        change_operands(&mut epilogue, |view| {
-            in_groups(&ctx.builder.reshape(view, &as_map(head)), 1)
-        });
+        let shape = map_shape(head);
+        change_operands(&mut epilogue, |view| in_groups(&ctx.builder.reshape(view, &shape), 1));
         let parts = [0, 1]
             .map(|i| ctx.builder.per_channel(affine.iter().map(|pair| pair[i] as f32), &sums));
         epilogue.insert(0, PostOp::MulAdd(parts));
@@ -88,14 +83,12 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Val
     let mut after_pooling = Vec::new();
     let (result, stored) = match rises.zip(threshold) {
         Some((rises, threshold)) => {
-            epilogue.push(ctx.builder.rising(&rises, &sums));
-            let mut bits = ctx.builder.allocate_bits(
-                &as_map(last),
-                rises.iter().any(|rise| rise.has_zero()),
-                threshold.magnitude,
-            );
+            epilogue.push(ctx.builder.threshold_op(&rises, &sums));
+            let has_zeros = rises.iter().any(|rise| rise.has_zero());
+            let mut bits =
+                ctx.builder.allocate_bits(&map_shape(last), has_zeros, threshold.magnitude);
             if let Some(flips) = flips {
-                let (post_op, has_zeros) = ctx.builder.rising_on_signs(flips, &bits, &sums);
+                let (post_op, has_zeros) = ctx.builder.threshold_on_signs(flips, &bits, &sums);
                 after_pooling.push(post_op);
                 bits = ctx.builder.allocate_bits(&bits.shape, has_zeros, flips.magnitude);
             }
@@ -103,12 +96,14 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Val
         }
         None => {
             let layout = if is_conv { Layout::Nhwc } else { Layout::Nchw };
-            let tensor = ctx.result_if(last, layout, |view| view.reshape(&as_map(last)).is_some());
-            let output = in_groups(&tensor.reshape(&as_map(last)).expect("that was tried"), 1);
+            let tensor =
+                ctx.result_if(last, layout, |view| view.reshape(&map_shape(last)).is_some());
+            let output = in_groups(&tensor.reshape(&map_shape(last)).expect("that was tried"), 1);
             (Value::Strided(output), Value::Strided(tensor))
         }
     };
-    let kernel = (ctx.builder.draft().layer(&layer, &layer.axes.map(Walk::of)))
+    let threads = BitBlockShape::WAVES * ctx.builder.gpu.target().wave;
+    let kernel = (ctx.builder.writer().layer(&layer))
         .counting(blocks.path)
         .number("PATCHES", blocks.patches)
         .number("POOLS", pooling.is_some())
@@ -118,12 +113,7 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlocks) -> Val
         .epilogue(&epilogue)
         .named_epilogue("after_pooling", &after_pooling)
         .holds("result", &result, true)
-        .finish(
-            body!("bit_layer"),
-            blocks.count(&layer, pooling.is_some()),
-            BitBlocks::WAVES * ctx.builder.gpu.device.hardware.target.wave,
-            0,
-        );
+        .finish(body!("bit_layer"), blocks.count(&layer, pooling.is_some()), threads, 0);
     ctx.builder.emit(kernel);
     stored
 }

@@ -23,20 +23,16 @@ use super::{
     builder::{Builder, Lowering},
     layers::{in_groups, outputs_of},
 };
-use crate::{algorithm::Walk, source::body};
+use crate::{algorithm::ConvAxis, source::body};
 
 fn threshold_of(op: &Op) -> Option<&Threshold> {
     if let Op::Threshold(threshold) = op { Some(threshold) } else { None }
 }
 
-/// Each output is the input at its place.
+/// Windows of one tap, so that each output is the input at its place.
 fn unmoved(shape: &[usize]) -> Geometry {
-    Geometry::new(
-        shape,
-        shape,
-        shape[1],
-        &Vec::from_iter(shape[2..].iter().map(|&size| Axis { size, windows: size, ..Axis::UNIT })),
-    )
+    let axis = |&size: &usize| Axis { size, windows: size, ..Axis::UNIT };
+    Geometry::new(shape, shape, shape[1], &Vec::from_iter(shape[2..].iter().map(axis)))
 }
 
 impl Builder<'_> {
@@ -52,49 +48,43 @@ impl Builder<'_> {
         self.constant(Tensor::vector(values.collect())).broadcast(shape)
     }
 
-    /// It gives -1, 0 and +1, whatever the magnitude.
-    fn rising(&mut self, rises: &[Rise], shape: &[usize]) -> PostOp {
+    /// A threshold as a post-op. It gives -1, 0 and +1, whatever the magnitude.
+    fn threshold_op(&mut self, rises: &[Rise], shape: &[usize]) -> PostOp {
         let parts: [fn(&Rise) -> f32; 3] =
             [|rise| rise.low, |rise| rise.high, |rise| if rise.is_flipped { -1.0 } else { 1.0 }];
         PostOp::Threshold(parts.map(|part| self.per_channel(rises.iter().map(part), shape)))
     }
 
-    /// A threshold on signs of `magnitude`, which kernels read as ±1. And whether it may give a zero.
-    fn rising_on_signs(
+    /// The post-op for a threshold on signs, which kernels read as ±1, and whether it may give a zero.
+    fn threshold_on_signs(
         &mut self,
         threshold: &Threshold,
         input: &Bits,
         shape: &[usize],
     ) -> (PostOp, bool) {
         let parity = (!input.may_have_zeros()).then_some(1);
-        let rises = Vec::from_iter(
-            threshold
-                .rises
-                .iter()
-                .map(|&rise| on_products(rise, [input.magnitude.into(), 0.0], 1, parity)),
-        );
-        (self.rising(&rises, shape), rises.iter().any(|rise| rise.has_zero()))
+        let on_signs = |&rise| on_products(rise, [input.magnitude.into(), 0.0], 1, parity);
+        let rises = Vec::from_iter(threshold.rises.iter().map(on_signs));
+        (self.threshold_op(&rises, shape), rises.iter().any(|rise| rise.has_zero()))
     }
 
-    fn glue(
+    /// `bit_glue.cu`: the largest input of each window goes through `epilogue`. The padding is `fill`.
+    fn bit_window(
         &mut self,
         windows: &Geometry,
-        input: &Value,
+        [input, result]: [Value; 2],
         fill: f32,
         epilogue: &[PostOp],
-        result: &Value,
     ) {
-        let kernel = (self.draft().walks(&windows.axes.map(Walk::of)))
+        let items = windows.output_pixels() * windows.groups.div_ceil(32) * 4;
+        let kernel = (self.writer().conv_axes(&ConvAxis::all(windows)))
             .size("BATCH", windows.batch)
             .size("CHANNELS", windows.groups)
             .size("FILL", fill)
-            .holds("input", input, false)
+            .holds("input", &input, false)
             .epilogue(epilogue)
-            .holds("result", result, true)
-            .streaming(
-                body!("bit_glue"),
-                windows.output_pixels() * windows.groups.div_ceil(32) * 4,
-            );
+            .holds("result", &result, true)
+            .streaming(body!("bit_glue"), items);
         self.emit(kernel);
     }
 
@@ -102,33 +92,26 @@ impl Builder<'_> {
     pub(super) fn unpack(&mut self, bits: Bits, output: &View) {
         let scale = PostOp::Activation(Activation::Affine { alpha: bits.magnitude, beta: 0.0 });
         let output = Value::Strided(in_groups(output, 1));
-        self.glue(&unmoved(&bits.shape), &Value::Bits(bits), 0.0, &[scale], &output);
+        self.bit_window(&unmoved(&bits.shape), [Value::Bits(bits), output], 0.0, &[scale]);
     }
 
     /// Takes a feature map through a threshold.
     pub(super) fn threshold(&mut self, input: &View, rises: &[Rise], magnitude: f32) -> Bits {
         let (shape, windows) = (&input.shape, unmoved(&input.shape));
         let result = self.allocate_bits(shape, rises.iter().any(|rise| rise.has_zero()), magnitude);
-        let epilogue = [self.rising(rises, &outputs_of(&windows, shape[1]))];
-        self.glue(
-            &windows,
-            &Value::Strided(in_groups(input, 1)),
-            0.0,
-            &epilogue,
-            &Value::Bits(result.clone()),
-        );
+        let epilogue = [self.threshold_op(rises, &outputs_of(&windows, shape[1]))];
+        let tensors = [Value::Strided(in_groups(input, 1)), Value::Bits(result.clone())];
+        self.bit_window(&windows, tensors, 0.0, &epilogue);
         result
     }
 }
 
 /// Lowers a threshold, or windows on signs, or both.
-pub fn bit_glue(ctx: &mut Lowering, nodes: &[NodeId]) -> Bits {
+pub fn bit_window(ctx: &mut Lowering, nodes: &[NodeId]) -> Bits {
     let (graph, last) = (ctx.graph, nodes[nodes.len() - 1]);
     let (operand, threshold) = (graph[nodes[0]].inputs[0], threshold_of(&graph[last].op));
-    let shape = &threshold.map_or_else(
-        || graph.shape(last).to_vec(),
-        |own| as_feature_map(graph.shape(last), own.axis),
-    );
+    let shape = graph.shape(last);
+    let shape = &threshold.map_or(shape.to_vec(), |own| as_feature_map(shape, own.axis));
     let (windows, input) =
         match (binary::windows(graph, nodes[0]), ctx.bits.get(&operand), threshold) {
             (Some(windows), ..) => (windows, ctx.signs(operand, graph.shape(operand))),
@@ -141,17 +124,12 @@ pub fn bit_glue(ctx: &mut Lowering, nodes: &[NodeId]) -> Bits {
         };
     let (builder, outputs) = (&mut ctx.builder, outputs_of(&windows, shape[1]));
     let (post_op, has_zeros) =
-        threshold.map(|own| builder.rising_on_signs(own, &input, &outputs)).unzip();
+        threshold.map(|own| builder.threshold_on_signs(own, &input, &outputs)).unzip();
     let magnitude = threshold.map_or(input.magnitude, |own| own.magnitude);
     let result =
         builder.allocate_bits(shape, has_zeros.unwrap_or(input.may_have_zeros()), magnitude);
     let fill = pad_value(graph, nodes[0]).map_or(0.0, f32::signum);
-    builder.glue(
-        &windows,
-        &Value::Bits(input),
-        fill,
-        post_op.as_slice(),
-        &Value::Bits(result.clone()),
-    );
+    let tensors = [input, result.clone()].map(Value::Bits);
+    builder.bit_window(&windows, tensors, fill, post_op.as_slice());
     result
 }

@@ -150,7 +150,7 @@ fn the_fused_form_allocates_no_transformed_activations() {
         PLENTY - driver.free_bytes().unwrap()
     };
     // The input arrives in fp32 and is rounded, and the output takes its place. One float is the filter's scale.
-    // Mending takes the untransformed filter with its scale, and a float for each channel and each pixel.
+    // The guard takes the untransformed filter with its scale, and a float for each channel and each pixel.
     let maps = 4 * map + 2 * map + 4 + (2 * 9 * 64 * 64 + 4 + 4 * 64 + 4 * 16 * 16);
     assert_eq!(used("winograd-f2-fused"), maps + 2 * 16 * 64 * 64);
     assert_eq!(used("winograd-f4-fused"), maps + 2 * 36 * 64 * 64);

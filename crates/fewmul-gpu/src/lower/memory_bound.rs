@@ -1,4 +1,4 @@
-//! Lowers the nodes between layers that have kernels of their own: resampling and statistics.
+//! Lowers resampling and reductions, which are bound by memory and have kernels of their own.
 
 use fewmul_compiler::{
     CHECKED,
@@ -12,21 +12,19 @@ use fewmul_ir::{
 
 use super::{
     builder::{Lowering, lifted},
-    layers::{Operands, map_operands},
+    layers::{Operands, feature_map_operands},
 };
 use crate::source::{AXES, STREAMING_THREADS, body};
 
 pub fn resample(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
     let (Operands { input, epilogue, result }, tensor) =
-        map_operands(ctx, nodes, nodes[nodes.len() - 1], 1);
+        feature_map_operands(ctx, nodes, nodes[nodes.len() - 1], 1);
     let (input, mut given) =
         (ctx.builder.with_unit_channels(input), samplings(ctx.graph, nodes[0]));
     given.splice(..0, vec![None; 3 - given.len()]);
     let unchanged = |size| (0..size).map(|at| [(at, 1.0)]).collect::<Sampling>();
-    let all = given
-        .into_iter()
-        .zip(&input.shape[2..])
-        .map(|(own, &size)| own.unwrap_or_else(|| unchanged(size)));
+    let all = given.into_iter().zip(&input.shape[2..]);
+    let all = all.map(|(own, &size)| own.unwrap_or_else(|| unchanged(size)));
 
     // `resample.cu` describes the table.
     let (mut table, mut taps) = (Vec::new(), Vec::new());
@@ -35,14 +33,12 @@ pub fn resample(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
         for own in (0..sampling.outputs()).map(|output| sampling.taps(output)) {
             let first = outputs + taps.len() / 2;
             table.extend([first, first + own.len()].map(|at| at as u32));
-            taps.extend(
-                own.iter().flat_map(|&(at, weight)| [at as u32, (weight as f32).to_bits()]),
-            );
+            taps.extend(own.iter().flat_map(|&(at, by)| [at as u32, (by as f32).to_bits()]));
         }
     }
     let table = ctx.builder.constant(Tensor::vector([table, taps].concat())).buffer;
     let (channels, run) = (result.shape[AXES - 1], 16 / ctx.builder.dtype(&input).bytes());
-    let kernel = (ctx.builder.draft().sizes("SIZE", &result.shape[2..5]))
+    let kernel = (ctx.builder.writer().sizes("SIZE", &result.shape[2..5]))
         .size("BATCH", result.shape[0])
         .size("CHANNELS", channels)
         .number("RUN", run)
@@ -81,7 +77,8 @@ pub fn reduce(ctx: &mut Lowering, id: NodeId) -> View {
         let widest =
             STREAMING_THREADS / if is_contiguous { 1 } else { lines.next_power_of_two().min(16) };
         let along = length.div_ceil(4).next_power_of_two().min(widest);
-        let kernel = (builder.draft().sizes("SIZE", &input.shape))
+        let blocks = lines.div_ceil(STREAMING_THREADS / along);
+        let kernel = (builder.writer().sizes("SIZE", &input.shape))
             .number("KIND_NUMBER", kind)
             .number("ALONG", along)
             .number("IS_CONTIGUOUS", is_contiguous)
@@ -89,12 +86,7 @@ pub fn reduce(ctx: &mut Lowering, id: NodeId) -> View {
             .reads("input", &input)
             .epilogue(&[])
             .result(&result)
-            .finish(
-                body!("reduce"),
-                lines.div_ceil(STREAMING_THREADS / along),
-                STREAMING_THREADS,
-                16 * STREAMING_THREADS,
-            );
+            .finish(body!("reduce"), blocks, STREAMING_THREADS, 16 * STREAMING_THREADS);
         builder.emit(kernel);
     })
 }
