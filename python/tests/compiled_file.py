@@ -25,6 +25,8 @@ def split(content):
         count, size = math.prod(entry["shape"]), np.dtype(entry["dtype"]).itemsize
         if "signs" in entry:
             at = start + entry["shape"][entry["signs"]] * size + math.ceil(count / 8)
+        elif entry.get("quantized", {}).get("exact"):
+            at = start
         else:
             at = start + count * size
         tensors.append(content[start:at])

@@ -42,8 +42,8 @@ def test_every_truncation_and_every_flipped_byte_is_noticed(content):
 
 
 def test_the_command_names_the_file_and_the_fault(content):
-    newer = join(*split(content), version=2)
-    for bad, fault in (content[:-9], "truncated"), (newer, "version 2, which is newer"):
+    newer = join(*split(content), version=3)
+    for bad, fault in (content[:-9], "truncated"), (newer, "version 3, which is newer"):
         Path("bad.fewmul").write_bytes(bad)
         message = refusal("explain", "bad.fewmul")
         assert message.startswith("'bad.fewmul'") and fault in message

@@ -2,14 +2,14 @@
 
 use std::sync::atomic::AtomicUsize;
 
-use fewmul_ir::{Graph, Node, NodeId, Op, Subgraph};
+use fewmul_ir::{Graph, If, Node, NodeId, Op, Subgraph};
 
 use crate::Sequence;
 
 /// A part of a graph whose shapes all follow from its inputs' shapes and a few inputs' values.
 #[derive(Debug)]
 pub struct StaticGraph {
-    /// The part.
+    /// The nodes of the part.
     pub graph: Graph,
     /// For each input, whether its value decides a shape, and so belongs to a plan's key.
     pub deciding: Vec<bool>,
@@ -22,15 +22,15 @@ pub struct StaticGraph {
 pub enum Stage<S> {
     /// What the caller has made of a [`StaticGraph`].
     Static(S),
-    /// The first input picks one of two arms, which gets the other inputs.
+    /// An If. The first input picks one of two branches, which gets the other inputs.
     Branch {
         /// The If node.
         node: Box<Node>,
-        /// For true and for false.
-        arms: Box<[Sequence<Stage<S>>; 2]>,
-        /// The arm's outputs that are needed.
+        /// The stages of the branch for true, and of the one for false.
+        branches: Box<[Sequence<Stage<S>>; 2]>,
+        /// The branch's outputs that are needed.
         outputs: Vec<usize>,
-        /// The arm that ran last, for reports.
+        /// The branch that ran last, for reports.
         latest: AtomicUsize,
     },
 }
@@ -40,13 +40,13 @@ pub fn stages<S>(graph: &Graph, wrap: &impl Fn(StaticGraph) -> S) -> Sequence<St
     let use_counts = graph.use_counts();
     let stage = |(members, is_apart): (Vec<NodeId>, bool)| {
         let first = &graph[members[0]];
-        if let Op::If(branch) = &first.op {
+        if let Op::If(If { branches }) = &first.op {
             let index = |&id: &NodeId| {
                 if let Op::Outcome(outcome) = graph[id].op { Some(outcome.0) } else { None }
             };
             let stage = Stage::Branch {
                 node: Box::new(first.clone()),
-                arms: Box::new(branch.arms.each_ref().map(|arm| stages(arm, wrap))),
+                branches: Box::new(branches.each_ref().map(|branch| stages(branch, wrap))),
                 outputs: members.iter().filter_map(index).collect(),
                 latest: AtomicUsize::new(0),
             };

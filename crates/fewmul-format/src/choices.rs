@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 pub struct Choices<V = Tensor> {
     /// The back end's description of the machine.
     pub hardware: String,
-    /// The option of this name.
+    /// The session's `algorithm` option.
     pub algorithm: String,
-    /// Likewise.
+    /// The session's `fusion` option.
     pub fusion: String,
     /// The limit in bytes, if one was set.
     pub memory_limit: Option<u64>,
-    /// The plans.
+    /// One for each stage and each set of input shapes that was planned.
     pub plans: Vec<Plan<V>>,
 }
 
@@ -27,7 +27,7 @@ pub struct Choices<V = Tensor> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan<V = Tensor> {
-    /// The stage's place among the static ones, counting those in both arms of a branch.
+    /// The stage's place among the static ones, counting those in both branches of an If.
     pub stage: usize,
     /// The stage's inputs.
     pub inputs: Vec<PlanInput<V>>,
@@ -42,6 +42,7 @@ pub struct Plan<V = Tensor> {
 #[serde(deny_unknown_fields)]
 pub struct PlanInput<V = Tensor> {
     /// Its element type.
+    #[serde(with = "crate::schema::dtype")]
     pub dtype: DType,
     /// Its shape.
     pub shape: Vec<usize>,
@@ -57,7 +58,7 @@ pub struct Step {
     pub nodes: Vec<usize>,
     /// The algorithm's name.
     pub algorithm: String,
-    /// Its schedule.
+    /// The algorithm's tile sizes and other parameters, as reports print them.
     pub schedule: String,
 }
 

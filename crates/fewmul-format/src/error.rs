@@ -1,8 +1,10 @@
+//! Why a compiled file could not be read or written.
+
 use std::io;
 
 use fewmul_ir::Fault;
 
-use crate::file::VERSION;
+use crate::VERSION;
 
 /// What is wrong with a compiled file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

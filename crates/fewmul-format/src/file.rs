@@ -5,14 +5,12 @@ use std::io::{Read, Write};
 use fewmul_ir::Budget;
 
 use crate::{
-    Compiled, Failure, FormatError, error::invalid, header::Header, stream::Stream, tensors,
+    Compiled, Failure, FormatError, VERSION, error::invalid, header::Header, stream::Stream,
+    tensors,
 };
 
 /// How a compiled file begins.
 pub const MAGIC: [u8; 8] = *b"\x89FEWMUL\n";
-
-/// The format version that is written. Every earlier one is read too.
-pub const VERSION: u32 = 1;
 
 const MAX_HEADER_BYTES: u64 = 1 << 30;
 
@@ -20,7 +18,7 @@ const MAX_HEADER_BYTES: u64 = 1 << 30;
 /// that may have twice the room that it needs.
 const HEADER_GROWTH: usize = 16;
 
-/// Whether a file that begins so is a compiled one, even if it is cut short there or has a wrong byte.
+/// Whether a file that begins with `start` is a compiled one, even if it is cut short there or has a wrong byte.
 pub fn is_compiled(start: &[u8]) -> bool {
     let matching = start.iter().zip(MAGIC).filter(|&(&found, wanted)| found == wanted).count();
     matching + 1 >= MAGIC.len() || !start.is_empty() && matching == start.len()
@@ -52,11 +50,14 @@ pub fn read(source: impl Read, budget: &mut Budget) -> Result<Compiled, Failure>
     let types = header.tensors.iter().map(tensors::Entry::checked_type);
     let types = types.collect::<Result<Vec<_>, _>>()?;
     budget.spend(types.iter().map(|ty| ty.bytes()).fold(0, usize::saturating_add))?;
-    let values =
-        header.tensors.iter().zip(types).map(|(entry, ty)| tensors::read(&mut stream, entry, ty));
-    let values = values.collect::<Result<Vec<_>, _>>()?;
+    let stored = header.tensors.iter().zip(types).map(|(entry, ty)| entry.read(&mut stream, ty));
+    let stored = stored.collect::<Result<Vec<_>, _>>()?;
     stream.verify_checksum("the checksum of its weights is wrong")?;
     stream.verify_end()?;
+    let mut values = Vec::new();
+    for (entry, tensor) in header.tensors.iter().zip(stored) {
+        values.push(entry.resolve(tensor, &values)?);
+    }
     Ok(header.resolve(&values)?)
 }
 
@@ -69,16 +70,14 @@ pub fn write(sink: impl Write, compiled: Compiled) -> Result<(), Failure> {
 
     let mut stream = Stream::new(sink);
     stream.write(&MAGIC)?;
-    stream.write(&VERSION.to_le_bytes())?;
+    stream.write(&header.least_version().to_le_bytes())?;
     stream.write(&(text.len() as u64).to_le_bytes())?;
     stream.write_checksum()?;
     stream.write(&text)?;
     stream.write_checksum()?;
-    header
-        .tensors
-        .iter()
-        .zip(&values)
-        .try_for_each(|(entry, tensor)| tensors::write(&mut stream, entry, tensor))?;
+    for (entry, tensor) in header.tensors.iter().zip(&values) {
+        entry.write(&mut stream, tensor)?;
+    }
     stream.write_checksum()?;
     stream.flush()
 }

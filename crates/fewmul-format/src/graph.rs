@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use fewmul_ir::{Graph, Node, NodeId, Op, Tensor, ops::If};
+use fewmul_ir::{Graph, If, Node, NodeId, Op, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     FormatError,
     error::invalid,
+    schema::{self, Mirror},
     tensors::{Numbering, numbered},
 };
 
@@ -31,7 +32,7 @@ enum Kind {
     Input,
     Constant(usize),
     If(Box<[StoredGraph; 2]>),
-    Operator(Box<Op>),
+    Operator(Box<schema::Op>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,10 +49,10 @@ impl StoredGraph {
             kind: match &node.op {
                 Op::Input => Kind::Input,
                 Op::Constant(tensor) => Kind::Constant(tensors.number(tensor)),
-                Op::If(If { arms }) => {
-                    Kind::If(Box::new(arms.each_ref().map(|arm| Self::new(arm, tensors))))
+                Op::If(If { branches }) => {
+                    Kind::If(Box::new(branches.each_ref().map(|branch| Self::new(branch, tensors))))
                 }
-                op => Kind::Operator(Box::new(op.clone())),
+                op => Kind::Operator(Box::new(schema::Op::from_ir(op))),
             },
             inputs: node.inputs.iter().map(|id| id.index()).collect(),
         };
@@ -75,9 +76,9 @@ impl StoredGraph {
         }
         let count = |node: &StoredNode| match &node.kind {
             Kind::Input | Kind::Constant(_) => Ok(0),
-            Kind::If(arms) => Ok(1
-                + arms[0].count_operations(depth + 1)?
-                + arms[1].count_operations(depth + 1)?),
+            Kind::If(branches) => Ok(1
+                + branches[0].count_operations(depth + 1)?
+                + branches[1].count_operations(depth + 1)?),
             Kind::Operator(_) => Ok(1),
         };
         self.nodes.iter().map(count).sum()
@@ -95,11 +96,11 @@ impl StoredGraph {
             let op = match kind {
                 Kind::Input => Op::Input,
                 Kind::Constant(number) => Op::Constant(numbered(tensors, number)?),
-                Kind::If(arms) => {
-                    let [first, second] = arms.map(|arm| arm.resolve(tensors));
-                    If { arms: Arc::new([first?, second?]) }.into()
+                Kind::If(branches) => {
+                    let [first, second] = branches.map(|branch| branch.resolve(tensors));
+                    If { branches: Arc::new([first?, second?]) }.into()
                 }
-                Kind::Operator(op) => *op,
+                Kind::Operator(op) => op.into_ir(),
             };
             let inputs =
                 inputs.into_iter().map(|at| earlier(&ids, at)).collect::<Result<_, _>>()?;

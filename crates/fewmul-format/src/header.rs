@@ -9,15 +9,16 @@ use crate::{
     Choices, Compiled, FormatError,
     error::invalid,
     graph::StoredGraph,
+    schema::{self, Mirror},
     tensors::{Entry, Numbering, numbered},
 };
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
-    inputs: Vec<Port>,
-    overridable: Vec<Port>,
-    outputs: Vec<Port>,
+    inputs: Vec<schema::Port>,
+    overridable: Vec<schema::Port>,
+    outputs: Vec<schema::Port>,
     metadata: BTreeMap<String, String>,
     rewritten: bool,
     pub graph: StoredGraph,
@@ -31,20 +32,28 @@ impl Header {
         let Model { graph, inputs, overridable, outputs, metadata } = model;
         let mut numbering = Numbering::default();
         let header = Self {
-            inputs,
-            overridable,
-            outputs,
+            inputs: Mirror::from_ir(&inputs),
+            overridable: Mirror::from_ir(&overridable),
+            outputs: Mirror::from_ir(&outputs),
             metadata,
             rewritten: is_rewritten,
             graph: StoredGraph::new(&graph, &mut numbering),
             choices: choices.map(|choices| choices.map_values(|value| numbering.number(&value))),
-            tensors: numbering.tensors.iter().map(Entry::of).collect(),
+            tensors: numbering.entries,
         };
         (header, numbering.tensors)
     }
 
+    /// The earliest format version that can hold this header. Version 2 added quantised weights.
+    pub fn least_version(&self) -> u32 {
+        if self.tensors.iter().any(Entry::is_quantized) { 2 } else { 1 }
+    }
+
+    /// Puts `tensors` in the place of their numbers, and checks that the whole is a model.
     pub fn resolve(self, tensors: &[Tensor]) -> Result<Compiled, FormatError> {
         let Self { inputs, overridable, outputs, metadata, rewritten, graph, choices, .. } = self;
+        let [inputs, overridable, outputs]: [Vec<Port>; 3] =
+            [inputs, overridable, outputs].into_ir();
         let graph = graph.resolve(tensors)?;
         graph.verify().map_err(invalid)?;
         if !graph.inputs().map(|id| graph[id].label()).eq(names(&inputs)) {

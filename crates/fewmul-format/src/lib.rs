@@ -7,6 +7,8 @@ mod error;
 mod file;
 mod graph;
 mod header;
+mod mirror;
+pub mod schema;
 mod stream;
 mod tensors;
 
@@ -15,10 +17,13 @@ pub use error::{Failure, FormatError};
 use fewmul_ir::Model;
 pub use file::{MAGIC, is_compiled, read, write};
 
+/// The newest format version. Every earlier one is read too.
+const VERSION: u32 = 2;
+
 /// What a compiled file holds.
 #[derive(Clone, Debug)]
 pub struct Compiled {
-    /// The graph, its weights and its ports.
+    /// The graph, its weights, and the declarations of its inputs and outputs.
     pub model: Model,
     /// Whether the graph has been through the compiler's rewrites.
     pub is_rewritten: bool,

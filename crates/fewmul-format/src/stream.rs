@@ -13,6 +13,13 @@ const ALIGNMENT: usize = 64;
 /// Long stretches go through a buffer of this size, which stays in the cache.
 pub const CHUNK_BYTES: usize = 1 << 17;
 
+/// An empty list with room for `count` values. A file may ask for more than the system can give.
+pub fn reserve<T>(count: usize) -> Result<Vec<T>, Failure> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(count).map_err(|_| Failure::OutOfMemory(count * size_of::<T>()))?;
+    Ok(values)
+}
+
 pub struct Stream<T> {
     inner: T,
     checksum: Hasher,
@@ -62,8 +69,7 @@ impl<R: Read> Stream<R> {
         count: usize,
         parse: impl Fn([u8; N]) -> T,
     ) -> Result<Vec<T>, Failure> {
-        let mut values = Vec::new();
-        values.try_reserve_exact(count).map_err(|_| Failure::OutOfMemory(count * N))?;
+        let mut values = reserve(count)?;
         let mut buffer = vec![[0; N]; count.min(CHUNK_BYTES / N)];
         while values.len() < count {
             let length = buffer.len().min(count - values.len());
@@ -99,6 +105,17 @@ impl<W: Write> Stream<W> {
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         self.inner.write_all(bytes)?;
         self.advance(bytes)
+    }
+
+    pub fn write_values<T: Copy, const N: usize>(
+        &mut self,
+        values: &[T],
+        encode: impl Fn(T) -> [u8; N],
+    ) -> Result<(), Failure> {
+        let mut chunks = values.chunks(CHUNK_BYTES / N);
+        chunks.try_for_each(|chunk| {
+            self.write(Vec::from_iter(chunk.iter().copied().map(&encode)).as_flattened())
+        })
     }
 
     pub fn write_padding(&mut self) -> Result<(), Failure> {

@@ -3,8 +3,8 @@
 
 use std::{fs, io};
 
-use fewmul_format::{Failure, FormatError};
-use fewmul_ir::{Budget, DType, Dim, Op, ops::*};
+use fewmul_format::{Failure, FormatError, schema::*};
+use fewmul_ir::Budget;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -75,6 +75,13 @@ fn every_variant_is_in_a_kept_file() {
 }
 
 #[test]
+fn every_element_type_is_stored_under_numpys_name() {
+    for dtype in fewmul_ir::DType::ALL {
+        assert_eq!(serde_json::to_value(DType::from_ir(dtype)).unwrap(), dtype.name());
+    }
+}
+
+#[test]
 fn no_float_is_stored_as_a_json_number() {
     fn has_float(value: &Value) -> bool {
         match value {
@@ -93,8 +100,8 @@ fn floats_come_back_bit_for_bit() {
     let special = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::MAX, 7.038531e-26];
     let all_kinds = (1..=u32::MAX).step_by(100_003).chain([0x7f80_0001, 0xffc0_0000]);
     for bits in all_kinds.chain(special.map(f32::to_bits)) {
-        let text = serde_json::to_string(&BatchNorm { epsilon: f32::from_bits(bits) }).unwrap();
-        assert_eq!(serde_json::from_str::<BatchNorm>(&text).unwrap().epsilon.to_bits(), bits);
+        let text = serde_json::to_string(&Float(f32::from_bits(bits))).unwrap();
+        assert_eq!(serde_json::from_str::<Float>(&text).unwrap().0.to_bits(), bits);
     }
 }
 

@@ -7,8 +7,8 @@ use fewmul_compiler::{Failure, Goal, Plan};
 use fewmul_ir::{
     Budget, DType, Graph, NodeId, Op, Tensor, Type, TypedGraph,
     ops::{
-        Arithmetic, Averaging, Axis, Concat, Filtering, Integer, Operand, Outlet, Padding, Pool,
-        Reshape, Scaling, Statistic, Term, Window,
+        Arithmetic, Averaging, Axis, Concat, Filtering, Integer, Operand, OutputStage, Padding,
+        Pool, Reshape, Scaling, Statistic, Term, Window,
     },
     reference,
 };
@@ -128,9 +128,9 @@ impl Builder {
         let dtype = if self.random.bool() { DType::I8 } else { DType::U8 };
         let (zero, [least, most]) = (self.zero(dtype), dtype.range().map(|end| end as i32));
         let low = if self.random.u8(..3) == 0 { zero } else { least };
-        let outlet = Outlet { zero, low, high: most - self.random.i32(0..2) * 30 };
+        let outlet = OutputStage { zero, low, high: most - self.random.i32(0..2) * 30 };
         let ty = Type { dtype, shape };
-        self.push(Integer { arithmetic, outlet, ty: ty.clone() }, inputs, ty)
+        self.push(Integer { arithmetic, output_stage: outlet, ty: ty.clone() }, inputs, ty)
     }
 
     /// Half of them keep the size, so that layers can be added and joined.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use fewmul_ir::ops::Averaging;
+use fewmul_compiler::integer::MOST_POOL_TAPS;
 
 use crate::{
     architecture::check_array,
@@ -151,7 +151,7 @@ pub(crate) fn check_alone(
         }
         Operation::Pool(target, window, _) => {
             windows(target, window, Engine::Pool)?;
-            require(window.taps() <= Averaging::MOST_TAPS, "its sums could overflow")?;
+            require(window.taps() <= MOST_POOL_TAPS, "its sums could overflow")?;
         }
         Operation::Eltwise(target, _) => results(target, Engine::Eltwise, 1)?,
     }

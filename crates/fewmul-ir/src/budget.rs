@@ -1,3 +1,5 @@
+//! Keeps a job within the memory limit.
+
 use crate::{Fault, Type};
 
 /// The memory that a job may still take.
@@ -8,7 +10,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// No limit.
+    /// A budget that refuses nothing.
     pub const UNLIMITED: Self = Self::new(usize::MAX);
 
     /// A budget of `limit` bytes.

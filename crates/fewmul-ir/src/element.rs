@@ -2,10 +2,8 @@
 
 use std::fmt;
 
-use half::f16;
-use serde::{Deserialize, Serialize};
-
 use crate::Scalar;
+use half::f16;
 
 /// A Rust type that a tensor can hold.
 pub trait Element: storage::Stored + Copy + Default + Send + Sync + 'static {
@@ -16,10 +14,10 @@ pub trait Element: storage::Stored + Copy + Default + Send + Sync + 'static {
 macro_rules! element_types {
     ($($variant:ident($rust:ty) = $name:literal,)*) => {
         /// The type of a tensor's elements.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
-            $(#[doc = concat!("`", stringify!($rust), "`")] #[serde(rename = $name)] $variant),*
+            $(#[doc = concat!("`", stringify!($rust), "`")] $variant),*
         }
 
         impl DType {

@@ -1,4 +1,6 @@
-use crate::{DType, Node};
+//! Why a tensor, an operator or a graph is not valid.
+
+use crate::DType;
 
 /// Why an operator or a tensor is not valid.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -26,7 +28,7 @@ pub enum Fault {
     Memory {
         /// The bytes that are needed at least.
         needed: usize,
-        /// The limit.
+        /// The memory limit in bytes.
         limit: usize,
     },
     /// The caller has asked to stop.
@@ -45,13 +47,6 @@ pub struct GraphError {
     pub op: &'static str,
     /// What is wrong.
     pub fault: Fault,
-}
-
-impl Node {
-    /// Ties `fault` to this node.
-    pub fn error(&self, fault: Fault) -> GraphError {
-        GraphError { node: self.label().to_owned(), op: self.op.name(), fault }
-    }
 }
 
 /// Returns the named kind of [`Fault`] unless the condition holds.

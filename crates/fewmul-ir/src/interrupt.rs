@@ -56,7 +56,7 @@ pub fn requested() -> bool {
     WATCH.is_set() && WATCH.with(poll)
 }
 
-/// [`requested`], as an error.
+/// Fails if this thread's job should stop.
 pub(crate) fn check() -> Result<(), Fault> {
     if requested() { Err(Fault::Interrupted) } else { Ok(()) }
 }

@@ -2,12 +2,10 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use serde::{Deserialize, Serialize};
-
 use crate::{DType, Graph};
 
 /// The declared size of an axis.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Dim {
     /// Always this size.
     Fixed(usize),
@@ -16,8 +14,7 @@ pub enum Dim {
 }
 
 /// An input or output, as the model declares it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
     /// The tensor's name.
@@ -69,7 +66,7 @@ pub struct Model {
     pub graph: Graph,
     /// One for each input of the graph.
     pub inputs: Vec<Port>,
-    /// The weights that a caller may replace. Each is a constant with the port's name.
+    /// The weights that a caller may replace. Each is a constant of the same name.
     pub overridable: Vec<Port>,
     /// One for each output of the graph.
     pub outputs: Vec<Port>,

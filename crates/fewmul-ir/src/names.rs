@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 #[derive(Debug)]
 pub struct Names {
     separator: char,
-    /// Each with the last number that was put after it.
+    /// The names that are given out, each with the last number that was put after it.
     given: HashMap<String, usize>,
     reserved: HashSet<String>,
 }

@@ -34,6 +34,14 @@ pub fn evaluate(node: &Node, inputs: &[TensorView]) -> Result<Tensor, GraphError
     Operands::with_values(inputs, |operands| compute(node, operands, &infer(node, operands)?))
 }
 
+/// Does what [`evaluate`] does, on owned tensors.
+pub fn evaluate_tensors<'a>(
+    node: &Node,
+    inputs: impl IntoIterator<Item = &'a Tensor>,
+) -> Result<Tensor, GraphError> {
+    evaluate(node, &Vec::from_iter(inputs.into_iter().map(Tensor::view)))
+}
+
 /// Evaluates a whole graph.
 ///
 /// # Panics
@@ -53,10 +61,7 @@ pub fn run(graph: &Graph, inputs: &[TensorView]) -> Result<Vec<Tensor>, GraphErr
                 input.copy_until_stopped().map_err(|fault| node.error(fault))?
             }
             Op::Constant(tensor) => tensor.clone(),
-            _ => {
-                let operands = node.inputs.iter().map(|id| live(&values[id.index()]).view());
-                evaluate(node, &operands.collect::<Vec<_>>())?
-            }
+            _ => evaluate_tensors(node, node.inputs.iter().map(|id| live(&values[id.index()])))?,
         };
         values.push(Some(value));
         for input in &node.inputs {

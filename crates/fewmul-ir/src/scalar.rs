@@ -1,3 +1,5 @@
+//! The numbers that the reference interpreter computes on.
+
 use std::cmp::Ordering;
 
 /// An element of any type, wide enough to hold it exactly. The reference computes on these, so that

@@ -1,8 +1,8 @@
 //! Names, replaced weights, limits and errors, on graphs that are built by hand.
 
 use fewmul_ir::{
-    Budget, DType, Fault, Graph, Op, Tensor, TypedGraph,
-    ops::{Activation, Binary, If, Operand, Outcome, Shape},
+    Budget, DType, Fault, Graph, If, Op, Outcome, Rewriter, Tensor, TypedGraph, WeightAxes,
+    ops::{Activation, Binary, Conv, ConvTranspose, Operand, Shape},
     reference::{self, relative_error},
 };
 
@@ -19,26 +19,68 @@ fn a_made_up_name_is_never_one_of_the_models() {
 }
 
 #[test]
-fn a_weight_is_replaced_in_the_arms_of_a_branch_too() {
+fn a_weight_is_replaced_in_the_branches_of_an_if_too() {
     let mut graph = Graph::default();
     let weight = graph.add("w", Op::Constant(Tensor::scalar(1f32)), &[]);
     let [condition, x] = ["condition", "x"].map(|name| graph.add_input(name));
     let first = graph.nodes().len();
     let difference = graph.add("difference", Binary::Sub, &[x, weight]);
-    let (branch, captured) = If::enclose(&graph, first, [&[difference], &[x]]);
-    let branch = graph.add("if", branch, &[&[condition], &captured[..]].concat());
-    let y = graph.add("if", Outcome(0), &[branch]);
+    let (op, captured) = If::enclose(&graph, first, [&[difference], &[x]]);
+    let node = graph.add("if", op, &[&[condition], &captured[..]].concat());
+    let y = graph.add("if", Outcome(0), &[node]);
     graph.add_output("y", y);
 
     let graph = graph.prune().with_inputs(&["w", "unused"]);
     graph.verify().unwrap();
     assert_eq!(Vec::from_iter(graph.inputs().map(|id| graph[id].label())), ["condition", "x", "w"]);
     let (_, node) = graph.operations().next().unwrap();
-    let Op::If(If { arms }) = &node.op else { panic!("{graph}") };
+    let Op::If(If { branches }) = &node.op else { panic!("{graph}") };
     let value = |&id| Tensor::scalar(if graph[id].label() == "w" { 2f32 } else { 7.0 });
     let operands = Vec::from_iter(node.inputs[1..].iter().map(value));
-    let run = |arm| reference::run(arm, &Vec::from_iter(operands.iter().map(Tensor::view)));
-    assert_eq!(arms.each_ref().map(run), [5f32, 7.0].map(|y| Ok(vec![Tensor::scalar(y)])));
+    let run = |branch| reference::run(branch, &Vec::from_iter(operands.iter().map(Tensor::view)));
+    assert_eq!(branches.each_ref().map(run), [5f32, 7.0].map(|y| Ok(vec![Tensor::scalar(y)])));
+}
+
+#[test]
+fn a_rewriter_rewires_users_and_outputs_and_keeps_results_apart() {
+    let mut graph = Graph::default();
+    let x = graph.add_input("x");
+    let skipped = graph.add("a", Activation::Abs, &[x]);
+    let split = graph.add("a", Activation::Neg, &[skipped]);
+    graph.add_output("y", split);
+    let graph = graph.with_distinct_results();
+
+    let mut new = Rewriter::new(&graph);
+    let input = new.copy(x);
+    new.redirect(skipped, input);
+    let mut node = new.remap(&graph[split]);
+    node.inputs = vec![new.push_intermediate("a", node.clone())];
+    new.replace(split, node);
+    let new = new.finish();
+    assert_eq!(Vec::from_iter(new.nodes().map(|(id, _)| new.result_name(id))), ["x", "a#3", "a#2"]);
+    assert_eq!(
+        new.to_string(),
+        "%0 = Input [\"x\"]\n%1 = Neg %0 [\"a\"]\n%2 = Neg %1 [\"a\"]\ny = %2\n"
+    );
+}
+
+#[test]
+fn a_filters_offsets_are_those_of_its_runs() {
+    let weights = Vec::from_iter((0..36u8).map(f32::from));
+    for groups in [1, 2, 6] {
+        let (window, output_padding, output_sizes) = Default::default();
+        let transposed = ConvTranspose { window, groups, output_padding, output_sizes };
+        for op in [Conv { window: Default::default(), groups }.into(), transposed.into()] {
+            let axes = WeightAxes::of(&op, &[6, 3, 2]).unwrap();
+            for filter in 0..axes.filters() {
+                let runs = axes.runs(&weights).filter(|&(_, own, _)| own == filter);
+                assert!(
+                    runs.flat_map(|(taps, ..)| taps)
+                        .eq(axes.offsets(filter).map(|at| &weights[at]))
+                );
+            }
+        }
+    }
 }
 
 /// The zeros are never touched, and so take no memory.

@@ -1,3 +1,5 @@
+//! Why a model, or one part of it, could not be imported.
+
 use std::{fmt, io, path::PathBuf};
 
 use fewmul_ir::{Fault, GraphError};

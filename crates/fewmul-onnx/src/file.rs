@@ -24,7 +24,7 @@ const IMPOSTORS: [(&[u8], &str); 10] = [
     (b"<", "it looks like a web page, as a failed download does"),
 ];
 
-/// The same for files whose mark follows a length or an offset.
+/// Further files that people mistake for models. Their mark is at an offset, which comes first here.
 const LATER_MARKS: [(usize, &[u8], &str); 3] = [
     (4, b"TFL3", "it is a TensorFlow Lite model; convert it to ONNX"),
     (4, b"ORTM", "it is in ONNX Runtime's own format; use the ONNX file that it was made from"),

@@ -2,23 +2,19 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    ops::RangeInclusive,
     path::{Path, PathBuf},
 };
 
 use fewmul_ir::{Budget, DType, Dim, Model, Port, ops::Cast};
 
 use crate::{
-    ImportError, Unsupported, error::Refusal, external, file, limits, nodes::Importer, proto,
-    scope::Scope, tensor,
+    ImportError, OPSETS, Unsupported, error::Refusal, external, file, limits, nodes::Importer,
+    proto, scope::Scope, tensor,
 };
-
-/// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules.
-pub const OPSETS: RangeInclusive<i64> = 7..=29;
 
 /// What a file held.
 pub struct Imported {
-    /// The model.
+    /// The graph, its weights and its declarations.
     pub model: Model,
     /// The files that it names for its weights.
     pub weight_files: Vec<PathBuf>,
@@ -54,10 +50,10 @@ pub fn import(
     for input in &source.inputs {
         if weights.contains(&input.name) {
             // Before version 4 of the format, every weight had to be listed.
-            overridable.extend(port(input).ok().filter(|_| model.version >= 4));
+            overridable.extend(declaration(input).ok().filter(|_| model.version >= 4));
             continue;
         }
-        let port = importer.accept(format!("input '{}'", input.name), port(input))?;
+        let port = importer.accept(format!("input '{}'", input.name), declaration(input))?;
         let mut node = importer.graph.add_input(&input.name);
         if port.as_ref().is_some_and(|port| port.dtype == DType::F16) {
             node = importer.graph.add(&input.name, Cast::To(DType::F32), &[node]);
@@ -74,7 +70,7 @@ pub fn import(
     }
     let mut outputs = Vec::new();
     for output in &source.outputs {
-        let port = importer.accept(format!("output '{}'", output.name), port(output))?;
+        let port = importer.accept(format!("output '{}'", output.name), declaration(output))?;
         let mut node = scope.lookup(&output.name, "the list of outputs")?;
         if port.as_ref().is_some_and(|port| port.dtype == DType::F16) {
             node = importer.graph.add(&output.name, Cast::To(DType::F16), &[node]);
@@ -89,7 +85,7 @@ pub fn import(
     Ok(Imported { model: Model { graph, inputs, overridable, outputs, metadata }, weight_files })
 }
 
-fn port(info: &proto::ValueInfo) -> Result<Port, Refusal> {
+fn declaration(info: &proto::ValueInfo) -> Result<Port, Refusal> {
     let ty = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
     let ty = ty.ok_or_else(|| Refusal::Unsupported("a value that is not a tensor".to_owned()))?;
     // Some exporters write a free size as -1.

@@ -1,4 +1,4 @@
-//! Reads ONNX files into the IR, and writes them from it. Opsets and ONNX's many spellings end here.
+//! Reads ONNX files into the IR, and writes them from it. Opsets and ONNX's many variants end here.
 //!
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
@@ -9,6 +9,7 @@ mod external;
 mod file;
 mod import;
 mod limits;
+mod modes;
 mod nodes;
 mod operators;
 mod order;
@@ -21,6 +22,6 @@ mod tests;
 pub use error::{ImportError, Unsupported};
 pub use export::{ExportError, export};
 pub use file::{is_exported, is_onnx};
-pub use import::{Imported, OPSETS, import};
-pub use operators::{OPERATORS, Operator};
+pub use import::{Imported, import};
+pub use operators::{OPERATORS, OPSETS, Operator};
 pub use tensor::read_tensor;

@@ -2,10 +2,7 @@
 
 use std::path::Path;
 
-use fewmul_ir::{
-    Budget, Graph, Node, NodeId, Op, Tensor, interrupt,
-    ops::{If, Outcome},
-};
+use fewmul_ir::{Budget, Graph, If, Node, NodeId, Op, Outcome, Tensor, interrupt};
 
 use crate::{
     ImportError, OPSETS, Unsupported,
@@ -23,7 +20,7 @@ const AGELESS: [&str; 5] = ["Constant", "Identity", "Not", "Shape", "Size"];
 
 pub struct Importer<'a> {
     pub graph: Graph,
-    /// As in [`Translation`].
+    /// The constants whose values have decided a translation, so that no run may replace them.
     pub built_in: Vec<NodeId>,
     functions: Functions<'a>,
     file: Option<&'a Path>,
@@ -31,7 +28,7 @@ pub struct Importer<'a> {
     unsupported: Vec<Unsupported>,
     /// Weights that cannot be decoded. They matter only if something uses them.
     unreadable: Vec<(NodeId, Unsupported)>,
-    /// What the arms of branches return, which no node of `graph` uses.
+    /// What the branches of each If return, which no node of `graph` uses.
     returned: Vec<NodeId>,
     nodes: usize,
 }
@@ -164,8 +161,10 @@ impl<'a> Importer<'a> {
                 Err(Refusal::Unsupported(format!("this operator before opset {}", OPSETS.start())))
             }
             (None, Some(operator)) if operator.name == "If" => {
-                match branch_parts(&inputs, &mut attributes) {
-                    Ok((condition, arms)) => Ok(self.branch(&name, condition, arms, scope)?),
+                match if_parts(&inputs, &mut attributes) {
+                    Ok((condition, branches)) => {
+                        Ok(self.add_if(&name, condition, branches, scope)?)
+                    }
                     Err(refusal) => Err(refusal),
                 }
             }
@@ -218,46 +217,47 @@ impl<'a> Importer<'a> {
             .collect()
     }
 
-    fn branch(
+    fn add_if(
         &mut self,
         name: &str,
         condition: NodeId,
-        arms: [&'a proto::Graph; 2],
+        branches: [&'a proto::Graph; 2],
         outer: &Scope<'a, '_>,
     ) -> Result<Vec<NodeId>, ImportError> {
         let first = self.graph.nodes().len();
-        let mut add_arm = |arm: &'a proto::Graph| {
-            let mut scope = Scope::of_arm(outer)?;
-            self.add_weights(arm, &mut scope)?;
-            self.add_nodes(&arm.nodes, &mut scope)?;
+        let mut add_branch = |branch: &'a proto::Graph| {
+            let mut scope = Scope::of_branch(outer)?;
+            self.add_weights(branch, &mut scope)?;
+            self.add_nodes(&branch.nodes, &mut scope)?;
             let user = format!("a branch of node '{name}'");
-            arm.outputs
+            branch
+                .outputs
                 .iter()
                 .map(|output| scope.lookup(&output.name, &user))
                 .collect::<Result<Vec<_>, _>>()
         };
-        let outputs = [add_arm(arms[0])?, add_arm(arms[1])?];
+        let outputs = [add_branch(branches[0])?, add_branch(branches[1])?];
         if outputs[0].len() != outputs[1].len() {
             return Err(ImportError::Invalid(format!(
                 "the branches of node '{name}' differ in their number of outputs"
             )));
         }
         self.returned.extend(outputs.iter().flatten());
-        let (branch, captured) = If::enclose(&self.graph, first, [&outputs[0], &outputs[1]]);
-        let branch = self.graph.add(name, branch, &[&[condition], &captured[..]].concat());
-        Ok((0..outputs[0].len()).map(|i| self.graph.add(name, Outcome(i), &[branch])).collect())
+        let (op, captured) = If::enclose(&self.graph, first, [&outputs[0], &outputs[1]]);
+        let node = self.graph.add(name, op, &[&[condition], &captured[..]].concat());
+        Ok((0..outputs[0].len()).map(|i| self.graph.add(name, Outcome(i), &[node])).collect())
     }
 }
 
-/// An If's condition and its two arms.
-fn branch_parts<'a>(
+/// An If's condition and its two branches.
+fn if_parts<'a>(
     inputs: &[Option<NodeId>],
     attributes: &mut Attributes<'a>,
 ) -> Result<(NodeId, [&'a proto::Graph; 2]), Refusal> {
     let [Some(condition)] = *inputs else {
         return Err(Refusal::Invalid("it needs one input".to_owned()));
     };
-    let mut arm = |name| required(name, attributes.graph(name)?);
-    let arms = [arm("then_branch")?, arm("else_branch")?];
-    attributes.finish().map(|()| (condition, arms))
+    let mut branch = |name| required(name, attributes.graph(name)?);
+    let branches = [branch("then_branch")?, branch("else_branch")?];
+    attributes.finish().map(|()| (condition, branches))
 }

@@ -32,8 +32,8 @@ impl<'a, 'outer> Scope<'a, 'outer> {
         }
     }
 
-    /// That of an arm, which sees the names of `outer` too.
-    pub fn of_arm(outer: &'outer Self) -> Result<Self, ImportError> {
+    /// The scope of an If's branch, which sees the names of `outer` too.
+    pub fn of_branch(outer: &'outer Self) -> Result<Self, ImportError> {
         Ok(Self {
             outer: Some(outer),
             arguments: outer.arguments.clone(),
@@ -43,7 +43,7 @@ impl<'a, 'outer> Scope<'a, 'outer> {
         })
     }
 
-    /// That of one call of `function`, by the node `name`.
+    /// The scope of one call of `function`, by the node `name`.
     pub fn of_call(
         function: &'a proto::Function,
         name: &str,

@@ -33,10 +33,13 @@ fn zeros(name: &str, count: usize) -> proto::Tensor {
     proto::Tensor { name: name.into(), dims, data_type, floats, ..proto::Tensor::default() }
 }
 
-/// An If on `x` whose arms are alike.
-fn branch(arm: Graph, output: &str) -> Node {
-    let arm = |name| Attribute { graph: Some(arm.clone()), ..attribute(name) };
-    Node { attributes: vec![arm("then_branch"), arm("else_branch")], ..node("If", &["x"], output) }
+/// An If on `x` whose branches are alike.
+fn if_node(branch: Graph, output: &str) -> Node {
+    let branch = |name| Attribute { graph: Some(branch.clone()), ..attribute(name) };
+    Node {
+        attributes: vec![branch("then_branch"), branch("else_branch")],
+        ..node("If", &["x"], output)
+    }
 }
 
 /// A model from `x` to `y`.
@@ -74,7 +77,7 @@ fn each_form_of_constant_counts_against_the_memory_limit() {
     ] {
         let constant = Node { attributes: vec![value], ..node("Constant", &[], "y") };
         assert_needs(&model(vec![constant.clone()]), 4000);
-        assert_needs(&model(vec![branch(graph(vec![constant.clone()], "y"), "y")]), 8000);
+        assert_needs(&model(vec![if_node(graph(vec![constant.clone()], "y"), "y")]), 8000);
 
         let function = proto::Function {
             name: "Make".into(),
@@ -98,13 +101,13 @@ fn a_constant_is_paid_for_before_it_is_read() {
 }
 
 #[test]
-fn a_name_of_an_arms_own_is_no_cycle() {
+fn a_name_of_a_branchs_own_is_no_cycle() {
     let computed = graph(vec![node("Neg", &["x"], "y")], "y");
     let stored = Graph { initializers: vec![zeros("y", 1)], ..graph(Vec::new(), "y") };
-    let nested = graph(vec![branch(computed.clone(), "inner")], "inner");
-    for arm in [computed, stored, nested] {
-        load(&model(vec![branch(arm.clone(), "y")]), usize::MAX).unwrap();
-        load(&model(vec![branch(arm, "t"), node("Abs", &["t"], "y")]), usize::MAX).unwrap();
+    let nested = graph(vec![if_node(computed.clone(), "inner")], "inner");
+    for branch in [computed, stored, nested] {
+        load(&model(vec![if_node(branch.clone(), "y")]), usize::MAX).unwrap();
+        load(&model(vec![if_node(branch, "t"), node("Abs", &["t"], "y")]), usize::MAX).unwrap();
     }
 }
 
@@ -117,18 +120,18 @@ fn a_loops_own_input_is_no_cycle() {
 }
 
 #[test]
-fn an_arm_waits_for_what_it_takes_from_outside() {
-    let reading = |name| branch(graph(vec![node("Neg", &[name], "own")], "own"), "y");
+fn a_branch_waits_for_what_it_takes_from_outside() {
+    let reading = |name| if_node(graph(vec![node("Neg", &[name], "own")], "own"), "y");
     load(&model(vec![reading("t"), node("Abs", &["x"], "t")]), usize::MAX).unwrap();
     let error = load(&model(vec![reading("t"), node("Abs", &["y"], "t")]), usize::MAX).unwrap_err();
     assert!(error.to_string().contains("cycle"), "{error}");
 }
 
 #[test]
-fn an_arm_cannot_return_a_weight_that_is_unsupported() {
+fn a_branch_cannot_return_a_weight_that_is_unsupported() {
     const BFLOAT16: i32 = 16;
     let initializers = vec![proto::Tensor { data_type: BFLOAT16, ..zeros("w", 1) }];
-    let model = model(vec![branch(Graph { initializers, ..graph(Vec::new(), "w") }, "y")]);
+    let model = model(vec![if_node(Graph { initializers, ..graph(Vec::new(), "w") }, "y")]);
     let error = load(&model, usize::MAX).unwrap_err();
     assert!(error.to_string().contains("bfloat16"), "{error}");
 }

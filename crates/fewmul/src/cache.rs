@@ -3,7 +3,7 @@
 use std::{sync::Arc, thread, time::Duration};
 
 use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
-use fewmul_ir::{Fault, Tensor, TensorView, Type, TypedGraph, interrupt, ops::Operand};
+use fewmul_ir::{Fault, Tensor, TensorView, Type, interrupt, ops::Operand};
 
 use crate::{SavedChoices, choices, stages::Planner};
 
@@ -88,8 +88,11 @@ impl PlanCache {
     fn build(&self, key: Key, planner: &Planner) -> Result<Entry, Failure> {
         let operands =
             key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
-        let graph =
-            TypedGraph::infer(&self.stage.graph, &operands.collect::<Vec<_>>(), planner.budget)?;
+        let graph = fewmul_compiler::infer(
+            &self.stage.graph,
+            &operands.collect::<Vec<_>>(),
+            planner.budget,
+        )?;
         let may_tune = !self.stage.is_sized_by_data && self.plans.lock().len() < TUNED;
         let tunes = may_tune && planner.tunes();
         let file = planner.saved.as_ref().filter(|_| !self.stage.is_sized_by_data);

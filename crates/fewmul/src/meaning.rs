@@ -5,8 +5,8 @@
 
 use fewmul_compiler::Failure;
 use fewmul_ir::{
-    DType, Graph, Node, NodeId, Op,
-    ops::{Activation, Binary, Cast, If, Outcome, Pool, Reduce, Statistic},
+    DType, Graph, If, Node, NodeId, Op, Outcome,
+    ops::{Activation, Binary, Cast, Pool, Reduce, Statistic},
 };
 
 use crate::{Error, Session};
@@ -117,7 +117,7 @@ fn of_outputs(graph: &Graph, inputs: &[Meaning]) -> Vec<Meaning> {
     for (_, node) in graph.nodes() {
         let meaning = match &node.op {
             Op::Input => inputs.next(),
-            Op::If(If { arms }) => {
+            Op::If(If { branches: arms }) => {
                 let operands = Vec::from_iter(node.inputs[1..].iter().map(|&id| walk.of(id)));
                 let [first, second] = arms.each_ref().map(|arm| of_outputs(arm, &operands));
                 walk.outcomes = first.into_iter().zip(second).map(|(a, b)| a.or(b)).collect();

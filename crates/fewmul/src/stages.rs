@@ -144,7 +144,7 @@ impl Planner {
     ) -> Result<Vec<Tensor>, Failure> {
         stages.run(inputs, |stage, inputs| match stage {
             Stage::Static(cache) => run_plan(&cache.plan_for(inputs, self)?.plan, inputs),
-            Stage::Branch { node, arms, outputs, latest } => {
+            Stage::Branch { node, branches: arms, outputs, latest } => {
                 let arm = match inputs[0].values::<bool>() {
                     Ok(&[condition]) => usize::from(!condition),
                     _ => {
@@ -179,7 +179,7 @@ fn caches(stages: &Stages, counts: fn(arm: usize, latest: usize) -> bool) -> Vec
     for stage in stages.parts() {
         match stage {
             Stage::Static(cache) => found.push(cache),
-            Stage::Branch { arms, latest, .. } => {
+            Stage::Branch { branches: arms, latest, .. } => {
                 let latest = latest.load(Relaxed);
                 let wanted = (0..arms.len()).filter(|&arm| counts(arm, latest));
                 found.extend(wanted.flat_map(|arm| caches(&arms[arm], counts)));

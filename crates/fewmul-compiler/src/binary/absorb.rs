@@ -11,7 +11,7 @@ use fewmul_ir::{
 
 use super::{ChannelFunction, Function, is_max_pool, threshold_node};
 
-/// What takes the place of each threshold.
+/// For each threshold, the chain of nodes that takes its place.
 pub fn all(graph: &TypedGraph) -> HashMap<NodeId, Vec<Node>> {
     let uses = graph.use_counts();
     let chain = |(id, node): (NodeId, &Node)| {

@@ -8,18 +8,18 @@ use fewmul_ir::{
 /// A function of one value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
-    /// Times the first, plus the second.
+    /// `x` times the first number, plus the second.
     Affine(f64, f64),
-    /// Over this.
+    /// `x` divided by this number.
     Divide(f32),
-    /// Times this, if it is negative.
+    /// `x` times this slope if `x` is negative, and otherwise `x`.
     PRelu(f32),
-    /// The same for every channel.
+    /// An activation, which is the same for every channel.
     Activation(Activation),
 }
 
 impl Function {
-    /// What the reference gives.
+    /// The function's value, rounded as the reference interpreter rounds it.
     pub fn apply(self, x: f32) -> f32 {
         match self {
             Self::Affine(factor, offset) => (f64::from(x) * factor + offset) as f32,
@@ -86,28 +86,12 @@ impl ChannelFunction {
                     (Binary::PRelu, 0) => Function::PRelu,
                     _ => return None,
                 };
-                per_channel(graph, node.inputs[1 - side], shape, axis)?
-                    .into_iter()
-                    .map(function)
-                    .collect()
+                let constant = graph.constant(node.inputs[1 - side])?;
+                let values = constant.per_channel(shape.len(), axis, shape[axis])?;
+                values.into_iter().map(function).collect()
             }
             _ => return None,
         };
         Some(Self { source, functions })
     }
-}
-
-/// A constant's value for each index of `axis`, if it broadcasts to `shape` along all the others.
-pub(super) fn per_channel(
-    graph: &TypedGraph,
-    id: NodeId,
-    shape: &[usize],
-    axis: usize,
-) -> Option<Vec<f32>> {
-    let constant = graph.constant(id)?;
-    let mut sizes = (shape.len().checked_sub(constant.shape().len())?..).zip(constant.shape());
-    let fits = sizes.all(|(at, &size)| size == 1 || (at, size) == (axis, shape[axis]));
-    fits.then_some(
-        constant.values::<f32>().ok()?.iter().copied().cycle().take(shape[axis]).collect(),
-    )
 }

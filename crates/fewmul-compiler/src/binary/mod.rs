@@ -1,6 +1,6 @@
 //! Binary layers, in a form that any back end can run on bits.
 //!
-//! Planning turns each spelling of a sign before a layer into a [`Threshold`], which takes in the
+//! Planning turns each pattern that takes a sign before a layer into a [`Threshold`], which takes in the
 //! normalisation before it. A layer is then binary if its operand has [`Signs`] and its weights have
 //! [magnitudes](fewmul_ir::Tensor::magnitudes). [`on_products`] gives its bounds on the integer sums.
 
@@ -8,7 +8,7 @@ mod absorb;
 mod channel;
 mod layer;
 mod pass;
-mod spelling;
+mod pattern;
 
 use fewmul_ir::{
     Node, NodeId, Op, TypedGraph,
@@ -27,7 +27,7 @@ const MOST_VISITS: usize = 256;
 /// What is known of a tensor whose values are signs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signs {
-    /// Each value is this, its negative, or perhaps 0.
+    /// Each value is this number, its negative, or perhaps 0.
     pub magnitude: f32,
     /// Whether a 0 may occur.
     pub has_zeros: bool,

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use fewmul_ir::{
-    Budget, Graph, GraphError, Node, NodeId, Op, TypedGraph,
+    Budget, GraphError, Node, NodeId, Op, Rewriter, TypedGraph,
     ops::{Activation, Binary},
 };
 
-use super::{absorb, carried, spelling};
+use super::{absorb, carried, pattern};
+use crate::inference::infer_changed;
 
 /// The graph with thresholds for the signs that reach its layers, if there are any.
 pub(crate) fn recognise(
@@ -15,10 +16,7 @@ pub(crate) fn recognise(
     budget: Budget,
 ) -> Result<Option<TypedGraph>, GraphError> {
     let may_start = |op: &Op| match op {
-        Op::Binary(op) => matches!(
-            op,
-            Binary::Less | Binary::LessOrEqual | Binary::Greater | Binary::GreaterOrEqual
-        ),
+        Op::Binary(op) => op.is_comparison() && *op != Binary::Equal,
         op => *op == Op::Activation(Activation::Sign),
     };
     if !graph.operations().any(|(_, node)| may_start(&node.op)) {
@@ -43,7 +41,7 @@ pub(crate) fn recognise(
             match carried(graph, id) {
                 Some(operands) => pending.extend(operands),
                 None => {
-                    found.extend(spelling::threshold(graph, id, axis).map(|node| (id, vec![node])))
+                    found.extend(pattern::threshold(graph, id, axis).map(|node| (id, vec![node])))
                 }
             }
         }
@@ -51,7 +49,7 @@ pub(crate) fn recognise(
     if found.is_empty() {
         return Ok(None);
     }
-    // Only once the spellings are gone is it known what else needs the nodes before a threshold.
+    // Only once the patterns are gone is it known what else needs the nodes before a threshold.
     let graph = replace(graph, found, budget)?;
     replace(&graph, absorb::all(&graph), budget).map(Some)
 }
@@ -63,21 +61,15 @@ fn replace(
     mut chains: HashMap<NodeId, Vec<Node>>,
     budget: Budget,
 ) -> Result<TypedGraph, GraphError> {
-    let (mut new, mut places) = (Graph::default(), Vec::<NodeId>::new());
-    let mut unused = graph.unused_result_names();
+    let mut new = Rewriter::new(graph);
     for (id, node) in graph.nodes() {
         let chain = chains.remove(&id).unwrap_or_else(|| vec![node.clone()]);
-        let own = graph.result_name(id);
-        let parts = (1..chain.len()).map(|_| unused.claim(&format!("{own}:part")));
-        let mut last = None;
-        for (mut node, name) in chain.into_iter().zip(parts.chain([own.to_owned()])) {
-            node.inputs.iter_mut().for_each(|input| *input = last.unwrap_or(places[input.index()]));
-            last = Some(new.push_named(&name, node));
+        let mut node = new.remap(&chain[0]);
+        for next in &chain[1..] {
+            let part = new.push_intermediate(&format!("{}:part", graph.result_name(id)), node);
+            node = Node { inputs: vec![part], ..next.clone() };
         }
-        places.extend(last);
+        new.replace(id, node);
     }
-    for output in graph.outputs() {
-        new.add_output(&output.name, places[output.node.index()]);
-    }
-    graph.infer_changed(&new.prune(), budget)
+    infer_changed(graph, &new.finish().prune(), budget)
 }

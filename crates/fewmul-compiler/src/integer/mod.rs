@@ -1,22 +1,26 @@
 //! Finds the integer layers of a quantised model.
 //!
-//! A QDQ file spells each as a float operator between dequantisation and quantisation. [`recognise`] starts
+//! A QDQ file writes each as a float operator between dequantisation and quantisation. [`recognise`] starts
 //! at each quantisation and moves it up the graph: a clamp becomes its bounds, and it passes through
 //! operators that only select or move values, until it meets the arithmetic that it belongs to.
 
-mod grid;
+mod params;
 mod weights;
 
 use std::{collections::HashMap, sync::Arc};
 
 use fewmul_ir::{
-    Budget, DType, Graph, GraphError, Names, Node, NodeId, Op, Type, TypedGraph,
-    ops::{Activation, Arithmetic, Averaging, Axis, Binary, Integer, Outlet, Statistic},
+    Budget, DType, Graph, GraphError, Node, NodeId, Op, Rewriter, Type, TypedGraph,
+    ops::{Activation, Arithmetic, Averaging, Axis, Binary, Integer, OutputStage, Statistic},
 };
 
-use self::grid::Grid;
+use self::params::QuantParams;
+use crate::inference::infer_changed;
 
-/// How far a quantisation moves up.
+/// The most taps of a pooling window, beyond which its accumulator could overflow.
+pub const MOST_POOL_TAPS: usize = 1 << 17;
+
+/// The most nodes that a quantisation moves up through.
 const MOST_DEPTH: usize = 64;
 
 /// Why nodes stay in float, by their [results' names](Graph::result_name).
@@ -26,7 +30,7 @@ pub type Reasons = HashMap<String, String>;
 pub struct Recognised {
     /// It has the inputs and the outputs of the original.
     pub graph: TypedGraph,
-    /// Why the others are not.
+    /// Why the other operators stay in float.
     pub reasons: Reasons,
     /// For the name of each new node's result, that of the operator that it stands for.
     pub origins: HashMap<String, String>,
@@ -35,62 +39,59 @@ pub struct Recognised {
 /// Whether a graph converts between floats and integers at all, in its branches or outside them.
 pub fn is_quantised(graph: &Graph) -> bool {
     graph
-        .nodes_with_arms()
+        .nodes_with_branches()
         .iter()
         .any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_)))
 }
 
-/// Replaces what it can, but for the nodes in `reasons`.
+/// Replaces every quantised operator that has an integer form, except the nodes in `reasons`.
 pub fn recognise(
     graph: &TypedGraph,
     reasons: Reasons,
     budget: Budget,
 ) -> Result<Recognised, GraphError> {
-    let mut lifter = Lifter {
-        old: graph,
-        new: Graph::default(),
-        places: Vec::new(),
-        lifted: HashMap::new(),
-        reasons,
-        origins: HashMap::new(),
-        unused: graph.unused_result_names(),
-    };
+    let (new, lifted, origins) = (Rewriter::new(graph), HashMap::new(), HashMap::new());
+    let mut lifter = Lifter { old: graph, new, lifted, reasons, origins };
     for (id, node) in graph.nodes() {
-        let lifted = match (&node.op, Grid::of(graph, id)) {
-            (Op::Quantize(_), Some(grid)) => lifter.lift(node.inputs[0], grid, &[id], 0),
+        let lifted = match (&node.op, QuantParams::of(graph, id)) {
+            (Op::Quantize(_), Some(params)) => lifter.lift(node.inputs[0], params, &[id], 0),
             _ => None,
         };
-        let place = lifted.unwrap_or_else(|| {
-            let inputs = node.inputs.iter().map(|input| lifter.places[input.index()]).collect();
-            lifter.new.push_named(graph.result_name(id), Node { inputs, ..node.clone() })
-        });
-        lifter.places.push(place);
+        match lifted {
+            Some(integers) => lifter.new.redirect(id, integers),
+            None => _ = lifter.new.copy(id),
+        }
     }
-    let Lifter { mut new, places, reasons, origins, .. } = lifter;
-    for output in graph.outputs() {
-        new.add_output(&output.name, places[output.node.index()]);
-    }
-    Ok(Recognised { graph: graph.infer_changed(&new.prune(), budget)?, reasons, origins })
+    let Lifter { new, reasons, origins, .. } = lifter;
+    Ok(Recognised { graph: infer_changed(graph, &new.finish().prune(), budget)?, reasons, origins })
 }
 
 /// A node's new operator and operands, or why it has none.
 type Translation = Result<(Op, Vec<NodeId>), String>;
 
+/// Moves quantisations up the graph `old`, and builds `new` as it goes.
 struct Lifter<'a> {
     old: &'a TypedGraph,
-    new: Graph,
-    places: Vec<NodeId>,
-    lifted: HashMap<(NodeId, u32, Outlet, bool), Option<NodeId>>,
+    new: Rewriter<'a>,
+    /// What [`Self::lift`] has found, by the node, the scale's bits, the output stage and unsignedness.
+    lifted: HashMap<(NodeId, u32, OutputStage, bool), Option<NodeId>>,
     reasons: Reasons,
     origins: HashMap<String, String>,
-    unused: Names,
 }
 
 impl Lifter<'_> {
-    /// A new node that has the float `id` on `grid`. It stands for the nodes in `after` too.
-    fn lift(&mut self, id: NodeId, grid: Grid, after: &[NodeId], depth: usize) -> Option<NodeId> {
-        let (old, key) =
-            (self.old, (id, grid.scale.to_bits(), grid.outlet, grid.dtype == DType::U8));
+    /// A new node that gives the float `id`, quantised by `params`. It stands for the nodes in `after` too.
+    fn lift(
+        &mut self,
+        id: NodeId,
+        params: QuantParams,
+        after: &[NodeId],
+        depth: usize,
+    ) -> Option<NodeId> {
+        let (old, key) = (
+            self.old,
+            (id, params.scale.to_bits(), params.output_stage, params.dtype == DType::U8),
+        );
         let (node, name) = (&old[id], old.result_name(id));
         if depth > MOST_DEPTH || self.reasons.contains_key(name) {
             return None;
@@ -101,14 +102,14 @@ impl Lifter<'_> {
         let covered = [&[id], after].concat();
         let place = match node.op {
             Op::Activation(Activation::Clamp { low, high }) => {
-                self.lift(node.inputs[0], grid.clamped([low, high]), &covered, depth + 1)
+                self.lift(node.inputs[0], params.clamped([low, high]), &covered, depth + 1)
             }
-            Op::Dequantize(_) if Grid::of(old, id) == Some(grid) => {
-                Some(self.places[node.inputs[0].index()])
+            Op::Dequantize(_) if QuantParams::of(old, id) == Some(params) => {
+                Some(self.new.new_id(node.inputs[0]))
             }
             _ => {
                 let covered = Vec::from_iter(self.biased_product(id).into_iter().chain(covered));
-                match self.translate(id, grid, depth) {
+                match self.translate(id, params, depth) {
                     Ok((op, inputs)) => Some(self.add(id, op, inputs, &covered)),
                     Err(reason) => {
                         for &id in covered.iter().filter(|id| !after.contains(id)) {
@@ -122,14 +123,14 @@ impl Lifter<'_> {
         *self.lifted.entry(key).or_insert(place)
     }
 
+    /// Appends an integer node for the float `origin`. It stands for the nodes in `covered`.
     fn add(&mut self, origin: NodeId, op: Op, inputs: Vec<NodeId>, covered: &[NodeId]) -> NodeId {
         let mut names = Vec::from_iter(covered.iter().flat_map(|&id| self.old[id].names.clone()));
         names.dedup();
-        // The float node may stay beside it, and may be put on several grids.
+        // The float node may stay beside it, and may be quantised in several ways.
         let own = self.old.result_name(origin);
-        let name = self.unused.claim(&format!("{own}:int"));
-        let place = self.new.push_named(&name, Node { names, op, inputs });
-        self.origins.insert(name, own.to_owned());
+        let place = self.new.push_intermediate(&format!("{own}:int"), Node { names, op, inputs });
+        self.origins.insert(self.new.result_name(place).to_owned(), own.to_owned());
         place
     }
 
@@ -144,8 +145,8 @@ impl Lifter<'_> {
         (old[id].op == Op::Binary(Binary::Add)).then(|| (0..2).find(is_product))?.map(|i| inputs[i])
     }
 
-    /// The integers that the float `id` is made from, and their grid.
-    fn source(&mut self, id: NodeId, depth: usize) -> Result<(NodeId, Grid), String> {
+    /// The integers that the float `id` is made from, and their quantisation parameters.
+    fn source(&mut self, id: NodeId, depth: usize) -> Result<(NodeId, QuantParams), String> {
         let old = self.old;
         let passes = |&id: &NodeId| match &old[id].op {
             Op::Reshape(_) => Some(old[id].inputs[0]),
@@ -153,36 +154,41 @@ impl Lifter<'_> {
             _ => None,
         };
         let first = std::iter::successors(Some(id), passes).take(MOST_DEPTH).last();
-        let grid = first.and_then(|first| Grid::of(old, first));
-        grid.and_then(|grid| Some((self.lift(id, grid, &[], depth + 1)?, grid)))
+        let params = first.and_then(|first| QuantParams::of(old, first));
+        params
+            .and_then(|params| Some((self.lift(id, params, &[], depth + 1)?, params)))
             .ok_or_else(|| "an operand is not quantised to 8 bits with one scale".to_owned())
     }
 
-    fn translate(&mut self, id: NodeId, grid: Grid, depth: usize) -> Translation {
+    /// The integer operator that gives the float `id`, quantised by `params`.
+    fn translate(&mut self, id: NodeId, params: QuantParams, depth: usize) -> Translation {
         let (old, node) = (self.old, &self.old[id]);
-        let ty = Type { dtype: grid.dtype, shape: old.shape(id).to_vec() };
-        let integer = |arithmetic| Op::from(Integer { arithmetic, outlet: grid.outlet, ty });
+        let ty = Type { dtype: params.dtype, shape: old.shape(id).to_vec() };
+        let integer =
+            |arithmetic| Op::from(Integer { arithmetic, output_stage: params.output_stage, ty });
         let product = self.biased_product(id);
         match &node.op {
-            Op::Concat(_) => self.commute(id, node.inputs.len(), grid, depth),
-            Op::Reshape(_) => self.commute(id, 1, grid, depth),
+            Op::Concat(_) => self.commute(id, node.inputs.len(), params, depth),
+            Op::Reshape(_) => self.commute(id, 1, params, depth),
             Op::Pool(pool) if pool.statistic == Statistic::Max => {
                 self.full_windows(id)?;
-                self.commute(id, 1, grid, depth)
+                self.commute(id, 1, params, depth)
             }
             Op::Pool(_) | Op::Reduce(_) => {
                 let (axes, count_padding) = self.averaged_windows(id)?;
                 let (x, own) = self.source(node.inputs[0], depth)?;
-                let (zero, ratio) = (own.outlet.zero, f64::from(own.scale) / f64::from(grid.scale));
+                let (zero, ratio) =
+                    (own.output_stage.zero, f64::from(own.scale) / f64::from(params.scale));
                 Ok((
                     integer(Arithmetic::Mean(Averaging { axes, count_padding, zero, ratio })),
                     vec![x],
                 ))
             }
             Op::Dequantize(_) => {
-                let own = Grid::of(old, id).ok_or("it has no single scale, or not 8 bits")?;
-                let x = self.places[node.inputs[0].index()];
-                Ok((integer(Arithmetic::Sum(vec![own.term(grid)?])), vec![x]))
+                let own =
+                    QuantParams::of(old, id).ok_or("it has no single scale, or not 8 bits")?;
+                let x = self.new.new_id(node.inputs[0]);
+                Ok((integer(Arithmetic::Sum(vec![own.term(params)?])), vec![x]))
             }
             Op::Binary(Binary::Add) if product.is_none() => {
                 if node.inputs.iter().any(|&input| old.shape(input) != old.shape(id)) {
@@ -190,7 +196,7 @@ impl Lifter<'_> {
                 }
                 let (a, b) =
                     (self.source(node.inputs[0], depth)?, self.source(node.inputs[1], depth)?);
-                let terms = vec![a.1.term(grid)?, b.1.term(grid)?];
+                let terms = vec![a.1.term(params)?, b.1.term(params)?];
                 Ok((integer(Arithmetic::Sum(terms)), vec![a.0, b.0]))
             }
             Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Binary(Binary::Add) => {
@@ -200,19 +206,25 @@ impl Lifter<'_> {
                     None => node.inputs.get(2),
                 };
                 let (x, own) = self.source(old[layer].inputs[0], depth)?;
-                let layer = weights::filtering(old, layer, bias.copied(), own, grid.scale)?;
+                let layer = weights::filtering(old, layer, bias.copied(), own, params.scale)?;
                 Ok((integer(Arithmetic::Filter(Arc::new(layer))), vec![x]))
             }
             op => Err(format!("there is no integer form of {}", op.name())),
         }
     }
 
-    /// The same operator, with its first `count` operands on `grid`.
-    fn commute(&mut self, id: NodeId, count: usize, grid: Grid, depth: usize) -> Translation {
+    /// The same operator, with its first `count` operands quantised by `params`.
+    fn commute(
+        &mut self,
+        id: NodeId,
+        count: usize,
+        params: QuantParams,
+        depth: usize,
+    ) -> Translation {
         let node = &self.old[id];
         let operand = |(i, &input): (usize, &NodeId)| match i < count {
-            true => self.lift(input, grid, &[], depth + 1),
-            false => Some(self.places[input.index()]),
+            true => self.lift(input, params, &[], depth + 1),
+            false => Some(self.new.new_id(input)),
         };
         let inputs: Option<_> = node.inputs.iter().enumerate().map(operand).collect();
         Ok((node.op.clone(), inputs.ok_or("an operand is computed in float")?))
@@ -235,8 +247,7 @@ impl Lifter<'_> {
                 (self.full_windows(id)?, pool.count_padding)
             }
             Op::Reduce(reduce) if reduce.statistic == Statistic::Mean && sizes.len() > 2 => {
-                let reduced = self.old.with_operands(node, |inputs| reduce.reduced(inputs));
-                if !reduced.is_ok_and(|all| all.into_iter().eq((0..sizes.len()).map(|i| i >= 2))) {
+                if !self.old.with_operands(node, |inputs| reduce.is_global(inputs)) {
                     return Err("it is not a mean over the whole map".to_owned());
                 }
                 let whole = |&size: &usize| Axis { size, kernel: size, ..Axis::UNIT };
@@ -245,7 +256,7 @@ impl Lifter<'_> {
             op => return Err(format!("there is no integer form of {}", op.name())),
         };
         match axes.iter().map(|axis| axis.kernel).product::<usize>() {
-            ..=Averaging::MOST_TAPS => Ok((axes, count_padding)),
+            ..=MOST_POOL_TAPS => Ok((axes, count_padding)),
             taps => Err(format!("a window of {taps} values is too large")),
         }
     }

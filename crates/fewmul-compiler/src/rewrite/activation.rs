@@ -1,4 +1,4 @@
-//! Recognises activations that exporters spell out, so that kernels can fuse them.
+//! Recognises activations that exporters write as several nodes, so that kernels can fuse them.
 //!
 //! All are a product of the input, a gate and constants, in whatever order the author wrote them.
 
@@ -18,18 +18,16 @@ fn is_close(a: f64, b: f64) -> bool {
 
 /// Matches nodes, and remembers those that the activation would replace.
 struct Matcher<'a> {
-    context: &'a Context,
+    context: &'a Context<'a>,
     absorbed: Vec<NodeId>,
 }
 
 impl<'a> Matcher<'a> {
-    /// A constant with axes could broadcast the input to more of them, and does not count.
     fn scalar(&self, id: NodeId) -> Option<f64> {
-        let constant =
-            self.context.graph.constant(id).filter(|tensor| tensor.shape().is_empty())?;
-        Some(constant.values::<f32>().ok()?[0].into())
+        self.context.scalar(id).map(f64::from)
     }
 
+    /// The node `id`, which then counts as replaced, if `accepts` its operator and nothing else needs it.
     fn absorb(&mut self, id: NodeId, accepts: impl Fn(&Op) -> bool) -> Option<&'a Node> {
         let node = self.context.private(id).filter(|node| accepts(&node.op))?;
         self.absorbed.push(id);
@@ -112,7 +110,7 @@ impl<'a> Matcher<'a> {
     }
 }
 
-/// Swish, HardSwish, Mish and Gelu.
+/// Recognises Swish, HardSwish, Mish and Gelu at their last multiplication or division.
 pub(super) fn from_product(context: &Context, node: &Node) -> Option<Edit> {
     [0, 1].into_iter().find_map(|side| {
         let mut matcher = Matcher { context, absorbed: Vec::new() };
@@ -120,24 +118,13 @@ pub(super) fn from_product(context: &Context, node: &Node) -> Option<Edit> {
             matcher.product(node, 2).filter(|(_, factors)| factors.len() == 2)?;
         let (activation, needed) = matcher.gated(factors[side], factors[1 - side])?;
         matcher.absorbed.sort_unstable();
-        let (op, inputs) = (activation.into(), vec![factors[side]]);
-        is_close(constant, needed).then_some(Edit {
-            op,
-            inputs,
-            new_constants: Vec::new(),
-            absorbs: matcher.absorbed,
-        })
+        is_close(constant, needed)
+            .then(|| Edit::new(activation, &[factors[side]], &matcher.absorbed))
     })
 }
 
-/// A power of 2 is a multiplication.
+/// Raising to the power 2 is a multiplication.
 pub(super) fn from_power(context: &Context, node: &Node) -> Option<Edit> {
-    let matcher = Matcher { context, absorbed: Vec::new() };
-    let squares = node.op == Op::Binary(Binary::Pow) && matcher.scalar(node.inputs[1]) == Some(2.0);
-    squares.then(|| Edit {
-        op: Activation::Square.into(),
-        inputs: vec![node.inputs[0]],
-        new_constants: Vec::new(),
-        absorbs: Vec::new(),
-    })
+    let squares = node.op == Op::Binary(Binary::Pow) && context.scalar(node.inputs[1]) == Some(2.0);
+    squares.then(|| Edit::new(Activation::Square, &node.inputs[..1], &[]))
 }

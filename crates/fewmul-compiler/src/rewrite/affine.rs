@@ -1,8 +1,8 @@
 //! Folds a per-channel scale and offset into the convolution before it.
 
-use fewmul_ir::{Node, NodeId, Op, Tensor, ops::Binary};
+use fewmul_ir::{Graph, Node, NodeId, Op, Tensor, WeightAxes, ops::Binary};
 
-use super::{Context, Edit};
+use super::{Context, Edit, with_form};
 use crate::filters::FilterTraits;
 
 /// Weights that are 2²⁴ times smaller than this one, and so below its rounding, are still normal.
@@ -20,22 +20,17 @@ pub(super) fn fold_into_weights(context: &Context, node: &Node) -> Option<Edit> 
 /// Folds `node` into its operand `side`.
 fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     let conv = context.private(node.inputs[side])?;
-    let transposed_groups = match &conv.op {
-        Op::Conv(_) => None,
-        Op::ConvTranspose(transposed) => Some(transposed.groups),
-        _ => return None,
-    };
+    if !matches!(conv.op, Op::Conv(_) | Op::ConvTranspose(_)) {
+        return None;
+    }
     let weights = context.graph.constant(conv.inputs[1])?;
     let (shape, values) = (weights.shape(), weights.values::<f32>().ok()?);
-    let groups = transposed_groups.unwrap_or(1);
-    if shape.len() < 3 || values.is_empty() || !shape[0].is_multiple_of(groups) {
+    let axes = WeightAxes::of(&conv.op, shape)?;
+    // After binary weights, a threshold takes the factors in later, without rounding them.
+    if matches!(conv.op, Op::Conv(_)) && super::signs::is_binary(weights) {
         return None;
     }
-    // A threshold takes these in later, without rounding them.
-    if transposed_groups.is_none() && super::signs::is_binary(weights) {
-        return None;
-    }
-    let filters = transposed_groups.map_or(shape[0], |groups| shape[1] * groups);
+    let filters = axes.filters();
     let affine = channel_affine(context, node, side, shape.len(), filters)?;
     // A count that is scaled afterwards is rounded once. A sum of scaled weights is no longer a count.
     let scales = affine.iter().any(|&(factor, _)| factor != 1.0);
@@ -43,15 +38,12 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
         return None;
     }
     let bias = match conv.inputs.get(2) {
-        Some(&id) => per_channel(context, id, filters)?.to_vec(),
+        Some(&id) => channel_list(&context.graph, id, filters)?.to_vec(),
         None => vec![0.0; filters],
     };
 
-    let taps: usize = shape[2..].iter().product();
     let mut scaled = Vec::with_capacity(values.len());
-    for (i, kernel) in values.chunks(taps).enumerate() {
-        let (outer, inner) = (i / shape[1], i % shape[1]);
-        let filter = transposed_groups.map_or(outer, |g| outer / (shape[0] / g) * shape[1] + inner);
+    for (kernel, filter, _) in axes.runs(values) {
         scaled.extend(kernel.iter().map(|&w| (f64::from(w) * affine[filter].0) as f32));
     }
     let shift =
@@ -65,18 +57,23 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     if scaled.iter().all(|w| w.abs() < LEAST_LIVE) && scaled != values {
         return None;
     }
+    // The integers of quantised weights stay as they are, and their scales take the factors.
+    let factors = Vec::from_iter(affine.iter().map(|&(factor, _)| factor));
+    let form = weights.quantized().and_then(|form| match scales {
+        true => form.scaled(axes.scale_axis(), &factors),
+        false => Some(form.clone()),
+    });
+    let new_constants =
+        vec![with_form(Tensor::new(shape, scaled).ok()?, form), Tensor::vector(bias)];
     Some(Edit {
-        op: conv.op.clone(),
-        inputs: vec![conv.inputs[0]],
-        new_constants: vec![Tensor::new(shape, scaled).ok()?, Tensor::vector(bias)],
-        absorbs: vec![node.inputs[side]],
+        new_constants,
+        ..Edit::new(conv.op.clone(), &conv.inputs[..1], &[node.inputs[side]])
     })
 }
 
-fn per_channel(context: &Context, id: NodeId, channels: usize) -> Option<&[f32]> {
-    context
-        .floats(id)
-        .filter(|_| context.graph.constant(id).is_some_and(|t| t.shape() == [channels]))
+/// The values of a constant that is a list of one float for each channel.
+fn channel_list(graph: &Graph, id: NodeId, channels: usize) -> Option<&[f32]> {
+    graph.constant(id).filter(|tensor| tensor.shape() == [channels])?.values().ok()
 }
 
 /// The `(factor, offset)` that `node` applies to each channel of its operand `side`.
@@ -88,16 +85,15 @@ fn channel_affine(
     channels: usize,
 ) -> Option<Vec<(f64, f64)>> {
     if let Op::BatchNorm(norm) = &node.op {
-        let get = |i: usize| per_channel(context, node.inputs[i], channels);
+        let get = |i: usize| channel_list(&context.graph, node.inputs[i], channels);
         return Some(norm.affine([get(1)?, get(2)?, get(3)?, get(4)?]));
     }
-    let constant = context.graph.constant(node.inputs[1 - side])?;
-    let first_axis = rank.checked_sub(constant.shape().len())?;
-    let mut axes = (first_axis..).zip(constant.shape());
-    if !axes.all(|(axis, &size)| size == 1 || (axis, size) == (1, channels)) {
-        return None;
-    }
-    let values = constant.values::<f32>().ok()?.iter().cycle().take(channels);
+    let values = context.graph.constant(node.inputs[1 - side])?.per_channel(rank, 1, channels)?;
     let multiplies = node.op == Op::Binary(Binary::Mul);
-    Some(values.map(|&v| if multiplies { (v.into(), 0.0) } else { (1.0, v.into()) }).collect())
+    Some(
+        values
+            .into_iter()
+            .map(|v| if multiplies { (v.into(), 0.0) } else { (1.0, v.into()) })
+            .collect(),
+    )
 }

@@ -13,10 +13,11 @@ mod softmax;
 use std::sync::Arc;
 
 use fewmul_ir::{
-    Budget, Graph, GraphError, Node, NodeId, Op, Tensor, TypedGraph,
-    ops::{If, Operands},
-    reference,
+    Budget, Graph, GraphError, If, Node, NodeId, Op, Quantized, Rewriter, Tensor, TypedGraph,
+    ops::Operands, reference,
 };
+
+use crate::inference::infer_changed;
 
 type Rule = fn(&Context, &Node) -> Option<Edit>;
 
@@ -33,13 +34,13 @@ const RULES: [Rule; 9] = [
 ];
 
 /// The graph so far, as a rule sees it.
-struct Context {
-    graph: Graph,
-    /// How often each node is used in the whole graph.
+struct Context<'a> {
+    graph: Rewriter<'a>,
+    /// For each node so far, how often the whole graph uses it.
     uses: Vec<usize>,
 }
 
-impl Context {
+impl Context<'_> {
     /// The node `id`, if nothing but the node being rewritten needs its result.
     fn private(&self, id: NodeId) -> Option<&Node> {
         // Each merge copies names and weights, so an endless chain would take quadratic time.
@@ -48,22 +49,21 @@ impl Context {
             .filter(|node| self.uses[id.index()] == 1 && node.names.len() < MOST_MERGED)
     }
 
-    fn floats(&self, id: NodeId) -> Option<&[f32]> {
-        self.graph.constant(id)?.values().ok()
+    /// The value of a float32 constant without axes. One with axes could broadcast the other operand
+    /// to more of them, and does not count.
+    fn scalar(&self, id: NodeId) -> Option<f32> {
+        let constant = self.graph.constant(id).filter(|tensor| tensor.shape().is_empty())?;
+        Some(constant.values().ok()?[0])
     }
 
-    fn push(&mut self, name: &str, node: Node, uses: usize) -> NodeId {
-        self.uses.push(uses);
-        self.graph.push_named(name, node)
-    }
-
+    /// Adds the edit's constants, and gives the node that takes the place of `old`.
     fn apply(&mut self, edit: Edit, old: &Node) -> Node {
         let absorbed = edit.absorbs.iter().flat_map(|&id| &self.graph[id].names);
         let names = absorbed.chain(&old.names).cloned().collect();
         let mut inputs = edit.inputs;
         for tensor in edit.new_constants {
-            let node = Node { names: Vec::new(), op: Op::Constant(tensor), inputs: Vec::new() };
-            inputs.push(self.push("", node, 1));
+            inputs.push(self.graph.add_constant(tensor));
+            self.uses.push(1);
         }
         Node { names, op: edit.op, inputs }
     }
@@ -79,12 +79,23 @@ struct Edit {
     absorbs: Vec<NodeId>,
 }
 
+impl Edit {
+    fn new(op: impl Into<Op>, inputs: &[NodeId], absorbs: &[NodeId]) -> Self {
+        Self {
+            op: op.into(),
+            inputs: inputs.to_vec(),
+            new_constants: Vec::new(),
+            absorbs: absorbs.to_vec(),
+        }
+    }
+}
+
 /// Folds constants, batch normalisation and padding, and recognises activations.
 pub fn rewrite(graph: &Graph, budget: &mut Budget) -> Result<Graph, GraphError> {
     apply(graph, &RULES, Some(budget))
 }
 
-/// Folds the padding whose amounts only the shapes have settled, if there is any.
+/// Folds the padding whose amounts are known only once the shapes are, if there is any.
 pub(crate) fn fold_late_padding(
     graph: &TypedGraph,
     budget: Budget,
@@ -94,10 +105,10 @@ pub(crate) fn fold_late_padding(
     if !graph.operations().any(|(_, node)| is_padded(node)) {
         return Ok(None);
     }
-    graph.infer_changed(&apply(graph, &[padding::fold_into_conv], None)?, budget).map(Some)
+    infer_changed(graph, &apply(graph, &[padding::fold_into_conv], None)?, budget).map(Some)
 }
 
-/// Constants are folded too if there is a budget for them.
+/// Applies `rules` to each node until none has an edit. Constants are folded too if there is a budget for them.
 fn apply(
     graph: &Graph,
     rules: &[Rule],
@@ -105,14 +116,13 @@ fn apply(
 ) -> Result<Graph, GraphError> {
     graph.verify()?;
     let uses = graph.use_counts();
-    let mut context = Context { graph: Graph::default(), uses: Vec::new() };
-    let mut places: Vec<NodeId> = Vec::new();
+    let mut context = Context { graph: Rewriter::new(graph), uses: Vec::new() };
     for (id, node) in graph.nodes() {
-        let mut node = node.clone();
-        node.inputs.iter_mut().for_each(|input| *input = places[input.index()]);
+        let mut node = context.graph.remap(node);
         if let Some(budget) = budget.as_deref_mut() {
-            if let Op::If(If { arms }) = &mut node.op {
-                *arms = Arc::new([rewrite(&arms[0], budget)?, rewrite(&arms[1], budget)?]);
+            if let Op::If(If { branches }) = &mut node.op {
+                *branches =
+                    Arc::new([rewrite(&branches[0], budget)?, rewrite(&branches[1], budget)?]);
             } else if let Some(value) = constant_value(&context.graph, &node, budget)? {
                 node = node.as_leaf(Op::Constant(value));
             }
@@ -120,18 +130,16 @@ fn apply(
         while let Some(edit) = rules.iter().find_map(|rule| rule(&context, &node)) {
             node = context.apply(edit, &node);
         }
-        places.push(context.push(graph.result_name(id), node, uses[id.index()]));
+        context.graph.replace(id, node);
+        context.uses.push(uses[id.index()]);
     }
-    for output in graph.outputs() {
-        context.graph.add_output(&output.name, places[output.node.index()]);
-    }
-    let rewritten = context.graph.prune();
+    let rewritten = context.graph.finish().prune();
     rewritten.verify()?;
     Ok(rewritten)
 }
 
 /// The result of an operation on nothing but constants, unless it is much larger than they are: a
-/// back end repeats a value without storing the copies.
+/// back end repeats a value without storing the copies. Dequantised weights keep their integers.
 ///
 /// A node that is at fault is left for planning to report, since it may lie in a branch that never runs.
 fn constant_value(
@@ -140,16 +148,26 @@ fn constant_value(
     budget: &mut Budget,
 ) -> Result<Option<Tensor>, GraphError> {
     const SMALL: usize = 1 << 20;
-    let values = node.inputs.iter().map(|&id| graph.constant(id).map(Tensor::view));
-    let Some(values) = values.collect::<Option<Vec<_>>>().filter(|_| node.op.operator().is_some())
-    else {
+    let constants = node.inputs.iter().map(|&id| graph.constant(id)).collect::<Option<Vec<_>>>();
+    let Some(constants) = constants.filter(|_| node.op.operator().is_some()) else {
         return Ok(None);
     };
-    Operands::with_values(&values, |operands| {
-        let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
-        let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
-        let Some(ty) = ty else { return Ok(None) };
-        budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
-        Ok(reference::compute(node, operands, &ty).ok())
-    })
+    let value = Operands::with_values(
+        &Vec::from_iter(constants.iter().map(|own| own.view())),
+        |operands| {
+            let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
+            let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
+            let Some(ty) = ty else { return Ok(None) };
+            budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
+            Ok(reference::compute(node, operands, &ty).ok())
+        },
+    )?;
+    let form = if let Op::Dequantize(op) = node.op { op.weights(&constants) } else { None };
+    Ok(value.map(|value| with_form(value, form)))
+}
+
+/// Attaches the quantised form, if there is one, to the float32 weights that it stands for.
+fn with_form(weights: Tensor, form: Option<Quantized>) -> Tensor {
+    let Some(form) = form else { return weights };
+    weights.with_quantized(form).expect("the integers have the shape of the floats")
 }

@@ -36,10 +36,5 @@ pub(super) fn fold_into_conv(context: &Context, node: &Node) -> Option<Edit> {
     let pads = (0..spatial.len()).map(|axis| Some([sum(axis, 0)?, sum(axis, 1)?]));
     let mut conv = conv.clone();
     conv.window.padding = Padding::Explicit(pads.collect::<Option<_>>()?);
-    Some(Edit {
-        op: conv.into(),
-        inputs: [&source.inputs[..1], &node.inputs[1..]].concat(),
-        new_constants: Vec::new(),
-        absorbs: vec![node.inputs[0]],
-    })
+    Some(Edit::new(conv, &[&source.inputs[..1], &node.inputs[1..]].concat(), &node.inputs[..1]))
 }

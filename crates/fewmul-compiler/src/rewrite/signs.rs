@@ -1,4 +1,4 @@
-//! Binary weights.
+//! Tells binary weights, and restores those that an exporter has left a rounding away from it.
 
 use fewmul_ir::{Node, Op, Tensor, index};
 
@@ -6,7 +6,7 @@ use super::{Context, Edit};
 
 /// A filter with fewer weights may have one magnitude by chance.
 const FEWEST_WEIGHTS: usize = 8;
-/// How far a straight-through spelling leaves a weight from its sign, with room to spare. It is a fifth
+/// How far a straight-through estimator leaves a weight from its sign, with room to spare. It is a fifth
 /// of the error that a layer may have.
 const ROUNDING: f32 = 4e-6;
 
@@ -53,10 +53,5 @@ pub(super) fn even_out_weights(context: &Context, node: &Node) -> Option<Edit> {
     if let Some(&bias) = node.inputs.get(2) {
         new_constants.push(context.graph.constant(bias)?.clone());
     }
-    Some(Edit {
-        op: node.op.clone(),
-        inputs: vec![node.inputs[0]],
-        new_constants,
-        absorbs: Vec::new(),
-    })
+    Some(Edit { new_constants, ..Edit::new(node.op.clone(), &node.inputs[..1], &[]) })
 }

@@ -1,5 +1,5 @@
-//! Recognises a softmax that is spelled out, as TensorFlow's and ONNX's own functions do. One kernel
-//! is faster than five, and keeps the digits of a logarithm near zero.
+//! Recognises a softmax that is written as several nodes, as in TensorFlow's and ONNX's own functions.
+//! One kernel is faster than five, and keeps the digits of a logarithm near zero.
 
 use fewmul_ir::{
     Node, NodeId, Op,
@@ -31,13 +31,7 @@ pub(super) fn from_parts(context: &Context, node: &Node) -> Option<Edit> {
     let &[x, peak] = &operand(shifted, Binary::Sub.into())?[..] else { return None };
     let matches = reduction(context, peak, Statistic::Max)? == (x, axis)
         && node.inputs[0] == if log { shifted } else { exp };
-    matches.then(|| Edit {
-        op: Softmax { axis, through_last: false, log }.into(),
-        inputs: vec![x],
-        new_constants: Vec::new(),
-        absorbs: [peak, shifted, exp, sum]
-            .into_iter()
-            .chain(log.then_some(node.inputs[1]))
-            .collect(),
-    })
+    let absorbs =
+        Vec::from_iter([peak, shifted, exp, sum].into_iter().chain(log.then_some(node.inputs[1])));
+    matches.then(|| Edit::new(Softmax { axis, through_last: false, log }, &[x], &absorbs))
 }

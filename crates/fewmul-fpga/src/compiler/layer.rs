@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use fewmul_ir::{
     DType, NodeId, Op, TypedGraph,
-    ops::{Arithmetic, Averaging, Axis, Filtering, Integer, Outlet, Statistic, Term},
+    ops::{Arithmetic, Averaging, Axis, Filtering, Integer, OutputStage, Statistic, Term},
 };
 
 use super::{
@@ -33,7 +33,7 @@ pub struct Layer {
     pub operands: Vec<NodeId>,
     /// For the rows and the columns.
     pub runs: [Vec<Run>; 2],
-    pub outlet: Outlet,
+    pub outlet: OutputStage,
     /// That of its result.
     pub layout: Layout,
 }
@@ -98,7 +98,7 @@ impl Layer {
             operands: data_operands(graph, id).to_vec(),
             runs: sizes.map(|size| vec![Run::identity(size)]),
             // That of a maximum, whose taps are counted from the least value.
-            outlet: Outlet { zero: -128, low: -128, high: 127 },
+            outlet: OutputStage { zero: -128, low: -128, high: 127 },
             layout: source.resized(sizes),
         };
         match &node.op {
@@ -113,10 +113,10 @@ impl Layer {
                 let axes = both_axes(&axes.map_err(|fault| fault.to_string())?);
                 (layer.kind, layer.runs) = (Kind::Max, axes.map(|axis| vec![Run::sliding(&axis)]));
             }
-            Op::Integer(Integer { arithmetic, outlet, .. }) => {
+            Op::Integer(Integer { arithmetic, output_stage: outlet, .. }) => {
                 let [zero, low, high] =
                     [outlet.zero, outlet.low, outlet.high].map(|value| value - excess_of(id));
-                layer.outlet = Outlet { zero, low, high };
+                layer.outlet = OutputStage { zero, low, high };
                 let signed = |zero: i32, operand: usize| zero - excess_of(node.inputs[operand]);
                 layer.kind = match arithmetic {
                     Arithmetic::Filter(own) => {
@@ -162,7 +162,9 @@ impl Layer {
         }
         let taps: usize = self.runs.iter().map(|runs| runs[0].kernel()).product();
         match self.kind {
-            Kind::Max if taps > Averaging::MOST_TAPS => Err("its window is too large".to_owned()),
+            Kind::Max if taps > fewmul_compiler::integer::MOST_POOL_TAPS => {
+                Err("its window is too large".to_owned())
+            }
             _ => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fewmul_ir::ops::{Outlet, Term};
+use fewmul_ir::ops::{OutputStage, Term};
 
 use super::{layout::Layout, sweep::Run};
 use crate::isa::{Block, Buffer, Core, Engine, Region, Sum, Target, Transfer, Window};
@@ -57,7 +57,7 @@ impl Patch {
         source: &Self,
         [down, across]: &[Run; 2],
         pad: i32,
-        outlet: Outlet,
+        outlet: OutputStage,
         (core, engine): (&Core, Engine),
     ) -> (Target, Window) {
         let mut target = Target {
@@ -97,7 +97,7 @@ impl Patch {
     }
 
     /// The fields for making all of it from one or two terms.
-    pub fn sum(&self, terms: &[(&Self, Term)], outlet: Outlet, core: &Core) -> (Target, Sum) {
+    pub fn sum(&self, terms: &[(&Self, Term)], outlet: OutputStage, core: &Core) -> (Target, Sum) {
         let (a, a_term) = terms[0];
         let (b, b_term) = terms.get(1).copied().unwrap_or((a, Term { zero: 0, multiplier: 0 }));
         let first =
@@ -123,7 +123,7 @@ impl Patch {
         (target, sum)
     }
 
-    fn target(&self, outlet: Outlet, core: &Core) -> Target {
+    fn target(&self, outlet: OutputStage, core: &Core) -> Target {
         Target {
             target: self.address,
             planes: self.planes.len(),

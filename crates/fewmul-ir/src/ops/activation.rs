@@ -2,67 +2,53 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Binary, Operands, Operator};
+use super::{Binary, Operands, Operator, Signature};
 use crate::{Fault, Scalar, Tensor, Type, error::require};
 
-/// A function of one element, which a back end can apply inside the kernel that produces it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `min(max(x, low), high)`, for bounds that are not NaN.
     Clamp {
         /// The least result.
-        #[serde(with = "crate::exact_float")]
         low: f32,
-        /// The greatest.
-        #[serde(with = "crate::exact_float")]
+        /// The greatest result.
         high: f32,
     },
-    /// With this slope.
-    LeakyRelu(#[serde(with = "crate::exact_float")] f32),
-    /// With this threshold.
-    ThresholdedRelu(#[serde(with = "crate::exact_float")] f32),
+    /// `x * this` below zero, and `x` elsewhere.
+    LeakyRelu(f32),
+    /// `x` above this threshold, and 0 elsewhere.
+    ThresholdedRelu(f32),
     /// `gain * x` above zero, and `gain * alpha * (exp(x / width) - 1)` below: Elu, Selu and Celu.
     Elu {
         /// The depth below zero.
-        #[serde(with = "crate::exact_float")]
         alpha: f32,
         /// The factor on both sides.
-        #[serde(with = "crate::exact_float")]
         gain: f32,
         /// How slowly that depth is reached.
-        #[serde(with = "crate::exact_float")]
         width: f32,
     },
     /// `alpha * x + beta`, clamped to 0 and 1.
     HardSigmoid {
         /// The slope.
-        #[serde(with = "crate::exact_float")]
         alpha: f32,
         /// The offset.
-        #[serde(with = "crate::exact_float")]
         beta: f32,
     },
     /// `x * sigmoid(x * this)`.
-    Swish(#[serde(with = "crate::exact_float")] f32),
+    Swish(f32),
     /// `alpha * x + beta`, which only recurrent layers name.
     Affine {
         /// The slope.
-        #[serde(with = "crate::exact_float")]
         alpha: f32,
         /// The offset.
-        #[serde(with = "crate::exact_float")]
         beta: f32,
     },
-    /// `alpha * tanh(beta * x)`, likewise.
+    /// `alpha * tanh(beta * x)`, which only recurrent layers name.
     ScaledTanh {
         /// The factor on the result.
-        #[serde(with = "crate::exact_float")]
         alpha: f32,
         /// The factor on `x`.
-        #[serde(with = "crate::exact_float")]
         beta: f32,
     },
     /// `x * (1 + erf(x / √2)) / 2`.
@@ -118,6 +104,11 @@ pub enum Activation {
 impl Activation {
     /// `max(x, 0)`.
     pub const RELU: Self = Self::Clamp { low: 0.0, high: f32::INFINITY };
+
+    /// Whether it is constant between jumps: a rounding or a sign.
+    pub fn is_step(self) -> bool {
+        matches!(self, Self::Ceil | Self::Floor | Self::Round | Self::Sign)
+    }
 
     /// The function's value. A NaN gives NaN, except where ONNX compares it with a threshold.
     pub fn apply(self, x: f64) -> f64 {
@@ -197,7 +188,7 @@ impl Activation {
 }
 
 impl Operator for Activation {
-    fn name(&self) -> &'static str {
+    fn signature(&self) -> Signature {
         macro_rules! named_as_is {
             ($($variant:ident)*) => {
                 match *self {
@@ -208,11 +199,12 @@ impl Operator for Activation {
                 }
             };
         }
-        named_as_is!(
+        let name = named_as_is!(
             LeakyRelu ThresholdedRelu Elu HardSigmoid Swish Affine ScaledTanh Gelu Square Abs Atan Ceil
             Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Round Sigmoid Sign Sin Softplus Softsign
             Sqrt Tan Tanh
-        )
+        );
+        Signature::new(name, 1..=1)
     }
 
     fn check_attributes(&self) -> Result<(), Fault> {
@@ -228,10 +220,6 @@ impl Operator for Activation {
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
-        Tensor::collect(
-            ty.dtype,
-            &ty.shape,
-            &mut inputs.value(0)?.scalars().map(|x| self.on_scalar(x)),
-        )
+        ty.collect(inputs.value(0)?.scalars().map(|x| self.on_scalar(x)))
     }
 }

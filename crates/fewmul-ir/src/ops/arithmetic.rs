@@ -1,14 +1,10 @@
 //! Operators that combine or convert elements one by one, with NumPy's broadcasting.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A function of two elements of one type.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Binary {
     /// `a + b`. Integers wrap, here and below.
     Add,
@@ -16,13 +12,13 @@ pub enum Binary {
     Sub,
     /// `a * b`.
     Mul,
-    /// Integers round towards zero.
+    /// `a / b`. Integers round towards zero.
     Div,
     /// The remainder with the divisor's sign.
     Mod,
     /// The remainder with the dividend's sign.
     Rem,
-    /// The exponent may have another type.
+    /// `a` to the power `b`. The exponent may have another type.
     Pow,
     /// The larger, or NaN if either is.
     Max,
@@ -42,9 +38,9 @@ pub enum Binary {
     GreaterOrEqual,
     /// Whether both bools are true.
     And,
-    /// Whether either is.
+    /// Whether either bool is true.
     Or,
-    /// Whether they differ.
+    /// Whether the two bools differ.
     Xor,
 }
 
@@ -101,7 +97,8 @@ impl Binary {
         }
     }
 
-    fn is_comparison(self) -> bool {
+    /// Whether it compares its operands, and so gives a bool.
+    pub fn is_comparison(self) -> bool {
         matches!(
             self,
             Self::Equal | Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual
@@ -120,7 +117,7 @@ pub(super) fn repeated<'a>(
 }
 
 impl Operator for Binary {
-    fn name(&self) -> &'static str {
+    fn signature(&self) -> Signature {
         macro_rules! named_as_is {
             ($($variant:ident)*) => {
                 match self {
@@ -129,11 +126,8 @@ impl Operator for Binary {
                 }
             };
         }
-        named_as_is!(Add Sub Mul Div Mod Pow Max Min PRelu Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor)
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+        let name = named_as_is!(Add Sub Mul Div Mod Pow Max Min PRelu Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor);
+        Signature::new(name, 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -155,21 +149,17 @@ impl Operator for Binary {
             );
         }
         let pairs = repeated(inputs, 0, &ty.shape)?.zip(repeated(inputs, 1, &ty.shape)?);
-        Tensor::collect(ty.dtype, &ty.shape, &mut pairs.map(|(a, b)| self.apply(a, b)))
+        ty.collect(pairs.map(|(a, b)| self.apply(a, b)))
     }
 }
 
 /// The second operand where the first is true, and the third elsewhere.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Where;
 
 impl Operator for Where {
-    fn name(&self) -> &'static str {
-        "Where"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=3
+    fn signature(&self) -> Signature {
+        Signature::new("Where", 3..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -182,12 +172,12 @@ impl Operator for Where {
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let each = |i| repeated(inputs, i, &ty.shape);
         let choose = |(test, (a, b)): (Scalar, _)| if test.is_zero() { b } else { a };
-        Tensor::collect(ty.dtype, &ty.shape, &mut each(0)?.zip(each(1)?.zip(each(2)?)).map(choose))
+        ty.collect(each(0)?.zip(each(1)?.zip(each(2)?)).map(choose))
     }
 }
 
 /// Conversion to another element type, as in [`Tensor::cast`].
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cast {
     /// To this type.
     To(DType),
@@ -196,16 +186,9 @@ pub enum Cast {
 }
 
 impl Operator for Cast {
-    fn name(&self) -> &'static str {
-        "Cast"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        if *self == Self::Like { 2..=2 } else { 1..=1 }
-    }
-
-    fn reads(&self, i: usize) -> bool {
-        i == 0
+    fn signature(&self) -> Signature {
+        let arity = if *self == Self::Like { 2..=2 } else { 1..=1 };
+        Signature::new("Cast", arity).type_only(1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

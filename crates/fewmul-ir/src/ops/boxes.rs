@@ -1,16 +1,13 @@
-use std::ops::RangeInclusive;
+//! Picks among the boxes that a detector proposes.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
 
 /// Keeps the best of boxes that overlap, and lists each as its image, class and number.
 ///
 /// The operands are the boxes, the scores, and optionally the most boxes for a class, the overlap
 /// that suppresses, and the score to exceed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NonMaxSuppression {
     /// Whether a box is its centre and size rather than two opposite corners.
     pub centred: bool,
@@ -105,20 +102,8 @@ impl NonMaxSuppression {
 }
 
 impl Operator for NonMaxSuppression {
-    fn name(&self) -> &'static str {
-        "NonMaxSuppression"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=5
-    }
-
-    fn shape_depends_on(&self, _: usize) -> bool {
-        true
-    }
-
-    fn is_sized_by_data(&self) -> bool {
-        true
+    fn signature(&self) -> Signature {
+        Signature::new("NonMaxSuppression", 2..=5).shaped_by(&[0, 1, 2, 3, 4]).sized_by_data()
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

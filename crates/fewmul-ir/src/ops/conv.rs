@@ -1,11 +1,7 @@
 //! Convolution and its adjoint.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
 use super::{
-    Axis, Operands, Operator, Padding, Window,
+    Axis, Operands, Operator, Padding, Signature, Window,
     window::{check_rank, taps_of},
 };
 use crate::{
@@ -14,13 +10,13 @@ use crate::{
     interrupt::{self, Throttle},
 };
 
-// A back end keeps a table entry for each tap, and for each phase even if it has no tap.
+// Limits on a model. A phase is one position within the strides of a transposed convolution. Whatever
+// runs a layer may keep a table entry for each tap, and for each phase even if it has no tap.
 const MAX_TAPS: usize = 1 << 22;
 const MAX_PHASES: usize = 1 << 14;
 
 /// Cross-correlation of `[N, C, ...]` with weights `[K, C / groups, ...]`, plus an optional bias.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Conv {
     /// How the kernel slides.
     pub window: Window,
@@ -37,12 +33,8 @@ impl Conv {
 }
 
 impl Operator for Conv {
-    fn name(&self) -> &'static str {
-        "Conv"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=3
+    fn signature(&self) -> Signature {
+        Signature::new("Conv", 2..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -84,8 +76,7 @@ impl Operator for Conv {
 }
 
 /// The adjoint of [`Conv`], with weights `[C, K / groups, ...]` and an optional bias.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ConvTranspose {
     /// How the kernel slides over the output.
     pub window: Window,
@@ -138,12 +129,8 @@ impl ConvTranspose {
 }
 
 impl Operator for ConvTranspose {
-    fn name(&self) -> &'static str {
-        "ConvTranspose"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=3
+    fn signature(&self) -> Signature {
+        Signature::new("ConvTranspose", 2..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -1,14 +1,10 @@
 //! Reading and writing at positions that a tensor lists.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Binary, Operands, Operator, Statistic};
+use super::{Binary, Operands, Operator, Signature, Statistic};
 use crate::{Fault, Scalar, Tensor, Type, index, interrupt};
 
 /// Picks the positions on this axis that the second operand lists.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gather(pub i64);
 
 impl Gather {
@@ -22,12 +18,8 @@ impl Gather {
 }
 
 impl Operator for Gather {
-    fn name(&self) -> &'static str {
-        "Gather"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+    fn signature(&self) -> Signature {
+        Signature::new("Gather", 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -45,7 +37,7 @@ impl Operator for Gather {
 }
 
 /// How the second operand addresses the first.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Addressing {
     /// Each index replaces its own position on this axis.
     Elements(i64),
@@ -105,16 +97,14 @@ impl Addressing {
 }
 
 /// Reads what is addressed: ONNX's GatherElements and GatherND.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pick(pub Addressing);
 
 impl Operator for Pick {
-    fn name(&self) -> &'static str {
-        if matches!(self.0, Addressing::Elements(_)) { "GatherElements" } else { "GatherND" }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+    fn signature(&self) -> Signature {
+        let name =
+            if matches!(self.0, Addressing::Elements(_)) { "GatherElements" } else { "GatherND" };
+        Signature::new(name, 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -127,8 +117,7 @@ impl Operator for Pick {
 }
 
 /// Writes the third operand to what is addressed: ONNX's ScatterElements and ScatterND.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Scatter {
     /// Where the updates go.
     pub addressing: Addressing,
@@ -137,16 +126,13 @@ pub struct Scatter {
 }
 
 impl Operator for Scatter {
-    fn name(&self) -> &'static str {
-        if matches!(self.addressing, Addressing::Elements(_)) {
+    fn signature(&self) -> Signature {
+        let name = if matches!(self.addressing, Addressing::Elements(_)) {
             "ScatterElements"
         } else {
             "ScatterND"
-        }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=3
+        };
+        Signature::new(name, 3..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -178,6 +164,6 @@ impl Operator for Scatter {
             };
             *total = Binary::Div.apply(Binary::Sub.apply(*total, rest), count);
         }
-        Tensor::collect(ty.dtype, &ty.shape, &mut y.into_iter())
+        ty.collect(y.into_iter())
     }
 }

@@ -1,10 +1,6 @@
 //! Operators that make or repeat elements.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Binary, Operands, Operator};
+use super::{Binary, Operands, Operator, Signature};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// An operand that lists sizes.
@@ -16,20 +12,12 @@ pub(super) fn sizes(inputs: Operands, i: usize) -> Result<Vec<usize>, Fault> {
 }
 
 /// Broadcasts the first operand against the shape that the second gives.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Expand;
 
 impl Operator for Expand {
-    fn name(&self) -> &'static str {
-        "Expand"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+    fn signature(&self) -> Signature {
+        Signature::new("Expand", 2..=2).shaped_by(&[1])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -43,20 +31,12 @@ impl Operator for Expand {
 }
 
 /// The numbers from the first operand up to the second, in steps of the third.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Range;
 
 impl Operator for Range {
-    fn name(&self) -> &'static str {
-        "Range"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=3
-    }
-
-    fn shape_depends_on(&self, _: usize) -> bool {
-        true
+    fn signature(&self) -> Signature {
+        Signature::new("Range", 3..=3).shaped_by(&[0, 1, 2])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -70,21 +50,17 @@ impl Operator for Range {
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let (start, step) = (inputs.scalar(0)?, inputs.scalar(2)?);
         let nth = |i| Binary::Add.apply(start, Binary::Mul.apply(Scalar::Integer(i as i128), step));
-        Tensor::collect(ty.dtype, &ty.shape, &mut (0..ty.elements()).map(nth))
+        ty.collect((0..ty.elements()).map(nth))
     }
 }
 
 /// The first operand, provided that the ratio and the training mode, which follow, drop nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dropout;
 
 impl Operator for Dropout {
-    fn name(&self) -> &'static str {
-        "Dropout"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=3
+    fn signature(&self) -> Signature {
+        Signature::new("Dropout", 3..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -1,9 +1,10 @@
-//! Layers on 8-bit integers, as an accelerator computes them. Their evaluation is the integer reference.
+//! Layers on 8-bit integers, with 32-bit accumulators and fixed-point requantisation. Their evaluation
+//! here defines every bit of their results.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::sync::Arc;
 
 use super::{
-    Axis, Operands, Operator,
+    Axis, Operands, Operator, Signature,
     window::{counted_taps_of, taps_of},
 };
 use crate::{Fault, Scalar, Tensor, Type, interrupt};
@@ -13,49 +14,49 @@ use crate::{Fault, Scalar, Tensor, Type, interrupt};
 pub struct Scaling {
     /// The numerator.
     pub multiplier: u16,
-    /// Less than 64.
+    /// The exponent of the denominator. It is less than 64.
     pub shift: u8,
 }
 
 impl Scaling {
-    /// Changes nothing.
+    /// The factor 1.
     pub const ONE: Self = Self { multiplier: 1, shift: 0 };
 
-    /// The nearest to `ratio`. Its error moves no 8-bit result by as much as 1/200 of a step.
+    /// The factor that is nearest to `ratio`. Its error moves no 8-bit result by as much as 1/200 of a step.
     pub fn of(ratio: f64) -> Self {
         let shift = (15.0 - ratio.log2().floor()).clamp(0.0, 48.0);
         Self { multiplier: (ratio * shift.exp2()).round() as u16, shift: shift as u8 }
     }
 
-    /// The product, with halves rounded up.
+    /// `value` times the factor, with halves rounded up.
     pub fn apply(self, value: i32) -> i64 {
         let doubled = 2 * i64::from(value) * i64::from(self.multiplier);
         ((doubled >> self.shift) + 1) >> 1
     }
 }
 
-/// The last step of every integer operation.
+/// The last step of every integer operation: it adds the zero point, and clamps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Outlet {
+pub struct OutputStage {
     /// The result's zero point, which is added first.
     pub zero: i32,
     /// The least result. A ReLU is this bound.
     pub low: i32,
-    /// The greatest.
+    /// The greatest result.
     pub high: i32,
 }
 
-impl Outlet {
+impl OutputStage {
     /// Adds the zero point, and clamps.
     pub fn apply(self, value: i64) -> i32 {
         (value + i64::from(self.zero)).max(self.low.into()).min(self.high.into()) as i32
     }
 }
 
-/// A convolution, its adjoint, or a dense layer.
+/// A convolution, a transposed one or a dense layer, with its int8 weights.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Filtering {
-    /// A dense layer has none.
+    /// The geometry of each spatial axis. A dense layer has none.
     pub axes: Vec<Axis>,
     /// Whether the input has the windows, as in [`ConvTranspose`](super::ConvTranspose).
     pub is_transposed: bool,
@@ -65,14 +66,14 @@ pub struct Filtering {
     pub weights: Vec<i8>,
     /// One for each filter, in units of the products. No sum with it leaves 32 bits.
     pub biases: Vec<i32>,
-    /// One for each filter.
+    /// For each filter, what turns its accumulator into steps of the result.
     pub scalings: Vec<Scaling>,
     /// The input's zero point.
     pub zero: i32,
 }
 
 impl Filtering {
-    /// The taps of a filter.
+    /// The number of taps for each input channel of a filter.
     pub fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.kernel).product()
     }
@@ -124,7 +125,7 @@ impl Filtering {
 /// The mean of each window of each channel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Averaging {
-    /// The windows.
+    /// The geometry of each spatial axis.
     pub axes: Vec<Axis>,
     /// Whether the declared padding counts.
     pub count_padding: bool,
@@ -135,9 +136,6 @@ pub struct Averaging {
 }
 
 impl Averaging {
-    /// The most taps of a window.
-    pub const MOST_TAPS: usize = 1 << 17;
-
     /// What turns the sum of `count` taps into the result.
     pub fn scaling(&self, count: usize) -> Scaling {
         Scaling::of(self.ratio / count as f64)
@@ -165,18 +163,16 @@ pub struct Term {
 }
 
 impl Term {
-    /// See [`Self::multiplier`].
+    /// The bits of [`Self::multiplier`] that lie after the point.
     pub const FRACTION: u32 = 18;
-    /// Every multiplier is less.
-    pub const LIMIT: i32 = 1 << 26;
 }
 
-/// What an [`Integer`] does before its outlet.
+/// What an [`Integer`] does before its output stage.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Arithmetic {
-    /// See [`Filtering`].
+    /// Sums of products with weights.
     Filter(Arc<Filtering>),
-    /// See [`Averaging`].
+    /// Average pooling.
     Mean(Averaging),
     /// The sum of one or two tensors of one shape, with halves rounded up.
     Sum(Vec<Term>),
@@ -188,27 +184,24 @@ pub enum Arithmetic {
 pub struct Integer {
     /// What it computes.
     pub arithmetic: Arithmetic,
-    /// How that becomes the result.
-    pub outlet: Outlet,
+    /// How the values of the arithmetic become the 8-bit result.
+    pub output_stage: OutputStage,
     /// The result's type, which is int8 or uint8.
     pub ty: Type,
 }
 
 impl Operator for Integer {
-    fn name(&self) -> &'static str {
-        match &self.arithmetic {
+    fn signature(&self) -> Signature {
+        let name = match &self.arithmetic {
             Arithmetic::Filter(layer) if layer.axes.is_empty() => "IntegerDense",
             Arithmetic::Filter(layer) if layer.is_transposed => "IntegerConvTranspose",
             Arithmetic::Filter(_) => "IntegerConv",
             Arithmetic::Mean(_) => "IntegerMean",
             Arithmetic::Sum(terms) if terms.len() == 1 => "IntegerRescale",
             Arithmetic::Sum(_) => "IntegerAdd",
-        }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
+        };
         let count = if let Arithmetic::Sum(terms) = &self.arithmetic { terms.len() } else { 1 };
-        count..=count
+        Signature::new(name, count..=count)
     }
 
     fn infer(&self, _: Operands) -> Result<Type, Fault> {
@@ -235,9 +228,9 @@ impl Operator for Integer {
                 sums.into_iter().map(|sum| sum >> Term::FRACTION).collect()
             }
         };
-        let mut results =
-            values.into_iter().map(|value| Scalar::Integer(self.outlet.apply(value).into()));
-        Tensor::collect(ty.dtype, &ty.shape, &mut results)
+        let results =
+            values.into_iter().map(|value| Scalar::Integer(self.output_stage.apply(value).into()));
+        ty.collect(results)
     }
 }
 

@@ -1,13 +1,10 @@
-use std::ops::RangeInclusive;
+//! The matrix product.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Binary, Operands, Operator};
+use super::{Binary, Operands, Operator, Signature};
 use crate::{Fault, Scalar, Tensor, Type, error::require, index, interrupt};
 
 /// NumPy's matrix product: the leading axes broadcast, and a vector is a row or a column.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MatMul {
     /// Whether each operand is stored with its last two axes swapped.
     pub transposed: [bool; 2],
@@ -47,12 +44,8 @@ impl MatMul {
 }
 
 impl Operator for MatMul {
-    fn name(&self) -> &'static str {
-        "MatMul"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+    fn signature(&self) -> Signature {
+        Signature::new("MatMul", 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -70,7 +63,7 @@ impl Operator for MatMul {
         let [b_down, b_across] = if self.transposed[1] { [1, depth] } else { [columns, 1] };
         let numbers =
             |i| Ok::<_, Fault>(index::broadcast_offsets(self.matrices(inputs, i)?.0, &batch));
-        let mut products = numbers(0)?.zip(numbers(1)?).flat_map(|(first, second)| {
+        let products = numbers(0)?.zip(numbers(1)?).flat_map(|(first, second)| {
             (0..rows * columns).map(move |at| {
                 let row = first * rows * depth + at / columns * a_down;
                 let column = second * depth * columns + at % columns * b_across;
@@ -81,6 +74,6 @@ impl Operator for MatMul {
                     .fold(Scalar::Integer(0), |sum, term| Binary::Add.apply(sum, term))
             })
         });
-        Tensor::collect(ty.dtype, &ty.shape, &mut products)
+        ty.collect(products)
     }
 }

@@ -1,12 +1,8 @@
 //! The operators. Each has its attributes, its shape rule and its reference evaluation in one place.
-//!
-//! Compiled files hold the names of these types' variants and fields. To rename one, keep its stored
-//! name with `#[serde(rename)]`; a new field needs `#[serde(default)]`. See `docs/format.md`.
 
 mod activation;
 mod arithmetic;
 mod boxes;
-mod branch;
 mod conv;
 mod gather;
 mod generate;
@@ -33,12 +29,10 @@ use std::ops::RangeInclusive;
 pub use activation::Activation;
 pub use arithmetic::{Binary, Cast, Where};
 pub use boxes::NonMaxSuppression;
-pub(crate) use branch::check_wiring;
-pub use branch::{If, Outcome};
 pub use conv::{Conv, ConvTranspose};
 pub use gather::{Addressing, Gather, Pick, Scatter};
 pub use generate::{Dropout, Expand, Range};
-pub use integer::{Arithmetic, Averaging, Filtering, Integer, Outlet, Scaling, Term};
+pub use integer::{Arithmetic, Averaging, Filtering, Integer, OutputStage, Scaling, Term};
 pub use matmul::MatMul;
 pub use movement::{Concat, Transpose};
 pub use normalize::{BatchNorm, LocalResponse, Softmax, Standardize};
@@ -55,8 +49,6 @@ pub use shuffle::{Pattern, Shuffle};
 pub use slice::{Slice, Span, Split};
 pub use threshold::{Rise, Threshold};
 pub use window::{Axis, Padding, Window};
-
-use serde::{Deserialize, Serialize};
 
 use crate::{DType, Element, Fault, Scalar, Tensor, TensorView, Type, error::require};
 
@@ -155,14 +147,46 @@ impl<'a> Operands<'a> {
     }
 }
 
+/// What is known of an operator before any of its operands is.
+pub struct Signature {
+    /// The name to use in messages.
+    pub name: &'static str,
+    /// How many operands it takes.
+    pub arity: RangeInclusive<usize>,
+    /// The operands whose values, and not only their types, decide the result's shape.
+    pub shape_operands: &'static [usize],
+    /// An operand whose value is never read, since only its type matters.
+    pub type_operand: Option<usize>,
+    /// Whether the result's size is found by going through the data, and so changes with each run.
+    pub is_sized_by_data: bool,
+}
+
+impl Signature {
+    pub(crate) fn new(name: &'static str, arity: RangeInclusive<usize>) -> Self {
+        Self { name, arity, shape_operands: &[], type_operand: None, is_sized_by_data: false }
+    }
+
+    fn shaped_by(self, shape_operands: &'static [usize]) -> Self {
+        Self { shape_operands, ..self }
+    }
+
+    fn type_only(self, operand: usize) -> Self {
+        Self { type_operand: Some(operand), ..self }
+    }
+
+    fn sized_by_data(self) -> Self {
+        Self { is_sized_by_data: true, ..self }
+    }
+}
+
 /// What every operator defines.
 pub trait Operator {
-    /// The name to use in messages.
-    fn name(&self) -> &'static str;
+    /// Its name, and the roles of its operands.
+    fn signature(&self) -> Signature;
 
-    /// How many operands it takes.
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=1
+    /// The name to use in messages.
+    fn name(&self) -> &'static str {
+        self.signature().name
     }
 
     /// Refuses attributes that no operands could make valid, and that `infer` relies on.
@@ -170,83 +194,9 @@ pub trait Operator {
         Ok(())
     }
 
-    /// Whether the value of operand `i`, and not only its type, decides the result's shape.
-    fn shape_depends_on(&self, _i: usize) -> bool {
-        false
-    }
-
-    /// False if only the type of operand `i` matters.
-    fn reads(&self, _i: usize) -> bool {
-        true
-    }
-
-    /// Whether the result's size is found by going through the data, and so changes with each run.
-    fn is_sized_by_data(&self) -> bool {
-        false
-    }
-
     /// Checks the operands and gives the result's type.
     fn infer(&self, inputs: Operands) -> Result<Type, Fault>;
 
     /// The reference result, for operands that `infer` has accepted and found `ty` for. It is not empty.
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault>;
-}
-
-macro_rules! operators {
-    ($($(#[$meta:meta])* $name:ident),*) => {
-        /// What a node does. Inputs, constants and branches are stored by other means than serde.
-        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-        pub enum Op {
-            /// A tensor that the caller feeds.
-            #[serde(skip)]
-            Input,
-            /// A tensor that is part of the model.
-            #[serde(skip)]
-            Constant(Tensor),
-            $(#[doc = concat!("See [`", stringify!($name), "`].")] $(#[$meta])* $name($name)),*
-        }
-
-        impl Op {
-            /// The operator, unless this is an input or a constant.
-            pub fn operator(&self) -> Option<&dyn Operator> {
-                match self {
-                    Self::Input | Self::Constant(_) => None,
-                    $(Self::$name(operator) => Some(operator)),*
-                }
-            }
-        }
-
-        $(impl From<$name> for Op {
-            fn from(operator: $name) -> Self {
-                Self::$name(operator)
-            }
-        })*
-    };
-}
-operators! {
-    Activation, ArgMax, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, CumSum, Dequantize,
-    Dropout, Expand, Gather, GridSample, #[serde(skip)] If, #[serde(skip)] Integer, LocalResponse,
-    MatMul, MaxPoolIndices, MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, Quantize, Range, Recurrent,
-    Reduce, Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize,
-    #[serde(skip)] Threshold, TopK, Transpose, Where
-}
-
-impl Op {
-    /// The name to use in messages.
-    pub fn name(&self) -> &'static str {
-        match self.operator() {
-            Some(operator) => operator.name(),
-            None if *self == Self::Input => "Input",
-            None => "Constant",
-        }
-    }
-
-    /// See [`Operator::is_sized_by_data`].
-    pub fn is_sized_by_data(&self) -> bool {
-        self.operator().is_some_and(Operator::is_sized_by_data)
-    }
-
-    pub(crate) fn arity(&self) -> RangeInclusive<usize> {
-        self.operator().map_or(0..=0, Operator::arity)
-    }
 }

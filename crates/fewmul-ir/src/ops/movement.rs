@@ -1,10 +1,6 @@
 //! Transposition and concatenation.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{Fault, Tensor, Type, error::require, index, with_element};
 
 /// The offsets of the elements of `shape`, in row-major order of its axes taken in `order`.
@@ -18,7 +14,7 @@ pub(super) fn permuted_offsets(
 }
 
 /// Reorders the axes. Without a list, it reverses them.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Transpose(pub Option<Vec<i64>>);
 
 impl Transpose {
@@ -31,8 +27,8 @@ impl Transpose {
 }
 
 impl Operator for Transpose {
-    fn name(&self) -> &'static str {
-        "Transpose"
+    fn signature(&self) -> Signature {
+        Signature::new("Transpose", 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -47,16 +43,12 @@ impl Operator for Transpose {
 }
 
 /// Joins its operands along this axis.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Concat(pub i64);
 
 impl Operator for Concat {
-    fn name(&self) -> &'static str {
-        "Concat"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=usize::MAX
+    fn signature(&self) -> Signature {
+        Signature::new("Concat", 1..=usize::MAX)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

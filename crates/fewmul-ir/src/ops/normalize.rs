@@ -1,18 +1,12 @@
 //! Normalisation.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator, reduce::lanes};
+use super::{Operands, Operator, Signature, reduce::lanes};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index, interrupt::until_stopped};
 
 /// Inference-time batch normalisation. The operands are the input, scale, bias, mean and variance.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BatchNorm {
     /// Added to the variance.
-    #[serde(with = "crate::exact_float")]
     pub epsilon: f32,
 }
 
@@ -29,12 +23,8 @@ impl BatchNorm {
 }
 
 impl Operator for BatchNorm {
-    fn name(&self) -> &'static str {
-        "BatchNormalization"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        5..=5
+    fn signature(&self) -> Signature {
+        Signature::new("BatchNormalization", 5..=5)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -75,14 +65,13 @@ fn map_lanes(
         let values: Vec<_> = until_stopped(lane.clone()).map(|at| x.get(at).float()).collect();
         until_stopped(lane).zip(f(&values)).for_each(|(at, value)| y[at] = value);
     }
-    Tensor::collect(x.dtype(), x.shape(), &mut y.into_iter().map(Scalar::Float))
+    Type::from(x).collect(y.into_iter().map(Scalar::Float))
 }
 
 /// `exp(x)` over its sum along an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Softmax {
-    /// The axis.
+    /// The axis that the sum runs along.
     pub axis: i64,
     /// Whether the sum also covers every later axis.
     pub through_last: bool,
@@ -99,8 +88,9 @@ impl Softmax {
 }
 
 impl Operator for Softmax {
-    fn name(&self) -> &'static str {
-        if self.log { "LogSoftmax" } else { "Softmax" }
+    fn signature(&self) -> Signature {
+        let name = if self.log { "LogSoftmax" } else { "Softmax" };
+        Signature::new(name, 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -125,15 +115,13 @@ impl Operator for Softmax {
 
 /// Gives the elements from one axis on a mean of 0 and a variance of 1: the first half of instance,
 /// group and layer normalisation.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Standardize {
     /// The first axis that the statistics cover.
     pub axis: i64,
     /// The parts of that axis that have statistics of their own.
     pub groups: usize,
     /// Added to the variance.
-    #[serde(with = "crate::exact_float")]
     pub epsilon: f32,
 }
 
@@ -157,8 +145,8 @@ impl Standardize {
 }
 
 impl Operator for Standardize {
-    fn name(&self) -> &'static str {
-        "Standardize"
+    fn signature(&self) -> Signature {
+        Signature::new("Standardize", 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -180,25 +168,21 @@ impl Operator for Standardize {
 }
 
 /// ONNX's LRN: `x / (bias + alpha * mean of the squares of neighbouring channels) ^ beta`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LocalResponse {
     /// The channels in a neighbourhood.
     pub size: usize,
     /// The factor on the mean.
-    #[serde(with = "crate::exact_float")]
     pub alpha: f32,
     /// The exponent.
-    #[serde(with = "crate::exact_float")]
     pub beta: f32,
     /// Added before the power is taken.
-    #[serde(with = "crate::exact_float")]
     pub bias: f32,
 }
 
 impl Operator for LocalResponse {
-    fn name(&self) -> &'static str {
-        "LRN"
+    fn signature(&self) -> Signature {
+        Signature::new("LRN", 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -1,12 +1,10 @@
-use std::ops::RangeInclusive;
+//! Padding and cropping.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{Fault, Scalar, Tensor, Type, error::require, index};
 
 /// What lies beyond the end of an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edge {
     /// A constant.
     Constant,
@@ -37,7 +35,7 @@ impl Edge {
 ///
 /// The operands are the data, the amounts (all those before, then all those after), and optionally
 /// the constant and the axes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pad(pub Edge);
 
 impl Pad {
@@ -76,16 +74,8 @@ impl Pad {
 }
 
 impl Operator for Pad {
-    fn name(&self) -> &'static str {
-        "Pad"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=4
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1 || i == 3
+    fn signature(&self) -> Signature {
+        Signature::new("Pad", 2..=4).shaped_by(&[1, 3])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -118,6 +108,6 @@ impl Operator for Pad {
             });
             offset.map_or(fill, |at| x.get(at))
         };
-        Tensor::collect(ty.dtype, &ty.shape, &mut (0..ty.elements()).map(element))
+        ty.collect((0..ty.elements()).map(element))
     }
 }

@@ -1,18 +1,13 @@
 //! Statistics over windows.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
 use super::{
-    Axis, Operands, Operator, Statistic, Window,
+    Axis, Operands, Operator, Signature, Statistic, Window,
     window::{counted_taps_of, taps_of},
 };
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A statistic of each window of each channel of `[N, C, ...]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     /// The maximum, the mean or the sum.
     pub statistic: Statistic,
@@ -37,8 +32,9 @@ impl Pool {
 }
 
 impl Operator for Pool {
-    fn name(&self) -> &'static str {
-        if self.statistic == Statistic::Max { "MaxPool" } else { "AveragePool" }
+    fn signature(&self) -> Signature {
+        let name = if self.statistic == Statistic::Max { "MaxPool" } else { "AveragePool" };
+        Signature::new(name, 1..=1)
     }
 
     fn check_attributes(&self) -> Result<(), Fault> {
@@ -54,15 +50,15 @@ impl Operator for Pool {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let (axes, x) = (self.axes(inputs)?, inputs.value(0)?);
-        let mut results = windows(&axes, ty).map(|(window, offsets)| {
+        let results = windows(&axes, ty).map(|(window, offsets)| {
             let count = counted_taps_of(&axes, window, self.count_padding);
             self.statistic.of(ty.dtype, offsets.into_iter().map(|at| x.get(at)), count)
         });
-        Tensor::collect(ty.dtype, &ty.shape, &mut results)
+        ty.collect(results)
     }
 }
 
-/// For each result, its window's index in the map, and the offsets of its inputs.
+/// For each result, its window's index in the feature map, and the offsets of its inputs.
 fn windows<'a>(
     axes: &'a [Axis],
     result: &Type,
@@ -76,18 +72,17 @@ fn windows<'a>(
 }
 
 /// Where in the flattened input a [`Pool`] first finds each maximum.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MaxPoolIndices {
-    /// The pooling.
+    /// The max pooling whose winners are wanted.
     pub pool: Pool,
-    /// Whether positions within a map count with the first spatial axis fastest.
+    /// Whether positions within a feature map count with the first spatial axis fastest.
     pub column_major: bool,
 }
 
 impl Operator for MaxPoolIndices {
-    fn name(&self) -> &'static str {
-        "MaxPool"
+    fn signature(&self) -> Signature {
+        Signature::new("MaxPool", 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -104,17 +99,17 @@ impl Operator for MaxPoolIndices {
             }
             if self.column_major { rest * plane + position } else { at }
         };
-        let mut indices = windows(&axes, ty).map(|(_, offsets)| {
+        let indices = windows(&axes, ty).map(|(_, offsets)| {
             let best = offsets.into_iter().min_by(|&a, &b| x.get(b).rank(x.get(a)));
             Scalar::Integer(best.map_or(-1, |at| reorder(at) as i128))
         });
-        Tensor::collect(ty.dtype, &ty.shape, &mut indices)
+        ty.collect(indices)
     }
 }
 
 /// Puts values back where [`MaxPoolIndices`], the second operand, found them, with zeros elsewhere.
 /// A third operand may give the shape.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MaxUnpool(pub Pool);
 
 impl MaxUnpool {
@@ -141,16 +136,8 @@ impl MaxUnpool {
 }
 
 impl Operator for MaxUnpool {
-    fn name(&self) -> &'static str {
-        "MaxUnpool"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=3
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 2
+    fn signature(&self) -> Signature {
+        Signature::new("MaxUnpool", 2..=3).shaped_by(&[2])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -168,6 +155,6 @@ impl Operator for MaxUnpool {
         for (value, at) in inputs.value(0)?.floats().zip(inputs.integers(1)?) {
             y[index::position(at, ty.elements())?] = value;
         }
-        Tensor::collect(ty.dtype, &ty.shape, &mut y.into_iter().map(Scalar::Float))
+        ty.collect(y.into_iter().map(Scalar::Float))
     }
 }

@@ -2,16 +2,11 @@
 //!
 //! The operands are the data, the scale, and optionally the zero point.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
-use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
+use super::{Operands, Operator, Signature};
+use crate::{DType, Fault, Quantized, Scalar, Tensor, Type, error::require, index};
 
 /// Which elements share a scale and a zero point.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Granularity {
     /// The axis that a list of scales runs along.
     pub axis: i64,
@@ -78,14 +73,13 @@ impl Granularity {
             Ok(Box::new((0..ty.elements()).map(move |at| values.get(offsets[of(at)]).float())))
         };
         let all = inputs.value(0)?.floats().zip(parameter(1)?.zip(parameter(2)?));
-        let mut y = all.map(|(x, (scale, zero))| Scalar::Float(f(x, scale as f32, zero)));
-        Tensor::collect(ty.dtype, &ty.shape, &mut y)
+        let y = all.map(|(x, (scale, zero))| Scalar::Float(f(x, scale as f32, zero)));
+        ty.collect(y)
     }
 }
 
 /// `round(x / scale) + zero`, saturated. Halves round to even, and NaN gives the least value.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantize {
     /// Which elements share parameters.
     pub granularity: Granularity,
@@ -94,12 +88,8 @@ pub struct Quantize {
 }
 
 impl Operator for Quantize {
-    fn name(&self) -> &'static str {
-        "QuantizeLinear"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=3
+    fn signature(&self) -> Signature {
+        Signature::new("QuantizeLinear", 2..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -120,16 +110,26 @@ impl Operator for Quantize {
 }
 
 /// `(x - zero) * scale`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dequantize(pub Granularity);
 
-impl Operator for Dequantize {
-    fn name(&self) -> &'static str {
-        "DequantizeLinear"
+impl Dequantize {
+    /// The constant `operands` as quantised weights, if they are 8-bit integers with at least two axes
+    /// and their scales run along at most one.
+    pub fn weights(&self, operands: &[&Tensor]) -> Option<Quantized> {
+        let (integers, rank) = (operands[0].clone(), operands[0].shape().len());
+        // With one scale for the whole tensor, the attribute need not be an axis at all.
+        let axis = index::axis(self.0.axis, rank).unwrap_or(0);
+        let zero_points = operands.get(2).map_or(Tensor::scalar(0i32), |&given| given.clone());
+        Quantized::new(integers, axis, operands[1], &zero_points)
+            .ok()
+            .filter(|_| rank > 1 && self.0.block == 0)
     }
+}
 
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=3
+impl Operator for Dequantize {
+    fn signature(&self) -> Signature {
+        Signature::new("DequantizeLinear", 2..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

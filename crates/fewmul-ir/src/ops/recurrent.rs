@@ -2,16 +2,11 @@
 //!
 //! The importer multiplies the whole input by its weights beforehand, as one matrix product.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Activation, Operands, Operator};
+use super::{Activation, Operands, Operator, Signature};
 use crate::{DType, Fault, Tensor, Type, error::require, interrupt};
 
 /// The kind of recurrent layer.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cell {
     /// The gates are input, output, forget and cell.
     Lstm {
@@ -37,15 +32,13 @@ impl Cell {
 ///
 /// The result is `[steps + 2, directions, batch, hidden]`: each step's output, then the last hidden
 /// state, then the last cell state.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Recurrent {
-    /// The kind.
+    /// Whether it is an LSTM or a GRU.
     pub cell: Cell,
     /// For each direction, whether it runs backwards, and ONNX's functions `f`, `g` and `h`.
     pub directions: Vec<(bool, [Activation; 3])>,
     /// The bound on the gates' inputs.
-    #[serde(with = "crate::exact_float")]
     pub clip: f32,
 }
 
@@ -64,7 +57,7 @@ impl Recurrent {
 
     /// Runs the first `length` steps of one sequence in one direction.
     ///
-    /// `multiply(matrix, vector, products)` is the back end's product, and `write(offset, values)`
+    /// `multiply(matrix, vector, products)` is the caller's matrix-vector product, and `write(offset, values)`
     /// stores a row of the result.
     pub fn run(
         &self,
@@ -160,12 +153,9 @@ impl Recurrent {
 }
 
 impl Operator for Recurrent {
-    fn name(&self) -> &'static str {
-        if matches!(self.cell, Cell::Lstm { .. }) { "LSTM" } else { "GRU" }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=7
+    fn signature(&self) -> Signature {
+        let name = if matches!(self.cell, Cell::Lstm { .. }) { "LSTM" } else { "GRU" };
+        Signature::new(name, 2..=7)
     }
 
     fn check_attributes(&self) -> Result<(), Fault> {

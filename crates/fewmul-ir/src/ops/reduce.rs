@@ -1,17 +1,13 @@
 //! Statistics over whole axes.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Binary, Operands, Operator};
+use super::{Binary, Operands, Operator, Signature};
 use crate::{
     DType, Fault, Scalar, Tensor, Type, index,
     interrupt::{self, Throttle},
 };
 
 /// What a group of values is reduced to.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Statistic {
     /// The largest, or NaN if there is one.
     Max,
@@ -66,7 +62,7 @@ fn log_add(a: f64, b: f64) -> f64 {
 }
 
 /// The axes that a [`Reduce`] covers when its second operand lists none.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ReduceAxes {
     /// No axis.
     None,
@@ -77,10 +73,9 @@ pub enum ReduceAxes {
 }
 
 /// A statistic over the axes that an optional second operand lists.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Reduce {
-    /// The statistic.
+    /// What the values along those axes are reduced to.
     pub statistic: Statistic,
     /// Whether reduced axes stay, with size 1.
     pub keep_axes: bool,
@@ -104,26 +99,25 @@ impl Reduce {
         };
         Ok((0..rank).map(is_reduced).collect())
     }
+
+    /// Whether it is a global pooling: one over all the spatial axes of `[N, C, ...]`, and no others.
+    pub fn is_global(&self, inputs: Operands) -> bool {
+        let spatial = (0..inputs.shape(0).len()).map(|axis| axis >= 2);
+        spatial.len() > 2 && self.reduced(inputs).is_ok_and(|reduced| spatial.eq(reduced))
+    }
 }
 
 impl Operator for Reduce {
-    fn name(&self) -> &'static str {
-        match self.statistic {
+    fn signature(&self) -> Signature {
+        let name = match self.statistic {
             Statistic::Max => "ReduceMax",
             Statistic::Min => "ReduceMin",
             Statistic::Sum => "ReduceSum",
             Statistic::Mean => "ReduceMean",
             Statistic::Product => "ReduceProd",
             Statistic::LogSumExp => "ReduceLogSumExp",
-        }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=2
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+        };
+        Signature::new(name, 1..=2).shaped_by(&[1])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -143,17 +137,12 @@ impl Operator for Reduce {
         let mut values = super::movement::permuted_offsets(x.shape(), &order).map(|at| x.get(at));
         let count = inputs.0[0].ty.elements() / ty.elements();
         let result = || self.statistic.of(ty.dtype, values.by_ref().take(count), count);
-        Tensor::collect(
-            ty.dtype,
-            &ty.shape,
-            &mut std::iter::repeat_with(result).take(ty.elements()),
-        )
+        ty.collect(std::iter::repeat_with(result).take(ty.elements()))
     }
 }
 
 /// Running sums along the axis that the second operand gives.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CumSum {
     /// Whether an element is left out of its own sum.
     pub exclusive: bool,
@@ -162,12 +151,8 @@ pub struct CumSum {
 }
 
 impl Operator for CumSum {
-    fn name(&self) -> &'static str {
-        "CumSum"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+    fn signature(&self) -> Signature {
+        Signature::new("CumSum", 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -190,7 +175,7 @@ impl Operator for CumSum {
                 (y[at], total) = (if self.exclusive { total } else { next }, next);
             }
         }
-        Tensor::collect(ty.dtype, &ty.shape, &mut y.into_iter())
+        ty.collect(y.into_iter())
     }
 }
 

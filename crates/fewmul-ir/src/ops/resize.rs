@@ -1,21 +1,17 @@
 //! Resampling on a regular grid. It is separable, so each axis gets a table of taps.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{Fault, Scalar, Tensor, Type, error::require, index};
 
 /// How a value between samples is found.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Interpolation {
     /// From one sample.
     Nearest(Rounding),
-    /// From two.
+    /// From the two nearest samples.
     Linear,
-    /// From four, by Keys's kernel with this coefficient.
-    Cubic(#[serde(with = "crate::exact_float")] f32),
+    /// From four samples, by Keys's kernel with this coefficient.
+    Cubic(f32),
 }
 
 impl Interpolation {
@@ -42,7 +38,7 @@ impl Interpolation {
 }
 
 /// Which sample is the nearest.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {
     /// A tie goes to the earlier one.
     HalfDown,
@@ -50,9 +46,9 @@ pub enum Rounding {
     HalfUp,
     /// A tie goes to the even one.
     HalfEven,
-    /// The one at or before the position.
+    /// The sample at or before the position.
     Floor,
-    /// The one at or after it.
+    /// The sample at or after the position.
     Ceil,
     /// The floor when enlarging and the ceiling when shrinking, as before opset 11.
     ByScale,
@@ -71,11 +67,11 @@ impl Rounding {
 }
 
 /// Where an output lies in the input: ONNX's `coordinate_transformation_mode`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Coordinates {
     /// `(i + 0.5) / scale - 0.5`.
     HalfPixel,
-    /// The same, but centred when the size has been rounded down.
+    /// As `HalfPixel`, but centred when the size has been rounded down.
     HalfPixelSymmetric,
     /// As `HalfPixel`, but a single output lies at 0.
     PytorchHalfPixel,
@@ -85,24 +81,23 @@ pub enum Coordinates {
     AlignCorners,
     /// `i / scale`.
     Asymmetric,
-    /// They lie on the ends of the region, which is in fractions of the input's size.
+    /// The first and the last output lie on the ends of the region, which is in fractions of the input's size.
     CropAndResize,
 }
 
 /// How given sizes are met: ONNX's `keep_aspect_ratio_policy`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Aspect {
     /// Each axis gets its size.
     Stretch,
     /// All axes take the smallest of their scales.
     NotLarger,
-    /// All take the largest.
+    /// All axes take the largest of their scales.
     NotSmaller,
 }
 
 /// ONNX's Resize. The operands are the data, the region, the scales and the sizes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Resize {
     /// How a value between samples is found.
     pub interpolation: Interpolation,
@@ -117,11 +112,10 @@ pub struct Resize {
     /// Whether samples past the edge are left out, rather than taken from the edge.
     pub exclude_outside: bool,
     /// The result where a region leaves the input.
-    #[serde(with = "crate::exact_float")]
     pub extrapolation: f32,
 }
 
-/// For each output position of an axis, its inputs and their weights. None marks one outside the input.
+/// For each output position of an axis, its inputs and their weights. A position outside the input has none.
 #[derive(Clone, Debug, Default)]
 pub struct Sampling {
     ends: Vec<usize>,
@@ -134,7 +128,7 @@ impl Sampling {
         self.ends.len()
     }
 
-    /// The taps of one.
+    /// The inputs of one output position, and their weights.
     #[inline]
     pub fn taps(&self, output: usize) -> &[(usize, f64)] {
         &self.taps[output.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[output]]
@@ -304,16 +298,8 @@ impl Resize {
 }
 
 impl Operator for Resize {
-    fn name(&self) -> &'static str {
-        "Resize"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=4
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i > 0
+    fn signature(&self) -> Signature {
+        Signature::new("Resize", 3..=4).shaped_by(&[1, 2, 3])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -354,6 +340,6 @@ impl Operator for Resize {
                 f64::round_ties_even(sum).clamp(low, high)
             })
         };
-        Tensor::collect(ty.dtype, &ty.shape, &mut (0..ty.elements()).map(element))
+        ty.collect((0..ty.elements()).map(element))
     }
 }

@@ -1,16 +1,11 @@
 //! Resampling at positions that a tensor gives.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Edge, Interpolation, Operands, Operator};
+use super::{Edge, Interpolation, Operands, Operator, Signature};
 use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt};
 
 /// Samples `[N, C, ...]` at the points `[N, ..., axes]`, whose coordinates run from -1 to 1 and list
 /// the last axis first.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GridSample {
     /// How a value between samples is found.
     pub interpolation: Interpolation,
@@ -52,12 +47,8 @@ impl GridSample {
 }
 
 impl Operator for GridSample {
-    fn name(&self) -> &'static str {
-        "GridSample"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
+    fn signature(&self) -> Signature {
+        Signature::new("GridSample", 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -100,15 +91,13 @@ fn cross(outer: &[(usize, f64)], inner: &[(usize, f64)], size: usize) -> Vec<(us
 
 /// Pools regions of `[N, C, H, W]` to one size. The other operands are the regions `[R, 4]`, as
 /// left, top, right and bottom, and the image of each.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RoiAlign {
     /// The rows and columns of bins.
     pub bins: [usize; 2],
     /// The samples along each side of a bin. With 0, about one for each pixel.
     pub samples: usize,
     /// From the regions' units to pixels.
-    #[serde(with = "crate::exact_float")]
     pub scale: f32,
     /// Whether a pixel's centre lies at a half. If not, a region is at least one pixel wide.
     pub half_pixel: bool,
@@ -116,7 +105,7 @@ pub struct RoiAlign {
     pub max: bool,
 }
 
-/// The positions on either side of a sample and their weights, unless it is outside the map.
+/// The positions on either side of a sample and their weights, unless it is outside the feature map.
 type Neighbours = Option<[(usize, f64); 2]>;
 
 /// The most samples along one side of a region.
@@ -153,12 +142,8 @@ impl RoiAlign {
 }
 
 impl Operator for RoiAlign {
-    fn name(&self) -> &'static str {
-        "RoiAlign"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=3
+    fn signature(&self) -> Signature {
+        Signature::new("RoiAlign", 3..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -182,7 +167,7 @@ impl Operator for RoiAlign {
             for bin in 0..bins {
                 interrupt::check()?;
                 let (down, across) = (&rows[bin / self.bins[1]], &columns[bin % self.bins[1]]);
-                // A sample outside the map counts as zero.
+                // A sample outside the feature map counts as zero.
                 let outside = down.iter().chain(across).any(Option::is_none).then_some(0.0);
                 for (x, y) in x.chunks(plane).zip(y.chunks_mut(bins)) {
                     let terms = down.iter().flatten().flatten().flat_map(|&(row, v)| {

@@ -1,17 +1,12 @@
 //! Operators that find positions.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator, reduce::lanes};
+use super::{Operands, Operator, Signature, reduce::lanes};
 use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt};
 
 /// The position of the largest or the smallest element along an axis. As in NumPy, a NaN wins.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ArgMax {
-    /// The axis.
+    /// The axis that is searched.
     pub axis: i64,
     /// Whether the axis stays, with size 1.
     pub keep_axis: bool,
@@ -22,8 +17,9 @@ pub struct ArgMax {
 }
 
 impl Operator for ArgMax {
-    fn name(&self) -> &'static str {
-        if self.largest { "ArgMax" } else { "ArgMin" }
+    fn signature(&self) -> Signature {
+        let name = if self.largest { "ArgMax" } else { "ArgMin" };
+        Signature::new(name, 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -55,26 +51,17 @@ impl Operator for ArgMax {
 
 /// The positions of the extreme elements along an axis, in order. The second operand says how many.
 /// A tie goes to the earlier position.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TopK {
-    /// The axis.
+    /// The axis that is searched.
     pub axis: i64,
     /// Whether the largest are wanted rather than the smallest.
     pub largest: bool,
 }
 
 impl Operator for TopK {
-    fn name(&self) -> &'static str {
-        "TopK"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        2..=2
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+    fn signature(&self) -> Signature {
+        Signature::new("TopK", 2..=2).shaped_by(&[1])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -109,21 +96,13 @@ impl Operator for TopK {
     }
 }
 
-/// The positions of the elements that are not zero: a row for each axis, and a column for each.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// The positions of the elements that are not zero: a row for each axis, and a column for each element.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NonZero;
 
 impl Operator for NonZero {
-    fn name(&self) -> &'static str {
-        "NonZero"
-    }
-
-    fn shape_depends_on(&self, _: usize) -> bool {
-        true
-    }
-
-    fn is_sized_by_data(&self) -> bool {
-        true
+    fn signature(&self) -> Signature {
+        Signature::new("NonZero", 1..=1).shaped_by(&[0]).sized_by_data()
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -1,15 +1,10 @@
 //! Operators that read or change a shape and leave the elements alone.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{DType, Fault, Tensor, Type, error::require, index};
 
 /// The sizes of a range of the operand's axes. The bounds may count from the end, and are clamped.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     /// The first axis.
     pub start: i64,
@@ -26,12 +21,8 @@ impl Shape {
 }
 
 impl Operator for Shape {
-    fn name(&self) -> &'static str {
-        "Shape"
-    }
-
-    fn reads(&self, _: usize) -> bool {
-        false
+    fn signature(&self) -> Signature {
+        Signature::new("Shape", 1..=1).type_only(0)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -44,8 +35,7 @@ impl Operator for Shape {
 }
 
 /// The same elements, in the same order, under another shape.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reshape {
     /// The second operand gives the sizes. One may be -1, for whatever is left.
     To {
@@ -61,25 +51,19 @@ pub enum Reshape {
 }
 
 impl Operator for Reshape {
-    fn name(&self) -> &'static str {
-        match self {
+    fn signature(&self) -> Signature {
+        let name = match self {
             Self::To { .. } => "Reshape",
             Self::Flatten(_) => "Flatten",
             Self::Squeeze => "Squeeze",
             Self::Unsqueeze => "Unsqueeze",
-        }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        match self {
+        };
+        let arity = match self {
             Self::To { .. } | Self::Unsqueeze => 2..=2,
             Self::Flatten(_) => 1..=1,
             Self::Squeeze => 1..=2,
-        }
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+        };
+        Signature::new(name, arity).shaped_by(&[1])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

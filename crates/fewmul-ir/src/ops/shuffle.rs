@@ -1,15 +1,10 @@
 //! Blocks of pixels, and tiling.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{Fault, Tensor, Type, error::require, index};
 
 /// Operators that split axes, reorder or repeat them, and join them again.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shuffle {
     /// Spreads channels over blocks of pixels, or gathers them from there.
     Blocks {
@@ -32,14 +27,14 @@ pub struct Pattern {
     pub split: Vec<usize>,
     /// For each axis of `spread`, the axis of `split` that it comes from.
     pub order: Vec<usize>,
-    /// The shape after that, with the repeats.
+    /// The shape after the transposition and the broadcast.
     pub spread: Vec<usize>,
     /// The result's shape.
     pub joined: Vec<usize>,
 }
 
 impl Shuffle {
-    /// The steps for these operands.
+    /// The reshapes, the transposition and the broadcast that it is for these operands.
     pub fn pattern(&self, inputs: Operands) -> Result<Pattern, Fault> {
         let Self::Blocks { side, to_space, adjacent } = *self else {
             let (x, repeats) = (inputs.shape(0), super::generate::sizes(inputs, 1)?);
@@ -95,20 +90,14 @@ impl Shuffle {
 }
 
 impl Operator for Shuffle {
-    fn name(&self) -> &'static str {
-        match self {
+    fn signature(&self) -> Signature {
+        let name = match self {
             Self::Blocks { to_space: true, .. } => "DepthToSpace",
             Self::Blocks { .. } => "SpaceToDepth",
             Self::Tile => "Tile",
-        }
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        if *self == Self::Tile { 2..=2 } else { 1..=1 }
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+        };
+        let arity = if *self == Self::Tile { 2..=2 } else { 1..=1 };
+        Signature::new(name, arity).shaped_by(&[1])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -1,14 +1,10 @@
 //! Operators that take a part of each axis.
 
-use std::ops::RangeInclusive;
-
-use serde::{Deserialize, Serialize};
-
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{Fault, Tensor, TensorView, Type, error::require, index};
 
 /// Takes evenly spaced elements. The operands are the data, starts, ends, axes and steps.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slice;
 
 /// What a [`Slice`] takes from one axis.
@@ -16,9 +12,9 @@ pub struct Slice;
 pub struct Span {
     /// The first position.
     pub start: usize,
-    /// The distance to the next.
+    /// The distance from one position to the next.
     pub step: isize,
-    /// How many positions.
+    /// The number of positions.
     pub count: usize,
 }
 
@@ -62,16 +58,8 @@ impl Slice {
 }
 
 impl Operator for Slice {
-    fn name(&self) -> &'static str {
-        "Slice"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        3..=5
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i > 0
+    fn signature(&self) -> Signature {
+        Signature::new("Slice", 3..=5).shaped_by(&[1, 2, 3, 4])
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -85,12 +73,11 @@ impl Operator for Slice {
 
 /// One of the parts of an axis. A second operand may list their sizes; otherwise they are equal, but
 /// for a smaller last one.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Split {
-    /// The axis.
+    /// The axis that is split.
     pub axis: i64,
-    /// Which part.
+    /// Which of the parts this is, from 0.
     pub index: usize,
     /// How many parts there are.
     pub parts: usize,
@@ -123,16 +110,8 @@ impl Split {
 }
 
 impl Operator for Split {
-    fn name(&self) -> &'static str {
-        "Split"
-    }
-
-    fn arity(&self) -> RangeInclusive<usize> {
-        1..=2
-    }
-
-    fn shape_depends_on(&self, i: usize) -> bool {
-        i == 1
+    fn signature(&self) -> Signature {
+        Signature::new("Split", 1..=2).shaped_by(&[1])
     }
 
     fn check_attributes(&self) -> Result<(), Fault> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{DType, Fault, Tensor, Type, error::require, index};
 
 /// Where one channel of a [`Threshold`] rises. Nothing reaches a bound that is NaN.
@@ -38,15 +38,15 @@ impl Rise {
 pub struct Threshold {
     /// The axis of the channels.
     pub axis: usize,
-    /// One for each channel.
+    /// The bounds of each channel.
     pub rises: Arc<[Rise]>,
-    /// It is positive.
+    /// The size of the results that are not 0. It is positive.
     pub magnitude: f32,
 }
 
 impl Operator for Threshold {
-    fn name(&self) -> &'static str {
-        "Threshold"
+    fn signature(&self) -> Signature {
+        Signature::new("Threshold", 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {

@@ -2,21 +2,19 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Fault, error::require};
 
 /// The largest stride, dilation or pad. With the limit on tensor size, no position overflows.
 const MAX_STEP: usize = 1 << 24;
 
 /// How the input's edges are extended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Padding {
     /// The amounts before and after each spatial axis. An empty list means none.
     Explicit(Vec<[usize; 2]>),
     /// Enough that only the stride changes the size. An odd unit goes after the axis.
     SameUpper,
-    /// The same, but an odd unit goes before the axis.
+    /// As `SameUpper`, but an odd unit goes before the axis.
     SameLower,
 }
 
@@ -27,14 +25,13 @@ impl Default for Padding {
 }
 
 /// How a kernel slides over the spatial axes. An empty list means 1 on every axis.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Window {
     /// The distance between neighbouring windows.
     pub strides: Vec<usize>,
     /// The distance between a window's taps.
     pub dilations: Vec<usize>,
-    /// The padding.
+    /// How the input's edges are extended.
     pub padding: Padding,
 }
 
@@ -124,7 +121,7 @@ impl Axis {
     }
 }
 
-/// As [`Axis::counted_taps`], for the window with the row-major index `window`.
+/// How many taps count towards the average of the window with the row-major index `window`.
 pub(super) fn counted_taps_of(axes: &[Axis], window: usize, count_padding: bool) -> usize {
     let Some((last, outer)) = axes.split_last() else { return 1 };
     last.counted_taps(window % last.windows, count_padding)

@@ -26,17 +26,17 @@ pub fn graph(name: &str, value: proto::Graph) -> Attribute {
     Attribute { graph: Some(value), ..empty(name, kind::GRAPH) }
 }
 
-/// An empty list is left out, which gives the default.
+/// `None` for an empty list, since leaving the attribute out gives the default.
 pub fn floats(name: &str, floats: Vec<f32>) -> Option<Attribute> {
     (!floats.is_empty()).then(|| Attribute { floats, ..empty(name, kind::FLOATS) })
 }
 
-/// Likewise.
+/// `None` for an empty list, as in [`floats`].
 pub fn ints(name: &str, ints: Vec<i64>) -> Option<Attribute> {
     (!ints.is_empty()).then(|| Attribute { ints, ..empty(name, kind::INTS) })
 }
 
-/// Likewise.
+/// `None` for an empty list, as in [`floats`].
 pub fn sizes(name: &str, values: &[usize]) -> Option<Attribute> {
     ints(name, values.iter().map(|&value| value as i64).collect())
 }

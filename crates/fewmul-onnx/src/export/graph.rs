@@ -3,17 +3,15 @@
 use std::{collections::HashMap, mem};
 
 use fewmul_ir::{
-    Graph, Node, NodeId, Op,
-    ops::{Binary, If, MatMul, Split},
+    Graph, If, Node, NodeId, Op,
+    ops::{Binary, MatMul, Split},
 };
 
 use super::{
     ExportError,
     attribute::{self, int, size},
-    layers,
-    operators::{self, Written},
-    recurrent,
-    writer::{Value, Writer},
+    layers, operators, recurrent,
+    writer::{Value, Writer, Written},
 };
 use crate::proto;
 
@@ -27,9 +25,9 @@ pub fn write(w: &mut Writer, graph: &Graph, inputs: &[Value]) -> Result<Vec<Valu
     };
     for (id, node) in graph.operations() {
         w.label = node.label().to_owned();
-        if let Op::If(branch) = &node.op {
+        if let Op::If(If { branches }) = &node.op {
             let operands = walk.operands(w, &node.inputs);
-            walk.outcomes = write_branch(w, branch, &operands)?;
+            walk.outcomes = write_if(w, branches, &operands)?;
         } else if !is_transposed_product(node) {
             let value = walk.write_node(w, node).map_err(|reason| ExportError::Node {
                 node: node.label().to_owned(),
@@ -42,7 +40,8 @@ pub fn write(w: &mut Writer, graph: &Graph, inputs: &[Value]) -> Result<Vec<Valu
     Ok(graph.outputs().iter().map(|output| walk.value(w, output.node)).collect())
 }
 
-/// Only a Gemm or a recurrent layer gives one. Its user tells which, so it is written on first use.
+/// Only a Gemm or a recurrent layer imports as a MatMul with a transposed operand. Its user tells
+/// which it was, so it is written on first use.
 fn is_transposed_product(node: &Node) -> bool {
     matches!(node.op, Op::MatMul(MatMul { transposed }) if transposed != [false; 2])
 }
@@ -50,7 +49,7 @@ fn is_transposed_product(node: &Node) -> bool {
 struct Walk<'a> {
     graph: &'a Graph,
     values: HashMap<NodeId, Value>,
-    /// The outputs of the last branch.
+    /// The outputs of the last If.
     outcomes: Vec<Value>,
     /// The outputs of each Split, by its operands, its axis and their number.
     splits: HashMap<(&'a [NodeId], i64, usize), Vec<Value>>,
@@ -150,26 +149,26 @@ impl<'a> Walk<'a> {
     }
 }
 
-fn write_branch(
+fn write_if(
     w: &mut Writer,
-    branch: &If,
+    branches: &[Graph; 2],
     operands: &[Value],
 ) -> Result<Vec<Value>, ExportError> {
     let (label, outer) = (w.label.clone(), mem::take(&mut w.nodes));
-    let count = branch.arms.iter().map(|arm| arm.outputs().len()).min().unwrap_or(0);
+    let count = branches.iter().map(|branch| branch.outputs().len()).min().unwrap_or(0);
     let (mut attributes, mut results) = (Vec::new(), Vec::new());
-    for (name, arm) in ["then_branch", "else_branch"].into_iter().zip(&*branch.arms) {
-        results = write(w, arm, &operands[1..])?;
+    for (name, branch) in ["then_branch", "else_branch"].into_iter().zip(branches) {
+        results = write(w, branch, &operands[1..])?;
         w.label.clone_from(&label);
-        // An arm has to compute each of its outputs itself.
+        // A branch has to compute each of its outputs itself.
         let declare = |result: &Value| proto::ValueInfo {
             name: w.op("Identity", &[result], []).name,
             ty: None,
         };
         let outputs = results[..count].iter().map(declare).collect();
         let nodes = mem::take(&mut w.nodes);
-        let arm = proto::Graph { nodes, name: name.into(), outputs, ..proto::Graph::default() };
-        attributes.push(attribute::graph(name, arm));
+        let branch = proto::Graph { nodes, name: name.into(), outputs, ..proto::Graph::default() };
+        attributes.push(attribute::graph(name, branch));
     }
     w.nodes = outer;
     let outcomes = w.op_with_outputs("If", &[&operands[0]], attributes, count);

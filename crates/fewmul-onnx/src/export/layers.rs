@@ -58,7 +58,7 @@ pub fn transposed(w: &mut Writer, x: &Value) -> Value {
     reshape(w, &swapped, &leading)
 }
 
-/// Whether rounding up can give a last window that starts beyond the map. Older opsets count it.
+/// Whether rounding up can give a last window that starts beyond the feature map. Older opsets count it.
 pub fn may_drop_a_window(pool: &Pool) -> bool {
     let Padding::Explicit(pads) = &pool.window.padding else { return false };
     let overhangs = |(axis, &kernel): (usize, &usize)| {

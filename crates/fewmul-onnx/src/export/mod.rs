@@ -1,7 +1,7 @@
 //! Writes the IR as ONNX, at opset 20 unless a node needs 21 or 22.
 //!
-//! The graph has no shapes, so that free sizes stay free. An operator that ONNX lacks is spelled out
-//! in a way that suits any shape.
+//! The graph has no shapes, so that free sizes stay free. An operator that ONNX lacks is composed
+//! of others, in a way that suits any shape.
 
 mod attribute;
 mod elementwise;
@@ -60,7 +60,7 @@ pub fn export(model: &Model) -> Result<Vec<u8>, ExportError> {
     let results = graph::write(&mut writer, &model.graph, &inputs)?;
     name_outputs(&mut writer, model, &results);
 
-    // Those that stood for an operand that is left out would draw warnings from other engines.
+    // The constants that stood for an operand that is left out would draw warnings from other engines.
     let mut used = HashSet::new();
     visit_names(&mut writer.nodes, &mut |name| _ = used.insert(name.clone()));
     writer.initializers.retain(|weights| used.contains(&weights.name));
@@ -89,7 +89,7 @@ pub fn export(model: &Model) -> Result<Vec<u8>, ExportError> {
     }
 }
 
-/// Gives each result the name of its port. One that has to keep its own name is copied.
+/// Gives each result the name of its output. One that has to keep its own name is copied.
 fn name_outputs(writer: &mut Writer, model: &Model, results: &[Value]) {
     let mut defined: HashSet<_> = model.inputs.iter().map(|port| &port.name).collect();
     let mut renamable: HashSet<_> =
@@ -110,12 +110,12 @@ fn name_outputs(writer: &mut Writer, model: &Model, results: &[Value]) {
     });
 }
 
-/// Calls `visit` on each name of a tensor, in the arms of branches too.
+/// Calls `visit` on each name of a tensor, in the branches of each If too.
 fn visit_names(nodes: &mut [proto::Node], visit: &mut impl FnMut(&mut String)) {
     for node in nodes {
         node.inputs.iter_mut().chain(&mut node.outputs).for_each(&mut *visit);
-        let arms = node.attributes.iter_mut().filter_map(|attribute| attribute.graph.as_mut());
-        arms.for_each(|arm| visit_names(&mut arm.nodes, visit));
+        let branches = node.attributes.iter_mut().filter_map(|attribute| attribute.graph.as_mut());
+        branches.for_each(|branch| visit_names(&mut branch.nodes, visit));
     }
 }
 

@@ -1,21 +1,20 @@
-//! ONNX's spelling of each operator.
+//! Writes each of the IR's operators as ONNX nodes.
 
 use fewmul_ir::{
     DType, Op,
-    ops::{
-        Addressing, Cast, Edge, Granularity, MaxPoolIndices, Reshape, Scatter, Shuffle, Statistic,
-    },
+    ops::{Addressing, Cast, Edge, Granularity, MaxPoolIndices, Reshape, Scatter, Shuffle},
 };
 
 use super::{
     attribute::{float, int, ints, size, text},
     elementwise, layers, reductions, resampling,
-    writer::{Value, Writer},
+    writer::{Value, Writer, Written},
 };
-use crate::{proto::Attribute, tensor::type_code};
-
-/// A node's result, or why it cannot be written.
-pub type Written = Result<Value, &'static str>;
+use crate::{
+    modes::{PAD_EDGES, REDUCTIONS, name_of},
+    proto::Attribute,
+    tensor::type_code,
+};
 
 /// Writes one node, whose operands the verifier has counted.
 pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
@@ -74,7 +73,7 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
             plain(vec![int("center_point_box", boxes.centred)]).of_type(DType::I64)
         }
         Op::NonZero(_) => plain(vec![]).of_type(DType::I64),
-        Op::Pad(pad) => write_pad(w, pad.0, &all),
+        Op::Pad(pad) => write_pad(w, pad.0, &all)?,
         Op::Pick(pick) => indexed(w, op, pick.0, &all, None),
         Op::Pool(pool) => layers::pool(w, pool, x),
         Op::Quantize(quantize) => {
@@ -166,32 +165,18 @@ fn indexed(
 }
 
 fn reduction(scatter: &Scatter) -> Result<Attribute, &'static str> {
-    let name = match scatter.reduction {
-        None => "none",
-        Some(Statistic::Sum) => "add",
-        Some(Statistic::Product) => "mul",
-        Some(Statistic::Max) => "max",
-        Some(Statistic::Min) => "min",
-        Some(Statistic::Mean | Statistic::LogSumExp) => {
-            return Err("only a later opset has its reduction");
-        }
-    };
-    Ok(text("reduction", name))
+    let name = name_of(&REDUCTIONS, scatter.reduction).filter(|&name| name != "mean");
+    Ok(text("reduction", name.ok_or("only a later opset has its reduction")?))
 }
 
-fn write_pad(w: &mut Writer, edge: Edge, operands: &[&Value]) -> Value {
-    let mode = match edge {
-        Edge::Constant => "constant",
-        Edge::Repeat => "edge",
-        Edge::Reflect => "reflect",
-        Edge::Wrap => "wrap",
-    };
+fn write_pad(w: &mut Writer, edge: Edge, operands: &[&Value]) -> Written {
+    let mode = name_of(&PAD_EDGES, edge).ok_or("ONNX lacks its padding")?;
     // Before opset 11, the constant was a float for any data.
     let fill = operands.get(2).filter(|fill| !fill.is_left_out());
     let fill = fill.map(|fill| w.cast(fill, operands[0].dtype));
     let mut operands = operands.to_vec();
     fill.iter().for_each(|fill| operands[2] = fill);
-    w.op("Pad", &operands, [text("mode", mode)])
+    Ok(w.op("Pad", &operands, [text("mode", mode)]))
 }
 
 /// Moves the values of each block into neighbouring channels. SpaceToDepth has no mode for that yet.

@@ -4,8 +4,7 @@ use fewmul_ir::ops::{Activation, Cell, Operator, Recurrent};
 
 use super::{
     attribute::{float, floats, int, size, text, texts},
-    operators::Written,
-    writer::{Value, Writer},
+    writer::{Value, Writer, Written},
 };
 use crate::proto::Attribute;
 

@@ -71,7 +71,7 @@ pub fn standardize(w: &mut Writer, standardize: &Standardize, x: &Value) -> Valu
 }
 
 pub fn top_k(w: &mut Writer, top: &TopK, x: &Value, count: &Value) -> Value {
-    // Before opset 10 it was an attribute, and so a scalar.
+    // Before opset 10 the count was an attribute, and so a scalar.
     let count =
         if count.shape == Some(Vec::new()) { w.reshape(count, &[1]) } else { count.clone() };
     let attributes = [int("axis", top.axis), int("largest", top.largest)];

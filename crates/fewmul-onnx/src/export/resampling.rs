@@ -1,15 +1,15 @@
 //! Resize and its relatives.
 
-use fewmul_ir::ops::{
-    Aspect, Coordinates, Edge, GridSample, Interpolation, Resize, RoiAlign, Rounding,
-};
+use fewmul_ir::ops::{GridSample, Interpolation, Resize, RoiAlign, Rounding};
 
 use super::{
     attribute::{float, int, ints, size, text},
-    operators::Written,
-    writer::{Value, Writer},
+    writer::{Value, Writer, Written},
 };
-use crate::proto::Attribute;
+use crate::{
+    modes::{ASPECTS, COORDINATES, GRID_EDGES, ROUNDINGS, name_of},
+    proto::Attribute,
+};
 
 fn mode(interpolation: Interpolation) -> Attribute {
     let name = match interpolation {
@@ -21,32 +21,18 @@ fn mode(interpolation: Interpolation) -> Attribute {
 }
 
 pub fn resize(w: &mut Writer, resize: &Resize, operands: &[&Value]) -> Written {
-    let rounding = |name| Some(text("nearest_mode", name));
     let detail = match resize.interpolation {
         Interpolation::Nearest(Rounding::ByScale) => return by_scale(w, resize, operands),
-        Interpolation::Nearest(Rounding::HalfEven) => return Err("ONNX lacks its rounding"),
-        Interpolation::Nearest(Rounding::HalfDown) => rounding("round_prefer_floor"),
-        Interpolation::Nearest(Rounding::HalfUp) => rounding("round_prefer_ceil"),
-        Interpolation::Nearest(Rounding::Floor) => rounding("floor"),
-        Interpolation::Nearest(Rounding::Ceil) => rounding("ceil"),
+        Interpolation::Nearest(rounding) => Some(text(
+            "nearest_mode",
+            name_of(&ROUNDINGS, rounding).ok_or("ONNX lacks its rounding")?,
+        )),
         Interpolation::Linear => None,
         Interpolation::Cubic(coefficient) => Some(float("cubic_coeff_a", coefficient)),
     };
-    let coordinates = match resize.coordinates {
-        Coordinates::HalfPixel => "half_pixel",
-        Coordinates::HalfPixelSymmetric => "half_pixel_symmetric",
-        Coordinates::PytorchHalfPixel => "pytorch_half_pixel",
-        // Opset 13 dropped this name and offers no other. Engines still take it.
-        Coordinates::TfHalfPixelForNearest => "tf_half_pixel_for_nn",
-        Coordinates::AlignCorners => "align_corners",
-        Coordinates::Asymmetric => "asymmetric",
-        Coordinates::CropAndResize => "tf_crop_and_resize",
-    };
-    let aspect = match resize.aspect {
-        Aspect::Stretch => "stretch",
-        Aspect::NotLarger => "not_larger",
-        Aspect::NotSmaller => "not_smaller",
-    };
+    let coordinates =
+        name_of(&COORDINATES, resize.coordinates).ok_or("ONNX lacks its coordinates")?;
+    let aspect = name_of(&ASPECTS, resize.aspect).ok_or("ONNX lacks its aspect policy")?;
     let attributes = [
         mode(resize.interpolation),
         text("coordinate_transformation_mode", coordinates),
@@ -75,12 +61,7 @@ fn by_scale(w: &mut Writer, old: &Resize, operands: &[&Value]) -> Written {
 }
 
 pub fn grid_sample(sample: &GridSample) -> Result<Vec<Attribute>, &'static str> {
-    let edge = match sample.edge {
-        Edge::Constant => "zeros",
-        Edge::Repeat => "border",
-        Edge::Reflect => "reflection",
-        Edge::Wrap => return Err("ONNX lacks its padding"),
-    };
+    let edge = name_of(&GRID_EDGES, sample.edge).ok_or("ONNX lacks its padding")?;
     let corners = int("align_corners", sample.align_corners);
     Ok(vec![mode(sample.interpolation), text("padding_mode", edge), corners])
 }

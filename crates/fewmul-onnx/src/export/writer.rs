@@ -37,10 +37,13 @@ impl Value {
     }
 }
 
+/// A node's result, or why it cannot be written.
+pub type Written = Result<Value, &'static str>;
+
 pub struct Writer {
-    /// Those of the graph or the arm that is being written.
+    /// The nodes of the graph or the branch that is being written.
     pub nodes: Vec<proto::Node>,
-    /// Arms keep theirs in the outermost graph too.
+    /// The weights. Those of an If's branches are kept in the outermost graph too.
     pub initializers: Vec<proto::Tensor>,
     /// What the next nodes and weights are named after.
     pub label: String,
@@ -52,7 +55,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(model: &Model) -> Self {
-        let nodes = model.graph.nodes_with_arms();
+        let nodes = model.graph.nodes_with_branches();
         let names = || Names::new('_', nodes.iter().map(|node| node.label()));
         let ports = model.inputs.iter().chain(&model.outputs).map(|port| port.name.as_str());
         Self {

@@ -2,10 +2,11 @@
 
 use fewmul_ir::{
     Tensor,
-    ops::{Addressing, NonMaxSuppression, Pick, RoiAlign, Scatter, Statistic, TopK},
+    ops::{Addressing, NonMaxSuppression, Pick, RoiAlign, Scatter, TopK},
 };
 
 use super::{Added, Translation};
+use crate::modes::REDUCTIONS;
 
 pub fn top_k(t: &mut Translation) -> Added {
     let count = t.attributes.int("k")?;
@@ -44,13 +45,5 @@ pub fn scatter_elements(t: &mut Translation) -> Added {
 }
 
 pub fn scatter(t: &mut Translation, addressing: Addressing) -> Added {
-    const REDUCTIONS: [(&str, Option<Statistic>); 6] = [
-        ("none", None),
-        ("add", Some(Statistic::Sum)),
-        ("mul", Some(Statistic::Product)),
-        ("max", Some(Statistic::Max)),
-        ("min", Some(Statistic::Min)),
-        ("mean", Some(Statistic::Mean)),
-    ];
     t.with(|a| Ok(Scatter { addressing, reduction: a.choice("reduction", &REDUCTIONS)? }))
 }

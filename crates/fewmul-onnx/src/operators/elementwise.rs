@@ -43,7 +43,7 @@ pub fn celu(t: &mut Translation) -> Added {
     t.plain(Activation::Elu { alpha, gain: 1.0, width: alpha })
 }
 
-/// A rewrite turns constant bounds back into one activation.
+/// Clip becomes a Max and a Min. A rewrite turns constant bounds back into one activation.
 pub fn clip(t: &mut Translation) -> Added {
     let mut x = t.input(0)?;
     for (i, name, op) in [(1, "min", Binary::Max), (2, "max", Binary::Min)] {
@@ -97,7 +97,7 @@ pub fn cast(t: &mut Translation) -> Added {
 }
 
 pub fn cast_with(t: &mut Translation, cast: Cast) -> Added {
-    // Both concern only 8-bit floats.
+    // Both attributes concern only 8-bit floats.
     t.ignoring("saturate").ignoring("round_mode").plain(cast)
 }
 

@@ -37,7 +37,7 @@ fn window(a: &mut Attributes) -> Result<(Window, bool), Refusal> {
 }
 
 pub fn conv(a: &mut Attributes) -> Result<Conv, Refusal> {
-    // The weights say the same.
+    // The weights' shape gives the kernel's.
     a.ignore("kernel_shape");
     Ok(Conv { window: window(a)?.0, groups: a.size("group")?.unwrap_or(1) })
 }
@@ -88,7 +88,7 @@ pub fn lp_pool(t: &mut Translation) -> Added {
     norm(t, sum.into())
 }
 
-/// `alpha * A * B + beta * C` is spelled out; back ends fuse the addition again.
+/// `alpha * A * B + beta * C` becomes several nodes; back ends fuse the addition again.
 pub fn gemm(t: &mut Translation) -> Added {
     let transposed = [t.attributes.flag("transA")?, t.attributes.flag("transB")?];
     let (alpha, beta) = (t.attributes.float("alpha")?, t.attributes.float("beta")?);

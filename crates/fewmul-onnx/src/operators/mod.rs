@@ -11,7 +11,7 @@ mod reductions;
 mod resampling;
 mod table;
 
-use std::path::Path;
+use std::{ops::RangeInclusive, path::Path};
 
 use fewmul_ir::{Element, Graph, NodeId, Op, Tensor, ops::Cast};
 
@@ -20,6 +20,9 @@ pub use self::{
     table::{OPERATORS, Operator},
 };
 use crate::{attributes::Attributes, error::Refusal};
+
+/// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules.
+pub const OPSETS: RangeInclusive<i64> = 7..=29;
 
 /// One node on its way into the graph.
 pub struct Translation<'a> {
@@ -39,6 +42,7 @@ pub struct Translation<'a> {
     pub built_in: &'a mut Vec<NodeId>,
 }
 
+/// The node that stands for the first output, or why the ONNX node is refused.
 type Added = Result<NodeId, Refusal>;
 
 impl Translation<'_> {

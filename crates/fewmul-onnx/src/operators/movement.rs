@@ -2,13 +2,14 @@
 
 use fewmul_ir::{
     Tensor,
-    ops::{Edge, Expand, Pad, Reduce, ReduceAxes, Shape, Shuffle, Slice, Split, Statistic},
+    ops::{Expand, Pad, Reduce, ReduceAxes, Shape, Shuffle, Slice, Split, Statistic},
 };
 
 use super::{Added, Translation};
 use crate::{
     attributes::{Attributes, required},
     error::Refusal,
+    modes::PAD_EDGES,
     tensor,
 };
 
@@ -50,16 +51,10 @@ pub fn size(t: &mut Translation) -> Added {
 }
 
 pub fn pad(t: &mut Translation) -> Added {
-    let modes = [
-        ("constant", Edge::Constant),
-        ("edge", Edge::Repeat),
-        ("reflect", Edge::Reflect),
-        ("wrap", Edge::Wrap),
-    ];
     t.ints_as_input(1, "pads")?;
     t.float_as_input(2, "value")?;
     t.fill_gaps(2);
-    t.with(|a| a.choice("mode", &modes).map(Pad))
+    t.with(|a| a.choice("mode", &PAD_EDGES).map(Pad))
 }
 
 pub fn slice(t: &mut Translation) -> Added {

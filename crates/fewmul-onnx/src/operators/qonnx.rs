@@ -1,4 +1,4 @@
-//! QONNX's quantisers, as Brevitas writes them. They give floats, so they are spelled out as arithmetic.
+//! QONNX's quantisers, as Brevitas writes them. They give floats, so they become plain arithmetic.
 
 use fewmul_ir::{
     NodeId,

@@ -2,11 +2,15 @@
 
 use fewmul_ir::{
     Tensor,
-    ops::{Aspect, Coordinates, Edge, GridSample, Interpolation, Resize, Rounding},
+    ops::{Aspect, Coordinates, GridSample, Interpolation, Resize, Rounding},
 };
 
 use super::{Added, Translation};
-use crate::{attributes::Attributes, error::Refusal};
+use crate::{
+    attributes::Attributes,
+    error::Refusal,
+    modes::{ASPECTS, COORDINATES, GRID_EDGES, ROUNDINGS},
+};
 
 fn interpolations(rounding: Rounding, cubic: f32) -> [(&'static str, Interpolation); 5] {
     let (linear, cubic) = (Interpolation::Linear, Interpolation::Cubic(cubic));
@@ -39,26 +43,6 @@ pub fn upsample(t: &mut Translation) -> Added {
 }
 
 pub fn resize(t: &mut Translation) -> Added {
-    const ROUNDINGS: [(&str, Rounding); 4] = [
-        ("round_prefer_floor", Rounding::HalfDown),
-        ("round_prefer_ceil", Rounding::HalfUp),
-        ("floor", Rounding::Floor),
-        ("ceil", Rounding::Ceil),
-    ];
-    const COORDINATES: [(&str, Coordinates); 7] = [
-        ("half_pixel", Coordinates::HalfPixel),
-        ("half_pixel_symmetric", Coordinates::HalfPixelSymmetric),
-        ("pytorch_half_pixel", Coordinates::PytorchHalfPixel),
-        ("tf_half_pixel_for_nn", Coordinates::TfHalfPixelForNearest),
-        ("align_corners", Coordinates::AlignCorners),
-        ("asymmetric", Coordinates::Asymmetric),
-        ("tf_crop_and_resize", Coordinates::CropAndResize),
-    ];
-    const ASPECTS: [(&str, Aspect); 3] = [
-        ("stretch", Aspect::Stretch),
-        ("not_larger", Aspect::NotLarger),
-        ("not_smaller", Aspect::NotSmaller),
-    ];
     if t.opset < 11 {
         return upsample(t);
     }
@@ -82,11 +66,9 @@ pub fn grid_sample(a: &mut Attributes) -> Result<GridSample, Refusal> {
     let mut modes = interpolations(Rounding::HalfEven, -0.75);
     // The default comes first.
     modes.rotate_left(1);
-    let edges =
-        [("zeros", Edge::Constant), ("border", Edge::Repeat), ("reflection", Edge::Reflect)];
     Ok(GridSample {
         interpolation: a.choice("mode", &modes)?,
-        edge: a.choice("padding_mode", &edges)?,
+        edge: a.choice("padding_mode", &GRID_EDGES)?,
         align_corners: a.flag("align_corners")?,
     })
 }

@@ -14,11 +14,11 @@ use crate::{attributes::required, error::Refusal};
 /// An ONNX operator that fewmul runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Operator {
-    /// Empty for ONNX's own.
+    /// Its domain, which is empty for ONNX's own operators.
     pub domain: &'static str,
-    /// Its name.
+    /// Its name within the domain.
     pub name: &'static str,
-    /// What there is to know, if anything.
+    /// Its limits or peculiarities, for the list of operators. It may be empty.
     pub note: &'static str,
     pub(super) translate: fn(&mut Translation) -> Added,
 }
@@ -32,7 +32,7 @@ const fn contrib(name: &'static str, translate: fn(&mut Translation) -> Added) -
     Operator { domain: "com.microsoft", ..op(name, translate) }
 }
 
-/// One of QONNX's.
+/// An operator of QONNX's domain.
 const fn quantiser(name: &'static str, translate: fn(&mut Translation) -> Added) -> Operator {
     Operator { domain: qonnx::DOMAINS[0], ..op(name, translate) }
 }

@@ -20,15 +20,13 @@ mod samples;
 
 use std::fmt;
 
-pub use fewmul_compiler::quantize::{
-    FloatLayer, FloatReason, LayerError, OutputError, OutputPart, QuantizeError, Report,
-};
-use fewmul_compiler::{
-    Failure, Plan,
-    quantize::{Calibration, Runner},
-};
+use fewmul_compiler::Plan;
 use fewmul_ir::{DType, Graph, Model, Tensor, TensorView};
 pub use fewmul_onnx::ExportError;
+use fewmul_quantize::{Calibration, Runner};
+pub use fewmul_quantize::{
+    FloatLayer, FloatReason, LayerError, OutputError, OutputPart, QuantizeError, Report,
+};
 
 use crate::{
     Error, Options, Session,
@@ -109,12 +107,12 @@ impl Runner for Planner {
     type Program = Stages;
     type Error = Error;
 
-    fn load(&self, graph: &Graph) -> Result<Stages, Failure> {
-        self.rewrite(graph).map(stages::unnumbered)
+    fn load(&self, graph: &Graph) -> Result<Stages, Error> {
+        Ok(stages::unnumbered(self.rewrite(graph)?))
     }
 
-    fn run(&self, stages: &Stages, inputs: &[TensorView]) -> Result<Vec<Tensor>, Failure> {
-        Planner::run(self, stages, inputs, &mut Plan::run)
+    fn run(&self, stages: &Stages, inputs: &[TensorView]) -> Result<Vec<Tensor>, Error> {
+        Ok(Planner::run(self, stages, inputs, &mut Plan::run)?)
     }
 }
 

@@ -1,0 +1,67 @@
+//! The list of everything that a node can be.
+
+use super::{If, Outcome};
+use crate::{Tensor, ops::*};
+
+macro_rules! operators {
+    ($($name:ident),*) => {
+        /// What a node does.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Op {
+            /// A tensor that the caller feeds.
+            Input,
+            /// A tensor that is part of the model.
+            Constant(Tensor),
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name)),*
+        }
+
+        impl Op {
+            /// The operator, unless this is an input or a constant.
+            pub fn operator(&self) -> Option<&dyn Operator> {
+                match self {
+                    Self::Input | Self::Constant(_) => None,
+                    $(Self::$name(operator) => Some(operator)),*
+                }
+            }
+        }
+
+        $(impl From<$name> for Op {
+            fn from(operator: $name) -> Self {
+                Self::$name(operator)
+            }
+        })*
+    };
+}
+operators! {
+    Activation, ArgMax, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, CumSum, Dequantize,
+    Dropout, Expand, Gather, GridSample, If, Integer, LocalResponse, MatMul, MaxPoolIndices,
+    MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, Quantize, Range, Recurrent,
+    Reduce, Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize,
+    Threshold, TopK, Transpose, Where
+}
+
+impl Op {
+    /// The operator's signature. An input or a constant has no operands.
+    pub(crate) fn signature(&self) -> Signature {
+        match self.operator() {
+            Some(operator) => operator.signature(),
+            None if *self == Self::Input => Signature::new("Input", 0..=0),
+            None => Signature::new("Constant", 0..=0),
+        }
+    }
+
+    /// The name to use in messages.
+    pub fn name(&self) -> &'static str {
+        self.signature().name
+    }
+
+    /// Whether the result's size is found by going through the data, and so changes with each run.
+    pub fn is_sized_by_data(&self) -> bool {
+        self.signature().is_sized_by_data
+    }
+
+    /// Whether it sums products with weights: a convolution, a transposed one or a matrix product.
+    pub fn is_layer(&self) -> bool {
+        matches!(self, Self::Conv(_) | Self::ConvTranspose(_) | Self::MatMul(_))
+    }
+}

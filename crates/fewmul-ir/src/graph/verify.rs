@@ -1,0 +1,58 @@
+//! Checks that a graph is wired correctly.
+
+use super::{Graph, If, Node, NodeId, Op, Outcome};
+use crate::{Fault, GraphError, error::require, ops::Operator};
+
+impl Graph {
+    /// Checks what does not depend on shapes: order, operand counts, attributes and outputs.
+    pub fn verify(&self) -> Result<(), GraphError> {
+        for (id, node) in self.nodes() {
+            let refuse = |message| Err(node.error(Fault::Structure(message)));
+            let (arity, count) = (node.op.signature().arity, node.inputs.len());
+            if count < *arity.start() {
+                return refuse(format!("needs at least {} inputs, has {count}", arity.start()));
+            }
+            if count > *arity.end() {
+                return refuse(format!("takes at most {} inputs, has {count}", arity.end()));
+            }
+            if node.inputs.iter().any(|&input| input >= id) {
+                return refuse("uses a result that is computed after it".to_owned());
+            }
+            if let Op::If(If { branches }) = &node.op {
+                branches.iter().try_for_each(Self::verify)?;
+            }
+            let attributes = node.op.operator().map_or(Ok(()), Operator::check_attributes);
+            attributes.and_then(|()| check_wiring(self, id)).map_err(|fault| node.error(fault))?;
+        }
+        let is_tensor = |node: &Node| !matches!(node.op, Op::If(_));
+        match self.outputs.iter().find(|out| !self.nodes.get(out.node.0).is_some_and(is_tensor)) {
+            Some(output) => Err(GraphError {
+                node: output.name.clone(),
+                op: "output",
+                fault: Fault::Structure("no node produces it".to_owned()),
+            }),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Checks that a node, whose operands come before it, keeps the rules for [`If`] and [`Outcome`].
+fn check_wiring(graph: &Graph, id: NodeId) -> Result<(), Fault> {
+    let node = &graph[id];
+    if let Op::Outcome(Outcome(output)) = node.op {
+        let (source, previous) = (node.inputs[0], &graph.nodes[id.index() - 1]);
+        let follows = source.index() + 1 == id.index()
+            || matches!(previous.op, Op::Outcome(_)) && previous.inputs == [source];
+        let exists = matches!(&graph[source].op, Op::If(If { branches })
+            if branches.iter().all(|branch| output < branch.outputs().len()));
+        require!(follows && exists, Structure, "no branch before it has an output {output}");
+        return Ok(());
+    }
+    let reads_branch = node.inputs.iter().any(|&input| matches!(graph[input].op, Op::If(_)));
+    require!(!reads_branch, Structure, "an operand is a branch, and not one of its outputs");
+    if let Op::If(If { branches }) = &node.op {
+        let fits = branches.iter().all(|branch| branch.inputs().count() + 1 == node.inputs.len());
+        require!(fits, Structure, "its arms do not take its operands");
+    }
+    Ok(())
+}

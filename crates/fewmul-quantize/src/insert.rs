@@ -1,0 +1,154 @@
+//! Copies a graph, with Quantize and Dequantize nodes around its layers.
+
+use std::collections::HashMap;
+
+use fewmul_ir::{
+    Graph, NodeId, Op, Rewriter, Tensor,
+    ops::{Binary, Dequantize, Granularity, MatMul},
+};
+
+use crate::{
+    QuantizeError,
+    balance::Factors,
+    layers::{Kind, Layer},
+    params::QuantParams,
+    scheme::Scheme,
+    statistics::Statistics,
+    weights::{self, Float, Parameter},
+};
+
+/// The quantised graph. It is not pruned.
+pub struct Inserted {
+    pub graph: Graph,
+    /// One for each of the scheme's layers.
+    pub layers: Vec<InsertedLayer>,
+}
+
+pub struct InsertedLayer {
+    /// Its result, after any rounding.
+    pub result: NodeId,
+    pub weight_error: Option<f64>,
+}
+
+pub fn insert(
+    source: &Graph,
+    scheme: &Scheme,
+    statistics: &Statistics,
+) -> Result<Inserted, QuantizeError> {
+    let Scheme { layers, unrounded, factors, quant_params } = scheme;
+    let owners: HashMap<_, _> =
+        layers.iter().flat_map(|&layer| layer.nodes.iter().map(move |&id| (id, layer))).collect();
+    let (graph, rounded, weight_errors) = (Rewriter::new(source), HashMap::new(), HashMap::new());
+    let mut copy = Copier { source, quant_params, factors, graph, rounded, weight_errors };
+    for (id, node) in source.nodes() {
+        let owner = owners.get(&id).copied();
+        let new = match owner {
+            Some(layer) if id == layer.nodes[0] => copy.add_operator(layer, statistics)?,
+            // A dense layer's bias has come with its product.
+            Some(layer) if node.op == Op::Binary(Binary::Add) => copy.graph.new_id(layer.nodes[0]),
+            _ => copy.graph.copy(id),
+        };
+        copy.graph.redirect(id, new);
+        if owner.is_some_and(|layer| layer.result() == id) && !unrounded.contains(&id) {
+            let rounded = copy.round(id);
+            copy.graph.redirect(id, rounded);
+        }
+    }
+    let describe = |layer: &&Layer| InsertedLayer {
+        result: copy.graph.new_id(layer.result()),
+        weight_error: copy.weight_errors.get(&layer.number).copied(),
+    };
+    Ok(Inserted { layers: layers.iter().map(describe).collect(), graph: copy.graph.finish() })
+}
+
+struct Copier<'a> {
+    source: &'a Graph,
+    quant_params: &'a HashMap<NodeId, QuantParams>,
+    factors: &'a Factors,
+    /// It says what float operators read in place of each node. Only a layer's result is rounded for them.
+    graph: Rewriter<'a>,
+    /// What quantised layers read in place of each node.
+    rounded: HashMap<NodeId, NodeId>,
+    /// By the layer's number.
+    weight_errors: HashMap<usize, f64>,
+}
+
+impl Copier<'_> {
+    fn constant(&mut self, name: &str, part: &str, tensor: Tensor) -> NodeId {
+        self.graph.add(&format!("{name}/{part}"), Op::Constant(tensor), &[])
+    }
+
+    /// The node `id` of the source, quantised and dequantised.
+    fn round(&mut self, id: NodeId) -> NodeId {
+        if let Some(&known) = self.rounded.get(&id) {
+            return known;
+        }
+        let (name, params) = (self.source.result_name(id), self.quant_params[&id]);
+        let [scale, zero] = params.tensors();
+        let (scale, zero) =
+            (self.constant(name, "scale", scale), self.constant(name, "zero", zero));
+        let operands = [self.graph.new_id(id), scale, zero];
+        let names = ["quantize", "dequantize"].map(|part| format!("{name}/{part}"));
+        let real = params.add_rounding(&mut self.graph, [&names[0], &names[1]], operands);
+        self.rounded.insert(id, real);
+        real
+    }
+
+    /// Adds integer weights or an integer bias, and the Dequantize that the layer reads.
+    fn parameter(&mut self, name: &str, Parameter { steps, scales, axis }: Parameter) -> NodeId {
+        let zeros = Tensor::vector(vec![0i32; scales.len()]).cast(steps.dtype());
+        let operands = [("steps", steps), ("scale", Tensor::vector(scales)), ("zero", zeros)];
+        let operands = operands.map(|(part, tensor)| self.constant(name, part, tensor));
+        self.graph.add(name, Dequantize(Granularity { axis: axis as i64, block: 0 }), &operands)
+    }
+
+    fn add_operator(
+        &mut self,
+        layer: &Layer,
+        statistics: &Statistics,
+    ) -> Result<NodeId, QuantizeError> {
+        let source = self.source;
+        let mut node = self.graph.remap(&source[layer.nodes[0]]);
+        for (input, &operand) in node.inputs.iter_mut().zip(&layer.operands) {
+            *input = self.round(operand);
+        }
+        let Kind::Weighted { weights, bias } = layer.kind else { return Ok(self.graph.push(node)) };
+
+        let mut weights = source.constant(weights).expect("layers have constant weights").clone();
+        // One form for all dense layers, which the exporter writes as a Gemm.
+        if let Op::MatMul(MatMul { transposed: [_, is_transposed @ false] }) = &mut node.op {
+            (weights, *is_transposed) = (transposed(&weights), true);
+        }
+        let bias = bias.and_then(|id| source.constant(id)?.values().ok());
+        let rounded = weights::round(&Float {
+            op: &node.op,
+            weights: &weights,
+            bias: bias.unwrap_or_default(),
+            input_scale: self.quant_params[&layer.operands[0]].scale,
+            result_scale: self.quant_params[&layer.result()].scale,
+            factors: [&self.factors.of(layer.operands[0]), &self.factors.of(layer.result())],
+            mean: &|channel| statistics.mean(layer, channel),
+        });
+        let rounded = rounded.ok_or_else(|| layer.non_finite(source, "weights"))?;
+        self.weight_errors.insert(layer.number, rounded.error);
+
+        let name = node.label().to_owned();
+        let weights = self.parameter(&format!("{name}/weights"), rounded.weights);
+        let bias = self.parameter(&format!("{name}/bias"), rounded.bias);
+        node.inputs.splice(1.., [weights]);
+        if let Op::MatMul(_) = node.op {
+            let product = self.graph.push(node);
+            return Ok(self.graph.add(&name, Binary::Add, &[product, bias]));
+        }
+        node.inputs.push(bias);
+        Ok(self.graph.push(node))
+    }
+}
+
+fn transposed(matrix: &Tensor) -> Tensor {
+    let (&[rows, columns], Ok(values)) = (matrix.shape(), matrix.values::<f32>()) else {
+        unreachable!("a dense layer's weights are a matrix of floats")
+    };
+    let by_columns = (0..columns).flat_map(|column| values[column..].iter().step_by(columns));
+    Tensor::new([columns, rows], by_columns.copied().collect()).expect("the size is the same")
+}
