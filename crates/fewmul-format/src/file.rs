@@ -18,7 +18,8 @@ const MAX_HEADER_BYTES: u64 = 1 << 30;
 /// that may have twice the room that it needs.
 const HEADER_GROWTH: usize = 16;
 
-/// Whether a file that begins with `start` is a compiled one, even if it is cut short there or has a wrong byte.
+/// Whether a file that begins with `start` is a compiled one, even if it is cut short there or has
+/// a wrong byte.
 pub fn is_compiled(start: &[u8]) -> bool {
     let matching = start.iter().zip(MAGIC).filter(|&(&found, wanted)| found == wanted).count();
     matching + 1 >= MAGIC.len() || !start.is_empty() && matching == start.len()

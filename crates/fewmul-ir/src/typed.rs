@@ -129,16 +129,13 @@ fn picked<T: Clone>(all: &[T], ids: &[NodeId]) -> Vec<T> {
 }
 
 fn rounded_later(graph: &Graph) -> Vec<bool> {
-    let mut marks = vec![false; graph.nodes().len()];
-    for (id, node) in graph.operations().rev() {
-        let passes_on = match node.op {
-            Op::Threshold(_) => true,
-            Op::Activation(activation) if activation.is_step() => true,
-            _ => marks[id.index()] && !node.op.is_layer(),
-        };
-        node.inputs.iter().for_each(|input| marks[input.index()] |= passes_on);
-    }
-    marks
+    let rounds = |op: &Op| match op {
+        Op::Activation(activation) => activation.is_step(),
+        op => matches!(op, Op::Threshold(_)),
+    };
+    let roundings = graph.operations().filter(|(_, node)| rounds(&node.op));
+    let operands = roundings.map(|(_, node)| node.inputs[0]);
+    graph.upstream(operands, |node| node.inputs.iter().copied().filter(|_| !node.op.is_layer()))
 }
 
 /// An operation's type, and its value if that is known and worth keeping in a plan.

@@ -84,8 +84,8 @@ impl Histogram {
 
     /// How much wider than what was seen a range should be, for the inputs that calibration lacks.
     ///
-    /// The largest of n values grows about as log n. The small feature maps of late layers give few values
-    /// for each channel, and those channels answer to things that the samples may not show.
+    /// The largest of n values grows about as log n. The small feature maps of late layers give few
+    /// values for each channel, and those channels answer to things that the samples may not show.
     pub fn headroom(&self) -> f64 {
         const ENOUGH_VALUES: f64 = (1 << 18) as f64;
         /// Doubling the range costs one bit.

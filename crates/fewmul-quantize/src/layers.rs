@@ -56,9 +56,7 @@ impl Layer {
 
     /// The names of the model's nodes that it stands for.
     pub fn names(&self, graph: &Graph) -> Vec<String> {
-        let mut names: Vec<_> = self.nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();
-        names.dedup();
-        names
+        graph.names_of(self.nodes.iter().copied())
     }
 
     pub fn non_finite(&self, graph: &Graph, part: &'static str) -> QuantizeError {

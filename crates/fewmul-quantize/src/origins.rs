@@ -96,14 +96,10 @@ fn broadcast(tensor: &Tensor, shape: &[usize]) -> Option<Tensor> {
 
 impl<'a, R: Runner> Tracer<'a, R> {
     pub fn new(runner: &R, graph: &'a Graph, targets: &[NodeId]) -> Result<Self, R::Error> {
-        let mut is_traced = vec![false; graph.nodes().len()];
-        targets.iter().for_each(|id| is_traced[id.index()] = true);
+        let is_traced =
+            graph.upstream(targets.iter().copied(), |node| carriers(graph, node).to_vec());
         let (mut probed, mut watched, mut traced) = (graph.clone(), targets.to_vec(), Vec::new());
-        for (id, node) in graph.nodes().rev() {
-            if !is_traced[id.index()] {
-                continue;
-            }
-            carriers(graph, node).iter().for_each(|id| is_traced[id.index()] = true);
+        for (id, node) in graph.nodes().rev().filter(|(id, _)| is_traced[id.index()]) {
             let shape = probed.add(node.label(), Shape { start: 0, end: i64::MAX }, &[id]);
             watched.push(shape);
             if is_movement(&node.op) {

@@ -1,4 +1,5 @@
-//! Decides which layers are quantised, and gives one scale and zero point to the tensors that have to share them.
+//! Decides which layers are quantised, and gives one scale and zero point to the tensors that
+//! have to share them.
 
 use std::collections::{HashMap, HashSet};
 
@@ -67,14 +68,5 @@ fn widened(range: [f64; 2], headroom: f64, producer: &Op) -> [f64; 2] {
 /// For each node, whether a layer with weights comes after it. In what follows the last of those, the
 /// rare large values are the answer: the best class, or the few boxes that hold something.
 fn may_clip(graph: &Graph, layers: &[&Layer]) -> Vec<bool> {
-    let mut marks = vec![false; graph.nodes().len()];
-    for layer in layers.iter().filter(|layer| layer.is_weighted()) {
-        marks[layer.operands[0].index()] = true;
-    }
-    for (id, node) in graph.operations().rev() {
-        if marks[id.index()] {
-            node.read_operands().for_each(|operand| marks[operand.index()] = true);
-        }
-    }
-    marks
+    graph.read_by(layers.iter().filter(|layer| layer.is_weighted()).map(|layer| layer.operands[0]))
 }

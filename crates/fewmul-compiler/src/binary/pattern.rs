@@ -53,9 +53,7 @@ fn names_between(graph: &TypedGraph, source: NodeId, last: NodeId) -> Vec<String
             pending.extend(&graph[id].inputs);
         }
     }
-    let mut names: Vec<_> = between.into_iter().flat_map(|id| graph[id].names.clone()).collect();
-    names.dedup();
-    names
+    graph.names_of(between)
 }
 
 /// Finds the [`Cases`] of nodes, for a sign of `shape` whose channels are on `axis`.

@@ -125,8 +125,7 @@ impl Lifter<'_> {
 
     /// Appends an integer node for the float `origin`. It stands for the nodes in `covered`.
     fn add(&mut self, origin: NodeId, op: Op, inputs: Vec<NodeId>, covered: &[NodeId]) -> NodeId {
-        let mut names = Vec::from_iter(covered.iter().flat_map(|&id| self.old[id].names.clone()));
-        names.dedup();
+        let names = self.old.names_of(covered.iter().copied());
         // The float node may stay beside it, and may be quantised in several ways.
         let own = self.old.result_name(origin);
         let place = self.new.push_intermediate(&format!("{own}:int"), Node { names, op, inputs });

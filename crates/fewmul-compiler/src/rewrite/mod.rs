@@ -108,7 +108,8 @@ pub(crate) fn fold_late_padding(
     infer_changed(graph, &apply(graph, &[padding::fold_into_conv], None)?, budget).map(Some)
 }
 
-/// Applies `rules` to each node until none has an edit. Constants are folded too if there is a budget for them.
+/// Applies `rules` to each node until none has an edit. Constants are folded too, if there is a
+/// budget for them.
 fn apply(
     graph: &Graph,
     rules: &[Rule],

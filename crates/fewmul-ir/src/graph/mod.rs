@@ -177,14 +177,35 @@ impl Graph {
 
     /// For each node, whether some shape depends on its value.
     pub fn shape_deciders(&self) -> Vec<bool> {
-        let mut decides = vec![false; self.nodes.len()];
+        self.read_by(self.nodes.iter().flat_map(Node::deciding_operands))
+    }
+
+    /// For each node, whether it is one of `targets`, or one of those depends on its value.
+    pub fn read_by(&self, targets: impl Iterator<Item = NodeId>) -> Vec<bool> {
+        self.upstream(targets, Node::read_operands)
+    }
+
+    /// For each node, whether it is one of `targets`, or is reached from one by following `operands`.
+    pub fn upstream<'a, I: IntoIterator<Item = NodeId>>(
+        &'a self,
+        targets: impl Iterator<Item = NodeId>,
+        operands: impl Fn(&'a Node) -> I,
+    ) -> Vec<bool> {
+        let mut marks = vec![false; self.nodes.len()];
+        targets.for_each(|id| marks[id.0] = true);
         for (id, node) in self.nodes().rev() {
-            node.deciding_operands().for_each(|operand| decides[operand.0] = true);
-            if decides[id.0] {
-                node.read_operands().for_each(|operand| decides[operand.0] = true);
+            if marks[id.0] {
+                operands(node).into_iter().for_each(|operand| marks[operand.0] = true);
             }
         }
-        decides
+        marks
+    }
+
+    /// The names of the model's nodes that `ids` stand for. One that comes twice in a row counts once.
+    pub fn names_of(&self, ids: impl IntoIterator<Item = NodeId>) -> Vec<String> {
+        let mut names = Vec::from_iter(ids.into_iter().flat_map(|id| self[id].names.clone()));
+        names.dedup();
+        names
     }
 
     /// Drops the nodes that no output needs. Inputs stay, so that callers feed the same list.
@@ -194,14 +215,8 @@ impl Graph {
 
     /// Prunes the graph, and gives the id that each kept node has in `self`.
     pub(crate) fn prune_with_origins(&self) -> (Self, Vec<NodeId>) {
-        let mut needed = vec![false; self.nodes.len()];
-        self.outputs.iter().for_each(|output| needed[output.node.0] = true);
-        for (id, node) in self.nodes().rev() {
-            needed[id.0] |= node.op == Op::Input;
-            if needed[id.0] {
-                node.inputs.iter().for_each(|input| needed[input.0] = true);
-            }
-        }
+        let targets = self.outputs.iter().map(|output| output.node).chain(self.inputs());
+        let needed = self.upstream(targets, |node| node.inputs.iter().copied());
         let kept: Vec<_> = self.nodes().map(|(id, _)| id).filter(|id| needed[id.0]).collect();
         (self.copy(&kept, |_| false).finish(), kept)
     }

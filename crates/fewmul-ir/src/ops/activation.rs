@@ -115,20 +115,10 @@ impl Activation {
         let wide = f64::from;
         match self {
             Self::Clamp { .. } => self.on_scalar(Scalar::Float(x)).float(),
-            Self::LeakyRelu(slope) => {
-                if x < 0.0 {
-                    x * wide(slope)
-                } else {
-                    x
-                }
-            }
-            Self::ThresholdedRelu(threshold) => {
-                if x > wide(threshold) {
-                    x
-                } else {
-                    0.0
-                }
-            }
+            Self::LeakyRelu(slope) if x < 0.0 => x * wide(slope),
+            Self::LeakyRelu(_) => x,
+            Self::ThresholdedRelu(threshold) if x > wide(threshold) => x,
+            Self::ThresholdedRelu(_) => 0.0,
             Self::Elu { alpha, gain, width } => {
                 wide(gain) * if x < 0.0 { wide(alpha) * (x / wide(width)).exp_m1() } else { x }
             }
@@ -156,13 +146,8 @@ impl Activation {
             Self::Reciprocal => x.recip(),
             Self::Round => x.round_ties_even(),
             Self::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-            Self::Sign => {
-                if x == 0.0 {
-                    0.0
-                } else {
-                    x.signum()
-                }
-            }
+            Self::Sign if x == 0.0 => 0.0,
+            Self::Sign => x.signum(),
             Self::Sin => x.sin(),
             Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
             Self::Softsign => x / (1.0 + x.abs()),

@@ -65,27 +65,11 @@ impl Binary {
                 }
                 _ => Scalar::Float(a.float().powf(b.float())),
             },
-            Self::Max => {
-                if a >= b || a.is_nan() {
-                    a
-                } else {
-                    b
-                }
-            }
-            Self::Min => {
-                if a <= b || a.is_nan() {
-                    a
-                } else {
-                    b
-                }
-            }
-            Self::PRelu => {
-                if a < zero {
-                    Self::Mul.apply(a, b)
-                } else {
-                    a
-                }
-            }
+            Self::Max if a >= b || a.is_nan() => a,
+            Self::Min if a <= b || a.is_nan() => a,
+            Self::Max | Self::Min => b,
+            Self::PRelu if a < zero => Self::Mul.apply(a, b),
+            Self::PRelu => a,
             Self::Equal => (a == b).into(),
             Self::Less => (a < b).into(),
             Self::LessOrEqual => (a <= b).into(),

@@ -68,10 +68,7 @@ impl Operator for Conv {
                 }
             }
         }
-        Tensor::new(
-            &**shape,
-            interrupt::until_stopped(y.into_iter()).map(|sum| sum as f32).collect(),
-        )
+        rounded(shape, y)
     }
 }
 
@@ -161,11 +158,12 @@ impl Operator for ConvTranspose {
                 }
             }
         }
-        Tensor::new(
-            &**shape,
-            interrupt::until_stopped(y.into_iter()).map(|sum| sum as f32).collect(),
-        )
+        rounded(shape, y)
     }
+}
+
+fn rounded(shape: &[usize], sums: Vec<f64>) -> Result<Tensor, Fault> {
+    Tensor::new(shape, interrupt::until_stopped(sums.into_iter()).map(|sum| sum as f32).collect())
 }
 
 fn plane(shape: &[usize]) -> usize {
