@@ -40,7 +40,7 @@ pub fn is_onnx(bytes: &[u8]) -> bool {
     matches!(bytes, [0x08, 1..0x80, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42, ..])
 }
 
-/// Whether a file that starts with `bytes` is a model from [`export`](crate::export).
+/// Whether a file that starts with `bytes` is a model from [`export`](crate::export()).
 pub fn is_exported(bytes: &[u8]) -> bool {
     matches!(bytes, [0x08, _, 0x12, length, rest @ ..] if rest.get(..usize::from(*length)) == Some(PRODUCER))
 }

@@ -3,7 +3,7 @@
 //! A scale is suspect if some of the values that share it are dwarfed by others: an operand of a join,
 //! or a slice of one tensor. That alone proves little, because trained networks are full of nearly
 //! dead channels that nothing depends on. So unless a whole operand would be wiped out, a
-//! [trial](crate::trial) decides.
+//! [trial] decides.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
