@@ -106,7 +106,9 @@ pub fn windows_with(axis: &Axis, tap: usize) -> Range<usize> {
 
 /// The geometry of a convolution, a pooling or a matrix product.
 pub fn geometry(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
-    if let Some(Product { batch, sizes: [rows, depth, columns], .. }) = Product::of(graph, id) {
+    if let Some(MatMulShape { batch, sizes: [rows, depth, columns], .. }) =
+        MatMulShape::of(graph, id)
+    {
         let groups: usize = batch.iter().product();
         let [input, output] = [depth, columns].map(|width| [rows, groups * width]);
         return Some(Geometry::new(&input, &output, groups, &[]));
@@ -125,7 +127,7 @@ pub fn geometry(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
 
 /// A matrix product as a 1×1 layer. Its rows are the pixels, and each pair of matrices is a group.
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct MatMulShape {
     /// The axes that the second operand varies along. If it does not, they are counted as rows.
     pub batch: Vec<usize>,
     /// The GEMM's M, K and N.
@@ -133,7 +135,7 @@ pub struct Product {
     transposed: [bool; 2],
 }
 
-impl Product {
+impl MatMulShape {
     /// `None` unless the node is a MatMul.
     pub fn of(graph: &TypedGraph, id: NodeId) -> Option<Self> {
         let Op::MatMul(op) = graph[id].op else { return None };
@@ -173,7 +175,7 @@ pub fn filter_view(
     reshape: impl FnOnce(&View, &[usize]) -> Option<View>,
 ) -> Option<View> {
     let Geometry { groups, filters, channels, .. } = *geometry;
-    let (view, channels_first) = match Product::of(graph, id) {
+    let (view, channels_first) = match MatMulShape::of(graph, id) {
         // A MatMul of a flattened feature map.
         Some(product) if geometry.taps() > 1 => {
             (product.operand(1, weights).permute(&[1, 0]), false)

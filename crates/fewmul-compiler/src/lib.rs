@@ -1,6 +1,6 @@
 //! The part of the compiler that every back end shares.
 //!
-//! [`rewrite`] simplifies a graph once. [`stages`] cuts it where a shape depends on data. For each
+//! [`rewrite()`] simplifies a graph once. [`stages`] cuts it where a shape depends on data. For each
 //! set of input shapes, [`Plan::build`] cuts a stage where the device changes, matches a
 //! [`Backend`]'s templates, and searches for the cheapest cover.
 //!
@@ -17,11 +17,11 @@ pub mod filters;
 mod fit;
 pub mod geometry;
 mod goal;
+mod inference;
 pub mod integer;
 pub mod lowering;
 mod matcher;
 mod plan;
-pub mod quantize;
 mod report;
 mod rewrite;
 mod schedule;
@@ -42,6 +42,7 @@ pub use cache_lock::CacheLock;
 pub use failure::{DeviceError, Failure};
 pub use fit::fit_factors;
 pub use goal::{Decision, Goal, Grouping, Progress};
+pub use inference::infer;
 pub use plan::Plan;
 pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;
@@ -49,7 +50,7 @@ pub use schedule::Schedule;
 pub use segment::{BuildError, Compiler, Segment, SegmentRequest};
 pub use sequence::Sequence;
 pub use stage::{Stage, StaticGraph, stages};
-pub use template::{Link, Template};
+pub use template::{OpPredicate, Template};
 
 /// The message for unwrapping a node's attributes after its types have been inferred.
 pub const CHECKED: &str = "shape inference and the back end have accepted the node";

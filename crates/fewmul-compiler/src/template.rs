@@ -3,7 +3,7 @@
 use fewmul_ir::Op;
 
 /// Recognises one operator of a [`Template`].
-pub type Link = fn(&Op) -> bool;
+pub type OpPredicate = fn(&Op) -> bool;
 
 /// A pattern of operators that a back end may run as one step.
 #[derive(Clone, Debug)]
@@ -14,29 +14,29 @@ pub struct Template {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Vertex {
-    pub accepts: Link,
+    pub accepts: OpPredicate,
     starts_chain: bool,
     pub is_optional: bool,
 }
 
 impl Template {
     /// A pattern of one operator. `name` appears in reports.
-    pub fn new(name: &'static str, head: Link) -> Self {
+    pub fn new(name: &'static str, head: OpPredicate) -> Self {
         Self { name, vertices: Vec::new() }.beside(head)
     }
 
     /// Adds an operator that takes the previous one's result, which then stays inside the step.
-    pub fn then(self, accepts: Link) -> Self {
+    pub fn then(self, accepts: OpPredicate) -> Self {
         self.with(Vertex { accepts, starts_chain: false, is_optional: false })
     }
 
     /// As [`Self::then`], but a match may leave it out.
-    pub fn maybe(self, accepts: Link) -> Self {
+    pub fn maybe(self, accepts: OpPredicate) -> Self {
         self.with(Vertex { accepts, starts_chain: false, is_optional: true })
     }
 
     /// Starts another chain, with an operator that has the same first operand as the head.
-    pub fn beside(self, accepts: Link) -> Self {
+    pub fn beside(self, accepts: OpPredicate) -> Self {
         self.with(Vertex { accepts, starts_chain: true, is_optional: false })
     }
 

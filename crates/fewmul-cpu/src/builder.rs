@@ -9,7 +9,7 @@ use fewmul_compiler::{
     view::{BufferId, Layout, View},
     weights::Packed,
 };
-use fewmul_ir::{Budget, DType, TypedGraph, ops::Rise};
+use fewmul_ir::{Budget, DType, TypedGraph, ops::ThresholdBounds};
 
 use crate::{
     Cpu,
@@ -158,7 +158,7 @@ impl Emit for Builder<'_> {
     }
 
     fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {
-        let comparisons = Comparisons::new(&vec![Rise::SIGN; input.shape[1]], has_zeros);
+        let comparisons = Comparisons::new(&vec![ThresholdBounds::SIGN; input.shape[1]], has_zeros);
         self.threshold(input, comparisons, magnitude)
     }
 

@@ -7,8 +7,8 @@ use fewmul_compiler::{Failure, Goal, Plan};
 use fewmul_ir::{
     Budget, DType, Graph, NodeId, Op, Tensor, Type, TypedGraph,
     ops::{
-        Arithmetic, Averaging, Axis, Concat, Filtering, Integer, Operand, Outlet, Padding, Pool,
-        Reshape, Scaling, Statistic, Term, Window,
+        Addend, Arithmetic, Axis, Concat, FixedPointScale, Integer, IntegerAvgPool, IntegerConv,
+        Operand, OutputStage, Padding, Pool, Reshape, Statistic, Window,
     },
     reference,
 };
@@ -128,9 +128,9 @@ impl Builder {
         let dtype = if self.random.bool() { DType::I8 } else { DType::U8 };
         let (zero, [least, most]) = (self.zero(dtype), dtype.range().map(|end| end as i32));
         let low = if self.random.u8(..3) == 0 { zero } else { least };
-        let outlet = Outlet { zero, low, high: most - self.random.i32(0..2) * 30 };
+        let output_stage = OutputStage { zero, low, high: most - self.random.i32(0..2) * 30 };
         let ty = Type { dtype, shape };
-        self.push(Integer { arithmetic, outlet, ty: ty.clone() }, inputs, ty)
+        self.push(Integer { arithmetic, output_stage, ty: ty.clone() }, inputs, ty)
     }
 
     /// A random axis of a layer. Half of them keep the size, so that layers can be added and joined.
@@ -174,10 +174,12 @@ impl Builder {
         let spread = 74.0 * (depth as f64).sqrt();
         let sizes = axes.iter().map(|axis| if is_transposed { axis.size } else { axis.windows });
         let shape = [ty.shape[0], filters].into_iter().chain(sizes).collect();
-        let layer = Filtering {
+        let layer = IntegerConv {
             weights: (0..filters * depth).map(|_| random.i8(..)).collect(),
             biases: (0..filters).map(|_| (spread * 40.0 * (random.f64() - 0.5)) as i32).collect(),
-            scalings: (0..filters).map(|_| Scaling::of((0.6 + random.f64()) / spread)).collect(),
+            scalings: (0..filters)
+                .map(|_| FixedPointScale::of((0.6 + random.f64()) / spread))
+                .collect(),
             axes,
             is_transposed,
             groups,
@@ -218,7 +220,7 @@ impl Builder {
             }
             "mean" => {
                 let (zero, ratio) = (self.zero(ty.dtype), 0.5 + 2.0 * self.random.f64());
-                let mean = Averaging { axes, count_padding: self.random.bool(), zero, ratio };
+                let mean = IntegerAvgPool { axes, count_padding: self.random.bool(), zero, ratio };
                 self.integer(Arithmetic::Mean(mean), &[x], pooled);
             }
             "add" => {
@@ -226,7 +228,7 @@ impl Builder {
                 let operands = Vec::from_iter(
                     [(x, ty.clone())].into_iter().chain(other.filter(|_| self.random.u8(..5) > 0)),
                 );
-                let term = |(_, ty): &(NodeId, Type)| Term {
+                let term = |(_, ty): &(NodeId, Type)| Addend {
                     zero: self.zero(ty.dtype),
                     multiplier: self.random.i32(1 << 16..1 << 18),
                 };

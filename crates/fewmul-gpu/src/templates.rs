@@ -2,11 +2,12 @@
 
 use std::sync::LazyLock;
 
-use fewmul_compiler::{Link, Template};
+use fewmul_compiler::{OpPredicate, Template};
 use fewmul_ir::{NodeId, Op, TypedGraph};
 
 /// An element-wise operator, which any kernel can apply before it stores.
-pub const POST_OP: Link = |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
+pub const POST_OP: OpPredicate =
+    |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
 
 /// `template`, and then up to `most` post-ops.
 fn post_ops(template: Template, most: usize) -> Template {
@@ -15,7 +16,7 @@ fn post_ops(template: Template, most: usize) -> Template {
 
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
     use Op::{Conv, ConvTranspose, MatMul, Pool, Resize};
-    let layer: Link =
+    let layer: OpPredicate =
         |op| matches!(op, Conv(_) | ConvTranspose(_) | MatMul(_) | Pool(_) | Resize(_));
     vec![
         post_ops(Template::new("epilogue", layer).then(POST_OP), 3),
@@ -26,8 +27,8 @@ static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
 });
 
 static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let layer: Link = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
-    let (threshold, pool): (Link, Link) =
+    let layer: OpPredicate = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
+    let (threshold, pool): (OpPredicate, OpPredicate) =
         (|op| matches!(op, Op::Threshold(_)), |op| matches!(op, Op::Pool(_)));
     let signs = Template::new("threshold", layer).maybe(POST_OP).maybe(POST_OP).then(threshold);
     let own = [

@@ -24,7 +24,7 @@ const IMPOSTORS: [(&[u8], &str); 10] = [
     (b"<", "it looks like a web page, as a failed download does"),
 ];
 
-/// The same for files whose mark follows a length or an offset.
+/// Further files that people mistake for models. Their mark is at an offset, which comes first here.
 const LATER_MARKS: [(usize, &[u8], &str); 3] = [
     (4, b"TFL3", "it is a TensorFlow Lite model; convert it to ONNX"),
     (4, b"ORTM", "it is in ONNX Runtime's own format; use the ONNX file that it was made from"),
@@ -40,7 +40,7 @@ pub fn is_onnx(bytes: &[u8]) -> bool {
     matches!(bytes, [0x08, 1..0x80, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42, ..])
 }
 
-/// Whether a file that starts with `bytes` is a model from [`export`](crate::export).
+/// Whether a file that starts with `bytes` is a model from [`export`](crate::export()).
 pub fn is_exported(bytes: &[u8]) -> bool {
     matches!(bytes, [0x08, _, 0x12, length, rest @ ..] if rest.get(..usize::from(*length)) == Some(PRODUCER))
 }

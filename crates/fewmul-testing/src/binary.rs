@@ -10,7 +10,7 @@ use crate::{Net, max_pooling};
 
 /// A pattern of nodes by which exporters write the sign of a tensor.
 #[derive(Clone, Copy, Debug)]
-pub enum Spelling {
+pub enum SignPattern {
     Sign,
     AtLeast,
     Above,
@@ -20,8 +20,8 @@ pub enum Spelling {
     Halved,
 }
 
-pub fn spelling() -> impl Strategy<Value = Spelling> {
-    use Spelling::*;
+pub fn spelling() -> impl Strategy<Value = SignPattern> {
+    use SignPattern::*;
     let others = [AtLeast, Above, Arithmetic, SignOfSign, StraightThrough, Halved];
     prop::sample::select([&[Sign; 3][..], &others].concat())
 }
@@ -49,7 +49,7 @@ impl Net {
         self.op(op, &[x, value])
     }
 
-    pub fn sign(&mut self, x: NodeId, spelling: Spelling) -> NodeId {
+    pub fn sign(&mut self, x: NodeId, spelling: SignPattern) -> NodeId {
         let mut choose = |test, magnitude: f32| {
             let operands = [
                 self.with(test, x, 0.0),
@@ -59,22 +59,22 @@ impl Net {
             self.op(Where, &operands)
         };
         match spelling {
-            Spelling::AtLeast => choose(Binary::GreaterOrEqual, 1.0),
-            Spelling::Above => choose(Binary::LessOrEqual, -1.0),
-            Spelling::Halved => choose(Binary::Greater, 0.5),
-            Spelling::Sign => self.op(Activation::Sign, &[x]),
-            Spelling::Arithmetic => {
+            SignPattern::AtLeast => choose(Binary::GreaterOrEqual, 1.0),
+            SignPattern::Above => choose(Binary::LessOrEqual, -1.0),
+            SignPattern::Halved => choose(Binary::Greater, 0.5),
+            SignPattern::Sign => self.op(Activation::Sign, &[x]),
+            SignPattern::Arithmetic => {
                 let test = self.with(Binary::GreaterOrEqual, x, 0.0);
                 let ones = self.op(Cast::To(DType::F32), &[test]);
                 let twos = self.with(Binary::Mul, ones, 2.0);
                 self.with(Binary::Sub, twos, 1.0)
             }
-            Spelling::SignOfSign => {
+            SignPattern::SignOfSign => {
                 let sign = self.op(Activation::Sign, &[x]);
                 let shifted = self.with(Binary::Add, sign, 0.5);
                 self.op(Activation::Sign, &[shifted])
             }
-            Spelling::StraightThrough => {
+            SignPattern::StraightThrough => {
                 let [first, second] =
                     [(); 2].map(|()| self.op(Activation::Clamp { low: -1.0, high: 1.0 }, &[x]));
                 let sign = self.op(Activation::Sign, &[x]);

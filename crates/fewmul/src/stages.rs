@@ -34,7 +34,7 @@ impl Planner {
     ) -> Result<Vec<Tensor>, Failure> {
         stages.run(inputs, |stage, inputs| match stage {
             Stage::Static(cache) => run_plan(&cache.plan_for(inputs, self)?.plan, inputs),
-            Stage::Branch { node, arms, outputs, latest } => {
+            Stage::Branch { node, branches, outputs, latest } => {
                 let condition = inputs[0];
                 let Ok(&[is_true]) = condition.values::<bool>() else {
                     let problem =
@@ -43,7 +43,7 @@ impl Planner {
                 };
                 let branch = usize::from(!is_true);
                 latest.store(branch, Relaxed);
-                let results = self.run(&arms[branch], &inputs[1..], run_plan)?;
+                let results = self.run(&branches[branch], &inputs[1..], run_plan)?;
                 Ok(outputs.iter().map(|&i| results[i].clone()).collect())
             }
         })
@@ -65,10 +65,10 @@ fn caches(stages: &Stages, counts: fn(branch: usize, latest: usize) -> bool) -> 
     for stage in stages.parts() {
         match stage {
             Stage::Static(cache) => found.push(cache),
-            Stage::Branch { arms, latest, .. } => {
+            Stage::Branch { branches, latest, .. } => {
                 let latest = latest.load(Relaxed);
-                let wanted = (0..arms.len()).filter(|&branch| counts(branch, latest));
-                found.extend(wanted.flat_map(|branch| caches(&arms[branch], counts)));
+                let wanted = (0..branches.len()).filter(|&branch| counts(branch, latest));
+                found.extend(wanted.flat_map(|branch| caches(&branches[branch], counts)));
             }
         }
     }

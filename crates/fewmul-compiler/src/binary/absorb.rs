@@ -6,12 +6,12 @@ use std::collections::HashMap;
 
 use fewmul_ir::{
     Node, NodeId, Op, TypedGraph,
-    ops::{Rise, Threshold},
+    ops::{Threshold, ThresholdBounds},
 };
 
 use super::{ChannelFunction, Function, is_max_pool, threshold_node};
 
-/// What takes the place of each threshold.
+/// For each threshold, the chain of nodes that takes its place.
 pub fn all(graph: &TypedGraph) -> HashMap<NodeId, Vec<Node>> {
     let uses = graph.use_counts();
     let chain = |(id, node): (NodeId, &Node)| {
@@ -37,14 +37,14 @@ fn absorb(
         let before = ChannelFunction::of(graph, source, threshold.axis)
             .filter(|_| uses[source.index()] == 1);
         let Some(before) = before else { break };
-        let rises = threshold
-            .rises
+        let all_bounds = threshold
+            .bounds
             .iter()
             .zip(before.functions)
-            .map(|(&rise, function)| through(rise, function));
-        let Some(rises) = rises.collect() else { break };
+            .map(|(&bounds, function)| through(bounds, function));
+        let Some(all_bounds) = all_bounds.collect() else { break };
         names.splice(..0, graph[source].names.iter().cloned());
-        (threshold.rises, source) = (rises, before.source);
+        (threshold.bounds, source) = (all_bounds, before.source);
     }
     (threshold, names, source)
 }
@@ -61,29 +61,32 @@ fn cross_pooling(
     if outer.axis != 1 || uses[pool.index()] > 1 || !is_max_pool(graph, pool) {
         return None;
     }
-    let with = |rise: fn(&Rise) -> Rise| Threshold {
-        rises: outer.rises.iter().map(rise).collect(),
+    let with = |bounds: fn(&ThresholdBounds) -> ThresholdBounds| Threshold {
+        bounds: outer.bounds.iter().map(bounds).collect(),
         ..outer.clone()
     };
-    let rising = with(|&rise| Rise { is_flipped: false, ..rise });
+    let rising = with(|&bounds| ThresholdBounds { is_flipped: false, ..bounds });
     let (inner, inner_names, source) =
         absorb(graph, uses, rising, names.to_vec(), graph[pool].inputs[0]);
     let mut chain = vec![threshold_node(inner, inner_names, source), graph[pool].clone()];
-    if outer.rises.iter().any(|rise| rise.is_flipped) {
-        let flip = with(|rise| Rise { is_flipped: rise.is_flipped, ..Rise::SIGN });
+    if outer.bounds.iter().any(|own| own.is_flipped) {
+        let flip = with(|bounds| ThresholdBounds {
+            is_flipped: bounds.is_flipped,
+            ..ThresholdBounds::SIGN
+        });
         chain.push(threshold_node(flip, graph[pool].names.clone(), pool));
     }
     Some(chain)
 }
 
-/// The rise that gives on `x` what `rise` gives on `function(x)`.
-fn through(rise: Rise, function: Function) -> Option<Rise> {
+/// The bounds that give on `x` what `bounds` gives on `function(x)`.
+fn through(bounds: ThresholdBounds, function: Function) -> Option<ThresholdBounds> {
     let is_rising = function.is_rising()?;
     let [low, high] =
-        [rise.low, rise.high].map(|bound| least(|x| (function.apply(x) >= bound) == is_rising));
+        [bounds.low, bounds.high].map(|bound| least(|x| (function.apply(x) >= bound) == is_rising));
     Some(match is_rising {
-        true => Rise { low, high, ..rise },
-        false => Rise { low: high, high: low, is_flipped: !rise.is_flipped },
+        true => ThresholdBounds { low, high, ..bounds },
+        false => ThresholdBounds { low: high, high: low, is_flipped: !bounds.is_flipped },
     })
 }
 

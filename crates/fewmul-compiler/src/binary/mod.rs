@@ -1,6 +1,6 @@
 //! Binary layers, in a form that any back end can run on bits.
 //!
-//! Planning turns each spelling of a sign before a layer into a [`Threshold`], which takes in the
+//! Planning turns each pattern that takes a sign before a layer into a [`Threshold`], which takes in the
 //! normalisation before it. A layer is then binary if its operand has [`Signs`] and its weights have
 //! [magnitudes](fewmul_ir::Tensor::magnitudes). [`on_products`] gives its bounds on the integer sums.
 
@@ -8,11 +8,11 @@ mod absorb;
 mod channel;
 mod layer;
 mod pass;
-mod spelling;
+mod pattern;
 
 use fewmul_ir::{
     Node, NodeId, Op, TypedGraph,
-    ops::{Axis, Edge, Pad, Rise, Statistic, Threshold},
+    ops::{Axis, Edge, Pad, Statistic, Threshold, ThresholdBounds},
 };
 
 pub(crate) use self::pass::recognise;
@@ -27,7 +27,7 @@ const MOST_VISITS: usize = 256;
 /// What is known of a tensor whose values are signs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Signs {
-    /// Each value is this, its negative, or perhaps 0.
+    /// Each value is this number, its negative, or perhaps 0.
     pub magnitude: f32,
     /// Whether a 0 may occur.
     pub has_zeros: bool,
@@ -43,7 +43,7 @@ impl Signs {
             match (&graph[id].op, pad_value(graph, id)) {
                 (Op::Threshold(threshold), _) => {
                     meet(threshold.magnitude)?;
-                    has_zeros |= threshold.rises.iter().any(|rise| rise.has_zero());
+                    has_zeros |= threshold.bounds.iter().any(|bounds| bounds.has_zero());
                     continue;
                 }
                 (_, Some(0.0)) => has_zeros = true,
@@ -88,16 +88,16 @@ fn carried(graph: &TypedGraph, id: NodeId) -> Option<&[NodeId]> {
     carries.then(|| &graph[id].inputs[..1])
 }
 
-/// The bounds on integer sums of up to `depth` signs that give what `rise` gives on `sum * scale + bias`.
+/// The bounds on integer sums of up to `depth` signs that give what `bounds` gives on `sum * scale + bias`.
 ///
 /// If all the sums have one `parity`, the bounds are those that such a sum can meet, which may show that
 /// none gives 0. `scale` is not negative.
 pub fn on_products(
-    rise: Rise,
+    bounds: ThresholdBounds,
     [scale, bias]: [f64; 2],
     depth: usize,
     parity: Option<usize>,
-) -> Rise {
+) -> ThresholdBounds {
     let first = |bound: f32| {
         let (mut below, mut above) = (-(depth as i64) - 1, depth as i64 + 1);
         while above - below > 1 {
@@ -107,7 +107,7 @@ pub fn on_products(
         }
         (above + parity.map_or(0, |parity| (above ^ parity as i64) & 1)) as f32
     };
-    Rise { low: first(rise.low), high: first(rise.high), ..rise }
+    ThresholdBounds { low: first(bounds.low), high: first(bounds.high), ..bounds }
 }
 
 fn threshold_node(threshold: Threshold, names: Vec<String>, source: NodeId) -> Node {

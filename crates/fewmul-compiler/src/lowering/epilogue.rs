@@ -27,7 +27,7 @@ pub enum PostOp<T = View> {
     Select([T; 2]),
     /// A clamp to these bounds that turns NaN into the lower, as an integer type needs.
     Saturate([f32; 2]),
-    /// Gives -1, 0 or +1. The operands are a [`Rise`](fewmul_ir::ops::Rise)'s two bounds, and the sign
+    /// Gives -1, 0 or +1. The operands are the low and the high bound of a threshold, and the sign
     /// from the higher one on.
     Threshold([T; 3]),
 }

@@ -14,14 +14,14 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::{compile, order, path, space::Space};
 use crate::{
     AlgorithmId, Backend, Built, Candidate, Candidates, Executable, Failure, Family, Goal,
-    Grouping, Link, Observer, Request, Step, Template,
+    Grouping, Observer, OpPredicate, Request, Step, Template,
     matcher::{DeclineReason, Matcher},
 };
 
 // Element-wise operators stand in for layers, so that every graph is well typed.
-const LAYER: Link = |op| *op == Op::Activation(Activation::Exp);
-const RELU: Link = |op| *op == Op::Activation(Activation::RELU);
-const ADD: Link = |op| *op == Op::Binary(Binary::Add);
+const LAYER: OpPredicate = |op| *op == Op::Activation(Activation::Exp);
+const RELU: OpPredicate = |op| *op == Op::Activation(Activation::RELU);
+const ADD: OpPredicate = |op| *op == Op::Binary(Binary::Add);
 
 struct Mock {
     templates: Vec<Template>,
@@ -157,7 +157,7 @@ proptest! {
 
     #[test]
     fn the_matcher_finds_what_trying_every_tuple_finds(graph in graphs()) {
-        let ids = |link: Link| Vec::from_iter(graph.operations().filter(|(_, node)| link(&node.op)).map(|(id, _)| id));
+        let ids = |link: OpPredicate| Vec::from_iter(graph.operations().filter(|(_, node)| link(&node.op)).map(|(id, _)| id));
         let mut expected = BTreeSet::new();
         for (a, b) in ids(LAYER).into_iter().flat_map(|a| ids(ADD).into_iter().map(move |b| (a, b))) {
             let feeds = |from, to: NodeId| graph[to].inputs.contains(&from);

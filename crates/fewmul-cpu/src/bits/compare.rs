@@ -3,7 +3,7 @@
 use std::{array::from_fn, ops::Range};
 
 use fewmul_compiler::lowering::Bits;
-use fewmul_ir::ops::Rise;
+use fewmul_ir::ops::ThresholdBounds;
 use fewmul_macros::simd;
 
 use super::{Planes, assert_bits, word_of};
@@ -22,17 +22,20 @@ pub struct Comparisons {
 
 impl Comparisons {
     /// There is a second plane if `may_be_zero` and some channel can give a zero.
-    pub fn new(rises: &[Rise], may_be_zero: bool) -> Self {
-        let (channels, firsts) = (rises.len(), (0..rises.len()).step_by(WORD));
+    pub fn new(all_bounds: &[ThresholdBounds], may_be_zero: bool) -> Self {
+        let (channels, firsts) = (all_bounds.len(), (0..all_bounds.len()).step_by(WORD));
         let bounds = |plane: usize| {
-            let bound =
-                |rise: &Rise| if rise.is_flipped == (plane == 0) { rise.low } else { rise.high };
-            let word = |first| from_fn(|i| rises.get(first + i).map_or(f32::NAN, bound));
+            let bound = |bounds: &ThresholdBounds| {
+                if bounds.is_flipped == (plane == 0) { bounds.low } else { bounds.high }
+            };
+            let word = |first| from_fn(|i| all_bounds.get(first + i).map_or(f32::NAN, bound));
             firsts.clone().map(word).collect()
         };
-        let planes = 1 + usize::from(may_be_zero && rises.iter().any(|rise| rise.has_zero()));
-        let flips =
-            firsts.clone().map(|first| word_of(first, channels, |c| rises[c].is_flipped)).collect();
+        let planes = 1 + usize::from(may_be_zero && all_bounds.iter().any(|own| own.has_zero()));
+        let flips = firsts
+            .clone()
+            .map(|first| word_of(first, channels, |c| all_bounds[c].is_flipped))
+            .collect();
         Self { bounds: (0..planes).map(bounds).collect(), flips, channels }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fewmul_compiler::{
     Failure, Request, Schedule,
-    geometry::Product,
+    geometry::MatMulShape,
     lowering::{Emit, PostOp, Value, change_operands},
     view::{Layout, View},
 };
@@ -121,7 +121,7 @@ pub fn epilogue_and_result(
     layer: &Layer,
 ) -> (View, Option<View>, Vec<PostOp>, View) {
     let (graph, &Layer { head, last, .. }) = (ctx.graph, layer);
-    let result = match Product::of(graph, head) {
+    let result = match MatMulShape::of(graph, head) {
         Some(product) if !product.batch.is_empty() => {
             let shape = [&product.batch[..], &[product.sizes[0], product.sizes[2]]].concat();
             let result = ctx.builder.allocate_in_order(&shape, &product.pixel_order(), DType::F32);
@@ -139,7 +139,7 @@ pub fn epilogue_and_result(
 /// A layer's input in `layout`, copied if it has to be.
 pub fn input(ctx: &mut Lowering, layer: &Layer, layout: InputLayout) -> View {
     let view = ctx.value(ctx.graph[layer.head].inputs[0]);
-    let product = Product::of(ctx.graph, layer.head);
+    let product = MatMulShape::of(ctx.graph, layer.head);
     if layout == InputLayout::Strided && product.is_none() && view.strides.iter().all(|&s| s >= 0) {
         return view;
     }
@@ -153,8 +153,8 @@ pub fn input(ctx: &mut Lowering, layer: &Layer, layout: InputLayout) -> View {
 
 /// An operand or the result of a layer as an NHWC feature map, copied if it has to be.
 fn as_nhwc(ctx: &mut Lowering, layer: &Layer, mut view: View) -> View {
-    if let Some(product @ Product { batch, sizes: [rows, ..], .. }) =
-        &Product::of(ctx.graph, layer.head)
+    if let Some(product @ MatMulShape { batch, sizes: [rows, ..], .. }) =
+        &MatMulShape::of(ctx.graph, layer.head)
     {
         let channels = view.elements() / rows;
         let shape = [&batch[..], &[*rows, channels / layer.geometry.groups]].concat();

@@ -2,33 +2,34 @@
 
 use std::sync::LazyLock;
 
-use fewmul_compiler::{Link, Template};
+use fewmul_compiler::{OpPredicate, Template};
 use fewmul_ir::{Op, TypedGraph, ops::Binary};
 
 use crate::conv::direct::MOST_BRANCHES;
 
-const CONV: Link = |op| matches!(op, Op::Conv(_));
-const ADD: Link = |op| *op == Op::Binary(Binary::Add);
-const ACTIVATION: Link = |op| matches!(op, Op::Activation(_));
-const POOL: Link = |op| matches!(op, Op::Pool(_));
+const CONV: OpPredicate = |op| matches!(op, Op::Conv(_));
+const ADD: OpPredicate = |op| *op == Op::Binary(Binary::Add);
+const ACTIVATION: OpPredicate = |op| matches!(op, Op::Activation(_));
+const POOL: OpPredicate = |op| matches!(op, Op::Pool(_));
 
 /// Element-wise in its first operand, or in either for a binary one.
-const CHAINS: Link = |op| {
+const CHAINS: OpPredicate = |op| {
     matches!(
         op,
         Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_) | Op::Dequantize(_) | Op::Quantize(_)
     )
 };
 /// What an element-wise chain can start with.
-pub const STARTS_CHAIN: Link = |op| CHAINS(op) || matches!(op, Op::Where(_));
+pub const STARTS_CHAIN: OpPredicate = |op| CHAINS(op) || matches!(op, Op::Where(_));
 
 /// `template`, followed by one to `most` nodes that pass `link`.
-fn up_to(template: Template, link: Link, most: usize) -> Template {
+fn up_to(template: Template, link: OpPredicate, most: usize) -> Template {
     (1..most).fold(template.then(link), |template, _| template.maybe(link))
 }
 
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let other_layer: Link = |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
+    let other_layer: OpPredicate =
+        |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
     let conv = |name| Template::new(name, CONV);
     let finish = |template: Template| template.maybe(ADD).maybe(ACTIVATION).maybe(POOL);
     let follow = |template: Template| template.maybe(ACTIVATION).then(CONV);
@@ -51,8 +52,9 @@ static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
 });
 
 static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let layer: Link = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
-    let stage: Link = |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
+    let layer: OpPredicate = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
+    let stage: OpPredicate =
+        |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
     let own = [
         Template::new("threshold", layer).then(|op| matches!(op, Op::Threshold(_))),
         up_to(Template::new("epilogue", layer), stage, 7),

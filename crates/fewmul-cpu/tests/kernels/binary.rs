@@ -37,7 +37,7 @@ proptest! {
         let (mut x, mut window) = (net.sign(x, spelling), window(&sides));
         if let Some(fill) = fill {
             let ends = [0, 1].map(|end| [vec![0, 0], sides.iter().map(|side| side.pads[end] as i64).collect()].concat());
-            let magnitude = if let Spelling::Halved = spelling { 0.5 } else { 1.0 };
+            let magnitude = if let SignPattern::Halved = spelling { 0.5 } else { 1.0 };
             let operands = [x, net.integers(&ends.concat()), net.pick(&[], &[fill * magnitude])];
             (x, window.padding) = (net.op(Pad(Edge::Constant), &operands), Padding::default());
         }
@@ -152,7 +152,7 @@ proptest! {
     fn activations_between_the_stages(channels in channels(), order in Just([0, 1, 2, 3, 4]).prop_shuffle(), threads in threads()) {
         let mut net = Net::default();
         let [x, other] = [(); 2].map(|()| net.coarse_input(&[1, channels, 7, 6]));
-        let signs = net.sign(x, Spelling::Sign);
+        let signs = net.sign(x, SignPattern::Sign);
         let mut y = net.binary_conv(signs, &[channels, channels, 3, 3], same());
         for stage in order {
             y = match stage {
@@ -173,7 +173,7 @@ fn signs_that_floats_need_are_unpacked() {
     let mut net = Net::default();
     let parts = [40, 9].map(|channels| {
         let x = net.coarse_input(&[2, channels, 5, 5]);
-        net.sign(x, Spelling::Sign)
+        net.sign(x, SignPattern::Sign)
     });
     let joined = net.op(Concat(1), &parts);
     let turned = net.op(Transpose(Some(vec![0, 1, 3, 2])), &[joined]);
@@ -187,7 +187,7 @@ fn signs_that_floats_need_are_unpacked() {
 fn a_very_long_sum_overflows_no_counter() {
     let mut net = Net::default();
     let x = net.feed(Tensor::new([5, 70_001], vec![-1f32; 5 * 70_001]).unwrap());
-    let operands = [net.sign(x, Spelling::AtLeast), net.pick(&[70_001, 33], &[1.0])];
+    let operands = [net.sign(x, SignPattern::AtLeast), net.pick(&[70_001, 33], &[1.0])];
     let y = net.op(MatMul { transposed: [false; 2] }, &operands);
     net.output(y);
     assert_eq!(check_exactly(&net, 1), ["threshold", "binary"]);
@@ -199,7 +199,7 @@ fn a_layer_that_stays_on_floats_says_why() {
         let mut net = Net::default();
         let x = net.coarse_input(&[1, 8, 5, 5]);
         let operands = [
-            if is_signed { net.sign(x, Spelling::Sign) } else { x },
+            if is_signed { net.sign(x, SignPattern::Sign) } else { x },
             net.pick(&[8, 8 / groups, 3, 3], choices),
         ];
         let y = net.op(Conv { window: same(), groups }, &operands);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fewmul_ir::{NodeId, ops::Scaling};
+use fewmul_ir::{NodeId, ops::FixedPointScale};
 
 use super::{
     assignment::BufferAssignment,
@@ -174,10 +174,10 @@ impl Tile<'_> {
                 continue;
             };
             let runs = [down, across];
-            let pool = |sums, pad, Scaling { multiplier, shift }| {
+            let pool = |sums, pad, FixedPointScale { multiplier, shift }| {
                 let (source, engine) = (sources[0].part(patch.planes.clone()), Engine::Pool);
                 let (target, window) =
-                    patch.slide(&source, &runs, pad, layer.outlet, (self.core, engine));
+                    patch.slide(&source, &runs, pad, layer.output_stage, (self.core, engine));
                 let (multiplier, shift) = (multiplier.into(), shift.into());
                 Operation::Pool(target, window, Pooling { sums, multiplier, shift })
             };
@@ -187,7 +187,7 @@ impl Tile<'_> {
                     self.convolve(&phase, patch);
                     continue;
                 }
-                Kind::Max => pool(false, i8::MIN.into(), Scaling::ONE),
+                Kind::Max => pool(false, i8::MIN.into(), FixedPointScale::ONE),
                 Kind::Mean(mean, zero) => {
                     let axes = both_axes(&mean.axes).into_iter().zip(&runs);
                     let counts =
@@ -196,7 +196,7 @@ impl Tile<'_> {
                 }
                 Kind::Sum(terms) => {
                     let terms = Vec::from_iter(sources.iter().zip(terms.iter().copied()));
-                    let (target, sum) = patch.sum(&terms, layer.outlet, self.core);
+                    let (target, sum) = patch.sum(&terms, layer.output_stage, self.core);
                     Operation::Eltwise(target, sum)
                 }
                 Kind::View => unreachable!("a view is a step without instructions"),
@@ -270,7 +270,13 @@ impl Phase<'_> {
     fn slide(&self, core: &Core, patch: &Patch, skipped: usize) -> (Target, Window) {
         let first = self.filter.starts[patch.planes.start] + skipped;
         let source = self.source.part(first..self.source.planes.end);
-        patch.slide(&source, &self.runs, self.filter.zero, self.layer.outlet, (core, Engine::Conv))
+        patch.slide(
+            &source,
+            &self.runs,
+            self.filter.zero,
+            self.layer.output_stage,
+            (core, Engine::Conv),
+        )
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use fewmul_ir::ops::Filtering;
+use fewmul_ir::ops::IntegerConv;
 
 use super::{
     layout::BlockedLayout,
@@ -14,7 +14,7 @@ use super::{
 use crate::isa::Core;
 
 pub struct Filter {
-    layer: Arc<Filtering>,
+    layer: Arc<IntegerConv>,
     /// The operand's zero point.
     pub zero: i32,
     /// The planes of the operand that each plane of results sums.
@@ -25,7 +25,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn new(zero: i32, layer: Arc<Filtering>, source: &BlockedLayout, word: usize) -> Self {
+    pub fn new(zero: i32, layer: Arc<IntegerConv>, source: &BlockedLayout, word: usize) -> Self {
         let filters = layer.biases.len();
         let (per_group, channels) = (filters / layer.groups, source.slots.len() / layer.groups);
         let needed = |first: usize| {

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use fewmul_ir::{
     DType, NodeId, Op, TypedGraph,
-    ops::{Arithmetic, Averaging, Filtering, Integer, Outlet, Statistic, Term},
+    ops::{Addend, Arithmetic, Integer, IntegerAvgPool, IntegerConv, OutputStage, Statistic},
 };
 
 use super::{
@@ -22,8 +22,8 @@ pub enum Kind {
     Filter(Filter),
     Max,
     /// Average pooling, with the operand's zero point.
-    Mean(Averaging, i32),
-    Sum(Vec<Term>),
+    Mean(IntegerAvgPool, i32),
+    Sum(Vec<Addend>),
     /// Its operands' words, one after another. No instruction is needed.
     View,
 }
@@ -33,7 +33,7 @@ pub struct Layer {
     pub operands: Vec<NodeId>,
     /// The runs that the rows and the columns of its result are cut into.
     pub runs: [Vec<Run>; 2],
-    pub outlet: Outlet,
+    pub output_stage: OutputStage,
     /// Where the values of its result lie.
     pub layout: BlockedLayout,
 }
@@ -44,7 +44,7 @@ pub fn excess(dtype: DType) -> i32 {
 }
 
 /// The weights and the windows of an integer convolution or dense layer.
-pub fn filtering(op: &Op) -> Option<&Filtering> {
+pub fn filtering(op: &Op) -> Option<&IntegerConv> {
     let Op::Integer(Integer { arithmetic: Arithmetic::Filter(layer), .. }) = op else {
         return None;
     };
@@ -90,7 +90,7 @@ impl Layer {
         graph: &TypedGraph,
         id: NodeId,
         layouts: &[&BlockedLayout],
-        stem: Option<Arc<Filtering>>,
+        stem: Option<Arc<IntegerConv>>,
         word: usize,
     ) -> Result<Self, String> {
         let (node, shape, source) = (&graph[id], graph.shape(id), layouts[0]);
@@ -101,7 +101,7 @@ impl Layer {
             operands: data_operands(graph, id).to_vec(),
             runs: sizes.map(|size| vec![Run::identity(size)]),
             // This suits max pooling, whose taps are counted from the least value.
-            outlet: Outlet { zero: -128, low: -128, high: 127 },
+            output_stage: OutputStage { zero: -128, low: -128, high: 127 },
             layout: source.resized(sizes),
         };
         match &node.op {
@@ -117,10 +117,10 @@ impl Layer {
                 let axes = both_axes(&axes.map_err(|fault| fault.to_string())?);
                 (layer.kind, layer.runs) = (Kind::Max, axes.map(|axis| vec![Run::sliding(&axis)]));
             }
-            Op::Integer(Integer { arithmetic, outlet, .. }) => {
-                let [zero, low, high] =
-                    [outlet.zero, outlet.low, outlet.high].map(|value| value - excess_of(id));
-                layer.outlet = Outlet { zero, low, high };
+            Op::Integer(Integer { arithmetic, output_stage, .. }) => {
+                let [zero, low, high] = [output_stage.zero, output_stage.low, output_stage.high]
+                    .map(|value| value - excess_of(id));
+                layer.output_stage = OutputStage { zero, low, high };
                 let signed = |zero: i32, operand: usize| zero - excess_of(node.inputs[operand]);
                 layer.kind = match arithmetic {
                     Arithmetic::Filter(own) => {
@@ -142,8 +142,10 @@ impl Layer {
                             let how = "flattened, or joined from parts of words";
                             return Err(format!("an operand's channels are {how}"));
                         }
-                        let term =
-                            |(i, own): (usize, &Term)| Term { zero: signed(own.zero, i), ..*own };
+                        let term = |(i, own): (usize, &Addend)| Addend {
+                            zero: signed(own.zero, i),
+                            ..*own
+                        };
                         Kind::Sum(terms.iter().enumerate().map(term).collect())
                     }
                 };
@@ -166,7 +168,9 @@ impl Layer {
         }
         let taps: usize = self.runs.iter().map(|runs| runs[0].kernel()).product();
         match self.kind {
-            Kind::Max if taps > Averaging::MOST_TAPS => Err("its window is too large".to_owned()),
+            Kind::Max if taps > fewmul_compiler::integer::MOST_POOL_TAPS => {
+                Err("its window is too large".to_owned())
+            }
             _ => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fewmul_ir::ops::{Outlet, Term};
+use fewmul_ir::ops::{Addend, OutputStage};
 
 use super::{layout::BlockedLayout, sweep::Run};
 use crate::isa::{Block, Buffer, Core, Engine, Region, Sum, Target, Transfer, Window};
@@ -57,7 +57,7 @@ impl Patch {
         source: &Self,
         [down, across]: &[Run; 2],
         pad: i32,
-        outlet: Outlet,
+        output_stage: OutputStage,
         (core, engine): (&Core, Engine),
     ) -> (Target, Window) {
         let mut target = Target {
@@ -67,7 +67,7 @@ impl Patch {
             columns: across.count,
             column_pitch: across.pitch,
             pixels: core.most_pixels(engine, &[across.pitch, across.stride]),
-            ..self.target(outlet, core)
+            ..self.target(output_stage, core)
         };
         let mut window = Window {
             source: source.address,
@@ -83,7 +83,7 @@ impl Patch {
             dilation_y: down.dilation,
             dilation_x: across.dilation,
             pad: pad.into(),
-            zero: outlet.zero.into(),
+            zero: output_stage.zero.into(),
         };
         // A pointwise layer is one long row, whose lines are all full.
         let is_pointwise = window.taps() * down.stride * across.stride * across.pitch == 1;
@@ -97,9 +97,14 @@ impl Patch {
     }
 
     /// The fields for computing the whole patch from one or two terms.
-    pub fn sum(&self, terms: &[(&Self, Term)], outlet: Outlet, core: &Core) -> (Target, Sum) {
+    pub fn sum(
+        &self,
+        terms: &[(&Self, Addend)],
+        output_stage: OutputStage,
+        core: &Core,
+    ) -> (Target, Sum) {
         let (a, a_term) = terms[0];
-        let (b, b_term) = terms.get(1).copied().unwrap_or((a, Term { zero: 0, multiplier: 0 }));
+        let (b, b_term) = terms.get(1).copied().unwrap_or((a, Addend { zero: 0, multiplier: 0 }));
         let first =
             |own: &Self| own.address_of(self.planes.start, self.rows.start, self.columns.start);
         let zeros = [a_term, b_term].map(|term| i64::from(term.zero) * i64::from(term.multiplier));
@@ -112,18 +117,18 @@ impl Patch {
             b_plane_pitch: b.area(),
             b_row_pitch: b.columns.len(),
             b_multiplier: b_term.multiplier as usize,
-            offset: ((2 * i64::from(outlet.zero) + 1) << (Term::FRACTION - 1))
+            offset: ((2 * i64::from(output_stage.zero) + 1) << (Addend::FRACTION - 1))
                 - zeros[0]
                 - zeros[1],
         };
-        let mut target = self.target(outlet, core);
+        let mut target = self.target(output_stage, core);
         if a.columns == self.columns && b.columns == self.columns {
             (target.rows, target.columns) = (1, self.area());
         }
         (target, sum)
     }
 
-    fn target(&self, outlet: Outlet, core: &Core) -> Target {
+    fn target(&self, output_stage: OutputStage, core: &Core) -> Target {
         Target {
             target: self.address,
             planes: self.planes.len(),
@@ -133,8 +138,8 @@ impl Patch {
             columns: self.columns.len(),
             column_pitch: 1,
             pixels: core.most_pixels(Engine::Eltwise, &[]),
-            low: outlet.low.into(),
-            high: outlet.high.into(),
+            low: output_stage.low.into(),
+            high: output_stage.high.into(),
         }
     }
 }

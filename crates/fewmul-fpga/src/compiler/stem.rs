@@ -2,7 +2,7 @@
 //!
 //! The host has to repack an input anyway, and writes the folded feature map while it does.
 
-use fewmul_ir::ops::{Axis, Filtering};
+use fewmul_ir::ops::{Axis, IntegerConv};
 use num_integer::gcd;
 
 use super::{layout::BlockedLayout, sweep::both_axes};
@@ -46,7 +46,7 @@ pub struct Fold {
 
 impl Fold {
     /// The fold with which the layer takes the least time, if that is less than with none.
-    pub fn choose(layer: &Filtering, architecture: &Architecture) -> Option<Self> {
+    pub fn choose(layer: &IntegerConv, architecture: &Architecture) -> Option<Self> {
         let (core, axes) = (architecture.core(), both_axes(&layer.axes));
         let channels = layer.weights.len() / layer.biases.len() / layer.taps();
         if layer.is_transposed || layer.groups > 1 || channels >= core.channels {
@@ -86,7 +86,7 @@ impl Fold {
     }
 
     /// The layer that computes the same from the folded feature map.
-    pub fn layer(&self, old: &Filtering) -> Filtering {
+    pub fn layer(&self, old: &IntegerConv) -> IntegerConv {
         let ([down, across], mut weights) = (self.sides, Vec::new());
         for filter in old.weights.chunks(self.channels * old.taps()) {
             for [channel, first_y, first_x] in self.origins() {
@@ -99,7 +99,7 @@ impl Fold {
                 }
             }
         }
-        Filtering { axes: vec![down.new, across.new], weights, ..old.clone() }
+        IntegerConv { axes: vec![down.new, across.new], weights, ..old.clone() }
     }
 
     /// Folds one image, whose zero point is `pad`.

@@ -1,6 +1,6 @@
 //! Writes the instruction set and an architecture's sizes as a SystemVerilog package.
 
-use fewmul_ir::ops::Term;
+use fewmul_ir::ops::Addend;
 use strum::{VariantArray, VariantNames};
 
 use crate::{
@@ -50,7 +50,7 @@ pub fn package(architecture: &Architecture) -> String {
         ("queue", QUEUE),
         ("passes", PASSES),
         ("engines", ENGINES),
-        ("fraction", Term::FRACTION as usize),
+        ("fraction", Addend::FRACTION as usize),
         ("most_instructions", MOST_INSTRUCTIONS),
         ("body_bits", body_bits),
         ("identity", Register::IDENTITY as usize),

@@ -1,6 +1,6 @@
 //! What each instruction computes.
 
-use fewmul_ir::ops::{Scaling, Term};
+use fewmul_ir::ops::{Addend, FixedPointScale};
 
 use crate::isa::{Buffer, Core, Filters, Operation, Pooling, Sum, Target, Transfer, Window};
 
@@ -125,7 +125,7 @@ impl Chip {
                     self.words(Buffer::Biases, address, Core::BIAS_WORDS).as_chunks().0[filter];
                 let [b0, b1, b2, b3, m0, m1, shift, _] = entry;
                 let scaling =
-                    Scaling { multiplier: u16::from_le_bytes([m0, m1]), shift: shift % 64 };
+                    FixedPointScale { multiplier: u16::from_le_bytes([m0, m1]), shift: shift % 64 };
                 let biased = sum.wrapping_add(i32::from_le_bytes([b0, b1, b2, b3]));
                 results.push(scaling.apply(biased) + window.zero);
             }
@@ -136,7 +136,8 @@ impl Chip {
     }
 
     fn pool(&mut self, target: &Target, window: &Window, pooling: &Pooling) {
-        let scaling = Scaling { multiplier: pooling.multiplier as u16, shift: pooling.shift as u8 };
+        let scaling =
+            FixedPointScale { multiplier: pooling.multiplier as u16, shift: pooling.shift as u8 };
         let (mut patch, mut results) = (Vec::new(), Vec::new());
         for at in pixels(target) {
             patch.clear();
@@ -164,7 +165,7 @@ impl Chip {
             let a = operand(sum.a, sum.a_plane_pitch, sum.a_row_pitch, sum.a_multiplier);
             let b = operand(sum.b, sum.b_plane_pitch, sum.b_row_pitch, sum.b_multiplier);
             results.clear();
-            results.extend(a.zip(b).map(|(a, b)| (a + b + sum.offset) >> Term::FRACTION));
+            results.extend(a.zip(b).map(|(a, b)| (a + b + sum.offset) >> Addend::FRACTION));
             self.store(target, at, &results);
         }
     }

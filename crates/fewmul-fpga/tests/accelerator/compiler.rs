@@ -8,7 +8,9 @@ use fewmul_fpga::{
 };
 use fewmul_ir::{
     Budget, DType, Graph, Tensor, Type, TypedGraph,
-    ops::{Arithmetic, Axis, Binary, Concat, Filtering, Integer, Operand, Outlet, Scaling},
+    ops::{
+        Arithmetic, Axis, Binary, Concat, FixedPointScale, Integer, IntegerConv, Operand, Outlet,
+    },
     reference,
 };
 
@@ -107,18 +109,18 @@ fn grouped_after_a_join(is_cut: bool) -> Sample {
         let larger = graph.add("larger", Binary::Max, &[joined, joined]);
         graph.add_output("larger", larger);
     }
-    let filters = Filtering {
+    let filters = IntegerConv {
         axes: vec![Axis { size: 9, windows: 4, kernel: 6, ..Axis::UNIT }; 2],
         weights: vec![1; 96 * 3 * 36],
         biases: vec![0; 96],
-        scalings: vec![Scaling::of(0.05); 96],
+        scalings: vec![FixedPointScale::of(0.05); 96],
         is_transposed: false,
         groups: 6,
         zero: 0,
     };
     let layer = Integer {
         arithmetic: Arithmetic::Filter(Arc::new(filters)),
-        outlet: Outlet { zero: 0, low: -128, high: 127 },
+        output_stage: Outlet { zero: 0, low: -128, high: 127 },
         ty: Type::new(DType::I8, [1, 96, 4, 4]).unwrap(),
     };
     let y = graph.add("grouped", layer, &[joined]);

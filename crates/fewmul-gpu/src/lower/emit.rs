@@ -5,7 +5,7 @@ use fewmul_compiler::{
     lowering::{Bits, Boundary, Code, Emit, PostOp, Storage, change_operands},
     view::{View, simplify},
 };
-use fewmul_ir::{DType, Op, TypedGraph, ops::Rise};
+use fewmul_ir::{DType, Op, TypedGraph, ops::ThresholdBounds};
 
 use super::builder::{Builder, lifted};
 use crate::{context::Binding, kernel::Kernel, source::AXES};
@@ -71,8 +71,12 @@ impl Emit for Builder<'_> {
     }
 
     fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {
-        let rise = if has_zeros { Rise::SIGN } else { Rise { high: 0.0, ..Rise::SIGN } };
-        self.threshold(input, &vec![rise; input.shape[1]], magnitude)
+        let bounds = if has_zeros {
+            ThresholdBounds::SIGN
+        } else {
+            ThresholdBounds { high: 0.0, ..ThresholdBounds::SIGN }
+        };
+        self.threshold(input, &vec![bounds; input.shape[1]], magnitude)
     }
 
     fn unpack_bits(&mut self, bits: Bits, output: &View) {

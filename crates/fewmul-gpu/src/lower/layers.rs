@@ -2,7 +2,7 @@
 
 use fewmul_compiler::{
     CHECKED,
-    geometry::{Geometry, Product, geometry},
+    geometry::{Geometry, MatMulShape, geometry},
     lowering::{Emit, PostOp, change_operands},
     view::{BufferId, Layout, View},
 };
@@ -79,7 +79,7 @@ fn matrix_operands(
     ctx: &mut Lowering,
     nodes: &[NodeId],
     layer: &Geometry,
-    matmul: &Product,
+    matmul: &MatMulShape,
 ) -> (Operands, View) {
     let tensor =
         ctx.result_if(nodes[nodes.len() - 1], Layout::Nchw, |view| in_rows(view, layer).is_some());
@@ -96,7 +96,8 @@ fn matrix_operands(
 
 pub fn direct(ctx: &mut Lowering, nodes: &[NodeId], blocks: BlockShape) -> View {
     let (head, layer) = (nodes[0], geometry(ctx.graph, nodes[0]).expect(CHECKED));
-    let (Operands { input, mut epilogue, result }, tensor) = match Product::of(ctx.graph, head) {
+    let (Operands { input, mut epilogue, result }, tensor) = match MatMulShape::of(ctx.graph, head)
+    {
         Some(matmul) => matrix_operands(ctx, nodes, &layer, &matmul),
         None => feature_map_operands(ctx, nodes, nodes[nodes.len() - 1], layer.groups),
     };

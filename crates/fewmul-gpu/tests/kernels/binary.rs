@@ -72,7 +72,7 @@ proptest! {
         let (mut x, mut window) = (net.sign(x, spelling), window(&sides));
         if let Some(fill) = fill {
             let ends = [0, 1].map(|end| Vec::from_iter([0, 0].into_iter().chain(sides.iter().map(|side| side.pads[end] as i64))));
-            let magnitude = if matches!(spelling, Spelling::Halved) { 0.5 } else { 1.0 };
+            let magnitude = if matches!(spelling, SignPattern::Halved) { 0.5 } else { 1.0 };
             let operands = [x, net.integers(&ends.concat()), net.pick(&[], &[fill * magnitude])];
             (x, window.padding) = (net.op(Pad(Edge::Constant), &operands), Padding::default());
         }
@@ -107,16 +107,16 @@ proptest! {
 fn threshold_pooling_and_shortcuts_are_fused_and_signs_stay_packed() {
     let mut net = Net::default();
     let x = net.coarse_input(&[1, 64, 8, 8]);
-    let mut y = net.sign(x, Spelling::Sign);
+    let mut y = net.sign(x, SignPattern::Sign);
     y = net.binary_conv(y, &[64, 64, 3, 3], same());
     y = net.normalise(y, 64);
     y = net.op(Binary::Add, &[y, x]);
     net.output(y);
-    y = net.sign(y, Spelling::AtLeast);
+    y = net.sign(y, SignPattern::AtLeast);
     y = net.binary_conv(y, &[64, 64, 3, 3], same());
     y = net.max_pool(y, 2);
     y = net.normalise(y, 64);
-    y = net.sign(y, Spelling::Sign);
+    y = net.sign(y, SignPattern::Sign);
     y = net.binary_conv(y, &[16, 64, 3, 3], same());
     net.output(y);
     let steps = check_exactly(&net, Overrides::default(), Grouping::Greedy, 3);
@@ -140,12 +140,12 @@ fn fp16_changes_no_sign() {
     let mut net = Net::default();
     let x = net.input(&[1, 8, 12, 12]);
     let first = net.conv(x, 8, 64, 3);
-    let mut y = net.sign(first, Spelling::Sign);
+    let mut y = net.sign(first, SignPattern::Sign);
     y = net.with(Binary::Mul, y, 1e-8);
     y = net.op(Concat(1), &[y, y]);
     y = net.binary_conv(y, &[64, 128, 3, 3], same());
     y = net.op(Binary::Add, &[y, first]);
-    y = net.sign(y, Spelling::Sign);
+    y = net.sign(y, SignPattern::Sign);
     y = net.binary_conv(y, &[16, 64, 3, 3], same());
     net.output(y);
     let other = net.conv(first, 64, 8, 3);

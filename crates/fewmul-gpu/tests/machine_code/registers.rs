@@ -8,7 +8,7 @@ use fewmul_ir::{
     Budget, Tensor,
     ops::{Padding, Window},
 };
-use fewmul_testing::{Net, Spelling, infer};
+use fewmul_testing::{Net, SignPattern, infer};
 
 use crate::{
     collector::{Collector, compiling_for, output_of},
@@ -50,7 +50,7 @@ fn compiled(device: &Device, collector: &Collector, family: &str) -> Footprint {
 fn binary_layer() -> Net {
     let mut net = Net::default();
     let x = net.coarse_input(&[2, 256, 28, 28]);
-    let x = net.sign(x, Spelling::Sign);
+    let x = net.sign(x, SignPattern::Sign);
     let y = net.binary_conv(
         x,
         &[256, 256, 3, 3],

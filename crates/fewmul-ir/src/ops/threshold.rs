@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Operands, Operator};
+use super::{Operands, Operator, Signature};
 use crate::{DType, Fault, Tensor, Type, error::require, index};
 
-/// Where one channel of a [`Threshold`] rises. Nothing reaches a bound that is NaN.
+/// The values at which one channel of a [`Threshold`] changes its result. Nothing reaches a bound that is NaN.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rise {
+pub struct ThresholdBounds {
     /// The least value that does not give −1.
     pub low: f32,
     /// The least value that gives +1. Those between the two give 0.
@@ -16,7 +16,7 @@ pub struct Rise {
     pub is_flipped: bool,
 }
 
-impl Rise {
+impl ThresholdBounds {
     /// ONNX's Sign.
     pub const SIGN: Self = Self { low: 0.0, high: 0f32.next_up(), is_flipped: false };
 
@@ -38,20 +38,20 @@ impl Rise {
 pub struct Threshold {
     /// The axis of the channels.
     pub axis: usize,
-    /// One for each channel.
-    pub rises: Arc<[Rise]>,
-    /// It is positive.
+    /// The bounds of each channel.
+    pub bounds: Arc<[ThresholdBounds]>,
+    /// The size of the results that are not 0. It is positive.
     pub magnitude: f32,
 }
 
 impl Operator for Threshold {
-    fn name(&self) -> &'static str {
-        "Threshold"
+    fn signature(&self) -> Signature {
+        Signature::new("Threshold", 1..=1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         inputs.expect(0, DType::F32)?;
-        let (shape, count) = (inputs.shape(0), self.rises.len());
+        let (shape, count) = (inputs.shape(0), self.bounds.len());
         require!(
             shape.get(self.axis) == Some(&count),
             Shape,
@@ -62,9 +62,9 @@ impl Operator for Threshold {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let [_, _, inner] = index::around(&ty.shape, self.axis..self.axis + 1);
-        let runs = inputs.values::<f32>(0)?.chunks(inner).zip(self.rises.iter().cycle());
-        let y =
-            runs.flat_map(|(x, rise)| x.iter().map(|&x| f32::from(rise.apply(x)) * self.magnitude));
+        let runs = inputs.values::<f32>(0)?.chunks(inner).zip(self.bounds.iter().cycle());
+        let y = runs
+            .flat_map(|(x, bounds)| x.iter().map(|&x| f32::from(bounds.apply(x)) * self.magnitude));
         Tensor::new(&*ty.shape, y.collect())
     }
 }

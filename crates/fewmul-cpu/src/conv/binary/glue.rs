@@ -8,7 +8,7 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{
     NodeId, Op,
-    ops::{Rise, Threshold},
+    ops::{Threshold, ThresholdBounds},
 };
 
 use crate::{
@@ -37,29 +37,31 @@ impl StepPlan for BitGlue {
     fn lower(&self, ctx: &mut Lowering, nodes: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let (graph, id) = (ctx.graph, nodes[0]);
         let operand = graph[id].inputs[0];
-        let (geometry, input, shape, rises) = match &graph[id].op {
-            Op::Threshold(Threshold { axis, rises, magnitude }) => {
+        let (geometry, input, shape, bounds) = match &graph[id].op {
+            Op::Threshold(Threshold { axis, bounds, magnitude }) => {
                 let shape = as_feature_map(graph.shape(id), *axis);
-                let is_sign = |&rise: &Rise| Rise { is_flipped: false, ..rise } == Rise::SIGN;
-                let only_flips = |bits: &&Bits| rises.iter().all(is_sign) && bits.shape == shape;
+                let is_sign = |&bounds: &ThresholdBounds| {
+                    ThresholdBounds { is_flipped: false, ..bounds } == ThresholdBounds::SIGN
+                };
+                let only_flips = |bits: &&Bits| bounds.iter().all(is_sign) && bits.shape == shape;
                 let Some(input) = ctx.bits.get(&operand).filter(only_flips) else {
                     let (input, comparisons) =
-                        (ctx.value_as(operand, &shape), Comparisons::new(rises, true));
+                        (ctx.value_as(operand, &shape), Comparisons::new(bounds, true));
                     let result = ctx.builder.threshold(&input, comparisons, *magnitude);
                     return Ok(vec![Value::Bits(result)]);
                 };
                 // Windows of one tap, which only negate some channels.
                 let sizes = [input.pixels(), input.channels()];
                 let input = Bits { magnitude: *magnitude, ..input.clone() };
-                (Geometry::new(&sizes, &sizes, 1, &[]), input, shape.to_vec(), Some(rises))
+                (Geometry::new(&sizes, &sizes, 1, &[]), input, shape.to_vec(), Some(bounds))
             }
             _ => {
                 let input = ctx.signs(operand, graph.shape(operand));
                 (windows(graph, id).expect(CHECKED), input, graph.shape(id).to_vec(), None)
             }
         };
-        let pads_high = rises.is_none() && pad_value(graph, id).is_some_and(|fill| fill > 0.0);
-        let is_flipped = |channel: usize| rises.is_some_and(|rises| rises[channel].is_flipped);
+        let pads_high = bounds.is_none() && pad_value(graph, id).is_some_and(|fill| fill > 0.0);
+        let is_flipped = |channel: usize| bounds.is_some_and(|bounds| bounds[channel].is_flipped);
         let result = ctx.builder.allocate_bits(&shape, input.planes.len(), input.magnitude);
         ctx.builder.emit(BitPool::new(geometry, input, result.clone(), pads_high, is_flipped));
         Ok(vec![Value::Bits(result)])

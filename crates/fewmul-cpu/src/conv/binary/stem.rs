@@ -56,7 +56,7 @@ impl StepPlan for ThresholdedStem {
         let (bias, filters) = (bias(ctx, head), ctx.filters(head, geometry));
         let panels = Panels::new(geometry.filters, ctx.builder.cpu.machine.registers);
         let weights = ctx.builder.pack(&filters, Arc::new(PackedPanels(panels)))?;
-        let comparisons = Comparisons::new(&threshold.rises, true);
+        let comparisons = Comparisons::new(&threshold.bounds, true);
         let (shape, plan) = (ctx.graph.shape(head), StemPlan::new(*geometry, None));
         let result = ctx.builder.allocate_bits(shape, comparisons.planes(), threshold.magnitude);
         let target = StemTarget::Bits { bias, comparisons, result: result.clone() };

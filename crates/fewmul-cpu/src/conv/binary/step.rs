@@ -115,9 +115,9 @@ impl StepPlan for BinaryStep {
             // The threshold compares the integer sums.
             let parity = parity(&geometry).filter(|_| !input.may_have_zeros());
             let k = geometry.channels * geometry.taps();
-            let on_sums = |(&rise, affine)| on_products(rise, affine, k, parity);
-            let rises = Vec::from_iter(threshold.rises.iter().zip(affine).map(on_sums));
-            let comparisons = Comparisons::new(&rises, true);
+            let on_sums = |(&bounds, affine)| on_products(bounds, affine, k, parity);
+            let all_bounds = Vec::from_iter(threshold.bounds.iter().zip(affine).map(on_sums));
+            let comparisons = Comparisons::new(&all_bounds, true);
             let bits = ctx.builder.allocate_bits(&shape, comparisons.planes(), threshold.magnitude);
             (BinaryOutput::Bits(comparisons, bits.clone()), Value::Bits(bits))
         } else {

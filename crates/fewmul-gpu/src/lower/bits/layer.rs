@@ -65,11 +65,11 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlockShape) ->
         |id| if is_conv { graph.shape(id).to_vec() } else { vec![layer.batch, layer.filters] };
 
     // A threshold straight after the layer compares the integer sums.
-    let (mut epilogue, mut rises) = (Vec::new(), threshold.map(|own| own.rises.to_vec()));
-    if let (Some(rises), [_]) = (&mut rises, floats) {
+    let (mut epilogue, mut all_bounds) = (Vec::new(), threshold.map(|own| own.bounds.to_vec()));
+    if let (Some(all_bounds), [_]) = (&mut all_bounds, floats) {
         let parity = binary::parity(&layer).filter(|_| !input.may_have_zeros());
-        for (rise, &affine) in rises.iter_mut().zip(&affine) {
-            *rise = on_products(*rise, affine, layer.channels * layer.taps(), parity);
+        for (bounds, &affine) in all_bounds.iter_mut().zip(&affine) {
+            *bounds = on_products(*bounds, affine, layer.channels * layer.taps(), parity);
         }
     } else {
         epilogue = ctx.epilogue(head, &floats[1..]);
@@ -81,10 +81,10 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlockShape) ->
     }
 
     let mut after_pooling = Vec::new();
-    let (result, stored) = match rises.zip(threshold) {
-        Some((rises, threshold)) => {
-            epilogue.push(ctx.builder.threshold_op(&rises, &sums));
-            let has_zeros = rises.iter().any(|rise| rise.has_zero());
+    let (result, stored) = match all_bounds.zip(threshold) {
+        Some((all_bounds, threshold)) => {
+            epilogue.push(ctx.builder.threshold_op(&all_bounds, &sums));
+            let has_zeros = all_bounds.iter().any(|own| own.has_zero());
             let mut bits =
                 ctx.builder.allocate_bits(&map_shape(last), has_zeros, threshold.magnitude);
             if let Some(flips) = flips {

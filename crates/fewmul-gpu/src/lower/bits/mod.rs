@@ -11,7 +11,7 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{
     DType, NodeId, Op, Tensor,
-    ops::{Activation, Axis, Rise, Threshold},
+    ops::{Activation, Axis, Threshold, ThresholdBounds},
 };
 
 use self::format::plane_words;
@@ -49,10 +49,10 @@ impl Builder<'_> {
     }
 
     /// A threshold as a post-op. It gives -1, 0 and +1, whatever the magnitude.
-    fn threshold_op(&mut self, rises: &[Rise], shape: &[usize]) -> PostOp {
-        let parts: [fn(&Rise) -> f32; 3] =
-            [|rise| rise.low, |rise| rise.high, |rise| if rise.is_flipped { -1.0 } else { 1.0 }];
-        PostOp::Threshold(parts.map(|part| self.per_channel(rises.iter().map(part), shape)))
+    fn threshold_op(&mut self, all_bounds: &[ThresholdBounds], shape: &[usize]) -> PostOp {
+        let parts: [fn(&ThresholdBounds) -> f32; 3] =
+            [|own| own.low, |own| own.high, |bounds| if bounds.is_flipped { -1.0 } else { 1.0 }];
+        PostOp::Threshold(parts.map(|part| self.per_channel(all_bounds.iter().map(part), shape)))
     }
 
     /// The post-op for a threshold on signs, which kernels read as ±1, and whether it may give a zero.
@@ -63,9 +63,9 @@ impl Builder<'_> {
         shape: &[usize],
     ) -> (PostOp, bool) {
         let parity = (!input.may_have_zeros()).then_some(1);
-        let on_signs = |&rise| on_products(rise, [input.magnitude.into(), 0.0], 1, parity);
-        let rises = Vec::from_iter(threshold.rises.iter().map(on_signs));
-        (self.threshold_op(&rises, shape), rises.iter().any(|rise| rise.has_zero()))
+        let on_signs = |&bounds| on_products(bounds, [input.magnitude.into(), 0.0], 1, parity);
+        let all_bounds = Vec::from_iter(threshold.bounds.iter().map(on_signs));
+        (self.threshold_op(&all_bounds, shape), all_bounds.iter().any(|own| own.has_zero()))
     }
 
     /// `bit_glue.cu`: the largest input of each window goes through `epilogue`. The padding is `fill`.
@@ -96,10 +96,16 @@ impl Builder<'_> {
     }
 
     /// Takes a feature map through a threshold.
-    pub(super) fn threshold(&mut self, input: &View, rises: &[Rise], magnitude: f32) -> Bits {
+    pub(super) fn threshold(
+        &mut self,
+        input: &View,
+        all_bounds: &[ThresholdBounds],
+        magnitude: f32,
+    ) -> Bits {
         let (shape, windows) = (&input.shape, unmoved(&input.shape));
-        let result = self.allocate_bits(shape, rises.iter().any(|rise| rise.has_zero()), magnitude);
-        let epilogue = [self.threshold_op(rises, &outputs_of(&windows, shape[1]))];
+        let result =
+            self.allocate_bits(shape, all_bounds.iter().any(|own| own.has_zero()), magnitude);
+        let epilogue = [self.threshold_op(all_bounds, &outputs_of(&windows, shape[1]))];
         let tensors = [Value::Strided(in_groups(input, 1)), Value::Bits(result.clone())];
         self.bit_window(&windows, tensors, 0.0, &epilogue);
         result
@@ -118,7 +124,7 @@ pub fn bit_window(ctx: &mut Lowering, nodes: &[NodeId]) -> Bits {
             (None, Some(bits), _) if bits.shape == *shape => (unmoved(shape), bits.clone()),
             (.., Some(own)) => {
                 let input = ctx.value_as(operand, shape);
-                return ctx.builder.threshold(&input, &own.rises, own.magnitude);
+                return ctx.builder.threshold(&input, &own.bounds, own.magnitude);
             }
             _ => unreachable!("it was a candidate"),
         };
