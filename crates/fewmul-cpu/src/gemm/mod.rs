@@ -20,6 +20,8 @@ pub mod pack;
 mod panels;
 mod split;
 mod strided;
+#[cfg(test)]
+mod tests;
 pub mod xnor;
 
 pub(crate) use self::micro_kernel::with_block_size;

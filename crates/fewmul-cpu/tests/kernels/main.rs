@@ -14,3 +14,4 @@ mod own_windows;
 mod planning;
 mod pooling;
 mod resampling;
+mod schedules;
