@@ -9,7 +9,8 @@ use fewmul_fpga::{
 use fewmul_ir::{
     Budget, DType, Graph, Tensor, Type, TypedGraph,
     ops::{
-        Arithmetic, Axis, Binary, Concat, FixedPointScale, Integer, IntegerConv, Operand, Outlet,
+        Arithmetic, Axis, Binary, Concat, FixedPointScale, Integer, IntegerConv, Operand,
+        OutputStage,
     },
     reference,
 };
@@ -120,7 +121,7 @@ fn grouped_after_a_join(is_cut: bool) -> Sample {
     };
     let layer = Integer {
         arithmetic: Arithmetic::Filter(Arc::new(filters)),
-        output_stage: Outlet { zero: 0, low: -128, high: 127 },
+        output_stage: OutputStage { zero: 0, low: -128, high: 127 },
         ty: Type::new(DType::I8, [1, 96, 4, 4]).unwrap(),
     };
     let y = graph.add("grouped", layer, &[joined]);
