@@ -180,6 +180,12 @@ def test_the_page_has_a_timeline(int8):
     assert rows == ["load", "conv", "pool", "eltwise", "save"]
     assert re.search("Where the time goes: [^<]*simulated", page)
     assert page.count(" simulated, ") > page.count(" measured, ") > 0
+    # A bar's tooltip has the number of the card that names the same node.
+    cards = dict(re.findall(r'id="step-(\d+)">(.*?)</section>', page, re.DOTALL))
+    bars = set(re.findall(r"<title>step (\d+), (.*?)(?: \(\+\d+\))?: cycles", page))
+    assert bars
+    for number, node in bars:
+        assert node in cards[number].split("</dd>")[0]
 
 
 def test_assembly_round_trips_and_errors_name_their_line(int8):
