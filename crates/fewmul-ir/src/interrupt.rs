@@ -119,12 +119,10 @@ mod tests {
 
     #[test]
     fn the_callback_may_poll_too() {
-        interruptible(
-            || !requested(),
-            || {
-                wait_for_request();
-                assert_eq!(check(), Err(Fault::Interrupted));
-            },
-        );
+        let work = || {
+            wait_for_request();
+            assert_eq!(check(), Err(Fault::Interrupted));
+        };
+        interruptible(|| !requested(), work);
     }
 }

@@ -66,8 +66,7 @@ impl TypedGraph {
     }
 
     fn new(rounded_later: Vec<bool>, graph: Graph, types: Vec<Type>) -> Self {
-        let has_thresholds =
-            graph.operations().any(|(_, node)| matches!(node.op, Op::Threshold(_)));
+        let has_thresholds = graph.nodes().any(|(_, node)| matches!(node.op, Op::Threshold(_)));
         Self { graph, types, has_thresholds, rounded_later }
     }
 
@@ -102,11 +101,8 @@ impl TypedGraph {
     pub fn extract(&self, members: &[NodeId], use_counts: &[usize]) -> Subgraph<Self> {
         let (part, origins) = self.graph.extract_with_origins(members, use_counts);
         // The rounding may be in another part.
-        let graph = Self::new(
-            picked(&self.rounded_later, &origins),
-            part.graph,
-            picked(&self.types, &origins),
-        );
+        let rounded_later = picked(&self.rounded_later, &origins);
+        let graph = Self::new(rounded_later, part.graph, picked(&self.types, &origins));
         Subgraph { graph, inputs: part.inputs, outputs: part.outputs }
     }
 }

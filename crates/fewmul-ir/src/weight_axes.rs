@@ -48,11 +48,10 @@ impl WeightAxes {
     /// The row-major offsets of one filter's weights, channel by channel and tap by tap.
     pub fn offsets(&self, filter: usize) -> impl Iterator<Item = usize> + use<> {
         let Self { sizes: [outer, inner], taps, groups, channels_first } = *self;
-        let (channels, first, stride) = match (channels_first, outer / groups) {
-            (true, channels) => {
-                (channels, filter / inner * channels * inner + filter % inner, inner)
-            }
-            (false, _) => (inner, filter * inner, 1),
+        let channels = if channels_first { outer / groups } else { inner };
+        let (first, stride) = match channels_first {
+            true => (filter / inner * channels * inner + filter % inner, inner),
+            false => (filter * inner, 1),
         };
         let starts = (0..channels).map(move |channel| (first + channel * stride) * taps);
         starts.flat_map(move |start| start..start + taps)

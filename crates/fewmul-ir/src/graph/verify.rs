@@ -25,14 +25,12 @@ impl Graph {
             attributes.and_then(|()| check_wiring(self, id)).map_err(|fault| node.error(fault))?;
         }
         let is_tensor = |node: &Node| !matches!(node.op, Op::If(_));
-        match self.outputs.iter().find(|out| !self.nodes.get(out.node.0).is_some_and(is_tensor)) {
-            Some(output) => Err(GraphError {
-                node: output.name.clone(),
-                op: "output",
-                fault: Fault::Structure("no node produces it".to_owned()),
-            }),
-            None => Ok(()),
-        }
+        let is_produced = |id: NodeId| self.nodes.get(id.0).is_some_and(is_tensor);
+        let Some(output) = self.outputs.iter().find(|out| !is_produced(out.node)) else {
+            return Ok(());
+        };
+        let fault = Fault::Structure("no node produces it".to_owned());
+        Err(GraphError { node: output.name.clone(), op: "output", fault })
     }
 }
 

@@ -2,13 +2,16 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
+use strum::IntoStaticStr;
+
 use super::{Binary, Operands, Operator, Signature};
 use crate::{Fault, Scalar, Tensor, Type, error::require};
 
 /// A function of one element.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr)]
 pub enum Activation {
     /// `min(max(x, low), high)`, for bounds that are not NaN.
+    #[strum(serialize = "Clip")]
     Clamp {
         /// The least result.
         low: f32,
@@ -54,6 +57,7 @@ pub enum Activation {
     /// `x * (1 + erf(x / √2)) / 2`.
     Gelu,
     /// Gelu's approximation by a tanh.
+    #[strum(serialize = "Gelu")]
     GeluTanh,
     /// `x * x`.
     Square,
@@ -174,22 +178,7 @@ impl Activation {
 
 impl Operator for Activation {
     fn signature(&self) -> Signature {
-        macro_rules! named_as_is {
-            ($($variant:ident)*) => {
-                match *self {
-                    Self::RELU => "Relu",
-                    Self::Clamp { .. } => "Clip",
-                    Self::GeluTanh => "Gelu",
-                    $(Self::$variant { .. } => stringify!($variant),)*
-                }
-            };
-        }
-        let name = named_as_is!(
-            LeakyRelu ThresholdedRelu Elu HardSigmoid Swish Affine ScaledTanh Gelu Square Abs Atan Ceil
-            Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Round Sigmoid Sign Sin Softplus Softsign
-            Sqrt Tan Tanh
-        );
-        Signature::new(name, 1..=1)
+        Signature::new(if *self == Self::RELU { "Relu" } else { self.into() }, 1..=1)
     }
 
     fn check_attributes(&self) -> Result<(), Fault> {

@@ -1,10 +1,12 @@
 //! Operators that combine or convert elements one by one, with NumPy's broadcasting.
 
+use strum::IntoStaticStr;
+
 use super::{Operands, Operator, Signature};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A function of two elements of one type.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr)]
 pub enum Binary {
     /// `a + b`. Integers wrap, here and below.
     Add,
@@ -17,6 +19,7 @@ pub enum Binary {
     /// The remainder with the divisor's sign.
     Mod,
     /// The remainder with the dividend's sign.
+    #[strum(serialize = "Mod")]
     Rem,
     /// `a` to the power `b`. The exponent may have another type.
     Pow,
@@ -83,10 +86,8 @@ impl Binary {
 
     /// Whether it compares its operands, and so gives a bool.
     pub fn is_comparison(self) -> bool {
-        matches!(
-            self,
-            Self::Equal | Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual
-        )
+        use Binary::{Equal, Greater, GreaterOrEqual, Less, LessOrEqual};
+        matches!(self, Equal | Less | LessOrEqual | Greater | GreaterOrEqual)
     }
 }
 
@@ -102,16 +103,7 @@ pub(super) fn repeated<'a>(
 
 impl Operator for Binary {
     fn signature(&self) -> Signature {
-        macro_rules! named_as_is {
-            ($($variant:ident)*) => {
-                match self {
-                    Self::Rem => "Mod",
-                    $(Self::$variant => stringify!($variant),)*
-                }
-            };
-        }
-        let name = named_as_is!(Add Sub Mul Div Mod Pow Max Min PRelu Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor);
-        Signature::new(name, 2..=2)
+        Signature::new(self.into(), 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -126,11 +118,8 @@ impl Operator for Binary {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         if matches!(self, Self::Div | Self::Mod | Self::Rem) && !ty.dtype.is_float() {
-            require!(
-                !inputs.value(1)?.scalars().any(Scalar::is_zero),
-                Value,
-                "integer division by zero"
-            );
+            let has_zero = inputs.value(1)?.scalars().any(Scalar::is_zero);
+            require!(!has_zero, Value, "integer division by zero");
         }
         let pairs = repeated(inputs, 0, &ty.shape)?.zip(repeated(inputs, 1, &ty.shape)?);
         ty.collect(pairs.map(|(a, b)| self.apply(a, b)))
@@ -176,10 +165,8 @@ impl Operator for Cast {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        Type::new(
-            if let Self::To(dtype) = *self { dtype } else { inputs.dtype(1) },
-            inputs.shape(0),
-        )
+        let dtype = if let Self::To(dtype) = *self { dtype } else { inputs.dtype(1) };
+        Type::new(dtype, inputs.shape(0))
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {

@@ -39,10 +39,8 @@ impl Taken {
             let mut touches = [false; TOGETHER];
             let edges = tops.iter().zip(bottoms).zip(lefts.iter().zip(rights));
             for (touches, ((&top, &bottom), (&left, &right))) in touches.iter_mut().zip(edges) {
-                *touches = !((own[0][1] <= top)
-                    | (bottom <= own[0][0])
-                    | (own[1][1] <= left)
-                    | (right <= own[1][0]));
+                let is_above_or_below = (own[0][1] <= top) | (bottom <= own[0][0]);
+                *touches = !(is_above_or_below | (own[1][1] <= left) | (right <= own[1][0]));
             }
             let other = |i: usize| [[tops[i], bottoms[i]], [lefts[i], rights[i]]];
             touches != [false; TOGETHER]
@@ -65,11 +63,8 @@ impl NonMaxSuppression {
         let option = |i| inputs.given(i).then(|| inputs.scalar(i)).transpose();
         let most = option(2)?.map_or(0, |most| most.integer());
         let threshold = option(3)?.map_or(0.0, |threshold| threshold.float() as f32);
-        require!(
-            (0.0..=1.0).contains(&threshold),
-            Value,
-            "the overlap {threshold} is not from 0 to 1"
-        );
+        let is_fraction = (0.0..=1.0).contains(&threshold);
+        require!(is_fraction, Value, "the overlap {threshold} is not from 0 to 1");
         let least = option(4)?.map(|least| least.float() as f32);
         let boxes: Vec<_> =
             inputs.values(0)?.as_chunks().0.iter().map(|corners| self.extent(corners)).collect();
@@ -82,20 +77,19 @@ impl NonMaxSuppression {
                 (0..count).filter(|&i| least.is_none_or(|least| scores[i] > least)).collect();
             // Adding zero makes the two zeros tie.
             candidates.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
-            let (mut kept, mut taken) = (Vec::new(), Taken::default());
+            let (mut kept, mut taken) = (0, Taken::default());
             for candidate in candidates {
-                if kept.len() as i128 >= most {
+                if kept >= most {
                     break;
                 }
                 interrupt::check()?;
                 let own = boxes[candidate];
                 if !taken.suppresses(&own, threshold) {
-                    kept.push(candidate);
+                    selected.push([image, class, candidate].map(|i| i as i64));
                     taken.push(&own);
+                    kept += 1;
                 }
             }
-            selected
-                .extend(kept.into_iter().map(|number| [image, class, number].map(|i| i as i64)));
         }
         Ok(selected)
     }

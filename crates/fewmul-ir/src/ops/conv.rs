@@ -1,9 +1,6 @@
 //! Convolution and its adjoint.
 
-use super::{
-    Axis, Operands, Operator, Padding, Signature, Window,
-    window::{check_rank, taps_of},
-};
+use super::{Axis, Operands, Operator, Padding, Signature, Window, window};
 use crate::{
     DType, Fault, Tensor, Type,
     error::require,
@@ -53,7 +50,7 @@ impl Operator for Conv {
         let kernel = plane(inputs.shape(1));
         let mut throttle = Throttle::default();
         for at in 0..y_plane {
-            let taps = taps_of(&axes, at);
+            let taps = window::taps_of(&axes, at);
             let mut patch = vec![0.0; channels * kernel];
             // A part is one group of one image.
             for (part, x) in x.chunks(channels * x_plane).enumerate() {
@@ -89,22 +86,19 @@ impl ConvTranspose {
     /// The geometry of each spatial axis.
     pub fn axes(&self, inputs: Operands) -> Result<Vec<Axis>, Fault> {
         let (x, w) = image_and_weights(inputs, self.groups)?;
-        check_rank(w.len() - 2)?;
+        window::check_rank(w.len() - 2)?;
         let mut axes = self.window.attributes(&w[2..])?;
-        for (name, list) in
-            [("output padding", &self.output_padding), ("output shape", &self.output_sizes)]
-        {
+        let lists =
+            [("output padding", &self.output_padding), ("output shape", &self.output_sizes)];
+        for (name, list) in lists {
             let fits = list.is_empty() || list.len() == axes.len();
             require!(fits, Shape, "the {name} {list:?} does not suit an input of {x:?}");
             Type::new(DType::F32, list.clone())?;
         }
 
         let phases = axes.iter().fold(1usize, |phases, axis| phases.saturating_mul(axis.stride));
-        require!(
-            phases <= MAX_PHASES,
-            Value,
-            "the product of the strides is over the limit of {MAX_PHASES}"
-        );
+        let fits = phases <= MAX_PHASES;
+        require!(fits, Value, "the product of the strides is over the limit of {MAX_PHASES}");
         let same = !matches!(self.window.padding, Padding::Explicit(_));
         for (i, axis) in axes.iter_mut().enumerate() {
             axis.windows = x[2 + i];
@@ -146,7 +140,7 @@ impl Operator for ConvTranspose {
         let kernel = plane(inputs.shape(1));
         let mut throttle = Throttle::default();
         for at in 0..x_plane {
-            let taps = taps_of(&axes, at);
+            let taps = window::taps_of(&axes, at);
             for (image_channel, x) in x.chunks(x_plane).enumerate() {
                 let part = image_channel / (channels / self.groups);
                 let w = w.chunks(kernel).skip(image_channel % channels * filters).take(filters);
@@ -175,12 +169,8 @@ fn image_and_weights(inputs: Operands<'_>, groups: usize) -> Result<(&[usize], &
     let (x, w) = (inputs.shape(0), inputs.shape(1));
     let fits = x.len() == w.len() && x.len() > 2 && !w.contains(&0);
     require!(fits, Shape, "weights of shape {w:?} do not suit an input of {x:?}");
-    require!(
-        plane(w) <= MAX_TAPS,
-        Shape,
-        "a kernel of {:?} is over the limit of {MAX_TAPS} taps",
-        &w[2..]
-    );
+    let fits = plane(w) <= MAX_TAPS;
+    require!(fits, Shape, "a kernel of {:?} is over the limit of {MAX_TAPS} taps", &w[2..]);
     let even = groups > 0 && w[0].is_multiple_of(groups);
     require!(even, Shape, "{} channels cannot be split into {groups} groups", w[0]);
     Ok((x, w))
@@ -193,11 +183,11 @@ fn result_type(
     sizes: impl Iterator<Item = usize>,
 ) -> Result<Type, Fault> {
     let x = inputs.shape(0);
+    let found = x[1];
     require!(
-        x[1] == channels,
+        found == channels,
         Shape,
-        "the input has {} channels, the weights need {channels}",
-        x[1]
+        "the input has {found} channels, the weights need {channels}"
     );
     let fits = !inputs.has(2) || inputs.shape(2) == [filters];
     require!(fits, Shape, "a bias of shape {:?} does not suit {filters} channels", inputs.shape(2));

@@ -60,10 +60,8 @@ impl Addressing {
             Self::Tuples(shared) => {
                 let (&length, leading) = indices.split_last().ok_or_else(misfit)?;
                 let rest = x.get(shared.saturating_add(length)..).ok_or_else(misfit)?;
-                leading
-                    .starts_with(&x[..shared])
-                    .then(|| [leading, rest].concat())
-                    .ok_or_else(misfit)
+                let fits = leading.starts_with(&x[..shared]);
+                fits.then(|| [leading, rest].concat()).ok_or_else(misfit)
             }
         }
     }
@@ -127,12 +125,8 @@ pub struct Scatter {
 
 impl Operator for Scatter {
     fn signature(&self) -> Signature {
-        let name = if matches!(self.addressing, Addressing::Elements(_)) {
-            "ScatterElements"
-        } else {
-            "ScatterND"
-        };
-        Signature::new(name, 3..=3)
+        let by_elements = matches!(self.addressing, Addressing::Elements(_));
+        Signature::new(if by_elements { "ScatterElements" } else { "ScatterND" }, 3..=3)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -146,22 +140,17 @@ impl Operator for Scatter {
         interrupt::check()?;
         let mut counts = vec![1; if self.reduction == Some(Statistic::Mean) { y.len() } else { 0 }];
         let offsets = if inputs.given(2) { self.addressing.offsets(inputs)? } else { Vec::new() };
-        for (at, update) in
-            interrupt::until_stopped(offsets.into_iter()).zip(inputs.value(2)?.scalars())
-        {
+        let updates = inputs.value(2)?.scalars();
+        for (at, update) in interrupt::until_stopped(offsets.into_iter()).zip(updates) {
             // With a count of 1, a mean stays a sum until the end.
-            y[at] =
-                self.reduction.map_or(update, |r| r.of(ty.dtype, [y[at], update].into_iter(), 1));
+            let both = [y[at], update].into_iter();
+            y[at] = self.reduction.map_or(update, |statistic| statistic.of(ty.dtype, both, 1));
             counts.get_mut(at).into_iter().for_each(|count| *count += 1);
         }
         for (total, count) in y.iter_mut().zip(counts) {
-            let count = Scalar::Integer(count);
+            let (count, zero) = (Scalar::Integer(count), Scalar::Integer(0));
             // An integer mean rounds down.
-            let rest = if ty.dtype.is_float() {
-                Scalar::Integer(0)
-            } else {
-                Binary::Mod.apply(*total, count)
-            };
+            let rest = if ty.dtype.is_float() { zero } else { Binary::Mod.apply(*total, count) };
             *total = Binary::Div.apply(Binary::Sub.apply(*total, rest), count);
         }
         ty.collect(y.into_iter())

@@ -5,10 +5,8 @@ use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// An operand that lists sizes.
 pub(super) fn sizes(inputs: Operands, i: usize) -> Result<Vec<usize>, Fault> {
-    let size = |size| {
-        usize::try_from(size).map_err(|_| Fault::Value(format!("the size {size} is negative")))
-    };
-    inputs.integers(i)?.into_iter().map(size).collect()
+    let negative = |size| Fault::Value(format!("the size {size} is negative"));
+    inputs.integers(i)?.into_iter().map(|n| usize::try_from(n).map_err(|_| negative(n))).collect()
 }
 
 /// Broadcasts the first operand against the shape that the second gives.
@@ -41,8 +39,8 @@ impl Operator for Range {
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         inputs.expect_all(inputs.dtype(0))?;
-        let (distance, step) =
-            (Binary::Sub.apply(inputs.scalar(1)?, inputs.scalar(0)?), inputs.scalar(2)?);
+        let distance = Binary::Sub.apply(inputs.scalar(1)?, inputs.scalar(0)?);
+        let step = inputs.scalar(2)?;
         require!(!step.is_zero(), Value, "the step is 0");
         Type::new(inputs.dtype(0), [(distance.float() / step.float()).ceil() as usize])
     }

@@ -3,10 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    Axis, Operands, Operator, Signature,
-    window::{counted_taps_of, taps_of},
-};
+use super::{Axis, Operands, Operator, Signature, window};
 use crate::{Fault, Scalar, Tensor, Type, interrupt};
 
 /// A positive factor, as `multiplier / 2^shift`.
@@ -93,7 +90,7 @@ impl IntegerConv {
         // For each output, the taps that reach it and the inputs that they take.
         let mut sources = vec![Vec::new(); y_plane];
         for window in 0..windows {
-            for (tap, position) in taps_of(&self.axes, window) {
+            for (tap, position) in window::taps_of(&self.axes, window) {
                 let [to, from] =
                     if self.is_transposed { [position, window] } else { [window, position] };
                 sources[to].push((tap, from));
@@ -106,9 +103,9 @@ impl IntegerConv {
             // A part is one group of one image.
             for (part, x) in x.chunks(depth / taps * x_plane).enumerate() {
                 for (patch, x) in patch.chunks_mut(taps).zip(x.chunks(x_plane)) {
-                    sources
-                        .iter()
-                        .for_each(|&(tap, from)| patch[tap] = (x[from] - self.zero) as i16);
+                    for &(tap, from) in sources {
+                        patch[tap] = (x[from] - self.zero) as i16;
+                    }
                 }
                 for k in part * per_group..(part + 1) * per_group {
                     let pairs = patch.iter().zip(&self.weights[k % filters * depth..]);
@@ -144,8 +141,8 @@ impl IntegerAvgPool {
     fn means(&self, x: &[i32]) -> Vec<i64> {
         let windows: usize = self.axes.iter().map(|axis| axis.windows).product();
         let mean = |plane: &[i32], window: usize| {
-            let count = counted_taps_of(&self.axes, window, self.count_padding);
-            let taps = taps_of(&self.axes, window).into_iter();
+            let count = window::counted_taps_of(&self.axes, window, self.count_padding);
+            let taps = window::taps_of(&self.axes, window).into_iter();
             self.scaling(count).apply(taps.map(|(_, at)| plane[at] - self.zero).sum())
         };
         let planes = x.chunks(self.axes.iter().map(|axis| axis.size).product());
@@ -217,7 +214,7 @@ impl Operator for Integer {
                 let scaled = planes.zip(layer.scalings.iter().cycle());
                 scaled.flat_map(|(sums, by)| sums.iter().map(|&sum| by.apply(sum))).collect()
             }
-            Arithmetic::Mean(averaging) => averaging.means(&operand(0)?),
+            Arithmetic::Mean(pool) => pool.means(&operand(0)?),
             Arithmetic::Sum(terms) => {
                 let mut sums = vec![1i64 << (Addend::FRACTION - 1); ty.elements()];
                 for (i, term) in terms.iter().enumerate() {
@@ -228,9 +225,8 @@ impl Operator for Integer {
                 sums.into_iter().map(|sum| sum >> Addend::FRACTION).collect()
             }
         };
-        let results =
-            values.into_iter().map(|value| Scalar::Integer(self.output_stage.apply(value).into()));
-        ty.collect(results)
+        let results = values.into_iter().map(|value| self.output_stage.apply(value));
+        ty.collect(results.map(|result| Scalar::Integer(result.into())))
     }
 }
 

@@ -31,13 +31,13 @@ impl MatMul {
 
     /// The result's leading axes, and the rows, the inner dimension and the columns of each product.
     pub fn sizes(&self, inputs: Operands) -> Result<(Vec<usize>, [usize; 3]), Fault> {
-        let ((a, [rows, depth]), (b, [other, columns])) =
-            (self.matrices(inputs, 0)?, self.matrices(inputs, 1)?);
+        let (a, [rows, depth]) = self.matrices(inputs, 0)?;
+        let (b, [other, columns]) = self.matrices(inputs, 1)?;
+        let x = inputs.shape(0);
         require!(
             depth == other,
             Shape,
-            "an input of shape {:?} does not suit {other} input features",
-            inputs.shape(0)
+            "an input of shape {x:?} does not suit {other} input features"
         );
         Ok((index::broadcast(a, b)?, [rows, depth, columns]))
     }
@@ -69,9 +69,8 @@ impl Operator for MatMul {
                 let column = second * depth * columns + at % columns * b_across;
                 let term =
                     |k| Binary::Mul.apply(a.get(row + k * a_across), b.get(column + k * b_down));
-                interrupt::until_stopped(0..depth)
-                    .map(term)
-                    .fold(Scalar::Integer(0), |sum, term| Binary::Add.apply(sum, term))
+                let terms = interrupt::until_stopped(0..depth).map(term);
+                terms.fold(Scalar::Integer(0), |sum, term| Binary::Add.apply(sum, term))
             })
         });
         ty.collect(products)

@@ -67,16 +67,14 @@ pub struct Operand<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Operands<'a>(pub &'a [Operand<'a>]);
 
-impl Operands<'_> {
+impl<'a> Operands<'a> {
     /// Calls `f` on operands whose values are all known.
     pub fn with_values<T>(values: &[TensorView], f: impl FnOnce(Operands) -> T) -> T {
         let types = Vec::from_iter(values.iter().map(|&value| Type::from(value)));
         let known = types.iter().zip(values).map(|(ty, &value)| Operand { ty, value: Some(value) });
         f(Operands(&Vec::from_iter(known)))
     }
-}
 
-impl<'a> Operands<'a> {
     fn has(self, i: usize) -> bool {
         i < self.0.len()
     }
@@ -109,29 +107,21 @@ impl<'a> Operands<'a> {
 
     /// An operand that has one element.
     fn scalar(self, i: usize) -> Result<Scalar, Fault> {
-        require!(
-            self.0[i].ty.elements() == 1,
-            Shape,
-            "input {i} must be one value, not {}",
-            self.0[i].ty
-        );
+        let ty = self.0[i].ty;
+        require!(ty.elements() == 1, Shape, "input {i} must be one value, not {ty}");
         Ok(self.value(i)?.get(0))
     }
 
     /// The sizes of an operand that has `N` axes.
     fn sizes<const N: usize>(self, i: usize) -> Result<[usize; N], Fault> {
-        let misfit =
-            |_| Fault::Shape(format!("input {i} must have {N} axes, but is {}", self.0[i].ty));
-        self.shape(i).try_into().map_err(misfit)
+        let ty = self.0[i].ty;
+        let wrong_rank = |_| Fault::Shape(format!("input {i} must have {N} axes, but is {ty}"));
+        self.shape(i).try_into().map_err(wrong_rank)
     }
 
     fn expect_shape(self, i: usize, shape: &[usize]) -> Result<(), Fault> {
-        require!(
-            self.shape(i) == shape,
-            Shape,
-            "input {i} must have shape {shape:?}, not {:?}",
-            self.shape(i)
-        );
+        let found = self.shape(i);
+        require!(found == shape, Shape, "input {i} must have shape {shape:?}, not {found:?}");
         Ok(())
     }
 

@@ -30,13 +30,9 @@ impl Operator for BatchNorm {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         inputs.expect_all(DType::F32)?;
         let x = inputs.shape(0);
-        for statistic in (1..5).map(|i| inputs.shape(i)) {
-            let fits = x.get(1..2) == Some(statistic);
-            require!(
-                fits,
-                Shape,
-                "statistics of shape {statistic:?} do not suit an input of {x:?}"
-            );
+        for shape in (1..5).map(|i| inputs.shape(i)) {
+            let fits = x.get(1..2) == Some(shape);
+            require!(fits, Shape, "statistics of shape {shape:?} do not suit an input of {x:?}");
         }
         Type::new(DType::F32, x)
     }
@@ -104,9 +100,8 @@ impl Operator for Softmax {
             // The peak's own 1 is left out of the sum, where it would swamp tiny terms.
             let (peaks, others): (Vec<f64>, Vec<f64>) =
                 until_stopped(x.iter()).map(|x| x - peak).partition(|&x| x == 0.0);
-            let log_total = (until_stopped(others.iter()).map(|x| x.exp()).sum::<f64>()
-                + (peaks.len() as f64 - 1.0))
-                .ln_1p();
+            let of_others: f64 = until_stopped(others.iter()).map(|x| x.exp()).sum();
+            let log_total = (of_others + (peaks.len() as f64 - 1.0)).ln_1p();
             let logs = until_stopped(x.iter()).map(|x| x - peak - log_total);
             logs.map(|log| if self.log { log } else { log.exp() }).collect()
         })
@@ -129,17 +124,10 @@ impl Standardize {
     /// The input's shape with the groups as an axis of their own, and the axes that are covered.
     pub fn grouped(&self, shape: &[usize]) -> Result<(Vec<usize>, std::ops::Range<usize>), Fault> {
         let axis = index::axis(self.axis, shape.len())?;
-        let even = self.groups > 0 && shape[axis].is_multiple_of(self.groups);
-        require!(
-            even,
-            Shape,
-            "{} channels cannot be split into {} groups",
-            shape[axis],
-            self.groups
-        );
-        let grouped =
-            [&shape[..axis], &[self.groups, shape[axis] / self.groups], &shape[axis + 1..]]
-                .concat();
+        let (channels, groups) = (shape[axis], self.groups);
+        let even = groups > 0 && channels.is_multiple_of(groups);
+        require!(even, Shape, "{channels} channels cannot be split into {groups} groups");
+        let grouped = [&shape[..axis], &[groups, channels / groups], &shape[axis + 1..]].concat();
         Ok((grouped, axis + 1..shape.len() + 1))
     }
 }
@@ -158,11 +146,9 @@ impl Operator for Standardize {
         let (shape, axes) = self.grouped(&ty.shape)?;
         map_lanes(inputs, &shape, axes, |x| {
             let mean = until_stopped(x.iter()).sum::<f64>() / x.len() as f64;
-            let variance =
-                until_stopped(x.iter()).map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
-            until_stopped(x.iter())
-                .map(|x| (x - mean) / (variance + f64::from(self.epsilon)).sqrt())
-                .collect()
+            let squares: f64 = until_stopped(x.iter()).map(|x| (x - mean).powi(2)).sum();
+            let deviation = (squares / x.len() as f64 + f64::from(self.epsilon)).sqrt();
+            until_stopped(x.iter()).map(|x| (x - mean) / deviation).collect()
         })
     }
 }
@@ -192,13 +178,13 @@ impl Operator for LocalResponse {
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
+        let [alpha, beta, bias] = [self.alpha, self.beta, self.bias].map(f64::from);
         map_lanes(inputs, &ty.shape, 1..2, |x| {
             let normalise = |c: usize| {
                 let near =
-                    &x[c.saturating_sub((self.size - 1) / 2)..x.len().min(c + self.size / 2 + 1)];
-                let energy = near.iter().map(|x| x * x).sum::<f64>() / self.size as f64;
-                x[c] / (f64::from(self.bias) + f64::from(self.alpha) * energy)
-                    .powf(self.beta.into())
+                    c.saturating_sub((self.size - 1) / 2)..x.len().min(c + self.size / 2 + 1);
+                let energy = x[near].iter().map(|x| x * x).sum::<f64>() / self.size as f64;
+                x[c] / (bias + alpha * energy).powf(beta)
             };
             (0..x.len()).map(normalise).collect()
         })

@@ -42,13 +42,8 @@ impl Pad {
     /// The amounts before and after each of `rank` axes.
     pub fn amounts(rank: usize, pads: &[i64], axes: &[i64]) -> Result<Vec<[i64; 2]>, Fault> {
         let axes = if axes.is_empty() { (0..rank).collect() } else { index::axes(axes, rank)? };
-        require!(
-            pads.len() == 2 * axes.len(),
-            Shape,
-            "{} pads do not suit {} axes",
-            pads.len(),
-            axes.len()
-        );
+        let fits = pads.len() == 2 * axes.len();
+        require!(fits, Shape, "{} pads do not suit {} axes", pads.len(), axes.len());
         let fits = pads.iter().all(|pad| pad.unsigned_abs() <= Tensor::MAX_ELEMENTS as u64);
         require!(fits, Value, "the pads {pads:?} are too large");
         let mut amounts = vec![[0; 2]; rank];

@@ -1,9 +1,6 @@
 //! Statistics over windows.
 
-use super::{
-    Axis, Operands, Operator, Signature, Statistic, Window,
-    window::{counted_taps_of, taps_of},
-};
+use super::{Axis, Operands, Operator, Signature, Statistic, Window, window};
 use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
 
 /// A statistic of each window of each channel of `[N, C, ...]`.
@@ -51,7 +48,7 @@ impl Operator for Pool {
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let (axes, x) = (self.axes(inputs)?, inputs.value(0)?);
         let results = windows(&axes, ty).map(|(window, offsets)| {
-            let count = counted_taps_of(&axes, window, self.count_padding);
+            let count = window::counted_taps_of(&axes, window, self.count_padding);
             self.statistic.of(ty.dtype, offsets.into_iter().map(|at| x.get(at)), count)
         });
         ty.collect(results)
@@ -66,7 +63,7 @@ fn windows<'a>(
     let per_plane: usize = axes.iter().map(|axis| axis.windows).product();
     let plane: usize = axes.iter().map(|axis| axis.size).product();
     (0..result.elements()).map(move |i| {
-        let taps = taps_of(axes, i % per_plane).into_iter();
+        let taps = window::taps_of(axes, i % per_plane).into_iter();
         (i % per_plane, taps.map(|(_, at)| i / per_plane * plane + at).collect())
     })
 }
@@ -116,22 +113,14 @@ impl MaxUnpool {
     /// The smallest shape that holds every window.
     fn unpooled(&self, inputs: Operands) -> Result<Type, Fault> {
         let (x, axes) = (inputs.shape(0), self.0.window.attributes(&self.0.kernel)?);
-        require!(
-            x.len() == axes.len() + 2,
-            Shape,
-            "a kernel of {:?} does not suit {x:?}",
-            self.0.kernel
-        );
+        let fits = x.len() == axes.len() + 2;
+        require!(fits, Shape, "a kernel of {:?} does not suit {x:?}", self.0.kernel);
         let size = |(axis, &windows): (&Axis, &usize)| {
-            ((windows as isize - 1) * axis.stride as isize + axis.kernel as isize
-                - axis.pads[0]
-                - axis.pads[1])
-                .max(0) as usize
+            let padded = (windows as isize - 1) * axis.stride as isize + axis.kernel as isize;
+            (padded - axis.pads[0] - axis.pads[1]).max(0) as usize
         };
-        Type::new(
-            inputs.dtype(0),
-            x[..2].iter().copied().chain(axes.iter().zip(&x[2..]).map(size)).collect::<Vec<_>>(),
-        )
+        let sizes = Vec::from_iter(axes.iter().zip(&x[2..]).map(size));
+        Type::new(inputs.dtype(0), [&x[..2], &sizes].concat())
     }
 }
 
@@ -143,11 +132,10 @@ impl Operator for MaxUnpool {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         inputs.expect_shape(1, inputs.shape(0))?;
         let unpooled = self.unpooled(inputs)?;
-        if inputs.given(2) {
-            Type::new(unpooled.dtype, super::generate::sizes(inputs, 2)?)
-        } else {
-            Ok(unpooled)
+        if !inputs.given(2) {
+            return Ok(unpooled);
         }
+        Type::new(unpooled.dtype, super::generate::sizes(inputs, 2)?)
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {

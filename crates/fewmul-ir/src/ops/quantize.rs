@@ -17,24 +17,18 @@ pub struct Granularity {
 impl Granularity {
     /// The shape under which operand `i` broadcasts to the data, with a block as one position.
     pub fn parameter_shape(&self, inputs: Operands, i: usize) -> Result<Vec<usize>, Fault> {
-        let (mut x, own) = (inputs.shape(0).to_vec(), inputs.shape(i));
+        let (data, own) = (inputs.shape(0), inputs.shape(i));
         if inputs.0[i].ty.elements() == 1 {
             return Ok(Vec::new());
         }
-        let axis = index::axis(self.axis, x.len())?;
-        x[axis] = x[axis].div_ceil(self.block.max(1));
-        let shape = if own.len() == 1 {
-            [own, &vec![1; x.len() - axis - 1]].concat()
-        } else {
-            own.to_vec()
-        };
-        let fits = index::broadcast(&x, &shape).is_ok_and(|both| both == x);
-        require!(
-            fits,
-            Shape,
-            "scales or zero points of shape {own:?} do not suit {:?}",
-            inputs.shape(0)
-        );
+        let axis = index::axis(self.axis, data.len())?;
+        let (mut blocks, mut shape) = (data.to_vec(), own.to_vec());
+        blocks[axis] = data[axis].div_ceil(self.block.max(1));
+        if own.len() == 1 {
+            shape.resize(data.len() - axis, 1);
+        }
+        let fits = index::broadcast(&blocks, &shape).is_ok_and(|both| both == blocks);
+        require!(fits, Shape, "scales or zero points of shape {own:?} do not suit {data:?}");
         Ok(shape)
     }
 
@@ -56,10 +50,8 @@ impl Granularity {
             }
             let (values, shape) = (inputs.value(i)?, self.parameter_shape(inputs, i)?);
             if self.block <= 1 || shape.is_empty() {
-                return Ok(Box::new(
-                    index::broadcast_offsets(&shape, &ty.shape)
-                        .map(move |at| values.get(at).float()),
-                ));
+                let offsets = index::broadcast_offsets(&shape, &ty.shape);
+                return Ok(Box::new(offsets.map(move |at| values.get(at).float())));
             }
             let axis = index::axis(self.axis, ty.shape.len())?;
             let ([_, size, inner], block) = (index::around(&ty.shape, axis..axis + 1), self.block);
@@ -73,8 +65,7 @@ impl Granularity {
             Ok(Box::new((0..ty.elements()).map(move |at| values.get(offsets[of(at)]).float())))
         };
         let all = inputs.value(0)?.floats().zip(parameter(1)?.zip(parameter(2)?));
-        let y = all.map(|(x, (scale, zero))| Scalar::Float(f(x, scale as f32, zero)));
-        ty.collect(y)
+        ty.collect(all.map(|(x, (scale, zero))| Scalar::Float(f(x, scale as f32, zero))))
     }
 }
 
@@ -121,9 +112,8 @@ impl Dequantize {
         // With one scale for the whole tensor, the attribute need not be an axis at all.
         let axis = index::axis(self.0.axis, rank).unwrap_or(0);
         let zero_points = operands.get(2).map_or(Tensor::scalar(0i32), |&given| given.clone());
-        Quantized::new(integers, axis, operands[1], &zero_points)
-            .ok()
-            .filter(|_| rank > 1 && self.0.block == 0)
+        let weights = Quantized::new(integers, axis, operands[1], &zero_points).ok();
+        weights.filter(|_| rank > 1 && self.0.block == 0)
     }
 }
 

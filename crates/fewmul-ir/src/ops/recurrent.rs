@@ -66,19 +66,17 @@ impl Recurrent {
         multiply: impl Fn(&[f32], &[f32], &mut [f32]),
         mut write: impl FnMut(usize, &[f32]),
     ) {
-        let Sequences {
-            sizes: [steps, batch, hidden],
-            floats: [x, weights, biases, first_h, first_c, peepholes],
-        } = data;
-        let (count, width, (backwards, [f, g, h])) =
-            (self.directions.len(), self.cell.gates() * hidden, self.directions[direction]);
+        let [steps, batch, hidden] = data.sizes;
+        let [x, weights, biases, first_h, first_c, peepholes] = data.floats;
+        let (count, width) = (self.directions.len(), self.cell.gates() * hidden);
+        let (backwards, [f, g, h]) = self.directions[direction];
         let part = |all: &[f32], index: usize, length: usize| {
             all.chunks(length).nth(index).map_or(vec![0.0; length], <[_]>::to_vec)
         };
         let [mut state, mut cell] =
             [first_h, first_c].map(|all| part(all, direction * batch + sequence, hidden));
-        let (biases, peepholes) =
-            (part(biases, direction, 2 * width), part(peepholes, direction, 3 * hidden));
+        let biases = part(biases, direction, 2 * width);
+        let peepholes = part(peepholes, direction, 3 * hidden);
         let weights = &weights[direction * width * hidden..][..width * hidden];
         let row = |step: usize| ((step * count + direction) * batch + sequence) * hidden;
         let gate = |function: Activation, sum: f64| {
@@ -103,10 +101,8 @@ impl Recurrent {
                     multiply(weights, &state, &mut products);
                     for i in 0..hidden {
                         let peeking = |n: usize, cell: f64| {
-                            gate(
-                                f,
-                                sum(&products, n, i) + f64::from(peepholes[n * hidden + i]) * cell,
-                            )
+                            let peephole = f64::from(peepholes[n * hidden + i]);
+                            gate(f, sum(&products, n, i) + peephole * cell)
                         };
                         let (old, input) = (f64::from(cell[i]), peeking(0, cell[i].into()));
                         let forget = if coupled { 1.0 - input } else { peeking(2, old) };
@@ -128,11 +124,8 @@ impl Recurrent {
                     multiply(hidden_weights, &cell, &mut products[2 * hidden..]);
                     for (i, state) in state.iter_mut().enumerate() {
                         let reset = if reset_last { gate(f, sum(&products, 1, i)) } else { 1.0 };
-                        let new = gate(
-                            g,
-                            from_input(2 * hidden + i)
-                                + reset * from_state(&products, 2 * hidden + i),
-                        );
+                        let at = 2 * hidden + i;
+                        let new = gate(g, from_input(at) + reset * from_state(&products, at));
                         let update = gate(f, sum(&products, 0, i));
                         *state = ((1.0 - update) * new + update * f64::from(*state)) as f32;
                     }
@@ -179,8 +172,8 @@ impl Operator for Recurrent {
             &state,
             &[count, 3 * hidden],
         ];
-        for (i, shape) in shapes.into_iter().enumerate().filter(|&(i, _)| i < 2 || inputs.given(i))
-        {
+        let is_there = |i: usize| i < 2 || inputs.given(i);
+        for (i, shape) in shapes.into_iter().enumerate().filter(|&(i, _)| is_there(i)) {
             inputs.expect_shape(i, shape)?;
             if i != 3 {
                 inputs.expect(i, DType::F32)?;
@@ -197,18 +190,14 @@ impl Operator for Recurrent {
         let lengths = if inputs.given(3) { inputs.integers(3)? } else { vec![steps as i64; batch] };
         let multiply = |matrix: &[f32], vector: &[f32], products: &mut [f32]| {
             for (product, row) in products.iter_mut().zip(matrix.chunks(hidden)) {
-                *product =
-                    row.iter().zip(vector).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
-                        as f32;
+                let terms = row.iter().zip(vector).map(|(&a, &b)| f64::from(a) * f64::from(b));
+                *product = terms.sum::<f64>() as f32;
             }
         };
         let mut y = vec![0.0; ty.elements()];
         for (sequence, length) in lengths.into_iter().enumerate() {
-            require!(
-                (0..=steps as i64).contains(&length),
-                Value,
-                "a length of {length} does not suit {steps} steps"
-            );
+            let fits = (0..=steps as i64).contains(&length);
+            require!(fits, Value, "a length of {length} does not suit {steps} steps");
             for direction in 0..self.directions.len() {
                 let write = |at: usize, row: &[f32]| y[at..][..hidden].copy_from_slice(row);
                 self.run(data, [direction, sequence, length as usize], multiply, write);

@@ -47,12 +47,11 @@ impl Statistic {
             }
         };
         let total = values.fold(start, |total, value| operation.apply(total, value));
-        let count = if dtype.is_float() {
-            Scalar::Float(count as f64)
-        } else {
-            Scalar::Integer(count as i128)
-        };
-        if self == Self::Mean { Binary::Div.apply(total, count) } else { total }
+        match self {
+            Self::Mean if dtype.is_float() => Binary::Div.apply(total, Scalar::Float(count as f64)),
+            Self::Mean => Binary::Div.apply(total, Scalar::Integer(count as i128)),
+            _ => total,
+        }
     }
 }
 
@@ -92,9 +91,8 @@ impl Reduce {
         let is_reduced = |axis: usize| match self.default_axes {
             _ if !listed.is_empty() => listed.contains(&axis),
             ReduceAxes::None => false,
-            ReduceAxes::From(first) => {
-                axis as i64 >= if first < 0 { first + rank as i64 } else { first }
-            }
+            ReduceAxes::From(first @ ..0) => axis as i64 >= first + rank as i64,
+            ReduceAxes::From(first) => axis as i64 >= first,
             ReduceAxes::AllButChannels => axis != 1,
         };
         Ok((0..rank).map(is_reduced).collect())
@@ -124,9 +122,8 @@ impl Operator for Reduce {
         let size = |(&size, gone): (&usize, bool)| {
             if gone { self.keep_axes.then_some(1) } else { Some(size) }
         };
-        let shape: Vec<_> =
-            inputs.shape(0).iter().zip(self.reduced(inputs)?).filter_map(size).collect();
-        Type::new(inputs.dtype(0), shape)
+        let sizes = inputs.shape(0).iter().zip(self.reduced(inputs)?).filter_map(size);
+        Type::new(inputs.dtype(0), Vec::from_iter(sizes))
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
@@ -165,8 +162,8 @@ impl Operator for CumSum {
         let (x, mut y) = (inputs.value(0)?, Vec::from_iter(interrupt::until_stopped(zeros)));
         interrupt::check()?;
         for lane in lanes(&ty.shape, axis..axis + 1) {
-            let (mut lane, mut total): (Vec<_>, _) =
-                (interrupt::until_stopped(lane).collect(), Scalar::Integer(0));
+            let mut lane = Vec::from_iter(interrupt::until_stopped(lane));
+            let mut total = Scalar::Integer(0);
             if self.reverse {
                 lane.reverse();
             }

@@ -29,11 +29,10 @@ impl Interpolation {
             Self::Cubic(a) => f64::from(a) * (((d - 5.0) * d + 8.0) * d - 4.0),
             _ => 1.0 - d,
         };
-        let near = ((position - radius).floor() as i64).saturating_add(1)
-            ..(position + radius).ceil() as i64;
-        near.map(|at| (at, weight((at as f64 - position).abs() / stretch)))
-            .filter(|tap| tap.1 != 0.0)
-            .collect()
+        let first = ((position - radius).floor() as i64).saturating_add(1);
+        let near = first..(position + radius).ceil() as i64;
+        let taps = near.map(|at| (at, weight((at as f64 - position).abs() / stretch)));
+        taps.filter(|tap| tap.1 != 0.0).collect()
     }
 }
 
@@ -159,64 +158,50 @@ struct Stretch {
 impl Resize {
     fn stretches(&self, inputs: Operands) -> Result<Vec<Stretch>, Fault> {
         let x = inputs.shape(0);
-        let axes = if self.axes.is_empty() {
-            (0..x.len()).collect()
-        } else {
-            index::axes(&self.axes, x.len())?
-        };
+        let mut axes = index::axes(&self.axes, x.len())?;
+        if axes.is_empty() {
+            axes.extend(0..x.len());
+        }
         let list = |i: usize, count: usize| {
+            let ty = inputs.0[i].ty;
             require!(
-                inputs.0[i].ty.elements() == count,
+                ty.elements() == count,
                 Shape,
-                "input {i} must have {count} values, but is {}",
-                inputs.0[i].ty
+                "input {i} must have {count} values, but is {ty}"
             );
             Ok(inputs.value(i)?.floats().collect::<Vec<_>>())
         };
-        let mut all: Vec<_> = x
-            .iter()
-            .map(|&n| Stretch { input: n, output: n, scale: [1.0; 2], region: [0.0, 1.0] })
-            .collect();
+        let same =
+            |&n: &usize| Stretch { input: n, output: n, scale: [1.0; 2], region: [0.0, 1.0] };
+        let mut all = Vec::from_iter(x.iter().map(same));
         if self.coordinates == Coordinates::CropAndResize && inputs.given(1) {
             let region = list(1, 2 * axes.len())?;
-            require!(
-                region.iter().all(|end| end.is_finite()),
-                Value,
-                "the region {region:?} is not finite"
-            );
-            axes.iter()
-                .enumerate()
-                .for_each(|(i, &axis)| all[axis].region = [region[i], region[axes.len() + i]]);
+            let is_finite = region.iter().all(|end| end.is_finite());
+            require!(is_finite, Value, "the region {region:?} is not finite");
+            for (i, &axis) in axes.iter().enumerate() {
+                all[axis].region = [region[i], region[axes.len() + i]];
+            }
         }
+        let has_scales = inputs.given(2);
         require!(
-            inputs.given(2) != inputs.given(3),
+            has_scales != inputs.given(3),
             Value,
             "either the scales or the sizes must be given"
         );
-        if inputs.given(2) {
+        if has_scales {
             for (&axis, scale) in axes.iter().zip(list(2, axes.len())?) {
-                require!(
-                    scale > 0.0 && scale.is_finite(),
-                    Value,
-                    "the scale {scale} is not positive"
-                );
-                // The product is in fp32, as in the exporters: 10 times 0.7 has to give 7.
-                all[axis] = Stretch {
-                    output: (x[axis] as f32 * scale as f32) as usize,
-                    scale: [scale, 1.0],
-                    ..all[axis]
-                };
-                if scale == 1.0 {
-                    all[axis].output = x[axis];
+                let is_positive = scale > 0.0 && scale.is_finite();
+                require!(is_positive, Value, "the scale {scale} is not positive");
+                all[axis].scale = [scale, 1.0];
+                if scale != 1.0 {
+                    // The product is in fp32, as in the exporters: 10 times 0.7 has to give 7.
+                    all[axis].output = (x[axis] as f32 * scale as f32) as usize;
                 }
             }
         } else {
             let sizes = list(3, axes.len())?;
-            require!(
-                sizes.iter().all(|&size| size >= 0.0),
-                Value,
-                "the sizes {sizes:?} are negative"
-            );
+            let are_sizes = sizes.iter().all(|&size| size >= 0.0);
+            require!(are_sizes, Value, "the sizes {sizes:?} are negative");
             let scales = axes.iter().zip(&sizes).map(|(&axis, &size)| [size, x[axis] as f64]);
             let order = |a: &[f64; 2], b: &[f64; 2]| (a[0] / a[1]).total_cmp(&(b[0] / b[1]));
             let common = match self.aspect {
@@ -225,17 +210,13 @@ impl Resize {
                 Aspect::NotSmaller => scales.clone().max_by(order),
             };
             for (&axis, own) in axes.iter().zip(scales) {
-                let output =
-                    common.map_or(own[0], |[to, from]| (x[axis] as f64 * to / from).round());
-                all[axis] =
-                    Stretch { output: output as usize, scale: common.unwrap_or(own), ..all[axis] };
+                let scaled = |[to, from]: [f64; 2]| (x[axis] as f64 * to / from).round();
+                all[axis].output = common.map_or(own[0], scaled) as usize;
+                all[axis].scale = common.unwrap_or(own);
             }
         }
-        require!(
-            all.iter().all(|s| s.input > 0 || s.output == 0),
-            Shape,
-            "the input {x:?} is empty"
-        );
+        let has_sources = all.iter().all(|s| s.input > 0 || s.output == 0);
+        require!(has_sources, Shape, "the input {x:?} is empty");
         Ok(all)
     }
 
@@ -264,9 +245,8 @@ impl Resize {
 
     fn taps(&self, stretch: Stretch, i: usize) -> Vec<(usize, f64)> {
         let (mut position, last) = (self.position(stretch, i), stretch.input as i64 - 1);
-        if self.coordinates == Coordinates::CropAndResize
-            && !(0.0..=last as f32).contains(&(position as f32))
-        {
+        let is_inside = (0.0..=last as f32).contains(&(position as f32));
+        if self.coordinates == Coordinates::CropAndResize && !is_inside {
             return Vec::new();
         }
         let shrinkage = stretch.scale[1] / stretch.scale[0];
@@ -303,20 +283,14 @@ impl Operator for Resize {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        Type::new(
-            inputs.dtype(0),
-            self.stretches(inputs)?.iter().map(|s| s.output).collect::<Vec<_>>(),
-        )
+        let shape = Vec::from_iter(self.stretches(inputs)?.iter().map(|s| s.output));
+        Type::new(inputs.dtype(0), shape)
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let x = inputs.value(0)?;
-        let axes: Vec<_> = self
-            .samplings(inputs)?
-            .into_iter()
-            .zip(&ty.shape)
-            .zip(index::strides(x.shape()))
-            .collect();
+        let samplings = self.samplings(inputs)?.into_iter().zip(&ty.shape);
+        let axes = Vec::from_iter(samplings.zip(index::strides(x.shape())));
         let [low, high] = ty.dtype.range();
         let element = |mut i: usize| {
             let mut taps = vec![(0, 1.0)];
@@ -334,11 +308,8 @@ impl Operator for Resize {
                 [(at, 1.0)] => return x.get(at),
                 _ => taps.iter().map(|&(at, weight)| x.get(at).float() * weight).sum(),
             };
-            Scalar::Float(if ty.dtype.is_float() {
-                sum
-            } else {
-                f64::round_ties_even(sum).clamp(low, high)
-            })
+            let is_float = ty.dtype.is_float();
+            Scalar::Float(if is_float { sum } else { f64::round_ties_even(sum).clamp(low, high) })
         };
         ty.collect((0..ty.elements()).map(element))
     }

@@ -62,8 +62,8 @@ impl Operator for GridSample {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let (x, sizes) = (inputs.values::<f32>(0)?, &inputs.shape(0)[2..]);
-        let ([_, channels, points], plane) =
-            (index::around(&ty.shape, 1..2), sizes.iter().product::<usize>());
+        let [_, channels, points] = index::around(&ty.shape, 1..2);
+        let plane: usize = sizes.iter().product();
         let mut y = vec![0.0; ty.elements()];
         for (i, point) in inputs.values::<f32>(1)?.chunks(sizes.len()).enumerate() {
             interrupt::check()?;
@@ -83,10 +83,8 @@ impl Operator for GridSample {
 
 /// Combines the taps of the outer axes with those of one more axis of `size`.
 fn cross(outer: &[(usize, f64)], inner: &[(usize, f64)], size: usize) -> Vec<(usize, f64)> {
-    outer
-        .iter()
-        .flat_map(|&(a, v)| inner.iter().map(move |&(b, w)| (a * size + b, v * w)))
-        .collect()
+    let with = |&(a, v): &(usize, f64)| inner.iter().map(move |&(b, w)| (a * size + b, v * w));
+    outer.iter().flat_map(with).collect()
 }
 
 /// Pools regions of `[N, C, H, W]` to one size. The other operands are the regions `[R, 4]`, as
@@ -119,22 +117,17 @@ impl RoiAlign {
         bins: usize,
         size: usize,
     ) -> Result<Vec<Vec<Neighbours>>, Fault> {
-        let [start, end] =
-            ends.map(|end| end * self.scale - if self.half_pixel { 0.5 } else { 0.0 });
-        let step =
-            (if self.half_pixel { end - start } else { (end - start).max(1.0) }) / bins as f32;
+        let offset = if self.half_pixel { 0.5 } else { 0.0 };
+        let [start, end] = ends.map(|end| end * self.scale - offset);
+        let length = if self.half_pixel { end - start } else { (end - start).max(1.0) };
+        let step = length / bins as f32;
         let samples = if self.samples > 0 { self.samples } else { step.ceil() as usize };
-        require!(
-            samples.saturating_mul(bins) <= MAX_SAMPLES,
-            Value,
-            "a region needs over {MAX_SAMPLES} samples on a side"
-        );
+        let fits = samples.saturating_mul(bins) <= MAX_SAMPLES;
+        require!(fits, Value, "a region needs over {MAX_SAMPLES} samples on a side");
         let sample = |bin: usize, i: usize| {
-            let at =
-                f64::from(start + bin as f32 * step + (i as f32 + 0.5) * step / samples as f32);
-            let at = Some(at)
-                .filter(|at| (-1.0..=size as f64).contains(at))?
-                .clamp(0.0, size as f64 - 1.0);
+            let at = start + bin as f32 * step + (i as f32 + 0.5) * step / samples as f32;
+            let at = Some(f64::from(at)).filter(|at| (-1.0..=size as f64).contains(at))?;
+            let at = at.clamp(0.0, size as f64 - 1.0);
             Some([(at as usize, 1.0 - at.fract()), ((at as usize + 1).min(size - 1), at.fract())])
         };
         Ok((0..bins).map(|bin| (0..samples).map(|i| sample(bin, i)).collect()).collect())
@@ -156,11 +149,11 @@ impl Operator for RoiAlign {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let ([images, channels, height, width], x) = (inputs.sizes(0)?, inputs.values::<f32>(0)?);
-        let (plane, bins, mut y) =
-            (height * width, self.bins[0] * self.bins[1], vec![0.0; ty.elements()]);
+        let (plane, bins) = (height * width, self.bins[0] * self.bins[1]);
+        let mut y = vec![0.0; ty.elements()];
         let regions = inputs.values::<f32>(1)?.as_chunks().0.iter().zip(inputs.integers(2)?);
-        for ((&[left, top, right, bottom], image), y) in regions.zip(y.chunks_mut(channels * bins))
-        {
+        for ((region, image), y) in regions.zip(y.chunks_mut(channels * bins)) {
+            let [left, top, right, bottom] = *region;
             let x = &x[index::position(image, images)? * channels * plane..][..channels * plane];
             let rows = self.taps([top, bottom], self.bins[0], height)?;
             let columns = self.taps([left, right], self.bins[1], width)?;
@@ -171,17 +164,12 @@ impl Operator for RoiAlign {
                 let outside = down.iter().chain(across).any(Option::is_none).then_some(0.0);
                 for (x, y) in x.chunks(plane).zip(y.chunks_mut(bins)) {
                     let terms = down.iter().flatten().flatten().flat_map(|&(row, v)| {
-                        across
-                            .iter()
-                            .flatten()
-                            .flatten()
-                            .map(move |&(column, w)| f64::from(x[row * width + column]) * v * w)
+                        let taps = across.iter().flatten().flatten();
+                        taps.map(move |&(column, w)| f64::from(x[row * width + column]) * v * w)
                     });
+                    let larger = |a: f64, b: f64| if a >= b || a.is_nan() { a } else { b };
                     y[bin] = match self.max {
-                        true => terms
-                            .chain(outside)
-                            .reduce(|a, b| if a >= b || a.is_nan() { a } else { b })
-                            .unwrap_or(0.0),
+                        true => terms.chain(outside).reduce(larger).unwrap_or(0.0),
                         false => terms.sum::<f64>() / (down.len() * across.len()).max(1) as f64,
                     } as f32;
                 }

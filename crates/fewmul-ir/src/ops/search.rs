@@ -67,12 +67,8 @@ impl Operator for TopK {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         let (mut shape, count) = (inputs.shape(0).to_vec(), inputs.scalar(1)?.integer());
         let axis = index::axis(self.axis, shape.len())?;
-        require!(
-            (0..=shape[axis] as i128).contains(&count),
-            Value,
-            "an axis of {} has no top {count}",
-            shape[axis]
-        );
+        let size = shape[axis] as i128;
+        require!((0..=size).contains(&count), Value, "an axis of {size} has no top {count}");
         shape[axis] = count as usize;
         Type::new(DType::I64, shape)
     }
@@ -112,11 +108,8 @@ impl Operator for NonZero {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let x = inputs.value(0)?;
-        let found: Vec<_> = interrupt::until_stopped(x.scalars())
-            .enumerate()
-            .filter(|(_, x)| !x.is_zero())
-            .map(|(at, _)| at)
-            .collect();
+        let values = interrupt::until_stopped(x.scalars()).enumerate();
+        let found = Vec::from_iter(values.filter(|(_, x)| !x.is_zero()).map(|(at, _)| at));
         let axes = x.shape().iter().zip(index::strides(x.shape()));
         let rows =
             axes.flat_map(|(size, stride)| found.iter().map(move |at| (at / stride % size) as i64));

@@ -52,16 +52,11 @@ pub enum Reshape {
 
 impl Operator for Reshape {
     fn signature(&self) -> Signature {
-        let name = match self {
-            Self::To { .. } => "Reshape",
-            Self::Flatten(_) => "Flatten",
-            Self::Squeeze => "Squeeze",
-            Self::Unsqueeze => "Unsqueeze",
-        };
-        let arity = match self {
-            Self::To { .. } | Self::Unsqueeze => 2..=2,
-            Self::Flatten(_) => 1..=1,
-            Self::Squeeze => 1..=2,
+        let (name, arity) = match self {
+            Self::To { .. } => ("Reshape", 2..=2),
+            Self::Flatten(_) => ("Flatten", 1..=1),
+            Self::Squeeze => ("Squeeze", 1..=2),
+            Self::Unsqueeze => ("Unsqueeze", 2..=2),
         };
         Signature::new(name, arity).shaped_by(&[1])
     }
@@ -69,12 +64,8 @@ impl Operator for Reshape {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         let x = inputs.shape(0);
         let listed = inputs.0.get(1).map_or(0, |list| list.ty.elements());
-        require!(
-            listed <= Tensor::MAX_RANK,
-            Shape,
-            "{listed} axes are over the limit of {}",
-            Tensor::MAX_RANK
-        );
+        let limit = Tensor::MAX_RANK;
+        require!(listed <= limit, Shape, "{listed} axes are over the limit of {limit}");
         let shape = match *self {
             Self::To { zero_copies } => requested_shape(x, &inputs.integers(1)?, zero_copies)?,
             Self::Flatten(axis) => {
@@ -90,7 +81,6 @@ impl Operator for Reshape {
             }
             Self::Unsqueeze => {
                 let listed = inputs.integers(1)?;
-
                 let mut axes = index::axes(&listed, x.len() + listed.len())?;
                 axes.sort_unstable();
                 let mut shape = x.to_vec();

@@ -39,64 +39,44 @@ impl Shuffle {
         let Self::Blocks { side, to_space, adjacent } = *self else {
             let (x, repeats) = (inputs.shape(0), super::generate::sizes(inputs, 1)?);
             require!(repeats.len() == x.len(), Shape, "the repeats {repeats:?} do not suit {x:?}");
+            let pairs = || repeats.iter().zip(x);
             return Ok(Pattern {
                 split: x.iter().flat_map(|&size| [1, size]).collect(),
                 order: (0..2 * x.len()).collect(),
-                spread: repeats
-                    .iter()
-                    .zip(x)
-                    .flat_map(|(&repeats, &size)| [repeats, size])
-                    .collect(),
-                joined: repeats
-                    .iter()
-                    .zip(x)
-                    .map(|(repeats, &size)| repeats.saturating_mul(size))
-                    .collect(),
+                spread: pairs().flat_map(|(&repeats, &size)| [repeats, size]).collect(),
+                joined: pairs().map(|(repeats, &size)| repeats.saturating_mul(size)).collect(),
             });
         };
         let [n, c, h, w] = inputs.sizes(0)?;
         let area = side.saturating_mul(side);
-        let divides = if to_space {
-            c.is_multiple_of(area)
-        } else {
-            h.is_multiple_of(side) && w.is_multiple_of(side)
+        let divides = match to_space {
+            true => c.is_multiple_of(area),
+            false => h.is_multiple_of(side) && w.is_multiple_of(side),
         };
         let fits = (1..1 << 16).contains(&side) && divides;
         require!(fits, Shape, "blocks of {side} do not suit a shape of {:?}", inputs.shape(0));
-        let (split, order, joined) = match (to_space, adjacent) {
-            (true, true) => (
-                [n, c / area, side, side, h, w],
-                [0, 1, 4, 2, 5, 3],
-                [n, c / area, h * side, w * side],
-            ),
-            (true, false) => (
-                [n, side, side, c / area, h, w],
-                [0, 3, 4, 1, 5, 2],
-                [n, c / area, h * side, w * side],
-            ),
-            (false, _) => {
-                let order = if adjacent { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
-                ([n, c, h / side, side, w / side, side], order, [n, c * area, h / side, w / side])
-            }
+        let (split, order) = match (to_space, adjacent) {
+            (true, true) => ([n, c / area, side, side, h, w], [0, 1, 4, 2, 5, 3]),
+            (true, false) => ([n, side, side, c / area, h, w], [0, 3, 4, 1, 5, 2]),
+            (false, true) => ([n, c, h / side, side, w / side, side], [0, 1, 3, 5, 2, 4]),
+            (false, false) => ([n, c, h / side, side, w / side, side], [0, 3, 5, 1, 2, 4]),
+        };
+        let joined = match to_space {
+            true => vec![n, c / area, h * side, w * side],
+            false => vec![n, c * area, h / side, w / side],
         };
         let spread = order.map(|axis| split[axis]).to_vec();
-        Ok(Pattern {
-            split: split.to_vec(),
-            order: order.to_vec(),
-            spread,
-            joined: joined.to_vec(),
-        })
+        Ok(Pattern { split: split.to_vec(), order: order.to_vec(), spread, joined })
     }
 }
 
 impl Operator for Shuffle {
     fn signature(&self) -> Signature {
-        let name = match self {
-            Self::Blocks { to_space: true, .. } => "DepthToSpace",
-            Self::Blocks { .. } => "SpaceToDepth",
-            Self::Tile => "Tile",
+        let (name, arity) = match self {
+            Self::Blocks { to_space: true, .. } => ("DepthToSpace", 1..=1),
+            Self::Blocks { .. } => ("SpaceToDepth", 1..=1),
+            Self::Tile => ("Tile", 2..=2),
         };
-        let arity = if *self == Self::Tile { 2..=2 } else { 1..=1 };
         Signature::new(name, arity).shaped_by(&[1])
     }
 

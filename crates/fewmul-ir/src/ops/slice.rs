@@ -30,7 +30,6 @@ impl Slice {
         let (x, starts, ends) = (inputs.shape(0), inputs.integers(1)?, inputs.integers(2)?);
         let count = starts.len();
         let axes = if inputs.given(3) { inputs.integers(3)? } else { (0..count as i64).collect() };
-
         let steps = if inputs.given(4) { inputs.integers(4)? } else { vec![1; count] };
         let fits = [&ends, &axes, &steps].iter().all(|list| list.len() == count);
         require!(fits, Shape, "starts, ends, axes and steps differ in length");
@@ -88,16 +87,15 @@ impl Split {
     pub fn spans(&self, inputs: Operands) -> Result<Vec<Span>, Fault> {
         let mut spans = Span::whole(inputs.shape(0));
         let span = &mut spans[index::axis(self.axis, inputs.shape(0).len())?];
-        let size = span.count;
+        let (size, parts) = (span.count, self.parts);
         let (start, end) = if inputs.given(1) {
             let sizes = super::generate::sizes(inputs, 1)?;
             let total = sizes.iter().try_fold(0usize, |total, &size| total.checked_add(size));
-            let fits = sizes.len() == self.parts && total == Some(size);
+            let fits = sizes.len() == parts && total == Some(size);
             require!(
                 fits,
                 Shape,
-                "an axis of {size} does not split into the {} parts {sizes:?}",
-                self.parts
+                "an axis of {size} does not split into the {parts} parts {sizes:?}"
             );
             (sizes[..self.index].iter().sum(), sizes[..=self.index].iter().sum())
         } else {
@@ -137,8 +135,6 @@ fn spanned_type(inputs: Operands, spans: &[Span]) -> Result<Type, Fault> {
 fn take_spans(x: TensorView, spans: &[Span], shape: &[usize]) -> Result<Tensor, Fault> {
     let axes = || spans.iter().zip(index::strides(x.shape()));
     let strides = axes().map(|(span, stride)| span.step * stride as isize).collect();
-    x.take(
-        shape,
-        &mut index::walk(shape, strides, axes().map(|(span, stride)| span.start * stride).sum()),
-    )
+    let start = axes().map(|(span, stride)| span.start * stride).sum();
+    x.take(shape, &mut index::walk(shape, strides, start))
 }

@@ -52,11 +52,8 @@ impl Operator for Threshold {
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         inputs.expect(0, DType::F32)?;
         let (shape, count) = (inputs.shape(0), self.bounds.len());
-        require!(
-            shape.get(self.axis) == Some(&count),
-            Shape,
-            "{count} bounds do not suit {shape:?}"
-        );
+        let fits = shape.get(self.axis) == Some(&count);
+        require!(fits, Shape, "{count} bounds do not suit {shape:?}");
         Type::new(DType::F32, shape)
     }
 

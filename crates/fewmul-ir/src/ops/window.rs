@@ -147,21 +147,15 @@ pub(super) fn check_rank(rank: usize) -> Result<(), Fault> {
 impl Window {
     /// One axis for each size of `kernel`, with only the attributes filled in.
     pub(super) fn attributes(&self, kernel: &[usize]) -> Result<Vec<Axis>, Fault> {
-        let rank = kernel.len();
-
-        let no_pads = Vec::new();
-        let pads = if let Padding::Explicit(pads) = &self.padding { pads } else { &no_pads };
-        for (name, count) in [
-            ("strides", self.strides.len()),
-            ("dilations", self.dilations.len()),
-            ("pads", pads.len()),
-        ] {
+        let (rank, Self { strides, dilations, padding }) = (kernel.len(), self);
+        let pads: &[_] = if let Padding::Explicit(pads) = padding { pads } else { &[] };
+        let counts = [strides.len(), dilations.len(), pads.len()];
+        for (name, count) in ["strides", "dilations", "pads"].into_iter().zip(counts) {
             let fits = count == 0 || count == rank;
             require!(fits, Shape, "{name} are given for {count} axes, but there are {rank}");
         }
-        for (name, values) in
-            [("kernel sizes", kernel), ("strides", &self.strides), ("dilations", &self.dilations)]
-        {
+        let lists = [("kernel sizes", kernel), ("strides", strides), ("dilations", dilations)];
+        for (name, values) in lists {
             let fits = values.iter().all(|value| (1..=MAX_STEP).contains(value));
             require!(fits, Value, "{name} {values:?} must be between 1 and {MAX_STEP}");
         }

@@ -25,9 +25,7 @@ impl Tensor {
         // Without an early end, the inner loops are vectorised.
         let is_even = |block: &[f32]| match inner {
             1 => block.iter().zip(&magnitudes).fold(true, |all, (w, &m)| all & (w.abs() == m)),
-            _ => block
-                .chunks(inner)
-                .zip(&magnitudes)
+            _ => std::iter::zip(block.chunks(inner), &magnitudes)
                 .all(|(run, &m)| run.iter().fold(true, |all, w| all & (w.abs() == m))),
         };
         let is_binary =

@@ -41,7 +41,7 @@ impl Type {
 
     /// The size of a tensor of this type, in bytes.
     pub fn bytes(&self) -> usize {
-        self.elements() * with_element!(self.dtype, T => size_of::<T>())
+        self.elements() * self.dtype.bytes()
     }
 
     /// A tensor of this type, with `values` narrowed to its element type.

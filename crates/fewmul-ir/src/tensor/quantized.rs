@@ -30,11 +30,8 @@ impl Quantized {
         zero_points: &Tensor,
     ) -> Result<Self, Fault> {
         let (dtype, shape) = (integers.dtype(), integers.shape());
-        require!(
-            matches!(dtype, DType::I8 | DType::U8),
-            Value,
-            "{dtype} weights do not have 8 bits"
-        );
+        let has_8_bits = matches!(dtype, DType::I8 | DType::U8);
+        require!(has_8_bits, Value, "{dtype} weights do not have 8 bits");
         let suits =
             |list: &Tensor| matches!(*list.shape(), [] | [1]) || list.shape() == [shape[axis]];
         let fits = axis < shape.len() && !shape.contains(&0) && suits(scales) && suits(zero_points);
