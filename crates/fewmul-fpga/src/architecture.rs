@@ -92,8 +92,7 @@ impl Architecture {
 
     /// Reads the text of an architecture file.
     pub fn from_toml(text: &str) -> Result<Self, ArchitectureError> {
-        let refuse =
-            |error: toml::de::Error| ArchitectureError(error.to_string().trim().to_owned());
+        let refuse = |error: toml::de::Error| ArchitectureError(error.to_string().trim().into());
         let mut table: Table = PRESETS[0].1.parse().map_err(refuse)?;
         table.insert("name".to_owned(), "custom".into());
         let given: Table = text.trim_start_matches('\u{feff}').parse().map_err(refuse)?;
@@ -211,11 +210,10 @@ impl File {
 impl fmt::Display for Architecture {
     /// All that a compiler's choices depend on.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let File { name, cores, array: Array { pixels, channels, lanes }, buffers, memory, .. } =
-            &self.0;
-        let [features, weights, biases] =
-            [buffers.feature_bytes, buffers.weight_bytes, buffers.bias_bytes]
-                .map(|bytes| bytes as f64 / 1024.0);
+        let File { name, cores, array, buffers, memory, .. } = &self.0;
+        let Array { pixels, channels, lanes } = array;
+        let sizes = [buffers.feature_bytes, buffers.weight_bytes, buffers.bias_bytes];
+        let [features, weights, biases] = sizes.map(|bytes| bytes as f64 / 1024.0);
         let count = if *cores > 1 { format!("{cores} cores of ") } else { String::new() };
         write!(f, "{name}: {count}{pixels}x{channels}x{channels}, {lanes} lanes, ")?;
         write!(f, "{features}+{weights}+{biases} KiB, ")?;

@@ -45,9 +45,7 @@ impl Sample {
 
     /// Clamps and means can leave outputs that no fault before them would change.
     fn depends_on_its_input(&self) -> bool {
-        let run = |input: &Tensor| {
-            reference::run(&self.graph, &[input.view()]).expect("the shapes agree")
-        };
+        let run = |x: &Tensor| reference::run(&self.graph, &[x.view()]).expect("the shapes agree");
         let (own, mut random) = (run(&self.input), Rng::with_seed(0));
         // An output of a few values can differ once by luck.
         (0..3).all(|_| {
@@ -86,12 +84,10 @@ impl Sample {
         for (id, _) in tensors.into_iter().filter(|(id, _)| use_counts[id.index()] == 0) {
             graph.add_output(&format!("y{}", id.index()), id);
         }
+        let inputs = [Operand { ty: &ty, value: None }];
         let graph =
-            TypedGraph::infer(&graph, &[Operand { ty: &ty, value: None }], Budget::UNLIMITED);
-        Self {
-            graph: graph.expect("the shapes agree"),
-            input: input.expect("there are enough values"),
-        }
+            TypedGraph::infer(&graph, &inputs, Budget::UNLIMITED).expect("the shapes agree");
+        Self { graph, input: input.expect("there are enough values") }
     }
 
     /// Plans the network for `fpga`, and leaves what that declines to the reference.
@@ -124,20 +120,20 @@ impl Builder {
         middle(dtype) + self.random.i32(-40..40)
     }
 
-    fn integer(&mut self, arithmetic: Arithmetic, inputs: &[NodeId], shape: Vec<usize>) -> NodeId {
+    fn integer(&mut self, arithmetic: Arithmetic, inputs: &[NodeId], shape: Vec<usize>) {
         let dtype = if self.random.bool() { DType::I8 } else { DType::U8 };
         let (zero, [least, most]) = (self.zero(dtype), dtype.range().map(|end| end as i32));
         let low = if self.random.u8(..3) == 0 { zero } else { least };
         let output_stage = OutputStage { zero, low, high: most - self.random.i32(0..2) * 30 };
         let ty = Type { dtype, shape };
-        self.push(Integer { arithmetic, output_stage, ty: ty.clone() }, inputs, ty)
+        self.push(Integer { arithmetic, output_stage, ty: ty.clone() }, inputs, ty);
     }
 
     /// A random axis of a layer. Half of them keep the size, so that layers can be added and joined.
     fn axis(&mut self, size: usize, kind: &str) -> Axis {
         let random = &mut self.random;
-        let (kernel, dilation) =
-            (random.usize(1..=4), if kind == "mean" { 1 } else { random.usize(1..=2) });
+        let kernel = random.usize(1..=4);
+        let dilation = if kind == "mean" { 1 } else { random.usize(1..=2) };
         let mut axis = Axis { size, windows: size, kernel, dilation, ..Axis::UNIT };
         let reach = axis.span() as isize - 1;
         axis.pads = [reach / 2, reach - reach / 2];
@@ -160,13 +156,7 @@ impl Builder {
         }
     }
 
-    fn filter(
-        &mut self,
-        (x, ty): (NodeId, Type),
-        axes: Vec<Axis>,
-        is_transposed: bool,
-        groups: usize,
-    ) -> NodeId {
+    fn filter(&mut self, x: NodeId, ty: Type, axes: Vec<Axis>, is_transposed: bool, groups: usize) {
         let filters = groups * self.random.usize(1..=(self.most_channels / groups).max(1));
         let depth = ty.shape[1] / groups * axes.iter().map(|axis| axis.kernel).product::<usize>();
         let (zero, random) = (self.zero(ty.dtype), &mut self.random);
@@ -174,45 +164,35 @@ impl Builder {
         let spread = 74.0 * (depth as f64).sqrt();
         let sizes = axes.iter().map(|axis| if is_transposed { axis.size } else { axis.windows });
         let shape = [ty.shape[0], filters].into_iter().chain(sizes).collect();
-        let layer = IntegerConv {
-            weights: (0..filters * depth).map(|_| random.i8(..)).collect(),
-            biases: (0..filters).map(|_| (spread * 40.0 * (random.f64() - 0.5)) as i32).collect(),
-            scalings: (0..filters)
-                .map(|_| FixedPointScale::of((0.6 + random.f64()) / spread))
-                .collect(),
-            axes,
-            is_transposed,
-            groups,
-            zero,
-        };
-        self.integer(Arithmetic::Filter(Arc::new(layer)), &[x], shape)
+        let weights = (0..filters * depth).map(|_| random.i8(..)).collect();
+        let biases = (0..filters).map(|_| (spread * 40.0 * (random.f64() - 0.5)) as i32).collect();
+        let ratios = (0..filters).map(|_| (0.6 + random.f64()) / spread);
+        let scalings = ratios.map(FixedPointScale::of).collect();
+        let layer = IntegerConv { weights, biases, scalings, axes, is_transposed, groups, zero };
+        self.integer(Arithmetic::Filter(Arc::new(layer)), &[x], shape);
     }
 
     fn dense(&mut self) {
         let (x, ty) = self.tensors[self.tensors.len() - 1].clone();
         let flat = Type { shape: vec![ty.shape[0], ty.elements() / ty.shape[0]], ..ty };
         let x = self.push(Reshape::Flatten(1), &[x], flat.clone());
-        self.filter((x, flat), Vec::new(), false, 1);
+        self.filter(x, flat, Vec::new(), false, 1);
     }
 
     fn layer(&mut self, kind: &str) {
         let back = self.random.usize(..self.tensors.len().min(3)) * usize::from(self.random.bool());
         let (x, ty) = self.tensors[self.tensors.len() - 1 - back].clone();
         let axes = Vec::from_iter(ty.shape[2..].iter().map(|&size| self.axis(size, kind)));
-        let pooled = Vec::from_iter(
-            ty.shape[..2].iter().copied().chain(axes.iter().map(|axis| axis.windows)),
-        );
+        let mut pooled = ty.shape[..2].to_vec();
+        pooled.extend(axes.iter().map(|axis| axis.windows));
         let divisors = Vec::from_iter((1..=ty.shape[1]).filter(|&n| ty.shape[1].is_multiple_of(n)));
         let divisor = divisors[self.random.usize(..divisors.len())];
         match kind {
             "max" => {
-                let window = Window {
-                    strides: axes.iter().map(|axis| axis.stride).collect(),
-                    dilations: axes.iter().map(|axis| axis.dilation).collect(),
-                    padding: Padding::Explicit(
-                        axes.iter().map(|axis| axis.pads.map(|pad| pad as usize)).collect(),
-                    ),
-                };
+                let strides = axes.iter().map(|axis| axis.stride).collect();
+                let dilations = axes.iter().map(|axis| axis.dilation).collect();
+                let pads = axes.iter().map(|axis| axis.pads.map(|pad| pad as usize)).collect();
+                let window = Window { strides, dilations, padding: Padding::Explicit(pads) };
                 let kernel = axes.iter().map(|axis| axis.kernel).collect();
                 let statistic = Statistic::Max;
                 let pool = Pool { statistic, kernel, window, ceil: false, count_padding: false };
@@ -225,9 +205,8 @@ impl Builder {
             }
             "add" => {
                 let other = self.tensors.iter().find(|(_, own)| own.shape == ty.shape).cloned();
-                let operands = Vec::from_iter(
-                    [(x, ty.clone())].into_iter().chain(other.filter(|_| self.random.u8(..5) > 0)),
-                );
+                let mut operands = vec![(x, ty.clone())];
+                operands.extend(other.filter(|_| self.random.u8(..5) > 0));
                 let term = |(_, ty): &(NodeId, Type)| Addend {
                     zero: self.zero(ty.dtype),
                     multiplier: self.random.i32(1 << 16..1 << 18),
@@ -239,19 +218,16 @@ impl Builder {
                 let fits = |(_, own): &&(NodeId, Type)| {
                     own.dtype == ty.dtype && own.shape[2..] == ty.shape[2..]
                 };
-                let parts = Vec::from_iter(
-                    self.tensors.iter().filter(fits).take(2).cloned().chain([(x, ty.clone())]),
-                );
+                let mut parts = Vec::from_iter(self.tensors.iter().filter(fits).take(2).cloned());
+                parts.push((x, ty.clone()));
                 let mut whole = ty.clone();
                 whole.shape[1] = parts.iter().map(|(_, own)| own.shape[1]).sum();
                 self.push(Concat(1), &Vec::from_iter(parts.iter().map(|(id, _)| *id)), whole);
             }
-            "depthwise" => _ = self.filter((x, ty.clone()), axes, false, ty.shape[1]),
-            "grouped" => _ = self.filter((x, ty), axes, false, divisor),
-            "transposed" => {
-                _ = self.filter((x, ty), axes, true, if divisor > 3 { 1 } else { divisor })
-            }
-            _ => _ = self.filter((x, ty), axes, false, 1),
+            "depthwise" => self.filter(x, ty.clone(), axes, false, ty.shape[1]),
+            "grouped" => self.filter(x, ty, axes, false, divisor),
+            "transposed" => self.filter(x, ty, axes, true, if divisor > 3 { 1 } else { divisor }),
+            _ => self.filter(x, ty, axes, false, 1),
         }
     }
 }

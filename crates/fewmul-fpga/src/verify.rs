@@ -101,11 +101,7 @@ pub fn verify(program: &[Instruction]) -> Result<(), Flaw> {
 }
 
 /// Checks what depends on no other instruction.
-pub(crate) fn check_alone(
-    operation: &Operation,
-    core: &Core,
-    extents: &Extents,
-) -> Result<(), Problem> {
+pub fn check_alone(operation: &Operation, core: &Core, extents: &Extents) -> Result<(), Problem> {
     let require = |holds: bool, text: &str| {
         holds.then_some(()).ok_or_else(|| Problem::Illegal(text.to_owned()))
     };
@@ -165,9 +161,8 @@ pub(crate) fn check_alone(
         let rows = access.block.axes[0][0].saturating_mul(access.block.axes[1][0]);
         require(rows <= size, "it has more rows than its memory has words")?;
     }
-    let overlaps = accesses.split_last().is_some_and(|(last, rest)| {
-        last.writes && rest.iter().any(|read| read.conflicts_with(last))
-    });
+    let Some((last, reads)) = accesses.split_last() else { return Ok(()) };
+    let overlaps = last.writes && reads.iter().any(|read| read.conflicts_with(last));
     require(!overlaps, "it overwrites its own operand")
 }
 
@@ -192,17 +187,15 @@ fn check_order(program: &[Instruction], channels: usize) -> Result<(), Flaw> {
             program[index].wait.iter().find(|&from| tokens[from][engine].is_empty())
         };
         let Some((index, engine)) = heads().filter(|&head| lacks(head).is_none()).min() else {
-            return match heads()
-                .min()
-                .and_then(|head| Some((head.0, Engine::from_repr(lacks(head)?)?)))
-            {
+            let stuck = |head: (usize, usize)| Some((head.0, Engine::from_repr(lacks(head)?)?));
+            return match heads().min().and_then(stuck) {
                 Some((index, from)) => Err(Flaw { index, problem: Problem::Deadlock { from } }),
                 None => hazard.map_or(Ok(()), Err),
             };
         };
         queues[engine].pop_front();
-        let (Instruction { operation, wait, signal }, clock) =
-            (&program[index], &mut clocks[engine]);
+        let Instruction { operation, wait, signal } = &program[index];
+        let clock = &mut clocks[engine];
         for token in wait.iter().filter_map(|from| tokens[from][engine].pop_front()) {
             *clock = std::array::from_fn(|i| clock[i].max(token[i]));
         }

@@ -18,7 +18,7 @@ use crate::{
         Step,
         emit::Emitter,
         group::Group,
-        layer::{Kind, filtering},
+        layer::{Kind, integer_conv},
         network::Network,
         schedule::Schedule,
         tiling::Tiling,
@@ -29,7 +29,7 @@ use crate::{
 const SAMPLED_TASKS: usize = 1000;
 
 fn is_conv(op: &Op) -> bool {
-    filtering(op).is_some()
+    integer_conv(op).is_some()
 }
 
 fn is_pool(op: &Op) -> bool {
@@ -42,7 +42,7 @@ fn is_add(op: &Op) -> bool {
 
 /// The multiply-adds of a node by its definition, for the whole batch.
 fn macs(graph: &TypedGraph, id: NodeId) -> u64 {
-    filtering(&graph[id].op).map_or(0, |layer| layer.macs() * graph.shape(id)[0] as u64)
+    integer_conv(&graph[id].op).map_or(0, |layer| layer.macs() * graph.shape(id)[0] as u64)
 }
 
 static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {

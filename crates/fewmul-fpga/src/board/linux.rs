@@ -70,13 +70,12 @@ impl Linux {
                 "there is no u-dma-buf named {NAME}; load that module and the device tree overlay"
             )));
         }
-        let (start, size) =
-            (number(&attributes.join("phys_addr"))?, number(&attributes.join("size"))?);
+        let start = number(&attributes.join("phys_addr"))?;
+        let size = number(&attributes.join("size"))?;
         let buffer = Unlocking::from(open(&root.join("dev").join(NAME))?);
         if let Err(TryLockError::WouldBlock) = buffer.file.try_lock() {
-            return Err(DeviceError::Unavailable(
-                "another session is using the accelerator".to_owned(),
-            ));
+            let problem = "another session is using the accelerator";
+            return Err(DeviceError::Unavailable(problem.to_owned()));
         }
         let core = |name| {
             let path = root.join("dev").join(name);
@@ -180,9 +179,7 @@ mod tests {
         assert_eq!(get("dev/uio4")[8..12], 0x0403_0201u32.to_ne_bytes());
         assert_eq!(&get("dev/fewmul")[300..303], b"abc");
         let attribute = |name| get(&format!("sys/class/u-dma-buf/fewmul/sync_{name}"));
-        assert_eq!(
-            ["offset", "size", "direction", "for_device"].map(attribute).join(&b' '),
-            b"256 128 1 1"
-        );
+        let attributes = ["offset", "size", "direction", "for_device"].map(attribute);
+        assert_eq!(attributes.join(&b' '), b"256 128 1 1");
     }
 }

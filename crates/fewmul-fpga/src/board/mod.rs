@@ -77,9 +77,8 @@ impl<S: System> Board<S> {
         const LINE: u64 = 128;
         let buffer = self.0.buffer();
         if address < buffer.start || address + size as u64 > buffer.end {
-            return Err(DeviceError::Failed(format!(
-                "the buffer has no {size} bytes at {address:#x}"
-            )));
+            let problem = format!("the buffer has no {size} bytes at {address:#x}");
+            return Err(DeviceError::Failed(problem));
         }
         let offset = address - buffer.start;
         let end = (offset + size as u64).next_multiple_of(LINE).min(buffer.end - buffer.start);

@@ -8,7 +8,7 @@ use super::{
     assignment::BufferAssignment,
     filter::Filter,
     group::Group,
-    layer::{Kind, Layer},
+    layer::Layer,
     patch::Patch,
     ring::Ring,
     sweep::{Run, both_axes},
@@ -31,6 +31,13 @@ pub struct Task {
     pub makes: Option<Made>,
 }
 
+impl Task {
+    /// The number of the engine that executes it.
+    pub fn engine(&self) -> usize {
+        self.operation.engine().expect("a task is for an engine") as usize
+    }
+}
+
 /// The results of one instruction: those pixels of a patch that lie on a grid. For the rows and for the
 /// columns, the grid has a first position, a count and a pitch.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,8 +46,7 @@ pub struct Made(Patch, [[usize; 3]; 2]);
 impl Made {
     pub fn contains(&self, position @ [_, row, column]: [usize; 3]) -> bool {
         let is_on = |at: usize, [first, count, pitch]: [usize; 3]| {
-            at.checked_sub(first)
-                .is_some_and(|offset| offset % pitch == 0 && offset / pitch < count)
+            at >= first && (at - first).is_multiple_of(pitch) && (at - first) / pitch < count
         };
         self.0.contains(position) && is_on(row, self.1[0]) && is_on(column, self.1[1])
     }
@@ -163,16 +169,14 @@ impl Tile<'_> {
     }
 
     fn compute(&mut self, at: usize, layer: &Layer, patch: &Patch, sources: &[Patch]) {
+        use super::layer::Kind;
         let mut address = self.group.network.address(self.group.members[at].id);
         for phase @ [down, across] in layer.phases() {
             let [weights, biases] = layer.filter().map_or([0; 2], |filter| filter.words(phase));
             let constants = [address, address + weights];
             address += weights + biases;
-            let (Some(down), Some(across)) =
-                (down.within(&patch.rows), across.within(&patch.columns))
-            else {
-                continue;
-            };
+            let Some(down) = down.within(&patch.rows) else { continue };
+            let Some(across) = across.within(&patch.columns) else { continue };
             let runs = [down, across];
             let pool = |sums, pad, FixedPointScale { multiplier, shift }| {
                 let (source, engine) = (sources[0].part(patch.planes.clone()), Engine::Pool);
@@ -207,13 +211,12 @@ impl Tile<'_> {
 
     /// The place of some constants, which are loaded unless they are still there.
     fn constants(&mut self, at: usize, buffer: Buffer, start: usize, length: usize) -> usize {
-        let ring =
-            if buffer == Buffer::Weights { &mut self.out.weights } else { &mut self.out.biases };
+        let Emitter { weights, biases, .. } = self.out;
+        let ring = if buffer == Buffer::Weights { weights } else { biases };
         let (local, is_new) = ring.keep(start..start + length, self.core.words(buffer));
         if is_new {
-            let transfer =
-                Transfer::new(buffer, local, Region::Constants, Block::run(start, length));
-            self.push(at, Operation::Load(transfer));
+            let block = Block::run(start, length);
+            self.push(at, Operation::Load(Transfer::new(buffer, local, Region::Constants, block)));
         }
         local
     }
@@ -270,13 +273,8 @@ impl Phase<'_> {
     fn slide(&self, core: &Core, patch: &Patch, skipped: usize) -> (Target, Window) {
         let first = self.filter.starts[patch.planes.start] + skipped;
         let source = self.source.part(first..self.source.planes.end);
-        patch.slide(
-            &source,
-            &self.runs,
-            self.filter.zero,
-            self.layer.output_stage,
-            (core, Engine::Conv),
-        )
+        let (pad, output_stage) = (self.filter.zero, self.layer.output_stage);
+        patch.slide(&source, &self.runs, pad, output_stage, (core, Engine::Conv))
     }
 }
 

@@ -7,10 +7,7 @@ use std::{ops::Range, sync::Arc};
 
 use fewmul_ir::ops::IntegerConv;
 
-use super::{
-    layout::BlockedLayout,
-    sweep::{Run, both_axes},
-};
+use super::{layout::BlockedLayout, sweep};
 use crate::isa::Core;
 
 pub struct Filter {
@@ -30,9 +27,8 @@ impl Filter {
         let (per_group, channels) = (filters / layer.groups, source.slots.len() / layer.groups);
         let needed = |first: usize| {
             let last = (first + word).min(filters) - 1;
-            let slots =
-                &source.slots[first / per_group * channels..(last / per_group + 1) * channels];
-            let planes = || slots.iter().map(|slot| slot / word);
+            let own = first / per_group * channels..(last / per_group + 1) * channels;
+            let planes = || source.slots[own.clone()].iter().map(|slot| slot / word);
             planes().min().unwrap_or(0)..planes().max().unwrap_or(0) + 1
         };
         let all = Vec::from_iter((0..filters).step_by(word).map(needed));
@@ -51,27 +47,22 @@ impl Filter {
     }
 
     /// The rows of weights for one plane of results.
-    pub fn rows(&self, [down, across]: [&Run; 2]) -> usize {
+    pub fn rows(&self, [down, across]: [&sweep::Run; 2]) -> usize {
         self.depth * down.kernel() * across.kernel()
     }
 
     /// The size of a phase's weights, and of its biases.
-    pub fn words(&self, phase: [&Run; 2]) -> [usize; 2] {
+    pub fn words(&self, phase: [&sweep::Run; 2]) -> [usize; 2] {
         [self.rows(phase) * self.word, Core::BIAS_WORDS].map(|words| words * self.starts.len())
     }
 
     /// Fills `bytes`, which are zeros, with a phase's weights and biases.
-    pub fn pack(
-        &self,
-        phase @ [down, across]: [&Run; 2],
-        source: &BlockedLayout,
-        bytes: &mut [u8],
-    ) {
-        let (layer, word) = (&*self.layer, self.word);
+    pub fn pack(&self, phase: [&sweep::Run; 2], source: &BlockedLayout, bytes: &mut [u8]) {
+        let ([down, across], layer, word) = (phase, &*self.layer, self.word);
         let (weights, biases) = bytes.split_at_mut(self.words(phase)[0] * word);
         let (filters, row) = (layer.biases.len(), word * word);
         let (per_group, channels) = (filters / layer.groups, source.slots.len() / layer.groups);
-        let side = both_axes(&layer.axes)[1].kernel;
+        let side = sweep::both_axes(&layer.axes)[1].kernel;
         let taps = down.taps.iter().flat_map(|y| across.taps.iter().map(move |x| y * side + x));
         let (taps, kernel) = (Vec::from_iter(taps), down.kernel() * across.kernel());
         for (k, filter) in layer.weights.chunks(layer.weights.len() / filters).enumerate() {

@@ -44,11 +44,9 @@ pub fn excess(dtype: DType) -> i32 {
 }
 
 /// The weights and the windows of an integer convolution or dense layer.
-pub fn filtering(op: &Op) -> Option<&IntegerConv> {
-    let Op::Integer(Integer { arithmetic: Arithmetic::Filter(layer), .. }) = op else {
-        return None;
-    };
-    Some(layer)
+pub fn integer_conv(op: &Op) -> Option<&IntegerConv> {
+    let Op::Integer(Integer { arithmetic, .. }) = op else { return None };
+    if let Arithmetic::Filter(layer) = arithmetic { Some(layer) } else { None }
 }
 
 /// The operands of a node that hold its data.
@@ -142,11 +140,11 @@ impl Layer {
                             let how = "flattened, or joined from parts of words";
                             return Err(format!("an operand's channels are {how}"));
                         }
-                        let term = |(i, own): (usize, &Addend)| Addend {
-                            zero: signed(own.zero, i),
-                            ..*own
-                        };
-                        Kind::Sum(terms.iter().enumerate().map(term).collect())
+                        let mut terms = terms.clone();
+                        for (operand, term) in terms.iter_mut().enumerate() {
+                            term.zero = signed(term.zero, operand);
+                        }
+                        Kind::Sum(terms)
                     }
                 };
             }
@@ -167,12 +165,10 @@ impl Layer {
             }
         }
         let taps: usize = self.runs.iter().map(|runs| runs[0].kernel()).product();
-        match self.kind {
-            Kind::Max if taps > fewmul_compiler::integer::MOST_POOL_TAPS => {
-                Err("its window is too large".to_owned())
-            }
-            _ => Ok(()),
+        if matches!(self.kind, Kind::Max) && taps > fewmul_compiler::integer::MOST_POOL_TAPS {
+            return Err("its window is too large".to_owned());
         }
+        Ok(())
     }
 
     pub fn filter(&self) -> Option<&Filter> {

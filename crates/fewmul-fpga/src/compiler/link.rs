@@ -6,12 +6,7 @@ use fewmul_compiler::DeviceError;
 use fewmul_ir::{NodeId, TypedGraph};
 
 use super::{
-    Step,
-    assignment::BufferAssignment,
-    emit::{Emitter, Made, Task},
-    group::Group,
-    network::Network,
-    schedule::{Schedule, engine_of},
+    Step, assignment::BufferAssignment, emit, group::Group, network::Network, schedule::Schedule,
 };
 use crate::{
     isa::{ENGINES, Extents, Instruction, Operation, encode},
@@ -22,7 +17,7 @@ use crate::{
 pub struct Origin {
     pub step: usize,
     pub node: NodeId,
-    pub makes: Option<Made>,
+    pub makes: Option<emit::Made>,
 }
 
 pub struct Linked {
@@ -50,7 +45,7 @@ impl Linked {
             let bytes = (network.constant_words + buffers.words) * network.core.channels;
             return Err(DeviceError::OutOfMemory { bytes: Some(bytes) });
         }
-        let (mut emitter, mut step_of) = (Emitter::default(), Vec::new());
+        let (mut emitter, mut step_of) = (emit::Emitter::default(), Vec::new());
         for (index, step) in steps.iter().enumerate() {
             let Some(tiling) = &step.candidate.choice else { continue };
             let group = Group::new(network, &step.nodes).expect("it was a candidate");
@@ -64,14 +59,13 @@ impl Linked {
             )));
         }
         let schedule = Schedule::new(&tasks, &network.architecture, true);
-        let body = with_tokens(&tasks, &schedule).into_iter();
-        let instructions =
-            Vec::from_iter([begin].into_iter().chain(body).chain([Operation::End.into()]));
-        verify(&instructions).map_err(|flaw| {
-            DeviceError::Failed(format!("the compiler has made a faulty program: {flaw}"))
-        })?;
+        let mut instructions = vec![begin];
+        instructions.extend(with_tokens(&tasks, &schedule));
+        instructions.push(Operation::End.into());
+        let faulty = |flaw| format!("the compiler has made a faulty program: {flaw}");
+        verify(&instructions).map_err(faulty).map_err(DeviceError::Failed)?;
         let origin = |&index: &usize| {
-            let Task { node, makes, .. } = tasks[index].clone();
+            let emit::Task { node, makes, .. } = tasks[index].clone();
             Origin { step: step_of[index], node, makes }
         };
         Ok(Self {
@@ -93,18 +87,18 @@ impl Linked {
 }
 
 /// The tasks in their order, with a token for each hazard that no other tokens imply.
-fn with_tokens(tasks: &[Task], schedule: &Schedule) -> Vec<Instruction> {
+fn with_tokens(tasks: &[emit::Task], schedule: &Schedule) -> Vec<Instruction> {
     let mut positions = vec![0; tasks.len()];
     let mut program: Vec<Instruction> = Vec::new();
     // For each instruction and each engine, the position before which all of that engine's are complete.
     let mut clocks: Vec<[usize; ENGINES]> = Vec::new();
     let mut latest = [[0; ENGINES]; ENGINES];
     for (position, &index) in schedule.order.iter().enumerate() {
-        let (engine, mut instruction) =
-            (engine_of(&tasks[index]), Instruction::from(tasks[index].operation));
+        let engine = tasks[index].engine();
+        let mut instruction = Instruction::from(tasks[index].operation);
         let clock = &mut latest[engine];
         clock[engine] = position + 1;
-        let place = |&other: &usize| (positions[other], engine_of(&tasks[other]));
+        let place = |&other: &usize| (positions[other], tasks[other].engine());
         let mut earlier = Vec::from_iter(schedule.earlier[index].iter().map(place));
         earlier.sort_unstable();
         for (other, from) in earlier.into_iter().rev() {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use fewmul_ir::{NodeId, Op, TypedGraph};
 
 use super::{
-    layer::{Kind, Layer, check_types, data_operands, filtering},
+    layer::{Kind, Layer, check_types, data_operands, integer_conv},
     layout::{BlockedLayout, spatial_sizes},
     stem::Fold,
 };
@@ -64,12 +64,11 @@ impl Network {
 
     /// Adds a node as a stem convolution, whose operand is folded, if that is possible and pays.
     fn add_stem(&mut self, graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> bool {
-        let Some(layer) = filtering(&graph[id].op) else { return false };
+        let Some(layer) = integer_conv(&graph[id].op) else { return false };
         let input = graph[id].inputs[0];
         let is_own = graph[input].op == Op::Input && use_counts[input.index()] == 1;
-        let Some(fold) = Fold::choose(layer, &self.architecture).filter(|_| is_own) else {
-            return false;
-        };
+        let fold = Fold::choose(layer, &self.architecture).filter(|_| is_own);
+        let Some(fold) = fold else { return false };
         self.inputs.insert(input, fold.layout(self.core.channels));
         if self.add(graph, id, Some(&fold)).is_err() {
             self.inputs.remove(&input);
@@ -85,11 +84,11 @@ impl Network {
         for &operand in operands.iter().filter(|id| !self.layers.contains_key(id)) {
             let shape = graph.shape(operand);
             let sizes = spatial_sizes(shape).expect("the types are checked");
-            self.inputs
-                .entry(operand)
-                .or_insert_with(|| BlockedLayout::in_order(shape[1], sizes, word));
+            let in_order = || BlockedLayout::in_order(shape[1], sizes, word);
+            self.inputs.entry(operand).or_insert_with(in_order);
         }
-        let stem = fold.zip(filtering(&graph[id].op)).map(|(fold, own)| Arc::new(fold.layer(own)));
+        let conv = integer_conv(&graph[id].op);
+        let stem = fold.zip(conv).map(|(fold, conv)| Arc::new(fold.layer(conv)));
         let layouts = Vec::from_iter(operands.iter().map(|&operand| self.layout(operand)));
         self.layers.insert(id, Layer::new(graph, id, &layouts, stem, word)?);
         if !self.is_view(id) && !(self.fits)(self, id) {

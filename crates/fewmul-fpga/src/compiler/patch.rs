@@ -97,17 +97,13 @@ impl Patch {
     }
 
     /// The fields for computing the whole patch from one or two terms.
-    pub fn sum(
-        &self,
-        terms: &[(&Self, Addend)],
-        output_stage: OutputStage,
-        core: &Core,
-    ) -> (Target, Sum) {
+    pub fn sum(&self, terms: &[(&Self, Addend)], stage: OutputStage, core: &Core) -> (Target, Sum) {
         let (a, a_term) = terms[0];
         let (b, b_term) = terms.get(1).copied().unwrap_or((a, Addend { zero: 0, multiplier: 0 }));
         let first =
             |own: &Self| own.address_of(self.planes.start, self.rows.start, self.columns.start);
         let zeros = [a_term, b_term].map(|term| i64::from(term.zero) * i64::from(term.multiplier));
+        let zero_and_half = (2 * i64::from(stage.zero) + 1) << (Addend::FRACTION - 1);
         let sum = Sum {
             a: first(a),
             a_plane_pitch: a.area(),
@@ -117,11 +113,9 @@ impl Patch {
             b_plane_pitch: b.area(),
             b_row_pitch: b.columns.len(),
             b_multiplier: b_term.multiplier as usize,
-            offset: ((2 * i64::from(output_stage.zero) + 1) << (Addend::FRACTION - 1))
-                - zeros[0]
-                - zeros[1],
+            offset: zero_and_half - zeros[0] - zeros[1],
         };
-        let mut target = self.target(output_stage, core);
+        let mut target = self.target(stage, core);
         if a.columns == self.columns && b.columns == self.columns {
             (target.rows, target.columns) = (1, self.area());
         }

@@ -28,10 +28,6 @@ pub struct Schedule {
     pub busiest: usize,
 }
 
-pub fn engine_of(task: &Task) -> usize {
-    task.operation.engine().expect("a task is for an engine") as usize
-}
-
 impl Schedule {
     /// Unless the tasks are `placed`, their addresses in DDR mean nothing.
     pub fn new(tasks: &[Task], architecture: &Architecture, placed: bool) -> Self {
@@ -46,12 +42,12 @@ impl Schedule {
         let mut queues: [VecDeque<usize>; ENGINES] = Default::default();
         for (index, task) in tasks.iter().enumerate() {
             earlier[index].iter().for_each(|&other| later[other].push(index));
-            queues[engine_of(task)].push_back(index);
+            queues[task.engine()].push_back(index);
         }
 
         let (mut clock, mut order) = (Clock::new(architecture), Vec::new());
-        let (mut missing, mut ready) =
-            (Vec::from_iter(earlier.iter().map(Vec::len)), vec![0; tasks.len()]);
+        let mut missing = Vec::from_iter(earlier.iter().map(Vec::len));
+        let mut ready = vec![0; tasks.len()];
         loop {
             let choices = queues.iter().enumerate().flat_map(|(engine, queue)| {
                 let count = if engine == Engine::Load as usize { LOOKAHEAD } else { 1 };
@@ -60,10 +56,8 @@ impl Schedule {
             let possible = choices.filter(|&(index, ..)| missing[index] == 0);
             let start =
                 |&(index, engine, _): &(usize, usize, usize)| ready[index].max(clock.free[engine]);
-            let Some(first @ (index, engine, at)) = possible.min_by_key(|own| (start(own), own.0))
-            else {
-                break;
-            };
+            let earliest = possible.min_by_key(|own| (start(own), own.0));
+            let Some(first @ (index, engine, at)) = earliest else { break };
             let end = clock.run(&tasks[index].operation, engine, start(&first));
             for &other in &later[index] {
                 (missing[other], ready[other]) = (missing[other] - 1, ready[other].max(end));

@@ -52,9 +52,8 @@ impl Fold {
         if layer.is_transposed || layer.groups > 1 || channels >= core.channels {
             return None;
         }
-        let lines = axes[0].windows
-            * axes[1].windows.div_ceil(core.pixels)
-            * layer.biases.len().div_ceil(core.channels);
+        let lines_per_plane = axes[0].windows * axes[1].windows.div_ceil(core.pixels);
+        let lines = lines_per_plane * layer.biases.len().div_ceil(core.channels);
         let cycles = |channels: usize, [down, across]: [Axis; 2]| {
             let planes = channels.div_ceil(core.channels);
             let bytes = planes * down.size * across.size * core.channels;

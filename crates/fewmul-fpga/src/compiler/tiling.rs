@@ -74,9 +74,8 @@ impl Tiling {
 
     fn fitting(group: &Group, copies: usize) -> Vec<Self> {
         let ([height, width], pixels) = (group.sizes, group.network.core.pixels);
-        let counts = std::iter::successors(Some(1), |&count| {
-            (count < height).then(|| count + 1 + count / 6)
-        });
+        let more = |&count: &usize| (count < height).then(|| count + 1 + count / 6);
+        let counts = std::iter::successors(Some(1), more);
         let mut heights = Vec::from_iter(counts.map(|count| height.div_ceil(count)));
         heights.dedup();
         let widths = std::iter::successors(Some(width), |&width| match width.div_ceil(2) {
@@ -110,8 +109,8 @@ impl Tiling {
             }
             most
         });
-        let areas =
-            Vec::from_iter(heights.iter().zip(&widths).map(|(rows, columns)| rows * columns));
+        let areas: Vec<_> =
+            heights.iter().zip(&widths).map(|(down, across)| down * across).collect();
         let tiles = group.sizes[0].div_ceil(sizes[0]) * group.sizes[1].div_ceil(sizes[1]);
         let mut tiling = Self { sizes, blocks: 1, tiles, ..Self::default() };
         for (at, member) in members.iter().enumerate() {

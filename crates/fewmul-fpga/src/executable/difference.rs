@@ -3,11 +3,7 @@
 use std::collections::HashMap;
 
 use fewmul_compiler::Failure;
-use fewmul_ir::{
-    NodeId, Tensor, TensorView,
-    ops::{Operand, Operands},
-    reference,
-};
+use fewmul_ir::{NodeId, Tensor, TensorView, ops, reference};
 
 use super::{Program, signed};
 use crate::compiler::layer::excess;
@@ -43,10 +39,10 @@ impl Program {
         for (id, node) in graph.operations() {
             let operand = |input: &NodeId| {
                 let value = graph.constant(*input).or(values.get(input));
-                Operand { ty: graph.ty(*input), value: value.map(Tensor::view) }
+                ops::Operand { ty: graph.ty(*input), value: value.map(Tensor::view) }
             };
             let operands = Vec::from_iter(node.inputs.iter().map(operand));
-            let expected = reference::compute(node, Operands(&operands), graph.ty(id))?;
+            let expected = reference::compute(node, ops::Operands(&operands), graph.ty(id))?;
             let pairs = signed(found[&id].view())?.into_iter().zip(signed(expected.view())?);
             let is_made =
                 |&(at, _): &(usize, _)| self.network.is_view(id) || self.maker(id, at).is_some();
@@ -61,20 +57,18 @@ impl Program {
 
     /// The position of the last instruction that computes a value.
     fn maker(&self, id: NodeId, at: usize) -> Option<usize> {
-        let position =
-            self.network.layout(id).position(at % (self.graph.ty(id).elements() / self.images()));
-        self.linked.maker(id, position)
+        let per_image = self.graph.ty(id).elements() / self.images();
+        self.linked.maker(id, self.network.layout(id).position(at % per_image))
     }
 
     fn difference(&self, id: NodeId, at: usize, values: [i8; 2]) -> Difference {
         let ty = self.graph.ty(id);
         let [found, expected] = values.map(|value| i64::from(i32::from(value) + excess(ty.dtype)));
-        let index =
-            |axis: usize| at / ty.shape[axis + 1..].iter().product::<usize>() % ty.shape[axis];
+        let index = |(size, stride): (&usize, usize)| at / stride % size;
         let instruction = |at: usize| (at, self.linked.instructions[at].to_string());
         Difference {
             layer: self.graph[id].label().to_owned(),
-            index: (0..ty.shape.len()).map(index).collect(),
+            index: ty.shape.iter().zip(fewmul_ir::index::strides(&ty.shape)).map(index).collect(),
             found,
             expected,
             instruction: self.maker(id, at).map(instruction),

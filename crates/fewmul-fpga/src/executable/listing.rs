@@ -3,11 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use super::Program;
-use crate::{
-    compiler::link::Linked,
-    isa::{Core, Instruction},
-    simulator::timeline,
-};
+use crate::{compiler::link::Linked, isa, simulator::timeline};
 
 /// When an instruction is under way.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,7 +33,7 @@ impl Program {
     /// The program's text and timeline. Its steps are counted from `first_step`.
     pub fn listing(&self, first_step: usize) -> Listing {
         let macs: u64 = self.steps.iter().map(|step| step.candidate.multiplications).sum();
-        let Core { pixels, channels, .. } = self.network.core;
+        let isa::Core { pixels, channels, .. } = self.network.core;
         let full_cycles = macs as f64 / (self.images() * pixels * channels.pow(2)) as f64;
         Listing { assembly: self.assembly(), timeline: self.timeline(first_step), full_cycles }
     }
@@ -55,7 +51,7 @@ impl Program {
 
     /// The program's text. Each instruction has its position and the tensor that it works on as a comment.
     fn assembly(&self) -> String {
-        let line = |(index, instruction): (usize, &Instruction)| {
+        let line = |(index, instruction): (usize, &isa::Instruction)| {
             let origin = index.checked_sub(1).and_then(|at| self.linked.origins.get(at));
             let name = origin.map_or("", |origin| self.graph[origin.node].label());
             format!("{}\n", format!("{instruction} ; {index} {}", name.escape_debug()).trim_end())

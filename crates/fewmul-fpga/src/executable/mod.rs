@@ -107,10 +107,9 @@ impl Program {
         let tensor = |(at, &id): (usize, &NodeId)| {
             let ty = self.graph.ty(id);
             let values = results.iter().flat_map(|image| network.layout(id).unpack(&image[at]));
+            let unsigned = |value: i8| value as u8 ^ 0x80;
             Ok(match ty.dtype {
-                DType::U8 => {
-                    Tensor::new(&*ty.shape, values.map(|value| value as u8 ^ 0x80).collect())?
-                }
+                DType::U8 => Tensor::new(&*ty.shape, values.map(unsigned).collect())?,
                 _ => Tensor::new(&*ty.shape, values.collect())?,
             })
         };

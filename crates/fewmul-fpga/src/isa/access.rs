@@ -80,9 +80,8 @@ impl Block {
     /// Its rows, in order.
     pub fn rows(self) -> impl Iterator<Item = Range<usize>> {
         let Self { start, axes: [[planes, plane_pitch], [rows, row_pitch]], length } = self;
-        let starts = (0..planes)
-            .flat_map(move |p| (0..rows).map(move |r| start + p * plane_pitch + r * row_pitch));
-        starts.map(move |start| start..start + length)
+        let plane = move |p| (0..rows).map(move |r| start + p * plane_pitch + r * row_pitch);
+        (0..planes).flat_map(plane).map(move |start| start..start + length)
     }
 }
 
@@ -105,9 +104,8 @@ impl Access {
         if !may || a.end() <= b.start || b.end() <= a.start {
             return false;
         }
-        let both = [(a, 0), (b, 1)].into_iter();
-        let mut rows =
-            Vec::from_iter(both.flat_map(|(own, i)| own.rows().map(move |row| (row, i))));
+        let mut rows = Vec::from_iter(a.rows().map(|row| (row, 0)));
+        rows.extend(b.rows().map(|row| (row, 1)));
         rows.sort_unstable_by_key(|(row, _)| row.start);
         let mut ends = [0; 2];
         rows.into_iter().any(|(row, side)| {
@@ -173,10 +171,8 @@ impl Operation {
                 };
                 let biases =
                     Block::run(filters.biases * Core::BIAS_WORDS, target.planes * Core::BIAS_WORDS);
-                let mut reads = vec![
-                    features(window.block(target, planes)),
-                    (Space::Buffer(Buffer::Weights), weights),
-                ];
+                let source = features(window.block(target, planes));
+                let mut reads = vec![source, (Space::Buffer(Buffer::Weights), weights)];
                 reads.extend((!filters.hold).then_some((Space::Buffer(Buffer::Biases), biases)));
                 (reads, (!filters.hold).then(|| features(target.block())))
             }
@@ -194,9 +190,8 @@ impl Operation {
                 (vec![a, b], Some(features(target.block())))
             }
         };
-        let all = reads.into_iter().map(|own| (own, false)).chain(written.map(|own| (own, true)));
-        all.filter(|((_, block), _)| block.words() > 0)
-            .map(|((space, block), writes)| Access { space, block, writes })
-            .collect()
+        let access = |writes| move |(space, block)| Access { space, block, writes };
+        let all = reads.into_iter().map(access(false)).chain(written.map(access(true)));
+        all.filter(|access| access.block.words() > 0).collect()
     }
 }

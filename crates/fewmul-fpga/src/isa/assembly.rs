@@ -103,8 +103,6 @@ fn number(field: &Field, text: &str) -> Result<i64, String> {
     }
     let (range, hexadecimal) = (field.range(), text.strip_prefix("0x"));
     let number = hexadecimal.map_or_else(|| text.parse(), |digits| i64::from_str_radix(digits, 16));
-    number
-        .ok()
-        .filter(|number| range.contains(number))
-        .ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
+    let expected = || format!("expected a number from {} to {}", range.start(), range.end());
+    number.ok().filter(|number| range.contains(number)).ok_or_else(expected)
 }

@@ -69,11 +69,9 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Instruction>, DecodeError> {
         Instruction::decode(bytes).map_err(|problem| DecodeError { index, problem })
     };
     let program = whole.iter().enumerate().map(one).collect::<Result<_, _>>()?;
-    match rest.len() {
-        0 => Ok(program),
-        count => Err(DecodeError {
-            index: whole.len(),
-            problem: format!("it has {count} of {BYTES} bytes"),
-        }),
+    if !rest.is_empty() {
+        let problem = format!("it has {} of {BYTES} bytes", rest.len());
+        return Err(DecodeError { index: whole.len(), problem });
     }
+    Ok(program)
 }

@@ -6,10 +6,7 @@ use fewmul_compiler::{DeviceError, cache_folder};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::{
-    sources::{HARNESS, LIST, modules, owned},
-    verilator::Verilator,
-};
+use super::{sources, verilator::Verilator};
 use crate::{Architecture, device::Outcome, file_lock::Unlocking};
 
 /// The lines of a failed build's output that the error has.
@@ -24,8 +21,8 @@ pub struct Built {
 }
 
 pub fn harness(architecture: &Architecture) -> Outcome<Built> {
-    let mut files = modules(architecture);
-    files.extend(owned(HARNESS));
+    let mut files = sources::modules(architecture);
+    files.extend(sources::owned(sources::HARNESS));
     let verilator = Verilator::find()?;
     let mut hash = Sha256::new().chain_update(&verilator.version).chain_update(FLAGS);
     // A file's first line is a comment, which may have the architecture's name.
@@ -62,7 +59,7 @@ fn build(verilator: &Verilator, files: &[(&str, String)]) -> io::Result<TempDir>
     fs::create_dir(folder.path().join("sim"))?;
     files.iter().try_for_each(|(name, text)| fs::write(folder.path().join(name), text))?;
     let mut command = verilator.command();
-    command.args(FLAGS.split_whitespace()).args(["-f", LIST]).current_dir(&folder);
+    command.args(FLAGS.split_whitespace()).args(["-f", sources::LIST]).current_dir(&folder);
     let output = command.env_remove("MAKEFLAGS").output()?;
     if output.status.success() {
         return Ok(folder);

@@ -57,16 +57,16 @@ impl Rtl {
         let mut process = command.spawn().map_err(|cause| {
             DeviceError::Failed(format!("cannot start '{}': {cause}", built.path.display()))
         })?;
-        let (input, output) =
-            process.stdin.take().zip(process.stdout.take()).expect("they are piped");
+        let pipes = process.stdin.take().zip(process.stdout.take());
+        let (input, output) = pipes.expect("they are piped");
         let (program, parent) = (built.path.clone(), process::id());
         let mut rtl = Self { process, input, output, program, parent };
         let memory = architecture.memory();
         let [cores, bytes, latency] =
             [architecture.cores(), memory.bytes_per_cycle, memory.latency].map(|own| own as u64);
         let seed = seed.map_or(0, |seed| seed.saturating_add(1));
-        let settings =
-            [cores, MEMORY.start, MEMORY.end, bytes, latency, seed].map(u64::to_ne_bytes);
+        let settings = [cores, MEMORY.start, MEMORY.end, bytes, latency, seed];
+        let settings = settings.map(u64::to_ne_bytes);
         rtl.input.write_all(settings.as_flattened()).map_err(|cause| rtl.failure(&cause))?;
         Ok(rtl)
     }

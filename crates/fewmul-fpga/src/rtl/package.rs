@@ -16,10 +16,9 @@ use crate::{
 /// An enum of the type `{kind}_t`, whose members are numbered from `first`.
 fn enumeration(kind: &str, base: &str, names: &[impl ToString], first: usize) -> String {
     let prefix = kind.to_uppercase();
-    let item =
-        |(name, number): (String, _)| format!("    {prefix}_{} = {number}", name.to_uppercase());
-    let items =
-        Vec::from_iter(names.iter().map(ToString::to_string).zip(first..).map(item)).join(",\n");
+    let item = |(name, number): (String, _)| format!("    {prefix}_{name} = {number}");
+    let names = names.iter().map(|name| name.to_string().to_uppercase());
+    let items = Vec::from_iter(names.zip(first..).map(item)).join(",\n");
     format!("  typedef enum {base} {{\n{items}\n  }} {kind}_t;\n")
 }
 

@@ -110,22 +110,18 @@ mod tests {
             // Another test's child could inherit a file that we had open, which would then not run.
             let write = ["-c", r#"printf %s "$0" >"$1" && chmod +x "$1""#, &script];
             assert!(Command::new("sh").args(write).arg(&program).status().unwrap().success());
-            fs::write(folder.path().join("include/verilated.mk"), format!("CXX = {compiler}\n"))
-                .unwrap();
+            let makefile = folder.path().join("include/verilated.mk");
+            fs::write(makefile, format!("CXX = {compiler}\n")).unwrap();
             let found = Verilator::named(program.clone());
-            found
-                .and_then(|own| own.check_tools().map(|()| own.version))
-                .map_err(|error| error.to_string())
+            let version = found.and_then(|own| own.check_tools().map(|()| own.version));
+            version.map_err(|error| error.to_string())
         };
         for version in ["Verilator 5.020", "Verilator 40.1"] {
-            assert_eq!(
-                outcome(&format!("{version} 2024-01-01"), "true", "true -O1").unwrap(),
-                version
-            );
+            let found = outcome(&format!("{version} 2024-01-01"), "true", "true -O1");
+            assert_eq!(found.unwrap(), version);
         }
-        for version in
-            ["Verilator 3.926 2018-08-22", "Verilator 4.228", "Verilator", "Other 5.0", ""]
-        {
+        let bad = ["Verilator 3.926 2018-08-22", "Verilator 4.228", "Verilator", "Other 5.0", ""];
+        for version in bad {
             let problem = outcome(version, "true", "true").unwrap_err();
             assert!(problem.contains(&format!("is '{version}'")), "{problem}");
         }

@@ -6,11 +6,9 @@ use crate::{Architecture, isa::PAGE};
 /// The text of `fewmul_top.v`, which has the ports that `core`, the text of `fewmul_core.sv`, declares.
 pub fn wrapper(core: &str, architecture: &Architecture) -> String {
     let channels = architecture.core().channels;
-    let widths = [
-        ("ADDRESS_BITS", 32 + PAGE.ilog2() as usize),
-        ("WORD_BITS", 8 * channels),
-        ("CHANNELS", channels),
-    ];
+    let address_bits = 32 + PAGE.ilog2() as usize;
+    let widths =
+        [("ADDRESS_BITS", address_bits), ("WORD_BITS", 8 * channels), ("CHANNELS", channels)];
     let (mut ports, mut links) = (Vec::new(), Vec::new());
     for line in core.lines().take_while(|line| *line != ");") {
         let words = Vec::from_iter(line.trim_end_matches(',').split_whitespace());

@@ -114,11 +114,9 @@ impl Cores {
         if self.status(unit)? == Status::Running {
             self.device.wait(unit, SLICE)?;
         }
-        match self.status(unit)? {
-            Status::Idle => Ok(()),
-            _ => failed(format!(
-                "core {unit} cannot be stopped, since its bus does not answer; reset it"
-            )),
+        if self.status(unit)? == Status::Idle {
+            return Ok(());
         }
+        failed(format!("core {unit} cannot be stopped, since its bus does not answer; reset it"))
     }
 }

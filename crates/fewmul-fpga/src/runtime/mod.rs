@@ -10,7 +10,7 @@ use fewmul_compiler::{CacheLock, DeviceError, Failure};
 use self::{cores::Cores, residents::Residents};
 use crate::{
     device::{Device, Outcome, Renewal},
-    isa::{ENGINES, Extents, Instruction, Operation, PAGE},
+    isa::{ENGINES, Instruction, Operation, PAGE},
 };
 
 /// What runs have taken, by the cores' counters.
@@ -41,6 +41,9 @@ pub struct Job<'a> {
     /// A core that takes more cycles than this has hung.
     pub most_cycles: u64,
 }
+
+/// For each image, the bytes of each of a job's outputs.
+type Outputs = Vec<Vec<Vec<u8>>>;
 
 /// A device, on which the runs of several threads take turns.
 pub struct Runtime {
@@ -74,7 +77,7 @@ impl Runtime {
     }
 
     /// Returns the outputs of each image, and adds what that took to `usage`.
-    pub fn run(&self, job: &Job, usage: &mut Usage) -> Result<Vec<Vec<Vec<u8>>>, Failure> {
+    pub fn run(&self, job: &Job, usage: &mut Usage) -> Result<Outputs, Failure> {
         let mut state = self.state.lock();
         let state = match (&mut *state, &self.renewal) {
             (state, Some(renew)) => state.get_or_insert_with(|| State::new(renew())),
@@ -95,19 +98,14 @@ impl State {
         Self { cores: Cores { device }, residents: Residents::default() }
     }
 
-    fn run(
-        &mut self,
-        job: &Job,
-        most_cores: usize,
-        usage: &mut Usage,
-    ) -> Result<Vec<Vec<Vec<u8>>>, Failure> {
+    fn run(&mut self, job: &Job, most_cores: usize, usage: &mut Usage) -> Result<Outputs, Failure> {
         let first = job.program.first_chunk().and_then(|bytes| Instruction::decode(bytes).ok());
-        let Some(Operation::Begin(core, Extents { activation_words, .. })) =
-            first.map(|own| own.operation)
-        else {
+        let first = first.map(|instruction| instruction.operation);
+        let Some(Operation::Begin(core, extents)) = first else {
             return Ok(failed("the program does not start with begin".to_owned())?);
         };
-        let (cores, size) = (most_cores.min(job.images), pages(activation_words * core.channels));
+        let (cores, size) =
+            (most_cores.min(job.images), pages(extents.activation_words * core.channels));
         (0..cores).try_for_each(|unit| self.cores.check(unit, &core))?;
         let [program, constants, activations] =
             self.residents.place(&mut *self.cores.device, job, size * cores as u64)?;

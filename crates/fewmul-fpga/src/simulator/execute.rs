@@ -35,18 +35,15 @@ impl Chip {
     pub fn execute(&mut self, operation: &Operation, region: &mut [u8]) {
         match operation {
             Operation::Begin(..) | Operation::End => {}
-            Operation::Load(own) => {
-                self.transfer(own, region, |local, ddr| local.copy_from_slice(ddr))
-            }
-            Operation::Save(own) => {
-                self.transfer(own, region, |local, ddr| ddr.copy_from_slice(local))
-            }
+            Operation::Load(own) => self.transfer(own, region, |to, from| to.copy_from_slice(from)),
+            Operation::Save(own) => self.transfer(own, region, |from, to| to.copy_from_slice(from)),
             Operation::Conv(target, window, filters) => self.convolve(target, window, filters),
             Operation::Pool(target, window, pooling) => self.pool(target, window, pooling),
             Operation::Eltwise(target, sum) => self.add(target, sum),
         }
     }
 
+    /// Calls `copy` on each row's bytes in the buffer and in DDR.
     fn transfer(&mut self, own: &Transfer, region: &mut [u8], copy: fn(&mut [u8], &mut [u8])) {
         let size = self.channels;
         let local =
@@ -61,10 +58,8 @@ impl Chip {
     }
 
     fn store(&mut self, target: &Target, [plane, y, x]: [usize; 3], values: &[i64]) {
-        let address = target.target
-            + plane * target.plane_pitch
-            + y * target.row_pitch
-            + x * target.column_pitch;
+        let row = target.target + plane * target.plane_pitch + y * target.row_pitch;
+        let address = row + x * target.column_pitch;
         let word = &mut self.buffers[Buffer::Features as usize][address * self.channels..];
         for (byte, value) in word.iter_mut().zip(values) {
             *byte = *value.clamp(&target.low, &target.high) as u8;
@@ -121,11 +116,10 @@ impl Chip {
                     continue;
                 }
                 let address = (filters.biases + plane) * Core::BIAS_WORDS;
-                let entry =
-                    self.words(Buffer::Biases, address, Core::BIAS_WORDS).as_chunks().0[filter];
-                let [b0, b1, b2, b3, m0, m1, shift, _] = entry;
-                let scaling =
-                    FixedPointScale { multiplier: u16::from_le_bytes([m0, m1]), shift: shift % 64 };
+                let entries = self.words(Buffer::Biases, address, Core::BIAS_WORDS);
+                let [b0, b1, b2, b3, m0, m1, shift, _] = entries.as_chunks().0[filter];
+                let multiplier = u16::from_le_bytes([m0, m1]);
+                let scaling = FixedPointScale { multiplier, shift: shift % 64 };
                 let biased = sum.wrapping_add(i32::from_le_bytes([b0, b1, b2, b3]));
                 results.push(scaling.apply(biased) + window.zero);
             }
@@ -156,12 +150,11 @@ impl Chip {
     fn add(&mut self, target: &Target, sum: &Sum) {
         let mut results = Vec::new();
         for at @ [plane, y, x] in pixels(target) {
-            let operand =
-                |start: usize, plane_pitch: usize, row_pitch: usize, multiplier: usize| {
-                    let address = start + plane * plane_pitch + y * row_pitch + x;
-                    let word = self.words(Buffer::Features, address, 1);
-                    word.iter().map(move |&byte| i64::from(byte as i8) * multiplier as i64)
-                };
+            let operand = |start: usize, plane_pitch: usize, row_pitch: usize, factor: usize| {
+                let address = start + plane * plane_pitch + y * row_pitch + x;
+                let word = self.words(Buffer::Features, address, 1);
+                word.iter().map(move |&byte| i64::from(byte as i8) * factor as i64)
+            };
             let a = operand(sum.a, sum.a_plane_pitch, sum.a_row_pitch, sum.a_multiplier);
             let b = operand(sum.b, sum.b_plane_pitch, sum.b_row_pitch, sum.b_multiplier);
             results.clear();

@@ -97,9 +97,8 @@ impl Simulator {
     }
 
     fn host_access(&mut self, address: u64, size: usize) -> Outcome<&mut [u8]> {
-        let outside =
-            || DeviceError::Failed(format!("the simulator has no memory at {address:#x}"));
-        bytes_at(&mut self.ddr, address, size).ok_or_else(outside)
+        let outside = || format!("the simulator has no memory at {address:#x}");
+        bytes_at(&mut self.ddr, address, size).ok_or_else(|| DeviceError::Failed(outside()))
     }
 
     fn start(&mut self, core: usize) {
@@ -187,9 +186,8 @@ impl Unit {
 impl Device for Simulator {
     fn renewal(&self) -> Option<Renewal> {
         let (architecture, jitter) = (self.architecture.clone(), self.jitter.clone());
-        Some(Box::new(move || {
-            Box::new(Self { jitter: jitter.clone(), ..Self::new(&architecture) })
-        }))
+        let renewed = move || Self { jitter: jitter.clone(), ..Self::new(&architecture) };
+        Some(Box::new(move || Box::new(renewed())))
     }
 
     fn register(&mut self, core: usize, register: Register) -> Outcome<u32> {
@@ -254,9 +252,8 @@ impl Device for Simulator {
             }
             self.bus.grant(requests.as_flattened_mut());
             for (unit, &granted) in self.units.iter_mut().zip(&requests) {
-                let (Some(timing), Status::Running) = (&mut unit.timing, unit.status) else {
-                    continue;
-                };
+                let running = unit.timing.as_mut().filter(|_| unit.status == Status::Running);
+                let Some(timing) = running else { continue };
                 timing.tick(granted, &mut events);
                 events.drain(..).try_for_each(|event| unit.handle(event, &own, &mut self.ddr))?;
             }

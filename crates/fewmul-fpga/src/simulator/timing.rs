@@ -109,10 +109,8 @@ impl Timing {
     /// Whether it could move a word from DDR now, and one to DDR.
     pub fn wants(&self) -> [bool; 2] {
         let now = self.counts.cycles;
-        [
-            self.reads.front().is_some_and(|read| read.ready <= now),
-            self.lines.front().is_some_and(|line| line.ready <= now),
-        ]
+        let reads = self.reads.front().is_some_and(|read| read.ready <= now);
+        [reads, self.lines.front().is_some_and(|line| line.ready <= now)]
     }
 
     /// Goes one cycle on, in which it moves the words that it is granted.
@@ -163,10 +161,9 @@ impl Timing {
     }
 
     fn start(&mut self, engine: usize, events: &mut Vec<Event>) {
-        let (None, Some(&index)) = (&self.jobs[engine], self.queues[engine].front()) else {
-            return;
-        };
-        if self.instruction(index).wait.iter().any(|from| self.tokens[from][engine] == 0) {
+        let Some(&index) = self.queues[engine].front() else { return };
+        let lacks_token = |from: usize| self.tokens[from][engine] == 0;
+        if self.jobs[engine].is_some() || self.instruction(index).wait.iter().any(lacks_token) {
             return;
         }
         if self.delays[engine] > 0 {
@@ -231,9 +228,8 @@ impl Timing {
         } else if let Some(job) = &mut self.jobs[LOAD] {
             let (index, words) = (job.index, job.bursts.pop_front().expect("a job has work left"));
             let finishes = self.jobs[LOAD].take_if(|job| job.bursts.is_empty()).map(|_| index);
-            let Operation::Load(transfer) = self.instruction(index).operation else {
-                unreachable!()
-            };
+            let operation = self.instruction(index).operation;
+            let Operation::Load(transfer) = operation else { unreachable!() };
             self.reads.push_back(Read { ready, words, buffer: Some(transfer.buffer), finishes });
         }
     }
@@ -252,9 +248,8 @@ impl Timing {
             }
             Some(_) => {}
         }
-        if let Some(index) =
-            self.reads.pop_front_if(|read| read.words == 0).and_then(|read| read.finishes)
-        {
+        let complete = self.reads.pop_front_if(|read| read.words == 0);
+        if let Some(index) = complete.and_then(|read| read.finishes) {
             self.finish(LOAD, index, events);
         }
     }
@@ -271,8 +266,8 @@ impl Timing {
             self.unread -= words;
             let ends_burst = self.unread == 0;
             let finished = self.jobs[SAVE].take_if(|job| ends_burst && job.bursts.is_empty());
-            let (ready, finishes) =
-                (self.counts.cycles + SAVE_LATENCY, finished.map(|job| job.index));
+            let ready = self.counts.cycles + SAVE_LATENCY;
+            let finishes = finished.map(|job| job.index);
             self.lines.push_back(Line { ready, words, ends_burst, finishes });
         }
     }
@@ -282,9 +277,8 @@ impl Timing {
         if let Some(line) = self.lines.front_mut().filter(|_| is_granted) {
             line.words -= 1;
             self.counts.words_written += 1;
-            if let Some(line) =
-                self.lines.pop_front_if(|line| line.words == 0).filter(|line| line.ends_burst)
-            {
+            let sent = self.lines.pop_front_if(|line| line.words == 0);
+            if let Some(line) = sent.filter(|line| line.ends_burst) {
                 self.answers.push_back((now + self.memory.latency as u64, line.finishes));
             }
         }
