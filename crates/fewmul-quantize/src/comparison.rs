@@ -60,13 +60,12 @@ impl<'a> Comparison<'a> {
 
     /// The layers whose results are rounded.
     pub fn layers(&self) -> Vec<LayerError> {
-        let (graph, Scheme { layers, unrounded, quant_params, .. }) =
-            (self.basis.graph, self.scheme);
+        let Scheme { layers, unrounded, quant_params, .. } = self.scheme;
         let describe = |(at, layer): (usize, &&Layer)| {
             let (params, [rounding, result]) = (quant_params[&layer.result()], &self.of_layers[at]);
             LayerError {
-                nodes: layer.names(graph),
-                operators: operators(graph, layer),
+                nodes: layer.names(self.basis.graph),
+                operators: operators(self.basis.graph, layer),
                 scale: params.scale,
                 zero_point: params.zero_point(),
                 weight_error: self.inserted.layers[at].weight_error,

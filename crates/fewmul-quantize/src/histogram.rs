@@ -124,22 +124,17 @@ impl Histogram {
         best.map_or(range, |(low, high)| [-low.magnitude, high.magnitude])
     }
 
-    /// The ends to try on one side, from the widest on, and the number of values there.
-    fn bounds(
-        &self,
-        side: usize,
-        largest: f64,
-        factor: impl Fn(usize) -> f32,
-    ) -> (Vec<Bound>, f64) {
+    /// The ends to try on one side, from its whole `reach` down, and the number of values there.
+    fn bounds(&self, side: usize, reach: f64, factor: impl Fn(usize) -> f32) -> (Vec<Bound>, f64) {
         const TRIED: usize = 128;
-        let unit = largest / TRIED as f64;
+        let unit = reach / TRIED as f64;
         let mut counts = [0.0; TRIED + 1];
         for (channel, bins) in self.channels.iter().enumerate() {
-            for (at, &count) in bins.sides[side].iter().enumerate().filter(|(_, count)| **count > 0)
-            {
+            let filled = bins.sides[side].iter().enumerate().filter(|(_, count)| **count > 0);
+            for (at, &count) in filled {
                 let centre = ((at as f64 + 0.5) * bins.width).min(bins.largest[side].into());
-                counts[(centre * f64::from(factor(channel)) / unit).round() as usize] +=
-                    count as f64;
+                let nearest = (centre * f64::from(factor(channel)) / unit).round() as usize;
+                counts[nearest] += count as f64;
             }
         }
         let bound = |end: usize| {

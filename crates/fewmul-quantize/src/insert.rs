@@ -12,8 +12,7 @@ use crate::{
     balance::Factors,
     layers::{Kind, Layer},
     params::QuantParams,
-    scheme::Scheme,
-    statistics::Statistics,
+    scheme::{Basis, Scheme},
     weights::{self, Float, Parameter},
 };
 
@@ -30,20 +29,17 @@ pub struct InsertedLayer {
     pub weight_error: Option<f64>,
 }
 
-pub fn insert(
-    source: &Graph,
-    scheme: &Scheme,
-    statistics: &Statistics,
-) -> Result<Inserted, QuantizeError> {
+pub fn insert(basis: Basis, scheme: &Scheme) -> Result<Inserted, QuantizeError> {
+    let source = basis.graph;
     let Scheme { layers, unrounded, factors, quant_params } = scheme;
     let owners: HashMap<_, _> =
         layers.iter().flat_map(|&layer| layer.nodes.iter().map(move |&id| (id, layer))).collect();
     let (graph, rounded, weight_errors) = (Rewriter::new(source), HashMap::new(), HashMap::new());
-    let mut copy = Copier { source, quant_params, factors, graph, rounded, weight_errors };
+    let mut copy = Copier { basis, quant_params, factors, graph, rounded, weight_errors };
     for (id, node) in source.nodes() {
         let owner = owners.get(&id).copied();
         let new = match owner {
-            Some(layer) if id == layer.nodes[0] => copy.add_operator(layer, statistics)?,
+            Some(layer) if id == layer.nodes[0] => copy.add_operator(layer)?,
             // A dense layer's bias has come with its product.
             Some(layer) if node.op == Op::Binary(Binary::Add) => copy.graph.new_id(layer.nodes[0]),
             _ => copy.graph.copy(id),
@@ -62,7 +58,7 @@ pub fn insert(
 }
 
 struct Copier<'a> {
-    source: &'a Graph,
+    basis: Basis<'a>,
     quant_params: &'a HashMap<NodeId, QuantParams>,
     factors: &'a Factors,
     /// It says what float operators read in place of each node. Only a layer's result is rounded for them.
@@ -83,10 +79,10 @@ impl Copier<'_> {
         if let Some(&known) = self.rounded.get(&id) {
             return known;
         }
-        let (name, params) = (self.source.result_name(id), self.quant_params[&id]);
+        let (name, params) = (self.basis.graph.result_name(id), self.quant_params[&id]);
         let [scale, zero] = params.tensors();
-        let (scale, zero) =
-            (self.constant(name, "scale", scale), self.constant(name, "zero", zero));
+        let scale = self.constant(name, "scale", scale);
+        let zero = self.constant(name, "zero", zero);
         let operands = [self.graph.new_id(id), scale, zero];
         let names = ["quantize", "dequantize"].map(|part| format!("{name}/{part}"));
         let real = params.add_rounding(&mut self.graph, [&names[0], &names[1]], operands);
@@ -102,12 +98,8 @@ impl Copier<'_> {
         self.graph.add(name, Dequantize(Granularity { axis: axis as i64, block: 0 }), &operands)
     }
 
-    fn add_operator(
-        &mut self,
-        layer: &Layer,
-        statistics: &Statistics,
-    ) -> Result<NodeId, QuantizeError> {
-        let source = self.source;
+    fn add_operator(&mut self, layer: &Layer) -> Result<NodeId, QuantizeError> {
+        let Basis { graph: source, statistics, .. } = self.basis;
         let mut node = self.graph.remap(&source[layer.nodes[0]]);
         for (input, &operand) in node.inputs.iter_mut().zip(&layer.operands) {
             *input = self.round(operand);

@@ -139,10 +139,8 @@ pub fn find(graph: &Graph) -> Result<Vec<Layer>, QuantizeError> {
         }
         layers.push(layer);
     }
-    match layers.iter().all(|layer| layer.kind == Kind::Movement) {
-        true => Err(QuantizeError::NothingToQuantize),
-        false => Ok(layers),
-    }
+    let computes = layers.iter().any(|layer| layer.kind != Kind::Movement);
+    if computes { Ok(layers) } else { Err(QuantizeError::NothingToQuantize) }
 }
 
 /// A node's kind, and how many of its inputs are activations.
@@ -152,9 +150,7 @@ fn classify(graph: &Graph, node: &Node) -> Option<(Kind, usize)> {
         || (Kind::Weighted { weights: node.inputs[1], bias: node.inputs.get(2).copied() }, 1);
     let weights = || graph.constant(node.inputs[1]).filter(|weights| weights.bytes() > 0);
     match node.op {
-        Op::Conv(_) | Op::ConvTranspose(_) => {
-            (rest_is_constant && weights().is_some()).then(weighted)
-        }
+        Op::Conv(_) | Op::ConvTranspose(_) if rest_is_constant => weights().map(|_| weighted()),
         Op::MatMul(_) => (weights()?.shape().len() == 2).then(weighted),
         Op::Binary(Binary::Add) => Some((Kind::Sum, 2)),
         Op::Pool(Pool { statistic: Statistic::Mean, .. })

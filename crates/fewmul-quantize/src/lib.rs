@@ -37,15 +37,8 @@ use fewmul_ir::{DType, Graph, Model, Tensor, TensorView, Type};
 
 pub use self::report::{FloatLayer, FloatReason, LayerError, OutputError, OutputPart, Report};
 use self::{
-    comparison::Comparison,
-    insert::Inserted,
-    layers::Layer,
-    meter::Meter,
-    probe::Probe,
-    residual::Residuals,
-    scheme::{Basis, Exclusions, Scheme},
-    statistics::Statistics,
-    subset::Subset,
+    comparison::Comparison, insert::Inserted, layers::Layer, meter::Meter, probe::Probe,
+    residual::Residuals, statistics::Statistics, subset::Subset,
 };
 
 /// Why a model could not be quantised.
@@ -123,7 +116,7 @@ pub struct Calibration<R: Runner> {
     float: Probe<R>,
     layers: Vec<Layer>,
     /// The layers that the caller wants in float.
-    requested: Exclusions,
+    requested: scheme::Exclusions,
     residuals: Residuals,
     statistics: Statistics,
     subset: Subset,
@@ -135,7 +128,8 @@ impl<R: Runner> Calibration<R> {
     /// Takes a model whose graph is rewritten.
     pub fn new(runner: R, model: Model) -> Result<Self, R::Error> {
         let layers = layers::find(&model.graph)?;
-        let float = Probe::new(&runner, &model.graph, layers.iter().flat_map(Layer::tensors))?;
+        let tensors = layers.iter().flat_map(Layer::tensors).collect();
+        let float = Probe::new(&runner, &model.graph, tensors)?;
         let (statistics, subset) = (Statistics::new(layers.len()), Subset::default());
         let residuals = Residuals::find(&model.graph, &layers);
         Ok(Self {
@@ -143,7 +137,7 @@ impl<R: Runner> Calibration<R> {
             model,
             float,
             layers,
-            requested: Exclusions::default(),
+            requested: scheme::Exclusions::default(),
             residuals,
             statistics,
             subset,
@@ -160,10 +154,9 @@ impl<R: Runner> Calibration<R> {
     pub fn keep_float(&mut self, names: &[&str]) -> Result<(), QuantizeError> {
         let graph = &self.model.graph;
         // A constant may share its name with a tensor, and there is nothing to keep for that.
-        let operations =
-            graph.nodes_with_branches().into_iter().filter(|node| node.op.operator().is_some());
-        let known: HashSet<_> =
-            operations.flat_map(|node| &node.names).map(String::as_str).collect();
+        let nodes = graph.nodes_with_branches().into_iter();
+        let operations = nodes.filter(|node| node.op.operator().is_some());
+        let known: HashSet<_> = operations.flat_map(|op| &op.names).map(String::as_str).collect();
         if let Some(&name) = names.iter().find(|name| !known.contains(*name)) {
             return Err(QuantizeError::UnknownNode { name: name.to_owned() });
         }
@@ -193,36 +186,33 @@ impl<R: Runner> Calibration<R> {
     }
 
     /// The quantised model, whose activations are of `dtype`, which is int8 or uint8. With
-    /// `max_error`, enough layers stay in float that no output's error is over it.
-    pub fn finish(
-        &self,
-        dtype: DType,
-        max_error: Option<f64>,
-    ) -> Result<(Model, Report), R::Error> {
+    /// a `limit`, enough layers stay in float that no output's error is over it.
+    pub fn finish(&self, dtype: DType, limit: Option<f64>) -> Result<(Model, Report), R::Error> {
         if self.subset.offered() == 0 {
             return Err(QuantizeError::NoSamples.into());
         }
         let (graph, samples) = (&self.model.graph, self.subset.kept());
-        let basis = Basis { graph, layers: &self.layers, statistics: &self.statistics, dtype };
+        let basis =
+            scheme::Basis { graph, layers: &self.layers, statistics: &self.statistics, dtype };
         let mut exclusions = self.requested.clone();
         protect::protect(basis, &self.runner, &self.float, samples, &mut exclusions)?;
         let mut scheme = basis.scheme(&exclusions);
         if scheme.layers.is_empty() {
-            return Err(match exclusions.layers.is_empty() && exclusions.tensors.is_empty() {
-                true => QuantizeError::NothingToQuantize.into(),
-                false => QuantizeError::AllInFloat.into(),
-            });
+            if exclusions.layers.is_empty() && exclusions.tensors.is_empty() {
+                return Err(QuantizeError::NothingToQuantize.into());
+            }
+            return Err(QuantizeError::AllInFloat.into());
         }
         let outputs: Vec<_> = graph.outputs().iter().map(|output| output.node).collect();
         let meter = Meter::new(&self.runner, graph, &outputs, samples)?;
-        if let Some(limit) = max_error {
+        if let Some(limit) = limit {
             exclusions = limit::meet(basis, &meter, &exclusions, limit)?;
             scheme = basis.scheme(&exclusions);
             if scheme.layers.is_empty() {
                 return Err(QuantizeError::LimitOutOfReach.into());
             }
         }
-        let inserted = insert::insert(graph, &scheme, &self.statistics)?;
+        let inserted = insert::insert(basis, &scheme)?;
         let comparison = self.compare(basis, &scheme, &inserted)?;
         // Watching the layers changes the kernels, and with them how ties are rounded. The outputs
         // are measured without that, as they are in use and in the search for a limit.
@@ -249,11 +239,11 @@ impl<R: Runner> Calibration<R> {
 
     fn compare<'a>(
         &self,
-        basis: Basis<'a>,
-        scheme: &'a Scheme,
+        basis: scheme::Basis<'a>,
+        scheme: &'a scheme::Scheme,
         inserted: &'a Inserted,
     ) -> Result<Comparison<'a>, R::Error> {
-        let results = inserted.layers.iter().map(|layer| layer.result);
+        let results = inserted.layers.iter().map(|layer| layer.result).collect();
         let rounded = Probe::new(&self.runner, &inserted.graph, results)?;
         let mut comparison = Comparison::new(basis, scheme, inserted);
         for sample in self.subset.kept() {

@@ -6,13 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::{
-    Runner, insert,
-    layers::Layer,
-    meter::{Meter, Reading},
-    report::FloatReason,
-    scheme::{Basis, Exclusions, Scheme},
-};
+use crate::{Runner, insert, layers::Layer, meter, report::FloatReason, scheme};
 
 /// Each trial runs the whole model. To keep the time linear in its depth, neighbouring layers are
 /// ranked and chosen together where there are more than this.
@@ -21,9 +15,9 @@ const MOST_UNITS: usize = 256;
 const MOST_ALTERNATIVES: usize = 64;
 
 struct Search<'a, R: Runner> {
-    basis: Basis<'a>,
-    meter: &'a Meter<'a, R>,
-    exclusions: &'a Exclusions,
+    basis: scheme::Basis<'a>,
+    meter: &'a meter::Meter<'a, R>,
+    exclusions: &'a scheme::Exclusions,
     limit: f64,
     /// The layers to choose from, the most harmful first. A set is a sorted list of positions here.
     units: Vec<&'a [&'a Layer]>,
@@ -33,11 +27,11 @@ struct Search<'a, R: Runner> {
 
 /// `exclusions`, plus the layers that have to stay in float to meet `limit`. `meter` measures the outputs.
 pub fn meet<R: Runner>(
-    basis: Basis,
-    meter: &Meter<R>,
-    exclusions: &Exclusions,
+    basis: scheme::Basis,
+    meter: &meter::Meter<R>,
+    exclusions: &scheme::Exclusions,
     limit: f64,
-) -> Result<Exclusions, R::Error> {
+) -> Result<scheme::Exclusions, R::Error> {
     let layers = basis.scheme(exclusions).layers;
     let units = layers.chunks(layers.len().div_ceil(MOST_UNITS).max(1)).collect();
     let mut search = Search { basis, meter, exclusions, limit, units, verdicts: HashMap::new() };
@@ -56,20 +50,20 @@ pub fn meet<R: Runner>(
 }
 
 impl<R: Runner> Search<'_, R> {
-    fn excluding(&self, set: &[usize]) -> Exclusions {
+    fn excluding(&self, set: &[usize]) -> scheme::Exclusions {
         let mut exclusions = self.exclusions.clone();
         let layers = set.iter().flat_map(|&at| self.units[at]);
         exclusions.layers.extend(layers.map(|layer| (layer.number, FloatReason::ErrorLimit)));
         exclusions
     }
 
-    fn error(&self, scheme: &Scheme) -> Result<f64, R::Error> {
+    fn error(&self, scheme: &scheme::Scheme) -> Result<f64, R::Error> {
         if scheme.layers.is_empty() {
             return Ok(0.0);
         }
-        let inserted = insert::insert(self.basis.graph, scheme, self.basis.statistics)?;
+        let inserted = insert::insert(self.basis, scheme)?;
         let readings = self.meter.measure(&inserted.graph)?;
-        Ok(readings.iter().map(Reading::worst).fold(0.0, f64::max))
+        Ok(readings.iter().map(meter::Reading::worst).fold(0.0, f64::max))
     }
 
     fn meets(&mut self, set: &[usize]) -> Result<bool, R::Error> {

@@ -136,9 +136,8 @@ impl Gauge {
             self.samples.iter().find(|(_, channels)| channels.iter().any(|&c| is_inside(c)))?;
         let span = |(&size, stride): (&usize, usize)| {
             let offsets = (0..channels.len()).filter(|&offset| is_inside(channels[offset]));
-            let (first, last) = offsets
-                .map(|offset| offset / stride % size)
-                .fold((size, 0), |(first, last), at| (first.min(at), last.max(at)));
+            let positions = offsets.map(|offset| offset / stride % size);
+            let (first, last) = positions.fold((size, 0), |(a, b), at| (a.min(at), b.max(at)));
             match last + 1 - first {
                 length if length == size => ":".to_owned(),
                 1 => first.to_string(),
@@ -159,12 +158,9 @@ impl<'a> Reading<'a> {
             distance.add(certain, certain);
             distance
         };
-        Self {
-            gauge,
-            whole: Distance::default(),
-            parts: vec![Distance::default(); gauge.parts.len()],
-            channels: gauge.channels.iter().map(channel).collect(),
-        }
+        let parts = vec![Distance::default(); gauge.parts.len()];
+        let channels = gauge.channels.iter().map(channel).collect();
+        Self { gauge, whole: Distance::default(), parts, channels }
     }
 
     /// Adds what was found for the sample of this number.
@@ -216,8 +212,7 @@ impl<'a> Reading<'a> {
         let dwarfed = moments::dwarfed(&moments);
         let parts = (0..self.parts.len()).filter(|&at| self.gauge.parts[at].moments.weight() > 0.0);
         let channels = (0..moments.len()).filter(move |&at| dwarfed[at] || also(&moments[at]));
-        parts
-            .map(|at| (self.parts[at].relative(), Place::Part(at)))
-            .chain(channels.map(|at| (self.channels[at].relative(), Place::Channel(at))))
+        let parts = parts.map(|at| (self.parts[at].relative(), Place::Part(at)));
+        parts.chain(channels.map(|at| (self.channels[at].relative(), Place::Channel(at))))
     }
 }

@@ -19,12 +19,8 @@ pub struct Moments {
 impl Moments {
     pub fn add(&mut self, value: f64) {
         if value.is_finite() {
-            self.merge(&Self {
-                count: 1.0,
-                nonzero: f64::from(value != 0.0),
-                sum: value,
-                squares: value * value,
-            });
+            let nonzero = f64::from(value != 0.0);
+            self.merge(&Self { count: 1.0, nonzero, sum: value, squares: value * value });
         }
     }
 
@@ -94,13 +90,11 @@ pub fn dwarfed(parts: &[Moments]) -> Vec<bool> {
     let are_too_many = (std::f64::consts::E * by_chance / found).powf(found) < 0.2;
     let is_dwarfed = |part: &Moments| {
         let (variance, square) = (part.variance(), part.mean_square());
+        let is_sure = part.is_well_sampled();
         let varies_little = variance * DWARFING.powi(2) < largest_variance
-            && (part.is_well_sampled()
-                || is_significant(variance / mean_variance, part.nonzero - 1.0));
+            && (is_sure || is_significant(variance / mean_variance, part.nonzero - 1.0));
         let is_tiny = is_below_gap(part)
-            && (part.is_well_sampled()
-                || are_too_many
-                || is_significant(square / mean_square, 1.0));
+            && (is_sure || are_too_many || is_significant(square / mean_square, 1.0));
         part.nonzero > 0.0 && (varies_little || is_tiny)
     };
     parts.iter().map(is_dwarfed).collect()
@@ -164,9 +158,8 @@ impl Slices {
     /// The moments of all the values, each times its channel's factor.
     pub fn whole(&self, factor: impl Fn(usize) -> f32) -> Moments {
         let mut whole = Moments::default();
-        self.channels(factor)
-            .flat_map(|(_, channels)| channels)
-            .for_each(|channel| whole.merge(&channel));
+        let channels = self.channels(factor).flat_map(|(_, channels)| channels);
+        channels.for_each(|channel| whole.merge(&channel));
         if whole.count == 0.0 { self.whole } else { whole }
     }
 

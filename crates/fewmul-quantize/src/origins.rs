@@ -14,10 +14,7 @@ use fewmul_ir::{
     reference,
 };
 
-use crate::{
-    Runner,
-    probe::{Probe, Values},
-};
+use crate::{Runner, probe};
 
 /// The elements that one node has computed, and that have been joined and scaled alike since.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,7 +48,7 @@ impl Origin {
 /// Runs a graph, and labels the elements of some of its tensors.
 pub struct Tracer<'a, R: Runner> {
     graph: &'a Graph,
-    probe: Probe<R>,
+    probe: probe::Probe<R>,
     /// The nodes that get labels, in order, each with the probed node that gives its shape.
     traced: Vec<(NodeId, NodeId)>,
     /// The origin that each label stands for. Labels are floats, since pooling takes no integers.
@@ -108,7 +105,7 @@ impl<'a, R: Runner> Tracer<'a, R> {
             traced.push((id, shape));
         }
         traced.reverse();
-        let probe = Probe::new(runner, &probed, watched.into_iter())?;
+        let probe = probe::Probe::new(runner, &probed, watched)?;
         Ok(Self { graph, probe, traced, origins: Vec::new(), labels: HashMap::new() })
     }
 
@@ -117,7 +114,7 @@ impl<'a, R: Runner> Tracer<'a, R> {
         &mut self,
         runner: &R,
         inputs: &[Tensor],
-    ) -> Result<(Values, HashMap<NodeId, Tensor>), R::Error> {
+    ) -> Result<(probe::Values, HashMap<NodeId, Tensor>), R::Error> {
         let values = self.probe.run(runner, &Vec::from_iter(inputs.iter().map(Tensor::view)))?;
         let mut labels = HashMap::new();
         for (id, shape) in self.traced.clone() {
@@ -186,7 +183,7 @@ impl<'a, R: Runner> Tracer<'a, R> {
         &mut self,
         id: NodeId,
         shape: &[usize],
-        values: &Values,
+        values: &probe::Values,
         labels: &HashMap<NodeId, Tensor>,
     ) -> Option<Tensor> {
         use std::iter::repeat;
@@ -223,15 +220,13 @@ impl<'a, R: Runner> Tracer<'a, R> {
             Op::Binary(Binary::Mul | Binary::Div) if constant.is_some() => {
                 let factors = broadcast(constant?, shape)?;
                 let sizes = factors.view().floats().map(|factor| factor.abs().log(4.0) as i32);
-                self.relabel(&broadcast(carried[0], shape)?, sizes, |old, size| {
-                    old.via(size).with_probability(false)
-                })
+                let scaled = |old: Origin, size: i32| old.via(size).with_probability(false);
+                self.relabel(&broadcast(carried[0], shape)?, sizes, scaled)
             }
             // A product of probabilities is one too, as of a box's confidence and its class's.
             Op::Binary(Binary::Mul) => {
-                let are_probabilities = carried.iter().all(|own| {
-                    own.view().floats().all(|label| self.origin(label as f32).part.is_probability)
-                });
+                let mut all = carried.iter().flat_map(|own| own.view().floats());
+                let are_probabilities = all.all(|at| self.origin(at as f32).part.is_probability);
                 self.relabel(unbroadcast?, repeat(are_probabilities), Origin::with_probability)
             }
             Op::Cast(_) | Op::Dropout(_) => unbroadcast.cloned(),

@@ -1,9 +1,6 @@
 //! The quantisation parameters of an activation: the scale and the zero point of its 256 values.
 
-use fewmul_ir::{
-    DType, Graph, NodeId, Tensor,
-    ops::{Dequantize, Granularity, Quantize},
-};
+use fewmul_ir::{DType, Graph, NodeId, Tensor, ops};
 
 /// The steps from the least value to the greatest.
 pub const STEPS: f64 = 255.0;
@@ -38,16 +35,10 @@ impl QuantParams {
     }
 
     /// Adds a Quantize and a Dequantize with these `names`. Lists of scales run along the channels.
-    pub fn add_rounding(
-        &self,
-        graph: &mut Graph,
-        names: [&str; 2],
-        [x, scale, zero]: [NodeId; 3],
-    ) -> NodeId {
-        let granularity = Granularity { axis: 1, block: 0 };
-        let steps =
-            graph.add(names[0], Quantize { granularity, dtype: self.dtype }, &[x, scale, zero]);
-        graph.add(names[1], Dequantize(granularity), &[steps, scale, zero])
+    pub fn add_rounding(&self, graph: &mut Graph, names: [&str; 2], inputs: [NodeId; 3]) -> NodeId {
+        let (granularity, [_, scale, zero]) = (ops::Granularity { axis: 1, block: 0 }, inputs);
+        let steps = graph.add(names[0], ops::Quantize { granularity, dtype: self.dtype }, &inputs);
+        graph.add(names[1], ops::Dequantize(granularity), &[steps, scale, zero])
     }
 
     /// The nearest to `x` of the 256 values.

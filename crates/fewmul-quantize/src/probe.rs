@@ -19,12 +19,8 @@ pub struct Values {
 }
 
 impl<R: Runner> Probe<R> {
-    pub fn new(
-        runner: &R,
-        graph: &Graph,
-        ids: impl Iterator<Item = NodeId>,
-    ) -> Result<Self, R::Error> {
-        let (mut graph, mut watched) = (graph.clone(), Vec::from_iter(ids));
+    pub fn new(runner: &R, graph: &Graph, mut watched: Vec<NodeId>) -> Result<Self, R::Error> {
+        let mut graph = graph.clone();
         watched.sort_unstable();
         watched.dedup();
         watched.iter().for_each(|&id| graph.add_output("", id));

@@ -76,7 +76,7 @@ pub fn protect<R: Runner>(
         let (mut harmful, others): (Vec<_>, _) =
             groups(&scheme).into_iter().partition(|group| guard.wipes_out(&scheme, group));
         if harmful.is_empty() {
-            harmful = guard.harmful_groups(&scheme, others)?;
+            harmful = guard.harmful(&scheme, others)?;
         }
         if harmful.is_empty() {
             return Ok(());
@@ -120,11 +120,7 @@ impl<R: Runner> Guard<'_, R> {
     }
 
     /// The groups whose scale does harm. The suspects are tried together, and then by halves.
-    fn harmful_groups(
-        &mut self,
-        scheme: &Scheme,
-        mut groups: Vec<Group>,
-    ) -> Result<Vec<Group>, R::Error> {
+    fn harmful(&mut self, scheme: &Scheme, mut groups: Vec<Group>) -> Result<Vec<Group>, R::Error> {
         let key = |group: &Group| (group.clone(), scheme.quant_params[&group[0]].scale.to_bits());
         groups.retain(|group| {
             !self.cleared.contains(&key(group)) && !self.suspect_values(scheme, group).is_empty()
@@ -196,12 +192,9 @@ impl<R: Runner> Guard<'_, R> {
             }
         }
         for group in harmful.iter().filter(|group| !group.iter().any(|id| cut.contains(id))) {
-            let odd = group
-                .iter()
-                .copied()
-                .filter(|&id| !self.screen.dwarfed_slices(scheme, id).is_empty());
-            let odd = Some(Vec::from_iter(odd)).filter(|odd| !odd.is_empty());
-            let tensors = odd.as_ref().unwrap_or(group);
+            let has_dwarfed = |&id: &NodeId| !self.screen.dwarfed_slices(scheme, id).is_empty();
+            let odd = Vec::from_iter(group.iter().copied().filter(has_dwarfed));
+            let tensors = if odd.is_empty() { group } else { &odd };
             let producer = scheme.layers.iter().find(|layer| layer.result() == tensors[0]);
             let cause = producer.map_or(tensors[0], |layer| layer.nodes[0]);
             exclusions.tensors.extend(tensors.iter().map(|&id| (id, cause)));

@@ -5,10 +5,7 @@
 
 use std::collections::HashMap;
 
-use fewmul_ir::{
-    Graph, NodeId, Op,
-    ops::{Activation, Binary},
-};
+use fewmul_ir::{Graph, NodeId, Op, ops};
 
 use crate::{layers::Layer, probe::Values};
 
@@ -18,21 +15,17 @@ pub struct Residuals(HashMap<NodeId, NodeId>);
 impl Residuals {
     pub fn find(graph: &Graph, layers: &[Layer]) -> Self {
         let is_residual = |layer: &&Layer| {
-            graph[layer.nodes[0]].op == Op::Binary(Binary::Add)
-                && graph[layer.result()].op == Op::Activation(Activation::RELU)
+            graph[layer.nodes[0]].op == Op::Binary(ops::Binary::Add)
+                && graph[layer.result()].op == Op::Activation(ops::Activation::RELU)
         };
         let both_ways = |layer: &Layer| [0, 1].map(|i| (layer.operands[i], layer.operands[1 - i]));
-        let (pairs, uses) =
-            (layers.iter().filter(is_residual).flat_map(both_ways), graph.use_counts());
+        let pairs = layers.iter().filter(is_residual).flat_map(both_ways);
+        let uses = graph.use_counts();
         Self(pairs.filter(|(branch, _)| uses[branch.index()] == 1).collect())
     }
 
     /// For each element of `id`, the value below which all are as good as each other.
-    pub fn floors<'a>(
-        &self,
-        id: NodeId,
-        float: &'a Values,
-    ) -> Option<impl Iterator<Item = f32> + use<'a>> {
+    pub fn floors(&self, id: NodeId, float: &Values) -> Option<impl Iterator<Item = f32>> {
         let other = &float.inner[self.0.get(&id)?];
         let values =
             other.values::<f32>().ok().filter(|_| other.shape() == float.inner[&id].shape())?;

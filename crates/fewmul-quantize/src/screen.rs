@@ -4,13 +4,7 @@ use std::collections::HashMap;
 
 use fewmul_ir::{NodeId, Tensor};
 
-use crate::{
-    Runner,
-    moments::{DWARFING, Slices},
-    probe::Probe,
-    scheme::Scheme,
-    statistics::Statistics,
-};
+use crate::{Runner, moments, probe::Probe, scheme::Scheme, statistics::Statistics};
 
 /// The least and the greatest length of range in a set of tensors. Zeros are exact under any scale,
 /// and do not count.
@@ -26,7 +20,7 @@ impl Spans {
 
     /// Whether the shortest of these is dwarfed by the longest of `others`.
     pub fn are_dwarfed_by(self, others: Self) -> bool {
-        self.0[0] * DWARFING < others.0[1]
+        self.0[0] * moments::DWARFING < others.0[1]
     }
 
     pub fn are_uneven(self) -> bool {
@@ -37,7 +31,7 @@ impl Spans {
 /// The sizes of the values in each tensor that a layer reads or gives.
 pub struct Screen<'a> {
     statistics: &'a Statistics,
-    pub slices: HashMap<NodeId, Slices>,
+    pub slices: HashMap<NodeId, moments::Slices>,
 }
 
 impl<'a> Screen<'a> {
@@ -48,7 +42,7 @@ impl<'a> Screen<'a> {
         float: &Probe<R>,
         samples: &[Vec<Tensor>],
     ) -> Result<Self, R::Error> {
-        let mut slices: HashMap<_, Slices> = HashMap::new();
+        let mut slices: HashMap<_, moments::Slices> = HashMap::new();
         for sample in samples {
             let values = float.run(runner, &Vec::from_iter(sample.iter().map(Tensor::view)))?;
             values.inner.iter().for_each(|(&id, tensor)| slices.entry(id).or_default().add(tensor));

@@ -72,14 +72,10 @@ impl Statistics {
         for id in finite {
             let (tensor, histogram) = (&values.inner[&id], self.histograms.entry(id).or_default());
             let own = tensor.values::<f32>().unwrap_or_default();
-            match residuals.floors(id, values) {
-                Some(floors) => {
-                    let raised: Vec<_> =
-                        own.iter().zip(floors).map(|(x, floor)| x.max(floor)).collect();
-                    histogram.add(tensor.shape(), &raised);
-                }
-                None => histogram.add(tensor.shape(), own),
-            }
+            let raise = |(x, floor): (&f32, f32)| x.max(floor);
+            let floors = residuals.floors(id, values);
+            let raised = floors.map(|floors| Vec::from_iter(own.iter().zip(floors).map(raise)));
+            histogram.add(tensor.shape(), raised.as_deref().unwrap_or(own));
         }
         for (layer, suits) in layers.iter().zip(suited) {
             self.suited[layer.number] &= suits;

@@ -5,16 +5,13 @@
 
 use std::collections::HashMap;
 
-use fewmul_ir::{
-    Graph, NodeId, Op, Rewriter, Tensor,
-    ops::{Cast, Where},
-};
+use fewmul_ir::{Graph, NodeId, Op, Rewriter, Tensor, ops};
 
 use crate::{layers::Layer, scheme::Scheme};
 
 fn is_decision(op: &Op) -> bool {
     match op {
-        Op::Cast(Cast::To(dtype)) => !dtype.is_float(),
+        Op::Cast(ops::Cast::To(dtype)) => !dtype.is_float(),
         Op::Activation(activation) => activation.is_step(),
         Op::Binary(binary) => binary.is_comparison(),
         Op::ArgMax(_) | Op::If(_) | Op::MaxPoolIndices(_) | Op::TopK(_) => true,
@@ -28,11 +25,10 @@ pub fn targets(graph: &Graph, layers: &[Layer]) -> Vec<NodeId> {
     layers.iter().flat_map(Layer::tensors).for_each(|id| may_change[id.index()] = true);
     let mut targets: Vec<_> = graph.outputs().iter().map(|output| output.node).collect();
     for (id, node) in graph.operations() {
-        let mut changed = node.read_operands().filter(|operand| may_change[operand.index()]);
+        let changed = Vec::from_iter(node.read_operands().filter(|id| may_change[id.index()]));
         if is_decision(&node.op) {
             targets.extend(changed);
-        } else if changed.next().is_some() {
-            drop(changed);
+        } else if !changed.is_empty() {
             may_change[id.index()] = true;
         }
     }
@@ -60,7 +56,7 @@ pub fn graph(
             let rounded = round(&mut graph, new, id, scheme);
             for mask in masks {
                 let mask = graph.add_constant(mask.clone());
-                new = graph.add(node.label(), Where, &[mask, rounded, new]);
+                new = graph.add(node.label(), ops::Where, &[mask, rounded, new]);
             }
             graph.redirect(id, new);
         }

@@ -34,17 +34,14 @@ fn absorb(
 ) -> (Threshold, Vec<String>, NodeId) {
     const MOST_ABSORBED: usize = 16;
     for _ in 0..MOST_ABSORBED {
-        let before = ChannelFunction::of(graph, source, threshold.axis)
-            .filter(|_| uses[source.index()] == 1);
+        let is_private = uses[source.index()] == 1;
+        let before = ChannelFunction::of(graph, source, threshold.axis).filter(|_| is_private);
         let Some(before) = before else { break };
-        let all_bounds = threshold
-            .bounds
-            .iter()
-            .zip(before.functions)
-            .map(|(&bounds, function)| through(bounds, function));
-        let Some(all_bounds) = all_bounds.collect() else { break };
+        let pairs = threshold.bounds.iter().zip(before.functions);
+        let bounds = pairs.map(|(&bounds, function)| through(bounds, function)).collect();
+        let Some(bounds) = bounds else { break };
         names.splice(..0, graph[source].names.iter().cloned());
-        (threshold.bounds, source) = (all_bounds, before.source);
+        (threshold.bounds, source) = (bounds, before.source);
     }
     (threshold, names, source)
 }
@@ -66,9 +63,8 @@ fn cross_pooling(
         ..outer.clone()
     };
     let rising = with(|&bounds| ThresholdBounds { is_flipped: false, ..bounds });
-    let (inner, inner_names, source) =
-        absorb(graph, uses, rising, names.to_vec(), graph[pool].inputs[0]);
-    let mut chain = vec![threshold_node(inner, inner_names, source), graph[pool].clone()];
+    let (inner, names, source) = absorb(graph, uses, rising, names.to_vec(), graph[pool].inputs[0]);
+    let mut chain = vec![threshold_node(inner, names, source), graph[pool].clone()];
     if outer.bounds.iter().any(|own| own.is_flipped) {
         let flip = with(|bounds| ThresholdBounds {
             is_flipped: bounds.is_flipped,

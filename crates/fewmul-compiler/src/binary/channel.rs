@@ -70,11 +70,8 @@ impl ChannelFunction {
             (&Op::Activation(activation), _) => vec![Function::Activation(activation); shape[axis]],
             (Op::BatchNorm(norm), 0) if axis == 1 => {
                 let get = |i: usize| graph.constant(node.inputs[i])?.values::<f32>().ok();
-                let affine = norm.affine([get(1)?, get(2)?, get(3)?, get(4)?]);
-                affine
-                    .into_iter()
-                    .map(|(factor, offset)| Function::Affine(factor, offset))
-                    .collect()
+                let affine = norm.affine([get(1)?, get(2)?, get(3)?, get(4)?]).into_iter();
+                affine.map(|(factor, offset)| Function::Affine(factor, offset)).collect()
             }
             (Op::Binary(op), _) => {
                 let function: fn(f32) -> Function = match (op, side) {

@@ -43,38 +43,32 @@ impl BinaryLayer {
             }
             Op::MatMul(product) => {
                 let is_plain = !product.transposed[0] && graph.shape(node.inputs[1]).len() == 2;
-                (
-                    product.filter_axis(),
-                    (!is_plain).then_some("bits need rows of inputs, and one matrix of weights"),
-                )
+                let reason = "bits need rows of inputs, and one matrix of weights";
+                (product.filter_axis(), (!is_plain).then_some(reason))
             }
             _ => return None,
         };
         let weights = graph.constant(node.inputs[1]);
         let magnitudes = weights.and_then(|weights| facts.magnitudes(weights, axis));
-        let depth =
-            |magnitudes: &Arc<[f32]>| graph.ty(node.inputs[1]).elements() / magnitudes.len();
-        Some(match (Signs::of(graph, node.inputs[0]), magnitudes, decline_reason) {
-            (None, magnitudes, _) => {
-                return magnitudes
-                    .filter(|m| depth(m) > 1)
-                    .map(|_| Err("its weights are signs, but its input is not"));
-            }
-            (_, _, Some(reason)) => Err(reason),
-            (_, None, _) if weights.is_none() => Err("its weights are not constant"),
-            (_, None, _) => {
+        let depth = |all: &Arc<[f32]>| graph.ty(node.inputs[1]).elements() / all.len();
+        let Some(input) = Signs::of(graph, node.inputs[0]) else {
+            let reason = "its weights are signs, but its input is not";
+            return (depth(&magnitudes?) > 1).then_some(Err(reason));
+        };
+        Some(match (magnitudes, decline_reason) {
+            (_, Some(reason)) => Err(reason),
+            (None, _) if weights.is_none() => Err("its weights are not constant"),
+            (None, _) => {
                 Err("its input is signs, but a filter's weights differ in magnitude, or some are 0")
             }
-            (_, Some(magnitudes), _) if depth(&magnitudes) > MOST_DEPTH => {
-                Err("its sums are too long")
-            }
+            (Some(all), _) if depth(&all) > MOST_DEPTH => Err("its sums are too long"),
             _ if !node.inputs[2..].iter().all(is_finite) => {
                 Err("its bias is not a finite constant")
             }
             _ if preferred.is_some_and(|wanted| wanted.family != Family::Binary) => {
                 Err("another algorithm was asked for")
             }
-            (Some(input), Some(magnitudes), _) => Ok(Self { input, magnitudes }),
+            (Some(magnitudes), _) => Ok(Self { input, magnitudes }),
         })
     }
 
@@ -110,10 +104,8 @@ pub fn windows(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
     let geometry = match &node.op {
         Op::Pool(_) => geometry(graph, id)?,
         Op::Pad(pad) if pad_value(graph, id)? != 0.0 => {
-            let (amounts, input) = (
-                graph.with_operands(node, |inputs| pad.resolve(inputs)).expect(CHECKED),
-                graph.shape(node.inputs[0]),
-            );
+            let amounts = graph.with_operands(node, |inputs| pad.resolve(inputs)).expect(CHECKED);
+            let input = graph.shape(node.inputs[0]);
             if !(3..=5).contains(&input.len()) || amounts[..2] != [[0; 2]; 2] {
                 return None;
             }
@@ -123,12 +115,8 @@ pub fn windows(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
                 pads: amounts[i].map(|pad| pad as isize),
                 ..Axis::UNIT
             };
-            Geometry::new(
-                input,
-                graph.shape(id),
-                input[1],
-                &Vec::from_iter((2..input.len()).map(axis)),
-            )
+            let axes = Vec::from_iter((2..input.len()).map(axis));
+            Geometry::new(input, graph.shape(id), input[1], &axes)
         }
         _ => return None,
     };
@@ -155,9 +143,6 @@ pub fn as_feature_map(shape: &[usize], axis: usize) -> Vec<usize> {
 /// size, so the map's bits can stay where they are.
 pub fn on_flattened(product: &Geometry, channels: usize) -> Geometry {
     let size = product.channels / channels;
-    Geometry {
-        channels,
-        axes: [Axis::UNIT, Axis::UNIT, Axis { size, kernel: size, ..Axis::UNIT }],
-        ..*product
-    }
+    let axes = [Axis::UNIT, Axis::UNIT, Axis { size, kernel: size, ..Axis::UNIT }];
+    Geometry { channels, axes, ..*product }
 }

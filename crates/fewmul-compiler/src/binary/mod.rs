@@ -77,12 +77,8 @@ fn carried(graph: &TypedGraph, id: NodeId) -> Option<&[NodeId]> {
     let carries = match graph[id].op {
         Op::Concat(_) => return Some(&graph[id].inputs),
         Op::Pad(Pad(Edge::Constant)) => pad_value(graph, id).is_some(),
-        Op::Pad(_)
-        | Op::Reshape(_)
-        | Op::Shuffle(_)
-        | Op::Slice(_)
-        | Op::Split(_)
-        | Op::Transpose(_) => true,
+        Op::Pad(_) | Op::Reshape(_) | Op::Shuffle(_) => true,
+        Op::Slice(_) | Op::Split(_) | Op::Transpose(_) => true,
         _ => is_max_pool(graph, id),
     };
     carries.then(|| &graph[id].inputs[..1])

@@ -2,30 +2,23 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fewmul_ir::{
-    Budget, GraphError, Node, NodeId, Op, Rewriter, TypedGraph,
-    ops::{Activation, Binary},
-};
+use fewmul_ir::{Budget, GraphError, Node, NodeId, Op, Rewriter, TypedGraph, ops};
 
 use super::{absorb, carried, pattern};
 use crate::inference::infer_changed;
 
 /// The graph with thresholds for the signs that reach its layers, if there are any.
-pub(crate) fn recognise(
-    graph: &TypedGraph,
-    budget: Budget,
-) -> Result<Option<TypedGraph>, GraphError> {
+pub fn recognise(graph: &TypedGraph, budget: Budget) -> Result<Option<TypedGraph>, GraphError> {
     let may_start = |op: &Op| match op {
-        Op::Binary(op) => op.is_comparison() && *op != Binary::Equal,
-        op => *op == Op::Activation(Activation::Sign),
+        Op::Binary(op) => op.is_comparison() && *op != ops::Binary::Equal,
+        op => *op == Op::Activation(ops::Activation::Sign),
     };
     if !graph.operations().any(|(_, node)| may_start(&node.op)) {
         return Ok(None);
     }
     let (mut found, mut seen) = (HashMap::new(), HashSet::new());
-    for (_, layer) in
-        graph.operations().filter(|(_, node)| matches!(node.op, Op::Conv(_) | Op::MatMul(_)))
-    {
+    let is_layer = |node: &Node| matches!(node.op, Op::Conv(_) | Op::MatMul(_));
+    for (_, layer) in graph.operations().filter(|(_, node)| is_layer(node)) {
         let mut pending = vec![layer.inputs[0]];
         while let Some(id) = pending.pop() {
             if !seen.insert(id) {
@@ -33,16 +26,12 @@ pub(crate) fn recognise(
             }
             // A product reads its operand's last axis, unless that has been flattened.
             let is_rows = matches!(layer.op, Op::MatMul(_)) && id == layer.inputs[0];
-            let axis = if is_rows {
-                graph.shape(id).len() - 1
-            } else {
-                graph.shape(id).len().saturating_sub(1).min(1)
-            };
-            match carried(graph, id) {
-                Some(operands) => pending.extend(operands),
-                None => {
-                    found.extend(pattern::threshold(graph, id, axis).map(|node| (id, vec![node])))
-                }
+            let last = graph.shape(id).len().saturating_sub(1);
+            let axis = if is_rows { last } else { last.min(1) };
+            if let Some(operands) = carried(graph, id) {
+                pending.extend(operands);
+            } else if let Some(threshold) = pattern::threshold(graph, id, axis) {
+                found.insert(id, vec![threshold]);
             }
         }
     }

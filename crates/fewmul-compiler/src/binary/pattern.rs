@@ -29,9 +29,8 @@ pub fn threshold(graph: &TypedGraph, id: NodeId, axis: usize) -> Option<Node> {
         return None;
     }
     let Cases { pivot, values } = Reader { graph, shape, axis, visits: 0 }.cases(id)?;
-    let ((source, pivots), &[below, on, above]) = (pivot?, values.values::<f32>().ok()?) else {
-        return None;
-    };
+    let (source, pivots) = pivot?;
+    let &[below, on, above] = values.values::<f32>().ok()? else { return None };
     if !above.is_normal() || below != -above || ![below, 0.0, above].contains(&on) {
         return None;
     }
@@ -40,11 +39,8 @@ pub fn threshold(graph: &TypedGraph, id: NodeId, axis: usize) -> Option<Node> {
         high: if on == above { pivot } else { pivot.next_up() },
         is_flipped: above < 0.0,
     };
-    let threshold = Threshold {
-        axis,
-        bounds: pivots.into_iter().map(bounds).collect(),
-        magnitude: above.abs(),
-    };
+    let bounds = pivots.into_iter().map(bounds).collect();
+    let threshold = Threshold { axis, bounds, magnitude: above.abs() };
     Some(threshold_node(threshold, names_between(graph, source, id), source))
 }
 
@@ -114,17 +110,14 @@ impl Reader<'_> {
             }
             _ => return None,
         };
-        let (source, mut operands) =
-            (node.inputs[side], vec![Tensor::scalar(0f32); node.inputs.len()]);
+        let source = node.inputs[side];
+        let mut operands = vec![Tensor::scalar(0f32); node.inputs.len()];
         operands[side] = Tensor::vector(vec![-1f32, 0.0, 1.0]);
+        let values = reference::evaluate_tensors(node, &operands).ok()?;
         let Type { dtype, shape } = self.graph.ty(source);
-        let fits = *dtype == DType::F32
-            && shape == self.shape
-            && pivots.iter().all(|pivot| pivot.is_finite());
-        fits.then_some(Cases {
-            values: reference::evaluate_tensors(node, &operands).ok()?,
-            pivot: Some((source, pivots)),
-        })
+        let is_finite = pivots.iter().all(|pivot| pivot.is_finite());
+        let fits = *dtype == DType::F32 && shape == self.shape && is_finite;
+        fits.then_some(Cases { values, pivot: Some((source, pivots)) })
     }
 
     /// A sign plus and minus the same tensor, whose gradient stands in for the sign's during training.
@@ -135,22 +128,18 @@ impl Reader<'_> {
             (node.op == Op::Binary(op)).then(|| [node.inputs[0], node.inputs[1]])
         };
         let either_way = |[a, b]: [NodeId; 2]| [[a, b], [b, a]];
-        // Each is two terms, and the one that is subtracted.
+        // Each is what may be the sign, the tensor that is added, and the one that is subtracted.
         let mut sums = Vec::new();
+        let sum_of = |terms, minus| either_way(terms).map(|[sign, plus]| [sign, plus, minus]);
         for [term, difference] in parts(node, Binary::Add).into_iter().flat_map(either_way) {
-            sums.extend(
-                parts(&graph[difference], Binary::Sub).map(|[other, minus]| ([term, other], minus)),
-            );
+            let Some([other, minus]) = parts(&graph[difference], Binary::Sub) else { continue };
+            sums.extend(sum_of([term, other], minus));
         }
         if let Some([sum, minus]) = parts(node, Binary::Sub) {
-            sums.extend(parts(&graph[sum], Binary::Add).map(|terms| (terms, minus)));
+            sums.extend(sum_of(parts(&graph[sum], Binary::Add)?, minus));
         }
-        let mut ways = sums
-            .into_iter()
-            .flat_map(|(terms, minus)| either_way(terms).map(|terms| (terms, minus)));
-        ways.find_map(|([sign, plus], minus)| {
-            self.is_same(plus, minus).then(|| self.cases(sign))?
-        })
+        let mut sums = sums.into_iter();
+        sums.find_map(|[sign, plus, minus]| self.is_same(plus, minus).then(|| self.cases(sign))?)
     }
 
     /// Whether two nodes compute the same tensor. Some exporters write one out for each use.

@@ -38,10 +38,8 @@ pub struct Recognised {
 
 /// Whether a graph converts between floats and integers at all, in its branches or outside them.
 pub fn is_quantised(graph: &Graph) -> bool {
-    graph
-        .nodes_with_branches()
-        .iter()
-        .any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_)))
+    let converts = |node: &Node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_));
+    graph.nodes_with_branches().into_iter().any(converts)
 }
 
 /// Replaces every quantised operator that has an integer form, except the nodes in `reasons`.
@@ -88,11 +86,8 @@ impl Lifter<'_> {
         after: &[NodeId],
         depth: usize,
     ) -> Option<NodeId> {
-        let (old, key) = (
-            self.old,
-            (id, params.scale.to_bits(), params.output_stage, params.dtype == DType::U8),
-        );
-        let (node, name) = (&old[id], old.result_name(id));
+        let (old, node, name) = (self.old, &self.old[id], self.old.result_name(id));
+        let key = (id, params.scale.to_bits(), params.output_stage, params.dtype == DType::U8);
         if depth > MOST_DEPTH || self.reasons.contains_key(name) {
             return None;
         }
@@ -167,36 +162,33 @@ impl Lifter<'_> {
             |arithmetic| Op::from(Integer { arithmetic, output_stage: params.output_stage, ty });
         let product = self.biased_product(id);
         match &node.op {
-            Op::Concat(_) => self.commute(id, node.inputs.len(), params, depth),
-            Op::Reshape(_) => self.commute(id, 1, params, depth),
+            Op::Concat(_) | Op::Reshape(_) => self.commute(id, params, depth),
             Op::Pool(pool) if pool.statistic == Statistic::Max => {
                 self.full_windows(id)?;
-                self.commute(id, 1, params, depth)
+                self.commute(id, params, depth)
             }
             Op::Pool(_) | Op::Reduce(_) => {
                 let (axes, count_padding) = self.averaged_windows(id)?;
                 let (x, own) = self.source(node.inputs[0], depth)?;
-                let (zero, ratio) =
-                    (own.output_stage.zero, f64::from(own.scale) / f64::from(params.scale));
-                Ok((
-                    integer(Arithmetic::Mean(IntegerAvgPool { axes, count_padding, zero, ratio })),
-                    vec![x],
-                ))
+                let zero = own.output_stage.zero;
+                let ratio = f64::from(own.scale) / f64::from(params.scale);
+                let mean = IntegerAvgPool { axes, count_padding, zero, ratio };
+                Ok((integer(Arithmetic::Mean(mean)), vec![x]))
             }
             Op::Dequantize(_) => {
                 let own =
                     QuantParams::of(old, id).ok_or("it has no single scale, or not 8 bits")?;
                 let x = self.new.new_id(node.inputs[0]);
-                Ok((integer(Arithmetic::Sum(vec![own.term(params)?])), vec![x]))
+                Ok((integer(Arithmetic::Sum(vec![own.addend(params)?])), vec![x]))
             }
             Op::Binary(Binary::Add) if product.is_none() => {
                 if node.inputs.iter().any(|&input| old.shape(input) != old.shape(id)) {
                     return Err("its operands have different shapes".to_owned());
                 }
-                let (a, b) =
-                    (self.source(node.inputs[0], depth)?, self.source(node.inputs[1], depth)?);
-                let terms = vec![a.1.term(params)?, b.1.term(params)?];
-                Ok((integer(Arithmetic::Sum(terms)), vec![a.0, b.0]))
+                let (a, of_a) = self.source(node.inputs[0], depth)?;
+                let (b, of_b) = self.source(node.inputs[1], depth)?;
+                let addends = vec![of_a.addend(params)?, of_b.addend(params)?];
+                Ok((integer(Arithmetic::Sum(addends)), vec![a, b]))
             }
             Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Binary(Binary::Add) => {
                 let layer = product.unwrap_or(id);
@@ -205,22 +197,17 @@ impl Lifter<'_> {
                     None => node.inputs.get(2),
                 };
                 let (x, own) = self.source(old[layer].inputs[0], depth)?;
-                let layer = weights::filtering(old, layer, bias.copied(), own, params.scale)?;
+                let layer = weights::integer_conv(old, layer, bias.copied(), own, params.scale)?;
                 Ok((integer(Arithmetic::Filter(Arc::new(layer))), vec![x]))
             }
             op => Err(format!("there is no integer form of {}", op.name())),
         }
     }
 
-    /// The same operator, with its first `count` operands quantised by `params`.
-    fn commute(
-        &mut self,
-        id: NodeId,
-        count: usize,
-        params: QuantParams,
-        depth: usize,
-    ) -> Translation {
+    /// The same operator, with its data quantised by `params`: each operand of a Concat, or else the first.
+    fn commute(&mut self, id: NodeId, params: QuantParams, depth: usize) -> Translation {
         let node = &self.old[id];
+        let count = if let Op::Concat(_) = node.op { node.inputs.len() } else { 1 };
         let operand = |(i, &input): (usize, &NodeId)| match i < count {
             true => self.lift(input, params, &[], depth + 1),
             false => Some(self.new.new_id(input)),
@@ -233,9 +220,8 @@ impl Lifter<'_> {
     fn full_windows(&self, id: NodeId) -> Result<Vec<Axis>, String> {
         let Op::Pool(pool) = &self.old[id].op else { unreachable!("it is a pooling") };
         let axes = self.old.with_operands(&self.old[id], |inputs| pool.axes(inputs));
-        axes.ok()
-            .filter(|axes| !axes.iter().any(Axis::has_empty_window))
-            .ok_or_else(|| "a window lies wholly in the padding".to_owned())
+        let full = axes.ok().filter(|axes| !axes.iter().any(Axis::has_empty_window));
+        full.ok_or_else(|| "a window lies wholly in the padding".to_owned())
     }
 
     /// The windows of a mean, and whether their padding counts.

@@ -46,7 +46,7 @@ impl QuantParams {
     }
 
     /// This tensor as an operand of a sum whose parameters are `result`.
-    pub fn term(self, result: Self) -> Result<Addend, String> {
+    pub fn addend(self, result: Self) -> Result<Addend, String> {
         /// With its sign, a multiplier has to fit 27 bits.
         const LIMIT: i32 = 1 << 26;
         let ratio = f64::from(self.scale) / f64::from(result.scale);

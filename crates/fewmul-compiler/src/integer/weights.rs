@@ -1,13 +1,10 @@
-//! Makes the int8 filters, the int32 biases and the scalings of an integer layer.
+//! Makes the int8 filters, the int32 biases and the fixed-point scales of an integer layer.
 //!
 //! Dequantised weights have [their integers](fewmul_ir::Quantized) with them. Others may be a scale times
 //! integers all the same: QONNX's, those that were transposed after their dequantisation, or those of a
 //! version 1 compiled file. Their integers are recovered from the floats.
 
-use fewmul_ir::{
-    NodeId, Op, Tensor, TypedGraph, WeightAxes,
-    ops::{FixedPointScale, IntegerConv},
-};
+use fewmul_ir::{NodeId, Op, Tensor, TypedGraph, WeightAxes, ops};
 
 use super::QuantParams;
 
@@ -20,13 +17,13 @@ const SLACK: f32 = 2e-4;
 const BIAS_SLACK: f64 = 0.125;
 
 /// The integer form of the layer `id`, whose operand is quantised by `input` and whose result has `scale`.
-pub(super) fn filtering(
+pub(super) fn integer_conv(
     graph: &TypedGraph,
     id: NodeId,
     bias: Option<NodeId>,
     input: QuantParams,
     scale: f32,
-) -> Result<IntegerConv, String> {
+) -> Result<ops::IntegerConv, String> {
     let node = &graph[id];
     let floats = |id: NodeId, what: &str| {
         let values = graph.constant(id).and_then(|tensor| tensor.values::<f32>().ok());
@@ -52,7 +49,7 @@ pub(super) fn filtering(
         None => &[0.0],
     };
 
-    let mut layer = IntegerConv {
+    let mut layer = ops::IntegerConv {
         is_transposed: matches!(node.op, Op::ConvTranspose(_)),
         axes,
         groups,
@@ -71,12 +68,11 @@ pub(super) fn filtering(
             let sign = if scale < 0.0 { -1 } else { 1 };
             order.offsets(k).map(|at| sign * (form.integer(at) - zero)).collect()
         });
-        let (weights, step, bias) =
-            integers(&filter, known, f64::from(bias) / f64::from(scale), ratio)
-                .map_err(|problem| format!("filter {k} {problem}"))?;
+        let found = integers(&filter, known, f64::from(bias) / f64::from(scale), ratio);
+        let (weights, step, bias) = found.map_err(|problem| format!("filter {k} {problem}"))?;
         layer.weights.extend(weights);
         layer.biases.push(bias);
-        layer.scalings.push(FixedPointScale::of(f64::from(step) * ratio));
+        layer.scalings.push(ops::FixedPointScale::of(f64::from(step) * ratio));
     }
     Ok(layer)
 }
@@ -103,12 +99,10 @@ fn recover(filter: &[f32], largest: f32) -> Option<Vec<i32>> {
 }
 
 fn gcd(a: i32, b: i32) -> i32 {
-    if a == 0 {
-        b.abs()
-    } else if a == 1 {
-        1
-    } else {
-        gcd(b.abs() % a, a)
+    match a {
+        0 => b.abs(),
+        1 => 1,
+        _ => gcd(b.abs() % a, a),
     }
 }
 
@@ -168,10 +162,8 @@ mod tests {
             let (weights, step, bias) = integers(&filter, None, 3.0, 0.5).unwrap();
             let found = weights.iter().map(|&weight| f32::from(weight) * step);
             assert!(found.zip(filter).all(|(a, b)| (a - b).abs() < 1e-6), "{levels:?}");
-            assert_eq!(
-                integers(&filter, Some(levels.to_vec()), 3.0, 0.5),
-                Ok((weights, step, bias))
-            );
+            let from_known = integers(&filter, Some(levels.to_vec()), 3.0, 0.5);
+            assert_eq!(from_known, Ok((weights, step, bias)));
         }
         assert!(integers(&[128.0, 1.0], None, 0.0, 1.0).is_err());
         assert!(integers(&[1.0, 0.123_456_7, 0.5], None, 0.0, 1.0).is_err());

@@ -42,9 +42,8 @@ impl<'a> Matcher<'a> {
     /// What has `constant` added to it at `id`.
     fn plus(&mut self, id: NodeId, constant: f64) -> Option<NodeId> {
         let inputs = &self.absorb(id, |op| *op == Op::Binary(Binary::Add))?.inputs;
-        (0..2)
-            .find(|&side| self.scalar(inputs[side]) == Some(constant))
-            .map(|side| inputs[1 - side])
+        let side = (0..2).find(|&side| self.scalar(inputs[side]) == Some(constant))?;
+        Some(inputs[1 - side])
     }
 
     /// The constant and the other factors of a product or a quotient, up to `depth` nodes down.
@@ -56,11 +55,8 @@ impl<'a> Matcher<'a> {
         };
         let mut factors = Vec::new();
         for &id in operands {
-            let inner = self
-                .context
-                .private(id)
-                .filter(|_| depth > 0)
-                .and_then(|node| self.product(node, depth - 1));
+            let inner = self.context.private(id).filter(|_| depth > 0);
+            let inner = inner.and_then(|node| self.product(node, depth - 1));
             self.absorbed.extend(inner.is_some().then_some(id));
             let (factor, others) =
                 inner.or(self.scalar(id).map(|x| (x, Vec::new()))).unwrap_or((1.0, vec![id]));
@@ -114,12 +110,11 @@ impl<'a> Matcher<'a> {
 pub(super) fn from_product(context: &Context, node: &Node) -> Option<Edit> {
     [0, 1].into_iter().find_map(|side| {
         let mut matcher = Matcher { context, absorbed: Vec::new() };
-        let (constant, factors) =
-            matcher.product(node, 2).filter(|(_, factors)| factors.len() == 2)?;
-        let (activation, needed) = matcher.gated(factors[side], factors[1 - side])?;
+        let (constant, factors) = matcher.product(node, 2).filter(|(_, all)| all.len() == 2)?;
+        let (x, gate) = (factors[side], factors[1 - side]);
+        let (activation, needed) = matcher.gated(x, gate)?;
         matcher.absorbed.sort_unstable();
-        is_close(constant, needed)
-            .then(|| Edit::new(activation, &[factors[side]], &matcher.absorbed))
+        is_close(constant, needed).then(|| Edit::new(activation, &[x], &matcher.absorbed))
     })
 }
 

@@ -63,12 +63,9 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
         true => form.scaled(axes.scale_axis(), &factors),
         false => Some(form.clone()),
     });
-    let new_constants =
-        vec![with_form(Tensor::new(shape, scaled).ok()?, form), Tensor::vector(bias)];
-    Some(Edit {
-        new_constants,
-        ..Edit::new(conv.op.clone(), &conv.inputs[..1], &[node.inputs[side]])
-    })
+    let weights = with_form(Tensor::new(shape, scaled).ok()?, form);
+    let edit = Edit::new(conv.op.clone(), &conv.inputs[..1], &[node.inputs[side]]);
+    Some(Edit { new_constants: vec![weights, Tensor::vector(bias)], ..edit })
 }
 
 /// The values of a constant that is a list of one float for each channel.
@@ -90,10 +87,6 @@ fn channel_affine(
     }
     let values = context.graph.constant(node.inputs[1 - side])?.per_channel(rank, 1, channels)?;
     let multiplies = node.op == Op::Binary(Binary::Mul);
-    Some(
-        values
-            .into_iter()
-            .map(|v| if multiplies { (v.into(), 0.0) } else { (1.0, v.into()) })
-            .collect(),
-    )
+    let affine = |value: f32| if multiplies { (value.into(), 0.0) } else { (1.0, value.into()) };
+    Some(values.into_iter().map(affine).collect())
 }

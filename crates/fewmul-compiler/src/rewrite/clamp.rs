@@ -42,9 +42,6 @@ pub(super) fn merge_neighbours(context: &Context, node: &Node) -> Option<Edit> {
     let inner = context.private(node.inputs[0])?;
     let (low, high) = bounds(inner)?;
     let clamp = |bound: f32| bound.max(outer_low).min(outer_high);
-    Some(Edit::new(
-        Activation::Clamp { low: clamp(low), high: clamp(high) },
-        &inner.inputs,
-        &node.inputs,
-    ))
+    let merged = Activation::Clamp { low: clamp(low), high: clamp(high) };
+    Some(Edit::new(merged, &inner.inputs, &node.inputs))
 }

@@ -81,12 +81,8 @@ struct Edit {
 
 impl Edit {
     fn new(op: impl Into<Op>, inputs: &[NodeId], absorbs: &[NodeId]) -> Self {
-        Self {
-            op: op.into(),
-            inputs: inputs.to_vec(),
-            new_constants: Vec::new(),
-            absorbs: absorbs.to_vec(),
-        }
+        let (inputs, absorbs) = (inputs.to_vec(), absorbs.to_vec());
+        Self { op: op.into(), inputs, new_constants: Vec::new(), absorbs }
     }
 }
 
@@ -153,16 +149,14 @@ fn constant_value(
     let Some(constants) = constants.filter(|_| node.op.operator().is_some()) else {
         return Ok(None);
     };
-    let value = Operands::with_values(
-        &Vec::from_iter(constants.iter().map(|own| own.view())),
-        |operands| {
-            let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
-            let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
-            let Some(ty) = ty else { return Ok(None) };
-            budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
-            Ok(reference::compute(node, operands, &ty).ok())
-        },
-    )?;
+    let views = Vec::from_iter(constants.iter().map(|own| own.view()));
+    let value = Operands::with_values(&views, |operands| {
+        let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
+        let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
+        let Some(ty) = ty else { return Ok(None) };
+        budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
+        Ok(reference::compute(node, operands, &ty).ok())
+    })?;
     let form = if let Op::Dequantize(op) = node.op { op.weights(&constants) } else { None };
     Ok(value.map(|value| with_form(value, form)))
 }

@@ -37,19 +37,14 @@ pub(super) fn even_out_weights(context: &Context, node: &Node) -> Option<Edit> {
         some[FEWEST_WEIGHTS / 2]
     };
     let magnitudes: Vec<_> = (0..filters).map(median).collect();
-    let paired = || {
-        values
-            .chunks(inner)
-            .zip(magnitudes.iter().cycle())
-            .flat_map(|(run, &m)| run.iter().map(move |&w| (w, m)))
-    };
-    if weights.magnitudes(axis).is_some()
-        || !paired().all(|(w, m)| (w.abs() - m).abs() <= ROUNDING * m && m.is_finite())
-    {
+    let runs = || values.chunks(inner).zip(magnitudes.iter().cycle());
+    let paired = || runs().flat_map(|(run, &m)| run.iter().map(move |&w| (w, m)));
+    let is_near = |(w, m): (f32, f32)| (w.abs() - m).abs() <= ROUNDING * m && m.is_finite();
+    if weights.magnitudes(axis).is_some() || !paired().all(is_near) {
         return None;
     }
-    let mut new_constants =
-        vec![Tensor::new(shape, paired().map(|(w, m)| m.copysign(w)).collect()).ok()?];
+    let evened = paired().map(|(w, m)| m.copysign(w)).collect();
+    let mut new_constants = vec![Tensor::new(shape, evened).ok()?];
     if let Some(&bias) = node.inputs.get(2) {
         new_constants.push(context.graph.constant(bias)?.clone());
     }
