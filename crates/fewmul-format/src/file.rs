@@ -84,10 +84,6 @@ pub fn write(sink: impl Write, compiled: Compiled) -> Result<(), Failure> {
 }
 
 fn check_header_length(length: u64) -> Result<usize, FormatError> {
-    match length {
-        ..=MAX_HEADER_BYTES => Ok(length as usize),
-        _ => {
-            Err(invalid(format!("the header is over the limit of {} GiB", MAX_HEADER_BYTES >> 30)))
-        }
-    }
+    let problem = || format!("the header is over the limit of {} GiB", MAX_HEADER_BYTES >> 30);
+    if length <= MAX_HEADER_BYTES { Ok(length as usize) } else { Err(invalid(problem())) }
 }

@@ -63,10 +63,8 @@ impl StoredGraph {
 
     pub fn check_limits(&self) -> Result<(), FormatError> {
         let (count, limit) = (self.count_operations(0)?, Graph::MAX_OPERATIONS);
-        match count <= limit {
-            true => Ok(()),
-            false => Err(invalid(format!("the number of nodes is over the limit of {limit}"))),
-        }
+        let problem = || format!("the number of nodes is over the limit of {limit}");
+        if count <= limit { Ok(()) } else { Err(invalid(problem())) }
     }
 
     fn count_operations(&self, depth: usize) -> Result<usize, FormatError> {
@@ -74,11 +72,10 @@ impl StoredGraph {
         if depth > limit {
             return Err(invalid(format!("the nesting of branches is over the limit of {limit}")));
         }
+        let inner = |branch: &Self| branch.count_operations(depth + 1);
         let count = |node: &StoredNode| match &node.kind {
             Kind::Input | Kind::Constant(_) => Ok(0),
-            Kind::If(branches) => Ok(1
-                + branches[0].count_operations(depth + 1)?
-                + branches[1].count_operations(depth + 1)?),
+            Kind::If(branches) => Ok(1 + inner(&branches[0])? + inner(&branches[1])?),
             Kind::Operator(_) => Ok(1),
         };
         self.nodes.iter().map(count).sum()
@@ -88,9 +85,8 @@ impl StoredGraph {
     pub fn resolve(self, tensors: &[Tensor]) -> Result<Graph, FormatError> {
         let (mut graph, mut ids) = (Graph::default(), Vec::new());
         let earlier = |ids: &[NodeId], at: usize| {
-            ids.get(at)
-                .copied()
-                .ok_or_else(|| invalid(format!("node {at} is used before it is made")))
+            let too_early = || invalid(format!("node {at} is used before it is made"));
+            ids.get(at).copied().ok_or_else(too_early)
         };
         for StoredNode { names, kind, inputs } in self.nodes {
             let op = match kind {

@@ -66,11 +66,8 @@ impl Header {
             return Err(invalid("the weights of a rewritten graph cannot be overridable"));
         }
         let choices = choices.map(|all| all.try_map_values(|number| numbered(tensors, number)));
-        Ok(Compiled {
-            model: Model { graph, inputs, overridable, outputs, metadata },
-            is_rewritten: rewritten,
-            choices: choices.transpose()?,
-        })
+        let model = Model { graph, inputs, overridable, outputs, metadata };
+        Ok(Compiled { model, is_rewritten: rewritten, choices: choices.transpose()? })
     }
 }
 

@@ -87,10 +87,8 @@ impl<R: Read> Stream<R> {
     pub fn verify_checksum(&mut self, complaint: &'static str) -> Result<(), Failure> {
         let mut stored = [0; 4];
         self.fill(&mut stored)?;
-        match stored == self.advance_over_checksum() {
-            true => Ok(()),
-            false => Err(FormatError::Damaged(complaint).into()),
-        }
+        let is_right = stored == self.advance_over_checksum();
+        if is_right { Ok(()) } else { Err(FormatError::Damaged(complaint).into()) }
     }
 
     pub fn verify_end(self) -> Result<(), Failure> {
@@ -112,10 +110,8 @@ impl<W: Write> Stream<W> {
         values: &[T],
         encode: impl Fn(T) -> [u8; N],
     ) -> Result<(), Failure> {
-        let mut chunks = values.chunks(CHUNK_BYTES / N);
-        chunks.try_for_each(|chunk| {
-            self.write(Vec::from_iter(chunk.iter().copied().map(&encode)).as_flattened())
-        })
+        let encoded = |chunk: &[T]| Vec::from_iter(chunk.iter().copied().map(&encode));
+        values.chunks(CHUNK_BYTES / N).try_for_each(|own| self.write(encoded(own).as_flattened()))
     }
 
     pub fn write_padding(&mut self) -> Result<(), Failure> {

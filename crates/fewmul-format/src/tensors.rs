@@ -76,9 +76,8 @@ impl Entry {
             let mut values = reserve(count)?;
             for (first, magnitude) in (0..count).step_by(inner).zip(magnitudes.iter().cycle()) {
                 let sign = |at: usize| u32::from(!bits[at / 8] >> (at % 8) & 1) << 31;
-                values.extend(
-                    (first..first + inner).map(|at| f32::from_bits(magnitude.to_bits() ^ sign(at))),
-                );
+                let value = |at| f32::from_bits(magnitude.to_bits() ^ sign(at));
+                values.extend((first..first + inner).map(value));
             }
             return Ok(Tensor::new(ty.shape, values)?);
         }

@@ -20,10 +20,8 @@ impl<'a> Attributes<'a> {
     pub fn of(node: &'a proto::Node, arguments: &Self) -> Self {
         let resolve = |attribute: &'a proto::Attribute| {
             let argument = || arguments.0.iter().find(|(name, _)| *name == attribute.reference);
-            Some((
-                attribute.name.as_str(),
-                if attribute.reference.is_empty() { attribute } else { argument()?.1 },
-            ))
+            let value = if attribute.reference.is_empty() { attribute } else { argument()?.1 };
+            Some((attribute.name.as_str(), value))
         };
         Self(node.attributes.iter().filter_map(resolve).collect())
     }
@@ -75,9 +73,7 @@ impl<'a> Attributes<'a> {
 
     /// What the attribute's text stands for. The first choice is the default.
     pub fn choice<T: Clone>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T, Refusal> {
-        let text = self
-            .take(name, kind::TEXT)?
-            .map_or(choices[0].0.into(), |a| String::from_utf8_lossy(&a.text));
+        let text = self.text(name)?.unwrap_or_else(|| choices[0].0.to_owned());
         let chosen = choices.iter().find(|(own, _)| *own == text).map(|(_, value)| value.clone());
         chosen.ok_or_else(|| Refusal::Unsupported(format!("attribute '{name}' = {text}")))
     }

@@ -4,6 +4,9 @@ use std::{fmt, io, path::PathBuf};
 
 use fewmul_ir::{Fault, GraphError};
 
+/// A result whose error is an [`ImportError`] unless it names another.
+pub(crate) type Result<T, E = ImportError> = std::result::Result<T, E>;
+
 /// Why a model could not be imported.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -9,12 +9,8 @@ use std::{
 
 use crate::{error::Refusal, proto};
 
-/// The `length` bytes of `stored`. `file` is the model's, if it came from one.
-pub fn read(
-    stored: &proto::Tensor,
-    file: Option<&Path>,
-    length: usize,
-) -> Result<Vec<u8>, Refusal> {
+/// The `size` bytes of `stored`. `file` is the model's, if it came from one.
+pub fn read(stored: &proto::Tensor, file: Option<&Path>, size: usize) -> Result<Vec<u8>, Refusal> {
     let entry = |key| stored.external.iter().find(|e| e.key == key).map(|e| e.value.as_str());
     let number = |key| {
         let invalid = |_| Refusal::Invalid(format!("the external {key} is not a number"));
@@ -27,10 +23,9 @@ pub fn read(
     if location.is_empty() || !Path::new(location).components().all(stays) {
         return Err(outside());
     }
-    if number("length")?.is_some_and(|stated| stated != length as u64) {
-        return Err(Refusal::Invalid(format!(
-            "the external length is not {length}, the tensor's size"
-        )));
+    if number("length")?.is_some_and(|stated| stated != size as u64) {
+        let problem = format!("the external length is not {size}, the tensor's size");
+        return Err(Refusal::Invalid(problem));
     }
     let Some(file) = file else {
         let cause = io::Error::other("a model with external weights must be opened by its path");
@@ -41,14 +36,12 @@ pub fn read(
     let real = path.canonicalize().map_err(failed)?;
     // A link may not lead out either. Model hubs' caches link both the model and its weights into
     // one other folder, which therefore counts too.
-    let folders = [
-        file.with_file_name(".").canonicalize(),
-        file.canonicalize().map(|real| real.with_file_name("")),
-    ];
+    let linked_folder = file.canonicalize().map(|real| real.with_file_name(""));
+    let folders = [file.with_file_name(".").canonicalize(), linked_folder];
     if !real.is_file() || !folders.iter().flatten().any(|folder| real.starts_with(folder)) {
         return Err(outside());
     }
-    read_range(&real, number("offset")?.unwrap_or(0), length).map_err(failed)
+    read_range(&real, number("offset")?.unwrap_or(0), size).map_err(failed)
 }
 
 /// The files that the tensors of `model`, which came from `file`, lie in.

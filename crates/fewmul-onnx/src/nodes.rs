@@ -7,7 +7,7 @@ use fewmul_ir::{Budget, Graph, If, Node, NodeId, Op, Outcome, Tensor, interrupt}
 use crate::{
     ImportError, OPSETS, Unsupported,
     attributes::{Attributes, required},
-    error::Refusal,
+    error::{Refusal, Result},
     limits::{Functions, check_nodes},
     operators::{OPERATORS, QONNX_DOMAINS, Translation},
     order, proto,
@@ -48,7 +48,7 @@ impl<'a> Importer<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Result<Graph, ImportError> {
+    pub fn finish(mut self) -> Result<Graph> {
         let mut uses = self.graph.use_counts();
         self.returned.iter().for_each(|id| uses[id.index()] += 1);
         let used = self.unreadable.iter().filter(|(id, _)| uses[id.index()] > 0);
@@ -61,11 +61,7 @@ impl<'a> Importer<'a> {
     }
 
     /// Notes what is unsupported and goes on, so that one message can list it all.
-    pub fn accept<T>(
-        &mut self,
-        subject: String,
-        result: Result<T, Refusal>,
-    ) -> Result<Option<T>, ImportError> {
+    pub fn accept<T>(&mut self, subject: String, result: Result<T, Refusal>) -> Result<Option<T>> {
         match result.map_err(|refusal| refusal.about(subject)) {
             Ok(value) => return Ok(Some(value)),
             Err(ImportError::Unsupported(parts)) => self.unsupported.extend(parts),
@@ -74,28 +70,24 @@ impl<'a> Importer<'a> {
         Ok(None)
     }
 
-    pub fn add_weights(
-        &mut self,
-        source: &'a proto::Graph,
-        scope: &mut Scope<'a, '_>,
-    ) -> Result<(), ImportError> {
-        for stored in &source.initializers {
+    pub fn add_weights(&mut self, from: &'a proto::Graph, scope: &mut Scope<'a, '_>) -> Result<()> {
+        for stored in &from.initializers {
             let subject = format!("tensor '{}'", stored.name);
             self.budget.spend(tensor::held_bytes(stored)).map_err(ImportError::Memory)?;
-            let node =
-                match tensor::weight(stored, self.file).map_err(|refusal| refusal.about(subject)) {
-                    Ok(value) => {
-                        // Only the outermost weights can be replaced by name.
-                        let names = Vec::from_iter((scope.depth == 0).then(|| stored.name.clone()));
-                        self.graph.push(Node { names, op: Op::Constant(value), inputs: Vec::new() })
-                    }
-                    Err(ImportError::Unsupported(parts)) => {
-                        let placeholder = self.placeholder();
-                        self.unreadable.extend(parts.into_iter().map(|part| (placeholder, part)));
-                        placeholder
-                    }
-                    Err(error) => return Err(error),
-                };
+            let weight = tensor::weight(stored, self.file);
+            let node = match weight.map_err(|refusal| refusal.about(subject)) {
+                Ok(value) => {
+                    // Only the outermost weights can be replaced by name.
+                    let names = Vec::from_iter((scope.depth == 0).then(|| stored.name.clone()));
+                    self.graph.push(Node { names, op: Op::Constant(value), inputs: Vec::new() })
+                }
+                Err(ImportError::Unsupported(parts)) => {
+                    let placeholder = self.placeholder();
+                    self.unreadable.extend(parts.into_iter().map(|part| (placeholder, part)));
+                    placeholder
+                }
+                Err(error) => return Err(error),
+            };
             scope.define(&stored.name, node)?;
         }
         Ok(())
@@ -106,11 +98,7 @@ impl<'a> Importer<'a> {
         self.graph.add_constant(Tensor::vector::<i64>(Vec::new()))
     }
 
-    pub fn add_nodes(
-        &mut self,
-        nodes: &'a [proto::Node],
-        scope: &mut Scope<'a, '_>,
-    ) -> Result<(), ImportError> {
+    pub fn add_nodes(&mut self, nodes: &'a [proto::Node], scope: &mut Scope<'a, '_>) -> Result<()> {
         // A branch that a function takes as an argument escapes the count beforehand.
         self.nodes = check_nodes(self.nodes + nodes.len())?;
         for node in order::sorted(nodes)? {
@@ -129,64 +117,48 @@ impl<'a> Importer<'a> {
     }
 
     /// What stands for the node's outputs, or nothing if it is unsupported.
-    fn add_node(
-        &mut self,
-        node: &'a proto::Node,
-        scope: &Scope<'a, '_>,
-    ) -> Result<Vec<NodeId>, ImportError> {
+    fn add_node(&mut self, node: &'a proto::Node, scope: &Scope<'a, '_>) -> Result<Vec<NodeId>> {
         let name = format!("{}{}", scope.prefix, node.label());
         let domain = if proto::is_standard(&node.domain) { "" } else { &node.domain };
         let subject = match domain {
             "" => format!("node '{name}' ({}, opset {})", node.op_type, scope.opset),
             _ => format!("node '{name}' ({domain}.{}, opset {})", node.op_type, scope.opset),
         };
-        let inputs = node
-            .inputs
-            .iter()
-            .map(|input| scope.optional(input, &subject))
-            .collect::<Result<Vec<_>, _>>()?;
+        let inputs = node.inputs.iter().map(|input| scope.optional(input, &subject));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let mut attributes = Attributes::of(node, &scope.arguments);
-        let output_count =
-            node.outputs.iter().rposition(|output| !output.is_empty()).map_or(0, |last| last + 1);
+        let last_named = node.outputs.iter().rposition(|output| !output.is_empty());
+        let output_count = last_named.map_or(0, |last| last + 1);
         let domain = if QONNX_DOMAINS.contains(&domain) { QONNX_DOMAINS[0] } else { domain };
-        let operator = OPERATORS
-            .iter()
-            .find(|operator| (operator.domain, operator.name) == (domain, &node.op_type));
+        let operator =
+            OPERATORS.iter().find(|own| own.domain == domain && own.name == node.op_type);
+        let is_too_old = scope.opset < *OPSETS.start() && !AGELESS.contains(&&*node.op_type);
 
         let results = match (self.functions.get(&node.callee()), operator) {
             (Some(&function), _) => Ok(self.call(function, &name, inputs, attributes, scope)?),
-            (None, Some(_))
-                if scope.opset < *OPSETS.start() && !AGELESS.contains(&&*node.op_type) =>
-            {
+            (None, Some(_)) if is_too_old => {
                 Err(Refusal::Unsupported(format!("this operator before opset {}", OPSETS.start())))
             }
-            (None, Some(operator)) if operator.name == "If" => {
-                match if_parts(&inputs, &mut attributes) {
-                    Ok((condition, branches)) => {
-                        Ok(self.add_if(&name, condition, branches, scope)?)
-                    }
-                    Err(refusal) => Err(refusal),
-                }
-            }
+            (None, Some(_)) if node.op_type == "If" => match if_parts(&inputs, &mut attributes) {
+                Ok((condition, branches)) => Ok(self.add_if(&name, condition, branches, scope)?),
+                Err(refusal) => Err(refusal),
+            },
             (None, Some(operator)) => {
                 self.budget.spend(attributes.weight_bytes()).map_err(ImportError::Memory)?;
                 // A part that nobody names still takes its share of a Split.
-                let output_count =
-                    if operator.name == "Split" { node.outputs.len() } else { output_count };
-                let (graph, opset, file, further_outputs) =
-                    (&mut self.graph, scope.opset, self.file, Vec::new());
-                Translation {
-                    graph,
+                let is_split = operator.name == "Split";
+                let translation = Translation {
+                    graph: &mut self.graph,
                     name: &name,
-                    opset,
+                    opset: scope.opset,
                     inputs,
                     attributes,
-                    file,
-                    output_count,
-                    further_outputs,
+                    file: self.file,
+                    output_count: if is_split { node.outputs.len() } else { output_count },
+                    further_outputs: Vec::new(),
                     built_in: &mut self.built_in,
-                }
-                .translate(operator)
+                };
+                translation.translate(operator)
             }
             (None, None) => Err(Refusal::Unsupported("this operator".to_owned())),
         };
@@ -207,14 +179,11 @@ impl<'a> Importer<'a> {
         inputs: Vec<Option<NodeId>>,
         arguments: Attributes<'a>,
         caller: &Scope<'a, '_>,
-    ) -> Result<Vec<NodeId>, ImportError> {
+    ) -> Result<Vec<NodeId>> {
         let mut scope = Scope::of_call(function, name, inputs, arguments, caller)?;
         self.add_nodes(&function.nodes, &mut scope)?;
-        function
-            .outputs
-            .iter()
-            .map(|output| scope.lookup(output, &format!("function '{}'", function.name)))
-            .collect()
+        let user = format!("function '{}'", function.name);
+        function.outputs.iter().map(|output| scope.lookup(output, &user)).collect()
     }
 
     fn add_if(
@@ -223,24 +192,20 @@ impl<'a> Importer<'a> {
         condition: NodeId,
         branches: [&'a proto::Graph; 2],
         outer: &Scope<'a, '_>,
-    ) -> Result<Vec<NodeId>, ImportError> {
+    ) -> Result<Vec<NodeId>> {
         let first = self.graph.nodes().len();
-        let mut add_branch = |branch: &'a proto::Graph| {
+        let mut add_branch = |branch: &'a proto::Graph| -> Result<Vec<NodeId>> {
             let mut scope = Scope::of_branch(outer)?;
             self.add_weights(branch, &mut scope)?;
             self.add_nodes(&branch.nodes, &mut scope)?;
             let user = format!("a branch of node '{name}'");
-            branch
-                .outputs
-                .iter()
-                .map(|output| scope.lookup(&output.name, &user))
-                .collect::<Result<Vec<_>, _>>()
+            branch.outputs.iter().map(|output| scope.lookup(&output.name, &user)).collect()
         };
         let outputs = [add_branch(branches[0])?, add_branch(branches[1])?];
         if outputs[0].len() != outputs[1].len() {
-            return Err(ImportError::Invalid(format!(
-                "the branches of node '{name}' differ in their number of outputs"
-            )));
+            let problem =
+                format!("the branches of node '{name}' differ in their number of outputs");
+            return Err(ImportError::Invalid(problem));
         }
         self.returned.extend(outputs.iter().flatten());
         let (op, captured) = If::enclose(&self.graph, first, [&outputs[0], &outputs[1]]);

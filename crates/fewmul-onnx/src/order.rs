@@ -28,11 +28,11 @@ pub fn sorted(nodes: &[proto::Node]) -> Result<Vec<&proto::Node>, ImportError> {
         Open,
         Done,
     }
-    let outputs = nodes
-        .iter()
-        .enumerate()
-        .flat_map(|(i, node)| node.outputs.iter().map(move |name| (name.as_str(), i)));
-    let producers: HashMap<_, _> = outputs.filter(|(name, _)| !name.is_empty()).collect();
+    let mut producers = HashMap::new();
+    for (i, node) in nodes.iter().enumerate() {
+        let named = node.outputs.iter().filter(|name| !name.is_empty());
+        producers.extend(named.map(|name| (name.as_str(), i)));
+    }
     let (mut states, mut order) = (vec![State::Waiting; nodes.len()], Vec::new());
     // Each entry is a node, and whether its producers are done. There is no recursion to overflow.
     let mut stack: Vec<_> = (0..nodes.len()).rev().map(|i| (i, false)).collect();
@@ -44,19 +44,14 @@ pub fn sorted(nodes: &[proto::Node]) -> Result<Vec<&proto::Node>, ImportError> {
                 order.push(&nodes[i]);
             }
             State::Open => {
-                return Err(ImportError::Invalid(format!(
-                    "node '{}' is part of a cycle",
-                    nodes[i].label()
-                )));
+                let problem = format!("node '{}' is part of a cycle", nodes[i].label());
+                return Err(ImportError::Invalid(problem));
             }
             State::Waiting => {
                 states[i] = State::Open;
                 stack.push((i, true));
-                stack.extend(
-                    uses(&nodes[i])
-                        .into_iter()
-                        .filter_map(|name| Some((*producers.get(name)?, false))),
-                );
+                let needed = uses(&nodes[i]).into_iter().filter_map(|name| producers.get(name));
+                stack.extend(needed.map(|&producer| (producer, false)));
             }
         }
     }

@@ -7,6 +7,7 @@ use fewmul_ir::NodeId;
 use crate::{ImportError, attributes::Attributes, limits::check_nesting, proto};
 
 /// What names mean in one graph or function.
+#[derive(Default)]
 pub struct Scope<'a, 'outer> {
     /// A function's input that its caller leaves out is `None`.
     values: HashMap<&'a str, Option<NodeId>>,
@@ -22,14 +23,7 @@ pub struct Scope<'a, 'outer> {
 
 impl<'a, 'outer> Scope<'a, 'outer> {
     pub fn new(opset: i64) -> Self {
-        Self {
-            values: HashMap::new(),
-            outer: None,
-            arguments: Attributes::default(),
-            prefix: String::new(),
-            opset,
-            depth: 0,
-        }
+        Self { opset, ..Self::default() }
     }
 
     /// The scope of an If's branch, which sees the names of `outer` too.

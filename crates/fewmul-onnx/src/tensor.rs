@@ -64,12 +64,7 @@ fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal
     let (shape, raw) = (ty.shape, external.as_deref().unwrap_or(&stored.raw));
     macro_rules! numbers {
         ($rust:ty, $field:ident) => {
-            build(
-                shape,
-                raw,
-                <$rust>::from_le_bytes,
-                stored.$field.iter().map(|&x| x as _).collect(),
-            )
+            build(shape, raw, <$rust>::from_le_bytes, stored.$field.iter().map(|&x| x as _))
         };
     }
     match ty.dtype {
@@ -84,12 +79,10 @@ fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal
         DType::U32 => numbers!(u32, uint64s),
         DType::U64 => numbers!(u64, uint64s),
         DType::F16 => {
-            let listed = stored.int32s.iter().map(|&bits| f16::from_bits(bits as u16)).collect();
+            let listed = stored.int32s.iter().map(|&bits| f16::from_bits(bits as u16));
             build(shape, raw, f16::from_le_bytes, listed)
         }
-        DType::Bool => {
-            build(shape, raw, |[byte]| byte != 0, stored.int32s.iter().map(|&i| i != 0).collect())
-        }
+        DType::Bool => build(shape, raw, |[byte]| byte != 0, stored.int32s.iter().map(|&i| i != 0)),
         other => Err(Refusal::Unsupported(format!("element type {other}"))),
     }
 }
@@ -99,13 +92,13 @@ fn build<T: Element, const N: usize>(
     shape: Vec<usize>,
     raw: &[u8],
     parse: impl Fn([u8; N]) -> T,
-    listed: Vec<T>,
+    listed: impl Iterator<Item = T>,
 ) -> Result<Tensor, Refusal> {
     let (elements, rest) = raw.as_chunks::<N>();
     if !rest.is_empty() {
         return Err(Refusal::Invalid(format!("{} bytes are no whole number of values", raw.len())));
     }
-    let values =
-        if raw.is_empty() { listed } else { elements.iter().copied().map(parse).collect() };
+    let parsed = elements.iter().copied().map(parse);
+    let values = if raw.is_empty() { listed.collect() } else { parsed.collect() };
     Tensor::new(shape, values).map_err(|fault| Refusal::Invalid(fault.to_string()))
 }

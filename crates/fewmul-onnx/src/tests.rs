@@ -36,10 +36,8 @@ fn zeros(name: &str, count: usize) -> proto::Tensor {
 /// An If on `x` whose branches are alike.
 fn if_node(branch: Graph, output: &str) -> Node {
     let branch = |name| Attribute { graph: Some(branch.clone()), ..attribute(name) };
-    Node {
-        attributes: vec![branch("then_branch"), branch("else_branch")],
-        ..node("If", &["x"], output)
-    }
+    let attributes = vec![branch("then_branch"), branch("else_branch")];
+    Node { attributes, ..node("If", &["x"], output) }
 }
 
 /// A model from `x` to `y`.
@@ -64,11 +62,8 @@ fn assert_needs(model: &proto::Model, bytes: usize) {
 
 #[test]
 fn each_form_of_constant_counts_against_the_memory_limit() {
-    let half = proto::Tensor {
-        data_type: type_code(DType::F16),
-        int32s: vec![0; 1000],
-        ..zeros("", 1000)
-    };
+    let (data_type, int32s) = (type_code(DType::F16), vec![0; 1000]);
+    let half = proto::Tensor { data_type, int32s, ..zeros("", 1000) };
     for value in [
         Attribute { tensor: Some(zeros("", 1000)), ..attribute("value") },
         Attribute { tensor: Some(half), ..attribute("value") },

@@ -42,8 +42,6 @@ pub fn sizes(name: &str, values: &[usize]) -> Option<Attribute> {
 }
 
 pub fn texts(name: &str, values: &[&str]) -> Attribute {
-    Attribute {
-        texts: values.iter().map(|&value| value.into()).collect(),
-        ..empty(name, kind::TEXTS)
-    }
+    let texts = values.iter().map(|&value| value.into()).collect();
+    Attribute { texts, ..empty(name, kind::TEXTS) }
 }

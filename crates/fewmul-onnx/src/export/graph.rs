@@ -17,23 +17,17 @@ use crate::proto;
 
 /// Adds the nodes of `graph`, and returns its outputs.
 pub fn write(w: &mut Writer, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>, ExportError> {
-    let mut walk = Walk {
-        graph,
-        values: graph.inputs().zip(inputs.iter().cloned()).collect(),
-        outcomes: Vec::new(),
-        splits: HashMap::new(),
-    };
+    let values = graph.inputs().zip(inputs.iter().cloned()).collect();
+    let mut walk = Walk { graph, values, outcomes: Vec::new(), splits: HashMap::new() };
     for (id, node) in graph.operations() {
         w.label = node.label().to_owned();
         if let Op::If(If { branches }) = &node.op {
             let operands = walk.operands(w, &node.inputs);
             walk.outcomes = write_if(w, branches, &operands)?;
         } else if !is_transposed_product(node) {
-            let value = walk.write_node(w, node).map_err(|reason| ExportError::Node {
-                node: node.label().to_owned(),
-                op: node.op.name(),
-                reason,
-            })?;
+            let (label, op) = (node.label(), node.op.name());
+            let refuse = |reason| ExportError::Node { node: label.to_owned(), op, reason };
+            let value = walk.write_node(w, node).map_err(refuse)?;
             walk.values.insert(id, value);
         }
     }
@@ -66,9 +60,8 @@ impl<'a> Walk<'a> {
                 pending.pop();
             } else if let Some(tensor) = self.graph.constant(next) {
                 self.values.insert(next, w.constant(node.label(), tensor.clone()));
-            } else if let Some(&operand) = node.inputs.iter().find(|i| !self.values.contains_key(i))
-            {
-                pending.push(operand);
+            } else if let Some(&first) = node.inputs.iter().find(|i| !self.values.contains_key(i)) {
+                pending.push(first);
             } else {
                 let product = self.product(w, node);
                 self.values.insert(next, product);
@@ -161,11 +154,8 @@ fn write_if(
         results = write(w, branch, &operands[1..])?;
         w.label.clone_from(&label);
         // A branch has to compute each of its outputs itself.
-        let declare = |result: &Value| proto::ValueInfo {
-            name: w.op("Identity", &[result], []).name,
-            ty: None,
-        };
-        let outputs = results[..count].iter().map(declare).collect();
+        let copies = results[..count].iter().map(|result| w.op("Identity", &[result], []));
+        let outputs = copies.map(|copy| proto::ValueInfo { name: copy.name, ty: None }).collect();
         let nodes = mem::take(&mut w.nodes);
         let branch = proto::Graph { nodes, name: name.into(), outputs, ..proto::Graph::default() };
         attributes.push(attribute::graph(name, branch));

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::proto::Attribute;
 
-fn window(window: &Window, kernel: &[usize]) -> Vec<Attribute> {
+pub fn window(window: &Window, kernel: &[usize]) -> Vec<Attribute> {
     let padding = match &window.padding {
         Padding::Explicit(pads) => {
             let ends = [0, 1].into_iter().flat_map(|end| pads.iter().map(move |pads| pads[end]));
@@ -93,8 +93,4 @@ pub fn pool(w: &mut Writer, pool: &Pool, x: &Value) -> Value {
 pub fn max_pool_indices(w: &mut Writer, indices: &MaxPoolIndices, x: &Value) -> Value {
     let attributes = pool_window(&indices.pool, Some(int("storage_order", indices.column_major)));
     w.op_with_outputs("MaxPool", &[x], attributes, 2).remove(1).of_type(DType::I64)
-}
-
-pub fn max_unpool(pool: &Pool) -> Vec<Attribute> {
-    window(&pool.window, &pool.kernel)
 }

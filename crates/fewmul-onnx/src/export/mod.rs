@@ -125,9 +125,7 @@ fn declaration(port: &Port) -> proto::ValueInfo {
         Dim::Free(name) => proto::Dimension { size: None, name: name.clone() },
     };
     let shape = |dims: &Vec<Dim>| proto::Shape { dims: dims.iter().map(dimension).collect() };
-    let tensor = proto::TensorType {
-        data_type: type_code(port.dtype),
-        shape: port.shape.as_ref().map(shape),
-    };
+    let shape = port.shape.as_ref().map(shape);
+    let tensor = proto::TensorType { data_type: type_code(port.dtype), shape };
     proto::ValueInfo { name: port.name.clone(), ty: Some(proto::Type { tensor: Some(tensor) }) }
 }

@@ -2,7 +2,7 @@
 
 use fewmul_ir::{
     DType, Op,
-    ops::{Addressing, Cast, Edge, Granularity, MaxPoolIndices, Reshape, Scatter, Shuffle},
+    ops::{Addressing, Cast, Edge, Granularity, Reshape, Scatter, Shuffle},
 };
 
 use super::{
@@ -10,11 +10,7 @@ use super::{
     elementwise, layers, reductions, resampling,
     writer::{Value, Writer, Written},
 };
-use crate::{
-    modes::{PAD_EDGES, REDUCTIONS, name_of},
-    proto::Attribute,
-    tensor::type_code,
-};
+use crate::{modes, proto::Attribute, tensor::type_code};
 
 /// Writes one node, whose operands the verifier has counted.
 pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
@@ -31,16 +27,14 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
     };
     let operands: Vec<_> = operands.iter().enumerate().map(named).collect();
     let all: Vec<_> = operands.iter().collect();
-    w.need_opset(least_opset(op, &all));
+    w.least_opset = w.least_opset.max(least_opset(op, &all));
     let mut plain = |attributes: Vec<Attribute>| w.op(op.name(), &all, attributes);
     Ok(match op {
         Op::Activation(activation) => elementwise::activation(w, *activation, x),
-        Op::ArgMax(search) => plain(vec![
-            int("axis", search.axis),
-            int("keepdims", search.keep_axis),
-            int("select_last_index", search.last),
-        ])
-        .of_type(DType::I64),
+        Op::ArgMax(search) => {
+            let (axis, keeps) = (int("axis", search.axis), int("keepdims", search.keep_axis));
+            plain(vec![axis, keeps, int("select_last_index", search.last)]).of_type(DType::I64)
+        }
         Op::BatchNorm(norm) => plain(vec![float("epsilon", norm.epsilon)]),
         Op::Binary(binary) => elementwise::binary(w, *binary, x, all[1]),
         Op::Cast(Cast::To(dtype)) => w.cast(x, *dtype),
@@ -51,11 +45,10 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
         Op::CumSum(sum) => {
             plain(vec![int("exclusive", sum.exclusive), int("reverse", sum.reverse)])
         }
-        Op::Dequantize(dequantize) => Value {
-            dtype: DType::F32,
-            shape: x.shape.clone(),
-            ..plain(granularity(dequantize.0, all[1]))
-        },
+        Op::Dequantize(dequantize) => {
+            let y = plain(granularity(dequantize.0, all[1]));
+            Value { dtype: DType::F32, shape: x.shape.clone(), ..y }
+        }
         Op::Dropout(_) | Op::Expand(_) | Op::MatMul(_) | Op::Range(_) | Op::Slice(_) => {
             plain(vec![])
         }
@@ -68,7 +61,7 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
             float("bias", norm.bias),
         ]),
         Op::MaxPoolIndices(indices) => layers::max_pool_indices(w, indices, x),
-        Op::MaxUnpool(unpool) => plain(layers::max_unpool(&unpool.0)),
+        Op::MaxUnpool(unpool) => plain(layers::window(&unpool.0.window, &unpool.0.kernel)),
         Op::NonMaxSuppression(boxes) => {
             plain(vec![int("center_point_box", boxes.centred)]).of_type(DType::I64)
         }
@@ -127,11 +120,8 @@ fn least_opset(op: &Op, operands: &[&Value]) -> i64 {
     match op {
         Op::Quantize(quantize) if is_late(quantize.granularity) || operands.len() < 3 => 21,
         Op::Dequantize(dequantize) if is_late(dequantize.0) => 21,
-        Op::Pool(pool) | Op::MaxPoolIndices(MaxPoolIndices { pool, .. })
-            if layers::may_drop_a_window(pool) =>
-        {
-            22
-        }
+        Op::Pool(pool) if layers::may_drop_a_window(pool) => 22,
+        Op::MaxPoolIndices(indices) if layers::may_drop_a_window(&indices.pool) => 22,
         _ => 0,
     }
 }
@@ -157,20 +147,17 @@ fn indexed(
     };
     // At this opset, tuples cannot be int32.
     let indices = w.cast(operands[1], DType::I64);
-    w.op(
-        op.name(),
-        &[&[operands[0], &indices], &operands[2..]].concat(),
-        own.into_iter().chain(more),
-    )
+    let operands = [&[operands[0], &indices], &operands[2..]].concat();
+    w.op(op.name(), &operands, own.into_iter().chain(more))
 }
 
 fn reduction(scatter: &Scatter) -> Result<Attribute, &'static str> {
-    let name = name_of(&REDUCTIONS, scatter.reduction).filter(|&name| name != "mean");
+    let name = modes::name_of(&modes::REDUCTIONS, scatter.reduction).filter(|&name| name != "mean");
     Ok(text("reduction", name.ok_or("only a later opset has its reduction")?))
 }
 
 fn write_pad(w: &mut Writer, edge: Edge, operands: &[&Value]) -> Written {
-    let mode = name_of(&PAD_EDGES, edge).ok_or("ONNX lacks its padding")?;
+    let mode = modes::name_of(&modes::PAD_EDGES, edge).ok_or("ONNX lacks its padding")?;
     // Before opset 11, the constant was a float for any data.
     let fill = operands.get(2).filter(|fill| !fill.is_left_out());
     let fill = fill.map(|fill| w.cast(fill, operands[0].dtype));

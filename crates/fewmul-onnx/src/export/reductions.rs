@@ -27,24 +27,20 @@ pub fn reduce(w: &mut Writer, reduce: &Reduce, operands: &[&Value]) -> Value {
             Some(w.op("Concat", &parts.each_ref(), [int("axis", 0)]))
         }
     };
-    let attributes = [
-        int("keepdims", reduce.keep_axes),
-        int("noop_with_empty_axes", reduce.default_axes != ReduceAxes::From(0)),
-    ];
-    w.op(reduce.name(), &Vec::from_iter([x].into_iter().chain(&axes)), attributes)
+    let keeps = int("keepdims", reduce.keep_axes);
+    let may_do_nothing = int("noop_with_empty_axes", reduce.default_axes != ReduceAxes::From(0));
+    w.op(reduce.name(), &Vec::from_iter([x].into_iter().chain(&axes)), [keeps, may_do_nothing])
 }
 
 /// Lists the axis `first` of `x`, and all that follow.
 fn axes_from(w: &mut Writer, x: &Value, first: i64) -> Value {
     let [start, zero, step] = [first, 0, 1].map(|value| w.constant("", Tensor::scalar(value)));
-    let end = match first < 0 {
-        true => zero,
-        false => {
-            let shape = w.op("Shape", &[x], []);
-            w.op("Size", &[&shape], [])
-        }
-    };
-    w.op("Range", &[&start, &end, &step], [])
+    if first < 0 {
+        return w.op("Range", &[&start, &zero, &step], []);
+    }
+    let shape = w.op("Shape", &[x], []);
+    let rank = w.op("Size", &[&shape], []);
+    w.op("Range", &[&start, &rank, &step], [])
 }
 
 pub fn softmax(w: &mut Writer, softmax: &Softmax, x: &Value) -> Value {

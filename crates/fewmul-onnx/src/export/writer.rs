@@ -30,10 +30,8 @@ impl Value {
 
     /// ONNX leaves an operand out by giving it no name.
     pub fn or_left_out(&self) -> Self {
-        Self {
-            name: if self.is_left_out() { String::new() } else { self.name.clone() },
-            ..self.clone()
-        }
+        let name = if self.is_left_out() { String::new() } else { self.name.clone() };
+        Self { name, ..self.clone() }
     }
 }
 
@@ -66,10 +64,6 @@ impl Writer {
             node_names: names(),
             tensor_names: names().without(ports),
         }
-    }
-
-    pub fn need_opset(&mut self, opset: i64) {
-        self.least_opset = self.least_opset.max(opset);
     }
 
     /// Adds a node with one output, which has the type of the first input.

@@ -6,36 +6,30 @@ use fewmul_ir::{
 };
 
 use super::{Added, Translation};
-use crate::{
-    attributes::{Attributes, required},
-    error::Refusal,
-    tensor,
-};
+use crate::{attributes, error::Refusal, tensor};
 
-pub fn leaky_relu(a: &mut Attributes) -> Result<Activation, Refusal> {
+pub fn leaky_relu(a: &mut attributes::Attributes) -> Result<Activation, Refusal> {
     Ok(Activation::LeakyRelu(a.float("alpha")?.unwrap_or(0.01)))
 }
 
-pub fn hard_sigmoid(a: &mut Attributes) -> Result<Activation, Refusal> {
+pub fn hard_sigmoid(a: &mut attributes::Attributes) -> Result<Activation, Refusal> {
     let (alpha, beta) = (a.float("alpha")?.unwrap_or(0.2), a.float("beta")?.unwrap_or(0.5));
     Ok(Activation::HardSigmoid { alpha, beta })
 }
 
-pub fn gelu(a: &mut Attributes) -> Result<Activation, Refusal> {
+pub fn gelu(a: &mut attributes::Attributes) -> Result<Activation, Refusal> {
     a.choice("approximate", &[("none", Activation::Gelu), ("tanh", Activation::GeluTanh)])
 }
 
 pub fn elu(t: &mut Translation) -> Added {
-    t.with(|a| {
-        Ok(Activation::Elu { alpha: a.float("alpha")?.unwrap_or(1.0), gain: 1.0, width: 1.0 })
-    })
+    let alpha = t.attributes.float("alpha")?.unwrap_or(1.0);
+    t.plain(Activation::Elu { alpha, gain: 1.0, width: 1.0 })
 }
 
 pub fn selu(t: &mut Translation) -> Added {
     let alpha = t.attributes.float("alpha")?.unwrap_or(1.673_263_2);
-    t.with(|a| {
-        Ok(Activation::Elu { alpha, gain: a.float("gamma")?.unwrap_or(1.050_701), width: 1.0 })
-    })
+    let gain = t.attributes.float("gamma")?.unwrap_or(1.050_701);
+    t.plain(Activation::Elu { alpha, gain, width: 1.0 })
 }
 
 pub fn celu(t: &mut Translation) -> Added {
@@ -50,17 +44,15 @@ pub fn clip(t: &mut Translation) -> Added {
         if let Some(bound) = t.attributes.float(name)? {
             let (low, high) =
                 if i == 1 { (bound, f32::INFINITY) } else { (f32::NEG_INFINITY, bound) };
-            require_number(bound)?;
+            if bound.is_nan() {
+                return Err(Refusal::Invalid("a bound is NaN".to_owned()));
+            }
             x = t.add(Activation::Clamp { low, high }, &[x]);
         } else if let Some(bound) = t.optional(i) {
             x = t.add(op, &[x, bound]);
         }
     }
     Ok(x)
-}
-
-fn require_number(bound: f32) -> Result<(), Refusal> {
-    if bound.is_nan() { Err(Refusal::Invalid("a bound is NaN".to_owned())) } else { Ok(()) }
 }
 
 pub fn variadic(t: &mut Translation, op: Binary) -> Added {
@@ -81,8 +73,8 @@ pub fn is_nan(t: &mut Translation) -> Added {
 pub fn is_infinite(t: &mut Translation) -> Added {
     let x = t.input(0)?;
     let mut tests = Vec::new();
-    for (name, end) in [("detect_negative", f32::NEG_INFINITY), ("detect_positive", f32::INFINITY)]
-    {
+    let ends = [("detect_negative", f32::NEG_INFINITY), ("detect_positive", f32::INFINITY)];
+    for (name, end) in ends {
         // Nothing equals NaN.
         let sought = if t.attributes.int(name)? == Some(0) { f32::NAN } else { end };
         tests.push(t.with_number(Binary::Equal, x, sought));
@@ -91,7 +83,7 @@ pub fn is_infinite(t: &mut Translation) -> Added {
 }
 
 pub fn cast(t: &mut Translation) -> Added {
-    let dtype = tensor::element_type(required("to", t.attributes.int("to")?)?)?;
+    let dtype = tensor::element_type(attributes::required("to", t.attributes.int("to")?)?)?;
     let y = cast_with(t, Cast::To(dtype))?;
     Ok(if dtype == DType::F16 { t.add(Cast::To(DType::F32), &[y]) } else { y })
 }

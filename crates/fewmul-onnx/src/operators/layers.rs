@@ -31,8 +31,8 @@ fn window(a: &mut Attributes) -> Result<(Window, bool), Refusal> {
         ("SAME_LOWER", Some(Padding::SameLower)),
     ];
     let automatic = a.choice("auto_pad", &modes)?;
-    let (strides, dilations, is_explicit) =
-        (a.sizes("strides")?, a.sizes("dilations")?, automatic.is_none());
+    let is_explicit = automatic.is_none();
+    let (strides, dilations) = (a.sizes("strides")?, a.sizes("dilations")?);
     Ok((Window { strides, dilations, padding: automatic.unwrap_or(explicit) }, is_explicit))
 }
 
@@ -44,25 +44,16 @@ pub fn conv(a: &mut Attributes) -> Result<Conv, Refusal> {
 
 pub fn conv_transpose(a: &mut Attributes) -> Result<ConvTranspose, Refusal> {
     let Conv { window, groups } = conv(a)?;
-    Ok(ConvTranspose {
-        window,
-        groups,
-        output_padding: a.sizes("output_padding")?,
-        output_sizes: a.sizes("output_shape")?,
-    })
+    let (output_padding, output_sizes) = (a.sizes("output_padding")?, a.sizes("output_shape")?);
+    Ok(ConvTranspose { window, groups, output_padding, output_sizes })
 }
 
 fn pool(a: &mut Attributes, statistic: Statistic) -> Result<Pool, Refusal> {
     let (window, explicit) = window(a)?;
     // Automatic padding fixes the output size by itself.
     let ceil = a.flag("ceil_mode")? && explicit;
-    Ok(Pool {
-        statistic,
-        kernel: a.sizes("kernel_shape")?,
-        window,
-        ceil,
-        count_padding: a.flag("count_include_pad")?,
-    })
+    let (kernel, count_padding) = (a.sizes("kernel_shape")?, a.flag("count_include_pad")?);
+    Ok(Pool { statistic, kernel, window, ceil, count_padding })
 }
 
 pub fn average_pool(t: &mut Translation) -> Added {
@@ -147,11 +138,9 @@ pub fn batch_norm(t: &mut Translation) -> Added {
     }
     let measured = moments(t, x, ReduceAxes::AllButChannels).map(|moment| flat(t, moment));
     for (old, new) in [mean, variance].into_iter().zip(measured) {
-        let parts = [
-            t.with_number(Binary::Mul, old, momentum),
-            t.with_number(Binary::Mul, new, 1.0 - momentum),
-        ];
-        let running = t.add(Binary::Add, &parts);
+        let old = t.with_number(Binary::Mul, old, momentum);
+        let new = t.with_number(Binary::Mul, new, 1.0 - momentum);
+        let running = t.add(Binary::Add, &[old, new]);
         t.further_outputs.push(running);
     }
     t.further_outputs.extend(measured);
@@ -159,12 +148,8 @@ pub fn batch_norm(t: &mut Translation) -> Added {
 }
 
 /// Standardises, and then scales and shifts each channel, as a batch norm with neutral statistics does.
-fn per_channel_norm(
-    t: &mut Translation,
-    standardize: Standardize,
-    [scale, bias]: [NodeId; 2],
-) -> Added {
-    let standard = t.add(standardize, &[t.input(0)?]);
+fn per_channel_norm(t: &mut Translation, norm: Standardize, [scale, bias]: [NodeId; 2]) -> Added {
+    let standard = t.add(norm, &[t.input(0)?]);
     let channels = t.add(Shape { start: 0, end: 1 }, &[scale]);
     let [mean, variance] = [0f32, 1.0].map(|value| {
         let value = t.scalar(value);

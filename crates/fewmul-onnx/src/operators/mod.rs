@@ -130,10 +130,6 @@ impl Translation<'_> {
         self.attributes.ints(name).map(|list| self.set_input(i, list.map(Tensor::vector)))
     }
 
-    fn float_as_input(&mut self, i: usize, name: &str) -> Result<(), Refusal> {
-        self.attributes.float(name).map(|value| self.set_input(i, value.map(Tensor::scalar)))
-    }
-
     fn with_axes(&mut self, op: impl Into<Op>) -> Added {
         self.ints_as_input(1, "axes")?;
         self.plain(op)

@@ -6,12 +6,7 @@ use fewmul_ir::{
 };
 
 use super::{Added, Translation};
-use crate::{
-    attributes::{Attributes, required},
-    error::Refusal,
-    modes::PAD_EDGES,
-    tensor,
-};
+use crate::{attributes, error::Refusal, modes::PAD_EDGES, tensor};
 
 fn stored_value(t: &mut Translation) -> Result<Option<Tensor>, Refusal> {
     t.attributes.tensor("value")?.map(|stored| tensor::weight(stored, t.file)).transpose()
@@ -24,7 +19,7 @@ pub fn constant(t: &mut Translation) -> Added {
         .or(t.attributes.int("value_int")?.map(Tensor::scalar))
         .or(t.attributes.ints("value_ints")?.map(Tensor::vector));
     t.attributes.finish()?;
-    Ok(t.graph.add_constant(required("value", value)?))
+    Ok(t.graph.add_constant(attributes::required("value", value)?))
 }
 
 pub fn constant_of_shape(t: &mut Translation) -> Added {
@@ -34,25 +29,20 @@ pub fn constant_of_shape(t: &mut Translation) -> Added {
     Ok(t.add(Expand, &inputs))
 }
 
-pub fn shape(a: &mut Attributes) -> Result<Shape, Refusal> {
+pub fn shape(a: &mut attributes::Attributes) -> Result<Shape, Refusal> {
     Ok(Shape { start: a.int("start")?.unwrap_or(0), end: a.int("end")?.unwrap_or(i64::MAX) })
 }
 
 pub fn size(t: &mut Translation) -> Added {
     let sizes = t.with(shape)?;
-    Ok(t.add(
-        Reduce {
-            statistic: Statistic::Product,
-            keep_axes: false,
-            default_axes: ReduceAxes::From(0),
-        },
-        &[sizes],
-    ))
+    let (statistic, default_axes) = (Statistic::Product, ReduceAxes::From(0));
+    Ok(t.add(Reduce { statistic, keep_axes: false, default_axes }, &[sizes]))
 }
 
 pub fn pad(t: &mut Translation) -> Added {
     t.ints_as_input(1, "pads")?;
-    t.float_as_input(2, "value")?;
+    let fill = t.attributes.float("value")?;
+    t.set_input(2, fill.map(Tensor::scalar));
     t.fill_gaps(2);
     t.with(|a| a.choice("mode", &PAD_EDGES).map(Pad))
 }
@@ -68,9 +58,8 @@ pub fn slice(t: &mut Translation) -> Added {
 pub fn split(t: &mut Translation) -> Added {
     let (axis, parts) = (t.attributes.int("axis")?.unwrap_or(0), t.output_count.max(1));
     if t.attributes.size("num_outputs")?.is_some_and(|count| count != parts) {
-        return Err(Refusal::Invalid(format!(
-            "attribute 'num_outputs' is not {parts}, the number of outputs"
-        )));
+        let problem = format!("attribute 'num_outputs' is not {parts}, the number of outputs");
+        return Err(Refusal::Invalid(problem));
     }
     t.ints_as_input(1, "split")?;
     t.further_outputs =
@@ -79,12 +68,7 @@ pub fn split(t: &mut Translation) -> Added {
 }
 
 pub fn blocks(t: &mut Translation, to_space: bool) -> Added {
-    t.with(|a| {
-        let side = required("blocksize", a.size("blocksize")?)?;
-        Ok(Shuffle::Blocks {
-            side,
-            to_space,
-            adjacent: a.choice("mode", &[("DCR", false), ("CRD", true)])?,
-        })
-    })
+    let side = attributes::required("blocksize", t.attributes.size("blocksize")?)?;
+    let adjacent = t.attributes.choice("mode", &[("DCR", false), ("CRD", true)])?;
+    t.plain(Shuffle::Blocks { side, to_space, adjacent })
 }

@@ -26,8 +26,8 @@ fn signs(t: &mut Translation, x: NodeId) -> NodeId {
 
 pub fn quant(t: &mut Translation) -> Added {
     let (x, scale, zero, bits) = (t.input(0)?, t.input(1)?, t.input(2)?, bit_width(t, 3)?);
-    let (is_signed, is_narrow) =
-        (t.attributes.int("signed")? != Some(0), t.attributes.int("narrow")? != Some(0));
+    let is_signed = t.attributes.int("signed")? != Some(0);
+    let is_narrow = t.attributes.int("narrow")? != Some(0);
     let rounding = rounding(t, "ROUND")?;
     let steps = in_steps(t, x, scale, zero);
     let steps = match is_signed && bits == 1.0 {
@@ -51,8 +51,8 @@ pub fn truncate(t: &mut Translation) -> Added {
         let steps = round(t, steps, &rounding)?;
         return Ok(from_steps(t, steps, scale, zero));
     }
-    let (is_signed, is_narrow) =
-        (t.attributes.int("signed")? != Some(0), t.attributes.flag("narrow")?);
+    let is_signed = t.attributes.int("signed")? != Some(0);
+    let is_narrow = t.attributes.flag("narrow")?;
     // The ratio of the scales, to the nearest power of two.
     let ratio = t.add(Binary::Div, &[t.input(4)?, scale]);
     let logarithm = t.add(Activation::Log, &[ratio]);
@@ -79,13 +79,11 @@ fn from_steps(t: &mut Translation, steps: NodeId, scale: NodeId, zero: NodeId) -
 fn bit_width(t: &mut Translation, i: usize) -> Result<f32, Refusal> {
     let id = t.input(i)?;
     let widths = t.build_in(id).map(|tensor| Vec::from_iter(tensor.view().floats().take(2)));
-    match widths.as_deref() {
-        Some(&[bits]) if (1.0..=64.0).contains(&bits) => Ok(bits as f32),
-        Some(&[bits]) => {
-            Err(Refusal::Invalid(format!("a width of {bits} bits is not from 1 to 64")))
-        }
-        _ => Err(Refusal::Unsupported("a bit width that is not one constant".to_owned())),
-    }
+    let Some(&[bits]) = widths.as_deref() else {
+        return Err(Refusal::Unsupported("a bit width that is not one constant".to_owned()));
+    };
+    let invalid = || Refusal::Invalid(format!("a width of {bits} bits is not from 1 to 64"));
+    if (1.0..=64.0).contains(&bits) { Ok(bits as f32) } else { Err(invalid()) }
 }
 
 fn range(bits: f32, is_signed: bool, is_narrow: bool) -> Activation {

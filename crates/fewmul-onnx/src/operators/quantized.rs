@@ -10,36 +10,32 @@ use super::{Added, Translation, layers};
 use crate::{attributes::required, error::Refusal, tensor};
 
 fn granularity(t: &mut Translation) -> Result<Granularity, Refusal> {
-    Ok(Granularity {
-        axis: t.attributes.int("axis")?.unwrap_or(1),
-        block: t.attributes.size("block_size")?.unwrap_or(0),
-    })
+    let axis = t.attributes.int("axis")?.unwrap_or(1);
+    Ok(Granularity { axis, block: t.attributes.size("block_size")?.unwrap_or(0) })
+}
+
+/// The type that the node names for its result, if it names one.
+fn output_type(t: &mut Translation) -> Result<Option<DType>, Refusal> {
+    let code = t.attributes.int("output_dtype")?.filter(|&code| code != 0);
+    code.map(tensor::element_type).transpose()
 }
 
 pub fn quantize(t: &mut Translation) -> Added {
     let granularity = granularity(t.ignoring("saturate").ignoring("precision"))?;
-    let named = t.attributes.int("output_dtype")?.filter(|&code| code != 0);
-    t.plain(Quantize { granularity, dtype: named.map_or(Ok(DType::U8), tensor::element_type)? })
+    let dtype = output_type(t)?.unwrap_or(DType::U8);
+    t.plain(Quantize { granularity, dtype })
 }
 
 pub fn dequantize(t: &mut Translation) -> Added {
-    t.attributes
-        .int("output_dtype")?
-        .filter(|&code| code != 0)
-        .map(tensor::element_type)
-        .transpose()?;
+    output_type(t)?;
     let granularity = granularity(t)?;
     t.plain(Dequantize(granularity))
 }
 
-/// The scale at input `i`, and the zero point after it if there is one.
-fn parameters(t: &Translation, i: usize) -> Result<Vec<NodeId>, Refusal> {
-    Ok([t.input(i)?].into_iter().chain(t.optional(i + 1)).collect())
-}
-
-/// Dequantises input `i` by the two inputs after it. A list of scales runs along `axis`.
+/// Dequantises input `i` by the scale and any zero point after it. A list of scales runs along `axis`.
 fn real(t: &mut Translation, i: usize, axis: i64) -> Added {
-    let operands = [vec![t.input(i)?], parameters(t, i + 1)?].concat();
+    let mut operands = vec![t.input(i)?, t.input(i + 1)?];
+    operands.extend(t.optional(i + 2));
     Ok(t.add(Dequantize(Granularity { axis, block: 0 }), &operands))
 }
 
@@ -61,10 +57,8 @@ fn requantized(
     };
     t.inputs = operands.into_iter().map(Some).collect();
     let y = compute(t)?;
-    Ok(t.add(
-        Quantize { granularity: Granularity { axis: -2, block: 0 }, dtype: DType::U8 },
-        &[y, scale, zero],
-    ))
+    let granularity = Granularity { axis: -2, block: 0 };
+    Ok(t.add(Quantize { granularity, dtype: DType::U8 }, &[y, scale, zero]))
 }
 
 /// The bias at input `i`, whose scale is the product of the two operands' scales.

@@ -54,9 +54,8 @@ fn recurrent(t: &mut Translation, cell: Cell, functions: usize) -> Added {
     }
     let direction = |(i, &backwards): (usize, &bool)| {
         let mut own = [Activation::Sigmoid, Activation::Tanh, Activation::Tanh];
-        own.iter_mut()
-            .zip(named.iter().skip(i * functions).take(functions))
-            .for_each(|(own, named)| *own = *named);
+        let given = named.iter().skip(i * functions).take(functions);
+        own.iter_mut().zip(given).for_each(|(own, given)| *own = *given);
         (backwards, own)
     };
     let directions = backwards.iter().enumerate().map(direction).collect();
@@ -66,8 +65,8 @@ fn recurrent(t: &mut Translation, cell: Cell, functions: usize) -> Added {
     let reordered = |t: &mut Translation, x: NodeId, order: &[i64]| {
         if batch_first { t.add(Transpose(Some(order.to_vec())), &[x]) } else { x }
     };
-    let (x, weights) =
-        (reordered(t, t.input(0)?, &[1, 0, 2]), t.add(Reshape::Flatten(2), &[t.input(1)?]));
+    let x = reordered(t, t.input(0)?, &[1, 0, 2]);
+    let weights = t.add(Reshape::Flatten(2), &[t.input(1)?]);
     for i in 5..t.inputs.len().min(7) {
         t.inputs[i] = t.inputs[i].map(|state| reordered(t, state, &[1, 0, 2]));
     }

@@ -49,10 +49,9 @@ pub fn cumulative_sum(a: &mut Attributes) -> Result<CumSum, Refusal> {
 }
 
 pub fn arg_max(t: &mut Translation, largest: bool) -> Added {
-    t.with(|a| {
-        let (axis, keep_axis) = (a.int("axis")?.unwrap_or(0), a.int("keepdims")? != Some(0));
-        Ok(ArgMax { axis, keep_axis, largest, last: a.flag("select_last_index")? })
-    })
+    let axis = t.attributes.int("axis")?.unwrap_or(0);
+    let keep_axis = t.attributes.int("keepdims")? != Some(0);
+    t.with(|a| Ok(ArgMax { axis, keep_axis, largest, last: a.flag("select_last_index")? }))
 }
 
 pub fn softmax(t: &mut Translation, log: bool) -> Added {

@@ -6,11 +6,7 @@ use fewmul_ir::{
 };
 
 use super::{Added, Translation};
-use crate::{
-    attributes::Attributes,
-    error::Refusal,
-    modes::{ASPECTS, COORDINATES, GRID_EDGES, ROUNDINGS},
-};
+use crate::{attributes::Attributes, error::Refusal, modes};
 
 fn interpolations(rounding: Rounding, cubic: f32) -> [(&'static str, Interpolation); 5] {
     let (linear, cubic) = (Interpolation::Linear, Interpolation::Cubic(cubic));
@@ -48,12 +44,12 @@ pub fn resize(t: &mut Translation) -> Added {
     }
     t.fill_gaps(1);
     t.with(|a| {
-        let (rounding, cubic) =
-            (a.choice("nearest_mode", &ROUNDINGS)?, a.float("cubic_coeff_a")?.unwrap_or(-0.75));
+        let rounding = a.choice("nearest_mode", &modes::ROUNDINGS)?;
+        let cubic = a.float("cubic_coeff_a")?.unwrap_or(-0.75);
         Ok(Resize {
             interpolation: a.choice("mode", &interpolations(rounding, cubic))?,
-            coordinates: a.choice("coordinate_transformation_mode", &COORDINATES)?,
-            aspect: a.choice("keep_aspect_ratio_policy", &ASPECTS)?,
+            coordinates: a.choice("coordinate_transformation_mode", &modes::COORDINATES)?,
+            aspect: a.choice("keep_aspect_ratio_policy", &modes::ASPECTS)?,
             axes: a.ints("axes")?.unwrap_or_default(),
             antialias: a.flag("antialias")?,
             exclude_outside: a.flag("exclude_outside")?,
@@ -68,7 +64,7 @@ pub fn grid_sample(a: &mut Attributes) -> Result<GridSample, Refusal> {
     modes.rotate_left(1);
     Ok(GridSample {
         interpolation: a.choice("mode", &modes)?,
-        edge: a.choice("padding_mode", &GRID_EDGES)?,
+        edge: a.choice("padding_mode", &modes::GRID_EDGES)?,
         align_corners: a.flag("align_corners")?,
     })
 }
