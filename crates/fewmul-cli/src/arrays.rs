@@ -10,14 +10,10 @@ use itertools::Itertools;
 use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriterBuilder};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 
-use crate::{console, error::Cause, memory::MemoryLimit};
+use crate::{Cause, console, memory::MemoryLimit};
 
 pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 pub const NPZ_MAGIC: &[u8] = b"PK";
-
-pub fn is_float(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::F32 | DType::F64)
-}
 
 /// An array whose header is read, so that its shape can be refused before its values take memory.
 pub struct Array<'a> {
@@ -34,7 +30,7 @@ impl<'a> Array<'a> {
         (stored, shape): (DType, Vec<usize>),
         read_stored: impl FnOnce() -> Result<Tensor, Cause> + 'static,
     ) -> Result<Self, Cause> {
-        let kind = |dtype| (is_float(dtype), dtype == DType::Bool);
+        let kind = |dtype: DType| (dtype.is_float(), dtype == DType::Bool);
         if kind(stored) != kind(port.dtype) {
             return Err(mismatch(port, format!("{stored}{shape:?}")));
         }
@@ -48,7 +44,7 @@ impl<'a> Array<'a> {
             return Ok(tensor);
         }
         let converted = tensor.cast(wanted);
-        if !is_float(wanted) && widen(&converted) != widen(&tensor) {
+        if !wanted.is_float() && widen(&converted) != widen(&tensor) {
             return Err(format!("a value does not fit {wanted}").into());
         }
         Ok(converted)

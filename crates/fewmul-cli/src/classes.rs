@@ -11,10 +11,7 @@ use fewmul::{
 };
 use itertools::Itertools;
 
-use crate::{
-    arrays,
-    error::{Error, Result},
-};
+use crate::{Error, Result};
 
 /// An output that holds a row of class scores for each item of a batch.
 pub struct Scores {
@@ -35,8 +32,8 @@ impl Scores {
             _ => return None,
         };
         // Integers are scores if they are quantised ones, and otherwise indices, counts or sizes.
-        let are_scores = meaning.quantity != Quantity::Class
-            && (arrays::is_float(tensor.dtype()) || meaning.is_recoded());
+        let is_quantity = tensor.dtype().is_float() || meaning.is_recoded();
+        let are_scores = meaning.quantity != Quantity::Class && is_quantity;
         if classes < 2 || !are_scores {
             return None;
         }
@@ -95,8 +92,8 @@ impl Labels {
         // A byte order mark switches the decoder to UTF-16, which is what PowerShell writes.
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         // UTF-16 without that mark can be valid UTF-8, but is full of zeros.
-        if let Some(at) = text.find(|letter| letter == '\0' || is_malformed && letter == '\u{fffd}')
-        {
+        let is_wrong = |letter: char| letter == '\0' || is_malformed && letter == '\u{fffd}';
+        if let Some(at) = text.find(is_wrong) {
             let line = text[..at].replace("\r\n", "\n").split(['\n', '\r']).count();
             let problem =
                 format!("it is not UTF-8 or UTF-16 text at line {line}; save it as UTF-8");

@@ -15,7 +15,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::{
-    error::{Error, Result},
+    Error, Result,
     text::{is_unprintable, printable},
 };
 

@@ -10,11 +10,7 @@ use std::{
 use fewmul::internal::folder_of;
 use image::ImageFormat;
 
-use crate::{
-    error::{Error, Result},
-    picture, text,
-    writer::Writer,
-};
+use crate::{Error, Result, picture, text, writer::Writer};
 
 /// The kinds of file that the command reads and writes.
 #[derive(Clone, Copy, PartialEq)]

@@ -41,10 +41,8 @@ impl Error {
     /// compiler's log. In any other, a line break comes from a name.
     pub fn has_lines(&self) -> bool {
         use fewmul::Error::{Device, Model, Option};
-        matches!(
-            self,
-            Self::Engine(Model { cause: ImportError::Unsupported(_), .. } | Option(_) | Device(_))
-        )
+        let Self::Engine(error) = self else { return false };
+        matches!(error, Model { cause: ImportError::Unsupported(_), .. } | Option(_) | Device(_))
     }
 
     pub fn exit_status(&self) -> u8 {

@@ -7,11 +7,7 @@ use std::{
 
 use image::ImageFormat;
 
-use crate::{
-    console,
-    destination::Format,
-    error::{Error, Result},
-};
+use crate::{Error, Result, console, destination::Format};
 
 /// The extensions of pictures that `image` has no name for: phones', cameras' and scanners'.
 const OTHER_PICTURES: [&str; 9] = ["heic", "heif", "jxl", "jp2", "dng", "cr2", "nef", "arw", "dcm"];

@@ -8,11 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    error::{Error, Result},
-    folder::{is_pb, list_folder},
-    model::Model,
-};
+use crate::{Error, Result, folder, model::Model};
 
 /// A file, and the input that the user named for it.
 #[derive(Clone)]
@@ -30,7 +26,7 @@ pub fn jobs(arguments: &[PathBuf], model: &Model) -> Result<Vec<Job>> {
     for argument in arguments {
         let Source { input, path } = parse_source(argument, model)?;
         let is_folder = path.is_dir();
-        for path in if is_folder { list_folder(&path)? } else { vec![path] } {
+        for path in if is_folder { folder::list_folder(&path)? } else { vec![path] } {
             let stored = if input.is_none() { stored_name(&path, model) } else { None };
             let is_shared = stored.is_some() || (input.is_some() && !is_folder);
             let source = Source { input: input.clone().or(stored), path };
@@ -46,19 +42,17 @@ pub fn jobs(arguments: &[PathBuf], model: &Model) -> Result<Vec<Job>> {
 fn parse_source(argument: &Path, model: &Model) -> Result<Source> {
     // A file may have `=` in its name too.
     let named = argument.to_str().and_then(|text| text.split_once('='));
-    Ok(match named.filter(|_| !argument.exists()) {
-        Some((name, path)) => {
-            Source { input: Some(model.port(name)?.name.clone()), path: path.into() }
-        }
-        None => Source { input: None, path: argument.into() },
-    })
+    let Some((name, path)) = named.filter(|_| !argument.exists()) else {
+        return Ok(Source { input: None, path: argument.into() });
+    };
+    Ok(Source { input: Some(model.port(name)?.name.clone()), path: path.into() })
 }
 
 /// Which weight, or which of several inputs, a `.pb` file says it is for. A bad file is reported
 /// when it is loaded.
 fn stored_name(path: &Path, model: &Model) -> Option<String> {
     let (inputs, weights) = (model.session.inputs(), model.session.overridable_inputs());
-    if !is_pb(path) || inputs.len() + weights.len() < 2 {
+    if !folder::is_pb(path) || inputs.len() + weights.len() < 2 {
         return None;
     }
     let (name, _) = fewmul::read_onnx_tensor(fs::read(path).ok()?).ok()?;

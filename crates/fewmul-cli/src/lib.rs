@@ -25,7 +25,10 @@ use std::{ffi::OsString, io::ErrorKind, panic};
 
 use clap::{CommandFactory, Parser};
 
-use crate::{commands::*, error::Error};
+use crate::{
+    commands::*,
+    error::{Cause, Error, Result},
+};
 
 /// Runs convolutional networks with fewer multiplications.
 #[derive(Parser)]

@@ -10,9 +10,9 @@ use std::{
 use fewmul::{Port, Session, Tensor};
 
 use crate::{
+    Error, Result,
     arrays::{self, Array},
     console,
-    error::{Error, Result},
     folder::is_pb,
     inputs::{Job, Source},
     model::{Feeds, Model, list_inputs},
@@ -29,13 +29,11 @@ pub struct Loaded {
 impl Loaded {
     /// The width and the height of the first picture, or else of the first array of feature maps.
     pub fn spatial_size(&self) -> Option<[u32; 2]> {
-        let of_array = |(_, tensor): &(String, Tensor)| match *tensor.shape() {
+        let of_array = |(_, tensor): &(String, Tensor)| {
+            let &[_, _, height, width] = tensor.shape() else { return None };
             // The casts lose nothing, since no axis is over `Tensor::MAX_ELEMENTS`.
-            [_, _, height, width] => Some(
-                Descriptor::for_output(tensor)
-                    .map_or([width as u32, height as u32], |own| own.size()),
-            ),
-            _ => None,
+            let size = [width as u32, height as u32];
+            Some(Descriptor::for_output(tensor).map_or(size, |own| own.size()))
         };
         let picture = self.picture.as_ref().map(|original| original.descriptor.size());
         picture.or_else(|| self.feeds.iter().find_map(of_array))
@@ -61,10 +59,6 @@ impl Opened<'_> {
             Self::Picture(.., descriptor) => descriptor.shape(),
         }
     }
-
-    fn is_picture(&self) -> bool {
-        matches!(self, Self::Picture(..))
-    }
 }
 
 /// Each input of a job, with its file.
@@ -86,7 +80,7 @@ impl Job {
     /// Loads samples for calibration. An array may hold many, so its shape is not that of a run.
     pub fn load(&self, model: &Model, preprocessing: &Preprocessing) -> Result<Loaded> {
         let parts = self.open(model, preprocessing)?;
-        if parts.iter().all(|(_, part)| part.is_picture()) {
+        if parts.iter().all(|(_, part)| matches!(part, Opened::Picture(..))) {
             self.plan(&model.session, &parts)?;
         }
         read(parts, preprocessing)
@@ -109,12 +103,10 @@ impl Job {
         let mut parts = Vec::new();
         for Source { input, path } in &self.0 {
             let is_unnamed = |port: &&Port| self.source_named(&port.name).is_none();
-            let (ports, optional): (Vec<_>, Vec<_>) = match input {
+            let unnamed = |ports: &'a [Port]| Vec::from_iter(ports.iter().filter(is_unnamed));
+            let (ports, optional) = match input {
                 Some(name) => (vec![model.port(name)?], Vec::new()),
-                None => (
-                    all.iter().filter(is_unnamed).collect(),
-                    weights.iter().filter(is_unnamed).collect(),
-                ),
+                None => (unnamed(all), unnamed(weights)),
             };
             let opened = open_file(path, &ports, &optional, model, preprocessing)?;
             parts.extend(opened.into_iter().map(|part| (path.as_path(), part)));
@@ -180,11 +172,9 @@ fn open_file<'a>(
             Opened::Picture(port, file, descriptor)
         }
         _ => {
-            return Err(Error::Usage(format!(
-                "which input is '{}' for? Give NAME=FILE for each, or one .npz; {}",
-                path.display(),
-                list_inputs(model.session.inputs()),
-            )));
+            let (path, known) = (path.display(), list_inputs(model.session.inputs()));
+            let advice = "Give NAME=FILE for each, or one .npz";
+            return Err(Error::Usage(format!("which input is '{path}' for? {advice}; {known}")));
         }
     };
     Ok(vec![opened])
@@ -199,11 +189,8 @@ fn read(parts: Parts, preprocessing: &Preprocessing) -> Result<Loaded> {
         let tensor = match part {
             Opened::Array(array) => array.read().map_err(unreadable)?,
             Opened::Picture(_, file, descriptor) => {
-                let converted = picture::to_tensor(
-                    file.decode().map_err(unreadable)?,
-                    descriptor,
-                    preprocessing,
-                );
+                let pixels = file.decode().map_err(unreadable)?;
+                let converted = picture::to_tensor(pixels, descriptor, preprocessing);
                 let (tensor, original) = converted.map_err(|e| Error::unsuitable(path, e))?;
                 loaded.picture.get_or_insert(original);
                 tensor

@@ -2,7 +2,7 @@
 
 use fewmul::internal::size;
 
-use crate::error::Cause;
+use crate::Cause;
 
 /// The limit in bytes, or `None` if the user has set none.
 #[derive(Clone, Copy)]

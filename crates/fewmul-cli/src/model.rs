@@ -10,8 +10,8 @@ use fewmul::{
 use itertools::Itertools;
 
 use crate::{
+    Error, Result,
     console::{self, note_ignored},
-    error::{Error, Result},
     memory::MemoryLimit,
     text, tuning,
 };
@@ -22,6 +22,7 @@ pub struct ModelArguments {
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// Where the model runs: cpu, reference, cuda[:N], rocm[:N], gpu-emulator, fpga-sim, fpga-rtl or fpga
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the help")]
     #[arg(long, default_value_t, verbatim_doc_comment)]
     pub device: Device,
     #[command(flatten)]
@@ -120,15 +121,9 @@ impl ModelArguments {
         if device == self.device {
             options = self.architecture.apply(options)?;
         }
-        if let Some(algorithm) = self.algorithm {
-            options = options.algorithm(algorithm);
-        }
-        if let Some(fusion) = self.fusion {
-            options = options.fusion(fusion);
-        }
-        if let Some(bytes) = self.memory_limit {
-            options = options.memory_limit(bytes);
-        }
+        options = self.algorithm.into_iter().fold(options, Options::algorithm);
+        options = self.fusion.into_iter().fold(options, Options::fusion);
+        options = self.memory_limit.into_iter().fold(options, Options::memory_limit);
         Ok(Session::open(&self.path, &options)?)
     }
 }
@@ -149,11 +144,7 @@ pub fn views(feeds: &Feeds) -> Vec<(&str, TensorView<'_>)> {
 
 impl Model {
     /// Matches each `--shape` with its input, and fails on one that the input does not accept.
-    pub fn new(
-        session: Session,
-        given: &[GivenShape],
-        memory_limit: Option<usize>,
-    ) -> Result<Self> {
+    pub fn new(session: Session, given: &[GivenShape], limit: Option<usize>) -> Result<Self> {
         let mut shapes: Vec<(String, Vec<usize>)> = Vec::new();
         for (name, shape) in given {
             let port = match (name, session.inputs()) {
@@ -174,7 +165,7 @@ impl Model {
             }
             shapes.push((name, shape.clone()));
         }
-        Ok(Self { session, memory_limit: MemoryLimit(memory_limit), shapes })
+        Ok(Self { session, memory_limit: MemoryLimit(limit), shapes })
     }
 
     /// The input of this name, or the overridable weight.
@@ -191,23 +182,18 @@ impl Model {
     /// Notes the layers that a plan for the FPGA accelerator leaves to the CPU. The accelerator takes
     /// few kinds of quantisation, and figures for the rest of such a model would mislead.
     pub fn note_layers_on_cpu(&self) {
-        let Explanation { steps, accelerator: Some(_), .. } = self.session.explain() else {
-            return;
-        };
+        let Explanation { steps, accelerator, .. } = self.session.explain();
         let layers = || steps.iter().filter(|step| step.macs > 0);
         let left =
             || layers().filter(|step| step.device.parse().is_ok_and(|own: Device| !own.is_fpga()));
-        if let Some(first) = left().next() {
-            let [left, all] =
-                [left().map(|step| step.macs).sum(), layers().map(|step| step.macs).sum()];
-            let reason = first.declined.first().map_or("", |declined| &declined.reason);
-            console::note(format_args!(
-                "note: {} of {} multiply-adds run on the CPU, in float; see `fewmul explain`. {}: {reason}",
-                text::count(left),
-                text::count(all),
-                text::first_node(first),
-            ));
-        }
+        let Some(first) = left().next().filter(|_| accelerator.is_some()) else { return };
+        let left = text::count(left().map(|step| step.macs).sum());
+        let all = text::count(layers().map(|step| step.macs).sum());
+        let reason = first.declined.first().map_or("", |declined| &declined.reason);
+        console::note(format_args!(
+            "note: {left} of {all} multiply-adds run on the CPU, in float; see `fewmul explain`. {}: {reason}",
+            text::first_node(first),
+        ));
     }
 
     /// Plans for the shapes from `--shape`.

@@ -4,10 +4,7 @@ use std::{io::Write, path::Path};
 
 pub use fewmul::internal::Content;
 
-use crate::{
-    error::{Error, Result},
-    signals,
-};
+use crate::{Error, Result, signals};
 
 /// The rule for files whose names the caller has vetted: they replace anything but a model.
 pub const fn any_name(noun: &'static str) -> Content {

@@ -21,9 +21,8 @@ pub fn replay_json<'py>(
 ) -> PyResult<(Vec<Bound<'py, PyAny>>, String)> {
     let (py, inputs) = (feed.py(), session.read_feed(feed, "feed")?);
     let views = views(&inputs)?;
-    let (outputs, times) = without_gil(py, || {
-        measure::replay(&session.0, &views, steps.0..steps.1, [calls, replays])
-    })?;
+    let (steps, counts) = (steps.0..steps.1, [calls, replays]);
+    let (outputs, times) = without_gil(py, || measure::replay(&session.0, &views, steps, counts))?;
     let arrays =
         outputs.into_iter().map(|tensor| into_array(py, tensor)).collect::<PyResult<_>>()?;
     Ok((arrays, serde_json::to_string(&times).map_err(error)?))

@@ -32,8 +32,6 @@ pub fn quantize<'py>(
         py.check_signals()?;
     }
     let quantized = without_gil(py, || quantizer.finish())?;
-    Ok((
-        PyBytes::new(py, &quantized.onnx),
-        serde_json::to_string(&quantized.report).map_err(error)?,
-    ))
+    let report = serde_json::to_string(&quantized.report).map_err(error)?;
+    Ok((PyBytes::new(py, &quantized.onnx), report))
 }

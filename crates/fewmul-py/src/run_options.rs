@@ -64,9 +64,6 @@ impl<'a> Terminate<'a> {
                 Python::try_attach(read).unwrap_or(Ok(false))?
             }
         };
-        match is_set {
-            true => Err(error("the run was ended by RunOptions.terminate")),
-            false => Ok(()),
-        }
+        if is_set { Err(error("the run was ended by RunOptions.terminate")) } else { Ok(()) }
     }
 }

@@ -57,9 +57,7 @@ impl Session {
         if let Some(text) = arch_toml {
             options = options.architecture(Architecture::from_toml(text).map_err(error)?);
         }
-        if let Some(bytes) = memory_limit {
-            options = options.memory_limit(bytes);
-        }
+        options = memory_limit.into_iter().fold(options, Options::memory_limit);
         let session = if let Ok(bytes) = model.cast::<PyBytes>() {
             let bytes = bytes.as_bytes();
             without_gil(model.py(), || fewmul::Session::from_bytes(bytes, &options))
@@ -174,11 +172,8 @@ pub fn views<'a>(feed: &'a Feed) -> PyResult<Vec<(&'a str, TensorView<'a>)>> {
 
 fn position(ports: &[Port], kind: &str, name: &str) -> PyResult<usize> {
     ports.iter().position(|port| port.name == name).ok_or_else(|| {
-        let known: Vec<_> = ports.iter().map(|port| format!("'{}'", port.name)).collect();
-        error(format!(
-            "{kind} '{name}' is not in the model, whose {kind}s are {}",
-            known.join(", ")
-        ))
+        let known = Vec::from_iter(ports.iter().map(|port| format!("'{}'", port.name))).join(", ");
+        error(format!("{kind} '{name}' is not in the model, whose {kind}s are {known}"))
     })
 }
 

@@ -43,9 +43,8 @@ impl Trainer {
             "winrs" => Nesting::Rows,
             "direct" => Nesting::Direct,
             _ => {
-                return Err(error(format_args!(
-                    "unknown algorithm '{algorithm}'; choose from auto, winrs, direct"
-                )));
+                let choices = "choose from auto, winrs, direct";
+                return Err(error(format_args!("unknown algorithm '{algorithm}'; {choices}")));
             }
         };
         let options = devices::options(py)?
@@ -103,11 +102,9 @@ impl Trainer {
         allocate: &Bound<PyAny>,
     ) -> PyResult<Report> {
         let convolution = &convolution(attributes);
-        let operands = operands.map(|(address, is_half, shape, strides)| DeviceArray {
-            address,
-            precision: if is_half { Precision::Fp16 } else { Precision::Fp32 },
-            shape,
-            strides,
+        let operands = operands.map(|(address, is_half, shape, strides)| {
+            let precision = if is_half { Precision::Fp16 } else { Precision::Fp32 };
+            DeviceArray { address, precision, shape, strides }
         });
         let layout = if result.1 { Layout::ChannelsLast } else { Layout::RowMajor };
         let pass = without_gil(allocate.py(), || {

@@ -116,11 +116,8 @@ impl PlanCache {
     fn build(&self, key: Key, planner: &Planner) -> Result<Entry, Failure> {
         let operands =
             key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
-        let graph = fewmul_compiler::infer(
-            &self.stage.graph,
-            &operands.collect::<Vec<_>>(),
-            planner.budget,
-        )?;
+        let graph =
+            fewmul_compiler::infer(&self.stage.graph, &Vec::from_iter(operands), planner.budget)?;
         let may_tune = !self.stage.is_sized_by_data && self.plans.lock().0.len() < TUNED;
         let tunes = may_tune && planner.tunes();
         let file = planner.saved.as_ref().filter(|_| !self.stage.is_sized_by_data);

@@ -72,11 +72,8 @@ pub fn find<'a>(
 /// The decisions for each segment. One with a name that this release lacks gets none, and is planned afresh.
 pub fn decisions(saved: &SavedPlan) -> Vec<Vec<Decision>> {
     let decision = |Step { nodes, algorithm, schedule }: &Step| {
-        Some(Decision {
-            nodes: nodes.clone(),
-            algorithm: algorithm.parse().ok()?,
-            schedule: schedule.parse().ok()?,
-        })
+        let (algorithm, schedule) = (algorithm.parse().ok()?, schedule.parse().ok()?);
+        Some(Decision { nodes: nodes.clone(), algorithm, schedule })
     };
     let of_segment = |steps: &Vec<Step>| steps.iter().map(decision).collect::<Option<_>>();
     saved.segments.iter().map(|steps| of_segment(steps).unwrap_or_default()).collect()

@@ -25,7 +25,8 @@ pub enum Source {
 pub fn from_path(path: &Path, budget: &mut Budget) -> Result<Source, Error> {
     let failed = |cause| Error::Read { path: path.into(), cause };
     let mut file = File::open(path).map_err(failed)?;
-    let mut bytes = first_bytes(&mut file).map_err(failed)?;
+    let mut bytes = Vec::new();
+    (&mut file).take(MAGIC.len() as u64).read_to_end(&mut bytes).map_err(failed)?;
     if is_compiled(&bytes) {
         return compiled(bytes.chain(BufReader::new(file)), Some(path), budget);
     }
@@ -53,12 +54,6 @@ pub fn from_bytes(
         true => compiled(bytes.as_ref(), None, budget),
         false => onnx(bytes.into(), None, budget),
     }
-}
-
-/// Enough of a file to tell whether it is a compiled one.
-fn first_bytes(file: &mut File) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(MAGIC.len() as u64).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 fn onnx(bytes: Vec<u8>, path: Option<&Path>, budget: &mut Budget) -> Result<Source, Error> {

@@ -88,12 +88,10 @@ impl Meaning {
 
     /// The meaning of a tensor that has values of both.
     fn or(self, other: Self) -> Self {
-        if self.is_probability() && other.is_probability() {
-            Self::of(Quantity::Probability)
-        } else if self == other {
-            self
-        } else {
-            Self::UNKNOWN
+        match self.is_probability() && other.is_probability() {
+            true => Self::of(Quantity::Probability),
+            false if self == other => self,
+            false => Self::UNKNOWN,
         }
     }
 }
@@ -117,9 +115,9 @@ fn of_outputs(graph: &Graph, inputs: &[Meaning]) -> Vec<Meaning> {
     for (_, node) in graph.nodes() {
         let meaning = match &node.op {
             Op::Input => inputs.next(),
-            Op::If(If { branches: arms }) => {
+            Op::If(If { branches }) => {
                 let operands = Vec::from_iter(node.inputs[1..].iter().map(|&id| walk.of(id)));
-                let [first, second] = arms.each_ref().map(|branch| of_outputs(branch, &operands));
+                let [first, second] = branches.each_ref().map(|own| of_outputs(own, &operands));
                 walk.outcomes = first.into_iter().zip(second).map(|(a, b)| a.or(b)).collect();
                 None
             }
@@ -160,18 +158,14 @@ impl Walk<'_> {
         use Quantity::*;
         use Statistic::{Max, Mean, Min};
         let x = self.of(*node.inputs.first()?);
+        let mixes_shares = || x.is_probability() && self.has_shares(node.inputs[1]);
         Some(match node.op {
             // As where classes are merged into coarser ones.
-            Op::Conv(_) | Op::MatMul(_)
-                if x.is_probability() && self.has_shares(node.inputs[1]) =>
-            {
-                Meaning::UNKNOWN
-            }
+            Op::Conv(_) | Op::MatMul(_) if mixes_shares() => Meaning::UNKNOWN,
             Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => Meaning::of(Logit),
             Op::BatchNorm(_) | Op::Standardize(_) => Meaning::of(Logit),
-            Op::Softmax(softmax) => {
-                Meaning::of(if softmax.log { LogProbability } else { Probability })
-            }
+            Op::Softmax(softmax) if softmax.log => Meaning::of(LogProbability),
+            Op::Softmax(_) => Meaning::of(Probability),
             Op::ArgMax(_) | Op::TopK(_) => Meaning::of(Class),
             Op::Cast(Cast::To(DType::Bool)) => Meaning::of(Probability),
             Op::Activation(function) => after_activation(function, x),
@@ -220,9 +214,8 @@ impl Walk<'_> {
         let (a, b) = (self.of(left), self.of(right));
         let are_both = |quantity| a.quantity == quantity && b.quantity == quantity;
         Some(match (operator, self.uniform(left), self.uniform(right)) {
-            (Equal | Less | LessOrEqual | Greater | GreaterOrEqual | And | Or | Xor, ..) => {
-                Meaning::of(Probability)
-            }
+            (And | Or | Xor, ..) => Meaning::of(Probability),
+            _ if operator.is_comparison() => Meaning::of(Probability),
             (Add, Some(term), _) => b.scaled(1.0, term),
             (Add, _, Some(term)) => a.scaled(1.0, term),
             (Sub, Some(term), _) => b.scaled(-1.0, term),

@@ -57,9 +57,8 @@ impl Planner {
 
     /// Whether candidates are to be timed. Greedy fusion looks at no costs.
     pub fn tunes(&self) -> bool {
-        self.options.tunes
-            && self.device().can_tune()
-            && self.options.fusion != Some(Fusion::Greedy)
+        let is_greedy = self.options.fusion == Some(Fusion::Greedy);
+        self.options.tunes && self.device().can_tune() && !is_greedy
     }
 
     /// Plans `graph`. Each segment follows its `earlier` decisions if they still apply.

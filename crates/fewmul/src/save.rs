@@ -44,11 +44,8 @@ impl Session {
     }
 
     fn compiled(&self) -> Compiled {
-        Compiled {
-            model: self.model.clone(),
-            is_rewritten: self.is_rewritten,
-            choices: gather(&self.planner, &self.stages),
-        }
+        let choices = gather(&self.planner, &self.stages);
+        Compiled { model: self.model.clone(), is_rewritten: self.is_rewritten, choices }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{cell::Cell, sync::atomic::Ordering::Relaxed};
 
 use fewmul_compiler::{Failure, Plan, Sequence, Stage};
-use fewmul_ir::{DType, Fault, Graph, Tensor, TensorView};
+use fewmul_ir::{Fault, Graph, Tensor, TensorView};
 
 use crate::{cache::PlanCache, planner::Planner};
 
@@ -37,8 +37,7 @@ impl Planner {
             Stage::Branch { node, branches, outputs, latest } => {
                 let condition = inputs[0];
                 let Ok(&[is_true]) = condition.values::<bool>() else {
-                    let problem =
-                        format!("the condition must be one {}, not {condition:?}", DType::Bool);
+                    let problem = format!("the condition must be one bool, not {condition:?}");
                     return Err(node.error(Fault::Shape(problem)).into());
                 };
                 let branch = usize::from(!is_true);

@@ -26,16 +26,12 @@ use fewmul_ir::{
 };
 
 pub use crate::passes::{Array, Convolution, Layout, Target};
-use crate::{
-    Algorithm, Error, Options,
-    device::kind_of,
-    passes::{PassCall, Passes},
-};
+use crate::{Algorithm, Error, Options, device::kind_of, passes};
 
 /// Threads, working memory and plans for the passes of any number of convolutions. It may be used from
 /// several threads at once. The same call gives the same bits every time.
 pub struct Trainer {
-    pub(crate) passes: Box<dyn Passes>,
+    pub(crate) passes: Box<dyn passes::Passes>,
     pub(crate) nesting: Nesting,
 }
 
@@ -95,13 +91,9 @@ impl Trainer {
         let axes =
             convolution.axes([&input_gradient.shape, weights.shape(), output_gradient.shape()])?;
         // This is a transposed convolution, and has the limits of one.
+        let (window, groups) = (convolution.window(), convolution.groups);
         let output_sizes = input_gradient.shape[2..].to_vec();
-        let transposed = ConvTranspose {
-            window: convolution.window(),
-            groups: convolution.groups,
-            output_padding: Vec::new(),
-            output_sizes,
-        };
+        let transposed = ConvTranspose { window, groups, output_padding: Vec::new(), output_sizes };
         let operands = [output_gradient, weights];
         let [first, second] = operands.map(|operand| Type::new(DType::F32, operand.shape()));
         transposed.infer(Operands(&[&first?, &second?].map(|ty| Operand { ty, value: None })))?;
@@ -150,7 +142,7 @@ impl Trainer {
             return Ok(PassReport::default());
         }
         let nesting = self.nesting;
-        self.passes.run(PassCall { task, nesting, convolution, axes, operands, result })
+        self.passes.run(passes::PassCall { task, nesting, convolution, axes, operands, result })
     }
 }
 

@@ -4,14 +4,10 @@ use std::{fs, path::PathBuf};
 
 use fewmul::fpga;
 
-use crate::{
-    console,
-    error::{Error, Result},
-    writer::{Content, Writer},
-};
+use crate::{Error, Result, console, writer};
 
 /// `asm` knows its own files only by their content, since external weights end in `.bin` too.
-const PROGRAM: Content = Content {
+const PROGRAM: writer::Content = writer::Content {
     noun: "an assembled program",
     owns_start: |start| fpga::disassemble(start).is_ok(),
     owns_extension: |_| false,
@@ -40,7 +36,7 @@ pub fn asm(AsmArguments { path, output }: &AsmArguments) -> Result<()> {
     let bytes = fpga::assemble(&String::from_utf8_lossy(&source))
         .map_err(|cause| Error::unsuitable(path, cause))?;
     let Some(output) = output else { return console::print("the program is sound") };
-    Writer::new(PROGRAM, [path.as_path()]).write(output, &bytes)?;
+    writer::Writer::new(PROGRAM, [path.as_path()]).write(output, &bytes)?;
     console::note(format_args!("wrote {}", output.display()));
     Ok(())
 }

@@ -6,8 +6,8 @@ use fewmul::{Device, Precision, Session, fpga::Difference, relative_error};
 use itertools::{chain, izip};
 
 use crate::{
+    Error, Result,
     console::{self, Progress},
-    error::{Error, Result},
     inputs,
     model::{Feeds, ModelArguments, views},
     picture::{Preprocessing, PreprocessingFlags},
@@ -111,11 +111,9 @@ fn compare(
     let mut outputs = Vec::new();
     for (port, found, expected) in izip!(session.outputs(), &found, &expected) {
         let error = relative_error(found.view(), expected.view());
+        // The reference's floats round a few values the other way, and later layers spread that.
         let verdict = match tally.device.is_fpga() {
-            // The reference's floats round a few values the other way, and later layers spread that.
-            true => {
-                [format!("{error:.1e}"), "not judged: the file is evaluated in floats".to_owned()]
-            }
+            true => [format!("{error:.1e}"), "not judged: the file is evaluated in floats".into()],
             false => tally.record(error, tally.precision.network_tolerance()),
         };
         outputs.push([[port.name.clone(), text::shape(found.shape())], verdict].concat());
@@ -137,10 +135,7 @@ fn compare(
 
 fn describe(Difference { layer, index, found, expected, instruction, .. }: Difference) -> String {
     let layer = text::printable(&layer);
-    let maker =
-        instruction.map(|(position, text)| format!("\ninstruction {position} computes it: {text}"));
-    format!(
-        "the first layer that differs is '{layer}': at {index:?} it has {found}, and the integer reference {expected}{}",
-        maker.unwrap_or_default()
-    )
+    let maker = instruction.map(|(at, text)| format!("\ninstruction {at} computes it: {text}"));
+    let values = format!("at {index:?} it has {found}, and the integer reference {expected}");
+    format!("the first layer that differs is '{layer}': {values}{}", maker.unwrap_or_default())
 }

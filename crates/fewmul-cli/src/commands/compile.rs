@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use crate::{
-    console,
-    error::{Error, Result},
+    Error, Result, console,
     model::{Model, ModelArguments, views},
     signals,
     writer::{Content, Writer},

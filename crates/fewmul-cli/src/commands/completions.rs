@@ -2,7 +2,7 @@
 
 use clap_complete::Shell;
 
-use crate::{console, error::Result};
+use crate::{Result, console};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -2,7 +2,7 @@
 
 use fewmul::Options;
 
-use crate::{console, error::Result, table};
+use crate::{Result, console, table};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -10,8 +10,8 @@ use fewmul::{
 use itertools::Itertools;
 
 use crate::{
+    Error, Result,
     console::{self, Progress},
-    error::{Error, Result},
     inputs::{self, Job},
     model::{GivenShape, Model, parse_shape, views},
     picture::{Preprocessing, PreprocessingFlags},
@@ -115,10 +115,8 @@ pub fn quantize(arguments: &Arguments) -> Result<()> {
 }
 
 fn load(arguments: &Arguments) -> Result<Model> {
-    let mut options = Options::default().threads(arguments.threads.unwrap_or(0));
-    if let Some(bytes) = arguments.memory_limit {
-        options = options.memory_limit(bytes);
-    }
+    let options = Options::default().threads(arguments.threads.unwrap_or(0));
+    let options = arguments.memory_limit.into_iter().fold(options, Options::memory_limit);
     let session = Session::open(&arguments.model, &options)?;
     Model::new(session, &arguments.shapes, arguments.memory_limit)
 }
@@ -133,12 +131,9 @@ fn tables(report: &Report) -> String {
         (!report.float_layers.is_empty()).then(|| float_table(report)),
         Some(output_table(report)),
     ];
-    format!(
-        "{}\n\nrelative L2 errors against the float model, on {} of {}",
-        tables.iter().flatten().join("\n\n"),
-        report.measured_samples,
-        text::counted(report.samples, "calibration sample"),
-    )
+    let (tables, measured) = (tables.iter().flatten().join("\n\n"), report.measured_samples);
+    let samples = text::counted(report.samples, "calibration sample");
+    format!("{tables}\n\nrelative L2 errors against the float model, on {measured} of {samples}")
 }
 
 fn layer_table(report: &Report) -> String {

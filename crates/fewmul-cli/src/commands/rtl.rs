@@ -5,8 +5,7 @@ use std::{fs, path::PathBuf};
 use fewmul::fpga;
 
 use crate::{
-    console,
-    error::{Error, Result},
+    Error, Result, console,
     model::ArchitectureFlag,
     writer::{self, Writer},
 };
@@ -44,11 +43,8 @@ pub fn rtl(Arguments { architecture, output, force }: &Arguments) -> Result<()> 
         changed.push((path, text));
     }
     changed.iter().try_for_each(|(path, text)| writer.write(path, text.as_bytes()))?;
-    console::note(format_args!(
-        "wrote {} files to {}, for {architecture}",
-        files.len(),
-        output.display()
-    ));
+    let (count, folder) = (files.len(), output.display());
+    console::note(format_args!("wrote {count} files to {folder}, for {architecture}"));
     if architecture.cores() > 1 {
         console::note("note: kria.tcl builds only one core; your design needs a copy for each");
     }

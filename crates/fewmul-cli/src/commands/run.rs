@@ -7,11 +7,10 @@ use image::ImageFormat;
 use itertools::Itertools;
 
 use crate::{
-    arrays,
+    Error, Result, arrays,
     classes::{Labels, Scores},
     console::{self, Progress},
     destination::{Destination, Format, Namer},
-    error::{Error, Result},
     inputs::{self, Job},
     loading::Loaded,
     model::{Model, ModelArguments, views},
@@ -146,10 +145,9 @@ impl<'a> Runner<'a> {
         let shown_index = shown.as_ref().map(|shown| shown.index);
         let file = self.choose_file(job, shown_index);
 
+        let top = self.arguments.top.get();
         let mut lines = match &self.labels {
-            Some(labels) => {
-                labels.top_classes(&outputs, &self.meanings, self.arguments.top.get())?
-            }
+            Some(labels) => labels.top_classes(&outputs, &self.meanings, top)?,
             None if matches!(file, Some((_, Format::Npy | Format::Npz))) => Vec::new(),
             None => self.describe(&outputs, shown_index),
         };
@@ -185,17 +183,14 @@ impl<'a> Runner<'a> {
         };
         let candidates = || outputs.iter().enumerate().filter_map(candidate);
         let input = loaded.spatial_size();
-        let is_spatial = |PictureOutput { descriptor, .. }: &PictureOutput| {
-            input.map_or_else(
-                || descriptor.is_picture_alone(),
-                |size| descriptor.is_feature_map_of(size),
-            )
+        let is_spatial = |output: &PictureOutput| match input {
+            Some(size) => output.descriptor.is_feature_map_of(size),
+            None => output.descriptor.is_picture_alone(),
         };
+        let spatial = || candidates().find(is_spatial);
         let shown = match self.kind {
-            Some(OutputKind::Picture) => {
-                candidates().find(is_spatial).or_else(|| candidates().next())
-            }
-            None if is_needed || loaded.picture.is_some() => candidates().find(is_spatial),
+            Some(OutputKind::Picture) => spatial().or_else(|| candidates().next()),
+            None if is_needed || loaded.picture.is_some() => spatial(),
             _ => None,
         };
         if shown.is_some() || !is_needed {
@@ -203,10 +198,9 @@ impl<'a> Runner<'a> {
         }
         let shapes = outputs.iter().map(|output| text::shape(output.shape())).join(", ");
         let formats = if outputs.len() == 1 { ".npy or .npz" } else { ".npz" };
+        let advice = ", or add --output-kind picture if it is one";
         let (problem, remedy) = match candidates().next() {
-            Some(_) => {
-                ("is a tensor, not a picture", ", or add --output-kind picture if it is one")
-            }
+            Some(_) => ("is a tensor, not a picture", advice),
             None => ("is not one picture of 1 or 3 channels", ""),
         };
         Err(Error::Usage(format!("the result ({shapes}) {problem}; write it to {formats}{remedy}")))
@@ -233,14 +227,12 @@ impl<'a> Runner<'a> {
     /// A summary of each output but the one that is `shown` as a picture.
     fn describe(&self, outputs: &[Tensor], shown: Option<usize>) -> Vec<String> {
         let mut lines = Vec::new();
-        for (index, (port, tensor)) in self.model.session.outputs().iter().zip(outputs).enumerate()
-        {
-            if Some(index) != shown {
-                lines.push(arrays::summary(&port.name, tensor));
-                let scores = Scores::of(tensor, self.meanings[index]);
-                if let Some(scores) = scores.filter(Scores::is_one_row) {
-                    lines.extend(scores.top_indices(self.arguments.top.get()));
-                }
+        let all = self.model.session.outputs().iter().zip(outputs).enumerate();
+        for (index, (port, tensor)) in all.filter(|&(index, _)| Some(index) != shown) {
+            lines.push(arrays::summary(&port.name, tensor));
+            let scores = Scores::of(tensor, self.meanings[index]);
+            if let Some(scores) = scores.filter(Scores::is_one_row) {
+                lines.extend(scores.top_indices(self.arguments.top.get()));
             }
         }
         lines

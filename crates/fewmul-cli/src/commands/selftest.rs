@@ -4,12 +4,7 @@ use fewmul::{Device, Options, Trial, internal::self_test_where};
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::{
-    console,
-    error::{Error, Result},
-    model::ArchitectureFlag,
-    text::printable,
-};
+use crate::{Error, Result, console, model::ArchitectureFlag, text::printable};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,6 +12,7 @@ pub struct Arguments {
     #[arg(value_name = "ALGORITHM")]
     algorithms: Vec<String>,
     /// The device to test: cpu, cuda[:N], rocm[:N], gpu-emulator, fpga-sim, fpga-rtl or fpga
+    #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the help")]
     #[arg(long, default_value_t, verbatim_doc_comment)]
     device: Device,
     #[command(flatten)]

@@ -8,7 +8,7 @@ use image::{
 };
 
 use super::{MAX_PIXELS, tiff};
-use crate::{console, error::Cause, memory::MemoryLimit};
+use crate::{Cause, console, memory::MemoryLimit};
 
 /// A picture whose header is read, and whose pixels are not.
 pub struct PictureFile {
@@ -38,9 +38,8 @@ impl PictureFile {
 
         let (width, height) = decoder.dimensions();
         if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
-            return Err(
-                format!("it has {width}x{height} pixels; the range is 1 to {MAX_PIXELS}").into()
-            );
+            let problem = format!("it has {width}x{height} pixels; the range is 1 to {MAX_PIXELS}");
+            return Err(problem.into());
         }
         // The pixels exist twice for a moment: as the file has them, and with 16 bits.
         let channels = 3 + usize::from(decoder.color_type().has_alpha());

@@ -3,10 +3,7 @@
 use fewmul::{DType, Dim, Port, Tensor};
 
 use super::MAX_PIXELS;
-use crate::{
-    arrays,
-    error::{Error, Result},
-};
+use crate::{Error, Result};
 
 /// A narrower result is more likely a table: rows of boxes or key points have up to seven numbers.
 const LEAST_SIDE: usize = 8;
@@ -34,7 +31,7 @@ impl Descriptor {
             (None, None) => vec![None; 4],
         };
         let descriptor = Self::of_axes(port.dtype, &axes, (size.0 as usize, size.1 as usize));
-        descriptor.filter(|_| arrays::is_float(port.dtype) || port.dtype == DType::U8).ok_or_else(|| {
+        descriptor.filter(|_| port.dtype.is_float() || port.dtype == DType::U8).ok_or_else(|| {
             let shape = given.map(|shape| format!(" with --shape {shape:?}")).unwrap_or_default();
             Error::Usage(format!(
                 "input '{}' is {port}{shape}, but a picture needs floats or uint8, a batch of 1, \
@@ -59,11 +56,8 @@ impl Descriptor {
 
     /// Finds the channels, the height and the width among `axes`. A free axis is `None`, and follows
     /// the picture's own size.
-    fn of_axes(
-        dtype: DType,
-        axes: &[Option<usize>],
-        (own_width, own_height): (usize, usize),
-    ) -> Option<Self> {
+    fn of_axes(dtype: DType, axes: &[Option<usize>], own_size: (usize, usize)) -> Option<Self> {
+        let (own_width, own_height) = own_size;
         let (has_batch_axis, axes) = match *axes {
             [None | Some(1), a, b, c] => (true, [a, b, c]),
             [a, b, c] => (false, [a, b, c]),
@@ -86,10 +80,8 @@ impl Descriptor {
             (None, Some(height)) => (scaled(own_width, height, own_height), height),
             (None, None) => (own_width, own_height),
         };
-        if !(1..=MAX_PIXELS).contains(&(width.saturating_mul(height) as u64)) {
-            return None;
-        }
-        Some(Self { width, height, channels, dtype, is_resized, is_nhwc, has_batch_axis })
+        let fits = (1..=MAX_PIXELS).contains(&(width.saturating_mul(height) as u64));
+        fits.then_some(Self { width, height, channels, dtype, is_resized, is_nhwc, has_batch_axis })
     }
 
     /// Whether this result looks like a feature map of an input with this width and height, rather

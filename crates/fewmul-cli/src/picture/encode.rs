@@ -9,7 +9,7 @@ use std::{
 use image::{ColorType, DynamicImage, GenericImageView, ImageFormat, codecs::jpeg::JpegEncoder};
 use png::BitDepth;
 
-use crate::error::Cause;
+use crate::Cause;
 
 /// The text chunk by which a PNG is known for one of our results.
 const SOFTWARE: (&str, &str) = ("Software", "fewmul");
@@ -36,11 +36,10 @@ pub fn encode(picture: DynamicImage, format: ImageFormat) -> Result<Vec<u8>, Cau
         _ => picture,
     };
     let mut bytes = Cursor::new(Vec::new());
-    match format {
-        ImageFormat::Jpeg => {
-            picture.write_with_encoder(JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY))?
-        }
-        _ => picture.write_to(&mut bytes, format)?,
+    if format == ImageFormat::Jpeg {
+        picture.write_with_encoder(JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY))?;
+    } else {
+        picture.write_to(&mut bytes, format)?;
     }
     Ok(bytes.into_inner())
 }

@@ -4,7 +4,7 @@ use fewmul::{DType, Tensor};
 use image::{DynamicImage, Rgb};
 
 use super::{Alpha, Descriptor, LEVEL_STEP, Pixels, Preprocessing, resize};
-use crate::{console, error::Cause};
+use crate::{Cause, console};
 
 /// How a picture went in, and what the model does not see of it but its result keeps.
 pub struct Original {
@@ -41,9 +41,8 @@ pub fn to_tensor(
     let has_16_bits = picture.color().bytes_per_pixel() > picture.color().channel_count();
     let mut alpha = alpha_of(&picture);
     if alpha.iter().any(|alpha| alpha.iter().any(|&level| level < u16::MAX)) {
-        console::note_once(
-            "the model gets no alpha, and sees the colours under transparent pixels",
-        );
+        let note = "the model gets no alpha, and sees the colours under transparent pixels";
+        console::note_once(note);
     }
     let mut pixels = picture.into_rgb16();
     if descriptor.is_resized {

@@ -8,7 +8,7 @@ use fewmul::{
 use image::{DynamicImage, ImageBuffer, ImageFormat, Pixel};
 
 use super::{Descriptor, LEVEL_STEP, Original, Preprocessing, encode::holds_16_bits, resize};
-use crate::{arrays, console, error::Cause};
+use crate::{Cause, arrays, console};
 
 /// How values become levels.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,11 +31,10 @@ impl Mapping {
         input: Option<&Descriptor>,
         preprocessing: &Preprocessing,
     ) -> Self {
-        let is_float = arrays::is_float(descriptor.dtype);
-        let is_like_input = preprocessing.suits(descriptor)
-            && input.is_none_or(|own| {
-                arrays::is_float(own.dtype) && own.channels == descriptor.channels
-            });
+        let is_float = descriptor.dtype.is_float();
+        let is_alike =
+            |own: &Descriptor| own.dtype.is_float() && own.channels == descriptor.channels;
+        let is_like_input = preprocessing.suits(descriptor) && input.is_none_or(is_alike);
         match meaning.quantity {
             _ if descriptor.dtype == DType::U8 => Self::Levels,
             _ if descriptor.dtype == DType::Bool => Self::Unit,
@@ -71,14 +70,12 @@ pub fn to_picture(
 ) -> Result<DynamicImage, Cause> {
     let mut values = arrays::widen(tensor);
     let (least, greatest) = arrays::range(values.iter().copied().filter(|v| v.is_finite()));
+    let input = original.map(|own| &own.descriptor);
     let mapping = match stretch {
         true => Mapping::Stretched { black: least, white: greatest },
-        false => {
-            Mapping::fixed(descriptor, meaning, original.map(|own| &own.descriptor), preprocessing)
-        }
+        false => Mapping::fixed(descriptor, meaning, input, preprocessing),
     };
-    if mapping == Mapping::Unit
-        || mapping == Mapping::Denormalised && !arrays::is_float(descriptor.dtype)
+    if mapping == Mapping::Unit || mapping == Mapping::Denormalised && !descriptor.dtype.is_float()
     {
         values.iter_mut().for_each(|value| *value = decoded(meaning, *value));
     }

@@ -7,10 +7,7 @@ use fewmul::DType;
 use itertools::Itertools;
 
 use super::Descriptor;
-use crate::{
-    console,
-    error::{Error, Result},
-};
+use crate::{Error, Result, console};
 
 const KEY_PREFIX: &str = "fewmul.";
 

@@ -6,7 +6,7 @@ use fast_image_resize::{
 };
 
 use super::{Alpha, Pixels, preprocessing::Filter};
-use crate::error::Cause;
+use crate::Cause;
 
 /// Resizes the colours to a width and a height. Without a `crop_fraction`, they are stretched.
 pub fn colours(

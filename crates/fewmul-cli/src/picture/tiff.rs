@@ -9,7 +9,7 @@ use tiff::{
     tags::{SampleFormat, Tag},
 };
 
-use crate::error::Cause;
+use crate::Cause;
 
 /// The number of slices of a volume that is stored as one page.
 const IMAGE_DEPTH: Tag = Tag::Unknown(32997);
@@ -41,21 +41,16 @@ pub fn check(bytes: &[u8]) -> Result<bool, Cause> {
         _ => bits.iter().any(|&bits| bits > 16).then_some("integers of over 16 bits"),
     };
     if let Some(kind) = kind {
-        return Err(format!(
-            "the TIFF holds {kind}, which have no fixed black and white; save the values that the \
-             model is to get as .npy"
-        )
-        .into());
+        let problem = format!("the TIFF holds {kind}, which have no fixed black and white");
+        return Err(format!("{problem}; save the values that the model is to get as .npy").into());
     }
     if !matches!(extra[..], [] | [PREMULTIPLIED | STRAIGHT]) {
         return Err("the TIFF has channels beside its colours and alpha; save it as .npy".into());
     }
+    let advice = "save each as a file of its own, or all as .npy";
     match count_pages(&mut file)? {
         1 => Ok(extra == [PREMULTIPLIED]),
-        pages => Err(format!(
-            "the TIFF has {pages} pages; save each as a file of its own, or all as .npy"
-        )
-        .into()),
+        pages => Err(format!("the TIFF has {pages} pages; {advice}").into()),
     }
 }
 

@@ -37,8 +37,8 @@ impl DeviceKind for Kind {
     fn self_test(&self, _: &Options, test: SelfTest) -> Result<(), Error> {
         let (precision, tolerance) = (Precision::Fp32, Precision::Fp32.layer_tolerance());
         for isa in Isa::available() {
-            for (algorithm, error) in isa.errors().into_iter().filter(|own| (test.is_wanted)(own.0))
-            {
+            let errors = isa.errors().into_iter();
+            for (algorithm, error) in errors.filter(|own| (test.is_wanted)(own.0)) {
                 let (case, error) = (isa.name().to_owned(), error.map_err(Error::from));
                 (test.on_trial)(Trial { algorithm, case, precision, error, tolerance });
             }

@@ -3,12 +3,7 @@
 use std::{path::Path, slice};
 
 use fewmul_compiler::{Failure, Goal, Plan, integer::is_quantised};
-use fewmul_fpga::{
-    Fpga, Simulator, board,
-    device::Device as Cores,
-    rtl::{Rtl, verilator_version},
-    sample::{KINDS, Sample},
-};
+use fewmul_fpga::{Fpga, Simulator, board, device::Device as Cores, rtl, sample};
 use fewmul_ir::Graph;
 
 use super::{DeviceKind, DeviceReport, Devices, OpenDevice, PlanRequest, SelfTest, Trial, cpu};
@@ -20,7 +15,7 @@ impl DeviceKind for Kind {
     fn list(&self, options: &Options) -> Result<Vec<DeviceReport>, Error> {
         let description = match options.device {
             Device::FpgaSim => "the FPGA accelerator's cycle-level simulator".to_owned(),
-            Device::FpgaRtl => format!("its SystemVerilog, under {}", verilator_version()?),
+            Device::FpgaRtl => format!("its SystemVerilog, under {}", rtl::verilator_version()?),
             _ => open(options).map(|_| "the accelerator on this board".to_owned())?,
         };
         Ok(vec![DeviceReport::new(options.device.name(), Ok(description))])
@@ -37,19 +32,17 @@ impl DeviceKind for Kind {
     fn self_test(&self, options: &Options, test: SelfTest) -> Result<(), Error> {
         let (fpga, goal) = (open(options)?, Goal::default());
         let (precision, tolerance) = (Precision::default(), 0.0);
-        let each = KINDS.iter().map(|kind| (*kind, slice::from_ref(kind), 2));
-        let all = each.chain([("mixed", &KINDS[..], 12)]);
+        let each = sample::KINDS.iter().map(|kind| (*kind, slice::from_ref(kind), 2));
+        let all = each.chain([("mixed", &sample::KINDS[..], 12)]);
         for (algorithm, kinds, layers) in all.filter(|(name, ..)| (test.is_wanted)(name)) {
             for seed in 0..3 {
-                let (sample, case) =
-                    (Sample::new(seed, kinds, layers, 20), format!("network {seed}"));
+                let sample = sample::Sample::new(seed, kinds, layers, 20);
                 let error = sample.plan(&fpga, &goal).and_then(|plan| sample.error(&plan));
-                match error.map_err(Error::from) {
-                    Err(Error::Interrupted) => return Err(Error::Interrupted),
-                    error => {
-                        (test.on_trial)(Trial { algorithm, case, precision, error, tolerance })
-                    }
+                let (case, error) = (format!("network {seed}"), error.map_err(Error::from));
+                if let Err(Error::Interrupted) = error {
+                    return Err(Error::Interrupted);
                 }
+                (test.on_trial)(Trial { algorithm, case, precision, error, tolerance });
             }
         }
         Ok(())
@@ -69,14 +62,13 @@ pub fn check_architecture_is_used(options: &Options) -> Result<(), Error> {
 fn open(options: &Options) -> Result<Fpga, Error> {
     let architecture = &options.architecture.clone().unwrap_or_default();
     // The seed for random delays in the simulator, and for stalls on the RTL's bus.
-    let stalls = || {
-        environment::variable("FEWMUL_FPGA_STALLS", |text| text.parse().ok(), "must be a number")
-    };
+    let parse = |text: &str| text.parse().ok();
+    let stalls = || environment::variable("FEWMUL_FPGA_STALLS", parse, "must be a number");
     let cores: Box<dyn Cores> = match options.device {
         Device::FpgaSim => Box::new(
             stalls()?.into_iter().fold(Simulator::new(architecture), Simulator::with_delays),
         ),
-        Device::FpgaRtl => Box::new(Rtl::start(architecture, stalls()?)?),
+        Device::FpgaRtl => Box::new(rtl::Rtl::start(architecture, stalls()?)?),
         _ => board::open(architecture)?,
     };
     Ok(Fpga::new(options.device.name(), architecture, cores))

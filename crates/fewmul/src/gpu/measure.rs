@@ -87,8 +87,8 @@ pub struct Estimates {
 pub fn fit_costs(Timings { target, samples }: &Timings) -> Result<[Estimates; 2], Error> {
     let unknown = || Error::Option(format!("there is no GPU target '{target}'"));
     let current = Constants::of(&Target::named(target).ok_or_else(unknown)?);
-    if samples.is_empty() || samples.iter().any(|own| own.demands.is_empty() || own.seconds <= 0.0)
-    {
+    let is_unusable = |own: &Sample| own.demands.is_empty() || own.seconds <= 0.0;
+    if samples.is_empty() || samples.iter().any(is_unusable) {
         return Err(Error::Option("a fit needs samples, each with launches and a time".to_owned()));
     }
     Ok([current, cost::fit(current, samples)].map(|constants| Estimates {

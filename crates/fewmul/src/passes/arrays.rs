@@ -23,8 +23,7 @@ impl Layout {
         if is_turned {
             stored[1..].rotate_left(1);
         }
-        let mut strides: Vec<_> =
-            index::strides(&stored).into_iter().map(|stride| stride as isize).collect();
+        let mut strides = Vec::from_iter(index::strides(&stored).into_iter().map(|s| s as isize));
         if is_turned {
             strides[1..].rotate_right(1);
         }
@@ -53,28 +52,20 @@ impl<'a> Array<'a> {
         strides: &[isize],
         offset: usize,
     ) -> Result<Self, Error> {
-        let ty = Type::new(DType::F32, shape)?;
-        let reaches =
-            shape.iter().zip(strides).map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
-        let (lowest, highest) = reaches
-            .fold((offset as i128, offset as i128), |(low, high), reach| {
-                (low + reach.min(0), high + reach.max(0))
-            });
-        if strides.len() != shape.len()
-            || ty.elements() > 0 && (lowest < 0 || highest >= values.len() as i128)
-        {
+        let (ty, count) = (Type::new(DType::F32, shape)?, values.len());
+        let axes = || shape.iter().zip(strides);
+        let reaches = || axes().map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
+        let lowest = offset as i128 + reaches().map(|reach| reach.min(0)).sum::<i128>();
+        let highest = offset as i128 + reaches().map(|reach| reach.max(0)).sum::<i128>();
+        let is_outside = ty.elements() > 0 && (lowest < 0 || highest >= count as i128);
+        if strides.len() != shape.len() || is_outside {
             let problem = format!(
-                "{ty} with strides {strides:?} from {offset} does not lie within {} values",
-                values.len()
+                "{ty} with strides {strides:?} from {offset} does not lie within {count} values"
             );
             return Err(Fault::Shape(problem).into());
         }
         // The stride of an axis of one element is arbitrary, and should not make another plan.
-        let strides = shape
-            .iter()
-            .zip(strides)
-            .map(|(&size, &stride)| if size > 1 { stride } else { 0 })
-            .collect();
+        let strides = axes().map(|(&size, &stride)| if size > 1 { stride } else { 0 }).collect();
         Ok(Self { values, placement: Placement { shape: shape.to_vec(), strides, offset } })
     }
 
@@ -102,9 +93,6 @@ impl<'a> Target<'a> {
 
 fn check_length(length: usize, shape: &[usize]) -> Result<(), Fault> {
     let ty = Type::new(DType::F32, shape)?;
-    if ty.elements() == length {
-        Ok(())
-    } else {
-        Err(Fault::Shape(format!("{ty} does not have {length} values")))
-    }
+    let mismatch = || Fault::Shape(format!("{ty} does not have {length} values"));
+    if ty.elements() == length { Ok(()) } else { Err(mismatch()) }
 }

@@ -29,28 +29,21 @@ impl Default for Convolution {
 impl Convolution {
     /// The shape of the output, for an input and weights of these shapes.
     pub fn output_shape(&self, input: &[usize], weights: &[usize]) -> Result<Vec<usize>, Error> {
-        Ok(self.resolve(input, weights)?.0)
+        Ok(self.resolve(input, weights)?.0.shape)
     }
 
     pub(crate) fn window(&self) -> Window {
-        Window {
-            strides: self.stride.clone(),
-            dilations: self.dilation.clone(),
-            padding: Padding::Explicit(self.padding.clone()),
-        }
+        let padding = Padding::Explicit(self.padding.clone());
+        Window { strides: self.stride.clone(), dilations: self.dilation.clone(), padding }
     }
 
-    fn resolve(
-        &self,
-        input: &[usize],
-        weights: &[usize],
-    ) -> Result<(Vec<usize>, Vec<Axis>), Fault> {
+    /// The output's type, and the axes.
+    fn resolve(&self, input: &[usize], weights: &[usize]) -> Result<(Type, Vec<Axis>), Fault> {
         let conv = Conv { window: self.window(), groups: self.groups };
         let types = [Type::new(DType::F32, input)?, Type::new(DType::F32, weights)?];
         let operands = types.each_ref().map(|ty| Operand { ty, value: None });
-        let resolved = conv
-            .infer(Operands(&operands))
-            .and_then(|ty| Ok((ty.shape, conv.axes(Operands(&operands))?)));
+        let operands = Operands(&operands);
+        let resolved = conv.infer(operands).and_then(|ty| Ok((ty, conv.axes(operands)?)));
         resolved.map_err(|fault| {
             Fault::Shape(format!(
                 "the input {input:?} and the weights {weights:?} do not suit each other: {fault}"
@@ -60,7 +53,7 @@ impl Convolution {
 
     /// The axes, if the shapes of the input, the weights and the output suit each other.
     pub(crate) fn axes(&self, [input, weights, output]: [&[usize]; 3]) -> Result<Vec<Axis>, Fault> {
-        let (expected, axes) = self.resolve(input, weights)?;
+        let (Type { shape: expected, .. }, axes) = self.resolve(input, weights)?;
         if expected != output {
             return Err(Fault::Shape(format!(
                 "the input {input:?} and the weights {weights:?} give an output of {expected:?}, not {output:?}"

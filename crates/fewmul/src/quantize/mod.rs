@@ -57,9 +57,8 @@ impl Quantizer {
     /// It runs on the CPU whatever the session's device, with the session's threads and memory limit.
     pub fn new(session: &Session, activations: DType) -> Result<Self, Error> {
         if !matches!(activations, DType::I8 | DType::U8) {
-            return Err(Error::Option(format!(
-                "activations must be int8 or uint8, not {activations}"
-            )));
+            let problem = format!("activations must be int8 or uint8, not {activations}");
+            return Err(Error::Option(problem));
         }
         let mut options = Options::default().threads(session.planner.describe().threads);
         options.memory_limit = session.planner.options.memory_limit;
@@ -94,7 +93,7 @@ impl Quantizer {
     /// along their first axis, even if the model's batch size is fixed.
     pub fn observe(&mut self, inputs: &[(&str, TensorView)]) -> Result<(), Error> {
         let samples = samples::Samples::new(self.calibration.model(), inputs)?;
-        (0..samples.count()).try_for_each(|at| self.calibration.observe(&samples.get(at)?))
+        (0..samples.count).try_for_each(|at| self.calibration.observe(&samples.get(at)?))
     }
 
     /// Quantises the model for the samples so far, and measures the errors.

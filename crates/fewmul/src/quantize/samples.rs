@@ -16,7 +16,7 @@ struct Array<'a> {
 /// The samples in one array for each input.
 pub struct Samples<'a> {
     arrays: Vec<Array<'a>>,
-    count: usize,
+    pub count: usize,
 }
 
 impl<'a> Samples<'a> {
@@ -62,10 +62,6 @@ impl<'a> Samples<'a> {
         Ok(samples)
     }
 
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
     pub fn get<'b>(&'b self, at: usize) -> Result<Vec<TensorView<'b>>, Error> {
         let view = |Array { whole, share }: &'b Array<'a>| {
             let length: usize = share.iter().product();
@@ -80,10 +76,8 @@ impl<'a> Samples<'a> {
     /// A free first axis may also be a picture's height or a sequence's length. It is a batch if it
     /// arrives as the batch of the first layer, and no later node insists on its size.
     fn are_a_batch(&self, graph: &Graph) -> bool {
-        let is_layer = |op: &Op| matches!(op, Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_));
-        let Some((layer, _)) = graph.nodes().find(|(_, node)| is_layer(&node.op)) else {
-            return false;
-        };
+        let first_layer = graph.nodes().find(|(_, node)| node.op.is_layer());
+        let Some((layer, _)) = first_layer else { return false };
         let mut start = Graph::default();
         graph.nodes().for_each(|(_, node)| _ = start.push(node.clone()));
         start.add_output("", layer);

@@ -4,7 +4,7 @@ use fewmul::{Device, KernelCounts, Session, StepReport, TensorView, internal::si
 use itertools::chain;
 use serde::Serialize;
 
-use crate::{console, error::Result, table, text};
+use crate::{Result, console, table, text};
 
 const KEY: &str = "\
 These are the emulator's counts for one run, and no timings. No cache is modelled.

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::{Arguments, Profile};
-use crate::{console, error::Result, model::Model, text};
+use crate::{Result, console, model::Model, text};
 
 const TIMES: &str = "times      simulated for the accelerator's steps, and measured for the CPU's";
 
@@ -47,17 +47,16 @@ pub fn report(
     if let Some(profile) = &report.profile {
         console::print(format_args!("{}\n{TIMES}\n", profile.render()))?;
     }
-    let (time, megahertz) =
-        (text::duration(report.cycles.seconds), report.cycles.clock_hertz / 1e6);
+    let time = text::duration(report.cycles.seconds);
+    let megahertz = report.cycles.clock_hertz / 1e6;
     let mut all = vec![
         format!("device     {}, {}", report.device, text::printable(&report.accelerator)),
         format!("load       {}", text::duration(load_seconds)),
         format!("simulation {}", text::duration(report.simulation_seconds)),
     ];
     all.extend(lines(&report.cycles));
-    all.push(format!(
-        "time       {time}: simulated, at an assumed {megahertz} MHz, without the CPU's steps"
-    ));
+    let how = format!("simulated, at an assumed {megahertz} MHz, without the CPU's steps");
+    all.push(format!("time       {time}: {how}"));
     console::print(all.join("\n"))
 }
 

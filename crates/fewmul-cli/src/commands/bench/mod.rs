@@ -15,8 +15,7 @@ use serde::Serialize;
 
 use self::profile::{Profile, quantile};
 use crate::{
-    console,
-    error::Result,
+    Result, console,
     model::{Model, ModelArguments, views},
     text,
 };

@@ -4,7 +4,7 @@ use fewmul::{Peak, Session, StepReport, TensorView};
 use itertools::chain;
 use serde::Serialize;
 
-use crate::{console, error::Result, table, text};
+use crate::{Result, console, table, text};
 
 const KEY: &str = "\
 GFLOP/s    by the model's own count, at two for a multiply-add; Winograd can take it over the peak
@@ -39,13 +39,10 @@ pub struct Speed {
 }
 
 impl Speed {
-    fn of<'a>(
-        steps: impl Iterator<Item = &'a StepReport> + Clone,
-        seconds: f64,
-        peak: Option<Peak>,
-    ) -> Self {
+    fn of(steps: &[&StepReport], seconds: f64, peak: Option<Peak>) -> Self {
         let rate = |work: fn(&StepReport) -> f64| {
-            Some(steps.clone().map(work).sum::<f64>() / seconds).filter(|rate| rate.is_normal())
+            let total: f64 = steps.iter().copied().map(work).sum();
+            Some(total / seconds).filter(|rate| rate.is_normal())
         };
         let share = |work, best: fn(Peak) -> f64| Some(rate(work)? / best(peak?));
         Self {
@@ -89,7 +86,7 @@ impl Profile {
             None
         });
         let timing = |(step, mut seconds): (_, Vec<_>)| StepTiming {
-            speed: Speed::of([&step].into_iter(), quantile(&mut seconds, 0.5), peak),
+            speed: Speed::of(&[&step], quantile(&mut seconds, 0.5), peak),
             step,
         };
         Ok(Self { peak, steps: steps.into_iter().map(timing).collect() })
@@ -108,7 +105,7 @@ impl Profile {
         let rows = self.steps.iter().enumerate().map(|(at, StepTiming { step, speed })| {
             row(text::step_cells(at, step), speed, step.estimated_seconds, text::first_node(step))
         });
-        let speed = Speed::of(steps.clone(), total, self.peak);
+        let speed = Speed::of(&Vec::from_iter(steps.clone()), total, self.peak);
         let estimate = steps.filter_map(|step| step.estimated_seconds).reduce(|a, b| a + b);
         let rows = rows.chain([row(table::all_steps(), &speed, estimate, String::new())]);
         let peak = self.peak.map_or_else(|| "not measured".to_owned(), describe_peak);

@@ -13,10 +13,7 @@ pub type Fact = (&'static str, String);
 /// Where a step runs, and how its work is cut up.
 pub fn placement(step: &StepReport) -> String {
     let place = format!("on {}, as {}", step.device, text::counted(step.tasks, "task"));
-    match step.schedule.is_empty() {
-        true => place,
-        false => format!("{place}: {}", step.schedule),
-    }
+    if step.schedule.is_empty() { place } else { format!("{place}: {}", step.schedule) }
 }
 
 /// The multiply-adds of some steps, if they have any.

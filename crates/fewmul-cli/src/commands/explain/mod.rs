@@ -10,11 +10,7 @@ use std::path::PathBuf;
 use fewmul::Device;
 use itertools::Itertools;
 
-use crate::{
-    console,
-    error::{Error, Result},
-    model::ModelArguments,
-};
+use crate::{Error, Result, console, model::ModelArguments};
 
 #[derive(clap::Args)]
 pub struct Arguments {

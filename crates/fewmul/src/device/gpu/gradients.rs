@@ -72,12 +72,9 @@ impl Passes for Gradients {
             view.offset -= span.start;
             (Operand { view, format: Format::Fp32 }, &values[span])
         });
-        let gradient = self.get(Key {
-            convolution: call.convolution.clone(),
-            operands: [input, output],
-            result: dense(&call.result.shape, call.result.layout),
-            nesting: call.nesting,
-        })?;
+        let result = dense(&call.result.shape, call.result.layout);
+        let (convolution, nesting) = (call.convolution.clone(), call.nesting);
+        let gradient = self.get(Key { convolution, operands: [input, output], result, nesting })?;
         let copies = size_of_val(x) + size_of_val(dy) + size_of_val(call.result.values);
         self.budget.allow(copies + gradient.report.workspace_bytes).map_err(Failure::Plan)?;
         gradient.run([x, dy], call.result.values)?;

@@ -29,9 +29,8 @@ impl Drawing {
     pub fn of(graph: &[Vertex]) -> Self {
         let placement = Placement::of(graph);
         let place = |at: usize| {
-            let (left, top) =
-                (placement.x(at) - BOX_WIDTH / 2.0, placement.row_of[at] * ROW_HEIGHT);
-            format!("left:{left}px;top:{top}px")
+            let left = placement.x(at) - BOX_WIDTH / 2.0;
+            format!("left:{left}px;top:{}px", placement.row_of[at] * ROW_HEIGHT)
         };
         Self {
             width: placement.width,

@@ -20,9 +20,9 @@ use self::{
 };
 use super::{breakdown::Breakdown, facts};
 use crate::{
+    Error, Result,
     commands::bench::profile::{Profile, describe_peak},
     console,
-    error::{Error, Result},
     model::{Model, ModelArguments, views},
     text,
     writer::{Content, Writer},
