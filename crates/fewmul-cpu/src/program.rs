@@ -96,6 +96,9 @@ impl Program {
                 let start = observer.is_some().then(Instant::now);
                 team.set_subnormals(*subnormals);
                 for kernel in &step.kernels {
+                    #[cfg(address_sanitizer)]
+                    crate::runtime::sanitizer::run_guarded(&**kernel, &frame);
+                    #[cfg(not(address_sanitizer))]
                     kernel.run(&frame);
                     if interrupt::requested() {
                         return Err(Fault::Interrupted.into());

@@ -42,6 +42,12 @@ impl AlignedBuffer {
         self.bytes
     }
 
+    /// The whole pages that it lies in.
+    #[cfg(address_sanitizer)]
+    pub fn mapping(&self) -> (Address<u8>, usize) {
+        (Address(self.map.as_mut_ptr()), self.map.len().next_multiple_of(4096))
+    }
+
     pub fn start(&self) -> Address<u8> {
         Address(self.map.as_mut_ptr().wrapping_add(self.start))
     }

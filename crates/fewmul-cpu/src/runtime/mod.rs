@@ -13,6 +13,8 @@
 mod frame;
 mod memory;
 mod pool;
+#[cfg(address_sanitizer)]
+pub mod sanitizer;
 mod scratch;
 mod subnormals;
 mod views;
