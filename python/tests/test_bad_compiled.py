@@ -93,7 +93,7 @@ ABS = {"Activation": "Abs"}
         ("graph", graph(IF, operator({"Outcome": 1}, 1)), "no branch before it"),
         ("graph", graph(IF, operator(ABS, 1)), "an operand is a branch"),
         ("graph", graph(IF), "no node produces it"),
-        ("graph", graph(IF | {"inputs": [0]}, operator({"Outcome": 0}, 1)), "its arms"),
+        ("graph", graph(IF | {"inputs": [0]}, operator({"Outcome": 0}, 1)), "its branches"),
         ("graph", nested(17), "nesting of branches is over the limit of 16"),
         ("graph", nested(60), "recursion limit"),
     ],

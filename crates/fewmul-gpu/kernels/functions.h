@@ -8,7 +8,7 @@ DEVICE float softplus(float x) { return maximum(x, 0.0f) + log1pf(expf(-fabsf(x)
 DEVICE float signum(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x == 0.0f ? 0.0f : x; }
 
 // A binary network's activation. `level` is what it gives from `high` on.
-DEVICE float rise(float x, float low, float high, float level) { return x >= high ? level : x >= low ? 0 : -level; }
+DEVICE float threshold(float x, float low, float high, float level) { return x >= high ? level : x >= low ? 0 : -level; }
 
 // The remainder with the divisor's sign.
 DEVICE float modulo(float a, float b) {

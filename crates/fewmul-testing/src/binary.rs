@@ -20,7 +20,7 @@ pub enum SignPattern {
     Halved,
 }
 
-pub fn spelling() -> impl Strategy<Value = SignPattern> {
+pub fn sign_pattern() -> impl Strategy<Value = SignPattern> {
     use SignPattern::*;
     let others = [AtLeast, Above, Arithmetic, SignOfSign, StraightThrough, Halved];
     prop::sample::select([&[Sign; 3][..], &others].concat())
@@ -49,7 +49,7 @@ impl Net {
         self.op(op, &[x, value])
     }
 
-    pub fn sign(&mut self, x: NodeId, spelling: SignPattern) -> NodeId {
+    pub fn sign(&mut self, x: NodeId, pattern: SignPattern) -> NodeId {
         let mut choose = |test, magnitude: f32| {
             let operands = [
                 self.with(test, x, 0.0),
@@ -58,7 +58,7 @@ impl Net {
             ];
             self.op(Where, &operands)
         };
-        match spelling {
+        match pattern {
             SignPattern::AtLeast => choose(Binary::GreaterOrEqual, 1.0),
             SignPattern::Above => choose(Binary::LessOrEqual, -1.0),
             SignPattern::Halved => choose(Binary::Greater, 0.5),

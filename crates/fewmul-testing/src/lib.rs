@@ -16,7 +16,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 #[cfg(unix)]
 pub use self::fork::holds_in_child;
 pub use self::{
-    binary::{SignPattern, spelling},
+    binary::{SignPattern, sign_pattern},
     blemish::{BlemishedLayer, OwnWindows, blemished_layer, halving},
 };
 

@@ -29,15 +29,15 @@ proptest! {
 
     #[test]
     fn a_convolution_of_any_geometry(
-        sides in sides(), batch in 1..3usize, channels in channels(), filters in channels(), spelling in spelling(),
+        sides in sides(), batch in 1..3usize, channels in channels(), filters in channels(), pattern in sign_pattern(),
         fill in prop::option::of(prop::sample::select(vec![-1f32, 0.0, 1.0])), threads in threads(),
     ) {
         let mut net = Net::default();
         let x = net.coarse_input(&shape(&[batch, channels], &sides, |side| side.size));
-        let (mut x, mut window) = (net.sign(x, spelling), window(&sides));
+        let (mut x, mut window) = (net.sign(x, pattern), window(&sides));
         if let Some(fill) = fill {
             let ends = [0, 1].map(|end| [vec![0, 0], sides.iter().map(|side| side.pads[end] as i64).collect()].concat());
-            let magnitude = if let SignPattern::Halved = spelling { 0.5 } else { 1.0 };
+            let magnitude = if let SignPattern::Halved = pattern { 0.5 } else { 1.0 };
             let operands = [x, net.integers(&ends.concat()), net.pick(&[], &[fill * magnitude])];
             (x, window.padding) = (net.op(Pad(Edge::Constant), &operands), Padding::default());
         }
@@ -50,7 +50,7 @@ proptest! {
     #[test]
     fn signs_stay_packed_through_normalisation_and_pooling(
         [a, b, c] in [channels(), channels(), channels()], [rows, columns] in [1..9usize, 1..12usize],
-        [first, second] in [spelling(), spelling()], [before, after, last] in any::<[bool; 3]>(), pools in 0..3usize,
+        [first, second] in [sign_pattern(), sign_pattern()], [before, after, last] in any::<[bool; 3]>(), pools in 0..3usize,
         kernel in 2..4usize, padded: bool, threads in threads(),
     ) {
         let mut net = Net::default();
@@ -77,7 +77,7 @@ proptest! {
     }
 
     #[test]
-    fn shortcuts_and_prelu_run_in_the_layer(channels in channels(), size in 1..10usize, spelling in spelling(), threads in threads()) {
+    fn shortcuts_and_prelu_run_in_the_layer(channels in channels(), size in 1..10usize, pattern in sign_pattern(), threads in threads()) {
         let mut net = Net::default();
         let mut x = net.coarse_input(&[1, channels, size, size + 1]);
         for _ in 0..2 {
@@ -86,7 +86,7 @@ proptest! {
                 net.op(op, &[x, values])
             };
             let shifted = each(Binary::Add, x, &[0.0, 0.5, -1.0]);
-            let signs = net.sign(shifted, spelling);
+            let signs = net.sign(shifted, pattern);
             let y = net.binary_conv(signs, &[channels, channels, 3, 3], same());
             let y = net.normalise(y, channels);
             x = net.op(Binary::Add, &[y, x]);
@@ -102,12 +102,12 @@ proptest! {
     #[test]
     fn products(
         leading in prop::collection::vec(1..9usize, 0..3), depth in prop_oneof![1..200usize, 2000..2100usize], [middle, columns] in [channels(), channels()],
-        transposed: bool, spelling in spelling(), threads in threads(),
+        transposed: bool, pattern in sign_pattern(), threads in threads(),
     ) {
         let mut net = Net::default();
         let mut y = net.coarse_input(&[leading, vec![depth]].concat());
         for sizes in [[depth, middle], [middle, columns]] {
-            let signs = net.sign(y, spelling);
+            let signs = net.sign(y, pattern);
             let operands = [net.dense(signs, sizes, transposed), net.pick(&sizes[1..], &[0.0, 1.0, -2.0])];
             y = net.op(Binary::Add, &operands);
         }
@@ -116,13 +116,13 @@ proptest! {
     }
 
     #[test]
-    fn a_float_layer_keeps_its_zeros(sides in sides(), channels in 1..6usize, filters in channels(), spelling in spelling(), threads in threads()) {
+    fn a_float_layer_keeps_its_zeros(sides in sides(), channels in 1..6usize, filters in channels(), pattern in sign_pattern(), threads in threads()) {
         let mut net = Net::default();
         let x = net.coarse_input(&shape(&[2, channels], &sides, |side| side.size));
         let weights = net.pick(&shape(&[filters, channels], &sides, |side| side.kernel), &[-1.0, 0.0, 0.5, 1.0]);
         let y = net.op(Conv { window: window(&sides), groups: 1 }, &[x, weights]);
         prop_assume!(net.shape(y).is_some());
-        let signs = net.sign(y, spelling);
+        let signs = net.sign(y, pattern);
         let y = net.binary_conv(signs, &shape(&[7, filters], &sides, |_| 1), Window::default());
         net.output(y);
         check_exactly(&net, threads);
@@ -131,7 +131,7 @@ proptest! {
     #[test]
     fn a_picture_goes_straight_to_bits(
         [channels, stride] in [1..5usize, 1..3usize], kernel in [1..6usize, 2..6usize], rows in 1..12usize, columns in prop_oneof![32..50usize, 520..540usize],
-        filters in channels(), spelling in spelling(), threads in threads(),
+        filters in channels(), pattern in sign_pattern(), threads in threads(),
     ) {
         let mut net = Net::default();
         let operands = [
@@ -141,7 +141,7 @@ proptest! {
         ];
         let y = net.op(Conv { window: Window { strides: vec![stride; 2], ..same() }, groups: 1 }, &operands);
         let y = net.normalise(y, filters);
-        let signs = net.sign(y, spelling);
+        let signs = net.sign(y, pattern);
         let y = net.binary_conv(signs, &[3, filters, 1, 1], Window::default());
         net.output(y);
         let greedy = net.check_within(0.0, &[None], threads, Grouping::Greedy);

@@ -33,7 +33,7 @@ impl KernelWriter<'_> {
                     format!("const float {own} = v[i], {other} = {operand}; v[i] = {expression};")
                 }
                 PostOp::MulAdd(_) => format!("v[i] = fmaf(v[i], {});", values.join(", ")),
-                PostOp::Threshold(_) => format!("v[i] = rise(v[i], {});", values.join(", ")),
+                PostOp::Threshold(_) => format!("v[i] = threshold(v[i], {});", values.join(", ")),
                 PostOp::Select(_) | PostOp::Saturate(_) => {
                     unreachable!("the GPU declines those nodes")
                 }

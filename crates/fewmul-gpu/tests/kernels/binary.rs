@@ -64,15 +64,15 @@ proptest! {
 
     #[test]
     fn a_layer_of_any_geometry(
-        setup in setup(), spelling in spelling(), channels in widths(), filters in 1..70usize, sides in sides(),
+        setup in setup(), pattern in sign_pattern(), channels in widths(), filters in 1..70usize, sides in sides(),
         fill in prop::option::of(prop::sample::select(vec![-1f32, 1.0])),
     ) {
         let mut net = Net::default();
         let x = net.coarse_input(&shape(&[2, channels], &sides, |side| side.size));
-        let (mut x, mut window) = (net.sign(x, spelling), window(&sides));
+        let (mut x, mut window) = (net.sign(x, pattern), window(&sides));
         if let Some(fill) = fill {
             let ends = [0, 1].map(|end| Vec::from_iter([0, 0].into_iter().chain(sides.iter().map(|side| side.pads[end] as i64))));
-            let magnitude = if matches!(spelling, SignPattern::Halved) { 0.5 } else { 1.0 };
+            let magnitude = if matches!(pattern, SignPattern::Halved) { 0.5 } else { 1.0 };
             let operands = [x, net.integers(&ends.concat()), net.pick(&[], &[fill * magnitude])];
             (x, window.padding) = (net.op(Pad(Edge::Constant), &operands), Padding::default());
         }
@@ -84,7 +84,7 @@ proptest! {
 
     #[test]
     fn layers_with_norms_pooling_and_a_classifier(
-        setup in setup(), spellings in [spelling(), spelling()], (a, b) in (widths(), widths()), rows in 3..8usize,
+        setup in setup(), spellings in [sign_pattern(), sign_pattern()], (a, b) in (widths(), widths()), rows in 3..8usize,
         before: bool, after: bool, transposed: bool, is_fused in prop::bool::weighted(0.8),
     ) {
         let mut net = Net::default();

@@ -50,7 +50,7 @@ fn check_wiring(graph: &Graph, id: NodeId) -> Result<(), Fault> {
     require!(!reads_branch, Structure, "an operand is a branch, and not one of its outputs");
     if let Op::If(If { branches }) = &node.op {
         let fits = branches.iter().all(|branch| branch.inputs().count() + 1 == node.inputs.len());
-        require!(fits, Structure, "its arms do not take its operands");
+        require!(fits, Structure, "its branches do not take its operands");
     }
     Ok(())
 }

@@ -49,19 +49,19 @@ impl Addressing {
     /// The shape of what is addressed.
     fn shape(self, inputs: Operands) -> Result<Vec<usize>, Fault> {
         let (x, indices) = (inputs.shape(0), inputs.shape(1));
-        let misfit = || Fault::Shape(format!("indices of shape {indices:?} do not suit {x:?}"));
+        let mismatch = || Fault::Shape(format!("indices of shape {indices:?} do not suit {x:?}"));
         match self {
             Self::Elements(axis) => {
                 let axis = index::axis(axis, x.len())?;
                 let fits = x.len() == indices.len()
                     && (0..x.len()).all(|a| a == axis || indices[a] <= x[a]);
-                fits.then(|| indices.to_vec()).ok_or_else(misfit)
+                fits.then(|| indices.to_vec()).ok_or_else(mismatch)
             }
             Self::Tuples(shared) => {
-                let (&length, leading) = indices.split_last().ok_or_else(misfit)?;
-                let rest = x.get(shared.saturating_add(length)..).ok_or_else(misfit)?;
+                let (&length, leading) = indices.split_last().ok_or_else(mismatch)?;
+                let rest = x.get(shared.saturating_add(length)..).ok_or_else(mismatch)?;
                 let fits = leading.starts_with(&x[..shared]);
-                fits.then(|| [leading, rest].concat()).ok_or_else(misfit)
+                fits.then(|| [leading, rest].concat()).ok_or_else(mismatch)
             }
         }
     }

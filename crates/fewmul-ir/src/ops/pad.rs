@@ -85,8 +85,8 @@ impl Operator for Pad {
             usize::try_from(before + size as i64 + after).ok().filter(|_| has_source)
         };
         let shape: Option<Vec<_>> = x.iter().zip(&amounts).map(size).collect();
-        let misfit = || Fault::Shape(format!("pads {amounts:?} do not suit a shape of {x:?}"));
-        Type::new(inputs.dtype(0), shape.ok_or_else(misfit)?)
+        let mismatch = || Fault::Shape(format!("pads {amounts:?} do not suit a shape of {x:?}"));
+        Type::new(inputs.dtype(0), shape.ok_or_else(mismatch)?)
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {

@@ -97,7 +97,7 @@ impl Operator for Reshape {
 }
 
 fn requested_shape(x: &[usize], request: &[i64], zero_copies: bool) -> Result<Vec<usize>, Fault> {
-    let misfit = || Fault::Shape(format!("a tensor of shape {x:?} cannot become {request:?}"));
+    let mismatch = || Fault::Shape(format!("a tensor of shape {x:?} cannot become {request:?}"));
     let free = request.iter().position(|&size| size == -1);
     let size = |(axis, &size): (usize, &i64)| match size {
         0 if zero_copies => x.get(axis).copied(),
@@ -105,10 +105,10 @@ fn requested_shape(x: &[usize], request: &[i64], zero_copies: bool) -> Result<Ve
         _ => usize::try_from(size).ok(),
     };
     let mut shape: Vec<_> =
-        request.iter().enumerate().map(size).collect::<Option<_>>().ok_or_else(misfit)?;
+        request.iter().enumerate().map(size).collect::<Option<_>>().ok_or_else(mismatch)?;
     let (count, given) = (x.iter().product::<usize>(), Type::new(DType::F32, &*shape)?.elements());
     if let Some(axis) = free {
-        shape[axis] = count.checked_div(given).ok_or_else(misfit)?;
+        shape[axis] = count.checked_div(given).ok_or_else(mismatch)?;
     }
-    if shape.iter().product::<usize>() == count { Ok(shape) } else { Err(misfit()) }
+    if shape.iter().product::<usize>() == count { Ok(shape) } else { Err(mismatch()) }
 }
