@@ -39,7 +39,7 @@ def small():
 
 def test_the_command_writes_every_module_and_keeps_an_edit():
     call("rtl", "-o", "core")
-    modules = {path.name for path in (ROOT / "rtl").glob("*.sv")}
+    modules = {path.name for path in (ROOT / "crates/fewmul-fpga/rtl").glob("*.sv")}
     assert set(Path("core/files.f").read_text().split()) == modules | {"fewmul_isa.sv"}
     Path("core/fewmul_pool.sv").write_text("mine")
     assert "--force" in refusal("rtl", "-o", "core")
