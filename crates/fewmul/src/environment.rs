@@ -1,6 +1,6 @@
 //! What the machine and the environment's variables say.
 
-use std::{env, ffi::OsString};
+use std::{env, ffi::OsString, fs};
 
 use sysinfo::{MemoryRefreshKind, System};
 
@@ -11,12 +11,12 @@ use crate::Error;
 pub fn memory() -> usize {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let bytes = match system.total_memory() {
-        // The system does not say, and `cgroup_limits` would panic.
-        0 => u64::MAX,
-        machine => system.cgroup_limits().map_or(machine, |limits| limits.total_memory),
-    };
-    bytes.try_into().unwrap_or(usize::MAX)
+    let machine = Some(system.total_memory()).filter(|&bytes| bytes > 0);
+    // sysinfo's `cgroup_limits` gives nothing without `memory.stat`, which gVisor lacks.
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let read = |path| fs::read_to_string(path).ok()?.trim().parse().ok();
+    let least = limits.into_iter().filter_map(read).chain(machine).min();
+    least.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Parses the environment variable `name`, unless it is unset or empty. If `parse` gives `None`, the
