@@ -21,6 +21,9 @@ pub struct Cpu {
     pub(crate) weights: WeightCache<PackedAs, AlignedBuffer>,
     pub(crate) facts: WeightFacts,
     pub(crate) machine: Machine,
+    /// Whether a preference names one algorithm, and not all that satisfy it. The self-check needs this,
+    /// or a faster variant could take the case of its family's basic algorithm.
+    pub(crate) is_preference_exact: bool,
 }
 
 impl Cpu {
@@ -36,7 +39,8 @@ impl Cpu {
     pub fn with_openmp(isa: Isa, threads: usize, openmp: Option<OpenMp>) -> Self {
         let (arena, weights, facts) = Default::default();
         let runtime = Arc::new(Runtime { isa, pool: Pool::new(threads, openmp), arena });
-        Self { runtime, weights, facts, machine: Machine::new(isa.registers(), threads) }
+        let machine = Machine::new(isa.registers(), threads);
+        Self { runtime, weights, facts, machine, is_preference_exact: false }
     }
 
     /// The instruction set of the kernels.

@@ -57,8 +57,9 @@ algorithms! {
 
 /// A convolution, a transposed one or a matrix product, for which algorithms are sought.
 pub struct Conv<'a> {
+    /// Its `axes` are always depth, height and width, so a 2-D layer's first is `Axis::UNIT`.
     pub geometry: Geometry,
-    /// The axes of its output tensor: 4 for a 2-D convolution.
+    /// The axes of its output tensor: 4 for a 2-D convolution, or for a product with two batch axes.
     pub rank: usize,
     /// Scans the weights for NaN and infinity, or gives `None` if they are not constant. A kernel that
     /// leaves out the padding would hide that its zeros, times such a weight, are NaN.
@@ -74,11 +75,12 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
     fn weight_layout(&self, panels: Panels) -> Option<AnyLayout>;
 
     /// The best way to share out its work, and the seconds that it then takes. The caller adds the time
-    /// for reading and writing the feature maps. Without [`Self::gemm_rows`], the split's groups are its
-    /// tasks.
+    /// for reading and writing the feature maps. Without [`Self::gemm_rows`], the split is
+    /// `Split { groups: tasks, parts: 1 }`, and the seconds are usually [`Machine::join`] plus one
+    /// thread's time for all the work times [`Machine::busiest_share`].
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64);
 
-    /// What its kernel's [`Kernel::scratch_bytes`] will be.
+    /// What its kernel's [`Kernel::scratch_bytes`] will be. The search needs that before there is a kernel.
     fn scratch_bytes(&self, config: &Config) -> usize;
 
     /// Makes its kernel. A depth-first chain calls this for parts of the layer: a few rows of one image,
@@ -105,7 +107,8 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
         None
     }
 
-    /// Whether its kernel can store the maximum of each 2×2 block of outputs.
+    /// Whether its kernel can store the maximum of each 2×2 block of outputs, if [`Config::pools`] says so.
+    /// Otherwise a pooling is a layer of its own.
     fn can_pool(&self, _geometry: &Geometry) -> bool {
         false
     }
@@ -174,7 +177,7 @@ impl Config {
 pub enum InputLayout {
     /// Any strides that are not negative.
     Strided,
-    /// NHWC, with any distance from one pixel to the next.
+    /// NHWC, with any distance from one pixel to the next. `NhwcView` has that stride.
     Nhwc,
     /// NHWC without gaps.
     DenseNhwc,

@@ -7,7 +7,9 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{Op, TypedGraph};
 
-use super::{Algorithm, Conv, Declined, candidates, depthwise::Pooling, layer::Layer};
+use super::{
+    Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct::ONE_BY_ONE, layer::Layer,
+};
 use crate::{Cpu, runtime::AnyLayout};
 
 /// A further layout of a layer's weights has to pay for its packing within this many runs.
@@ -26,7 +28,8 @@ pub struct Viable {
 pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined) -> Vec<Viable> {
     let (machine, geometry, op) = (&cpu.machine, &layer.geometry, &request.graph[layer.head].op);
     let describe = |algorithm: Algorithm| {
-        let id = if let Op::MatMul(_) = op { Family::Dense.into() } else { algorithm.id(geometry) };
+        let id = algorithm.id(geometry);
+        let id = if let Op::MatMul(_) = op { as_dense(id) } else { id };
         Viable { algorithm, id, packing_seconds: 0.0 }
     };
     if let Op::Pool(pool) = op {
@@ -38,9 +41,12 @@ pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Decline
         let dropped = all.extract_if(.., |own| !is_kept(own));
         declined.extend(dropped.map(|own| Alternative::new(own.id, reason)));
     };
-    if let Some(wanted) = request.preferred.filter(|&id| all.iter().any(|own| own.id.satisfies(id)))
-    {
-        keep(&mut all, &|own| own.id.satisfies(wanted), &format!("{wanted} was asked for"));
+    if let Some(wanted) = request.preferred {
+        let is_wanted =
+            |own: &Viable| own.id == wanted || !cpu.is_preference_exact && own.id.satisfies(wanted);
+        if all.iter().any(is_wanted) {
+            keep(&mut all, &is_wanted, &format!("{wanted} was asked for"));
+        }
     }
     all.retain(|own| !layer.fused.pools || own.algorithm.can_pool(geometry));
 
@@ -62,6 +68,15 @@ pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Decline
         keep(&mut all, &is_allowed, "the weights are packed in other forms already");
     }
     all
+}
+
+/// What an algorithm is called for a matrix product: `direct-1x1` is `dense`, and `direct-x` is `dense-x`.
+fn as_dense(mut id: AlgorithmId) -> AlgorithmId {
+    if id == ONE_BY_ONE {
+        return Family::Dense.into();
+    }
+    id.family = Family::Dense;
+    id
 }
 
 /// The algorithms that give a layer's result, and accurately enough.

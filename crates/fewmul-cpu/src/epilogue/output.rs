@@ -65,6 +65,7 @@ impl OutputStage {
         self.activation.filter(is_costly)
     }
 
+    /// Looks up the addresses for one run.
     pub fn bind(&self, frame: &Frame) -> OutputWriter {
         let bounds = match self.activation {
             Some(Activation::Clamp { low, high }) => [low, high],
@@ -84,8 +85,9 @@ impl OutputStage {
 
 /// An [`OutputStage`] with addresses.
 ///
-/// A clamp is applied in registers. Other activations would bloat every kernel, so they run over
-/// the values just stored.
+/// A kernel starts each sum from [`Self::bias`], hands it to [`Self::emit`], and calls
+/// [`Self::activate_stored`] on what it has stored. A clamp is applied in registers. Other activations
+/// would bloat every kernel, which is why they run over the stored values.
 ///
 /// # Safety
 /// For every method, `pixel` and the `count` channels from `channel` must lie within the tensors.

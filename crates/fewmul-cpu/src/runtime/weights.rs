@@ -7,12 +7,13 @@ use fewmul_ir::DType;
 
 use super::{Kernel, memory::AlignedBuffer};
 
-/// An arrangement of weights. Layers share packed weights if their layouts are equal.
+/// An arrangement of weights. Layers share packed weights if their layouts are equal, so derive `PartialEq`.
 pub trait WeightLayout: DynEq + Debug + Send + Sync {
     /// The type and the number of the elements that weights of this `[group, filter, channel, tap]` take.
     fn size(&self, shape: [usize; 4]) -> (DType, usize);
 
     /// The kernel that arranges `source`, which is `[group, filter, channel, tap]`, in the flat `target`.
+    /// The source may have any strides, negative ones too.
     fn packer(&self, source: &View, target: &View) -> Box<dyn Kernel>;
 
     /// Whether it is for a Winograd tile of more than four points.

@@ -15,8 +15,11 @@ use crate::{
 
 /// The largest error of any case, under any of its algorithms.
 pub fn worst_error(isa: Isa) -> Result<f64, Failure> {
-    let (cpu, mut worst) = (Cpu::new(isa, 1), 0f64);
-    let cases = conv::self_check_cases().into_iter().chain([between_layers()]);
+    worst_error_of(isa, conv::self_check_cases().into_iter().chain([between_layers()]))
+}
+
+fn worst_error_of(isa: Isa, cases: impl Iterator<Item = Case>) -> Result<f64, Failure> {
+    let (cpu, mut worst) = (Cpu { is_preference_exact: true, ..Cpu::new(isa, 1) }, 0f64);
     for Case { algorithms, graph, input } in cases {
         let (inputs, ty) = ([input.view()], input.view().into());
         let expected = reference::run(&graph, &inputs)?;
@@ -30,7 +33,7 @@ pub fn worst_error(isa: Isa) -> Result<f64, Failure> {
                 |id| plan.decisions().concat().iter().any(|own| own.algorithm.0.contains(&id));
             debug_assert!(
                 preferred.is_none_or(takes),
-                "{preferred:?} does not apply to its own case"
+                "{preferred:?} is no candidate for its own case"
             );
             for (found, expected) in plan.run(&inputs)?.iter().zip(&expected) {
                 worst = worst.max(reference::relative_error(found.view(), expected.view()));
@@ -104,4 +107,31 @@ fn between_layers() -> Case {
         graph.add("softmax", Softmax { axis: 1, through_last: false, log: false }, &[mirrored]);
     graph.add_output("softmax", softmax);
     Case { algorithms: Vec::new(), graph, input: Case::sample(&[1, 18, 5, 7], 0) }
+}
+
+#[cfg(test)]
+mod tests {
+    use fewmul_ir::{Op, Rewriter};
+
+    use super::*;
+
+    /// The cases have a ReLU, which a kernel applies even if it leaves out the pass over stored values.
+    #[test]
+    fn every_algorithm_applies_an_activation_that_is_no_clamp() {
+        let with_gelu = |case: Case| {
+            let mut graph = Rewriter::new(&case.graph);
+            for (id, node) in case.graph.nodes() {
+                let mut node = graph.remap(node);
+                if let Op::Activation(clamp @ Activation::Clamp { .. }) = &mut node.op {
+                    *clamp = Activation::Gelu;
+                }
+                graph.replace(id, node);
+            }
+            Case { graph: graph.finish(), ..case }
+        };
+        for isa in Isa::available() {
+            let error = worst_error_of(isa, conv::self_check_cases().into_iter().map(with_gelu));
+            assert!(error.as_ref().is_ok_and(|&error| error < 2e-5), "{}: {error:?}", isa.name());
+        }
+    }
 }
