@@ -103,7 +103,7 @@ proptest! {
         prop_assume!(net.shape(y).is_some());
         let y = net.epilogue(y, &setting);
         net.layer_output(y, &setting);
-        for steps in net.check(&[Some("direct-planar"), Some("winograd-planar")], setting.threads).chunks(2) {
+        for steps in net.check(&[Some("direct"), Some("winograd-planar")], setting.threads).chunks(2) {
             let has = |plan: usize, algorithm| steps[plan].iter().any(|step| step.algorithm == algorithm);
             prop_assert!(has(0, "direct-planar") && (has(1, "winograd-planar") || kernel[0] <= strides[0]));
         }
