@@ -84,17 +84,17 @@ proptest! {
 
     #[test]
     fn layers_with_norms_pooling_and_a_classifier(
-        setup in setup(), spellings in [sign_pattern(), sign_pattern()], (a, b) in (widths(), widths()), rows in 3..8usize,
+        setup in setup(), patterns in [sign_pattern(), sign_pattern()], (a, b) in (widths(), widths()), rows in 3..8usize,
         before: bool, after: bool, transposed: bool, is_fused in prop::bool::weighted(0.8),
     ) {
         let mut net = Net::default();
         let x = net.coarse_input(&[2, a, rows, 6]);
-        let x = net.sign(x, spellings[0]);
+        let x = net.sign(x, patterns[0]);
         let mut y = net.binary_conv(x, &[b, a, 3, 3], same());
         y = if before { net.normalise(y, b) } else { y };
         y = net.max_pool(y, 2);
         y = if after { net.normalise(y, b) } else { y };
-        y = net.sign(y, spellings[1]);
+        y = net.sign(y, patterns[1]);
         let depth = net.shape(y).unwrap()[1..].iter().product();
         y = net.flatten(y);
         let scores = net.dense(y, [depth, 10], transposed);
