@@ -110,6 +110,9 @@ pub trait Backend {
     /// Tuning times a candidate if its estimate is within this factor of what the untuned plan does.
     const SHORTLIST: f64 = 1.3;
 
+    /// Whether it runs [`QLinear`](fewmul_ir::ops::QLinear) nodes, so that quantised graphs should get them.
+    const HAS_INT8: bool = false;
+
     /// The device's name.
     fn device(&self) -> &'static str;
 

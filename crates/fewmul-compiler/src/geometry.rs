@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use fewmul_ir::{NodeId, Op, TypedGraph, ops::Axis};
+use fewmul_ir::{
+    NodeId, Op, TypedGraph,
+    ops::{Axis, Product, QLinear},
+};
 
 use crate::{
     CHECKED,
@@ -115,13 +118,15 @@ pub fn geometry(graph: &TypedGraph, id: NodeId) -> Option<Geometry> {
     }
     let node = &graph[id];
     let (input, output) = (graph.shape(node.inputs[0]), graph.shape(id));
-    let (groups, axes) = graph.with_operands(node, |inputs| match &node.op {
-        Op::Conv(conv) => Some((conv.groups, conv.axes(inputs))),
-        Op::ConvTranspose(conv) => Some((conv.groups, conv.axes(inputs))),
-        Op::Pool(pool) => Some((input[1], pool.axes(inputs))),
+    let product = node.op.product();
+    let (groups, axes) = graph.with_operands(node, |inputs| match (&product, &node.op) {
+        (Some(Product::Conv(conv)), _) => Some((conv.groups, conv.axes(inputs))),
+        (Some(Product::ConvTranspose(conv)), _) => Some((conv.groups, conv.axes(inputs))),
+        (_, Op::Pool(pool)) => Some((input[1], pool.axes(inputs))),
+        (_, Op::QLinear(QLinear::Mean(mean))) => Some((input[1], Ok(mean.axes.clone()))),
         _ => None,
     })?;
-    let transposed = matches!(node.op, Op::ConvTranspose(_));
+    let transposed = matches!(product, Some(Product::ConvTranspose(_)));
     Some(Geometry { transposed, ..Geometry::new(input, output, groups, &axes.expect(CHECKED)) })
 }
 
@@ -138,7 +143,7 @@ pub struct MatMulShape {
 impl MatMulShape {
     /// `None` unless the node is a MatMul.
     pub fn of(graph: &TypedGraph, id: NodeId) -> Option<Self> {
-        let Op::MatMul(op) = graph[id].op else { return None };
+        let Some(Product::MatMul(op)) = graph[id].op.product() else { return None };
         let (mut batch, mut sizes) =
             graph.with_operands(&graph[id], |inputs| op.sizes(inputs)).expect(CHECKED);
         if graph.ty(graph[id].inputs[1]).elements() == sizes[1] * sizes[2] {

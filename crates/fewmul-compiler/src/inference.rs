@@ -24,7 +24,12 @@ fn least_bytes(op: &Op, ty: &Type) -> usize {
     const MOST_TILES: usize = 64;
     match (op, &ty.shape[..]) {
         (
-            Op::Conv(_) | Op::Activation(_) | Op::Pool(_) | Op::Binary(_) | Op::Threshold(_),
+            Op::Conv(_)
+            | Op::Activation(_)
+            | Op::Pool(_)
+            | Op::Binary(_)
+            | Op::Threshold(_)
+            | Op::QLinear(_),
             &[images, _, rows, _],
         ) => ty.bytes() / (images * rows).clamp(1, MOST_TILES),
         _ => ty.bytes(),

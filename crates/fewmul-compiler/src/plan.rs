@@ -3,8 +3,8 @@
 use fewmul_ir::{Budget, Fault, Subgraph, Tensor, TensorView, TypedGraph};
 
 use crate::{
-    Backend, BuildError, Compiler, Decision, Failure, Goal, Segment, SegmentRequest, Sequence,
-    StepReport, binary, rewrite,
+    Alternative, Backend, BuildError, Compiler, Decision, Failure, Goal, Segment, SegmentRequest,
+    Sequence, StepReport, binary, integer, rewrite,
 };
 
 /// Static segments that run one after another, cut where the device changes.
@@ -34,7 +34,20 @@ impl Plan {
         let folded = rewrite::fold_late_padding(graph, budget)?;
         let graph = folded.as_ref().unwrap_or(graph);
         let recognised = binary::recognise(graph, budget)?;
-        Ok(Self::build_as_it_is(devices, recognised.as_ref().unwrap_or(graph), goal, budget)?)
+        let graph = recognised.as_ref().unwrap_or(graph);
+        if !(devices.first().is_some_and(|first| first.has_int8()) && integer::is_quantised(graph))
+        {
+            return Ok(Self::build_as_it_is(devices, graph, goal, budget)?);
+        }
+        let integer::Recognised { graph, reasons, .. } = integer::recognise_qlinear(graph, budget)?;
+        let mut plan = Self::build_as_it_is(devices, &graph, goal, budget)?;
+        for Segment { graph, steps, .. } in plan.segments.parts_mut() {
+            for (nodes, report) in steps.iter_mut().filter(|(_, report)| !report.is_int8()) {
+                let reason = nodes.iter().find_map(|&id| reasons.get(graph.result_name(id)));
+                report.declined.splice(..0, reason.map(|reason| Alternative::new("int8", reason)));
+            }
+        }
+        Ok(plan)
     }
 
     /// Plans like [`Self::build_on`] but rewrites nothing, so the devices are asked about the very nodes of

@@ -2,7 +2,7 @@
 
 use fewmul_ir::{
     NodeId, Op, TypedGraph,
-    ops::{Arithmetic, Integer},
+    ops::{Arithmetic, Integer, Product},
 };
 use serde::Serialize;
 
@@ -65,6 +65,12 @@ pub struct StepReport {
 }
 
 impl StepReport {
+    /// Whether it runs in 8-bit integers on the CPU, and so gives exactly what the reference does.
+    #[doc(hidden)]
+    pub fn is_int8(&self) -> bool {
+        self.algorithm.ends_with("int8")
+    }
+
     /// The report that `nodes` would get on the reference interpreter.
     pub(crate) fn on_reference(graph: &TypedGraph, nodes: &[NodeId], results: &[NodeId]) -> Self {
         let mut names: Vec<_> = nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();
@@ -101,17 +107,17 @@ impl StepReport {
 fn multiply_adds(graph: &TypedGraph, id: NodeId) -> u64 {
     let node = &graph[id];
     let filter_size = || graph.shape(node.inputs[1])[1..].iter().product();
-    let (tensor, each): (_, usize) = match node.op {
-        Op::Conv(_) => (id, filter_size()),
-        Op::ConvTranspose(_) => (node.inputs[0], filter_size()),
-        Op::MatMul(op) => {
+    if let Op::Integer(Integer { arithmetic: Arithmetic::Filter(layer), .. }) = &node.op {
+        return layer.macs().saturating_mul(graph.shape(id)[0] as u64);
+    }
+    let (tensor, each): (_, usize) = match node.op.product() {
+        Some(Product::Conv(_)) => (id, filter_size()),
+        Some(Product::ConvTranspose(_)) => (node.inputs[0], filter_size()),
+        Some(Product::MatMul(op)) => {
             let sizes = graph.with_operands(node, |inputs| op.sizes(inputs));
             (id, sizes.map_or(0, |(_, [_, k, _])| k))
         }
-        Op::Integer(Integer { arithmetic: Arithmetic::Filter(ref layer), .. }) => {
-            return layer.macs().saturating_mul(graph.shape(id)[0] as u64);
-        }
-        _ => return 0,
+        None => return 0,
     };
     (graph.ty(tensor).elements() as u64).saturating_mul(each as u64)
 }

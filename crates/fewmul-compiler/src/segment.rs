@@ -72,6 +72,11 @@ pub trait Compiler {
     /// Why the device does not run a node, or `None` if it does.
     fn decline_reason(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative>;
 
+    /// See [`Backend::HAS_INT8`].
+    fn has_int8(&self) -> bool {
+        false
+    }
+
     /// Searches for a segment's steps, and lowers them.
     fn compile(&self, request: SegmentRequest) -> Result<Segment, BuildError>;
 }
@@ -79,6 +84,10 @@ pub trait Compiler {
 impl<B: Backend> Compiler for B {
     fn decline_reason(&self, graph: &TypedGraph, node: NodeId) -> Option<Alternative> {
         Some(Alternative::new(self.device(), self.decline_reason(graph, node)?))
+    }
+
+    fn has_int8(&self) -> bool {
+        B::HAS_INT8
     }
 
     fn compile(&self, request: SegmentRequest) -> Result<Segment, BuildError> {

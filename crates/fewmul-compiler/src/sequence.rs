@@ -64,6 +64,11 @@ impl<P> Sequence<P> {
         self.parts.iter().map(|part| &part.part)
     }
 
+    /// The parts, in order, to change them.
+    pub(crate) fn parts_mut(&mut self) -> impl Iterator<Item = &mut P> {
+        self.parts.iter_mut().map(|part| &mut part.part)
+    }
+
     /// The first part, and which input of the whole feeds each of its inputs.
     pub fn first(&self) -> Option<(&P, Vec<usize>)> {
         let input = |source: &Source| if let Source::Input(i) = source { Some(*i) } else { None };

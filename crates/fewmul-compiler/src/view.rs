@@ -137,6 +137,12 @@ impl View {
         Self { shape: shape.to_vec(), strides, ..*self }
     }
 
+    /// The view with one element on each axis that it repeats.
+    pub fn without_repeats(&self) -> Self {
+        let once = |(&size, &stride): (&usize, &isize)| if stride == 0 { 1 } else { size };
+        Self { shape: self.shape.iter().zip(&self.strides).map(once).collect(), ..self.clone() }
+    }
+
     /// The same elements in the same logical order, if strides can express that.
     pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
         let mut old = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size != 1).rev();

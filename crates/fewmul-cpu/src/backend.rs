@@ -1,7 +1,7 @@
 //! What the CPU offers the compiler.
 
 use fewmul_compiler::{Backend, Built, Request, Schedule, Step, Template, binary::is_on_bits};
-use fewmul_ir::{Budget, NodeId, Op, TypedGraph};
+use fewmul_ir::{Budget, NodeId, Op, TypedGraph, ops::QLinear};
 
 use crate::{
     Cpu,
@@ -15,6 +15,8 @@ use crate::{
 
 impl Backend for Cpu {
     type Choice = Choice;
+
+    const HAS_INT8: bool = true;
 
     fn device(&self) -> &'static str {
         "cpu"
@@ -34,7 +36,9 @@ impl Backend for Cpu {
             return binary::candidates(self, request);
         }
         let first = &graph[nodes[0]].op;
-        if !matches!(first, Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Pool(_)) {
+        if first.product().is_none()
+            && !matches!(first, Op::Pool(_) | Op::QLinear(QLinear::Mean(_)))
+        {
             return glue::candidate(&self.machine, request).into_iter().collect();
         }
         let mut all = Candidates::default();

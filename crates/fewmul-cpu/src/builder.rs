@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use fewmul_compiler::{
     Failure,
     binary::Signs,
-    lowering::{Bits, Boundary, Code, Emit, PostOp, Storage, change_operands},
+    lowering::{Bits, Boundary, Buffer, Code, Emit, PostOp, Storage, change_operands},
     view::{BufferId, Layout, View},
     weights::Packed,
 };
@@ -14,8 +14,9 @@ use fewmul_ir::{Budget, DType, TypedGraph, ops::ThresholdBounds};
 use crate::{
     Cpu,
     bits::{Comparisons, PackBits, UnpackBits, pixel_words},
-    ops::{Elementwise, copy_kernel},
+    ops::{ByteMap, Elementwise, copy_kernel},
     runtime::{AlignedBuffer, Binding, Kernel, NhwcView, PackedAs, PackedWeights, WeightLayout},
+    support::storage_type,
 };
 
 /// A segment that is being lowered for the CPU.
@@ -95,6 +96,20 @@ impl<'a> Builder<'a> {
         self.packed[&key].clone()
     }
 
+    /// `view` if it holds floats, or else a copy that does.
+    fn in_floats(&mut self, view: &View) -> View {
+        match self.code.buffer(view) {
+            Buffer { dtype: DType::F32, .. } => view.clone(),
+            Buffer { storage: Storage::Constant(tensor), .. } => {
+                let floats = tensor.cast(DType::F32);
+                View { buffer: self.constant(floats).buffer, ..view.clone() }
+            }
+            _ => self
+                .compact_as(&view.without_repeats(), &view.order(), DType::F32)
+                .broadcast(&view.shape),
+        }
+    }
+
     /// Memory for a feature map of signs, with one plane or two.
     pub fn allocate_bits(&mut self, shape: &[usize], planes: usize, magnitude: f32) -> Bits {
         let mut bits = Bits { planes: Vec::new(), shape: shape.to_vec(), magnitude };
@@ -127,9 +142,12 @@ impl Emit for Builder<'_> {
         })
     }
 
-    /// Every type that the CPU takes fits fp32 exactly.
+    fn outer_type(dtype: DType) -> DType {
+        storage_type(dtype)
+    }
+
     fn storage_types(&self, graph: &TypedGraph) -> Vec<DType> {
-        vec![DType::F32; graph.nodes().len()]
+        graph.nodes().map(|(id, _)| storage_type(graph.ty(id).dtype)).collect()
     }
 
     fn can_store(&self, view: &View, order: &[usize]) -> bool {
@@ -137,9 +155,20 @@ impl Emit for Builder<'_> {
     }
 
     fn elementwise(&mut self, input: &View, mut epilogue: Vec<PostOp>, output: &View) {
-        if epilogue.is_empty() {
-            return self.push(copy_kernel(input, output));
+        let dtypes = [input, output].map(|view| self.code.buffer(view).dtype);
+        if epilogue.is_empty() && dtypes[0] == dtypes[1] {
+            return match dtypes[0] {
+                DType::F32 => self.push(copy_kernel(input, output)),
+                _ => self.emit(ByteMap::new(
+                    self.cpu.isa(),
+                    input.clone(),
+                    Vec::new(),
+                    None,
+                    output.clone(),
+                )),
+            };
         }
+        change_operands(&mut epilogue, |view| self.in_floats(view));
         // Vectors run along the output's innermost axis. An operand with gaps there is transposed first.
         let shape = &output.shape;
         let innermost = (0..shape.len()).find(|&axis| shape[axis] > 1 && output.strides[axis] == 1);
@@ -147,14 +176,11 @@ impl Emit for Builder<'_> {
             if innermost.is_none_or(|axis| matches!(view.strides[axis], 0 | 1)) {
                 return view.clone();
             }
-            let once = |(&size, &stride): (&usize, &isize)| if stride == 0 { 1 } else { size };
-            let once =
-                View { shape: shape.iter().zip(&view.strides).map(once).collect(), ..view.clone() };
-            self.compact(&once, &output.order()).broadcast(shape)
+            self.compact(&view.without_repeats(), &output.order()).broadcast(shape)
         };
         let input = align(input);
         change_operands(&mut epilogue, align);
-        self.emit(Elementwise::new(input, epilogue, output.clone()));
+        self.emit(Elementwise::new(input, epilogue, output.clone()).between(dtypes));
     }
 
     fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {

@@ -1,14 +1,14 @@
 //! The CPU as one session uses it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fewmul_compiler::{
     Failure, Peak,
-    weights::{WeightCache, WeightFacts},
+    weights::{ScanCache, WeightCache, WeightFacts},
 };
 
 use crate::{
-    Isa, OpenMp,
+    Int8Isa, Isa, OpenMp,
     cost::{Constants, Machine},
     gemm::xnor::counting_lanes,
     peak::measure,
@@ -20,6 +20,11 @@ pub struct Cpu {
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) weights: WeightCache<PackedAs, AlignedBuffer>,
     pub(crate) facts: WeightFacts,
+    /// For int8 weights and their zero points, how many channels exact Winograd can sum at once.
+    pub(crate) pass_lengths: ScanCache<Arc<[i32]>, usize>,
+    /// What the int8 kernels are to run on, and the check that has the last word on that.
+    int8_choice: (Int8Isa, fn(Int8Isa) -> Int8Isa),
+    int8_isa: OnceLock<Int8Isa>,
     pub(crate) machine: Machine,
     /// Whether a preference names one algorithm, and not all that satisfy it. The self-check needs this,
     /// or a faster variant could take the case of its family's basic algorithm.
@@ -37,10 +42,30 @@ impl Cpu {
 
     /// As [`Self::new`], but if there is an OpenMP runtime, its threads do the work.
     pub fn with_openmp(isa: Isa, threads: usize, openmp: Option<OpenMp>) -> Self {
-        let (arena, weights, facts) = Default::default();
+        let (arena, weights, facts, pass_lengths, int8_isa) = Default::default();
         let runtime = Arc::new(Runtime { isa, pool: Pool::new(threads, openmp), arena });
         let machine = Machine::new(isa.registers(), threads);
-        Self { runtime, weights, facts, machine, is_preference_exact: false }
+        let int8_choice = (isa.int8_forms()[0], std::convert::identity as _);
+        Self {
+            runtime,
+            weights,
+            facts,
+            pass_lengths,
+            int8_choice,
+            int8_isa,
+            machine,
+            is_preference_exact: false,
+        }
+    }
+
+    /// Runs the int8 kernels on what `check` makes of `isa`. It is called when a plan first needs them.
+    pub fn with_int8(self, isa: Int8Isa, check: fn(Int8Isa) -> Int8Isa) -> Self {
+        Self { int8_choice: (isa, check), ..self }
+    }
+
+    pub(crate) fn int8_isa(&self) -> Int8Isa {
+        let (isa, check) = self.int8_choice;
+        *self.int8_isa.get_or_init(|| check(isa))
     }
 
     /// The instruction set of the kernels.

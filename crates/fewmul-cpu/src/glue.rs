@@ -3,21 +3,22 @@
 use std::sync::Arc;
 
 use fewmul_compiler::{
-    Failure, Family, Request,
+    AlgorithmId, Failure, Family, Request,
     lowering::{Emit, Value, change_operands, concatenated_parts, samplings, support::is_one_pass},
     view::{Layout, View},
 };
 use fewmul_ir::{
-    NodeId, Op,
-    ops::{Edge, Recurrent},
+    DType, NodeId, Op,
+    ops::{Edge, QLinear, Recurrent},
 };
 
 use crate::{
     builder::Lowering,
+    conv::step::byte_ops,
     cost::Machine,
     epilogue::{Fused, OutputStage},
     fusion::templates::STARTS_CHAIN,
-    ops::{Reduction, ReductionOp, Resample, ResizePlanes, Steps},
+    ops::{ByteMap, Reduction, ReductionOp, Resample, ResampleBytes, ResizePlanes, Steps},
     runtime::NhwcView,
     step::{Candidate, StepPlan, memory_bound},
 };
@@ -30,25 +31,44 @@ enum Glue {
     Recurrent,
     Resample,
     Movement,
+    /// Element-wise operations on bytes.
+    Bytes,
+    ResampleBytes,
+    /// A cast of bytes to floats.
+    Widen,
 }
 
 /// The one way to run a match that has no layer, unless its nodes do not fit one kernel.
 pub fn candidate(machine: &Machine, request: Request) -> Option<Candidate> {
     let Request { graph, nodes, .. } = request;
-    let (family, glue) = match &graph[nodes[0]].op {
+    let (first, dtype) = (&graph[nodes[0]], graph.ty(nodes[0]).dtype);
+    let (family, glue) = match &first.op {
         op if STARTS_CHAIN(op) => {
             is_one_pass(graph, nodes).then_some((Family::Elementwise, Glue::Elementwise))?
+        }
+        Op::QLinear(QLinear::Table(_) | QLinear::Binary(..)) => (Family::Elementwise, Glue::Bytes),
+        Op::QLinear(_) | Op::Resize(_) if dtype == DType::U8 => {
+            (Family::Resample, Glue::ResampleBytes)
         }
         Op::Resize(_) => Fused::of(graph, nodes).map(|_| (Family::Resample, Glue::Resample))?,
         Op::Reduce(_) => (Family::Reduce, Glue::Reduction),
         Op::Softmax(_) | Op::Standardize(_) => (Family::Normalize, Glue::Reduction),
         Op::Recurrent(_) => (Family::Recurrent, Glue::Recurrent),
+        Op::Pad(pad) if pad.0 != Edge::Constant && dtype == DType::U8 => {
+            (Family::Copy, Glue::ResampleBytes)
+        }
         Op::Pad(pad) if pad.0 != Edge::Constant => (Family::Copy, Glue::Resample),
         Op::Pad(_) | Op::Shuffle(_) => (Family::Copy, Glue::Movement),
+        Op::Cast(_) if graph.ty(first.inputs[0]).dtype == DType::U8 => (Family::Copy, Glue::Widen),
         // These copy only where their operands' producers or their users need another layout.
-        _ => return Some(Candidate::new(Family::View, 1, 0.0, Arc::new(Glue::Movement))),
+        _ => (Family::View, Glue::Movement),
     };
-    Some(memory_bound(machine, request, family, glue))
+    let is_on_bytes = dtype == DType::U8 && !matches!(glue, Glue::Elementwise);
+    let id = AlgorithmId::variant(family, if is_on_bytes { "int8" } else { "" });
+    Some(match family {
+        Family::View => Candidate::new(id, 1, 0.0, Arc::new(glue)),
+        _ => memory_bound(machine, request, id, glue),
+    })
 }
 
 impl StepPlan for Glue {
@@ -60,6 +80,14 @@ impl StepPlan for Glue {
             Self::Reduction => reduction(ctx, nodes[0]),
             Self::Recurrent => recurrent(ctx, nodes[0]),
             Self::Resample => resize_planes(ctx, nodes).unwrap_or_else(|| resample(ctx, nodes)),
+            Self::Bytes => map_bytes(ctx, nodes),
+            Self::ResampleBytes => resample_bytes(ctx, nodes[0]),
+            Self::Widen => {
+                let bytes = ctx.value(ctx.graph[nodes[0]].inputs[0]);
+                let result = ctx.result(nodes[0], &bytes.order());
+                ctx.builder.copy(&bytes, &result);
+                result
+            }
             Self::Movement => return Ok(vec![movement(ctx, nodes[0])]),
         })])
     }
@@ -126,5 +154,31 @@ fn resample(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
     let result = ctx.result_in(nodes[nodes.len() - 1], Layout::Nhwc);
     let output = OutputStage::new(None, epilogue, result.clone());
     ctx.builder.emit(Resample::new(input, samplings(ctx.graph, nodes[0]), output));
+    result
+}
+
+fn resample_bytes(ctx: &mut Lowering, id: NodeId) -> View {
+    let input = NhwcView::new(ctx.value_in(ctx.graph[id].inputs[0], Layout::Nhwc));
+    let rescaling =
+        if let Op::QLinear(QLinear::Resize(_, own)) = ctx.graph[id].op { Some(own) } else { None };
+    let (isa, result) = (ctx.builder.cpu.int8_isa().isa(), ctx.result_in(id, Layout::Nhwc));
+    let output = NhwcView::new(result.clone());
+    ctx.builder.emit(ResampleBytes::new(isa, input, samplings(ctx.graph, id), rescaling, output));
+    result
+}
+
+/// The result keeps the order in memory of the largest operand, and the other is brought into that order.
+fn map_bytes(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
+    let (graph, last) = (ctx.graph, nodes[nodes.len() - 1]);
+    let largest = graph[nodes[0]].inputs.iter().rev().max_by_key(|&&id| graph.ty(id).elements());
+    let first = *largest.expect("it has an operand");
+    let input = ctx.value(first).broadcast(graph.shape(last));
+    let ((ops, other), order) = (byte_ops(ctx, first, nodes), input.order());
+    let other = other.map(|view| match order.last().map(|&axis| view.strides[axis]) {
+        Some(0 | 1) | None => view,
+        _ => ctx.builder.compact(&view.without_repeats(), &order).broadcast(&view.shape),
+    });
+    let (isa, result) = (ctx.builder.cpu.int8_isa().isa(), ctx.result(last, &order));
+    ctx.builder.emit(ByteMap::new(isa, input, ops, other, result.clone()));
     result
 }

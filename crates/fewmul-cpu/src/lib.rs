@@ -25,5 +25,5 @@ pub mod training;
 mod underflow;
 
 pub use cpu::Cpu;
-pub use isa::Isa;
+pub use isa::{Int8Isa, Isa};
 pub use runtime::OpenMp;

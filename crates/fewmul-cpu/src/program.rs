@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
+use bytemuck::allocation::try_zeroed_vec;
 use fewmul_compiler::{
     Executable, Failure, Observer, StepEvent,
     lowering::{Buffer, Code, Lifetime, LoweredStep, Storage, Value},
@@ -13,6 +14,7 @@ use crate::{
     bits::fetch_bits,
     isa::LINE_BYTES,
     runtime::{AlignedBuffer, Binding, Frame, Kernel, Memory, Output, Runtime, Subnormals},
+    support::storage_type,
 };
 
 /// A segment that is ready to run.
@@ -79,7 +81,7 @@ impl Program {
         }
     }
 
-    /// Runs every step, on inputs that are fp32.
+    /// Runs every step, on inputs of the types that they are stored in.
     pub fn run_into(
         &self,
         inputs: &[TensorView],
@@ -117,30 +119,66 @@ impl Program {
 /// Copies out a step's result.
 fn fetch(frame: &Frame, (value, ty): &(Value, Type)) -> Tensor {
     let values = match value {
+        Value::Strided(view) if ty.dtype == DType::U8 => {
+            return Tensor::new::<u8>(&*ty.shape, frame.fetch(view))
+                .expect("a result has its node's elements");
+        }
         Value::Strided(view) => frame.fetch(view),
         Value::Bits(bits) => fetch_bits(frame, bits),
     };
     Tensor::new(&*ty.shape, values).expect("a result has its node's elements").cast(ty.dtype)
 }
 
+/// An output, in the type that kernels store it in.
+enum OutputValues {
+    Floats(Vec<f32>),
+    Bytes(Vec<u8>),
+}
+
+impl OutputValues {
+    fn new(ty: &Type) -> Result<Self, Failure> {
+        let (stored, count) = (storage_type(ty.dtype), ty.elements());
+        let values = match stored {
+            DType::U8 => try_zeroed_vec(count).map(Self::Bytes),
+            _ => try_zeroed_vec(count).map(Self::Floats),
+        };
+        values.map_err(|()| Failure::OutOfMemory(count * stored.bytes()))
+    }
+
+    fn memory(&mut self) -> Output<'_> {
+        match self {
+            Self::Floats(values) => Output::new(values),
+            Self::Bytes(values) => Output::new(values),
+        }
+    }
+
+    fn into_tensor(self, ty: &Type) -> Tensor {
+        let tensor = match self {
+            Self::Floats(values) => Tensor::new(&*ty.shape, values),
+            Self::Bytes(values) => Tensor::new(&*ty.shape, values),
+        };
+        tensor.expect("allocated for this shape").cast(ty.dtype)
+    }
+}
+
 impl Executable for Program {
     fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
-        let widen =
-            |input: &TensorView| (input.dtype() != DType::F32).then(|| input.cast(DType::F32));
+        let widen = |input: &TensorView| {
+            let stored = storage_type(input.dtype());
+            (input.dtype() != stored).then(|| input.cast(stored))
+        };
         let widened: Vec<_> = inputs.iter().map(widen).collect();
         let both = inputs.iter().zip(&widened);
         let inputs = both.map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view));
-        let allocate = |ty: &Type| {
-            bytemuck::allocation::try_zeroed_vec::<f32>(ty.elements())
-                .map_err(|()| Failure::OutOfMemory(ty.elements() * size_of::<f32>()))
-        };
-        let mut outputs = self.outputs.iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
-        let memory = Vec::from_iter(outputs.iter_mut().map(|values| Output::new(values)));
+        let mut outputs =
+            self.outputs.iter().map(OutputValues::new).collect::<Result<Vec<_>, _>>()?;
+        let memory = Vec::from_iter(outputs.iter_mut().map(OutputValues::memory));
         self.run_into(&Vec::from_iter(inputs), &memory, observer)?;
-        let tensor = |(output, ty): (Vec<f32>, &Type)| {
-            Tensor::new(&*ty.shape, output).expect("allocated for this shape").cast(ty.dtype)
-        };
-        Ok(outputs.into_iter().zip(&self.outputs).map(tensor).collect())
+        Ok(outputs
+            .into_iter()
+            .zip(&self.outputs)
+            .map(|(values, ty)| values.into_tensor(ty))
+            .collect())
     }
 
     fn arena_bytes(&self) -> usize {

@@ -5,11 +5,7 @@ use std::{fmt::Debug, sync::Arc};
 use fewmul_compiler::{Algorithms, Failure, Request, Schedule, lowering::Value};
 use fewmul_ir::NodeId;
 
-use crate::{
-    builder::Lowering,
-    cost::{FLOAT, Machine},
-    runtime::TASK_ELEMENTS,
-};
+use crate::{builder::Lowering, cost::Machine, runtime::TASK_ELEMENTS, support::storage_type};
 
 /// How a step runs: a layer, a fusion of layers, or the work between them.
 pub trait StepPlan: Debug + Send + Sync {
@@ -45,8 +41,8 @@ pub fn memory_bound(
 ) -> Candidate {
     let (graph, head) = (request.graph, request.nodes[0]);
     let elements = |id| graph.ty(id).elements();
-    let bytes =
-        request.operands().chain([request.last()]).map(|id| FLOAT * elements(id) as f64).sum();
+    let bytes = |id| (elements(id) * storage_type(graph.ty(id).dtype).bytes()) as f64;
+    let bytes = request.operands().chain([request.last()]).map(bytes).sum();
     let tasks = elements(head).max(elements(graph[head].inputs[0])).div_ceil(TASK_ELEMENTS);
     let seconds = machine.join() + machine.warm_read(bytes, bytes);
     Candidate::new(algorithm, tasks, seconds, Arc::new(plan))

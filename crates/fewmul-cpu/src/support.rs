@@ -3,11 +3,16 @@
 use fewmul_compiler::lowering::support;
 use fewmul_ir::{
     DType, NodeId, Op, TypedGraph,
-    ops::{Binary, Cast, Statistic},
+    ops::{Binary, Cast, Interpolation, Statistic},
 };
 
-/// Whether every value of a type is an fp32 number. Kernels keep such tensors as fp32, and convert
-/// them only where a segment starts and ends.
+/// What kernels keep a tensor of this type in. uint8 is the type of every quantised activation. The other narrow
+/// types are converted only where a segment starts and ends.
+pub fn storage_type(dtype: DType) -> DType {
+    if dtype == DType::U8 { dtype } else { DType::F32 }
+}
+
+/// Whether every value of a type is an fp32 number.
 fn fits_fp32(dtype: DType) -> bool {
     use DType::*;
     matches!(dtype, F32 | F16 | Bool | I8 | U8 | I16 | U16)
@@ -30,7 +35,10 @@ pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
             let axes = graph.with_operands(node, |inputs| pool.axes(inputs)).unwrap_or_default();
             !axes.iter().any(|axis| axis.has_empty_window())
         }
-        Op::Dequantize(_) | Op::Quantize(_) => true,
+        Op::Dequantize(_) | Op::QLinear(_) | Op::Quantize(_) => true,
+        Op::Resize(resize) => {
+            input.dtype == DType::U8 && matches!(resize.interpolation, Interpolation::Nearest(_))
+        }
         // These only choose among their operands' values, or rearrange them.
         Op::Concat(_) | Op::Expand(_) | Op::Gather(_) | Op::Pad(_) | Op::Where(_) => true,
         Op::Reshape(_) | Op::Shuffle(_) | Op::Slice(_) | Op::Split(_) | Op::Transpose(_) => true,
@@ -54,6 +62,7 @@ pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
         Op::Dequantize(op) if op.0.block > 1 => Some("no kernel for blocks"),
         Op::Recurrent(_) if inputs.given(3) => Some("no kernel for sequences of different lengths"),
         Op::Cast(_) | Op::Dequantize(_) | Op::Quantize(_) | Op::Recurrent(_) | Op::Where(_) => None,
+        Op::QLinear(_) => None,
         op if support::is_common(op) => None,
         _ => Some("no kernel for this operator"),
     });

@@ -64,14 +64,19 @@ pub fn read(source: impl Read, budget: &mut Budget) -> Result<Compiled, Failure>
 
 /// Writes a whole file, unless it would be over the limits that [`read`] has.
 pub fn write(sink: impl Write, compiled: Compiled) -> Result<(), Failure> {
+    let nodes = compiled.model.graph.nodes_with_branches();
+    let has_integer_sums =
+        nodes.iter().any(|node| matches!(node.op, fewmul_ir::Op::IntegerSums(_)));
     let (header, values) = Header::new(compiled);
+    // A file has the earliest version that can hold it.
+    let version: u32 = if has_integer_sums || header.has_quantized_weights() { 2 } else { 1 };
     header.graph.check_limits()?;
     let text = serde_json::to_vec(&header).map_err(invalid)?;
     check_header_length(text.len() as u64)?;
 
     let mut stream = Stream::new(sink);
     stream.write(&MAGIC)?;
-    stream.write(&header.least_version().to_le_bytes())?;
+    stream.write(&version.to_le_bytes())?;
     stream.write(&(text.len() as u64).to_le_bytes())?;
     stream.write_checksum()?;
     stream.write(&text)?;

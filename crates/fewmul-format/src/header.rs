@@ -44,9 +44,9 @@ impl Header {
         (header, numbering.tensors)
     }
 
-    /// The earliest format version that can hold this header. Version 2 added quantised weights.
-    pub fn least_version(&self) -> u32 {
-        if self.tensors.iter().any(Entry::is_quantized) { 2 } else { 1 }
+    /// Whether it has quantised weights.
+    pub fn has_quantized_weights(&self) -> bool {
+        self.tensors.iter().any(Entry::is_quantized)
     }
 
     /// Puts `tensors` in the place of their numbers, and checks that the whole is a model.

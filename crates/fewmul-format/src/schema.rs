@@ -32,7 +32,7 @@ mirrors! {
         Activation(Activation), ArgMax(ArgMax), BatchNorm(BatchNorm), Binary(Binary), Cast(Cast),
         Concat(Concat), Conv(Conv), ConvTranspose(ConvTranspose), CumSum(CumSum),
         Dequantize(Dequantize), Dropout(Dropout), Expand(Expand), Gather(Gather),
-        GridSample(GridSample), LocalResponse(LocalResponse), MatMul(MatMul),
+        GridSample(GridSample), IntegerSums(IntegerSums), LocalResponse(LocalResponse), MatMul(MatMul),
         MaxPoolIndices(MaxPoolIndices), MaxUnpool(MaxUnpool), NonMaxSuppression(NonMaxSuppression),
         NonZero(NonZero), Outcome(Outcome), Pad(Pad), Pick(Pick), Pool(Pool), Quantize(Quantize),
         Range(Range), Recurrent(Recurrent), Reduce(Reduce), Reshape(Reshape), Resize(Resize),
@@ -40,8 +40,8 @@ mirrors! {
         Softmax(Softmax), Split(Split), Standardize(Standardize), TopK(TopK), Transpose(Transpose),
         Where(Where),
     }
-    // The first three are other kinds of stored node. Only planning makes the last two.
-    except (ir::Op::Input | ir::Op::Constant(_) | ir::Op::If(_) | ir::Op::Integer(_) | ir::Op::Threshold(_))
+    // The first three are other kinds of stored node. Only planning makes the others.
+    except (ir::Op::Input | ir::Op::Constant(_) | ir::Op::If(_) | ir::Op::Integer(_) | ir::Op::QLinear(_) | ir::Op::Threshold(_))
     struct Outcome(usize);
 
     // Element by element.
@@ -74,6 +74,8 @@ mirrors! {
     struct Conv { window: Window, groups: usize }
     struct ConvTranspose { window: Window, groups: usize, output_padding: Vec<usize>, output_sizes: Vec<usize> }
     struct MatMul { transposed: [bool; 2] }
+    enum Product { Conv(Conv), ConvTranspose(ConvTranspose), MatMul(MatMul) }
+    struct IntegerSums(Product);
     struct Pool { statistic: Statistic, kernel: Vec<usize>, window: Window, ceil: bool, count_padding: bool }
     struct MaxPoolIndices { pool: Pool, column_major: bool }
     struct MaxUnpool(Pool);

@@ -87,18 +87,22 @@ impl Entry {
     }
 
     /// Joins a tensor that was read with its quantised form, whose parts are among the `earlier` ones.
-    pub fn resolve(&self, mut tensor: Tensor, earlier: &[Tensor]) -> Result<Tensor, Failure> {
+    pub fn resolve(&self, tensor: Tensor, earlier: &[Tensor]) -> Result<Tensor, Failure> {
         let Some(entry) = &self.quantized else { return Ok(tensor) };
         let [integers, scales, zero_points] =
             [entry.integers, entry.scales, entry.zero_points].map(|at| numbered(earlier, at));
         let form =
             Quantized::new(integers?, entry.axis, &scales?, &zero_points?).map_err(invalid)?;
         if entry.exact {
-            // The budget has paid for the entry's shape, which need not be that of the integers.
-            let count = self.shape.iter().product();
-            let mut values = reserve(count)?;
-            values.extend(form.dequantize().take(count));
-            tensor = Tensor::new(&*self.shape, values).map_err(invalid)?;
+            // The budget has paid for the entry's shape.
+            let (own, other) = (&self.shape, form.integers.shape());
+            let problem =
+                || invalid(format!("integers of shape {other:?} do not suit weights of {own:?}"));
+            return if own == other {
+                Ok(Tensor::dequantized(form))
+            } else {
+                Err(problem().into())
+            };
         }
         Ok(tensor.with_quantized(form).map_err(invalid)?)
     }
@@ -155,13 +159,14 @@ impl Numbering {
         let signs = (0..2).filter(|_| shape.len() > 1).find(is_binary);
         // Signs and magnitudes say as much as integers and scales, in an eighth of the space.
         let quantized = tensor.quantized().filter(|_| signs.is_none()).map(|form| {
-            let floats = tensor.values::<f32>().unwrap_or_default();
+            let floats = || tensor.values::<f32>().unwrap_or_default();
             QuantizedEntry {
                 integers: self.number(&form.integers),
                 scales: self.number(&Tensor::vector(form.scales.clone())),
                 zero_points: self.number(&Tensor::vector(form.zero_points.clone())),
                 axis: form.axis,
-                exact: form.dequantize().zip(floats).all(|(a, b)| a.to_bits() == b.to_bits()),
+                exact: tensor.exact_form().is_some()
+                    || form.dequantize().zip(floats()).all(|(a, b)| a.to_bits() == b.to_bits()),
             }
         });
         Entry { dtype: tensor.dtype(), shape, signs, quantized }

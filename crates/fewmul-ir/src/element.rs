@@ -34,32 +34,72 @@ macro_rules! element_types {
 
         // Public in name only, which seals `Element`.
         pub(crate) mod storage {
+            use std::sync::{Arc, OnceLock};
+
             use super::{Number, Scalar, f16};
 
-            #[derive(Clone, PartialEq)]
-            pub enum Owned { $($variant(Vec<$rust>)),* }
+            /// Floats that are computed when they are first read.
+            #[derive(Clone)]
+            pub struct Deferred {
+                pub compute: Arc<dyn Fn() -> Vec<f32> + Send + Sync + std::panic::RefUnwindSafe>,
+                pub floats: OnceLock<Vec<f32>>,
+            }
+
+            impl Deferred {
+                fn get(&self) -> &[f32] {
+                    self.floats.get_or_init(&*self.compute)
+                }
+            }
+
+            #[derive(Clone)]
+            pub enum Owned { $($variant(Vec<$rust>),)* Deferred(Deferred) }
 
             #[derive(Clone, Copy)]
-            pub enum Borrowed<'a> { $($variant(&'a [$rust])),* }
+            pub enum Borrowed<'a> { $($variant(&'a [$rust]),)* Deferred(&'a Deferred) }
 
             impl Owned {
                 pub fn borrow(&self) -> Borrowed<'_> {
-                    match self { $(Self::$variant(values) => Borrowed::$variant(values)),* }
+                    match self {
+                        $(Self::$variant(values) => Borrowed::$variant(values),)*
+                        Self::Deferred(floats) => Borrowed::Deferred(floats),
+                    }
+                }
+            }
+
+            impl PartialEq for Owned {
+                fn eq(&self, other: &Self) -> bool {
+                    match (self.borrow().computed(), other.borrow().computed()) {
+                        $((Borrowed::$variant(a), Borrowed::$variant(b)) => a == b,)*
+                        _ => false,
+                    }
                 }
             }
 
             impl Borrowed<'_> {
+                fn computed(self) -> Self {
+                    if let Self::Deferred(floats) = self { Self::F32(floats.get()) } else { self }
+                }
+
                 pub fn dtype(self) -> super::DType {
-                    match self { $(Self::$variant(_) => super::DType::$variant),* }
+                    match self {
+                        $(Self::$variant(_) => super::DType::$variant,)*
+                        Self::Deferred(_) => super::DType::F32,
+                    }
                 }
 
                 pub fn to_owned(self) -> Owned {
-                    match self { $(Self::$variant(values) => Owned::$variant(values.to_vec())),* }
+                    match self {
+                        $(Self::$variant(values) => Owned::$variant(values.to_vec()),)*
+                        Self::Deferred(floats) => Owned::F32(floats.get().to_vec()),
+                    }
                 }
 
                 #[inline]
                 pub fn get(self, at: usize) -> Scalar {
-                    match self { $(Self::$variant(values) => values[at].widen()),* }
+                    match self {
+                        $(Self::$variant(values) => values[at].widen(),)*
+                        Self::Deferred(floats) => floats.get()[at].widen(),
+                    }
                 }
             }
 
@@ -75,13 +115,17 @@ macro_rules! element_types {
                     Owned::$variant(values)
                 }
                 fn disown(data: Owned) -> Option<Vec<Self>> {
-                    if let Owned::$variant(values) = data { Some(values) } else { None }
+                    match data {
+                        Owned::$variant(values) => Some(values),
+                        Owned::Deferred(_) => Self::disown(data.borrow().to_owned()),
+                        _ => None,
+                    }
                 }
                 fn lend(values: &[Self]) -> Borrowed<'_> {
                     Borrowed::$variant(values)
                 }
                 fn read(data: Borrowed<'_>) -> Option<&[Self]> {
-                    if let Borrowed::$variant(values) = data { Some(values) } else { None }
+                    if let Borrowed::$variant(values) = data.computed() { Some(values) } else { None }
                 }
             })*
         }

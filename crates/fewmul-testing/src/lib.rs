@@ -57,7 +57,7 @@ pub fn every_activation() -> Vec<Activation> {
     [&gates[..], &rectifiers, &elus, &scaled, &smooth, &exact, &elementary].concat()
 }
 
-fn max_pooling(kernel: Vec<usize>, window: Window) -> Pool {
+pub fn max_pooling(kernel: Vec<usize>, window: Window) -> Pool {
     Pool { statistic: Statistic::Max, kernel, window, ceil: false, count_padding: false }
 }
 

@@ -38,6 +38,19 @@ impl QuantParams {
         is_usable.then_some(Self { dtype, scale, output_stage: OutputStage { zero, low, high } })
     }
 
+    /// The zero point.
+    pub fn zero(self) -> i32 {
+        self.output_stage.zero
+    }
+
+    /// What QuantizeLinear makes of a value, if the type is uint8. NaN gives the least byte.
+    pub fn quantize(self, value: f32) -> u8 {
+        match value.is_nan() {
+            true => 0,
+            false => self.output_stage.round(value / self.scale),
+        }
+    }
+
     /// Narrows the bounds to those of a clamp on the floats.
     pub fn clamped(self, bounds: [f32; 2]) -> Self {
         let steps = |bound: f32| (bound / self.scale).round_ties_even() as i32;

@@ -45,9 +45,9 @@ pub type Lifetime = Option<[usize; 2]>;
 pub struct Code<K, X> {
     /// The buffers, by [`BufferId`].
     pub buffers: Vec<Buffer<X>>,
-    /// The segment's inputs, in NCHW and fp32.
+    /// The segment's inputs, in NCHW.
     pub inputs: Vec<View>,
-    /// The segment's outputs, in NCHW and fp32.
+    /// The segment's outputs, in NCHW.
     pub outputs: Vec<View>,
     /// The steps that are complete.
     pub steps: Vec<LoweredStep<K>>,

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use fewmul_ir::{NodeId, Op, TypedGraph, index, ops::Span};
+use fewmul_ir::{
+    NodeId, Op, TypedGraph, index,
+    ops::{Product, QLinear, Span},
+};
 
 use crate::{
     CHECKED,
@@ -46,7 +49,9 @@ fn is_feature_map(graph: &TypedGraph, id: NodeId) -> bool {
     let mut same_axes =
         earlier.take(8).take_while(|node| !matches!(node.op, Op::Reshape(_) | Op::Transpose(_)));
     same_axes.any(|node| {
-        matches!(node.op, Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_) | Op::Resize(_))
+        matches!(node.op.product(), Some(Product::Conv(_) | Product::ConvTranspose(_)))
+            || matches!(node.op, Op::Pool(_) | Op::Resize(_))
+            || matches!(node.op, Op::QLinear(QLinear::Mean(_) | QLinear::Resize(..)))
     })
 }
 

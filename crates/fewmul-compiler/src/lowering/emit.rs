@@ -30,6 +30,11 @@ pub trait Emit {
     /// Where an input or an output lives.
     fn storage_of(&self, boundary: Boundary) -> Storage<Self::External>;
 
+    /// The element type that an input, an output or a constant of type `_dtype` is stored in.
+    fn outer_type(_dtype: DType) -> DType {
+        DType::F32
+    }
+
     /// The element type that each node's result is stored in, by the node's index.
     fn storage_types(&self, graph: &TypedGraph) -> Vec<DType>;
 

@@ -42,7 +42,8 @@ pub fn lower<B: Emit, C>(
 ) -> Result<B, Failure> {
     let mut bind = |id: NodeId, boundary| {
         let storage = builder.storage_of(boundary);
-        let buffer = builder.code().add_buffer(storage, DType::F32, graph.ty(id).elements());
+        let dtype = B::outer_type(graph.ty(id).dtype);
+        let buffer = builder.code().add_buffer(storage, dtype, graph.ty(id).elements());
         (id, View::dense(buffer, graph.shape(id), Layout::Nchw))
     };
     let inputs =
@@ -98,7 +99,8 @@ pub struct Lowering<'a, B> {
 }
 
 impl<B: Emit> Lowering<'_, B> {
-    /// Where an operand lies. One that exists only as bits is unpacked, and a constant becomes fp32.
+    /// Where an operand lies. One that exists only as bits is unpacked, and a constant gets its
+    /// [outer type](Emit::outer_type).
     pub fn value(&mut self, id: NodeId) -> View {
         let Self { graph, builder, views, bits, .. } = self;
         let materialise = || match bits.get(&id) {
@@ -108,7 +110,8 @@ impl<B: Emit> Lowering<'_, B> {
                 builder.reshape(&floats, graph.shape(id))
             }
             None => {
-                builder.constant(graph.constant(id).expect("steps come in order").cast(DType::F32))
+                let constant = graph.constant(id).expect("steps come in order");
+                builder.constant(constant.cast(B::outer_type(constant.dtype())))
             }
         };
         views.entry(id).or_insert_with(materialise).clone()
@@ -129,8 +132,13 @@ impl<B: Emit> Lowering<'_, B> {
     /// The weights of the layer `id`, as `[group, filter, channel, tap]`.
     pub fn filters(&mut self, id: NodeId, geometry: &Geometry) -> View {
         let weights = self.value(self.graph[id].inputs[1]);
+        self.filters_in(id, geometry, &weights)
+    }
+
+    /// As [`Self::filters`], for weights that lie in `weights`.
+    pub fn filters_in(&mut self, id: NodeId, geometry: &Geometry, weights: &View) -> View {
         let reshape = |view: &View, shape: &[usize]| Some(self.builder.reshape(view, shape));
-        filter_view(self.graph, id, geometry, &weights, reshape).expect("it may copy")
+        filter_view(self.graph, id, geometry, weights, reshape).expect("it may copy")
     }
 
     /// Memory for a result whose kernel prefers the axes in `order`.

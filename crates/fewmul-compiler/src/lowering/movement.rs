@@ -2,7 +2,7 @@
 
 use fewmul_ir::{
     NodeId, Op, Tensor, TypedGraph,
-    ops::{Pattern, Sampling, Span},
+    ops::{Pattern, QLinear, Sampling, Span},
 };
 
 use super::{Emit, Lowering, Value, concat};
@@ -83,7 +83,9 @@ fn overlap(mut source: View, mut target: View, amounts: &[[i64; 2]]) -> Option<(
 pub fn samplings(graph: &TypedGraph, id: NodeId) -> Vec<Option<Sampling>> {
     let node = &graph[id];
     let mut all = graph.with_operands(node, |inputs| match &node.op {
-        Op::Resize(resize) => resize.samplings(inputs).expect(CHECKED),
+        Op::Resize(resize) | Op::QLinear(QLinear::Resize(resize, _)) => {
+            resize.samplings(inputs).expect(CHECKED)
+        }
         Op::Pad(pad) => {
             let sampling = |(&size, amounts): (&usize, [i64; 2])| {
                 let sources = pad.sources(size, amounts).into_iter();

@@ -150,15 +150,35 @@ fn constant_value(
         return Ok(None);
     };
     let views = Vec::from_iter(constants.iter().map(|own| own.view()));
-    let value = Operands::with_values(&views, |operands| {
+    Operands::with_values(&views, |operands| {
         let largest = SMALL + 2 * operands.0.iter().map(|own| own.ty.elements()).sum::<usize>();
         let ty = reference::infer(node, operands).ok().filter(|ty| ty.elements() <= largest);
         let Some(ty) = ty else { return Ok(None) };
         budget.spend_on_reference(&ty).map_err(|fault| node.error(fault))?;
-        Ok(reference::compute(node, operands, &ty).ok())
-    })?;
-    let form = if let Op::Dequantize(op) = node.op { op.weights(&constants) } else { None };
-    Ok(value.map(|value| with_form(value, form)))
+        let dequantized = quantized_form(node, &constants).map(Tensor::dequantized);
+        Ok(dequantized.or_else(|| reference::compute(node, operands, &ty).ok()))
+    })
+}
+
+/// The result of a valid node on `constants` as integers and scales, if it dequantises weights or rearranges
+/// such weights.
+fn quantized_form(node: &Node, constants: &[&Tensor]) -> Option<Quantized> {
+    if let Op::Dequantize(op) = node.op {
+        return op.weights(constants);
+    }
+    let mut form = constants[0].exact_form()?.clone();
+    form.axis = match &node.op {
+        Op::Transpose(transpose) => transpose
+            .order(constants[0].shape().len())
+            .ok()?
+            .iter()
+            .position(|&own| own == form.axis)?,
+        Op::Reshape(_) if form.scales.len() == 1 && form.zero_points.len() == 1 => 0,
+        _ => return None,
+    };
+    let operands = [&form.integers].into_iter().chain(constants[1..].iter().copied());
+    form.integers = reference::evaluate_tensors(node, operands).ok()?;
+    Some(form).filter(|form| !form.integers.shape().is_empty())
 }
 
 /// Attaches the quantised form, if there is one, to the float32 weights that it stands for.

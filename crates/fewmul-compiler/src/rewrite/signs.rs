@@ -24,7 +24,8 @@ pub(super) fn even_out_weights(context: &Context, node: &Node) -> Option<Edit> {
         Op::MatMul(product) => product.filter_axis(),
         _ => return None,
     };
-    let weights = context.graph.constant(node.inputs[1])?;
+    // Quantised weights are not a rounding away from anything.
+    let weights = context.graph.constant(node.inputs[1]).filter(|own| own.quantized().is_none())?;
     let (shape, values) = (weights.shape(), weights.values::<f32>().ok()?);
     if shape.len() < 2 || values.is_empty() || values.len() / shape[axis] < FEWEST_WEIGHTS {
         return None;

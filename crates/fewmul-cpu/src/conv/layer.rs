@@ -1,9 +1,9 @@
 //! Reads a match as layers.
 
 use fewmul_compiler::geometry::{Geometry, geometry};
-use fewmul_ir::{NodeId, Op, TypedGraph};
+use fewmul_ir::{DType, NodeId, Op, TypedGraph, ops::QLinear};
 
-use crate::{cost::FLOAT, epilogue::Fused};
+use crate::{epilogue::Fused, support::storage_type};
 
 /// A convolution, a matrix product or a pooling, with what is fused after it.
 #[derive(Clone, Debug)]
@@ -14,18 +14,32 @@ pub struct Layer {
     pub last: NodeId,
     pub geometry: Geometry,
     pub fused: Fused,
+    /// What its input and its result are stored in.
+    pub dtypes: [DType; 2],
 }
 
 impl Layer {
     pub fn of(graph: &TypedGraph, nodes: &[NodeId]) -> Option<Self> {
         let (head, last) = (nodes[0], nodes[nodes.len() - 1]);
-        Some(Self { head, last, geometry: geometry(graph, head)?, fused: Fused::of(graph, nodes)? })
+        let dtypes = [graph[head].inputs[0], last].map(|id| storage_type(graph.ty(id).dtype));
+        Some(Self {
+            head,
+            last,
+            geometry: geometry(graph, head)?,
+            fused: Fused::of(graph, nodes)?,
+            dtypes,
+        })
+    }
+
+    /// Whether it reads bytes.
+    pub fn is_int8(&self) -> bool {
+        self.dtypes[0] == DType::U8
     }
 
     /// Cuts a chain of nodes before each convolution, and before each pooling unless `fuses_pooling`.
     pub fn chain(graph: &TypedGraph, nodes: &[NodeId], fuses_pooling: bool) -> Option<Vec<Self>> {
         let starts = |id: NodeId| match graph[id].op {
-            Op::Conv(_) => true,
+            Op::Conv(_) | Op::QLinear(QLinear::Layer(_)) => true,
             Op::Pool(_) => !fuses_pooling,
             _ => false,
         };
@@ -63,13 +77,18 @@ impl Layer {
     /// The size of the feature map that it reads.
     pub fn input_bytes(&self) -> f64 {
         let Self { geometry, .. } = self;
-        FLOAT * (geometry.input_pixels() * geometry.groups * geometry.channels) as f64
+        (geometry.input_pixels() * geometry.groups * geometry.channels * self.dtypes[0].bytes())
+            as f64
     }
 
     /// The size of what it stores, and of its residual.
     pub fn output_bytes(&self) -> f64 {
         let Self { geometry, fused, .. } = self;
         let passes = if fused.pools { 0.25 } else { 1.0 } + f64::from(fused.residual.is_some());
-        FLOAT * passes * (geometry.output_pixels() * geometry.groups * geometry.filters) as f64
+        passes
+            * (geometry.output_pixels()
+                * geometry.groups
+                * geometry.filters
+                * self.dtypes[1].bytes()) as f64
     }
 }

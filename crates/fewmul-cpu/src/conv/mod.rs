@@ -1,11 +1,12 @@
 //! The algorithms for convolutions, matrix products and pooling.
 //!
 //! Each folder has all of one algorithm: when it applies, what it costs, how its weights are packed, its
-//! kernel and its self-check cases. Those on floats implement [`ConvAlgorithm`], which gives them fused
+//! kernel and its self-check cases. Those on floats, and those in [`int8`], implement [`ConvAlgorithm`], which gives them fused
 //! epilogues, depth-first tiling, tuning and training. [`binary`] reads bits, and so plans its own steps.
 
 pub mod binary;
 mod case;
+pub mod int8;
 mod layer;
 mod select;
 pub mod step;
@@ -22,8 +23,8 @@ pub use self::{
     winograd::{Tile, Unpacked},
 };
 use crate::{
-    cost::{FLOAT, Machine},
-    epilogue::OutputStage,
+    cost::Machine,
+    epilogue::LayerOutput,
     gemm::{Panels, Split},
     runtime::{AnyLayout, Kernel},
 };
@@ -102,9 +103,14 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
         InputLayout::Nhwc
     }
 
-    /// Its Winograd tile, if it has one.
+    /// Its Winograd tile, if it has one that rounds.
     fn tile(&self) -> Option<Tile> {
         None
+    }
+
+    /// Without a [tile](Self::tile), how many rows of outputs it computes together. Strips have multiples of that.
+    fn block_rows(&self, _geometry: &Geometry) -> usize {
+        1
     }
 
     /// Whether its kernel can store the maximum of each 2×2 block of outputs, if [`Config::pools`] says so.
@@ -143,8 +149,9 @@ impl dyn ConvAlgorithm {
 
     /// Seconds to pack a layer's weights.
     pub fn packing_seconds(&self, machine: &Machine, geometry: &Geometry) -> f64 {
-        self.weight_bytes(machine, geometry) as f64 / FLOAT * machine.cycle() * 2.0
-            / machine.threads as f64
+        let elements =
+            self.layout_on(machine, geometry).map_or(0, |own| own.size(geometry.filter_shape()).1);
+        elements as f64 * machine.cycle() * 2.0 / machine.threads as f64
     }
 
     /// The tasks that the threads share.
@@ -192,5 +199,5 @@ pub struct Operands {
     /// For an algorithm with a tile, the weights as the model has them.
     pub unpacked: Option<Unpacked>,
     /// The epilogue and the result.
-    pub output: OutputStage,
+    pub output: LayerOutput,
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use fewmul_compiler::{
     AlgorithmId, Alternative, Family, Request, binary::BinaryLayer, geometry::constant_filter_view,
 };
-use fewmul_ir::{Op, TypedGraph};
+use fewmul_ir::{Op, TypedGraph, ops::Product};
 
 use super::{
-    Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct::ONE_BY_ONE, layer::Layer,
+    Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct::ONE_BY_ONE, int8,
+    layer::Layer,
 };
 use crate::{Cpu, runtime::AnyLayout};
 
@@ -29,14 +30,21 @@ pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Decline
     let (machine, geometry, op) = (&cpu.machine, &layer.geometry, &request.graph[layer.head].op);
     let describe = |algorithm: Algorithm| {
         let id = algorithm.id(geometry);
-        let id = if let Op::MatMul(_) = op { as_dense(id) } else { id };
+        let id = if let Some(Product::MatMul(_)) = op.product() { as_dense(id) } else { id };
         Viable { algorithm, id, packing_seconds: 0.0 }
     };
-    if let Op::Pool(pool) = op {
-        let pooling = Pooling { statistic: pool.statistic, count_padding: pool.count_padding };
-        return vec![describe(Arc::new(pooling))];
+    let all = match op {
+        _ if layer.is_int8() => int8::candidates(cpu, request.graph, layer, declined),
+        Op::Pool(pool) => {
+            vec![Arc::new(Pooling { statistic: pool.statistic, count_padding: pool.count_padding })
+                as _]
+        }
+        _ => accurate(cpu, request, layer, declined),
+    };
+    let mut all = Vec::from_iter(all.into_iter().map(describe));
+    if op.product().is_none() {
+        return all;
     }
-    let mut all = Vec::from_iter(accurate(cpu, request, layer, declined).into_iter().map(describe));
     let mut keep = |all: &mut Vec<Viable>, is_kept: &dyn Fn(&Viable) -> bool, reason: &str| {
         let dropped = all.extract_if(.., |own| !is_kept(own));
         declined.extend(dropped.map(|own| Alternative::new(own.id, reason)));

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use fewmul_compiler::{
     Failure, Request, Schedule,
     geometry::MatMulShape,
-    lowering::{Emit, PostOp, Value, change_operands},
+    lowering::{Emit, Value},
     view::{Layout, View},
 };
-use fewmul_ir::{DType, NodeId};
+use fewmul_ir::{NodeId, Op, ops::QLinear};
 
 use super::{Algorithm, Config, InputLayout, Layer, Operands, Unpacked, Viable, viable};
 use crate::{
     Cpu,
     builder::Lowering,
     cost::Machine,
-    epilogue::OutputStage,
+    epilogue::{ByteOp, Epilogue, Int8Epilogue, LayerOutput, Requantization},
     gemm::{Panels, Split},
     step::{Candidate, Candidates, StepPlan},
 };
@@ -75,13 +75,18 @@ impl LayerStep {
 impl StepPlan for LayerStep {
     fn lower(&self, ctx: &mut Lowering, _: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let Self { layer, algorithm, split } = self;
-        let (result, output) = output_stage(ctx, layer);
+        let (result, output) = output(ctx, layer);
         let input = input(ctx, layer, algorithm.input_layout(&layer.geometry));
         let (weights, unpacked) = weights(ctx, layer, algorithm)?;
         let config =
             Config::new(&ctx.builder.cpu.machine, &layer.geometry, *split, layer.fused.pools);
         ctx.builder.push(algorithm.build(&config, Operands { input, weights, unpacked, output }));
         Ok(vec![Value::Strided(result)])
+    }
+
+    /// Only a requantisation in fp32 could meet subnormals, and it is defined with them.
+    fn keeps_subnormals(&self) -> bool {
+        self.layer.is_int8()
     }
 
     fn neighbours(&self, machine: &Machine) -> Vec<Schedule> {
@@ -109,31 +114,66 @@ pub fn bias(ctx: &mut Lowering, head: NodeId) -> Option<View> {
     ctx.graph[head].inputs.get(2).map(|&id| ctx.value_in(id, Layout::Nchw))
 }
 
-/// Gives a layer's result its memory. Returns that, and the output stage that writes it.
-pub fn output_stage(ctx: &mut Lowering, layer: &Layer) -> (View, OutputStage) {
-    let (result, bias, epilogue, output) = epilogue_and_result(ctx, layer);
-    (result, OutputStage::new(bias, epilogue, output))
-}
-
-/// A layer's result in new or assigned memory, its bias, its epilogue, and the result as its kernel sees it.
-pub fn epilogue_and_result(
-    ctx: &mut Lowering,
-    layer: &Layer,
-) -> (View, Option<View>, Vec<PostOp>, View) {
+/// Gives a layer's result its memory. Returns that, and how the layer's kernel writes it.
+pub fn output(ctx: &mut Lowering, layer: &Layer) -> (View, LayerOutput) {
     let (graph, &Layer { head, last, .. }) = (ctx.graph, layer);
     let result = match MatMulShape::of(graph, head) {
         Some(product) if !product.batch.is_empty() => {
             let shape = [&product.batch[..], &[product.sizes[0], product.sizes[2]]].concat();
-            let result = ctx.builder.allocate_in_order(&shape, &product.pixel_order(), DType::F32);
+            let result =
+                ctx.builder.allocate_in_order(&shape, &product.pixel_order(), layer.dtypes[1]);
             ctx.builder.reshape(&result, graph.shape(last))
         }
         Some(_) => ctx.result_in(last, Layout::Nchw),
         None => ctx.result_in(last, Layout::Nhwc),
     };
-    let (mut epilogue, bias) = (ctx.epilogue(head, &layer.fused.nodes), bias(ctx, head));
-    change_operands(&mut epilogue, |view| as_nhwc(ctx, layer, view.clone()));
-    let output = as_nhwc(ctx, layer, result.clone());
-    (result, bias, epilogue, output)
+    let output =
+        LayerOutput { epilogue: epilogue(ctx, layer), result: as_nhwc(ctx, layer, result.clone()) };
+    (result, output)
+}
+
+/// What a layer does after its sums, with any residual in NHWC.
+pub fn epilogue(ctx: &mut Lowering, layer: &Layer) -> Epilogue {
+    let (graph, Layer { head, geometry, fused, .. }) = (ctx.graph, layer);
+    let mut epilogue = match &graph[*head].op {
+        Op::QLinear(QLinear::Layer(own)) => {
+            let requantization =
+                Arc::new(Requantization::new(own, geometry.groups * geometry.filters));
+            let (ops, residual) = byte_ops(ctx, *head, &fused.nodes);
+            let input_zero_point = ctx.value(graph[*head].inputs[2]);
+            Epilogue::Int8(Int8Epilogue { requantization, input_zero_point, ops, residual })
+        }
+        _ if layer.is_int8() => Epilogue::Bytes,
+        _ => {
+            Epilogue::Floats { post_ops: ctx.epilogue(*head, &fused.nodes), bias: bias(ctx, *head) }
+        }
+    };
+    if let Some(residual) = epilogue.residual() {
+        *residual = as_nhwc(ctx, layer, residual.clone());
+    }
+    epilogue
+}
+
+/// What element-wise `nodes` do to the bytes of `running`, one after another, and the other operand of the one
+/// that is binary.
+pub fn byte_ops(
+    ctx: &mut Lowering,
+    mut running: NodeId,
+    nodes: &[NodeId],
+) -> (Vec<ByteOp>, Option<View>) {
+    let (graph, mut ops, mut other) = (ctx.graph, Vec::new(), None);
+    for &id in nodes {
+        let (Op::QLinear(op), inputs) = (&graph[id].op, &graph[id].inputs) else {
+            unreachable!("it is on bytes")
+        };
+        let swapped = inputs[0] != running;
+        if let QLinear::Binary(..) = op {
+            other = Some(ctx.value(inputs[usize::from(!swapped)]).broadcast(graph.shape(id)));
+        }
+        ops.push(ByteOp::new(op, swapped));
+        running = id;
+    }
+    (ops, other)
 }
 
 /// A layer's input in `layout`, copied if it has to be.
@@ -173,7 +213,14 @@ pub fn weights(
     let Some(layout) = algorithm.layout_on(&ctx.builder.cpu.machine, &layer.geometry) else {
         return Ok((None, None));
     };
-    let source = ctx.filters(layer.head, &layer.geometry);
+    let source = match ctx.graph.constant(ctx.graph[layer.head].inputs[1]) {
+        // They are packed from their own bytes. As an ordinary operand, int8 would become floats.
+        Some(integers) if layer.is_int8() => {
+            let integers = ctx.builder.constant(integers.clone());
+            ctx.filters_in(layer.head, &layer.geometry, &integers)
+        }
+        _ => ctx.filters(layer.head, &layer.geometry),
+    };
     let packed = ctx.builder.pack(&source, layout)?;
     Ok((Some(packed), algorithm.tile().map(|_| Unpacked::new(&mut ctx.builder, source))))
 }

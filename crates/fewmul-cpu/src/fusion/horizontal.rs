@@ -80,10 +80,10 @@ impl StepPlan for Horizontal {
         let input = NhwcView::new(step::input(ctx, &layers[0], InputLayout::Nhwc));
         let (mut branches, mut results) = (Vec::new(), Vec::new());
         for (layer, panels) in layers.iter().zip(panels(&ctx.builder.cpu.machine, layers)) {
-            let (result, epilogue) = step::output_stage(ctx, layer);
+            let (result, output) = step::output(ctx, layer);
             let weights =
                 step::weights(ctx, layer, &direct())?.0.expect("a convolution has weights");
-            branches.push(Branch { panels, weights, epilogue });
+            branches.push(Branch { panels, weights, epilogue: output.floats() });
             results.push((layer.last, result));
         }
         let widest = branches.iter().map(|branch| branch.panels.widest()).max().unwrap_or(0);

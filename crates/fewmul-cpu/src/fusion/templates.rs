@@ -1,9 +1,12 @@
 //! The patterns of nodes that may run as one step.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use fewmul_compiler::{OpPredicate, Template};
-use fewmul_ir::{Op, TypedGraph, ops::Binary};
+use fewmul_ir::{
+    Op, TypedGraph,
+    ops::{Binary, Product, QLinear},
+};
 
 use crate::conv::direct::MOST_BRANCHES;
 
@@ -27,7 +30,7 @@ fn up_to(template: Template, link: OpPredicate, most: usize) -> Template {
     (1..most).fold(template.then(link), |template, _| template.maybe(link))
 }
 
-static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
+fn for_floats() -> Vec<Template> {
     let other_layer: OpPredicate =
         |op| matches!(op, Op::ConvTranspose(_) | Op::MatMul(_) | Op::Resize(_));
     let conv = |name| Template::new(name, CONV);
@@ -49,20 +52,41 @@ static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
         templates.push(horizontal.clone());
     }
     templates
-});
+}
 
-static BINARY_TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
+fn for_bits() -> Vec<Template> {
     let layer: OpPredicate = |op| matches!(op, Op::Conv(_) | Op::MatMul(_));
     let stage: OpPredicate =
         |op| matches!(op, Op::Activation(_) | Op::BatchNorm(_) | Op::Binary(_));
-    let own = [
+    vec![
         Template::new("threshold", layer).then(|op| matches!(op, Op::Threshold(_))),
         up_to(Template::new("epilogue", layer), stage, 7),
-    ];
-    TEMPLATES.iter().cloned().chain(own).collect()
-});
+    ]
+}
 
-/// Only a binary network pays for matching the long chains that bit kernels take in.
+fn for_bytes() -> Vec<Template> {
+    let layer: OpPredicate = |op| matches!(op, Op::QLinear(QLinear::Layer(_)));
+    let conv: OpPredicate = |op| matches!(op, Op::QLinear(QLinear::Layer(own)) if matches!(own.product, Product::Conv(_)));
+    let table: OpPredicate = |op| matches!(op, Op::QLinear(QLinear::Table(_)));
+    let binary: OpPredicate = |op| matches!(op, Op::QLinear(QLinear::Binary(..)));
+    let finish = |template: Template| template.maybe(table).maybe(binary).maybe(table);
+    let follow = |template: Template| template.maybe(table).then(conv);
+    vec![
+        finish(Template::new("epilogue", layer)),
+        Template::new("element-wise", binary).then(table),
+        finish(Template::new("pooling", conv)).then(POOL),
+        finish(follow(Template::new("two layers", conv))).maybe(POOL),
+        finish(follow(follow(Template::new("three layers", conv)))).maybe(POOL),
+    ]
+}
+
+/// Only a binary or a quantised network pays for matching the chains that its kernels take in.
 pub fn of(graph: &TypedGraph) -> &'static [Template] {
-    if graph.has_thresholds() { &BINARY_TEMPLATES } else { &TEMPLATES }
+    static SETS: [[OnceLock<Vec<Template>>; 2]; 2] = [const { [const { OnceLock::new() }; 2] }; 2];
+    let has_bytes = graph.operations().any(|(_, node)| matches!(node.op, Op::QLinear(_)));
+    SETS[usize::from(graph.has_thresholds())][usize::from(has_bytes)].get_or_init(|| {
+        let sets =
+            [Some(for_floats()), graph.has_thresholds().then(for_bits), has_bytes.then(for_bytes)];
+        sets.into_iter().flatten().flatten().collect()
+    })
 }

@@ -35,12 +35,17 @@ impl MicroKernel for Fp32 {
     }
 
     #[inline(always)]
-    fn multiply_add<S: Simd>(simd: S, x: Vector<S>, w: Vector<S>, sum: Vector<S>) -> Vector<S> {
+    unsafe fn multiply_add<S: Simd>(
+        simd: S,
+        x: Vector<S>,
+        w: Vector<S>,
+        sum: Vector<S>,
+    ) -> Vector<S> {
         simd.fence(x.mul_add(w, sum))
     }
 
     #[inline(always)]
-    fn add<S: Simd>(a: Vector<S>, b: Vector<S>) -> Vector<S> {
+    fn add<S: Simd>(_: S, a: Vector<S>, b: Vector<S>) -> Vector<S> {
         a + b
     }
 

@@ -87,7 +87,7 @@ pub unsafe fn indirect_block<
         let (addend, stride) = block.addend;
         for (row, accumulators) in accumulators.iter_mut().enumerate() {
             for (v, sum) in accumulators.iter_mut().enumerate() {
-                *sum = M::add::<S>(*sum, M::load(simd, addend.add(row * stride + v * S::LANES)));
+                *sum = M::add(simd, *sum, M::load(simd, addend.add(row * stride + v * S::LANES)));
             }
         }
         if let Some(partial) = block.partial {

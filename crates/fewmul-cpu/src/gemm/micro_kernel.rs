@@ -28,14 +28,20 @@ pub trait MicroKernel: 'static {
     /// `from` must be readable for `S::LANES` weights.
     unsafe fn load_weights<S: Simd>(simd: S, from: *const Self::Weight) -> Self::Operand<S>;
 
-    fn multiply_add<S: Simd>(
+    /// # Safety
+    /// The machine must have the instructions that the format needs beyond its ISA's.
+    unsafe fn multiply_add<S: Simd>(
         simd: S,
         inputs: Self::Operand<S>,
         weights: Self::Operand<S>,
         accumulator: Self::Accumulator<S>,
     ) -> Self::Accumulator<S>;
 
-    fn add<S: Simd>(a: Self::Accumulator<S>, b: Self::Accumulator<S>) -> Self::Accumulator<S>;
+    fn add<S: Simd>(
+        simd: S,
+        a: Self::Accumulator<S>,
+        b: Self::Accumulator<S>,
+    ) -> Self::Accumulator<S>;
 
     /// # Safety
     /// `from` must be readable for `S::LANES` sums.
@@ -183,7 +189,8 @@ pub unsafe fn accumulate<M: MicroKernel, S: Simd, const MR: usize, const NR: usi
 /// Adds the products of element `k` of each row with one row of a panel.
 ///
 /// # Safety
-/// Each row must be readable at `k`, and `weights` for `NR` vectors.
+/// Each row must be readable at `k`, and `weights` for `NR` vectors. The machine must have the format's
+/// instructions.
 #[inline(always)]
 pub unsafe fn step<M: MicroKernel, S: Simd, const MR: usize, const NR: usize>(
     simd: S,

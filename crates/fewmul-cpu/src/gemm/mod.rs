@@ -7,7 +7,8 @@
 //!
 //! The loops around the micro-kernel are generic over its number format, and over the
 //! [`BlockOutput`](micro_kernel::BlockOutput) that takes the accumulators. They differ in how they find a
-//! block's rows: at a stride, or through an indirection buffer. Bits have a GEMM of their own in [`xnor`],
+//! block's rows: at a stride, or through an indirection buffer. The int8 algorithms have the loop in
+//! [`integer`], on rows in their scratch memory. Bits have a GEMM of their own in [`xnor`],
 //! which has to carry partial counts across steps of K and so is no lane-wise multiply-add.
 
 #![allow(unsafe_code)]
@@ -15,22 +16,22 @@
 mod cost;
 mod fp32;
 mod indirect;
+mod integer;
 mod micro_kernel;
 pub mod pack;
 mod panels;
 mod split;
 mod strided;
-#[cfg(test)]
-mod tests;
 pub mod xnor;
 
-pub(crate) use self::micro_kernel::with_block_size;
 pub use self::{
     cost::{exchange_seconds, gemm_seconds},
     fp32::Fp32,
     indirect::{IndirectBlock, Run, TapRows, indirect_block},
+    integer::{IntegerFormat, IntegerGemm, IntegerKernel, Lane, Pairs, Quads, WeightPrefetch},
     micro_kernel::{Lookahead, MAX_MR, row_blocks, step},
     panels::{Panel, Panels},
     split::Split,
     strided::{ScratchBlock, Sweep, scratch_block, sweep_blocks},
 };
+pub(crate) use self::{integer::with_integer_kernel, micro_kernel::with_block_size};

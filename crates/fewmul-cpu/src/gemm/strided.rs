@@ -76,7 +76,7 @@ pub unsafe fn sweep_blocks<
             // Adding slices together, rather than running on, keeps the rounding error down.
             if !sweep.is_first {
                 for (i, sum) in accumulators.as_flattened_mut().iter_mut().enumerate() {
-                    *sum = M::add::<S>(*sum, M::load(simd, partial.add(i * S::LANES)));
+                    *sum = M::add(simd, *sum, M::load(simd, partial.add(i * S::LANES)));
                 }
             }
             if sweep.is_last {

@@ -2,13 +2,15 @@
 
 #![allow(unsafe_code)]
 
+mod int8;
 mod simd;
 
 use fearless_simd::Fallback;
 
+pub use self::int8::Int8Isa;
 #[cfg(target_arch = "x86_64")]
 pub use self::simd::Avx512;
-pub use self::simd::{BaseIsa, Floats, Mask, Simd, Vector, prefetch};
+pub use self::simd::{BaseIsa, ByteTable, Floats, Ints, Mask, Simd, Vector, prefetch};
 
 /// The bytes of a cache line, which is also the widest vector.
 pub const LINE_BYTES: usize = 64;

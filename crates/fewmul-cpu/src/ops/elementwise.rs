@@ -1,15 +1,16 @@
 //! Copies and element-wise arithmetic, on views with any strides.
 //!
-//! A task takes a block that fits the first-level cache through every operation in turn.
+//! A task takes a block that fits the first-level cache through every operation in turn. An input of bytes
+//! is widened first, and a result of bytes is computed in scratch memory and narrowed last.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use fewmul_compiler::{
     lowering::PostOp,
     view::{View, simplify},
 };
 use fewmul_ir::{
-    Scalar,
+    DType, Scalar,
     ops::{Activation, Binary},
 };
 use fewmul_macros::simd;
@@ -29,6 +30,8 @@ pub struct Elementwise {
     /// The output, the input and the epilogue's operands in order, simplified together.
     views: Vec<View>,
     epilogue: Vec<PostOp<()>>,
+    /// Whether the output holds bytes, and whether the input does. The other operands hold floats.
+    has_bytes: [bool; 2],
 }
 
 impl Elementwise {
@@ -46,24 +49,38 @@ impl Elementwise {
                 view.strides.push(1);
             }
         }
-        Self { views, epilogue }
+        Self { views, epilogue, has_bytes: [false; 2] }
+    }
+
+    /// The same on an input and an output of these types, each of which is fp32 or uint8.
+    pub fn between(self, [input, output]: [DType; 2]) -> Self {
+        Self { has_bytes: [output, input].map(|dtype| dtype == DType::U8), ..self }
     }
 }
 
 /// Part of a view's last two axes.
 #[derive(Clone, Copy)]
-struct Matrix {
-    start: Address,
+struct Matrix<T = f32> {
+    start: Address<T>,
     row_stride: isize,
     stride: isize,
 }
 
-impl Matrix {
-    #[inline(always)]
-    fn at(self, row: usize, column: usize) -> *mut f32 {
-        self.start.at_signed(row as isize * self.row_stride + column as isize * self.stride)
+impl<T: Copy> Matrix<T> {
+    /// The matrix with this index in a view that starts at this address.
+    fn new((view, start, index): (&View, Address<u8>, usize)) -> Self {
+        let (start, last) =
+            (Address(start.cast().at_signed(matrix_offset(view, index))), view.shape.len() - 1);
+        Self { start, row_stride: view.strides[last - 1], stride: view.strides[last] }
     }
 
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> *mut T {
+        self.start.at_signed(row as isize * self.row_stride + column as isize * self.stride)
+    }
+}
+
+impl Matrix {
     #[inline(always)]
     fn row(self, row: usize, column: usize) -> Row {
         Row { start: self.at(row, column), stride: self.stride }
@@ -137,15 +154,23 @@ impl Kernel for Elementwise {
         self.views.iter().collect()
     }
 
+    fn scratch_bytes(&self) -> usize {
+        if self.has_bytes[0] { BLOCK_ELEMENTS * size_of::<f32>() } else { 0 }
+    }
+
     fn in_place(&self) -> Option<[&View; 2]> {
         Some([&self.views[1], &self.views[0]])
     }
 
     fn run(&self, frame: &Frame) {
-        let mut addresses = [frame.write(&self.views[0]); MOST_VIEWS];
-        for (address, view) in addresses.iter_mut().zip(&self.views) {
-            *address = frame.read(view);
+        let mut addresses = [frame.locate_writable(&self.views[0]).0; MOST_VIEWS];
+        for (i, (address, view)) in addresses.iter_mut().zip(&self.views).enumerate() {
+            *address = match self.has_bytes.get(i) {
+                Some(true) => frame.read::<u8>(view),
+                _ => frame.read::<f32>(view).cast(),
+            };
         }
+        let scratch = self.has_bytes[0].then(|| frame.scratch(self));
         let (output, isa) = (&self.views[0], frame.isa);
         let last = output.shape.len() - 1;
         let (rows, columns) = (output.shape[last - 1], output.shape[last]);
@@ -153,22 +178,68 @@ impl Kernel for Elementwise {
         let (down, across) = (rows.div_ceil(height), columns.div_ceil(BLOCK_ELEMENTS));
         let blocks = output.elements() / (rows * columns) * down * across;
         let tasks = output.elements().div_ceil(TASK_ELEMENTS).min(blocks);
-        frame.team.run(tasks, |index, _| {
+        frame.team.run(tasks, |index, worker| {
             for block in share(blocks, tasks, index) {
                 let (column, row) =
                     (block % across * BLOCK_ELEMENTS, block / across % down * height);
-                let matrix = |i: usize| {
-                    let view = &self.views[i];
-                    let offset = matrix_offset(view, block / (across * down));
-                    let start = Address(addresses[i].at_signed(offset));
-                    Matrix { start, row_stride: view.strides[last - 1], stride: view.strides[last] }
-                };
                 let (rows, columns) =
                     (row..rows.min(row + height), column..columns.min(column + BLOCK_ELEMENTS));
-                // SAFETY: the block lies within the shape that all the views have, and is this task's.
-                with_simd!(isa, simd => unsafe { run_block(simd, self, &matrix, rows, columns) });
+                let of = |i: usize| (&self.views[i], addresses[i], block / (across * down));
+                let floats = match scratch {
+                    None => Matrix::new(of(0)),
+                    Some(scratch) => {
+                        let before = (row * columns.len() + column) as isize;
+                        let start = Address(scratch.of(worker).at_signed(-before));
+                        Matrix { start, row_stride: columns.len() as isize, stride: 1 }
+                    }
+                };
+                let matrix = |i: usize| {
+                    if i == 0 || i == 1 && self.has_bytes[1] { floats } else { Matrix::new(of(i)) }
+                };
+                // SAFETY: the block lies within the shape that all the views have, and is this task's. The
+                // scratch memory has room for a block.
+                with_simd!(isa, simd => unsafe {
+                    if self.has_bytes[1] {
+                        convert(simd, Matrix::<u8>::new(of(1)), floats, &rows, &columns, f32::from);
+                    }
+                    run_block(simd, self, &matrix, rows.clone(), columns.clone());
+                    if self.has_bytes[0] {
+                        // Adding 2²³ leaves a whole number in the low bits.
+                        let narrow = |value: f32| (value + 8_388_608.0).to_bits() as u8;
+                        convert(simd, floats, Matrix::new(of(0)), &rows, &columns, narrow);
+                    }
+                });
             }
         });
+    }
+}
+
+/// # Safety
+/// Both matrices must have `rows` and `columns`, and must not overlap. The rows of `to` must be contiguous.
+#[simd]
+unsafe fn convert<S: Simd, A: Copy, B: Copy>(
+    _simd: S,
+    from: Matrix<A>,
+    to: Matrix<B>,
+    rows: &Range<usize>,
+    columns: &Range<usize>,
+    change: impl Fn(A) -> B,
+) {
+    for row in rows.clone() {
+        // SAFETY: both matrices have this row and `columns`.
+        unsafe {
+            let targets = slice::from_raw_parts_mut(to.at(row, columns.start), columns.len());
+            if from.stride == 1 {
+                let sources = slice::from_raw_parts(from.at(row, columns.start), columns.len());
+                for (target, &source) in targets.iter_mut().zip(sources) {
+                    *target = change(source);
+                }
+            } else {
+                for (target, column) in targets.iter_mut().zip(columns.clone()) {
+                    *target = change(*from.at(row, column));
+                }
+            }
+        }
     }
 }
 

@@ -25,21 +25,30 @@ impl Resample {
     /// There is a sampling for each spatial axis of the input, or `None` to leave it alone.
     pub fn new(input: NhwcView, given: Vec<Option<Sampling>>, epilogue: OutputStage) -> Self {
         let shape = &input.view.shape;
-        let mut sizes = [1; 3];
-        sizes[5 - shape.len()..].copy_from_slice(&shape[2..]);
-        let mut given = given.into_iter();
-        let samplings: [Sampling; 3] = std::array::from_fn(|axis| {
-            let own = if axis + shape.len() < 5 { None } else { given.next().flatten() };
-            own.unwrap_or_else(|| (0..sizes[axis]).map(|at| [(at, 1.0)]).collect())
-        });
-        for (sampling, size) in samplings.iter().zip(sizes) {
-            let mut taps = (0..sampling.outputs()).flat_map(|i| sampling.taps(i));
-            assert!(taps.all(|&(at, _)| at < size));
-        }
+        let (sizes, samplings) = on_three_axes(shape, given);
         let pixels = shape[0] * samplings.iter().map(Sampling::outputs).product::<usize>();
         epilogue.assert_size(pixels, pixels, shape[1]);
         Self { input, sizes, samplings, epilogue }
     }
+}
+
+/// The sizes of an input of `shape` on three spatial axes, and a sampling of each that stays within it.
+pub(super) fn on_three_axes(
+    shape: &[usize],
+    given: Vec<Option<Sampling>>,
+) -> ([usize; 3], [Sampling; 3]) {
+    let mut sizes = [1; 3];
+    sizes[5 - shape.len()..].copy_from_slice(&shape[2..]);
+    let mut given = given.into_iter();
+    let samplings: [Sampling; 3] = std::array::from_fn(|axis| {
+        let own = if axis + shape.len() < 5 { None } else { given.next().flatten() };
+        own.unwrap_or_else(|| (0..sizes[axis]).map(|at| [(at, 1.0)]).collect())
+    });
+    for (sampling, size) in samplings.iter().zip(sizes) {
+        let mut taps = (0..sampling.outputs()).flat_map(|i| sampling.taps(i));
+        assert!(taps.all(|&(at, _)| at < size));
+    }
+    (sizes, samplings)
 }
 
 /// An input row that an output row draws on: its offset in floats, and its weight.

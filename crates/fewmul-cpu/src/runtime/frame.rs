@@ -24,23 +24,24 @@ pub enum Binding {
 pub type Region = (Address<u8>, usize);
 
 /// The memory of an output, which kernels write through its address.
-pub struct Output<'a>(Region, PhantomData<&'a mut [f32]>);
+pub struct Output<'a>(Region, PhantomData<&'a mut [u8]>);
 
 impl<'a> Output<'a> {
-    pub fn new(values: &'a mut [f32]) -> Self {
+    pub fn new<T: bytemuck::Pod>(values: &'a mut [T]) -> Self {
+        let values: &mut [u8] = bytemuck::cast_slice_mut(values);
         #[cfg(target_os = "linux")]
         advise_huge_pages(values);
-        Self((Address(values.as_mut_ptr()).cast(), size_of_val(values)), PhantomData)
+        Self((Address(values.as_mut_ptr()), values.len()), PhantomData)
     }
 }
 
 /// An output is often fresh memory, and a fault for every 4 KiB can take longer than computing it.
 #[cfg(target_os = "linux")]
-fn advise_huge_pages(values: &mut [f32]) {
+fn advise_huge_pages(values: &mut [u8]) {
     use super::memory::HUGE_PAGE;
 
-    let start = values.as_ptr().cast::<u8>().align_offset(HUGE_PAGE);
-    let bytes = size_of_val(values).saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
+    let start = values.as_ptr().align_offset(HUGE_PAGE);
+    let bytes = values.len().saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
     if bytes > 0 {
         // SAFETY: the range lies within `values`, and this advice does not change its contents.
         unsafe {

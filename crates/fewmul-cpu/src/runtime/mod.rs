@@ -10,6 +10,7 @@
 
 #![allow(unsafe_code)]
 
+mod byte_source;
 mod frame;
 mod memory;
 mod pool;
@@ -25,10 +26,11 @@ use std::ops::Range;
 use fewmul_compiler::{arena::Arena, view::View};
 
 pub use self::{
+    byte_source::ByteSource,
     frame::{Binding, Frame, Memory, Output, Region, Strip},
     memory::{Address, AlignedBuffer},
     pool::{OpenMp, Pool, Team},
-    scratch::{TAG_BYTES, TaggedScratch},
+    scratch::{ScratchParts, TAG_BYTES, TaggedScratch},
     subnormals::Subnormals,
     views::{NhwcView, assert_flat, matrix_offset},
     weights::{AnyLayout, PackedAs, PackedWeights, WeightLayout},

@@ -42,3 +42,33 @@ impl TaggedScratch {
         unsafe { self.tag(worker).replace(Some(tag)) }
     }
 }
+
+/// Cuts a worker's scratch memory into parts that each start on a cache line.
+#[derive(Clone, Copy, Debug)]
+pub struct ScratchParts<const N: usize> {
+    starts: [usize; N],
+    bytes: usize,
+}
+
+impl<const N: usize> ScratchParts<N> {
+    /// Takes the bytes of each part.
+    pub fn new(sizes: [usize; N]) -> Self {
+        let mut bytes = 0;
+        let starts = sizes.map(|size| {
+            let start = bytes;
+            bytes += size.next_multiple_of(LINE_BYTES);
+            start
+        });
+        Self { starts, bytes }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The parts of the memory at `start`.
+    #[inline(always)]
+    pub fn at(&self, start: Address<u8>) -> [*mut u8; N] {
+        self.starts.map(|offset| start.at(offset))
+    }
+}

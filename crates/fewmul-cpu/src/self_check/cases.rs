@@ -1,6 +1,6 @@
 //! Runs each algorithm's cases, and has those for the other kernels.
 
-use fewmul_compiler::{Failure, Goal, Grouping, Plan};
+use fewmul_compiler::{Failure, Goal, Grouping, Plan, integer::recognise_qlinear};
 use fewmul_ir::{
     Budget, Graph, Tensor, TypedGraph, index,
     ops::{Activation, Axis, Binary, Edge, Operand, Pad, Reduce, ReduceAxes, Softmax, Statistic},
@@ -8,18 +8,35 @@ use fewmul_ir::{
 };
 
 use crate::{
-    Cpu, Isa,
+    Cpu, Int8Isa, Isa,
     conv::{self, Case},
     training::{Nesting, Pass, Placement, Request, Task},
 };
 
 /// The largest error of any case, under any of its algorithms.
 pub fn worst_error(isa: Isa) -> Result<f64, Failure> {
-    worst_error_of(isa, conv::self_check_cases().into_iter().chain([between_layers()]))
+    worst_error_of(Cpu::new(isa, 1), conv::self_check_cases().into_iter().chain([between_layers()]))
 }
 
-fn worst_error_of(isa: Isa, cases: impl Iterator<Item = Case>) -> Result<f64, Failure> {
-    let (cpu, mut worst) = (Cpu { is_preference_exact: true, ..Cpu::new(isa, 1) }, 0f64);
+/// As [`worst_error`], for the int8 kernels. They have to give 0.
+pub fn worst_int8_error(isa: Int8Isa) -> Result<f64, Failure> {
+    let cpu = Cpu::new(isa.isa(), 1).with_int8(isa, std::convert::identity);
+    let in_integers = |case: Case| {
+        let ty = case.input.view().into();
+        let typed =
+            TypedGraph::infer(&case.graph, &[Operand { ty: &ty, value: None }], Budget::UNLIMITED)?;
+        Ok(Case {
+            graph: Graph::clone(&recognise_qlinear(&typed, Budget::UNLIMITED)?.graph),
+            ..case
+        })
+    };
+    let cases = conv::int8::self_check_cases().into_iter().map(in_integers);
+    worst_error_of(cpu, cases.collect::<Result<Vec<_>, Failure>>()?.into_iter())
+}
+
+fn worst_error_of(mut cpu: Cpu, cases: impl Iterator<Item = Case>) -> Result<f64, Failure> {
+    cpu.is_preference_exact = true;
+    let mut worst = 0f64;
     for Case { algorithms, graph, input } in cases {
         let (inputs, ty) = ([input.view()], input.view().into());
         let expected = reference::run(&graph, &inputs)?;
@@ -130,7 +147,10 @@ mod tests {
             Case { graph: graph.finish(), ..case }
         };
         for isa in Isa::available() {
-            let error = worst_error_of(isa, conv::self_check_cases().into_iter().map(with_gelu));
+            let error = worst_error_of(
+                Cpu::new(isa, 1),
+                conv::self_check_cases().into_iter().map(with_gelu),
+            );
             assert!(error.as_ref().is_ok_and(|&error| error < 2e-5), "{}: {error:?}", isa.name());
         }
     }

@@ -10,8 +10,8 @@ use std::{io::Write, sync::OnceLock};
 use fewmul_compiler::Failure;
 use fewmul_ir::interrupt;
 
-use self::cases::{worst_error, worst_gradient_error};
-use crate::Isa;
+use self::cases::{worst_error, worst_gradient_error, worst_int8_error};
+use crate::{Int8Isa, Isa};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -41,14 +41,43 @@ impl Isa {
 
     fn checked_by(self, outcomes: &Outcomes, error: Check) -> Self {
         step_down(self, |rank, isa| {
-            *outcomes[rank].get_or_init(|| warn_unless(is_sound(isa, error), isa))
+            *outcomes[rank].get_or_init(|| warn_unless(is_sound(isa, error), isa.name()))
         })
     }
 }
 
-fn warn_unless(sound: bool, isa: Isa) -> bool {
+impl Int8Isa {
+    /// As [`Isa::checked`], for the int8 kernels, which have to give the reference's very bytes. If they fail
+    /// with the dot products, they are tried without.
+    pub fn checked(self) -> Self {
+        static SOUND: [Outcomes; 2] = [const { [const { OnceLock::new() }; 3] }; 2];
+        let is_exact = |rank: usize, form: Self| {
+            *SOUND[usize::from(form.has_dot_products())][rank].get_or_init(|| {
+                let error = interrupt::interruptible(|| false, || form.error());
+                warn_unless(error.is_ok_and(|error| error == 0.0), &format!("int8 {}", form.name()))
+            })
+        };
+        let mut all = Isa::available();
+        let portable = all.pop().expect("the portable ISA is always there");
+        let isas =
+            all.into_iter().enumerate().skip_while(|(_, isa)| isa.name() != self.isa().name());
+        let forms =
+            isas.flat_map(|(rank, isa)| isa.int8_forms().into_iter().map(move |form| (rank, form)));
+        let mut allowed =
+            forms.filter(|(_, form)| self.has_dot_products() || !form.has_dot_products());
+        allowed
+            .find(|&(rank, form)| is_exact(rank, form))
+            .map_or(portable.int8_forms()[0], |(_, form)| form)
+    }
+
+    /// The largest error of the int8 kernels on the check's cases.
+    pub fn error(self) -> Result<f64, Failure> {
+        worst_int8_error(self)
+    }
+}
+
+fn warn_unless(sound: bool, name: &str) -> bool {
     if !sound {
-        let name = isa.name();
         // A closed standard error is no reason to fail.
         let _ = writeln!(
             std::io::stderr(),
@@ -84,6 +113,10 @@ mod tests {
                 assert!(is_sound(isa, check), "{}: {:?}", isa.name(), check(isa));
             }
             assert_eq!(isa.checked_for_training().name(), isa.name());
+            for form in isa.int8_forms() {
+                assert_eq!(form.error().unwrap(), 0.0, "{}", form.name());
+            }
+            assert_eq!(isa.int8_forms()[0].checked().name(), isa.int8_forms()[0].name());
         }
     }
 

@@ -10,7 +10,7 @@ use fewmul_ir::ops::{Axis, Span};
 use super::{Nesting, PassBuilder, kernels::DepthwiseInputGradient};
 use crate::{
     conv::{Config, Conv, InputLayout, Operands, candidates, depthwise::TapMajor, winograd},
-    epilogue::OutputStage,
+    epilogue::{Epilogue, LayerOutput},
     runtime::{NhwcView, WeightLayout},
 };
 
@@ -83,7 +83,10 @@ impl PassBuilder<'_> {
             layout => self.in_nhwc(input, layout == InputLayout::DenseNhwc),
         };
         let stored = self.output_for(result);
-        let output = OutputStage::new(bias, Vec::new(), stored.clone());
+        let output = LayerOutput {
+            epilogue: Epilogue::Floats { bias, post_ops: Vec::new() },
+            result: stored.clone(),
+        };
         let unpacked = algorithm.tile().map(|_| winograd::Unpacked::inspected(weights));
         self.has_tile = unpacked.is_some();
         let operands = Operands { input, weights: Some(packed), unpacked, output };

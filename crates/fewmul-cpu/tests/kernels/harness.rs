@@ -101,7 +101,7 @@ impl OnCpu for Net {
 }
 
 /// Leaves NaNs behind, so that a kernel which relies on fresh memory being zero fails.
-fn dirty_the_arena(cpu: &Cpu) {
+pub fn dirty_the_arena(cpu: &Cpu) {
     let mut net = Net::default();
     let mut y = net.feed(Tensor::vector(vec![f32::NAN; 1 << 17]));
     for _ in 0..3 {

@@ -9,6 +9,8 @@ mod extremes;
 mod fusions;
 mod glue;
 mod harness;
+mod int8;
+mod int8_harness;
 mod misuse;
 mod own_windows;
 mod planning;

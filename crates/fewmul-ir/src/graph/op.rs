@@ -34,10 +34,10 @@ macro_rules! operators {
 }
 operators! {
     Activation, ArgMax, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, CumSum, Dequantize,
-    Dropout, Expand, Gather, GridSample, If, Integer, LocalResponse, MatMul, MaxPoolIndices,
-    MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, Quantize, Range, Recurrent,
-    Reduce, Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize,
-    Threshold, TopK, Transpose, Where
+    Dropout, Expand, Gather, GridSample, If, Integer, IntegerSums, LocalResponse, MatMul,
+    MaxPoolIndices, MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, QLinear,
+    Quantize, Range, Recurrent, Reduce, Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice,
+    Softmax, Split, Standardize, Threshold, TopK, Transpose, Where
 }
 
 impl Op {
@@ -60,7 +60,19 @@ impl Op {
         self.signature().is_sized_by_data
     }
 
-    /// Whether it sums products with weights: a convolution, a transposed one or a matrix product.
+    /// How it sums products of its first two operands, if it does so, in floats or in integers.
+    pub fn product(&self) -> Option<Product> {
+        match self {
+            Self::Conv(conv) => Some(Product::Conv(conv.clone())),
+            Self::ConvTranspose(conv) => Some(Product::ConvTranspose(conv.clone())),
+            Self::MatMul(product) => Some(Product::MatMul(*product)),
+            Self::IntegerSums(sums) => Some(sums.0.clone()),
+            Self::QLinear(QLinear::Layer(layer)) => Some(layer.product.clone()),
+            _ => None,
+        }
+    }
+
+    /// Whether it is a convolution, a transposed one or a matrix product, on floats.
     pub fn is_layer(&self) -> bool {
         matches!(self, Self::Conv(_) | Self::ConvTranspose(_) | Self::MatMul(_))
     }

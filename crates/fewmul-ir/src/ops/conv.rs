@@ -35,6 +35,7 @@ impl Operator for Conv {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        inputs.expect_all(DType::F32)?;
         let axes = self.axes(inputs)?;
         let w = inputs.shape(1);
         let sizes = axes.iter().map(|axis| axis.windows);
@@ -125,6 +126,7 @@ impl Operator for ConvTranspose {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        inputs.expect_all(DType::F32)?;
         let axes = self.axes(inputs)?;
         let w = inputs.shape(1);
         let sizes = axes.iter().map(|axis| axis.size);
@@ -165,7 +167,6 @@ fn plane(shape: &[usize]) -> usize {
 }
 
 fn image_and_weights(inputs: Operands<'_>, groups: usize) -> Result<(&[usize], &[usize]), Fault> {
-    inputs.expect_all(DType::F32)?;
     let (x, w) = (inputs.shape(0), inputs.shape(1));
     let fits = x.len() == w.len() && x.len() > 2 && !w.contains(&0);
     require!(fits, Shape, "weights of shape {w:?} do not suit an input of {x:?}");

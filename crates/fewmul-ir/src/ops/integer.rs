@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use super::{Axis, Operands, Operator, Signature, window};
-use crate::{Fault, Scalar, Tensor, Type, interrupt};
+use super::{Axis, Operands, Operator, Signature, product::convolve, window};
+use crate::{Fault, Scalar, Tensor, Type};
 
 /// A positive factor, as `multiplier / 2^shift`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,41 +81,14 @@ impl IntegerConv {
     }
 
     fn sums(&self, x: &[i32], ty: &Type) -> Result<Vec<i32>, Fault> {
-        let (filters, taps) = (self.biases.len(), self.taps());
-        let depth = self.weights.len() / filters;
-        let windows: usize = self.axes.iter().map(|axis| axis.windows).product();
-        let positions: usize = self.axes.iter().map(|axis| axis.size).product();
-        let [x_plane, y_plane] =
-            if self.is_transposed { [windows, positions] } else { [positions, windows] };
-        // For each output, the taps that reach it and the inputs that they take.
-        let mut sources = vec![Vec::new(); y_plane];
-        for window in 0..windows {
-            for (tap, position) in window::taps_of(&self.axes, window) {
-                let [to, from] =
-                    if self.is_transposed { [position, window] } else { [window, position] };
-                sources[to].push((tap, from));
-            }
-        }
-        let (mut sums, per_group) = (vec![0; ty.elements()], filters / self.groups);
-        for (at, sources) in sources.iter().enumerate() {
-            interrupt::check()?;
-            let mut patch = vec![0i16; depth];
-            // A part is one group of one image.
-            for (part, x) in x.chunks(depth / taps * x_plane).enumerate() {
-                for (patch, x) in patch.chunks_mut(taps).zip(x.chunks(x_plane)) {
-                    for &(tap, from) in sources {
-                        patch[tap] = (x[from] - self.zero) as i16;
-                    }
-                }
-                for k in part * per_group..(part + 1) * per_group {
-                    let pairs = patch.iter().zip(&self.weights[k % filters * depth..]);
-                    let products = pairs.map(|(&x, &w)| i32::from(x) * i32::from(w));
-                    sums[k * y_plane + at] =
-                        products.fold(self.biases[k % filters], i32::wrapping_add);
-                }
-            }
-        }
-        Ok(sums)
+        let x = Vec::from_iter(x.iter().map(|x| (x - self.zero) as i16));
+        let weights = Vec::from_iter(self.weights.iter().map(|&weight| i16::from(weight)));
+        let sums =
+            convolve(&self.axes, self.is_transposed, self.groups, [&x, &weights], &ty.shape)?;
+        let planes = sums.chunks(ty.shape[2..].iter().product()).zip(self.biases.iter().cycle());
+        Ok(planes
+            .flat_map(|(sums, &bias)| sums.iter().map(move |&sum| bias.wrapping_add(sum as i32)))
+            .collect())
     }
 }
 

@@ -105,7 +105,7 @@ impl Operator for Quantize {
 pub struct Dequantize(pub Granularity);
 
 impl Dequantize {
-    /// The constant `operands` as quantised weights, if they are 8-bit integers with at least two axes
+    /// The constant `operands` as quantised weights, if they are 8-bit integers with at least one axis
     /// and their scales run along at most one.
     pub fn weights(&self, operands: &[&Tensor]) -> Option<Quantized> {
         let (integers, rank) = (operands[0].clone(), operands[0].shape().len());
@@ -113,7 +113,7 @@ impl Dequantize {
         let axis = index::axis(self.0.axis, rank).unwrap_or(0);
         let zero_points = operands.get(2).map_or(Tensor::scalar(0i32), |&given| given.clone());
         let weights = Quantized::new(integers, axis, operands[1], &zero_points).ok();
-        weights.filter(|_| rank > 1 && self.0.block == 0)
+        weights.filter(|_| self.0.block == 0)
     }
 }
 

@@ -275,6 +275,30 @@ impl Resize {
             |s: Stretch| changes(&s).then(|| (0..s.output).map(|i| self.taps(s, i)).collect());
         Ok(self.stretches(inputs)?.into_iter().map(sampling).collect())
     }
+
+    /// For each element of a result of `shape`, the offsets of its inputs and their weights.
+    pub(super) fn taps_of_results(
+        &self,
+        inputs: Operands,
+        shape: &[usize],
+    ) -> Result<impl Iterator<Item = Vec<(usize, f64)>> + use<>, Fault> {
+        let samplings = self.samplings(inputs)?.into_iter().zip(shape.to_vec());
+        let axes = Vec::from_iter(samplings.zip(index::strides(inputs.shape(0))));
+        Ok((0..shape.iter().product()).map(move |mut i: usize| {
+            let mut taps = vec![(0, 1.0)];
+            for ((sampling, size), stride) in axes.iter().rev() {
+                let same = [(i % size, 1.0)];
+                let own = sampling.as_ref().map_or(&same[..], |sampling| sampling.taps(i % size));
+                let inner = &taps;
+                taps = own
+                    .iter()
+                    .flat_map(|&(a, v)| inner.iter().map(move |(at, w)| (at + a * stride, w * v)))
+                    .collect();
+                i /= size;
+            }
+            taps
+        }))
+    }
 }
 
 impl Operator for Resize {
@@ -289,20 +313,8 @@ impl Operator for Resize {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let x = inputs.value(0)?;
-        let samplings = self.samplings(inputs)?.into_iter().zip(&ty.shape);
-        let axes = Vec::from_iter(samplings.zip(index::strides(x.shape())));
         let [low, high] = ty.dtype.range();
-        let element = |mut i: usize| {
-            let mut taps = vec![(0, 1.0)];
-            for ((sampling, size), stride) in axes.iter().rev() {
-                let same = [(i % *size, 1.0)];
-                let own = sampling.as_ref().map_or(&same[..], |sampling| sampling.taps(i % *size));
-                taps = taps
-                    .iter()
-                    .flat_map(|&(at, w)| own.iter().map(move |(a, v)| (at + a * stride, w * v)))
-                    .collect();
-                i /= *size;
-            }
+        let element = |taps: Vec<(usize, f64)>| {
             let sum = match taps[..] {
                 [] => self.extrapolation.into(),
                 [(at, 1.0)] => return x.get(at),
@@ -311,6 +323,6 @@ impl Operator for Resize {
             let is_float = ty.dtype.is_float();
             Scalar::Float(if is_float { sum } else { f64::round_ties_even(sum).clamp(low, high) })
         };
-        ty.collect((0..ty.elements()).map(element))
+        ty.collect(self.taps_of_results(inputs, &ty.shape)?.map(element))
     }
 }

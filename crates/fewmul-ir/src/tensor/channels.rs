@@ -17,8 +17,12 @@ impl Tensor {
     /// It is finite, and may be 0.
     #[doc(hidden)]
     pub fn magnitudes(&self, axis: usize) -> Option<Vec<f32>> {
-        let values =
-            self.values::<f32>().ok().filter(|v| !v.is_empty() && axis < self.shape().len())?;
+        // Asking the integers first spares nearly all 8-bit weights their floats.
+        if axis >= self.shape().len() || self.exact_form().is_some_and(|form| form.is_uneven(axis))
+        {
+            return None;
+        }
+        let values = self.values::<f32>().ok().filter(|values| !values.is_empty())?;
         let [_, count, inner] = index::around(self.shape(), axis..axis + 1);
         let magnitudes: Vec<_> =
             values.iter().step_by(inner).take(count).map(|w| w.abs()).collect();

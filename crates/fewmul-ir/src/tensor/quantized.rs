@@ -1,8 +1,8 @@
 //! The integers and scales that a tensor of float weights came from.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use crate::{DType, Fault, Tensor, error::require, index};
+use crate::{DType, Fault, Tensor, element::storage, error::require, index};
 
 /// 8-bit weights, each of which stands for `(integer - zero_point) * scale`.
 ///
@@ -59,6 +59,18 @@ impl Quantized {
         self.integers.view().get(offset).integer() as i32
     }
 
+    /// Whether the values at some index of `axis` differ in magnitude. It looks at the first index only.
+    pub(super) fn is_uneven(&self, axis: usize) -> bool {
+        let shape = self.integers.shape();
+        let [outer, size, inner] = index::around(shape, axis..axis + 1);
+        let run: usize = shape[self.axis + 1..].iter().product();
+        let magnitude = |at: usize| {
+            let (scale, zero) = self.parameters(at / run);
+            ((self.integer(at) - zero) as f32 * scale).abs()
+        };
+        (0..outer * inner).any(|i| magnitude(i / inner * size * inner + i % inner) != magnitude(0))
+    }
+
     /// The values that the integers stand for, in row-major order.
     pub fn dequantize(&self) -> impl Iterator<Item = f32> {
         let [outer, size, inner] = index::around(self.integers.shape(), self.axis..self.axis + 1);
@@ -79,6 +91,27 @@ impl Quantized {
 }
 
 impl Tensor {
+    /// The floats that `form` stands for. They take no memory until something reads them, which a layer
+    /// that runs in integers never does.
+    #[doc(hidden)]
+    pub fn dequantized(form: Quantized) -> Self {
+        let (shape, form) = (form.integers.shape().to_vec(), Arc::new(form));
+        let source = Arc::clone(&form);
+        let compute = Arc::new(move || {
+            let mut floats = Vec::with_capacity(source.integers.shape().iter().product());
+            source.dequantize().for_each(|weight| floats.push(weight));
+            floats
+        });
+        let data = storage::Owned::Deferred(storage::Deferred { compute, floats: OnceLock::new() });
+        Self { quantized: Some(form), ..Self::from_storage(shape, data) }
+    }
+
+    /// The form of a tensor from [`Self::dequantized`], which gives its floats bit for bit.
+    #[doc(hidden)]
+    pub fn exact_form(&self) -> Option<&Quantized> {
+        self.quantized().filter(|_| matches!(*self.data, storage::Owned::Deferred(_)))
+    }
+
     /// The integers and scales that these floats came from, if they are known. Clones keep them, and
     /// every operation on the tensor drops them.
     #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use fewmul_ir::{
     DType, Op,
-    ops::{Addressing, Cast, Edge, Granularity, Reshape, Scatter, Shuffle},
+    ops::{Addressing, Cast, Edge, Granularity, Product, Reshape, Scatter, Shuffle},
 };
 
 use super::{
@@ -101,7 +101,14 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
             plain(Vec::from_iter(order.0.clone().and_then(|o| ints("perm", o))))
         }
         Op::Where(_) => plain(vec![]).of_type(all[1].dtype),
-        Op::Integer(_) | Op::Threshold(_) => return Err("the operator is fewmul's own"),
+        Op::IntegerSums(sums) => match &sums.0 {
+            Product::Conv(conv) => plain(layers::conv(&conv.window, conv.groups, all[1])),
+            _ => plain(vec![]),
+        }
+        .of_type(DType::I32),
+        Op::Integer(_) | Op::QLinear(_) | Op::Threshold(_) => {
+            return Err("the operator is fewmul's own");
+        }
         Op::Input
         | Op::Constant(_)
         | Op::If(_)

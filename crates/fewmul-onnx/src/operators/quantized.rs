@@ -3,7 +3,10 @@
 
 use fewmul_ir::{
     DType, NodeId,
-    ops::{Binary, Cast, Concat, Dequantize, Granularity, MatMul, Quantize, Softmax, Where},
+    ops::{
+        Activation, Binary, Cast, Concat, Dequantize, Granularity, IntegerSums, MatMul, Product,
+        Quantize, Reduce, ReduceAxes, Softmax, Statistic, Where,
+    },
 };
 
 use super::{Added, Translation, layers};
@@ -30,6 +33,48 @@ pub fn dequantize(t: &mut Translation) -> Added {
     output_type(t)?;
     let granularity = granularity(t)?;
     t.plain(Dequantize(granularity))
+}
+
+/// DynamicQuantizeLinear: the data's own range, widened to hold 0, gives the scale and the zero point.
+pub fn quantize_dynamically(t: &mut Translation) -> Added {
+    let x = t.input(0)?;
+    let ends = [(Statistic::Min, Binary::Min), (Statistic::Max, Binary::Max)];
+    let [low, high] = ends.map(|(statistic, widen)| {
+        let end =
+            t.add(Reduce { statistic, keep_axes: false, default_axes: ReduceAxes::From(0) }, &[x]);
+        t.with_scalar(widen, end, 0f32)
+    });
+    let range = t.add(Binary::Sub, &[high, low]);
+    // Data that is all zeros gets the scale 1, as in ONNX Runtime.
+    let is_flat = t.with_scalar(Binary::Equal, range, 0f32);
+    let operands = [is_flat, t.scalar(1f32), t.with_scalar(Binary::Div, range, 255f32)];
+    let scale = t.add(Where, &operands);
+    let to_bytes = Quantize { granularity: Granularity { axis: 0, block: 0 }, dtype: DType::U8 };
+    let depth = t.add(Activation::Neg, &[low]);
+    let zero = t.add(to_bytes, &[depth, scale]);
+    t.further_outputs.extend([scale, zero]);
+    Ok(t.add(to_bytes, &[x, scale, zero]))
+}
+
+/// Adds exact sums of products. A zero point that is left out is 0.
+fn integer_sums(t: &mut Translation, product: Product) -> Added {
+    let mut operands = vec![t.input(0)?, t.input(1)?];
+    for i in 0..2 {
+        operands.push(t.optional(i + 2).unwrap_or_else(|| {
+            let zero = t.scalar(0u8);
+            t.add(Cast::Like, &[zero, operands[i]])
+        }));
+    }
+    Ok(t.add(IntegerSums(product), &operands))
+}
+
+pub fn conv_integer(t: &mut Translation) -> Added {
+    let conv = layers::conv(&mut t.attributes)?;
+    integer_sums(t, Product::Conv(conv))
+}
+
+pub fn mat_mul_integer(t: &mut Translation) -> Added {
+    integer_sums(t, Product::MatMul(MatMul { transposed: [false; 2] }))
 }
 
 /// Dequantises input `i` by the scale and any zero point after it. A list of scales runs along `axis`.

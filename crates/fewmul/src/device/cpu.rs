@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fewmul_compiler::{CacheLock, Compiler, Failure, Peak};
 use fewmul_cpu::{
-    Cpu, Isa, OpenMp,
+    Cpu, Int8Isa, Isa, OpenMp,
     training::{Nesting, Pass, PassReport, Placement, Request, Task},
 };
 use fewmul_ir::Budget;
@@ -42,6 +42,16 @@ impl DeviceKind for Kind {
                 let (case, error) = (isa.name().to_owned(), error.map_err(Error::from));
                 (test.on_trial)(Trial { algorithm, case, precision, error, tolerance });
             }
+            for form in isa.int8_forms().into_iter().filter(|_| (test.is_wanted)("int8")) {
+                let (case, error) = (form.name(), form.error().map_err(Error::from));
+                (test.on_trial)(Trial {
+                    algorithm: "int8",
+                    case,
+                    precision,
+                    error,
+                    tolerance: 0.0,
+                });
+            }
         }
         Ok(())
     }
@@ -54,6 +64,16 @@ fn isa() -> Result<Isa, Error> {
     let named = |name: &str| all.iter().copied().find(|isa| isa.name() == name);
     let problem = format!("this machine runs only {names}");
     Ok(environment::variable("FEWMUL_VECTOR_LEVEL", named, &problem)?.unwrap_or(all[0]))
+}
+
+/// The fastest form of `isa` for int8, unless the environment turns the dot products off.
+fn int8_form(isa: Isa) -> Result<Int8Isa, Error> {
+    let parse = |text: &str| ["0", "1"].iter().position(|own| *own == text);
+    let fastest = isa.int8_forms()[0];
+    Ok(match environment::variable("FEWMUL_DOT_PRODUCTS", parse, "must be 0 or 1")? {
+        Some(0) => fastest.without_dot_products(),
+        _ => fastest,
+    })
 }
 
 fn check_options(options: &Options) -> Result<(), Error> {
@@ -71,7 +91,9 @@ fn check_options(options: &Options) -> Result<(), Error> {
 /// Starts the threads, whatever the options' precision and algorithm, which may be meant for a GPU.
 pub fn open(options: &Options) -> Result<Box<dyn OpenDevice>, Error> {
     let threads = options.thread_count()?;
-    Ok(Box::new(OpenCpu { cpu: Cpu::new(isa()?.checked(), threads), threads }))
+    let isa = isa()?.checked();
+    let cpu = Cpu::new(isa, threads).with_int8(int8_form(isa)?, Int8Isa::checked);
+    Ok(Box::new(OpenCpu { cpu, threads }))
 }
 
 struct OpenCpu {

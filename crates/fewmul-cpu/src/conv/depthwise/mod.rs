@@ -92,7 +92,7 @@ impl ConvAlgorithm for Depthwise {
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
         let Operands { input, weights, output, .. } = operands;
         let combine = Combine::Filter(weights.expect("it has a layout"));
-        Box::new(WindowKernel::new(config.geometry, NhwcView::new(input), combine, output))
+        Box::new(WindowKernel::new(config.geometry, NhwcView::new(input), combine, output.floats()))
     }
 }
 
@@ -119,7 +119,7 @@ impl ConvAlgorithm for Pooling {
             Statistic::Mean => Combine::Mean { count_padding: self.count_padding },
             _ => Combine::Sum,
         };
-        Box::new(WindowKernel::new(config.geometry, NhwcView::new(input), combine, output))
+        Box::new(WindowKernel::new(config.geometry, NhwcView::new(input), combine, output.floats()))
     }
 
     fn products(&self, _: &Geometry) -> f64 {

@@ -84,7 +84,8 @@ impl ConvAlgorithm for Direct {
     }
 
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
-        let Operands { input, weights, output: epilogue, .. } = operands;
+        let Operands { input, weights, output, .. } = operands;
+        let epilogue = output.floats();
         let branch =
             Branch { panels: config.panels, weights: weights.expect("it has a layout"), epilogue };
         Box::new(DirectKernel::new(self.plan(config), NhwcView::new(input), vec![branch]))

@@ -78,7 +78,13 @@ impl ConvAlgorithm for Stem {
         let Operands { input, weights, unpacked, output } = operands;
         let plan = StemPlan::new(config.geometry, self.tile);
         let weights = (weights.expect("it has a layout"), unpacked);
-        Box::new(StemKernel::new(plan, config.panels, input, weights, Target::Floats(output)))
+        Box::new(StemKernel::new(
+            plan,
+            config.panels,
+            input,
+            weights,
+            Target::Floats(output.floats()),
+        ))
     }
 
     fn products(&self, geometry: &Geometry) -> f64 {

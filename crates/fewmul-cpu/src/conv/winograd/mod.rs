@@ -106,7 +106,13 @@ impl ConvAlgorithm for Winograd {
         let Operands { input, weights, unpacked, output } = operands;
         let (weights, unpacked) = weights.zip(unpacked).expect("it has a layout and a tile");
         let plan = WinogradPlan::new(config, self.0);
-        Box::new(WinogradKernel::new(plan, NhwcView::new(input), weights, unpacked, output))
+        Box::new(WinogradKernel::new(
+            plan,
+            NhwcView::new(input),
+            weights,
+            unpacked,
+            output.floats(),
+        ))
     }
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {

@@ -5,7 +5,7 @@ use fewmul_compiler::geometry::Geometry;
 use super::rows::{LayerRows, Part, parts};
 use crate::{
     conv::{Algorithm, Config, Layer},
-    cost::{FLOAT, Machine, overlapped},
+    cost::{Machine, overlapped},
 };
 
 /// The heights to try, in the last layer's blocks, besides those that share the rows evenly.
@@ -42,7 +42,8 @@ impl<'a> Cut<'a> {
         let first = (total.div_ceil(height) - 1) / 2 * height;
         let count = total.div_ceil(height) * last.geometry.batch;
         let start = parts(&layers, first..total.min(first + height), false);
-        let buffer = |i: usize| FLOAT * (start[i].stored.len() * layers[i].row_length()) as f64;
+        let element = chain[0].0.dtypes[0].bytes();
+        let buffer = |i: usize| (start[i].stored.len() * layers[i].row_length() * element) as f64;
         let buffer_bytes: f64 = (0..layers.len() - 1).map(buffer).sum();
         let passing = buffer_bytes + outer_bytes(chain) / count as f64;
         let core = machine.in_strips(passing + weight_bytes(machine, chain) as f64);
@@ -133,7 +134,7 @@ impl<'a> Cut<'a> {
 }
 
 fn rows_of((layer, algorithm): &(Layer, Algorithm)) -> LayerRows {
-    LayerRows::new(layer.geometry, layer.fused.pools, algorithm.tile().as_ref())
+    LayerRows::new(layer.geometry, layer.fused.pools, &**algorithm)
 }
 
 /// The size of the chain's own input, result and residual.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use fewmul_compiler::{
     Algorithms, Alternative, Failure, Request, Schedule,
     geometry::Geometry,
-    lowering::{Emit, PostOp, Value, change_operands},
+    lowering::{Emit, Value},
     view::{Layout, View},
 };
 use fewmul_ir::{NodeId, TypedGraph};
@@ -25,7 +25,7 @@ use crate::{
     builder::Lowering,
     conv::{Algorithm, Layer, Operands, Tile, Viable, step, viable},
     cost::Machine,
-    epilogue::OutputStage,
+    epilogue::LayerOutput,
     runtime::Binding,
     step::{Candidate, Candidates, StepPlan},
 };
@@ -76,6 +76,9 @@ fn decline_reason(graph: &TypedGraph, layers: &[Layer]) -> Option<&'static str> 
     if graph.shape(layers[0].head).len() != 4 {
         return Some("strips need maps with two axes");
     }
+    if layers[0].dtypes[0] != layers[layers.len() - 1].dtypes[1] {
+        return Some("their feature maps have to have one type");
+    }
     let has_inner_residual =
         layers.iter().rev().skip(1).any(|layer| layer.fused.residual.is_some());
     let of_a_layer = layers.iter().find_map(|layer| LayerRows::decline_reason(&layer.geometry));
@@ -108,19 +111,15 @@ fn candidate(cut: &Cut) -> Candidate {
 impl StepPlan for DepthFirst {
     fn lower(&self, ctx: &mut Lowering, _: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let (chain, (first, first_algorithm)) = (&self.chain[..], &self.chain[0]);
-        let (result, _, mut end, output) =
-            step::epilogue_and_result(ctx, &chain[chain.len() - 1].0);
+        let (result, LayerOutput { epilogue: mut end, result: output }) =
+            step::output(ctx, &chain[chain.len() - 1].0);
         let input = step::input(ctx, first, first_algorithm.input_layout(&first.geometry));
-        let residual = end.iter_mut().flat_map(PostOp::operands).next().cloned();
+        let residual = end.residual().cloned();
         let mut operands = Vec::new();
         for (i, (layer, algorithm)) in chain.iter().enumerate() {
-            let inner = (i + 1 < chain.len()).then(|| ctx.epilogue(layer.head, &layer.fused.nodes));
-            let epilogue = inner.unwrap_or_else(|| end.clone());
-            operands.push((
-                step::weights(ctx, layer, algorithm)?,
-                step::bias(ctx, layer.head),
-                epilogue,
-            ));
+            let epilogue =
+                if i + 1 < chain.len() { step::epilogue(ctx, layer) } else { end.clone() };
+            operands.push((step::weights(ctx, layer, algorithm)?, epilogue));
         }
         let dtype = ctx.builder.code.buffer(&output).dtype;
         let windows = [INPUT, OUTPUT, RESIDUAL]
@@ -133,15 +132,17 @@ impl StepPlan for DepthFirst {
         };
         let cut = Cut::new(&ctx.builder.cpu.machine, chain, self.height);
         let build = |i: usize, part: Geometry| {
-            let ((weights, unpacked), bias, mut epilogue) = operands[i].clone();
+            let ((weights, unpacked), mut epilogue) = operands[i].clone();
             let (config, filters, sizes) =
                 (cut.config(i, &part), part.groups * part.filters, part.output_sizes());
-            change_operands(&mut epilogue, |whole| window(RESIDUAL, filters, sizes, Some(whole)));
+            if let Some(whole) = epilogue.residual() {
+                *whole = window(RESIDUAL, filters, sizes, Some(whole));
+            }
             let stored = sizes.map(|size| size >> u8::from(config.pools));
             let output = window(OUTPUT, filters, stored, (i + 1 == chain.len()).then_some(&output));
             let channels = part.groups * part.channels;
             let input = window(INPUT, channels, part.input_sizes(), (i == 0).then_some(&input));
-            let output = OutputStage::new(bias, epilogue, output);
+            let output = LayerOutput { epilogue, result: output };
             chain[i].1.build(&config, Operands { input, weights, unpacked, output })
         };
         let maps = (input.clone(), residual, output.clone());

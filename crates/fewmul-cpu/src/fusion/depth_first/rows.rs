@@ -5,7 +5,7 @@ use std::ops::Range;
 use fewmul_compiler::geometry::Geometry;
 use fewmul_ir::ops::Axis;
 
-use crate::conv::winograd::Tile;
+use crate::conv::ConvAlgorithm;
 
 /// One layer of a chain, as far as its rows go.
 #[derive(Clone, Copy, Debug)]
@@ -32,8 +32,9 @@ pub struct Part {
 impl LayerRows {
     /// Winograd's rounding depends on where a tile lies and on all that it reads. So strips take whole
     /// tiles, and the result is the same whichever worker starts where.
-    pub fn new(geometry: Geometry, pools: bool, tile: Option<&Tile>) -> Self {
-        let (block, taps) = tile.map_or((1, geometry.axes[1].kernel), |tile| {
+    pub fn new(geometry: Geometry, pools: bool, algorithm: &dyn ConvAlgorithm) -> Self {
+        let exact = (algorithm.block_rows(&geometry), geometry.axes[1].kernel);
+        let (block, taps) = algorithm.tile().map_or(exact, |tile| {
             let ([tiling, _], side) = (tile.tilings(&geometry), tile.sides[1]);
             (tiling.tile * tiling.dilation, side.tap(side.subfilters - 1, side.taps - 1) + 1)
         });

@@ -33,7 +33,7 @@ impl Avx512 {
 /// Sixteen floats. Only an [`Avx512`] or another of these can make one.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Sixteen(__m512);
+pub struct Sixteen(pub(super) __m512);
 
 #[derive(Clone, Copy)]
 pub struct Mask16(__mmask16);

@@ -40,6 +40,7 @@ macro_rules! enter_with {
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod floats;
+mod integers;
 mod library;
 mod targets;
 
@@ -49,6 +50,7 @@ use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
 pub use floats::{Floats, Mask, Operand};
+pub use integers::{ByteTable, Integers, Ints};
 
 /// An ISA's widest vector of floats.
 pub type Vector<S> = <S as BaseIsa>::Vector;
@@ -80,7 +82,7 @@ pub trait BaseIsa: Copy {
 }
 
 /// An ISA, as the kernels see it.
-pub trait Simd: BaseIsa {
+pub trait Simd: Integers {
     const NAME: &str;
     const LANES: usize = <Vector<Self>>::LEN;
     /// Six rows of this many accumulators, one row of weights and one input fill the register file.

@@ -6,7 +6,7 @@
 
 use fewmul_ir::{NodeId, Op, Tensor, TypedGraph, WeightAxes, ops};
 
-use super::QuantParams;
+use crate::integer::params::QuantParams;
 
 const NOT_INT8: &str = "is not a scale times signed 8-bit integers without a zero point";
 

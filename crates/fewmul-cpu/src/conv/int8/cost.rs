@@ -1,0 +1,41 @@
+//! The prices that the int8 algorithms share, in cycles of one core.
+
+use fewmul_compiler::geometry::Geometry;
+
+use crate::{
+    cost::{FLOAT, Machine},
+    gemm::{self, IntegerFormat, MAX_MR, Split},
+};
+
+/// Requantising and storing one vector of sums.
+pub const OUTPUT_CYCLES: f64 = 3.0;
+/// What a task and its output stage take before any work.
+pub const TASK_CYCLES: f64 = 300.0;
+
+/// Adding the dot products of one vector.
+pub fn multiply_cycles(format: IntegerFormat) -> f64 {
+    let lanes = format.isa().isa().registers().lanes;
+    match (format.is_quads(), format.isa().has_dot_products() && cfg!(target_arch = "x86_64")) {
+        (true, _) | (_, true) => 0.5,
+        // It takes two instructions. Only AVX2 has ports to spare for the second.
+        _ if lanes == 8 => 0.58,
+        _ => 1.0,
+    }
+}
+
+/// The product of `rows` with `vectors` of filters, over `depth` lanes, in slices of `kc`.
+pub fn gemm_cycles(format: IntegerFormat, [rows, vectors, depth]: [usize; 3], kc: usize) -> f64 {
+    let panels = vectors.div_ceil(format.isa().isa().registers().max_nr);
+    let (blocks, calls) = (rows.div_ceil(MAX_MR), depth.div_ceil(kc).max(1));
+    // A small block waits for its loads, of which a core does two in a cycle.
+    let loads = (rows * panels + blocks * vectors) as f64 / 2.0;
+    let step = ((rows * vectors) as f64 * multiply_cycles(format)).max(loads);
+    step * depth as f64 + (calls * (rows * vectors + 10 * blocks * panels + 20 * panels)) as f64
+}
+
+/// What it costs when threads share out a layer's filters. They then pass their shares of the feature maps to
+/// each other, before the layer and after it.
+pub fn exchange_seconds(machine: &Machine, geometry: &Geometry, split: Split) -> f64 {
+    let filters = (geometry.groups * geometry.filters) as f64;
+    gemm::exchange_seconds(machine, geometry, filters, split.parts) / FLOAT
+}
