@@ -15,6 +15,10 @@ Feeds = dict[str, Array]
 FREE_SIDE = 224
 
 
+class Unsuitable(Exception):
+    """The model gives no comparison, through no fault of fewmul's."""
+
+
 def relative_error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return float("inf")

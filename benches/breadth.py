@@ -6,9 +6,11 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import breadth_int8
 import onnx
-from any_model import has_quantised_layers, sample, worst_error
+from any_model import Unsuitable, has_quantised_layers, sample, worst_error
 from arguments import new_parser, positive
 from cases import BENCHES
 from engines import onnxruntime_session
@@ -27,12 +29,9 @@ from report import (
 )
 
 import fewmul
+from qdq import quantize_missing
 
 ENGINES = ("fewmul", "onnxruntime")
-
-
-class Unsuitable(Exception):
-    """The model gives no comparison, through no fault of fewmul's."""
 
 
 def export_architectures(names: list[str], batch: int) -> list[Path]:
@@ -62,6 +61,9 @@ def measure(model: Path, args: argparse.Namespace) -> dict[str, Result]:
     except Exception as failure:
         problem = refusal if args.batch > 1 else "ONNX Runtime cannot run it"
         raise Unsuitable(f"{problem}: {one_line(failure)}") from failure
+    if args.int8:
+        quantize_missing([model], check=False)
+        return breadth_int8.measure(model, feeds, expected, args)
 
     session = fewmul.InferenceSession(model, threads=args.threads)
     error = worst_error(session.run(None, feeds), expected)
@@ -78,8 +80,10 @@ def ratios_of(results: Results) -> dict[str, float]:
 
 
 def as_markdown(results: Results, left_out: dict[str, str], args: argparse.Namespace) -> str:
-    parts = [heading(ENGINES, args.threads, args.batch)]
-    if ratios := ratios_of(results):
+    parts = [heading(ENGINES, args.threads, args.batch, "int8" if args.int8 else "fp32")]
+    if args.int8:
+        parts += breadth_int8.as_markdown(results)
+    elif ratios := ratios_of(results):
         rows = [
             [
                 name,
@@ -100,6 +104,15 @@ def as_markdown(results: Results, left_out: dict[str, str], args: argparse.Names
     return "\n\n".join(filter(None, parts))
 
 
+def as_figures(results: Results) -> dict[str, Any]:
+    ratios = ratios_of(results).values()
+    return {
+        "geometric_mean": statistics.geometric_mean(ratios) if ratios else None,
+        "minimum": min(ratios, default=None),
+        "cases": {n: {"speedup": speedup(r), "engines": as_records(r)} for n, r in results.items()},
+    }
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
     parser.add_argument(
@@ -107,6 +120,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--files-only", action="store_true", help="take no architectures")
     parser.add_argument("--batch", type=positive, default=1, help="default: 1")
+    parser.add_argument("--int8", action="store_true", help="quantise each model first")
     args = parser.parse_args()
     args.files = [Path(name) for name in args.models if name.endswith(".onnx")]
     args.architectures = [name for name in args.models if not name.endswith(".onnx")]
@@ -134,21 +148,13 @@ def main() -> None:
                 left_out[name] = f"fewmul failed: {one_line(failure)}"
                 failed.append(name)
             else:
+                ours = results[name]["fewmul"]
                 # Written so that NaN fails.
-                if not (results[name]["fewmul"].error or 0) <= FEWMUL_TOLERANCE:
+                if ours.left_out or not (args.int8 or (ours.error or 0) <= FEWMUL_TOLERANCE):
                     failed.append(name)
         print(as_markdown(results, left_out, args), file=output)
-    ratios = ratios_of(results).values()
-    write_json(
-        args.json,
-        ENGINES,
-        args.threads,
-        batch=args.batch,
-        geometric_mean=statistics.geometric_mean(ratios) if ratios else None,
-        minimum=min(ratios, default=None),
-        cases={n: {"speedup": speedup(r), "engines": as_records(r)} for n, r in results.items()},
-        left_out=left_out,
-    )
+    figures = breadth_int8.as_figures(results) if args.int8 else as_figures(results)
+    write_json(args.json, ENGINES, args.threads, batch=args.batch, **figures, left_out=left_out)
     if failed:
         sys.exit(f"fewmul failed its check on {', '.join(failed)}")
 

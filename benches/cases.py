@@ -20,26 +20,35 @@ SHAPES = {
     "resnet50": (1, 3, 224, 224),
     "googlenet": (1, 3, 224, 224),
     "mobilenet_v2": (1, 3, 224, 224),
+    "efficientnet_b0": (1, 3, 224, 224),
     "csrnet": (1, 3, 384, 512),
     "dlinknet34": (1, 3, 512, 512),
     "dilated_layer": (1, 512, 48, 64),
 }
-NETWORKS = tuple(case for case in SHAPES if case != "dilated_layer")
+FP32_CASES = tuple(case for case in SHAPES if case != "efficientnet_b0")
+NETWORKS = tuple(case for case in FP32_CASES if case != "dilated_layer")
+INT8_CASES = tuple(case for case in SHAPES if case != "dilated_layer")
 PRETRAINED = ("resnet18", "resnet50")
 INPUT_NAME = "input"
 
 # All ship inside scikit-image's wheel, so nothing is downloaded.
 PHOTOGRAPHS = ("chelsea", "coffee", "astronaut", "rocket", "hubble_deep_field", "retina", "camera")
+# Every quantiser is calibrated on this many of them, from the first on.
+CALIBRATION_PHOTOGRAPHS = 4
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
-def photograph(name: str, height: int, width: int) -> Array:
-    """A photograph cropped to fit and normalised as for ImageNet, as [1, 3, height, width]."""
+def cropped_photograph(name: str, height: int, width: int) -> Image.Image:
     import skimage.data  # The GPU's benchmarks use this module, and run where that is missing.
 
     picture = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
-    pixels = np.array(ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC))
+    return ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
+
+
+def photograph(name: str, height: int, width: int) -> Array:
+    """A photograph cropped to fit and normalised as for ImageNet, as [1, 3, height, width]."""
+    pixels = np.array(cropped_photograph(name, height, width))
     values = (pixels / 255 - IMAGENET_MEAN) / IMAGENET_STD
     return np.ascontiguousarray(values.transpose(2, 0, 1)[None], dtype=np.float32)
 

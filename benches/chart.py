@@ -1,4 +1,4 @@
-"""Draw the README's chart from the JSON of `benches/run --json`."""
+"""Draw the README's chart from the JSON of `benches/run --json` and `benches/run int8 --json`."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 NETWORKS = {
@@ -14,6 +15,7 @@ NETWORKS = {
     "resnet50": "ResNet-50",
     "googlenet": "GoogLeNet",
     "mobilenet_v2": "MobileNetV2",
+    "efficientnet_b0": "EfficientNet-B0",
     "csrnet": "CSRNet",
     "dlinknet34": "D-LinkNet34",
 }
@@ -28,19 +30,27 @@ ENGINES = {
 
 
 def speeds(case: dict[str, Any]) -> dict[str, float]:
-    """The speed of each engine that was timed, where the fastest peer's is 1."""
-    times = {name: own["median_ms"] for name, own in case["engines"].items() if own["median_ms"]}
-    fastest = min(time for name, time in times.items() if name != "fewmul")
-    return {name: fastest / time for name, time in times.items()}
+    """The speed of each engine that was timed and counts, where the fastest such peer's is 1."""
+    times = {
+        name: own["median_ms"]
+        for name, own in case["engines"].items()
+        if own["median_ms"] and own.get("counts", True)
+    }
+    peers = [time for name, time in times.items() if name != "fewmul"]
+    return {name: min(peers) / time for name, time in times.items()} if peers else {}
 
 
-def draw(run: dict[str, Any]) -> Figure:
-    cases = {NETWORKS[name]: speeds(own) for name, own in run["cases"].items() if name in NETWORKS}
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    axes = figure.subplots()
-    width = 1 / (len(ENGINES) + 1)
-    for slot, (engine, (label, colour)) in enumerate(ENGINES.items()):
-        shift = (slot - (len(ENGINES) - 1) / 2) * width
+def draw_panel(axes: Axes, run: dict[str, Any]) -> None:
+    cases = {
+        label: speeds(run["cases"][name])
+        for name, label in NETWORKS.items()
+        if name in run["cases"]
+    }
+    engines = [engine for engine in ENGINES if any(engine in own for own in cases.values())]
+    width = 1 / (len(engines) + 1)
+    for slot, engine in enumerate(engines):
+        label, colour = ENGINES[engine]
+        shift = (slot - (len(engines) - 1) / 2) * width
         bars = {at + shift: own[engine] for at, own in enumerate(cases.values()) if engine in own}
         drawn = axes.bar(list(bars), list(bars.values()), width, label=label, color=colour)
         if engine == "fewmul":
@@ -48,21 +58,39 @@ def draw(run: dict[str, Any]) -> Figure:
     axes.axhline(1, color="grey", linewidth=0.5, zorder=0)
     axes.set_xticks(range(len(cases)), list(cases))
     axes.set_ylabel("Speed; the fastest peer's is 1")
-    axes.set_title(f"{run['cpu']}, {run['threads']} threads, batch 1, fp32", fontsize=9)
+    precision = run.get("precision", "fp32")
+    axes.set_title(f"{precision}: {run['cpu']}, {run['threads']} threads, batch 1", fontsize=9)
     axes.margins(x=0.02, y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(ENGINES), frameon=False)
+
+
+def draw(runs: list[dict[str, Any]]) -> Figure:
+    """A panel for each run, one above the other, which keeps the networks' names legible."""
+    figure = Figure(figsize=(9, 0.4 + 2.8 * len(runs)), layout="constrained")
+    legend: dict[str, Any] = {}
+    for axes, run in zip(figure.subplots(len(runs), squeeze=False).flat, runs, strict=True):
+        draw_panel(axes, run)
+        handles, labels = axes.get_legend_handles_labels()
+        legend |= dict(zip(labels, handles, strict=True))
+    figure.legend(
+        legend.values(),
+        legend.keys(),
+        loc="outside lower center",
+        ncols=len(ENGINES),
+        frameon=False,
+    )
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path, help="the benchmark's JSON")
+    parser.add_argument("times", type=Path, nargs="+", help="a benchmark's JSON for each panel")
     parser.add_argument("chart", type=Path, help="the picture to write, such as docs/speed.svg")
     args = parser.parse_args()
     # Text stays text, and the same times give the same file.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fewmul"})
-    draw(json.loads(args.times.read_text())).savefig(args.chart, metadata={"Date": None})
+    runs = [json.loads(path.read_text()) for path in args.times]
+    draw(runs).savefig(args.chart, metadata={"Date": None})
 
 
 if __name__ == "__main__":

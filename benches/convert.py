@@ -1,5 +1,6 @@
 """Convert ONNX files to the peers' own formats or to other sizes, and cache the results."""
 
+import json
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -7,8 +8,17 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-# MNN's own command wraps this call in usage reporting.
+from cases import (
+    CALIBRATION_PHOTOGRAPHS,
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    PHOTOGRAPHS,
+    cropped_photograph,
+)
+
+# MNN's own commands wrap these calls in usage reporting.
 MNN_CONVERTER = "import sys, _tools; _tools.mnnconvert(sys.argv)"
+MNN_QUANTIZER = "import sys, _tools; _tools.mnnquant(sys.argv)"
 
 
 def to_ncnn(model: Path, shape: Sequence[int]) -> tuple[Path, Path]:
@@ -65,6 +75,42 @@ def to_mnn(model: Path) -> Path:
             run_converter([sys.executable, "-c", MNN_CONVERTER, *flags], partial)
             partial.replace(converted)
     return converted
+
+
+def to_mnn_int8(model: Path, shape: Sequence[int]) -> Path:
+    """A float model quantised by MNN's own tool, on the photographs that ONNX Runtime's gets."""
+    source = to_mnn(model)
+    quantised = source.with_stem(f"{source.stem}-int8")
+    if is_stale(quantised, source):
+        with TemporaryDirectory(dir=source.parent) as name:
+            scratch = Path(name)
+            partial, config, pictures = (
+                scratch / "int8.mnn",
+                scratch / "config.json",
+                scratch / "png",
+            )
+            height, width = shape[2:]
+            pictures.mkdir()
+            for photograph in PHOTOGRAPHS[:CALIBRATION_PHOTOGRAPHS]:
+                cropped_photograph(photograph, height, width).save(pictures / f"{photograph}.png")
+            settings = {
+                "path": f"{pictures}/",
+                "input_type": "image",
+                "format": "RGB",
+                "height": height,
+                "width": width,
+                "mean": [255 * mean for mean in IMAGENET_MEAN],
+                "normal": [1 / (255 * deviation) for deviation in IMAGENET_STD],
+                # MNN 3.6.1's wheel crashes under the default method, KL.
+                "feature_quantize_method": "EMA",
+                "batch_size": 1,
+                "weight_quantize_method": "MAX_ABS",
+            }
+            config.write_text(json.dumps(settings))
+            paths = map(str, (source, partial, config))
+            run_converter([sys.executable, "-c", MNN_QUANTIZER, *paths], partial)
+            partial.replace(quantised)
+    return quantised
 
 
 def resized(model: Path, shape: Sequence[int]) -> Path:

@@ -1,4 +1,4 @@
-"""One adapter for each engine, set up for its best fp32 speed.
+"""One adapter for each engine, set up for its best speed without rounding to 16 bits.
 
 An adapter loads a model and returns a function from an NCHW array to an NCHW array, so every
 engine pays for its own changes of layout. The result may be a view that the next call overwrites.
@@ -7,7 +7,7 @@ Imports are lazy, so that a missing engine does not stop the others.
 
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -34,22 +34,30 @@ def load_fewmul(model: Path, shape: Shape, threads: int, **options: Any) -> Runn
     return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
 
 
-def onnxruntime_session(model: Path | bytes, threads: int) -> "onnxruntime.InferenceSession":
-    """Its default settings, which include all graph optimisations, but for the thread count."""
+def onnxruntime_session(
+    model: Path | bytes, threads: int, settings: Mapping[str, str] | None = None
+) -> "onnxruntime.InferenceSession":
+    """Its defaults, which include all graph optimisations, but for the threads and `settings`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3  # Errors only. Some models draw a warning for each weight.
+    for key, value in (settings or {}).items():
+        options.add_session_config_entry(key, value)
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def load_onnxruntime(model: Path, shape: Shape, threads: int) -> Runner:
-    session = onnxruntime_session(model, threads)
+def load_onnxruntime(
+    model: Path, shape: Shape, threads: int, settings: Mapping[str, str] | None = None
+) -> Runner:
+    session = onnxruntime_session(model, threads, settings)
     return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
 
 
-def load_openvino(model: Path, shape: Shape, threads: int) -> Runner:
+def load_openvino(
+    model: Path, shape: Shape, threads: int, settings: Mapping[str, str] | None = None
+) -> Runner:
     import openvino
 
     config = {
@@ -57,6 +65,7 @@ def load_openvino(model: Path, shape: Shape, threads: int) -> Runner:
         # The default is bf16 wherever the CPU has it.
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
+        **(settings or {}),
     }
     request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
     return lambda array: cast(Array, request.infer(array, share_inputs=True, share_outputs=True)[0])
@@ -96,9 +105,13 @@ def load_ncnn(model: Path, shape: Shape, threads: int) -> Runner:
 
 
 def load_mnn(model: Path, shape: Shape, threads: int) -> Runner:
+    return load_mnn_file(to_mnn(model), shape, threads)
+
+
+def load_mnn_file(converted: Path, shape: Shape, threads: int) -> Runner:
     import MNN
 
-    interpreter = MNN.Interpreter(str(to_mnn(model)))
+    interpreter = MNN.Interpreter(str(converted))
     config = {"backend": "CPU", "numThread": threads, "precision": "high"}
     session = interpreter.createSession(config)
     source, sink = interpreter.getSessionInput(session), interpreter.getSessionOutput(session)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from arguments import add_engines, check_names, new_parser
-from cases import NETWORKS, SHAPES, export_missing, model_path
+from cases import INT8_CASES, NETWORKS, SHAPES, export_missing, model_path
 from convert import resized
 from engines import ENGINES, Loader, Shape, import_engine, load_fewmul
 from report import (
@@ -28,7 +28,10 @@ from report import (
     write_json,
 )
 
+from qdq import qdq_path, quantize_missing
+
 DEFAULT_CASES = (*NETWORKS, "csrnet:768x1024")
+QDQ_ENGINES = ("fewmul", "onnxruntime", "openvino")
 
 TITLES = {
     "load_ms": "Load time, in milliseconds",
@@ -80,12 +83,13 @@ def probe(
     }
 
 
-def find_model(case: str) -> tuple[Path, Shape]:
+def find_model(case: str, int8: bool) -> tuple[Path, Shape]:
     name, _, size = case.partition(":")
+    model = qdq_path(model_path(name)) if int8 else model_path(name)
     if not size:
-        return model_path(name), SHAPES[name]
+        return model, SHAPES[name]
     shape = (*SHAPES[name][:2], *map(int, size.split("x")))
-    return resized(model_path(name), shape), shape
+    return resized(model, shape), shape
 
 
 def contenders(args: argparse.Namespace) -> dict[str, tuple[str, Loader]]:
@@ -98,7 +102,7 @@ def contenders(args: argparse.Namespace) -> dict[str, tuple[str, Loader]]:
 
 def measure(case: str, args: argparse.Namespace) -> dict[str, Footprint]:
     print(f"measuring {case}", file=sys.stderr)
-    (model, shape), columns = find_model(case), contenders(args)
+    (model, shape), columns = find_model(case, args.int8), contenders(args)
     row = {column: Footprint() for column in columns}
     # The first round is not counted. It converts the model, and brings the files into memory.
     for counted in [False] + [True] * args.rounds:
@@ -118,7 +122,8 @@ def measure(case: str, args: argparse.Namespace) -> dict[str, Footprint]:
 
 def as_markdown(results: dict[str, dict[str, Footprint]], args: argparse.Namespace) -> str:
     columns = list(contenders(args))
-    parts = [heading(args.engines, args.threads), "Medians over fresh processes."]
+    setting = heading(args.engines, args.threads, precision=args.precision)
+    parts = [setting, "Medians over fresh processes."]
     for figure, title in TITLES.items():
         rows = []
         for case, row in results.items():
@@ -134,7 +139,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "cases",
         nargs="*",
-        default=DEFAULT_CASES,
         help=f"NAME or NAME:HEIGHTxWIDTH (default: {' '.join(DEFAULT_CASES)})",
     )
     add_engines(parser, ENGINES)
@@ -145,9 +149,20 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SIZE",
         help="also measure fewmul under this limit, such as 400M; may be repeated",
     )
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help=f"take the int8 benchmark's cases and files, for {', '.join(QDQ_ENGINES)}",
+    )
+    parser.set_defaults(engines=None)
     args = parser.parse_args()
+    engines = QDQ_ENGINES if args.int8 else tuple(ENGINES)
+    args.engines = args.engines or list(engines)
+    check_names(parser, "engine", args.engines, engines)
+    args.cases = args.cases or (INT8_CASES if args.int8 else DEFAULT_CASES)
+    args.precision = "int8" if args.int8 else "fp32"
     names = [re.sub(r":[1-9]\d*x[1-9]\d*$", "", case) for case in args.cases]
-    check_names(parser, "case", names, SHAPES)
+    check_names(parser, "case", names, INT8_CASES if args.int8 else SHAPES)
     args.names = list(dict.fromkeys(names))
     return args
 
@@ -155,11 +170,13 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     export_missing(args.names)
+    if args.int8:
+        quantize_missing([model_path(name) for name in args.names])
     with take_standard_output() as output:
         results = {case: measure(case, args) for case in args.cases}
         print(as_markdown(results, args), file=output)
     cases = {case: {key: asdict(f) for key, f in row.items()} for case, row in results.items()}
-    write_json(args.json, args.engines, args.threads, cases=cases)
+    write_json(args.json, args.engines, args.threads, precision=args.precision, cases=cases)
     if failed := [case for case, row in results.items() if row.get("fewmul", Footprint()).left_out]:
         sys.exit(f"fewmul failed on {', '.join(failed)}")
 

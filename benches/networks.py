@@ -88,6 +88,7 @@ SEEDED: dict[str, Callable[[], nn.Module]] = {
     "vgg16": torchvision.models.vgg16,
     "googlenet": lambda: torchvision.models.googlenet(aux_logits=False, init_weights=False),
     "mobilenet_v2": torchvision.models.mobilenet_v2,
+    "efficientnet_b0": torchvision.models.efficientnet_b0,
     "csrnet": csrnet,
     "dlinknet34": DLinkNet34,
     "dilated_layer": lambda: nn.Conv2d(512, 512, 3, padding=2, dilation=2),

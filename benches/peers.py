@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from arguments import add_engines, check_names, new_parser
-from cases import SHAPES, export_missing, model_path, sample_input
+from cases import FP32_CASES, SHAPES, export_missing, model_path, sample_input
 from engines import ENGINES
 from method import check_and_time
 from report import Result, as_markdown, as_records, speedup, take_standard_output, write_json
@@ -20,12 +20,12 @@ def measure(case: str, args: argparse.Namespace) -> dict[str, Result]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
-    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(SHAPES)}")
+    parser.add_argument("cases", nargs="*", help=f"default: {', '.join(FP32_CASES)}")
     add_engines(parser, ENGINES)
     parser.add_argument("--torchscript", action="store_true", help="use PyTorch's older exporter")
     args = parser.parse_args()
     check_names(parser, "case", args.cases, SHAPES)
-    args.cases = args.cases or list(SHAPES)
+    args.cases = args.cases or list(FP32_CASES)
     return args
 
 

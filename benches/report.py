@@ -36,7 +36,7 @@ class Result(Outcome):
 Results = dict[str, dict[str, Result]]
 
 
-def speedup(row: dict[str, Result]) -> float | None:
+def speedup(row: Mapping[str, Result]) -> float | None:
     """The fastest peer's time over fewmul's, where both were timed."""
     times = {engine: time for engine, result in row.items() if (time := result.median_ms)}
     ours = times.pop("fewmul", None)
@@ -49,6 +49,27 @@ def one_line(failure: Exception) -> str:
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator and denominator else None
+
+
+def summary(ratios: Mapping[str, float | None]) -> dict[str, Any]:
+    """The geometric mean and the minimum of the cases' ratios, and the minimum's case."""
+    known = {case: value for case, value in ratios.items() if value}
+    return {
+        "cases": len(known),
+        "geometric_mean": statistics.geometric_mean(known.values()) if known else None,
+        "minimum": min(known.values(), default=None),
+        "minimum_case": min(known, key=known.__getitem__, default=None),
+    }
+
+
+def summary_table(ratios: Mapping[str, Mapping[str, float | None]]) -> str:
+    """A row for each kind of ratio. They are keyed by their title, then by case."""
+    rows = []
+    for title, by_case in ratios.items():
+        own = summary(by_case)
+        figures = (cell(own[key], ".2f") for key in ("geometric_mean", "minimum"))
+        rows.append([title, str(own["cases"]), *figures, own["minimum_case"] or "-"])
+    return table(["ratio", "cases", "geometric mean", "minimum", "at"], rows)
 
 
 def versions(engines: Sequence[str]) -> dict[str, str]:
@@ -70,11 +91,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def heading(engines: Sequence[str], threads: int, batch: int | None = 1) -> str:
+def heading(
+    engines: Sequence[str], threads: int, batch: int | None = 1, precision: str = "fp32"
+) -> str:
     installed = ", ".join(f"{engine} {number}" for engine, number in versions(engines).items())
-    precision = f"Batch {batch}, fp32" if batch else "fp32"
+    setting = f"Batch {batch}, {precision}" if batch else precision
     stolen = f"The host withheld {stolen_share():.1%} of the processor time."
-    return f"{cpu_name()}. {precision}, {threads} threads.\n{installed}.\n{stolen}"
+    return f"{cpu_name()}. {setting}, {threads} threads.\n{installed}.\n{stolen}"
 
 
 def left_out_notes(results: Mapping[str, Mapping[str, Outcome]]) -> str:
