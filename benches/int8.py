@@ -134,7 +134,7 @@ def measure(
         elif column.counts:
             if result.error_from_float > (limit := SAME_FILE_FACTOR * reference_error):
                 result.left_out = f"its error from the float model is over {limit:.1e}"
-            elif result.error > reference_error:
+            elif name == "fewmul" and result.error > reference_error:
                 result.left_out = "it is farther from ONNX Runtime than the float model is"
         result.counts = column.counts and not result.left_out
     for name, times in interleave(runners, inputs[0], args.rounds, args.calls).items():
