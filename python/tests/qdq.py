@@ -76,7 +76,7 @@ class Wiring:
         return steps, scales, axis
 
 
-def assert_layout(model, dtype=np.int8):
+def assert_layout(model, dtype=np.uint8):
     """Every layer of `model` is in the form that the manual gives."""
     wiring = Wiring(model)
     for node in model.graph.node:

@@ -180,7 +180,7 @@ impl Emit for Builder<'_> {
         };
         let input = align(input);
         change_operands(&mut epilogue, align);
-        self.emit(Elementwise::new(input, epilogue, output.clone()).between(dtypes));
+        self.emit(Elementwise::between(dtypes, input, epilogue, output.clone()));
     }
 
     fn pack_signs(&mut self, input: &View, Signs { magnitude, has_zeros }: Signs) -> Bits {

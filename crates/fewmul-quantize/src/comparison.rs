@@ -86,7 +86,7 @@ impl<'a> Comparison<'a> {
             let cause = layer.tensors().find_map(|id| exclusions.tensors.get(&id).copied());
             let reason = match (exclusions.layers.get(&layer.number), cause) {
                 (Some(&reason), _) => reason,
-                _ if !statistics.suits(layer) => return None,
+                _ if !statistics.suits(layer) || layer.is_on_demand(graph) => return None,
                 (_, Some(cause)) if cause == layer.nodes[0] => FloatReason::SharedScale,
                 (_, Some(_)) => FloatReason::Follows,
                 _ if quantized.contains_key(&layer.number) => return None,

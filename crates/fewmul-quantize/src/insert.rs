@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use fewmul_ir::{
-    Graph, NodeId, Op, Rewriter, Tensor,
-    ops::{Binary, Dequantize, Granularity, MatMul},
+    Graph, Node, NodeId, Op, Rewriter, Tensor,
+    ops::{Activation, Binary, Dequantize, Granularity, MatMul},
 };
 
 use crate::{
@@ -36,12 +36,21 @@ pub fn insert(basis: Basis, scheme: &Scheme) -> Result<Inserted, QuantizeError> 
         layers.iter().flat_map(|&layer| layer.nodes.iter().map(move |&id| (id, layer))).collect();
     let (graph, rounded, weight_errors) = (Rewriter::new(source), HashMap::new(), HashMap::new());
     let mut copy = Copier { basis, quant_params, factors, graph, rounded, weight_errors };
+    let mut float_uses = source.use_counts();
+    layers.iter().flat_map(|layer| &layer.operands).for_each(|id| float_uses[id.index()] -= 1);
+    let is_between_layers = |id: NodeId| {
+        let is_rounded = |id: &NodeId| owners.contains_key(id) && !unrounded.contains(id);
+        float_uses[id.index()] == 0 && source[id].inputs.first().is_some_and(is_rounded)
+    };
     for (id, node) in source.nodes() {
         let owner = owners.get(&id).copied();
         let new = match owner {
             Some(layer) if id == layer.nodes[0] => copy.add_operator(layer)?,
             // A dense layer's bias has come with its product.
             Some(layer) if node.op == Op::Binary(Binary::Add) => copy.graph.new_id(layer.nodes[0]),
+            _ if is_between_layers(id) && node.op == Op::Activation(Activation::Swish(1.0)) => {
+                copy.add_swish(id)
+            }
             _ => copy.graph.copy(id),
         };
         copy.graph.redirect(id, new);
@@ -80,14 +89,27 @@ impl Copier<'_> {
             return known;
         }
         let (name, params) = (self.basis.graph.result_name(id), self.quant_params[&id]);
-        let [scale, zero] = params.tensors();
-        let scale = self.constant(name, "scale", scale);
-        let zero = self.constant(name, "zero", zero);
-        let operands = [self.graph.new_id(id), scale, zero];
-        let names = ["quantize", "dequantize"].map(|part| format!("{name}/{part}"));
-        let real = params.add_rounding(&mut self.graph, [&names[0], &names[1]], operands);
+        let real = self.add_rounding(name, self.graph.new_id(id), params);
         self.rounded.insert(id, real);
         real
+    }
+
+    fn add_rounding(&mut self, name: &str, x: NodeId, params: QuantParams) -> NodeId {
+        let [scale, zero] = params.tensors();
+        let operands = [x, self.constant(name, "scale", scale), self.constant(name, "zero", zero)];
+        let names = ["quantize", "dequantize"].map(|part| format!("{name}/{part}"));
+        params.add_rounding(&mut self.graph, [&names[0], &names[1]], operands)
+    }
+
+    /// Adds the Swish `id` with its gate rounded too, which lets ONNX Runtime compute it in integers. That
+    /// adds less error than the rounding of its operand has.
+    fn add_swish(&mut self, id: NodeId) -> NodeId {
+        let node = self.graph.remap(&self.basis.graph[id]);
+        let name = format!("{}/gate", self.basis.graph.result_name(id));
+        let gate = self.graph.add(&name, Activation::Sigmoid, &node.inputs);
+        let gate =
+            self.add_rounding(&name, gate, QuantParams::spanning([0.0, 1.0], self.basis.dtype));
+        self.graph.push(Node { op: Binary::Mul.into(), inputs: vec![node.inputs[0], gate], ..node })
     }
 
     /// Adds integer weights or an integer bias, and the Dequantize that the layer reads.
@@ -107,8 +129,10 @@ impl Copier<'_> {
         let Kind::Weighted { weights, bias } = layer.kind else { return Ok(self.graph.push(node)) };
 
         let mut weights = source.constant(weights).expect("layers have constant weights").clone();
-        // One form for all dense layers, which the exporter writes as a Gemm.
-        if let Op::MatMul(MatMul { transposed: [_, is_transposed @ false] }) = &mut node.op {
+        // One form for all products of matrices, which the exporter writes as a Gemm.
+        if let Op::MatMul(MatMul { transposed: [_, is_transposed @ false] }) = &mut node.op
+            && statistics.reads_matrices(layer)
+        {
             (weights, *is_transposed) = (transposed(&weights), true);
         }
         let bias = bias.and_then(|id| source.constant(id)?.values().ok());

@@ -2,7 +2,7 @@
 
 use fewmul_ir::{
     DType, Graph, If, Node, NodeId, Op, Tensor,
-    ops::{Activation, Binary, Operands, Pool, Reduce, Statistic},
+    ops::{Activation, Binary, Coordinates, Operands, Pool, Reduce, Statistic},
 };
 
 use crate::{QuantizeError, probe::Values};
@@ -12,11 +12,11 @@ use crate::{QuantizeError, probe::Values};
 pub enum Kind {
     /// A convolution or a dense layer.
     Weighted { weights: NodeId, bias: Option<NodeId> },
-    /// An addition or an average.
-    Sum,
+    /// An addition, a product of two activations, or an average.
+    Arithmetic,
     /// Max pooling, which keeps its operand's scale.
     Maximum,
-    /// Concat or a reshape, which keep their operands' scale too.
+    /// Concat, a reshape, a slice, a resizing or the like, which keep their operands' scale too.
     Movement,
 }
 
@@ -49,6 +49,20 @@ impl Layer {
         matches!(graph[self.nodes[0]].op, Op::Concat(_))
     }
 
+    /// Whether it is quantised only if its result is to be rounded anyway. These often come after the last
+    /// layer, where 8 bits would cost accuracy and gain nothing.
+    pub fn is_on_demand(&self, graph: &Graph) -> bool {
+        let op = &graph[self.nodes[0]].op;
+        matches!(
+            op,
+            Op::Binary(Binary::Mul)
+                | Op::Resize(_)
+                | Op::Slice(_)
+                | Op::Split(_)
+                | Op::Transpose(_)
+        )
+    }
+
     /// Whether its operands and its result have one scale.
     pub fn shares_scale(&self) -> bool {
         matches!(self.kind, Kind::Maximum | Kind::Movement)
@@ -68,8 +82,11 @@ impl Layer {
         let node = &graph[self.nodes[0]];
         let shape = |i: usize| values.inner[&self.operands[i]].shape();
         let fits = match &node.op {
-            Op::MatMul(_) => shape(0).len() == 2,
-            Op::Binary(_) => shape(0) == shape(1),
+            // A transposed product with more axes belongs to a recurrent layer.
+            Op::MatMul(op) => {
+                shape(0).len() == 2 || shape(0).len() > 2 && op.transposed == [false; 2]
+            }
+            Op::Binary(Binary::Add) => shape(0) == shape(1),
             Op::Reduce(reduce) => is_global(graph, node, reduce, &values.inner[&self.operands[0]]),
             _ => true,
         };
@@ -81,8 +98,11 @@ impl Layer {
     pub fn keeps_channels(&self, graph: &Graph, values: &Values) -> bool {
         let leading = |id: NodeId| values.inner[&id].shape().get(..2);
         match graph[self.nodes[0]].op {
-            Op::MatMul(product) => !product.transposed[0],
+            Op::MatMul(product) => {
+                !product.transposed[0] && values.inner[&self.operands[0]].shape().len() == 2
+            }
             Op::Concat(_) => false,
+            _ if self.is_on_demand(graph) => false,
             Op::Reshape(_) => leading(self.operands[0]) == leading(self.result()),
             _ => true,
         }
@@ -139,7 +159,8 @@ pub fn find(graph: &Graph) -> Result<Vec<Layer>, QuantizeError> {
         }
         layers.push(layer);
     }
-    let computes = layers.iter().any(|layer| layer.kind != Kind::Movement);
+    let computes =
+        layers.iter().any(|layer| layer.kind != Kind::Movement && !layer.is_on_demand(graph));
     if computes { Ok(layers) } else { Err(QuantizeError::NothingToQuantize) }
 }
 
@@ -152,14 +173,20 @@ fn classify(graph: &Graph, node: &Node) -> Option<(Kind, usize)> {
     match node.op {
         Op::Conv(_) | Op::ConvTranspose(_) if rest_is_constant => weights().map(|_| weighted()),
         Op::MatMul(_) => (weights()?.shape().len() == 2).then(weighted),
-        Op::Binary(Binary::Add) => Some((Kind::Sum, 2)),
+        Op::Binary(Binary::Add | Binary::Mul) => Some((Kind::Arithmetic, 2)),
         Op::Pool(Pool { statistic: Statistic::Mean, .. })
         | Op::Reduce(Reduce { statistic: Statistic::Mean, .. }) => {
-            rest_is_constant.then_some((Kind::Sum, 1))
+            rest_is_constant.then_some((Kind::Arithmetic, 1))
         }
         Op::Pool(Pool { statistic: Statistic::Max, .. }) => Some((Kind::Maximum, 1)),
         Op::Concat(_) => Some((Kind::Movement, node.inputs.len())),
-        Op::Reshape(_) => Some((Kind::Movement, 1)),
+        Op::Reshape(_) | Op::Slice(_) | Op::Split(_) | Op::Transpose(_) => {
+            Some((Kind::Movement, 1))
+        }
+        // Cropping fills in a value, which ONNX Runtime would take for a byte.
+        Op::Resize(ref resize) if resize.coordinates != Coordinates::CropAndResize => {
+            Some((Kind::Movement, 1))
+        }
         _ => None,
     }
 }

@@ -54,7 +54,7 @@ impl<'a> Basis<'a> {
     pub fn scheme(&self, exclusions: &Exclusions) -> Scheme<'a> {
         let is_allowed = |layer: &&Layer| self.statistics.suits(layer) && exclusions.allow(layer);
         let allowed: Vec<_> = self.layers.iter().filter(is_allowed).collect();
-        self.scheme_of(sharing::choose(&allowed), exclusions)
+        self.scheme_of(sharing::choose(self.graph, &allowed), exclusions)
     }
 
     /// Quantises just these layers, which the exclusions allow.

@@ -7,10 +7,20 @@ use fewmul_ir::{DType, Graph, NodeId, Op, ops::Activation};
 
 use crate::{balance::Factors, layers, params::QuantParams, sets::Sets, statistics::Statistics};
 
-/// The layers, less any movement that has only float operators around it. Rounding there would gain
-/// nothing.
-pub fn choose<'a>(allowed: &[&'a layers::Layer]) -> Vec<&'a layers::Layer> {
-    let allowed = || allowed.iter().copied();
+/// The layers, less any movement that has only float operators around it, and less those
+/// [on demand](layers::Layer::is_on_demand) that only float operators follow. Rounding there would gain nothing.
+pub fn choose<'a>(graph: &Graph, allowed: &[&'a layers::Layer]) -> Vec<&'a layers::Layer> {
+    // The tensors that some layer computes with, perhaps after they have been moved.
+    let mut wanted = HashSet::<NodeId>::new();
+    for layer in allowed.iter().rev() {
+        let computes = layer.kind != layers::Kind::Movement && !layer.is_on_demand(graph);
+        if computes || wanted.contains(&layer.result()) {
+            wanted.extend(&layer.operands);
+        }
+    }
+    let is_wanted =
+        |layer: &&layers::Layer| !layer.is_on_demand(graph) || wanted.contains(&layer.result());
+    let allowed = || allowed.iter().copied().filter(is_wanted);
     let mut sets = Sets::joined_by(allowed().filter(|layer| layer.kind == layers::Kind::Movement));
     let computing = allowed().filter(|layer| layer.kind != layers::Kind::Movement);
     let rounded: HashSet<_> =

@@ -15,6 +15,8 @@ pub struct Statistics {
     suited: Vec<bool>,
     /// For each layer, whether it has always [kept its channels apart](Layer::keeps_channels).
     kept_channels: Vec<bool>,
+    /// For each layer, whether its first operand has always been a matrix.
+    matrices: Vec<bool>,
     /// For each layer with weights, the sum of each input channel, and the terms in each sum.
     sums: Vec<(Vec<f64>, usize)>,
 }
@@ -22,7 +24,13 @@ pub struct Statistics {
 impl Statistics {
     pub fn new(layers: usize) -> Self {
         let (suited, sums) = (vec![true; layers], vec![Default::default(); layers]);
-        Self { histograms: HashMap::new(), kept_channels: suited.clone(), suited, sums }
+        Self {
+            histograms: HashMap::new(),
+            kept_channels: suited.clone(),
+            matrices: suited.clone(),
+            suited,
+            sums,
+        }
     }
 
     pub fn suits(&self, layer: &Layer) -> bool {
@@ -36,6 +44,10 @@ impl Statistics {
 
     pub fn keeps_channels(&self, layer: &Layer) -> bool {
         self.kept_channels[layer.number]
+    }
+
+    pub fn reads_matrices(&self, layer: &Layer) -> bool {
+        self.matrices[layer.number]
     }
 
     /// The mean of an input channel of a layer with weights.
@@ -81,10 +93,13 @@ impl Statistics {
             self.suited[layer.number] &= suits;
             self.kept_channels[layer.number] &= layer.keeps_channels(graph, values);
             if suits && layer.is_weighted() {
-                let is_transposed =
-                    matches!(graph[layer.nodes[0]].op, Op::MatMul(op) if op.transposed[0]);
                 let x = &values.inner[&layer.operands[0]];
-                add_channels(&mut self.sums[layer.number], x, usize::from(!is_transposed));
+                let axis = match graph[layer.nodes[0]].op {
+                    Op::MatMul(op) => x.shape().len() - 1 - usize::from(op.transposed[0]),
+                    _ => 1,
+                };
+                self.matrices[layer.number] &= x.shape().len() == 2;
+                add_channels(&mut self.sums[layer.number], x, axis);
             }
         }
         Ok(())

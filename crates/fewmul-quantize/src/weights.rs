@@ -27,7 +27,7 @@ pub struct Rounded {
 /// A layer in float, and what surrounds it.
 pub struct Float<'a> {
     pub op: &'a Op,
-    /// Finite, and of a shape that the operator has accepted. A dense layer's are `[filters, inputs]`.
+    /// Finite, and of a shape that the operator has accepted.
     pub weights: &'a Tensor,
     /// None, one for all the filters, or one for each.
     pub bias: &'a [f32],

@@ -29,7 +29,7 @@ pub fn check(arguments: &Arguments) -> Result<()> {
     let model = arguments.model.load()?;
     let reference = arguments.model.open_on(Device::Reference)?;
     let ModelArguments { device, precision, .. } = arguments.model;
-    let mut tally = Tally { device, precision, compared: 0, mismatches: 0 };
+    let mut tally = Tally { device, precision, has_int8: false, compared: 0, mismatches: 0 };
     if arguments.inputs.is_empty() {
         console::note_ignored(&arguments.preprocessing.given(), "on sample data");
         // The reference keeps more tensors than a plan does, and may be alone in refusing a size.
@@ -47,10 +47,11 @@ pub fn check(arguments: &Arguments) -> Result<()> {
         }
     }
     model.note_layers_on_cpu();
-    let Tally { compared, mismatches, .. } = tally;
+    let Tally { has_int8, compared, mismatches, .. } = tally;
     let (step, output) = (precision.layer_tolerance(), precision.network_tolerance());
     let limits = match device.is_fpga() {
         true => format!("exactly on the accelerator, {step:e} for other steps"),
+        false if has_int8 => format!("exactly in int8, {step:e} for other steps"),
         false => format!("{step:e} for a step, {output:e} for an output"),
     };
     match mismatches {
@@ -65,6 +66,8 @@ pub fn check(arguments: &Arguments) -> Result<()> {
 struct Tally {
     device: Device,
     precision: Precision,
+    /// Whether a step has run in integers on the CPU.
+    has_int8: bool,
     compared: usize,
     mismatches: usize,
 }
@@ -99,7 +102,9 @@ fn compare(
     let found = session.check(&inputs, |step, error| {
         let nodes = step.nodes.join(", ");
         progress.advance(format_args!("step {nodes}"));
-        let is_exact = tally.device.is_fpga() && step.device == tally.device.name();
+        tally.has_int8 |= step.is_int8();
+        let is_exact =
+            step.is_int8() || tally.device.is_fpga() && step.device == tally.device.name();
         let verdict =
             tally.record(error, if is_exact { 0.0 } else { tally.precision.layer_tolerance() });
         steps.push(chain!(text::step_cells(steps.len(), step), verdict, [nodes]).collect());
@@ -112,7 +117,7 @@ fn compare(
     for (port, found, expected) in izip!(session.outputs(), &found, &expected) {
         let error = relative_error(found.view(), expected.view());
         // The reference's floats round a few values the other way, and later layers spread that.
-        let verdict = match tally.device.is_fpga() {
+        let verdict = match tally.device.is_fpga() || tally.has_int8 {
             true => [format!("{error:.1e}"), "not judged: the file is evaluated in floats".into()],
             false => tally.record(error, tally.precision.network_tolerance()),
         };

@@ -30,7 +30,7 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FILE.onnx")]
     output: PathBuf,
     /// The type of the activations. Weights are always int8
-    #[arg(long, value_name = "TYPE", default_value = "int8")]
+    #[arg(long, value_name = "TYPE", default_value = "uint8")]
     activations: Activations,
     /// Nodes whose layers stay in float, named as in the report. Commas separate names too
     #[arg(long, value_name = "NODE", num_args = 1..)]

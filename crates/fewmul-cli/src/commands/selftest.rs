@@ -38,7 +38,8 @@ fn algorithms_of(options: &Options) -> Result<Vec<&'static str>> {
 
 fn describe(trial: &Trial, arguments: &Arguments) -> String {
     let Trial { algorithm, case, error, tolerance, .. } = trial;
-    let format = if arguments.device.is_fpga() { "int8" } else { trial.precision.name() };
+    let is_int8 = arguments.device.is_fpga() || *algorithm == "int8";
+    let format = if is_int8 { "int8" } else { trial.precision.name() };
     if arguments.json {
         let record = json!({
             "precision": format,

@@ -69,9 +69,8 @@ pub fn apply<S: Simd>(simd: S, op: &ByteOp, run: &mut Run, other: &Run, len: usi
                 for (i, part) in parts.iter_mut().enumerate() {
                     let at = at + i * S::LANES;
                     // SAFETY: both runs have a whole vector from the first part on.
-                    let ($a, $b) =
-                        unsafe { (simd.load_u8_as_32(a.add(at)), simd.load_u8_as_32(b.add(at))) };
-                    let ($a, $b) = (simd.to_floats($a), simd.to_floats($b));
+                    let load = |run: *const u8| unsafe { simd.load_u8_as_32(run.add(at)) };
+                    let ($a, $b) = (simd.to_floats(load(a)), simd.to_floats(load(b)));
                     *part = simd.round($steps);
                 }
                 // SAFETY: the run has a whole vector from `at`.

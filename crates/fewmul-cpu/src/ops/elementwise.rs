@@ -3,7 +3,7 @@
 //! A task takes a block that fits the first-level cache through every operation in turn. An input of bytes
 //! is widened first, and a result of bytes is computed in scratch memory and narrowed last.
 
-use std::{ops::Range, slice};
+use std::ops::Range;
 
 use fewmul_compiler::{
     lowering::PostOp,
@@ -15,10 +15,11 @@ use fewmul_ir::{
 };
 use fewmul_macros::simd;
 
+use super::conversion::{Conversion, Matrix};
 use crate::{
     epilogue::{Runs, activate},
     isa::{Floats, LINE, Mask, Simd, Vector, with_simd},
-    runtime::{Address, Frame, Kernel, TASK_ELEMENTS, matrix_offset, share},
+    runtime::{Address, Frame, Kernel, TASK_ELEMENTS, share},
 };
 
 const BLOCK_ELEMENTS: usize = 2048;
@@ -30,14 +31,28 @@ pub struct Elementwise {
     /// The output, the input and the epilogue's operands in order, simplified together.
     views: Vec<View>,
     epilogue: Vec<PostOp<()>>,
-    /// Whether the output holds bytes, and whether the input does. The other operands hold floats.
-    has_bytes: [bool; 2],
+    /// How the output and the input are converted, if they hold bytes. The other operands hold floats.
+    conversions: [Option<Conversion>; 2],
 }
 
 impl Elementwise {
     /// All the views have the output's shape. It is fast where each has a stride of 0 or 1 along
     /// the output's innermost axis.
     pub fn new(input: View, epilogue: Vec<PostOp>, output: View) -> Self {
+        Self::between([DType::F32; 2], input, epilogue, output)
+    }
+
+    /// The same on an input and an output of these types, each of which is fp32 or uint8.
+    pub fn between(
+        dtypes: [DType; 2],
+        input: View,
+        mut epilogue: Vec<PostOp>,
+        output: View,
+    ) -> Self {
+        let narrowing =
+            (dtypes[1] == DType::U8).then(|| Conversion::take_quantization(&mut epilogue));
+        let widening =
+            (dtypes[0] == DType::U8).then(|| Conversion::take_dequantization(&mut epilogue));
         let mut views = vec![output, input];
         let epilogue = epilogue.into_iter().map(|own| own.map(|view| views.push(view))).collect();
         assert!(views.len() <= MOST_VIEWS && views.iter().all(|v| v.shape == views[0].shape));
@@ -49,38 +64,11 @@ impl Elementwise {
                 view.strides.push(1);
             }
         }
-        Self { views, epilogue, has_bytes: [false; 2] }
-    }
-
-    /// The same on an input and an output of these types, each of which is fp32 or uint8.
-    pub fn between(self, [input, output]: [DType; 2]) -> Self {
-        Self { has_bytes: [output, input].map(|dtype| dtype == DType::U8), ..self }
+        Self { views, epilogue, conversions: [narrowing, widening] }
     }
 }
 
-/// Part of a view's last two axes.
-#[derive(Clone, Copy)]
-struct Matrix<T = f32> {
-    start: Address<T>,
-    row_stride: isize,
-    stride: isize,
-}
-
-impl<T: Copy> Matrix<T> {
-    /// The matrix with this index in a view that starts at this address.
-    fn new((view, start, index): (&View, Address<u8>, usize)) -> Self {
-        let (start, last) =
-            (Address(start.cast().at_signed(matrix_offset(view, index))), view.shape.len() - 1);
-        Self { start, row_stride: view.strides[last - 1], stride: view.strides[last] }
-    }
-
-    #[inline(always)]
-    fn at(self, row: usize, column: usize) -> *mut T {
-        self.start.at_signed(row as isize * self.row_stride + column as isize * self.stride)
-    }
-}
-
-impl Matrix {
+impl Matrix<f32> {
     #[inline(always)]
     fn row(self, row: usize, column: usize) -> Row {
         Row { start: self.at(row, column), stride: self.stride }
@@ -151,11 +139,14 @@ impl<S: Simd> SimpleRow<S> {
 
 impl Kernel for Elementwise {
     fn views(&self) -> Vec<&View> {
-        self.views.iter().collect()
+        self.views
+            .iter()
+            .chain(self.conversions.iter().flatten().flat_map(Conversion::views))
+            .collect()
     }
 
     fn scratch_bytes(&self) -> usize {
-        if self.has_bytes[0] { BLOCK_ELEMENTS * size_of::<f32>() } else { 0 }
+        if self.conversions[0].is_some() { BLOCK_ELEMENTS * size_of::<f32>() } else { 0 }
     }
 
     fn in_place(&self) -> Option<[&View; 2]> {
@@ -165,12 +156,14 @@ impl Kernel for Elementwise {
     fn run(&self, frame: &Frame) {
         let mut addresses = [frame.locate_writable(&self.views[0]).0; MOST_VIEWS];
         for (i, (address, view)) in addresses.iter_mut().zip(&self.views).enumerate() {
-            *address = match self.has_bytes.get(i) {
-                Some(true) => frame.read::<u8>(view),
+            *address = match self.conversions.get(i) {
+                Some(Some(_)) => frame.read::<u8>(view),
                 _ => frame.read::<f32>(view).cast(),
             };
         }
-        let scratch = self.has_bytes[0].then(|| frame.scratch(self));
+        let [narrowing, widening] =
+            self.conversions.each_ref().map(|own| own.as_ref().map(|own| own.bind(frame)));
+        let scratch = narrowing.map(|_| frame.scratch(self));
         let (output, isa) = (&self.views[0], frame.isa);
         let last = output.shape.len() - 1;
         let (rows, columns) = (output.shape[last - 1], output.shape[last]);
@@ -194,52 +187,23 @@ impl Kernel for Elementwise {
                     }
                 };
                 let matrix = |i: usize| {
-                    if i == 0 || i == 1 && self.has_bytes[1] { floats } else { Matrix::new(of(i)) }
+                    if i == 0 || i == 1 && widening.is_some() { floats } else { Matrix::new(of(i)) }
                 };
                 // SAFETY: the block lies within the shape that all the views have, and is this task's. The
                 // scratch memory has room for a block.
                 with_simd!(isa, simd => unsafe {
-                    if self.has_bytes[1] {
-                        convert(simd, Matrix::<u8>::new(of(1)), floats, &rows, &columns, f32::from);
+                    if let Some(widening) = widening {
+                        widening.dequantize(simd, Matrix::new(of(1)), floats, [&rows, &columns]);
                     }
-                    run_block(simd, self, &matrix, rows.clone(), columns.clone());
-                    if self.has_bytes[0] {
-                        // Adding 2²³ leaves a whole number in the low bits.
-                        let narrow = |value: f32| (value + 8_388_608.0).to_bits() as u8;
-                        convert(simd, floats, Matrix::new(of(0)), &rows, &columns, narrow);
+                    if widening.is_none() || !self.epilogue.is_empty() {
+                        run_block(simd, self, &matrix, rows.clone(), columns.clone());
+                    }
+                    if let Some(narrowing) = narrowing {
+                        narrowing.quantize(simd, floats, Matrix::new(of(0)), [&rows, &columns]);
                     }
                 });
             }
         });
-    }
-}
-
-/// # Safety
-/// Both matrices must have `rows` and `columns`, and must not overlap. The rows of `to` must be contiguous.
-#[simd]
-unsafe fn convert<S: Simd, A: Copy, B: Copy>(
-    _simd: S,
-    from: Matrix<A>,
-    to: Matrix<B>,
-    rows: &Range<usize>,
-    columns: &Range<usize>,
-    change: impl Fn(A) -> B,
-) {
-    for row in rows.clone() {
-        // SAFETY: both matrices have this row and `columns`.
-        unsafe {
-            let targets = slice::from_raw_parts_mut(to.at(row, columns.start), columns.len());
-            if from.stride == 1 {
-                let sources = slice::from_raw_parts(from.at(row, columns.start), columns.len());
-                for (target, &source) in targets.iter_mut().zip(sources) {
-                    *target = change(source);
-                }
-            } else {
-                for (target, column) in targets.iter_mut().zip(columns.clone()) {
-                    *target = change(*from.at(row, column));
-                }
-            }
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod bytes;
+mod conversion;
 mod elementwise;
 mod recurrent;
 mod reduction;

@@ -45,29 +45,39 @@ impl Kernel for ResampleBytes {
         vec![&self.input.view, &self.output.view]
     }
 
+    /// A row of floats, with whole vectors of bytes for each pixel.
+    fn scratch_bytes(&self) -> usize {
+        let floats = self.sizes[2] * self.input.view.shape[1].next_multiple_of(LINE_BYTES);
+        self.rescaling.map_or(0, |_| floats * size_of::<f32>())
+    }
+
     fn run(&self, frame: &Frame) {
         let (source, output) =
             (ByteSource::new(frame, &self.input), frame.write(&self.output.view));
         let rows =
             self.input.view.shape[0] * self.samplings[0].outputs() * self.samplings[1].outputs();
         let tasks = self.output.view.elements().div_ceil(TASK_ELEMENTS).min(rows);
-        frame.team.run(tasks, |index, _| {
+        let scratch = frame.scratch(self);
+        frame.team.run(tasks, |index, worker| {
             for row in share(rows, tasks, index) {
-                // SAFETY: both addresses are those of the kernel's views, and the row is this task's.
-                with_simd!(self.isa, simd => unsafe { resample_row(simd, self, source, output, row) });
+                // SAFETY: the addresses are those of the kernel's views and of this worker's scratch memory,
+                // and the row is this task's.
+                with_simd!(self.isa, simd => unsafe { resample_row(simd, self, source, output, scratch.of(worker), row) });
             }
         });
     }
 }
 
 /// # Safety
-/// `source` and `output` must be those of the kernel's views, and the output must have `row`.
+/// `source` and `output` must be those of the kernel's views, `scratch` as large as it asks for, and the output
+/// must have `row`.
 #[simd]
 unsafe fn resample_row<S: Simd>(
     simd: S,
     kernel: &ResampleBytes,
     source: ByteSource,
     output: Address<u8>,
+    scratch: Address,
     row: usize,
 ) {
     let ([deep, down, across], sizes) = (&kernel.samplings, kernel.sizes);
@@ -77,44 +87,69 @@ unsafe fn resample_row<S: Simd>(
     let pixel = |z: usize, y: usize, x: usize| {
         source.pixel(((image * sizes[0] + z) * sizes[1] + y) * sizes[2] + x)
     };
-    let mut spare = [0; LINE_BYTES];
-    for column in 0..across.outputs() {
-        let (to, columns) = (
-            output.at((row * across.outputs() + column) * kernel.output.stride),
-            across.taps(column),
-        );
-        let Some(Rescaling { zero, ratio, output_stage }) = kernel.rescaling else {
+    let target =
+        |column: usize| output.at((row * across.outputs() + column) * kernel.output.stride);
+    let Some(Rescaling { zero, ratio, output_stage }) = kernel.rescaling else {
+        for column in 0..across.outputs() {
             // SAFETY: every tap lies within the input, and both pixels have the channels.
-            unsafe { copy_bytes(to, pixel(planes[0].0, rows[0].0, columns[0].0), channels) };
-            continue;
-        };
-        for at in (0..channels).step_by(S::BYTES) {
-            let (mut sums, count) = ([simd.splat(0.0); 4], S::BYTES.min(channels - at));
-            // SAFETY: every tap lies within the input, and both pixels have `count` channels from `at`.
             unsafe {
-                for &(z, first) in planes {
-                    for &(y, second) in rows {
-                        for &(x, third) in columns {
-                            let weight = simd.splat((third * second * first) as f32);
-                            let from = source.readable(
-                                pixel(z, y, x).add(at),
-                                count,
-                                S::BYTES,
-                                &mut spare,
-                            );
-                            for (i, sum) in sums.iter_mut().enumerate() {
-                                *sum += simd.to_floats(simd.load_u8_as_32(from.add(i * S::LANES)))
-                                    * weight;
-                            }
+                copy_bytes(
+                    target(column),
+                    pixel(planes[0].0, rows[0].0, across.taps(column)[0].0),
+                    channels,
+                )
+            };
+        }
+        return;
+    };
+
+    let (narrowing, mut spare) = (Narrowing::new(simd, output_stage), [0; LINE_BYTES]);
+    let width = channels.next_multiple_of(S::BYTES);
+    for x in 0..sizes[2] {
+        for at in (0..width).step_by(S::BYTES) {
+            let mut sums = [simd.splat(0.0); 4];
+            // SAFETY: every tap lies within the input, and the scratch memory has `width` floats for each `x`.
+            unsafe {
+                for &(z, outer) in planes {
+                    for &(y, inner) in rows {
+                        let from = source.readable(
+                            pixel(z, y, x).add(at),
+                            channels - at,
+                            S::BYTES,
+                            &mut spare,
+                        );
+                        for (i, sum) in sums.iter_mut().enumerate() {
+                            *sum += simd.to_floats(simd.load_u8_as_32(from.add(i * S::LANES)))
+                                * (inner * outer) as f32;
                         }
                     }
                 }
-                let mut steps = [simd.splat32(0); 4];
+                for (i, sum) in sums.into_iter().enumerate() {
+                    simd.store(scratch.at(x * width + at + i * S::LANES), sum);
+                }
+            }
+        }
+    }
+    for column in 0..across.outputs() {
+        for at in (0..width).step_by(S::BYTES) {
+            let (mut sums, mut steps) = ([simd.splat(0.0); 4], [simd.splat32(0); 4]);
+            // SAFETY: every tap lies within the row that was just stored, and the copy ends with the channels.
+            unsafe {
+                for &(x, weight) in across.taps(column) {
+                    for (i, sum) in sums.iter_mut().enumerate() {
+                        *sum +=
+                            simd.load(scratch.at(x * width + at + i * S::LANES)) * weight as f32;
+                    }
+                }
                 for (steps, sum) in steps.iter_mut().zip(sums) {
                     *steps = simd.round((sum - zero as f32) * ratio);
                 }
-                let bytes = Narrowing::new(simd, output_stage).apply(simd, steps);
-                copy_bytes(to.add(at), (&raw const bytes).cast(), count);
+                let bytes = narrowing.apply(simd, steps);
+                copy_bytes(
+                    target(column).add(at),
+                    (&raw const bytes).cast(),
+                    S::BYTES.min(channels - at),
+                );
             }
         }
     }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Axis, Operands, Operator, OutputStage, Product, Resize, Signature, window};
+use super::{Axis, Operands, Operator, OutputStage, Product, Resize, Signature, resize, window};
 use crate::{DType, Fault, Scalar, Tensor, Type, index};
 
 impl OutputStage {
@@ -100,8 +100,8 @@ pub enum QLinear {
     Binary(Combination, OutputStage),
     /// Average pooling.
     Mean(QLinearMean),
-    /// Interpolation on the spatial axes. Each tap's weight is rounded to fp32, and the products are added in
-    /// fp32, in row-major order.
+    /// Interpolation on the spatial axes: first on the outer ones together, and then on the last. The weights
+    /// are rounded to fp32, and the products are added in fp32, in order.
     Resize(Resize, Rescaling),
 }
 
@@ -179,11 +179,26 @@ impl Operator for QLinear {
                 ty.collect(planes.flat_map(|plane| (0..windows).map(move |at| mean(plane, at))))
             }
             Self::Resize(resize, Rescaling { zero, ratio, output_stage }) => {
-                ty.collect(resize.taps_of_results(inputs, &ty.shape)?.map(|taps| {
-                    let terms =
-                        taps.into_iter().map(|(at, weight)| f32::from(x[at]) * weight as f32);
-                    let sum = terms.fold(0.0, |sum, term| sum + term);
-                    byte(output_stage.round((sum - *zero as f32) * ratio))
+                let mut samplings = resize.samplings(inputs)?;
+                let (across, shape) = (samplings.pop().flatten(), inputs.shape(0));
+                let (last, width) = (shape.len() - 1, ty.shape[shape.len() - 1]);
+                let weighted = |terms: &mut dyn Iterator<Item = (f32, f64)>| {
+                    terms.fold(0f32, |sum, (value, weight)| sum + value * weight as f32)
+                };
+                let rows = resize::taps_of_results(samplings, &shape[..last], &ty.shape[..last]);
+                ty.collect(rows.flat_map(|taps| {
+                    let column = |i: usize| {
+                        weighted(
+                            &mut taps.iter().map(|&(row, w)| (x[row * shape[last] + i].into(), w)),
+                        )
+                    };
+                    let row = Vec::from_iter((0..shape[last]).map(column));
+                    Vec::from_iter((0..width).map(|i| {
+                        let same = [(i, 1.0)];
+                        let taps = across.as_ref().map_or(&same[..], |own| own.taps(i));
+                        let sum = weighted(&mut taps.iter().map(|&(at, weight)| (row[at], weight)));
+                        byte(output_stage.round((sum - *zero as f32) * ratio))
+                    }))
                 }))
             }
         }

@@ -275,30 +275,30 @@ impl Resize {
             |s: Stretch| changes(&s).then(|| (0..s.output).map(|i| self.taps(s, i)).collect());
         Ok(self.stretches(inputs)?.into_iter().map(sampling).collect())
     }
+}
 
-    /// For each element of a result of `shape`, the offsets of its inputs and their weights.
-    pub(super) fn taps_of_results(
-        &self,
-        inputs: Operands,
-        shape: &[usize],
-    ) -> Result<impl Iterator<Item = Vec<(usize, f64)>> + use<>, Fault> {
-        let samplings = self.samplings(inputs)?.into_iter().zip(shape.to_vec());
-        let axes = Vec::from_iter(samplings.zip(index::strides(inputs.shape(0))));
-        Ok((0..shape.iter().product()).map(move |mut i: usize| {
-            let mut taps = vec![(0, 1.0)];
-            for ((sampling, size), stride) in axes.iter().rev() {
-                let same = [(i % size, 1.0)];
-                let own = sampling.as_ref().map_or(&same[..], |sampling| sampling.taps(i % size));
-                let inner = &taps;
-                taps = own
-                    .iter()
-                    .flat_map(|&(a, v)| inner.iter().map(move |(at, w)| (at + a * stride, w * v)))
-                    .collect();
-                i /= size;
-            }
-            taps
-        }))
-    }
+/// For each element of a `result`, the offsets of the elements of an `input` that it draws on, and their weights.
+pub(super) fn taps_of_results(
+    samplings: Vec<Option<Sampling>>,
+    input: &[usize],
+    result: &[usize],
+) -> impl Iterator<Item = Vec<(usize, f64)>> + use<> {
+    let axes =
+        Vec::from_iter(samplings.into_iter().zip(result.to_vec()).zip(index::strides(input)));
+    (0..result.iter().product()).map(move |mut i: usize| {
+        let mut taps = vec![(0, 1.0)];
+        for ((sampling, size), stride) in axes.iter().rev() {
+            let same = [(i % size, 1.0)];
+            let own = sampling.as_ref().map_or(&same[..], |sampling| sampling.taps(i % size));
+            let inner = &taps;
+            taps = own
+                .iter()
+                .flat_map(|&(a, v)| inner.iter().map(move |(at, w)| (at + a * stride, w * v)))
+                .collect();
+            i /= size;
+        }
+        taps
+    })
 }
 
 impl Operator for Resize {
@@ -323,6 +323,6 @@ impl Operator for Resize {
             let is_float = ty.dtype.is_float();
             Scalar::Float(if is_float { sum } else { f64::round_ties_even(sum).clamp(low, high) })
         };
-        ty.collect(self.taps_of_results(inputs, &ty.shape)?.map(element))
+        ty.collect(taps_of_results(self.samplings(inputs)?, x.shape(), &ty.shape).map(element))
     }
 }

@@ -10,8 +10,7 @@ use std::collections::HashMap;
 use fewmul_ir::{
     Budget, DType, Graph, GraphError, Node, NodeId, Op, Tensor, TypedGraph,
     ops::{
-        Binary, Cast, Edge, Interpolation, Pad, Pool, QLinear, QLinearMean, Rescaling, Resize,
-        Statistic,
+        Binary, Cast, Edge, Interpolation, Pool, QLinear, QLinearMean, Rescaling, Resize, Statistic,
     },
 };
 
@@ -136,7 +135,7 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
                 vec![x],
             )
         }
-        Op::Pad(Pad(Edge::Constant)) => pad(lifter, id, params, depth),
+        Op::Pad(_) => pad(lifter, id, params, depth),
         op if keeps_values(op) || matches!(op, Op::Concat(_)) => lifter.commute(id, params, depth),
         Op::Resize(resize) => interpolate(lifter, id, resize, params, depth),
         Op::Activation(_) => Err("its operand is not quantised".to_owned()),

@@ -6,7 +6,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, slice, sync::Arc};
 
 use fewmul_compiler::view::View;
 use fewmul_ir::DType;
@@ -33,10 +33,10 @@ impl ZeroPoints {
 
     /// The weight of `filter` that is stored as `byte`, less its zero point.
     #[inline(always)]
-    pub fn centring(&self, filter: usize) -> impl Fn(u8) -> i32 + Copy + use<> {
+    pub fn centring(&self, filter: usize) -> impl Fn(u8) -> i16 + Copy + use<> {
         let flip = if self.is_signed { 128 } else { 0 };
-        let zero = self.values[filter % self.values.len()] + i32::from(flip);
-        move |byte| i32::from(byte ^ flip) - zero
+        let zero = self.values[filter % self.values.len()] as i16 + i16::from(flip);
+        move |byte| i16::from(byte ^ flip) - zero
     }
 }
 
@@ -184,22 +184,31 @@ impl WeightLayout for Int8Layout {
         (DType::U8, self.matrices(shape).1)
     }
 
+    fn is_large_tile(&self) -> bool {
+        self.order == Order::Channels
+    }
+
     fn packer(&self, source: &View, target: &View) -> Box<dyn Kernel> {
         let shape: [usize; 4] = source.shape[..].try_into().expect("weights have four axes");
         let (matrices, bytes) = self.matrices(shape);
         assert_flat(target, bytes);
         let with_elements = |(index, matrix): (usize, Matrix)| {
-            let element = |k| {
-                let [channel, tap] = self.element(index, k, shape)?;
-                assert!(tap < shape[3]);
-                Some((channel / shape[2], source.distance(&[0, 0, channel % shape[2], tap])))
+            let elements = Vec::from_iter(
+                (0..matrix.depth * self.per_lane).map(|k| self.element(index, k, shape)),
+            );
+            let of_group = |group: usize| {
+                let distance = |element: &Option<[usize; 2]>| {
+                    let [channel, tap] =
+                        element.filter(|[channel, _]| channel / shape[2] == group)?;
+                    assert!(tap < shape[3]);
+                    Some(
+                        (channel % shape[2]) as isize * source.strides[2]
+                            + tap as isize * source.strides[3],
+                    )
+                };
+                Stretch::all(&Vec::from_iter(elements.iter().map(distance)))
             };
-            (
-                matrix,
-                (0..matrix.depth * self.per_lane)
-                    .map(|k| element(k).unwrap_or((usize::MAX, 0)))
-                    .collect(),
-            )
+            (matrix, (0..self.merged).map(of_group).collect())
         };
         let matrices = matrices.into_iter().enumerate().map(with_elements).collect();
         Box::new(Packer {
@@ -212,64 +221,119 @@ impl WeightLayout for Int8Layout {
     }
 }
 
+/// The weights that are read from one filter before the next, whose bytes may share their cache lines.
+const STRETCH: usize = 256;
+
+/// Where [`STRETCH`] positions along K, or the last few, lie from a filter's first weight.
+enum Stretch {
+    /// So many neighbours, from this distance on.
+    Run(isize, usize),
+    /// A distance for each, and the positions that have no weight.
+    Scattered(Vec<isize>, Vec<usize>),
+}
+
+impl Stretch {
+    fn all(distances: &[Option<isize>]) -> Vec<Self> {
+        let stretch = |own: &[Option<isize>]| match own[0] {
+            Some(first) if own.iter().copied().eq((first..).take(own.len()).map(Some)) => {
+                Self::Run(first, own.len())
+            }
+            _ => {
+                let gaps = (0..own.len()).filter(|&k| own[k].is_none()).collect();
+                Self::Scattered(own.iter().map(|distance| distance.unwrap_or(0)).collect(), gaps)
+            }
+        };
+        distances.chunks(STRETCH).map(stretch).collect()
+    }
+
+    /// Gives its weights of one filter, less their zero point, in the start of `buffer`.
+    ///
+    /// # Safety
+    /// `first` must be the first weight of a filter of the source that the distances are for.
+    #[inline(always)]
+    unsafe fn read<'a>(
+        &self,
+        first: *const u8,
+        centre: impl Fn(u8) -> i16,
+        buffer: &'a mut [i16; STRETCH],
+    ) -> &'a [i16] {
+        match *self {
+            Self::Run(distance, len) => {
+                // SAFETY: these are neighbouring weights of the filter.
+                let bytes = unsafe { slice::from_raw_parts(first.offset(distance), len) };
+                buffer.iter_mut().zip(bytes).for_each(|(weight, &byte)| *weight = centre(byte));
+                &buffer[..len]
+            }
+            Self::Scattered(ref distances, ref gaps) => {
+                for (weight, &distance) in buffer.iter_mut().zip(distances) {
+                    // SAFETY: each distance leads to a weight of the filter.
+                    *weight = centre(unsafe { *first.offset(distance) });
+                }
+                gaps.iter().for_each(|&k| buffer[k] = 0);
+                &buffer[..distances.len()]
+            }
+        }
+    }
+}
+
 struct Packer {
     layout: Int8Layout,
     shape: [usize; 4],
-    /// With each matrix, for each position along K: which of a set's groups has a weight there, and how far
-    /// that lies from its filter's first.
-    matrices: Vec<(Matrix, Vec<(usize, isize)>)>,
+    /// Each matrix, with the stretches for each of a set's groups.
+    matrices: Vec<(Matrix, Vec<Vec<Stretch>>)>,
     source: View,
     target: View,
 }
 
 impl Packer {
-    /// Packs one block, in lanes of `N` weights that take `SIZE` bytes each.
+    /// Packs one block of `depth` lanes, each of which holds `N` weights of type `T`.
     ///
     /// # Safety
     /// `source` must be the address of the kernel's source. The block must lie in its target, and be this task's.
-    unsafe fn pack<const N: usize, const SIZE: usize>(
+    unsafe fn pack<T, const N: usize>(
         &self,
         source: Address<u8>,
-        block: Block,
-        elements: &[(usize, isize)],
+        (block, depth): (Block, usize),
+        stretches: &[Vec<Stretch>],
+        narrow: impl Fn(i16) -> T,
     ) {
-        /// The lanes that are read from one filter before the next, whose bytes may share their cache lines.
-        const STRETCH: usize = 64;
-        let (layout, (lanes, _)) = (&self.layout, elements.as_chunks::<N>());
-        let (sums, panel_width) = (block.weight_sums.cast_mut(), layout.vectors[1] * layout.lanes);
-        // SAFETY: the block has a sum and `lanes.len()` lanes for each of `width` filters. Each distance that
-        // is read leads from a filter's first weight to another of its own.
-        unsafe {
-            sums.write_bytes(0, block.width);
-            for (stretch, some) in lanes.chunks(STRETCH).enumerate() {
-                for column in 0..block.filters {
-                    let (filter, panel) =
-                        (block.channel + column, column / panel_width * panel_width);
-                    let (group, width) =
-                        (filter / self.shape[1], panel_width.min(block.width - panel));
-                    let first =
-                        source.at_signed(self.source.distance(&[group, filter % self.shape[1]]));
-                    let (centre, own_group) =
-                        (layout.zero_points.centring(filter), group % layout.merged);
-                    let lane = panel * lanes.len() + stretch * STRETCH * width + column - panel;
-                    let (mut to, mut sum) = (block.panels.cast_mut().add(lane * N * SIZE), 0i32);
-                    for lane in some {
-                        for (i, &(group, distance)) in lane.iter().enumerate() {
-                            let weight = if group == own_group {
-                                centre(*first.offset(distance))
-                            } else {
-                                0
-                            };
-                            sum = sum.wrapping_add(weight);
-                            to.add(i * SIZE)
-                                .copy_from_nonoverlapping(weight.to_le_bytes().as_ptr(), SIZE);
-                        }
-                        to = to.wrapping_add(width * N * SIZE);
-                    }
-                    *sums.add(column) = sum.wrapping_add(*sums.add(column));
+        let (layout, mut buffer) = (&self.layout, [0; STRETCH]);
+        let panel_width = layout.vectors[1] * layout.lanes;
+        let describe = |column: usize| {
+            let (filter, panel) = (block.channel + column, column / panel_width * panel_width);
+            let group = filter / self.shape[1];
+            let first = source.at_signed(self.source.distance(&[group, filter % self.shape[1]]));
+            let target = block
+                .panels
+                .cast_mut()
+                .cast::<[T; N]>()
+                .wrapping_add(panel * depth + column - panel);
+            let width = panel_width.min(block.width - panel);
+            (
+                first,
+                layout.zero_points.centring(filter),
+                &stretches[group % layout.merged],
+                target,
+                width,
+            )
+        };
+        let (filters, mut sums) =
+            (Vec::from_iter((0..block.filters).map(describe)), vec![0i32; block.width]);
+        for stretch in 0..stretches[0].len() {
+            for (&(first, centre, own, target, width), sum) in filters.iter().zip(&mut sums) {
+                // SAFETY: `first` starts a filter of the source.
+                let weights = unsafe { own[stretch].read(first, centre, &mut buffer) };
+                *sum = weights.iter().fold(*sum, |sum, &weight| sum.wrapping_add(weight.into()));
+                for (lane, k) in weights.as_chunks::<N>().0.iter().zip(stretch * STRETCH / N..) {
+                    // SAFETY: the filter's panel has `depth` rows of `width` lanes.
+                    unsafe { target.add(k * width).write_unaligned(lane.map(&narrow)) };
                 }
             }
         }
+        // SAFETY: the block starts with `width` sums.
+        unsafe {
+            block.weight_sums.cast_mut().copy_from_nonoverlapping(sums.as_ptr(), block.width)
+        };
     }
 }
 
@@ -286,14 +350,14 @@ impl Kernel for Packer {
         let (target, [sets, _]) = (frame.write(&self.target), self.layout.sets(self.shape));
         let blocks = self.matrices[0].0.blocks.count;
         frame.team.run(self.matrices.len() * sets * blocks, |index, _| {
-            let (matrix, elements) = &self.matrices[index / (sets * blocks)];
-            let block = matrix.block(target, index / blocks % sets, index % blocks);
+            let (matrix, stretches) = &self.matrices[index / (sets * blocks)];
+            let block = (matrix.block(target, index / blocks % sets, index % blocks), matrix.depth);
             // SAFETY: the target has the layout's size, and each task has a block of its own.
             unsafe {
                 match (self.layout.per_lane, self.layout.lane_bytes) {
-                    (2, 2) => self.pack::<2, 1>(source, block, elements),
-                    (2, _) => self.pack::<2, 2>(source, block, elements),
-                    _ => self.pack::<4, 1>(source, block, elements),
+                    (2, 2) => self.pack::<_, 2>(source, block, stretches, |weight| weight as i8),
+                    (2, _) => self.pack::<_, 2>(source, block, stretches, |weight| weight),
+                    _ => self.pack::<_, 4>(source, block, stretches, |weight| weight as i8),
                 }
             }
         });

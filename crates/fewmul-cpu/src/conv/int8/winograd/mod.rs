@@ -84,11 +84,16 @@ fn pass_length(weights: &Tensor, zero_points: &ZeroPoints) -> usize {
         let centre = zero_points.centring(filter);
         // Inputs are not negative, so the extremes are the sums of the positive and of the negative weights.
         let is_in_range = |run: &[u8]| {
-            let add = |[all, sizes]: [i32; 2], &byte: &u8| {
-                [all.wrapping_add(centre(byte)), sizes.wrapping_add(centre(byte).abs())]
+            // So many weights add up within 16 bits, in which the loop is quick.
+            let of_chunk = |chunk: &[u8]| {
+                let add = |[above, below]: [i16; 2], weight: i16| {
+                    [above.wrapping_add(weight.max(0)), below.wrapping_sub(weight.min(0))]
+                };
+                chunk.iter().map(|&byte| centre(byte)).fold([0; 2], add).map(i64::from)
             };
-            let [all, sizes] = run.iter().fold([0; 2], add).map(i64::from);
-            run.len() < 1 << 23 && 255 * (sizes + all.abs()) / 2 < EXACT_BELOW
+            let [above, below] =
+                run.chunks(128).map(of_chunk).fold([0; 2], |a, b| [a[0] + b[0], a[1] + b[1]]);
+            255 * above.max(below) < EXACT_BELOW
         };
         while length > SAFE_CHANNELS && !own.chunks(9 * length).all(is_in_range) {
             length /= 2;

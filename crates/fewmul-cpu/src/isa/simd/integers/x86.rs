@@ -10,18 +10,22 @@ use fearless_simd::{Avx2, SimdInto};
 use super::{ByteTable, Integers};
 use crate::isa::simd::{Avx512, Vector, avx512::Sixteen};
 
-/// Runs an instruction that adds dot products to `$sums`. It keeps the compiler from moving loads across it,
-/// as [`Simd::fence`](crate::isa::Simd::fence) does.
+/// Runs instructions that add dot products to `$sums`, perhaps by way of a spare register. As assembly they
+/// keep the sums in one register, and keep the compiler from moving loads across them, as
+/// [`Simd::fence`](crate::isa::Simd::fence) does. Either would spill a micro-kernel's accumulators.
 macro_rules! accumulate {
-    ($text:literal, $feature:literal, $raw:ty, $class:ident, $sums:expr, $x:expr, $w:expr) => {{
+    ($text:literal, $feature:literal, $raw:ty, $class:ident, $sums:expr, $x:expr, $w:expr $(, $spare:ident)?) => {{
         #[inline]
         #[target_feature(enable = $feature)]
         unsafe fn accumulate(mut sums: $raw, x: $raw, w: $raw) -> $raw {
-            // SAFETY: the machine has the instruction, which touches only these registers.
-            unsafe { asm!($text, inout($class) sums, in($class) x, in($class) w, options(nostack, preserves_flags)) };
+            $(let $spare: $raw;)?
+            // SAFETY: the machine has the instructions, which touch only these registers.
+            unsafe {
+                asm!($text, inout($class) sums, in($class) x, in($class) w, $(out($class) $spare,)? options(nostack, preserves_flags))
+            };
             sums
         }
-        // SAFETY: the ISA value proves the feature, and the method's caller vouches for the instruction.
+        // SAFETY: the ISA value proves the feature, and the method's caller vouches for any extension.
         unsafe { accumulate($sums, $x, $w) }
     }};
 }
@@ -106,9 +110,16 @@ impl Integers for Avx2 {
 
     #[inline(always)]
     fn dot_pairs(self, sums: __m256i, x: __m256i, w: __m256i) -> __m256i {
-        // SAFETY: the ISA value proves AVX2.
-        let sums = self.add32(sums, unsafe { _mm256_madd_epi16(x, w) });
-        fence!(sums, __m256i, ymm_reg, "avx", "/* {} */")
+        accumulate!(
+            "vpmaddwd {3}, {1}, {2}\n vpaddd {0}, {0}, {3}",
+            "avx",
+            __m256i,
+            ymm_reg,
+            sums,
+            x,
+            w,
+            _products
+        )
     }
 
     #[inline(always)]
@@ -193,9 +204,16 @@ impl Integers for Avx512 {
 
     #[inline(always)]
     fn dot_pairs(self, sums: __m512i, x: __m512i, w: __m512i) -> __m512i {
-        // SAFETY: the ISA value proves AVX-512 BW.
-        let sums = self.add32(sums, unsafe { _mm512_madd_epi16(x, w) });
-        fence!(sums, __m512i, zmm_reg, "avx512f", "/* {} */")
+        accumulate!(
+            "vpmaddwd {3}, {1}, {2}\n vpaddd {0}, {0}, {3}",
+            "avx512f",
+            __m512i,
+            zmm_reg,
+            sums,
+            x,
+            w,
+            _products
+        )
     }
 
     #[inline(always)]
