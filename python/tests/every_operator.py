@@ -168,6 +168,18 @@ def signs():
     return net.done(y, metadata={"purpose": "a test of the format ✓"})
 
 
+def integer_sums():
+    net = Net("integer sums")
+    x, weights, matrix = (
+        net.rng.integers(0, 256, shape).astype(np.uint8)
+        for shape in ((1, 2, 4, 4), (3, 2, 3, 3), (4, 5))
+    )
+    x, zero = net.feed(x), net.const(9, np.uint8)
+    sums = net.op("ConvInteger", x, net.const(weights, np.uint8), zero, zero, pads=[1] * 4)
+    product = net.op("MatMulInteger", x, net.const(matrix, np.uint8), zero)
+    return net.done(sums, product, metadata={"purpose": "a test of the format ✓"})
+
+
 def keep(name, model, feeds):
     expected = fewmul.backend.run_model(model, feeds, "reference")
     arrays = feeds | dict(zip(expected.names, expected, strict=True))

@@ -222,7 +222,12 @@ def test_halves_go_to_the_even_step(algorithm, zero):
     product = Real(n.op("Mul", x.name, other.name), x.value * other.value)
     mean = n.op("AveragePool", x.name, kernel_shape=[2, 3], strides=[2, 3])
     mean = Real(mean, x.value.reshape(1, 32, 12, 2, 8, 3).sum((3, 5)) / 6)
-    results = (n.layer(x, weights, **PADDED), 2**-3), (total, 2**-2), (product, 2**-4), (mean, 2**-3)
+    results = (
+        (n.layer(x, weights, **PADDED), 2**-3),
+        (total, 2**-2),
+        (product, 2**-4),
+        (mean, 2**-3),
+    )
     outputs = [n.rounded(y, S8, scale, zero) for y, scale in results]
     for steps, output in zip(found_steps(n, outputs, algorithm)[0], outputs, strict=True):
         assert (output.steps % 1 == 0.5).any() and np.array_equal(steps, np.round(output.steps))

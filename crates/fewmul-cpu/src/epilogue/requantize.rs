@@ -11,7 +11,7 @@ use fewmul_macros::simd;
 
 use super::bytes::{ByteOp, Narrowing, RUN_BYTES, Run, apply, copy_bytes};
 use crate::{
-    isa::{Floats, LINE, Simd, prefetch},
+    isa::{Floats, LINE, LINE_BYTES, Simd, prefetch},
     runtime::{Address, Frame, NhwcView},
 };
 
@@ -128,6 +128,16 @@ pub enum Pixels<'a> {
 }
 
 impl Pixels<'_> {
+    /// Those of `count` rows from `first` on, and how many they are.
+    #[inline(always)]
+    fn part(self, first: usize, count: usize) -> (Self, usize) {
+        match self {
+            Self::From(pixel) => (Self::From(pixel + first), count),
+            Self::Listed(pixels) => (Self::Listed(&pixels[first..][..count]), count),
+            Self::Pooled(pixels) => (Self::Pooled(&pixels[first / 4..][..count / 4]), count / 4),
+        }
+    }
+
     #[inline(always)]
     fn of(self, row: usize) -> Option<usize> {
         match self {
@@ -173,6 +183,10 @@ impl Int8Writer<'_> {
     #[inline(always)]
     pub fn prefetch(&self, pixels: Pixels, rows: usize, channel: usize) {
         let (start, stride) = self.residual.unwrap_or(self.output);
+        // The hardware follows pixels that lie close together.
+        if stride <= 2 * LINE_BYTES {
+            return;
+        }
         for pixel in (0..rows).filter_map(|row| pixels.of(row)) {
             prefetch(start.at(pixel * stride + channel));
         }
@@ -195,7 +209,7 @@ pub unsafe fn store_sums<S: Simd>(
     let (requantization, [run, other]) = (&*writer.epilogue.requantization, runs);
     let &SumBlock { rows, pixels, channel, filters, .. } = block;
     let width = filters.next_multiple_of(S::LANES);
-    assert!(width <= BLOCK_FILTERS && channel + width <= requantization.biases.len());
+    assert!((1..=BLOCK_FILTERS).contains(&width) && channel + width <= requantization.biases.len());
 
     // With padding that is the zero point, one correction serves every pixel.
     let correction = simd.splat32(block.input_shift - i32::from(writer.input_zero_point));
@@ -228,46 +242,74 @@ pub unsafe fn store_sums<S: Simd>(
                 false => requantize::<S, false>(simd, &columns, narrowing, sums, count, run),
             }
             if let Some((start, stride)) = writer.residual {
-                for row in 0..count {
-                    if let Some(pixel) = pixels.of(first + row) {
-                        copy_bytes(
-                            other.0.as_mut_ptr().add(row * width),
-                            start.at(pixel * stride + channel),
-                            filters,
-                        );
-                    }
-                }
+                let to = other.0.as_mut_ptr();
+                copy_rows(filters, pixels.part(first, count), |row, pixel| {
+                    [to.wrapping_add(row * width), start.at(pixel * stride + channel)]
+                });
             }
             for op in &writer.epilogue.ops {
                 apply(simd, op, run, other, count * width);
             }
             let ((start, stride), bytes) = (writer.output, run.0.as_mut_ptr());
-            let store = |pixel: usize, from: *const u8| {
-                copy_bytes(start.at(pixel * stride + channel), from, filters)
-            };
-            match pixels {
-                Pixels::From(pixel) if stride == width && filters == width => {
-                    copy_bytes(start.at((pixel + first) * stride + channel), bytes, count * width);
+            let target = |pixel: usize| start.at(pixel * stride + channel);
+            match pixels.part(first, count) {
+                (Pixels::From(pixel), _) if stride == width && filters == width => {
+                    copy_bytes(target(pixel), bytes, count * width);
                 }
-                Pixels::Pooled(_) => {
-                    for quad in 0..count / 4 {
-                        let Some(pixel) = pixels.of(first / 4 + quad) else { continue };
-                        let from = bytes.add(4 * quad * width);
+                part @ (Pixels::Pooled(_), quads) => {
+                    let pooled = other.0.as_mut_ptr();
+                    for quad in 0..quads {
                         for at in (0..width).step_by(POOLED) {
-                            largest_of_four(from.add(at), width, other.0.as_mut_ptr().add(at));
+                            largest_of_four(
+                                bytes.add(4 * quad * width + at),
+                                width,
+                                pooled.add(quad * width + at),
+                            );
                         }
-                        store(pixel, other.0.as_ptr());
                     }
+                    copy_rows(filters, part, |quad, pixel| {
+                        [target(pixel), pooled.wrapping_add(quad * width)]
+                    });
                 }
-                _ => {
-                    for row in 0..count {
-                        if let Some(pixel) = pixels.of(first + row) {
-                            store(pixel, bytes.add(row * width));
-                        }
+                part => copy_rows(filters, part, |row, pixel| {
+                    [target(pixel), bytes.wrapping_add(row * width)]
+                }),
+            }
+        }
+    }
+}
+
+/// Copies `len` bytes for each of so many pixels, to and from the addresses for its row and its pixel. Each
+/// range of lengths has a loop of its own.
+///
+/// # Safety
+/// Both addresses must be accessible for `len` bytes, which is at most [`BLOCK_FILTERS`].
+#[inline(always)]
+unsafe fn copy_rows(
+    len: usize,
+    (pixels, count): (Pixels, usize),
+    ends: impl Fn(usize, usize) -> [*mut u8; 2],
+) {
+    macro_rules! in_pieces_of {
+        ($size:literal) => {
+            for row in 0..count {
+                if let Some([to, from]) = pixels.of(row).map(|pixel| ends(row, pixel)) {
+                    // SAFETY: `len` is from one piece to two, so both lie within it.
+                    unsafe {
+                        to.copy_from_nonoverlapping(from, $size);
+                        to.add(len - $size).copy_from_nonoverlapping(from.add(len - $size), $size);
                     }
                 }
             }
-        }
+        };
+    }
+    match len {
+        33.. => in_pieces_of!(32),
+        16.. => in_pieces_of!(16),
+        8.. => in_pieces_of!(8),
+        4.. => in_pieces_of!(4),
+        2.. => in_pieces_of!(2),
+        _ => in_pieces_of!(1),
     }
 }
 

@@ -98,7 +98,7 @@ proptest! {
             true => net.op(ConvTranspose { window, groups, output_padding, output_sizes }, &operands),
             false => net.op(Conv { window, groups }, &operands),
         };
-        finish(net, y, format, &setting, &[Some("direct")]);
+        finish(net, y, format, &setting, &[Some("direct-int8"), Some("direct-unpadded-int8")]);
     }
 
     #[test]
@@ -262,6 +262,31 @@ fn extreme_operands_neither_saturate_nor_wrap() {
                 assert!(algorithms(&plans).contains(&"winograd-f4-int8"));
             }
         }
+    }
+}
+
+#[test]
+fn taps_in_the_padding_are_left_out_alone_and_in_strips() {
+    let (mut net, format) = (Net::default(), Format { zero_point: 77, ..Format::USUAL });
+    let mut y = net.int8_input(&[2, 24, 9, 11], format, false);
+    for dilation in [7, 12] {
+        let window = Window {
+            dilations: vec![dilation; 2],
+            padding: Padding::SameUpper,
+            ..Window::default()
+        };
+        let weights = net.int8_weights(&[24, 24, 3, 3], 0, format);
+        y = net.op(Conv { window, groups: 1 }, &[y, weights]);
+        y = net.rounded(y, format);
+    }
+    net.output(y);
+    for grouping in [Grouping::Separate, Grouping::Greedy] {
+        let plans = net.check_exactly(&[Some("direct-unpadded-int8")], 3, grouping);
+        let layers = plans.iter().flatten().filter(|step| step.macs > 0);
+        assert!(
+            layers.clone().count() > 0
+                && layers.into_iter().all(|step| step.multiplications < step.macs / 4)
+        );
     }
 }
 

@@ -85,7 +85,7 @@ pub fn candidates(
     let conv = Int8Conv { isa, geometry, zero_points, weights };
     match depthwise::candidate(&conv) {
         Some(depthwise) => vec![depthwise],
-        None => [direct::candidate(&conv)]
+        None => direct::candidates(&conv)
             .into_iter()
             .chain(winograd::candidate(&conv, &cpu.pass_lengths, declined))
             .collect(),

@@ -201,7 +201,11 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
         let Block { channel, filters, weight_sums, .. } = block;
         let input_shift = if format.is_quads() && S::HAS_SIGNED_QUADS { 128 } else { 0 };
         let store = |pixels: &[usize]| {
-            let (rows, pixels) = (pixels.len(), Pixels::Listed(pixels));
+            let is_run = plan.strips[0] == 1 && down.dilation == 1;
+            let (rows, pixels) = (
+                pixels.len(),
+                if is_run { Pixels::From(pixels[0]) } else { Pixels::Listed(pixels) },
+            );
             store_sums(
                 simd,
                 writer,
@@ -308,6 +312,9 @@ unsafe fn spread_row<S: Simd, const TAPS: usize, const BITS: i32>(
                     }
                 }
                 for at in (0..position).step_by(S::LANES) {
+                    if at == position / 2 && block.width <= at {
+                        break;
+                    }
                     let mut lanes = simd.load_u8_as_32(inputs[0].add(at));
                     for (tap, input) in inputs.iter().enumerate().skip(1) {
                         lanes = simd.or(

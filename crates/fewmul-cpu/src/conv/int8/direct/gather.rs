@@ -2,122 +2,13 @@
 
 use std::ops::Range;
 
-use fewmul_compiler::geometry::Geometry;
-use fewmul_ir::ops::Axis;
 use fewmul_macros::simd;
 
+use super::phase::{Phase, Tap};
 use crate::{
     isa::{Ints, LINE_BYTES, Simd},
     runtime::ByteSource,
 };
-
-/// The outputs on one axis that have the same taps.
-#[derive(Clone, Debug)]
-struct Side {
-    /// The input's size, and the output's.
-    sizes: [usize; 2],
-    /// Output `i` of `count` lies at `first + i * step`.
-    first: usize,
-    step: usize,
-    count: usize,
-    /// The distance between the inputs of neighbouring outputs.
-    input_step: usize,
-    taps: Vec<Tap>,
-}
-
-#[derive(Clone, Debug)]
-struct Tap {
-    index: usize,
-    /// Where it reads for the first output.
-    offset: isize,
-    /// The outputs for which that is not in the padding.
-    inside: Range<usize>,
-}
-
-impl Side {
-    /// One for an ordinary axis, and one for each position within the stride of a transposed one.
-    fn all(axis: &Axis, is_transposed: bool, live_taps: &[usize]) -> Vec<Self> {
-        if !is_transposed {
-            let taps = live_taps.iter().map(|&tap| (tap, axis.position(0, tap)));
-            return vec![Self::new([axis.size, axis.windows], [0, 1, axis.stride], taps)];
-        }
-        let side = |first| {
-            let taps = axis.readers(first).filter(|(tap, _)| live_taps.binary_search(tap).is_ok());
-            Self::new([axis.windows, axis.size], [first, axis.stride, 1], taps)
-        };
-        (0..axis.stride.min(axis.size)).map(side).collect()
-    }
-
-    fn new(
-        sizes: [usize; 2],
-        [first, step, input_step]: [usize; 3],
-        taps: impl Iterator<Item = (usize, isize)>,
-    ) -> Self {
-        let count = (sizes[1] - first).div_ceil(step);
-        let tap = |(index, offset): (usize, isize)| {
-            let reaching = |position: isize| {
-                ((position - offset).max(0) as usize).div_ceil(input_step).min(count)
-            };
-            Tap { index, offset, inside: reaching(0)..reaching(sizes[0] as isize) }
-        };
-        Self { sizes, first, step, count, input_step, taps: taps.map(tap).collect() }
-    }
-
-    /// Where `tap` reads for output `i`, which must be inside.
-    #[inline(always)]
-    fn input(&self, tap: &Tap, i: usize) -> usize {
-        (i * self.input_step).wrapping_add_signed(tap.offset)
-    }
-}
-
-/// The outputs of a layer that have the same taps: all of them, unless it is transposed.
-#[derive(Clone, Debug)]
-pub struct Phase {
-    batch: usize,
-    sides: [Side; 3],
-    /// The outputs of a row whose taps all read neighbouring pixels, and no padding.
-    unbroken: Range<usize>,
-}
-
-impl Phase {
-    pub fn all(geometry: &Geometry, live_taps: &[Vec<usize>; 3]) -> Vec<Self> {
-        let (mut batch, mut axes) = (geometry.batch, geometry.axes);
-        if geometry.is_pointwise() {
-            // All the pixels make one long row.
-            let size = geometry.input_pixels();
-            (batch, axes) =
-                (1, [Axis::UNIT, Axis::UNIT, Axis { size, windows: size, ..Axis::UNIT }]);
-        }
-        let [deep, down, across] =
-            [0, 1, 2].map(|i| Side::all(&axes[i], geometry.transposed, &live_taps[i]));
-        let phase = |index: usize| {
-            let (plane, x) = (index / across.len(), &across[index % across.len()]);
-            let is_run = x.taps.array_windows().all(|[a, b]| b.offset == a.offset + 1);
-            let unbroken = match (x.taps.first(), x.taps.last()) {
-                (Some(first), Some(last)) if is_run => first.inside.start..last.inside.end,
-                _ => 0..0,
-            };
-            let sides = [&deep[plane / down.len()], &down[plane % down.len()], x].map(Side::clone);
-            Self { batch, sides, unbroken }
-        };
-        (0..deep.len() * down.len() * across.len()).map(phase).collect()
-    }
-
-    /// Its taps in the order of a gathered row, as row-major indices into the kernel.
-    pub fn taps(&self, geometry: &Geometry) -> Vec<usize> {
-        self.sides.iter().zip(geometry.axes).fold(vec![0], |outer, (side, axis)| {
-            outer
-                .into_iter()
-                .flat_map(|outer| side.taps.iter().map(move |tap| outer * axis.kernel + tap.index))
-                .collect()
-        })
-    }
-
-    /// The rows of its GEMM.
-    pub fn rows(&self) -> usize {
-        self.batch * self.sides.iter().map(|side| side.count).product::<usize>()
-    }
-}
 
 /// Some rows of a phase, and where they go.
 pub struct Gathering<'a> {

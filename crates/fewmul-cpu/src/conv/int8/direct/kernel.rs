@@ -5,11 +5,14 @@ use std::{ops::Range, slice};
 use fewmul_compiler::{geometry::Geometry, view::View};
 use fewmul_macros::simd;
 
-use super::gather::{Gathering, Phase, gather};
+use super::{
+    gather::{Gathering, gather},
+    phase::Phase,
+};
 use crate::{
-    conv::int8::weights::{Block, Matrix, operand, packed_range},
+    conv::int8::weights::{Matrix, operand, packed_range},
     epilogue::{BLOCK_FILTERS, ByteRuns, Int8Output, Int8Writer, Pixels, SumBlock, store_sums},
-    gemm::{IntegerFormat, IntegerGemm, Lane, MAX_MR, Split, WeightPrefetch},
+    gemm::{IntegerFormat, IntegerGemm, Lane, MAX_MR, Panels, Split, WeightPrefetch},
     isa::{LINE_BYTES, Simd, with_simd},
     runtime::{Address, ByteSource, Frame, Kernel, NhwcView, ScratchParts, TAG_BYTES, assert_flat},
 };
@@ -21,7 +24,9 @@ pub const KC_BYTES: usize = 16 << 10;
 pub struct Plan {
     format: IntegerFormat,
     geometry: Geometry,
-    phases: Vec<(Phase, Matrix)>,
+    /// Each with the matrices that its rows are multiplied by, one after another along K.
+    phases: Vec<(Phase, Vec<Matrix>)>,
+    blocks: Panels,
     lane_bytes: usize,
     weight_bytes: usize,
     /// How each phase of each group is cut.
@@ -36,12 +41,16 @@ impl Plan {
     pub fn new(
         format: IntegerFormat,
         geometry: Geometry,
-        phases: Vec<(Phase, Matrix)>,
+        (phases, blocks): (Vec<(Phase, Vec<Matrix>)>, Panels),
         [lane_bytes, weight_bytes]: [usize; 2],
         split: Split,
     ) -> Self {
         let rows = phases.iter().map(|(phase, _)| split.most_rows(phase.rows())).max().unwrap_or(0);
-        let depth = phases.iter().map(|(_, matrix)| matrix.depth).max().unwrap_or(0);
+        let depth = phases
+            .iter()
+            .map(|(_, own)| own.iter().map(|matrix| matrix.depth).sum::<usize>())
+            .max()
+            .unwrap_or(0);
         let vector_bytes = size_of::<Lane>() * format.isa().isa().registers().lanes;
         let row_bytes = (depth * size_of::<Lane>()).next_multiple_of(vector_bytes) + vector_bytes;
         let scratch = ScratchParts::new([
@@ -51,7 +60,17 @@ impl Plan {
             KC_BYTES,
             rows * row_bytes,
         ]);
-        Self { format, geometry, phases, lane_bytes, weight_bytes, split, row_bytes, scratch }
+        Self {
+            format,
+            geometry,
+            phases,
+            blocks,
+            lane_bytes,
+            weight_bytes,
+            split,
+            row_bytes,
+            scratch,
+        }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -93,19 +112,18 @@ impl Kernel for DirectKernel {
     fn run(&self, frame: &Frame) {
         let Plan { format, geometry, phases, split, .. } = &self.plan;
         let (source, weights) = (ByteSource::new(frame, &self.input), frame.read(&self.weights));
-        let (writer, blocks) = (self.output.bind(frame), phases[0].1.blocks.count);
+        let (writer, blocks) = (self.output.bind(frame), self.plan.blocks.count);
         let each = phases.len() * geometry.groups;
         let all = Split { groups: split.groups * each, parts: split.parts.min(blocks) };
         all.run(frame, self, blocks, |group, block, scratch, is_loaded| {
-            let ((phase, matrix), set) = (&phases[group % each / geometry.groups], group % geometry.groups);
+            let ((phase, matrices), set) = (&phases[group % each / geometry.groups], group % geometry.groups);
             let task = Task {
                 plan: &self.plan,
                 phase,
-                depth: matrix.depth,
+                matrices,
                 rows: split.group(phase.rows(), group / each),
-                channels: set * geometry.channels..(set + 1) * geometry.channels,
-                block: matrix.block(weights, set, block),
-                weights_end: packed_range(weights, &self.weights).end,
+                block: [set, block],
+                weights: (weights, packed_range(weights, &self.weights).end),
                 source: (!is_loaded).then_some(source),
             };
             if !task.rows.is_empty() {
@@ -119,11 +137,12 @@ impl Kernel for DirectKernel {
 struct Task<'a> {
     plan: &'a Plan,
     phase: &'a Phase,
-    depth: usize,
+    matrices: &'a [Matrix],
     rows: Range<usize>,
-    channels: Range<usize>,
-    block: Block,
-    weights_end: *const u8,
+    /// The set of filters, and the block of that.
+    block: [usize; 2],
+    /// The start and the end of the packed weights.
+    weights: (Address<u8>, *const u8),
     /// The input, unless the scratch memory has these rows already.
     source: Option<ByteSource>,
 }
@@ -132,18 +151,21 @@ struct Task<'a> {
 /// The task must be one of its plan's, on operands of the plan's sizes, and `scratch` this worker's.
 #[simd]
 unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: Address<u8>) {
-    let (&Task { plan, depth, block, .. }, rows) = (task, task.rows.len());
+    let (&Task { plan, block: [set, index], .. }, rows) = (task, task.rows.len());
+    let (Geometry { channels, filters: each_set, .. }, own) =
+        (plan.geometry, plan.blocks.get(index));
+    let (channel, filters) = (set * each_set + own.start, own.filters);
     let (format, [runs, pixels, sums, widened, gathered]) = (plan.format, plan.scratch.at(scratch));
     let (runs, sums, pixels) =
         (runs.cast::<ByteRuns>(), sums.cast::<i32>(), pixels.cast::<usize>());
-    // SAFETY: the scratch memory has each part for the most rows, and the block has `depth` rows of each panel.
+    // SAFETY: the scratch memory has each part for the most rows, and a gathered row is as long as the matrices.
     unsafe {
         if let Some(source) = task.source {
             let job = Gathering {
                 phase: task.phase,
                 rows: task.rows.clone(),
                 source,
-                channels: task.channels.clone(),
+                channels: set * channels..(set + 1) * channels,
                 zero_point: writer.input_zero_point,
                 target: gathered,
                 target_stride: plan.row_bytes,
@@ -159,39 +181,36 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
             1 => Pixels::From(task.rows.start),
             _ => Pixels::Listed(slice::from_raw_parts(pixels, rows)),
         };
-        writer.prefetch(pixels, rows, block.channel);
+        writer.prefetch(pixels, rows, channel);
 
-        let (panel_width, mut packed) = (S::MAX_NR * S::LANES, block.panels);
-        let slices = depth.div_ceil(KC_BYTES / (size_of::<Lane>() * panel_width)).max(1);
-        let most_kc = depth.div_ceil(slices).next_multiple_of(4);
-        for column in (0..block.width).step_by(panel_width) {
-            let vectors = panel_width.min(block.width - column) / S::LANES;
-            for slice in 0..slices {
-                let (k, kc) = (slice * most_kc, most_kc.min(depth.saturating_sub(slice * most_kc)));
-                let weights =
-                    operand(simd, format, plan.lane_bytes, (packed, kc * vectors), widened.cast());
-                let bytes = kc * vectors * S::LANES * plan.lane_bytes;
-                packed = packed.add(bytes);
-                let mut ahead = WeightPrefetch::new(
-                    packed..task.weights_end,
-                    bytes + LINE_BYTES,
-                    rows.div_ceil(MAX_MR),
+        let mut weight_sums = [0i32; BLOCK_FILTERS];
+        let mut gemm = IntegerGemm {
+            inputs: gathered.cast(),
+            input_stride: plan.row_bytes / size_of::<Lane>(),
+            rows,
+            weights: widened.cast(),
+            kc: 0,
+            vectors: 0,
+            sums,
+            sum_stride: own.width,
+            accumulates: false,
+        };
+        for matrix in task.matrices {
+            let block = matrix.block(task.weights.0, set, index);
+            for at in (0..own.width).step_by(S::LANES) {
+                let total = weight_sums.as_mut_ptr().add(at);
+                simd.store_ints(
+                    total,
+                    simd.add32(simd.load_ints(total), simd.load_ints(block.weight_sums.add(at))),
                 );
-                let gemm = IntegerGemm {
-                    inputs: gathered.cast::<Lane>().wrapping_add(k),
-                    input_stride: plan.row_bytes / size_of::<Lane>(),
-                    rows,
-                    weights,
-                    kc,
-                    vectors,
-                    sums: sums.add(column),
-                    sum_stride: block.width,
-                    accumulates: slice > 0,
-                };
-                gemm.run(simd, format, &mut ahead);
             }
+            multiply_block(simd, task, gemm, block.panels, matrix.depth, widened.cast());
+            (gemm.inputs, gemm.accumulates) = (gemm.inputs.add(matrix.depth), true);
         }
-        let Block { channel, filters, weight_sums, .. } = block;
+        if task.matrices.is_empty() {
+            sums.write_bytes(0, rows * own.width);
+        }
+        let weight_sums = weight_sums.as_ptr();
         let input_shift = if format.is_quads() && S::HAS_SIGNED_QUADS { 128 } else { 0 };
         store_sums(
             simd,
@@ -199,5 +218,45 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
             &SumBlock { sums, rows, pixels, channel, filters, weight_sums, input_shift },
             &mut *runs,
         );
+    }
+}
+
+/// Runs `whole` for each slice of each panel of the block at `packed`, which is as wide as a row of sums.
+///
+/// # Safety
+/// The inputs and the block must be `depth` lanes long, and `widened` must have room for a slice.
+#[inline(always)]
+unsafe fn multiply_block<S: Simd>(
+    simd: S,
+    task: &Task,
+    whole: IntegerGemm,
+    mut packed: *const u8,
+    depth: usize,
+    widened: *mut Lane,
+) {
+    let (&Plan { format, lane_bytes, .. }, panel_width) = (task.plan, S::MAX_NR * S::LANES);
+    let slices = depth.div_ceil(KC_BYTES / (size_of::<Lane>() * panel_width)).max(1);
+    let most_kc = depth.div_ceil(slices).next_multiple_of(4);
+    for column in (0..whole.sum_stride).step_by(panel_width) {
+        let vectors = panel_width.min(whole.sum_stride - column) / S::LANES;
+        for k in (0..slices).map(|slice| slice * most_kc) {
+            let kc = most_kc.min(depth.saturating_sub(k));
+            let bytes = kc * vectors * S::LANES * lane_bytes;
+            let next = packed.wrapping_add(bytes);
+            let mut ahead = WeightPrefetch::new(
+                next..task.weights.1,
+                bytes + LINE_BYTES,
+                whole.rows.div_ceil(MAX_MR),
+            );
+            let (inputs, sums) = (whole.inputs.wrapping_add(k), whole.sums.wrapping_add(column));
+            // SAFETY: the slice lies within the depth, and the panel within the block.
+            unsafe {
+                let weights = operand(simd, format, lane_bytes, (packed, kc * vectors), widened);
+                let accumulates = whole.accumulates || k > 0;
+                IntegerGemm { inputs, weights, kc, vectors, sums, accumulates, ..whole }
+                    .run(simd, format, &mut ahead);
+            }
+            packed = next;
+        }
     }
 }

@@ -8,26 +8,24 @@
 
 mod gather;
 mod kernel;
+mod phase;
 
 use std::sync::Arc;
 
-use fewmul_compiler::{
-    AlgorithmId, Family,
-    geometry::{Geometry, windows_with},
-};
+use fewmul_compiler::{AlgorithmId, Family, geometry::Geometry};
 
 use self::{
-    gather::Phase,
     kernel::{DirectKernel, KC_BYTES, Plan},
+    phase::Phase,
 };
 use super::{
     Int8Conv,
     cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, gemm_cycles},
-    weights::{Int8Layout, Order},
+    weights::{Int8Layout, Matrix, Order},
     with_merged_groups,
 };
 use crate::{
-    conv::{Algorithm, Config, ConvAlgorithm, InputLayout, Operands},
+    conv::{Algorithm, Config, ConvAlgorithm, InputLayout, Operands, direct_products},
     cost::{Machine, overlapped},
     epilogue::BLOCK_FILTERS,
     gemm::{IntegerFormat, MAX_MR, Panels, Split},
@@ -36,6 +34,9 @@ use crate::{
 
 pub const ID: AlgorithmId = AlgorithmId::variant(Family::Direct, "int8");
 
+/// It leaves out the taps that lie in the padding, as most do where a dilation nears the size of the map.
+const UNPADDED: AlgorithmId = AlgorithmId::variant(Family::Direct, "unpadded-int8");
+
 /// The sizes of group to try, in rows.
 const GROUP_ROWS: [usize; 5] = [12, 24, 54, 102, 204];
 
@@ -43,75 +44,93 @@ const GROUP_ROWS: [usize; 5] = [12, 24, 54, 102, 204];
 struct Direct {
     format: IntegerFormat,
     merged: usize,
-    /// On each axis, the taps that some window of the whole layer has outside the padding.
-    live_taps: [Vec<usize>; 3],
+    /// If so, each tap has a matrix of its own, and otherwise each phase.
+    skips_padding: bool,
     layout: Arc<Int8Layout>,
 }
 
-pub(super) fn candidate(conv: &Int8Conv) -> Algorithm {
-    let (format, merged) = (conv.format(), conv.merged_groups());
-    let live_taps = conv
-        .geometry
-        .axes
-        .map(|axis| (0..axis.kernel).filter(|&tap| !windows_with(&axis, tap).is_empty()).collect());
-    let lists =
-        Phase::all(&conv.geometry, &live_taps).iter().map(|own| own.taps(&conv.geometry)).collect();
+pub(super) fn candidates(conv: &Int8Conv) -> Vec<Algorithm> {
+    /// With more taps, the outputs would fall into too many small sets.
+    const MOST_SKIPPED_TAPS: usize = 49;
+    let (format, merged, geometry) = (conv.format(), conv.merged_groups(), &conv.geometry);
     let registers = conv.isa.isa().registers();
-    let vectors = [BLOCK_FILTERS / registers.lanes, registers.max_nr];
-    let layout =
-        Int8Layout::new(format, conv.zero_points.clone(), Order::Taps(lists), merged, vectors);
-    Arc::new(Direct { format, merged, live_taps, layout: Arc::new(layout) })
+    let direct = |skips_padding: bool| {
+        let lists = match skips_padding {
+            true => (0..geometry.taps()).map(|tap| vec![tap]).collect(),
+            false => Phase::all(geometry, false).iter().map(|own| own.taps(geometry)).collect(),
+        };
+        let vectors = [BLOCK_FILTERS / registers.lanes, registers.max_nr];
+        let layout =
+            Int8Layout::new(format, conv.zero_points.clone(), Order::Taps(lists), merged, vectors);
+        Arc::new(Direct { format, merged, skips_padding, layout: Arc::new(layout) }) as Algorithm
+    };
+    let may_skip = !geometry.transposed
+        && (2..=MOST_SKIPPED_TAPS).contains(&geometry.taps())
+        && (geometry.channels * merged).is_multiple_of(format.per_lane())
+        && geometry.share_inside() < 0.75;
+    [direct(false)].into_iter().chain(may_skip.then(|| direct(true))).collect()
 }
 
 impl Direct {
-    fn plan(&self, config: &Config) -> Plan {
-        let (matrices, weight_bytes) = self.layout.matrices(config.geometry.filter_shape());
-        let geometry = with_merged_groups(&config.geometry, self.merged);
-        let phases = Phase::all(&geometry, &self.live_taps).into_iter().zip(matrices).collect();
+    /// The phases of a layer with their matrices, and its blocks of filters.
+    fn phases(&self, geometry: &Geometry) -> (Vec<(Phase, Vec<Matrix>)>, Panels) {
+        let (matrices, _) = self.layout.matrices(geometry.filter_shape());
+        let with_matrices = |(index, phase): (usize, Phase)| {
+            let own = if self.skips_padding { phase.taps(geometry) } else { vec![index] };
+            (phase, own.into_iter().map(|index| matrices[index]).collect())
+        };
+        let phases = Phase::all(geometry, self.skips_padding).into_iter().enumerate();
+        (phases.map(with_matrices).collect(), matrices[0].blocks)
+    }
+
+    fn plan(&self, Config { geometry, split, .. }: &Config) -> Plan {
+        let sizes = [self.layout.lane_bytes, self.layout.matrices(geometry.filter_shape()).1];
         Plan::new(
             self.format,
-            geometry,
-            phases,
-            [self.layout.lane_bytes, weight_bytes],
-            config.split,
+            with_merged_groups(geometry, self.merged),
+            self.phases(geometry),
+            sizes,
+            *split,
         )
     }
 
-    /// The seconds under `split`, for a layer whose phases each have about this `depth`.
+    /// The seconds under `split`, for phases of so many rows and lanes along K.
     fn seconds(
         &self,
         machine: &Machine,
         geometry: &Geometry,
         blocks: Panels,
-        depth: usize,
+        phases: &[[usize; 2]],
         split: Split,
     ) -> f64 {
-        let (format, lanes) = (self.format, self.format.isa().isa().registers().lanes);
-        let rows = geometry.output_pixels().div_ceil(geometry.phases()).div_ceil(split.groups);
-        let (vectors, groups) =
-            (blocks.padded() / lanes, split.groups * geometry.phases() * geometry.groups);
-        let kc = KC_BYTES / (4 * lanes * format.isa().isa().registers().max_nr);
-        let widening = if format.is_quads() { 0.0 } else { (depth * vectors) as f64 };
-        let staged_bytes = (4 * rows * depth) as f64;
-        let misses = 1.0 + 0.1 * machine.spilled(2.0 * staged_bytes);
-        let products = gemm_cycles(format, [rows, vectors, depth], kc) * misses + widening;
-        let runs = (depth * format.per_lane()).div_ceil(geometry.channels.max(8));
-        let gathering =
-            rows as f64 * (depth as f64 / lanes as f64 + 2.0 * runs as f64) + 40.0 * runs as f64;
-        let outputs = (rows * vectors) as f64 * OUTPUT_CYCLES + blocks.count as f64 * TASK_CYCLES;
-        let cycles = groups as f64 * (products + gathering * split.parts as f64 + outputs);
-        let arithmetic = cycles * machine.cycle() * machine.busiest_share(groups * blocks.count);
+        let (format, registers) = (self.format, self.format.isa().isa().registers());
+        let (vectors, kc) = (
+            blocks.padded() / registers.lanes,
+            KC_BYTES / (4 * registers.lanes * registers.max_nr),
+        );
+        let phase_cycles = |&[all_rows, depth]: &[usize; 2]| {
+            let groups = split.groups.min(all_rows.div_ceil(MAX_MR));
+            let rows = all_rows.div_ceil(groups);
+            let widening = if format.is_quads() { 0.0 } else { (depth * vectors) as f64 };
+            let misses = 1.0 + 0.1 * machine.spilled((8 * rows * depth) as f64);
+            let products = gemm_cycles(format, [rows, vectors, depth], kc) * misses + widening;
+            let runs = (depth * format.per_lane()).div_ceil(geometry.channels.max(8));
+            let gathering =
+                (rows * depth) as f64 / registers.lanes as f64 + ((2 * rows + 40) * runs) as f64;
+            let outputs =
+                (rows * vectors) as f64 * OUTPUT_CYCLES + blocks.count as f64 * TASK_CYCLES;
+            (groups * geometry.groups) as f64
+                * (products + gathering * split.parts as f64 + outputs)
+        };
+        let share =
+            machine.busiest_share(split.groups * phases.len() * geometry.groups * blocks.count);
+        let arithmetic = phases.iter().map(phase_cycles).sum::<f64>() * machine.cycle() * share;
 
-        let weight_bytes = (geometry.phases()
-            * geometry.groups
-            * blocks.padded()
-            * depth
-            * self.layout.lane_bytes) as f64;
-        let rereads = (split.groups - 1) as f64
-            * weight_bytes
-            * machine.spilled(weight_bytes / split.parts as f64);
-        let traffic = machine.first_read(weight_bytes, split.parts)
-            + machine.warm_read(rereads, weight_bytes);
+        let depth: usize = phases.iter().map(|&[_, depth]| depth).sum();
+        let bytes = (geometry.groups * blocks.padded() * depth * self.layout.lane_bytes) as f64;
+        let rereads =
+            (split.groups - 1) as f64 * bytes * machine.spilled(bytes / split.parts as f64);
+        let traffic = machine.first_read(bytes, split.parts) + machine.warm_read(rereads, bytes);
         machine.join()
             + exchange_seconds(machine, geometry, split)
             + overlapped(arithmetic, traffic)
@@ -120,7 +139,7 @@ impl Direct {
 
 impl ConvAlgorithm for Direct {
     fn id(&self, _: &Geometry) -> AlgorithmId {
-        ID
+        if self.skips_padding { UNPADDED } else { ID }
     }
 
     fn weight_layout(&self, _: Panels) -> Option<AnyLayout> {
@@ -128,11 +147,13 @@ impl ConvAlgorithm for Direct {
     }
 
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
-        let (matrices, _) = self.layout.matrices(geometry.filter_shape());
-        let depth =
-            matrices.iter().map(|matrix| matrix.depth).sum::<usize>().div_ceil(matrices.len());
-        let (blocks, geometry) = (matrices[0].blocks, &with_merged_groups(geometry, self.merged));
-        let rows = geometry.output_pixels().div_ceil(geometry.phases());
+        let ((phases, blocks), geometry) =
+            (self.phases(geometry), &with_merged_groups(geometry, self.merged));
+        let sizes = |(phase, own): &(Phase, Vec<Matrix>)| {
+            [phase.rows(), own.iter().map(|matrix| matrix.depth).sum()]
+        };
+        let phases = Vec::from_iter(phases.iter().map(sizes));
+        let rows = phases.iter().map(|&[rows, _]| rows).max().unwrap_or(1);
         let splits = [1, machine.threads.min(blocks.count)].into_iter().flat_map(|parts| {
             GROUP_ROWS.map(|size| {
                 let groups = rows.div_ceil(size).next_multiple_of(machine.threads.div_ceil(parts));
@@ -140,7 +161,7 @@ impl ConvAlgorithm for Direct {
             })
         });
         let timed =
-            splits.map(|split| (split, self.seconds(machine, geometry, blocks, depth, split)));
+            splits.map(|split| (split, self.seconds(machine, geometry, blocks, &phases, split)));
         timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are splits")
     }
 
@@ -156,6 +177,10 @@ impl ConvAlgorithm for Direct {
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {
         Some(geometry.output_pixels().div_ceil(geometry.phases()))
+    }
+
+    fn products(&self, geometry: &Geometry) -> f64 {
+        direct_products(geometry) * if self.skips_padding { geometry.share_inside() } else { 1.0 }
     }
 
     fn input_layout(&self, geometry: &Geometry) -> InputLayout {
