@@ -40,7 +40,7 @@ def quantize(
         model: An ONNX file, a compiled file, or the content of either.
         calibration: Typical inputs, each as for `InferenceSession.run`. It is read once, so a
             generator will do. Arrays may hold many samples along their first axis.
-        activations: "uint8", which ONNX Runtime is fastest with, or "int8". Weights are always int8.
+        activations: "uint8", which ONNX Runtime is fastest with, or "int8". Weights are int8.
         keep_float: The name of a node, or several, whose layers stay in float.
         max_error: Leaves the fewest further layers in float that keep the error of each output's
             worst part within this. 0.02 is 2%.

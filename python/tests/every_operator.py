@@ -170,11 +170,9 @@ def signs():
 
 def integer_sums():
     net = Net("integer sums")
-    x, weights, matrix = (
-        net.rng.integers(0, 256, shape).astype(np.uint8)
-        for shape in ((1, 2, 4, 4), (3, 2, 3, 3), (4, 5))
-    )
-    x, zero = net.feed(x), net.const(9, np.uint8)
+    weights, matrix = (net.rng.integers(0, 256, shape) for shape in ((3, 4, 3, 3), (4, 5)))
+    x, zero = net.input(1, 4, 4, 4, dims=["batch", 4, None, 4]), net.const(9, np.uint8)
+    x = net.op("QuantizeLinear", x, net.const(0.03), net.const(128, np.uint8))
     sums = net.op("ConvInteger", x, net.const(weights, np.uint8), zero, zero, pads=[1] * 4)
     product = net.op("MatMulInteger", x, net.const(matrix, np.uint8), zero)
     return net.done(sums, product, metadata={"purpose": "a test of the format ✓"})

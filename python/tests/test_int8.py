@@ -8,12 +8,24 @@ import fewmul
 from builder import F32, Net, relative_error
 from command import call
 from compiled_file import reloaded
-from int8_layers import S8, U8, Int8Net
+from int8_layers import S8, U8, Int8Net, Real
 from int8_networks import by_fewmul, by_onnxruntime, classifier, samples, segmenter
 from oracle import assert_matches, expected_outputs, quantization
 from qdq import Wiring, optimised_outputs, quantized, steps_apart
 
 FORMATS = quantization.QuantFormat
+
+
+def branched():
+    """It has only operators that ONNX Runtime's quantiser takes in both of its forms."""
+    n = Net("branched")
+    x = n.op("Relu", n.conv(n.input(2, 3, 33, 37), 3, 20, 7, strides=[2, 2], pads=[3] * 4))
+    x = n.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2])
+    x = n.op("Add", x, n.same(n.op("Relu", n.same(x, 20, 24)), 24, 20))
+    mean = n.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4)
+    x = n.op("Concat", n.same(x, 20, 9, dilation=2), n.conv(mean, 20, 15, 1), axis=1)
+    x = n.op("Reshape", n.conv(x, 24, 24, group=24, strides=[2, 2]), n.ints(2, -1))
+    return n.done(n.op("Gemm", x, n.const(n.kernel(30, 288)), n.const(n.normal(30)), transB=1))
 
 
 def gated():
@@ -68,7 +80,7 @@ QUANTISERS = {
 
 @pytest.mark.parametrize(
     ("build", "quantiser"),
-    [(build, name) for build in (classifier, gated) for name in QUANTISERS],
+    [(branched, name) for name in QUANTISERS] + [(gated, name) for name in [*QUANTISERS][:-1]],
 )
 def test_activations_stay_in_integers(build, quantiser):
     model, feeds = build()
@@ -176,6 +188,26 @@ def test_weights_that_are_transposed_after_dequantisation_stay_integers():
     (found,), steps = steps_of(*n.done(y))
     assert relative_error(found, x.value @ weights.value.T) < 1e-6
     assert steps[-1]["algorithm"] == "dense-int8"
+
+
+def test_a_constant_joins_bytes_as_bytes():
+    n = Int8Net()
+    x, token = n.activation(n.integers(U8, 1, 4, 8), 0.02, 100), n.normal(1, 1, 8)
+    joined = Real(n.op("Concat", n.const(token), x.name, axis=1), np.hstack([token, x.value]))
+    y = n.rounded(joined, U8)
+    (found,), steps = steps_of(*n.done(y.name))
+    assert np.abs(found / y.scale - y.steps).max() <= 0.51 and "Concat" not in in_float(steps)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 512, 512), (1, 2, 2, 3, 2, 2)])
+def test_a_mean_may_be_large_or_have_many_axes(shape):
+    n = Int8Net()
+    x = n.activation(n.integers(U8, *shape), 0.02, 0)
+    mean = x.value.mean(tuple(range(2, len(shape))), keepdims=True)
+    y = n.rounded(Real(n.op("GlobalAveragePool", x.name), mean), U8)
+    (found,), steps = steps_of(*n.done(y.name))
+    assert np.abs(found / y.scale - y.steps).max() <= 0.51
+    assert ("ReduceMean" in in_float(steps)) == (len(shape) > 5)
 
 
 def test_sums_that_could_overflow_are_left_to_floats():

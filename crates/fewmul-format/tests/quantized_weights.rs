@@ -86,7 +86,7 @@ fn parts_that_do_not_fit_together_are_refused() {
         (r#""axis":0"#, r#""axis":2"#, "do not suit axis 2"),
         (r#""uint8""#, r#" "int8""#, "outside the range of int8"),
         (r#"[2,3],"quantized""#, r#"[1,3],"quantized""#, "do not suit weights"),
-        (r#"[2,3],"quantized""#, r#"[9,3],"quantized""#, "needs 27 values"),
+        (r#"[2,3],"quantized""#, r#"[9,3],"quantized""#, "do not suit weights"),
         (r#"[2,3],"quantized""#, r#"[0,3],"quantized""#, "cannot have a quantised form"),
     ] {
         match read(&edited(old, new)) {

@@ -7,7 +7,7 @@ use fewmul_ir::{
     ops::{Activation, Axis, Binary, OutputStage, Statistic},
 };
 
-use super::{MOST_POOL_TAPS, Reasons, params::QuantParams};
+use super::{Reasons, params::QuantParams};
 
 /// The most nodes that a quantisation moves up through.
 pub(super) const MOST_DEPTH: usize = 64;
@@ -37,6 +37,7 @@ pub(super) struct Lifter<'a> {
     dialect: Dialect,
     /// What [`Self::lift`] has found, by the node, the scale's bits, the output stage and unsignedness.
     lifted: HashMap<(NodeId, u32, OutputStage, bool), Option<NodeId>>,
+    /// Why nodes stay in float. A node that has a reason is not tried again, at any scale.
     pub reasons: Reasons,
     origins: HashMap<String, String>,
 }
@@ -160,8 +161,12 @@ impl<'a> Lifter<'a> {
         full.ok_or_else(|| "a window lies wholly in the padding".to_owned())
     }
 
-    /// The windows of a mean, and whether their padding counts.
-    pub fn averaged_windows(&self, id: NodeId) -> Result<(Vec<Axis>, bool), String> {
+    /// The windows of a mean, if they have at most `most_taps`, and whether their padding counts.
+    pub fn averaged_windows(
+        &self,
+        id: NodeId,
+        most_taps: usize,
+    ) -> Result<(Vec<Axis>, bool), String> {
         let (node, sizes) = (&self.old[id], self.old.shape(self.old[id].inputs[0]));
         let (axes, count_padding) = match &node.op {
             Op::Pool(pool) if pool.statistic == Statistic::Mean => {
@@ -177,8 +182,9 @@ impl<'a> Lifter<'a> {
             op => return Err(format!("there is no integer form of {}", op.name())),
         };
         match axes.iter().map(|axis| axis.kernel).product::<usize>() {
-            ..=MOST_POOL_TAPS => Ok((axes, count_padding)),
-            taps => Err(format!("a window of {taps} values is too large")),
+            _ if axes.len() > 3 => Err("it is a mean over more than three axes".to_owned()),
+            taps if taps > most_taps => Err(format!("a window of {taps} values is too large")),
+            _ => Ok((axes, count_padding)),
         }
     }
 }

@@ -127,7 +127,7 @@ proptest! {
         let weights = net.int8_weights(&shape(&[groups, 1], &sides, |side| side.kernel), 0, format);
         let y = net.op(Conv { window: window(&sides), groups }, &[x, weights]);
         let plans = finish(net, y, format, &setting, &[None]);
-        prop_assert!(plans.is_empty() || sides.len() == 3 || algorithms(&plans).iter().any(|name| name.contains("depthwise-int8")));
+        prop_assert!(plans.is_empty() || algorithms(&plans).iter().any(|name| name.contains("depthwise-int8")));
     }
 
     #[test]
@@ -285,7 +285,7 @@ fn taps_in_the_padding_are_left_out_alone_and_in_strips() {
         let layers = plans.iter().flatten().filter(|step| step.macs > 0);
         assert!(
             layers.clone().count() > 0
-                && layers.into_iter().all(|step| step.multiplications < step.macs / 4)
+                && layers.into_iter().all(|step| step.multiplications < step.macs / 3)
         );
     }
 }

@@ -10,7 +10,7 @@ use fewmul_ir::{
 };
 
 use super::{
-    Reasons, Recognised,
+    MOST_POOL_TAPS, Reasons, Recognised,
     lifter::{Dialect, Lifter, Translation, translated},
     params::QuantParams,
 };
@@ -44,7 +44,7 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
             lifter.commute(id, params, depth)
         }
         Op::Pool(_) | Op::Reduce(_) => {
-            let (axes, count_padding) = lifter.averaged_windows(id)?;
+            let (axes, count_padding) = lifter.averaged_windows(id, MOST_POOL_TAPS)?;
             let (x, own) = lifter.source(node.inputs[0], depth)?;
             let zero = own.output_stage.zero;
             let ratio = f64::from(own.scale) / f64::from(params.scale);

@@ -60,7 +60,7 @@ pub fn of_floats(
         None => &[0.0],
     };
     let (x, input) = source(lifter, node.inputs[0], depth)
-        .map_err(|_| "its input is not quantised to 8 bits with one scale")?;
+        .map_err(|_| "its first operand does not come from an 8-bit activation with one scale")?;
     let weights = weights(lifter, head, depth)?;
     let room =
         room_beside_sums(lifter, head, [weights.integers, weights.zero_points], input.zero())?;
@@ -101,7 +101,9 @@ pub fn of_sums(lifter: &mut Lifter, id: NodeId) -> Translation {
         || x_zero.elements() > 1
         || w_zero.shape.len() > 1 && w_zero.elements() > 1
     {
-        return Err("its zero points differ from row to row".to_owned());
+        return Err(
+            "its input is a signed constant, or its zero points differ from row to row".to_owned()
+        );
     }
     let (product, inputs) =
         (node.op.product().expect("it has sums"), lifter.new.remap(node).inputs);

@@ -19,11 +19,16 @@ use super::{
     lifter::{Dialect, Lifter, Translation, translated},
     params::QuantParams,
 };
-use crate::{inference::infer_changed, lowering::support};
+use crate::{CHECKED, inference::infer_changed, lowering::support};
 
 /// The most that an operand's scale may be, over the result's. Beyond it, fp32 no longer holds the sum of
 /// such operands to a small part of a step.
 const MOST_RATIO: f32 = 512.0;
+
+/// The most bytes whose sum fits 32 bits.
+const MOST_TAPS: usize = 1 << 23;
+/// The largest constant that is quantised for a Concat or the like. Each plan holds its own copy.
+const MOST_CONSTANT: usize = 1 << 16;
 
 /// Replaces every quantised operator that has a [`QLinear`] form. A layer needs only quantised operands: if
 /// its result is not quantised, it gives floats.
@@ -32,6 +37,8 @@ pub fn recognise_qlinear(graph: &TypedGraph, budget: Budget) -> Result<Recognise
         unsigned::rewrite(graph).map(|new| infer_changed(graph, &new, budget)).transpose()?;
     let graph = unsigned.as_ref().unwrap_or(graph);
     let mut unrounded = Reasons::new();
+    // A layer that would run twice gives floats in the next round. Each round but the last adds such a layer,
+    // and there is seldom more than one.
     loop {
         let mut lifter = Lifter::new(graph, Dialect { translate, keeps_values }, unrounded.clone());
         graph.nodes().for_each(|(id, _)| visit(&mut lifter, id));
@@ -105,8 +112,17 @@ fn keeps_values(op: &Op) -> bool {
 /// The operator that gives the float `id`, quantised by `params`.
 fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize) -> Translation {
     let (old, node) = (lifter.old, &lifter.old[id]);
-    if params.dtype != DType::U8 || old.ty(id).dtype != DType::F32 || node.op.operator().is_none() {
-        return Err("it gives no float32 result".to_owned());
+    if params.dtype != DType::U8 || old.ty(id).dtype != DType::F32 || node.op == Op::Input {
+        return Err("it does not lie between quantised tensors".to_owned());
+    }
+    if let Op::Constant(constant) = &node.op {
+        let values = (old.ty(id).elements() <= MOST_CONSTANT).then(|| constant.view().floats());
+        let bytes =
+            values.ok_or("it is a large constant")?.map(|value| params.quantize(value as f32));
+        return translated(
+            Op::Constant(Tensor::new(constant.shape(), bytes.collect()).expect(CHECKED)),
+            Vec::new(),
+        );
     }
     if let Some(table) = table::of(lifter, id, params) {
         return Ok(table);
@@ -127,7 +143,7 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
             lifter.commute(id, params, depth)
         }
         Op::Pool(_) | Op::Reduce(_) => {
-            let (axes, count_padding) = lifter.averaged_windows(id)?;
+            let (axes, count_padding) = lifter.averaged_windows(id, MOST_TAPS)?;
             let (x, rescaling) = rescaled_source(lifter, id, params, depth)?;
             let keeps_axes = old.shape(id).len() > 2;
             translated(

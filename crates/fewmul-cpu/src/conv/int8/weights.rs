@@ -71,7 +71,7 @@ pub struct Int8Layout {
 
 /// One matrix of a layout, for weights of some shape.
 #[derive(Clone, Copy, Debug)]
-pub struct Matrix {
+pub struct PackedMatrix {
     /// Where it starts, in bytes.
     offset: usize,
     pub blocks: Panels,
@@ -80,9 +80,9 @@ pub struct Matrix {
     lane_bytes: usize,
 }
 
-/// One block of a [`Matrix`], during a run.
+/// One block of a [`PackedMatrix`], during a run.
 #[derive(Clone, Copy)]
-pub struct Block {
+pub struct FilterBlock {
     /// Its first filter, counted over all the sets.
     pub channel: usize,
     pub filters: usize,
@@ -93,18 +93,18 @@ pub struct Block {
     pub panels: *const u8,
 }
 
-impl Matrix {
+impl PackedMatrix {
     fn filter_bytes(&self) -> usize {
         size_of::<i32>() + self.depth * self.lane_bytes
     }
 
-    /// Block `index` of a set, in the packed weights at `start`.
+    /// FilterBlock `index` of a set, in the packed weights at `start`.
     #[inline(always)]
-    pub fn block(&self, start: Address<u8>, set: usize, index: usize) -> Block {
+    pub fn block(&self, start: Address<u8>, set: usize, index: usize) -> FilterBlock {
         let own = self.blocks.get(index);
         let first =
             start.at(self.offset + (set * self.blocks.padded() + own.start) * self.filter_bytes());
-        Block {
+        FilterBlock {
             channel: set * self.blocks.filters + own.start,
             filters: own.filters,
             width: own.width,
@@ -139,7 +139,7 @@ impl Int8Layout {
     }
 
     /// The matrices for weights of this `[group, filter, channel, tap]`, and the bytes of all.
-    pub fn matrices(&self, shape: [usize; 4]) -> (Vec<Matrix>, usize) {
+    pub fn matrices(&self, shape: [usize; 4]) -> (Vec<PackedMatrix>, usize) {
         let ([sets, filters], channels, mut end) = (self.sets(shape), shape[2] * self.merged, 0);
         let blocks = Panels::new(filters, Registers { lanes: self.lanes, max_nr: self.vectors[0] });
         let depths = match &self.order {
@@ -150,7 +150,7 @@ impl Int8Layout {
             Order::Rows(taps) => vec![shape[3] / taps * taps.div_ceil(self.per_lane)],
         };
         let matrix = |depth| {
-            let matrix = Matrix { offset: end, blocks, depth, lane_bytes: self.lane_bytes };
+            let matrix = PackedMatrix { offset: end, blocks, depth, lane_bytes: self.lane_bytes };
             end += sets * blocks.padded() * matrix.filter_bytes();
             matrix
         };
@@ -192,7 +192,7 @@ impl WeightLayout for Int8Layout {
         let shape: [usize; 4] = source.shape[..].try_into().expect("weights have four axes");
         let (matrices, bytes) = self.matrices(shape);
         assert_flat(target, bytes);
-        let with_elements = |(index, matrix): (usize, Matrix)| {
+        let with_elements = |(index, matrix): (usize, PackedMatrix)| {
             let elements = Vec::from_iter(
                 (0..matrix.depth * self.per_lane).map(|k| self.element(index, k, shape)),
             );
@@ -280,7 +280,7 @@ struct Packer {
     layout: Int8Layout,
     shape: [usize; 4],
     /// Each matrix, with the stretches for each of a set's groups.
-    matrices: Vec<(Matrix, Vec<Vec<Stretch>>)>,
+    matrices: Vec<(PackedMatrix, Vec<Vec<Stretch>>)>,
     source: View,
     target: View,
 }
@@ -293,7 +293,7 @@ impl Packer {
     unsafe fn pack<T, const N: usize>(
         &self,
         source: Address<u8>,
-        (block, depth): (Block, usize),
+        (block, depth): (FilterBlock, usize),
         stretches: &[Vec<Stretch>],
         narrow: impl Fn(i16) -> T,
     ) {

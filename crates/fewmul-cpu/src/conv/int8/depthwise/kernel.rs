@@ -6,7 +6,7 @@ use fewmul_compiler::{geometry::Geometry, view::View};
 use fewmul_macros::simd;
 
 use crate::{
-    conv::int8::weights::{Block, Matrix, operand},
+    conv::int8::weights::{FilterBlock, PackedMatrix, operand},
     epilogue::{ByteRuns, Int8Output, Int8Writer, Pixels, SumBlock, store_sums},
     gemm::{IntegerFormat, IntegerKernel, Lane, with_integer_kernel},
     isa::{LINE_BYTES, Simd, with_simd},
@@ -29,10 +29,10 @@ const MOST_OUTPUTS: usize = 8;
 pub struct Plan {
     format: IntegerFormat,
     geometry: Geometry,
-    matrix: Matrix,
+    matrix: PackedMatrix,
     lane_bytes: usize,
     weight_bytes: usize,
-    /// The parts of an image's rows.
+    /// The parts of a plane's rows.
     pub bands: usize,
     /// The parts of a row, and the columns of the widest.
     strips: [usize; 2],
@@ -51,11 +51,11 @@ impl Plan {
     pub fn new(
         format: IntegerFormat,
         geometry: Geometry,
-        matrix: Matrix,
+        matrix: PackedMatrix,
         [lane_bytes, weight_bytes]: [usize; 2],
         bands: usize,
     ) -> Self {
-        let [_, down, across] = geometry.axes;
+        let [deep, down, across] = geometry.axes;
         let count = across.windows.div_ceil(MOST_COLUMNS);
         let strips = [count, across.windows.div_ceil(count)];
         let run = strips[1] + across.span() / across.stride;
@@ -76,9 +76,9 @@ impl Plan {
             pixels * size_of::<usize>(),
             pixels.next_multiple_of(4) * block_bytes,
             matrix.depth * block_bytes,
-            down.kernel * size_of::<usize>(),
+            deep.kernel * down.kernel * size_of::<usize>(),
             matrix.depth * size_of::<usize>(),
-            down.kernel * remainders.len() * run * block_bytes,
+            deep.kernel * down.kernel * remainders.len() * run * block_bytes,
         ]);
         Self {
             format,
@@ -100,13 +100,18 @@ impl Plan {
         self.matrix.depth
     }
 
+    /// The planes of the output, over the whole batch.
+    pub fn planes(&self) -> usize {
+        self.geometry.batch * self.geometry.axes[0].windows
+    }
+
     pub fn tasks(&self) -> usize {
-        self.geometry.batch * self.bands * self.matrix.blocks.count
+        self.planes() * self.bands * self.matrix.blocks.count
     }
 
     /// The same layer, in the bands that give so many [tasks](Self::tasks).
     pub fn with_tasks(self, tasks: usize) -> Self {
-        Self { bands: (tasks / (self.geometry.batch * self.matrix.blocks.count)).max(1), ..self }
+        Self { bands: (tasks / (self.planes() * self.matrix.blocks.count)).max(1), ..self }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -151,10 +156,11 @@ impl Kernel for DepthwiseKernel {
         let (writer, scratch, blocks) =
             (self.output.bind(frame), frame.scratch(self), matrix.blocks.count);
         frame.team.run(plan.tasks(), |index, worker| {
+            let (plane, planes) = (index / blocks / bands, geometry.axes[0].windows);
             let task = Task {
                 plan,
                 source,
-                image: index / blocks / bands,
+                place: [plane / planes, plane % planes],
                 rows: share(geometry.axes[1].windows, *bands, index / blocks % bands),
                 block: matrix.block(weights, 0, index % blocks),
                 padding: [writer.input_zero_point; LINE_BYTES],
@@ -168,9 +174,10 @@ impl Kernel for DepthwiseKernel {
 struct Task<'a> {
     plan: &'a Plan,
     source: ByteSource,
-    image: usize,
+    /// The output's image, and its plane in that.
+    place: [usize; 2],
     rows: Range<usize>,
-    block: Block,
+    block: FilterBlock,
     /// A pixel of the zero point.
     padding: [u8; LINE_BYTES],
 }
@@ -179,83 +186,57 @@ struct Task<'a> {
 /// The task must be one of its plan's, on operands of the plan's sizes, and `scratch` this worker's.
 #[simd]
 unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: Address<u8>) {
-    let &Task { plan, image, block, .. } = task;
-    let (format, [_, down, across], vectors) =
+    let &Task { plan, place: [image, z], block, .. } = task;
+    let (format, [deep, down, across], vectors) =
         (plan.format, plan.geometry.axes, block.width / S::LANES);
     let [runs, pixels, sums, widened, held, taps, spread] = plan.scratch.at(scratch);
-    let (sums, position) = (sums.cast::<i32>(), BLOCK_VECTORS * S::LANES);
-    let row_lanes = plan.remainders.len() * plan.run * position;
+    let sums = sums.cast::<i32>();
     // SAFETY: the scratch memory has each part, and the block has `depth` rows.
     unsafe {
         let pixels =
             slice::from_raw_parts_mut(pixels.cast::<usize>(), STORED_PIXELS + MOST_COLUMNS);
-        let held = slice::from_raw_parts_mut(held.cast::<usize>(), down.kernel);
-        let taps = slice::from_raw_parts_mut(taps.cast::<*const Lane>(), plan.depth());
-        let weights = operand(
-            simd,
-            format,
-            plan.lane_bytes,
-            (block.panels, plan.depth() * vectors),
-            widened.cast(),
-        );
-        let Block { channel, filters, weight_sums, .. } = block;
+        let mut window = SpreadWindow {
+            rows: spread.cast(),
+            held: slice::from_raw_parts_mut(held.cast(), deep.kernel * down.kernel),
+            first_slot: 0,
+            taps: slice::from_raw_parts_mut(taps.cast(), plan.depth()),
+        };
+        let packed = (block.panels, plan.depth() * vectors);
+        let weights = operand(simd, format, plan.lane_bytes, packed, widened.cast());
+        let FilterBlock { channel, filters, weight_sums, .. } = block;
         let input_shift = if format.is_quads() && S::HAS_SIGNED_QUADS { 128 } else { 0 };
-        let store = |pixels: &[usize]| {
+        let store = |listed: &[usize]| {
             let is_run = plan.strips[0] == 1 && down.dilation == 1;
-            let (rows, pixels) = (
-                pixels.len(),
-                if is_run { Pixels::From(pixels[0]) } else { Pixels::Listed(pixels) },
-            );
-            store_sums(
-                simd,
-                writer,
-                &SumBlock { sums, rows, pixels, channel, filters, weight_sums, input_shift },
-                &mut *runs.cast(),
-            );
+            let pixels = if is_run { Pixels::From(listed[0]) } else { Pixels::Listed(listed) };
+            let block = SumBlock {
+                sums,
+                rows: listed.len(),
+                pixels,
+                channel,
+                filters,
+                weight_sums,
+                input_shift,
+            };
+            store_sums(simd, writer, &block, &mut *runs.cast());
         };
 
         let mut count = 0;
         for columns in (0..plan.strips[0]).map(|strip| share(across.windows, plan.strips[0], strip))
         {
-            held.fill(usize::MAX);
+            window.held.fill(usize::MAX);
             // Outputs that are a dilation apart share their input rows.
             for first in task.rows.clone().take(down.dilation) {
-                let mut slot = 0;
                 for y in (first..task.rows.end).step_by(down.dilation) {
-                    for (tap, lanes) in taps.chunks_mut(plan.lane_positions.len()).enumerate() {
-                        let own = if slot + tap < down.kernel {
-                            slot + tap
-                        } else {
-                            slot + tap - down.kernel
-                        };
-                        let (row, padded_y) = (
-                            spread.cast::<Lane>().add(own * row_lanes),
-                            y * down.stride + tap * down.dilation,
-                        );
-                        if std::mem::replace(&mut held[own], padded_y) != padded_y {
-                            let line = down.inside(y, tap).map(|y| image * down.size + y);
-                            match (format.is_quads(), across.kernel) {
-                                (false, _) => {
-                                    spread_row::<S, 2, 16>(simd, task, line, &columns, row)
-                                }
-                                (true, ..=3) => {
-                                    spread_row::<S, 3, 8>(simd, task, line, &columns, row)
-                                }
-                                (true, _) => spread_row::<S, 4, 8>(simd, task, line, &columns, row),
-                            }
-                        }
-                        for (lane, at) in lanes.iter_mut().zip(&plan.lane_positions) {
-                            *lane = row.add(at * position);
-                        }
-                    }
-                    slot += down.stride;
-                    while slot >= down.kernel {
-                        slot -= down.kernel;
-                    }
-
-                    let row = Row { taps, weights, vectors, sums: sums.add(count * block.width) };
+                    window.move_to(simd, task, y, &columns);
+                    let row = Row {
+                        taps: window.taps,
+                        weights,
+                        vectors,
+                        sums: sums.add(count * block.width),
+                    };
                     with_integer_kernel!(format, M => multiply_row::<M, S>(simd, &row, columns.len()));
-                    let first_pixel = (image * down.windows + y) * across.windows;
+                    let first_pixel =
+                        ((image * deep.windows + z) * down.windows + y) * across.windows;
                     for (pixel, x) in pixels[count..].iter_mut().zip(columns.clone()) {
                         *pixel = first_pixel + x;
                     }
@@ -268,6 +249,61 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
         }
         if count > 0 {
             store(&pixels[..count]);
+        }
+    }
+}
+
+/// The spread rows under one row of outputs. Each plane of the filter has a ring of them.
+struct SpreadWindow<'a> {
+    rows: *mut Lane,
+    /// The input row in each slot, counted from the start of the padding.
+    held: &'a mut [usize],
+    /// The slot of each ring that the top row of taps is expected in.
+    first_slot: usize,
+    /// For each lane of taps, where the first output reads it.
+    taps: &'a mut [*const Lane],
+}
+
+impl SpreadWindow<'_> {
+    /// Spreads the input rows for output row `y` that are not there already.
+    ///
+    /// # Safety
+    /// The window must be in the scratch memory of the task's plan, and the output must have that row.
+    #[inline(always)]
+    unsafe fn move_to<S: Simd>(&mut self, simd: S, task: &Task, y: usize, columns: &Range<usize>) {
+        let (plan, position) = (task.plan, BLOCK_VECTORS * S::LANES);
+        let ([deep, down, across], row_lanes) =
+            (plan.geometry.axes, plan.remainders.len() * plan.run * position);
+        let (mut lanes, [image, z]) = (self.taps.iter_mut(), task.place);
+        for z_tap in 0..deep.kernel {
+            let input_plane = deep.inside(z, z_tap).map(|z| image * deep.size + z);
+            for (y_tap, slot) in
+                (self.first_slot..down.kernel).chain(0..self.first_slot).enumerate()
+            {
+                let (slot, padded_y) =
+                    (z_tap * down.kernel + slot, y * down.stride + y_tap * down.dilation);
+                let row = self.rows.wrapping_add(slot * row_lanes);
+                if std::mem::replace(&mut self.held[slot], padded_y) != padded_y {
+                    let line = input_plane
+                        .zip(down.inside(y, y_tap))
+                        .map(|(plane, y)| plane * down.size + y);
+                    // SAFETY: the line is inside the input, and the slot has room for a spread row.
+                    unsafe {
+                        match (plan.format.is_quads(), across.kernel) {
+                            (false, _) => spread_row::<S, 2, 16>(simd, task, line, columns, row),
+                            (true, ..=3) => spread_row::<S, 3, 8>(simd, task, line, columns, row),
+                            (true, _) => spread_row::<S, 4, 8>(simd, task, line, columns, row),
+                        }
+                    }
+                }
+                for (at, lane) in plan.lane_positions.iter().zip(&mut lanes) {
+                    *lane = row.wrapping_add(at * position);
+                }
+            }
+        }
+        self.first_slot += down.stride;
+        while self.first_slot >= down.kernel {
+            self.first_slot -= down.kernel;
         }
     }
 }

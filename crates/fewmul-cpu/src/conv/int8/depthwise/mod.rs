@@ -11,7 +11,6 @@ mod kernel;
 use std::sync::Arc;
 
 use fewmul_compiler::{AlgorithmId, Family, geometry::Geometry};
-use fewmul_ir::ops::Axis;
 
 use self::kernel::{BLOCK_VECTORS, DepthwiseKernel, Plan};
 use super::{
@@ -28,7 +27,7 @@ use crate::{
 
 pub const ID: AlgorithmId = AlgorithmId::variant(Family::Depthwise, "int8");
 
-/// The widest window and the longest stride, which bound the scratch memory.
+/// The widest window, the longest stride and the most rows of taps, which bound the scratch memory.
 const MOST_SPAN: usize = 128;
 /// The output rows that a task should have, to pay for the rows that it shares with its neighbours.
 const BAND_ROWS: usize = 16;
@@ -42,12 +41,14 @@ struct Depthwise {
 pub(super) fn candidate(conv: &Int8Conv) -> Option<Algorithm> {
     let [deep, down, across] = conv.geometry.axes;
     let is_small = [down, across].iter().all(|axis| axis.span().max(axis.stride) <= MOST_SPAN);
-    (conv.geometry.is_depthwise() && deep == Axis::UNIT && is_small).then(|| {
-        let (format, order) = (conv.format(), Order::Rows(across.kernel));
-        let layout =
-            Int8Layout::new(format, conv.zero_points.clone(), order, 1, [BLOCK_VECTORS; 2]);
-        Arc::new(Depthwise { format, layout: Arc::new(layout) }) as Algorithm
-    })
+    (conv.geometry.is_depthwise() && deep.kernel * down.kernel <= MOST_SPAN && is_small).then(
+        || {
+            let (format, order) = (conv.format(), Order::Rows(across.kernel));
+            let layout =
+                Int8Layout::new(format, conv.zero_points.clone(), order, 1, [BLOCK_VECTORS; 2]);
+            Arc::new(Depthwise { format, layout: Arc::new(layout) }) as Algorithm
+        },
+    )
 }
 
 impl Depthwise {
@@ -55,8 +56,9 @@ impl Depthwise {
         let (matrices, weight_bytes) = self.layout.matrices(geometry.filter_shape());
         let rows = geometry.axes[1].windows;
         // Threads share the rows where they can, as they do in the layers before and after.
+        let planes = geometry.batch * geometry.axes[0].windows;
         let is_shared =
-            geometry.batch * matrices[0].blocks.count < threads || rows >= BAND_ROWS / 2 * threads;
+            planes * matrices[0].blocks.count < threads || rows >= BAND_ROWS / 2 * threads;
         let bands = rows
             .div_ceil(BAND_ROWS)
             .next_multiple_of(if is_shared { threads } else { 1 })
@@ -82,11 +84,12 @@ impl ConvAlgorithm for Depthwise {
 
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
         let plan = self.plan(geometry, machine.threads);
-        let ([_, down, across], lanes) = (geometry.axes, self.format.isa().isa().registers().lanes);
+        let ([deep, down, across], lanes) =
+            (geometry.axes, self.format.isa().isa().registers().lanes);
         let (vectors, tasks) = (geometry.groups.div_ceil(lanes), plan.tasks());
         let spread_rows =
             down.windows * down.stride + plan.bands * down.span().saturating_sub(down.stride);
-        let spreading = (geometry.batch * spread_rows) as f64
+        let spreading = (plan.planes() * deep.kernel * spread_rows) as f64
             * (8.0 + 0.8 * (across.windows * self.format.per_lane()) as f64);
         let each_output =
             plan.depth() as f64 * multiply_cycles(self.format).max(0.6) + OUTPUT_CYCLES + 1.0;

@@ -10,7 +10,7 @@ use super::{
     phase::Phase,
 };
 use crate::{
-    conv::int8::weights::{Matrix, operand, packed_range},
+    conv::int8::weights::{PackedMatrix, operand, packed_range},
     epilogue::{BLOCK_FILTERS, ByteRuns, Int8Output, Int8Writer, Pixels, SumBlock, store_sums},
     gemm::{IntegerFormat, IntegerGemm, Lane, MAX_MR, Panels, Split, WeightPrefetch},
     isa::{LINE_BYTES, Simd, with_simd},
@@ -25,7 +25,7 @@ pub struct Plan {
     format: IntegerFormat,
     geometry: Geometry,
     /// Each with the matrices that its rows are multiplied by, one after another along K.
-    phases: Vec<(Phase, Vec<Matrix>)>,
+    phases: Vec<(Phase, Vec<PackedMatrix>)>,
     blocks: Panels,
     lane_bytes: usize,
     weight_bytes: usize,
@@ -41,7 +41,7 @@ impl Plan {
     pub fn new(
         format: IntegerFormat,
         geometry: Geometry,
-        (phases, blocks): (Vec<(Phase, Vec<Matrix>)>, Panels),
+        (phases, blocks): (Vec<(Phase, Vec<PackedMatrix>)>, Panels),
         [lane_bytes, weight_bytes]: [usize; 2],
         split: Split,
     ) -> Self {
@@ -137,7 +137,7 @@ impl Kernel for DirectKernel {
 struct Task<'a> {
     plan: &'a Plan,
     phase: &'a Phase,
-    matrices: &'a [Matrix],
+    matrices: &'a [PackedMatrix],
     rows: Range<usize>,
     /// The set of filters, and the block of that.
     block: [usize; 2],

@@ -21,7 +21,7 @@ use self::{
 use super::{
     Int8Conv,
     cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, gemm_cycles},
-    weights::{Int8Layout, Matrix, Order},
+    weights::{Int8Layout, Order, PackedMatrix},
     with_merged_groups,
 };
 use crate::{
@@ -73,7 +73,7 @@ pub(super) fn candidates(conv: &Int8Conv) -> Vec<Algorithm> {
 
 impl Direct {
     /// The phases of a layer with their matrices, and its blocks of filters.
-    fn phases(&self, geometry: &Geometry) -> (Vec<(Phase, Vec<Matrix>)>, Panels) {
+    fn phases(&self, geometry: &Geometry) -> (Vec<(Phase, Vec<PackedMatrix>)>, Panels) {
         let (matrices, _) = self.layout.matrices(geometry.filter_shape());
         let with_matrices = |(index, phase): (usize, Phase)| {
             let own = if self.skips_padding { phase.taps(geometry) } else { vec![index] };
@@ -149,7 +149,7 @@ impl ConvAlgorithm for Direct {
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
         let ((phases, blocks), geometry) =
             (self.phases(geometry), &with_merged_groups(geometry, self.merged));
-        let sizes = |(phase, own): &(Phase, Vec<Matrix>)| {
+        let sizes = |(phase, own): &(Phase, Vec<PackedMatrix>)| {
             [phase.rows(), own.iter().map(|matrix| matrix.depth).sum()]
         };
         let phases = Vec::from_iter(phases.iter().map(sizes));

@@ -13,7 +13,7 @@ use super::transform::{POINTS, SIDE, TILE, WeightSlice, input_tile, output_row, 
 use crate::{
     conv::{
         Config,
-        int8::weights::{Block, Matrix, packed_range},
+        int8::weights::{FilterBlock, PackedMatrix, packed_range},
     },
     epilogue::{ByteRuns, Int8Output, Int8Writer, NO_PIXEL, Pixels, SumBlock, store_sums},
     gemm::{IntegerFormat, IntegerGemm, Lane, MAX_MR, Split, WeightPrefetch},
@@ -46,7 +46,7 @@ pub struct Plan {
     format: IntegerFormat,
     geometry: Geometry,
     pools: bool,
-    matrix: Matrix,
+    matrix: PackedMatrix,
     lane_bytes: usize,
     weight_bytes: usize,
     split: Split,
@@ -66,7 +66,7 @@ impl Plan {
     pub fn new(
         format: IntegerFormat,
         config: &Config,
-        matrix: Matrix,
+        matrix: PackedMatrix,
         [lane_bytes, weight_bytes]: [usize; 2],
         pass_channels: usize,
     ) -> Self {
@@ -197,7 +197,7 @@ struct Task<'a> {
     tiles: Range<usize>,
     /// The first of the input's channels that its filters read.
     first_channel: usize,
-    block: Block,
+    block: FilterBlock,
     weights_end: *const u8,
     scratch: [*mut u8; 7],
 }
@@ -349,7 +349,7 @@ unsafe fn run_panel<S: Simd>(simd: S, task: &Task, writer: &Int8Writer) {
                     }
                 }
                 if end == channels {
-                    let Block { channel, filters, weight_sums, .. } = block;
+                    let FilterBlock { channel, filters, weight_sums, .. } = block;
                     let pixels = if plan.pools { Pixels::Pooled(own) } else { Pixels::Listed(own) };
                     let block = SumBlock {
                         sums,
