@@ -59,7 +59,11 @@ def draw_panel(axes: Axes, run: dict[str, Any]) -> None:
     axes.set_xticks(range(len(cases)), list(cases))
     axes.set_ylabel("Speed; the fastest peer's is 1")
     precision = run.get("precision", "fp32")
-    axes.set_title(f"{precision}: {run['cpu']}, {run['threads']} threads, batch 1", fontsize=9)
+    title = f"{precision}: {run['cpu']}, {run['threads']} threads, batch 1"
+    # A peer has a column of its defaults only if those saturate.
+    if any(name.endswith(" default") for own in run["cases"].values() for name in own["engines"]):
+        title += "; peers set not to saturate"
+    axes.set_title(title, fontsize=9)
     axes.margins(x=0.02, y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
 
