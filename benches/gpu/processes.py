@@ -12,10 +12,12 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +31,9 @@ Result = TypeVar("Result")
 # The server imports PyTorch once and never opens a GPU, so its children start quickly and each can.
 _WORKERS = multiprocessing.get_context("forkserver")
 _WORKERS.set_forkserver_preload(["gpu.gradients", "gpu.inference"])
+# A worker's exit status can be read only once, and starting a process reads that of every worker
+# that has ended. Of two threads that read it together, one gets 255.
+_EXIT_STATUSES = threading.Lock()
 _TAIL = 4000
 
 
@@ -47,11 +52,19 @@ def _serve(sender: Connection, work: Callable[[], object]) -> None:
         sender.send((None, one_line(failure)))
 
 
+def _join(process: BaseProcess) -> None:
+    # One that is stuck in the driver may take long to end, and must not hold up the others.
+    wait([process.sentinel])
+    with _EXIT_STATUSES:
+        process.join()
+
+
 def isolated(work: Callable[[], Result], patience: float) -> Result:
     """The result of `work`, which has to be picklable."""
     receiver, sender = _WORKERS.Pipe(duplex=False)
     process = _WORKERS.Process(target=_serve, args=(sender, work), daemon=True)
-    process.start()
+    with _EXIT_STATUSES:
+        process.start()
     sender.close()
     result: Result
     try:
@@ -59,11 +72,11 @@ def isolated(work: Callable[[], Result], patience: float) -> Result:
             raise Hung(f"stopped after {patience:g} s")
         result, problem = receiver.recv()
     except EOFError:
-        process.join()
+        _join(process)
         raise Failure(f"the process ended with status {process.exitcode}") from None
     finally:
         process.kill()
-        process.join()
+        _join(process)
     if problem:
         raise Failure(problem)
     return result

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
+import threading
 import time
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
@@ -81,6 +84,23 @@ def test_a_worker_that_crashes_or_hangs_fails_alone():
     assert failures.keys() == {"crash", "error"} and "status -6" in str(failures["crash"])
     with pytest.raises(processes.Hung):
         processes.isolated(functools.partial(time.sleep, 600), patience=0.1)
+
+
+def test_a_worker_that_crashes_as_another_starts_keeps_its_status(monkeypatch):
+    other = threading.Thread(target=processes.isolated, args=(os.getpid, 120))
+    read_signed, reads = forkserver.read_signed, itertools.count()
+
+    def read(pipe):
+        # The server sends a worker's id first, and its exit status second.
+        if next(reads) == 1:
+            other.start()
+            other.join(0.5)
+        return read_signed(pipe)
+
+    monkeypatch.setattr(forkserver, "read_signed", read)
+    with pytest.raises(processes.Failure, match="status -6"):
+        processes.isolated(os.abort, patience=120)
+    other.join()
 
 
 def test_an_algorithm_that_has_hung_is_not_waited_for_again(monkeypatch):
