@@ -10,7 +10,7 @@ use fewmul_ir::{
 use super::{Reasons, params::QuantParams};
 
 /// The most nodes that a quantisation moves up through.
-pub(super) const MOST_DEPTH: usize = 64;
+const MOST_DEPTH: usize = 64;
 
 /// The node that computes a quantised result, or why there is none. Its names are those of the earlier nodes
 /// that it takes in.
@@ -127,6 +127,15 @@ impl<'a> Lifter<'a> {
                 && old.shape(inputs[side]) == old.shape(id)
         };
         (old[id].op == Op::Binary(Binary::Add)).then(|| (0..2).find(is_product))?.map(|i| inputs[i])
+    }
+
+    /// The layer that `id` is or adds a bias to, and its bias.
+    pub fn layer_and_bias(&self, id: NodeId) -> (NodeId, Option<NodeId>) {
+        let mut inputs = self.old[id].inputs.iter().copied();
+        match self.biased_product(id) {
+            Some(product) => (product, inputs.find(|&input| input != product)),
+            None => (id, inputs.nth(2)),
+        }
     }
 
     /// The integers that the float `id` is made from, and their quantisation parameters.

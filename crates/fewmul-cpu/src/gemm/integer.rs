@@ -121,6 +121,11 @@ impl IntegerFormat {
         self.is_quads
     }
 
+    /// What is taken off each input before it is multiplied.
+    pub fn input_shift<S: Simd>(self) -> i32 {
+        if self.is_quads && S::HAS_SIGNED_QUADS { 128 } else { 0 }
+    }
+
     /// The numbers in a lane.
     pub fn per_lane(self) -> usize {
         if self.is_quads { 4 } else { 2 }
@@ -247,28 +252,14 @@ unsafe fn next_blocks<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: u
                 }
             }
             for _ in 0..kc / UNROLL {
-                step::<M, S, MR, NR>(simd, &mut accumulators, rows, k, weights);
-                step::<M, S, MR, NR>(
-                    simd,
-                    &mut accumulators,
-                    rows,
-                    k + 1,
-                    weights.add(NR * S::LANES),
-                );
-                step::<M, S, MR, NR>(
-                    simd,
-                    &mut accumulators,
-                    rows,
-                    k + 2,
-                    weights.add(2 * NR * S::LANES),
-                );
-                step::<M, S, MR, NR>(
-                    simd,
-                    &mut accumulators,
-                    rows,
-                    k + 3,
-                    weights.add(3 * NR * S::LANES),
-                );
+                // Written out, since the compiler does not always unroll a loop of these.
+                macro_rules! steps {
+                    ($($i:literal)*) => {
+                        const { assert!([$($i),*].len() == UNROLL) };
+                        $(step::<M, S, MR, NR>(simd, &mut accumulators, rows, k + $i, weights.add($i * NR * S::LANES));)*
+                    };
+                }
+                steps!(0 1 2 3);
                 (weights, k) = (weights.add(UNROLL * NR * S::LANES), simd.opaque_index(k + UNROLL));
             }
             while k < kc {

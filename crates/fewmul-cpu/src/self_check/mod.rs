@@ -57,10 +57,7 @@ impl Int8Isa {
                 warn_unless(error.is_ok_and(|error| error == 0.0), &format!("int8 {}", form.name()))
             })
         };
-        let mut all = Isa::available();
-        let portable = all.pop().expect("the portable ISA is always there");
-        let isas =
-            all.into_iter().enumerate().skip_while(|(_, isa)| isa.name() != self.isa().name());
+        let (isas, portable) = fallbacks(self.isa());
         let forms =
             isas.flat_map(|(rank, isa)| isa.int8_forms().into_iter().map(move |form| (rank, form)));
         let mut allowed =
@@ -87,13 +84,17 @@ fn warn_unless(sound: bool, name: &str) -> bool {
     sound
 }
 
-/// `is_sound` also gets the ISA's place in [`Isa::available`]. The last ISA runs on every
-/// machine, so the tests always cover it and it is not checked.
-fn step_down(fastest: Isa, is_sound: impl Fn(usize, Isa) -> bool) -> Isa {
+/// The ISAs from `fastest` down, each with its place in [`Isa::available`], and the portable one
+/// separately. That one runs on every machine, so the tests always cover it and it is not checked.
+fn fallbacks(fastest: Isa) -> (impl Iterator<Item = (usize, Isa)>, Isa) {
     let mut all = Isa::available();
     let portable = all.pop().expect("the portable ISA is always there");
-    let mut allowed =
-        all.into_iter().enumerate().skip_while(|(_, isa)| isa.name() != fastest.name());
+    (all.into_iter().enumerate().skip_while(move |(_, isa)| isa.name() != fastest.name()), portable)
+}
+
+/// The first of the [`fallbacks`] that `is_sound`.
+fn step_down(fastest: Isa, is_sound: impl Fn(usize, Isa) -> bool) -> Isa {
+    let (mut allowed, portable) = fallbacks(fastest);
     allowed.find(|&(rank, isa)| is_sound(rank, isa)).map_or(portable, |(_, isa)| isa)
 }
 

@@ -3,14 +3,12 @@
 use fewmul_compiler::{Goal, Grouping, Plan, StepReport, integer::recognise_qlinear, rewrite};
 use fewmul_cpu::{Cpu, Isa};
 use fewmul_ir::{
-    Budget, DType, NodeId, Tensor,
+    Budget, DType, NodeId, Tensor, TypedGraph,
     ops::{Dequantize, Granularity, Quantize},
     reference,
 };
 
 use crate::harness::*;
-
-const PER_TENSOR: Granularity = Granularity { axis: 0, block: 0 };
 
 /// How a test's tensors are quantised.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +37,14 @@ pub fn bytes(shape: &[usize], values: impl IntoIterator<Item = u8>, is_signed: b
         false => Tensor::new(shape, Vec::from_iter(values)),
     }
     .unwrap()
+}
+
+/// The graph as a session plans it, before its integer layers are found and after.
+fn recognised(net: &Net) -> (TypedGraph, TypedGraph) {
+    let typed =
+        infer(&rewrite(&net.graph, &mut { Budget::UNLIMITED }).unwrap(), &net.inputs).unwrap();
+    let in_integers = recognise_qlinear(&typed, Budget::UNLIMITED).unwrap().graph;
+    (typed, in_integers)
 }
 
 pub trait InInt8 {
@@ -72,7 +78,7 @@ impl InInt8 for Net {
     fn dequantized(&mut self, x: NodeId, scale: f32, zero_point: Tensor) -> NodeId {
         let [scale, zero_point] =
             [Tensor::scalar(scale), zero_point].map(|own| self.graph.add_constant(own));
-        self.op(Dequantize(PER_TENSOR), &[x, scale, zero_point])
+        self.op(Dequantize(Granularity::PER_TENSOR), &[x, scale, zero_point])
     }
 
     fn int8_input(&mut self, shape: &[usize], format: Format, is_strided: bool) -> NodeId {
@@ -90,10 +96,10 @@ impl InInt8 for Net {
             let bounds = [3, -3, 1].map(|value| self.integers(&[value]));
             x = self.op(fewmul_ir::ops::Slice, &[x, bounds[0], bounds[1], bounds[2]]);
             x = self.op(
-                Quantize { granularity: PER_TENSOR, dtype: DType::U8 },
+                Quantize { granularity: Granularity::PER_TENSOR, dtype: DType::U8 },
                 &[x, scale, zero_point],
             );
-            x = self.op(Dequantize(PER_TENSOR), &[x, scale, zero_point]);
+            x = self.op(Dequantize(Granularity::PER_TENSOR), &[x, scale, zero_point]);
         }
         x
     }
@@ -125,7 +131,7 @@ impl InInt8 for Net {
         let operands =
             [Tensor::scalar(scale), zero_point.clone()].map(|own| self.graph.add_constant(own));
         let y = self.op(
-            Quantize { granularity: PER_TENSOR, dtype: DType::U8 },
+            Quantize { granularity: Granularity::PER_TENSOR, dtype: DType::U8 },
             &[y, operands[0], operands[1]],
         );
         self.dequantized(y, scale, zero_point)
@@ -138,9 +144,7 @@ impl InInt8 for Net {
         grouping: Grouping,
     ) -> Vec<Vec<StepReport>> {
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
-        let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
-            .unwrap();
-        let in_integers = recognise_qlinear(&typed, Budget::UNLIMITED).unwrap().graph;
+        let (typed, in_integers) = recognised(self);
         let (expected, mut plans) = (reference::run(&in_integers, &inputs).unwrap(), Vec::new());
         for form in Isa::available().into_iter().flat_map(Isa::int8_forms) {
             for &algorithm in algorithms {
@@ -179,9 +183,7 @@ impl InInt8 for Net {
 
     fn check_against_floats(&self) {
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
-        let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
-            .unwrap();
-        let in_integers = recognise_qlinear(&typed, Budget::UNLIMITED).unwrap().graph;
+        let (_, in_integers) = recognised(self);
         let [found, expected] = [&*in_integers, &self.graph]
             .map(|graph| reference::run(graph, &inputs).unwrap().remove(0));
         let scale =

@@ -15,6 +15,9 @@ pub struct Granularity {
 }
 
 impl Granularity {
+    /// For one scale and one zero point, which need no axis.
+    pub const PER_TENSOR: Self = Self { axis: 0, block: 0 };
+
     /// The shape under which operand `i` broadcasts to the data, with a block as one position.
     pub fn parameter_shape(&self, inputs: Operands, i: usize) -> Result<Vec<usize>, Fault> {
         let (data, own) = (inputs.shape(0), inputs.shape(i));

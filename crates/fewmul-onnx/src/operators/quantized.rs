@@ -49,7 +49,7 @@ pub fn quantize_dynamically(t: &mut Translation) -> Added {
     let is_flat = t.with_scalar(Binary::Equal, range, 0f32);
     let operands = [is_flat, t.scalar(1f32), t.with_scalar(Binary::Div, range, 255f32)];
     let scale = t.add(Where, &operands);
-    let to_bytes = Quantize { granularity: Granularity { axis: 0, block: 0 }, dtype: DType::U8 };
+    let to_bytes = Quantize { granularity: Granularity::PER_TENSOR, dtype: DType::U8 };
     let depth = t.add(Activation::Neg, &[low]);
     let zero = t.add(to_bytes, &[depth, scale]);
     t.further_outputs.extend([scale, zero]);

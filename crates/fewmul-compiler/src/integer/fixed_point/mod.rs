@@ -36,7 +36,6 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
     let ty = Type { dtype: params.dtype, shape: old.shape(id).to_vec() };
     let integer =
         |arithmetic| Op::from(Integer { arithmetic, output_stage: params.output_stage, ty });
-    let product = lifter.biased_product(id);
     match &node.op {
         Op::Concat(_) | Op::Reshape(_) => lifter.commute(id, params, depth),
         Op::Pool(pool) if pool.statistic == Statistic::Max => {
@@ -56,7 +55,7 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
             let x = lifter.new.new_id(node.inputs[0]);
             translated(integer(Arithmetic::Sum(vec![own.addend(params)?])), vec![x])
         }
-        Op::Binary(Binary::Add) if product.is_none() => {
+        Op::Binary(Binary::Add) if lifter.biased_product(id).is_none() => {
             if node.inputs.iter().any(|&input| old.shape(input) != old.shape(id)) {
                 return Err("its operands have different shapes".to_owned());
             }
@@ -66,13 +65,9 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
             translated(integer(Arithmetic::Sum(addends)), vec![a, b])
         }
         Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) | Op::Binary(Binary::Add) => {
-            let layer = product.unwrap_or(id);
-            let bias = match product {
-                Some(_) => node.inputs.iter().find(|&&input| input != layer),
-                None => node.inputs.get(2),
-            };
+            let (layer, bias) = lifter.layer_and_bias(id);
             let (x, own) = lifter.source(old[layer].inputs[0], depth)?;
-            let layer = weights::integer_conv(old, layer, bias.copied(), own, params.scale)?;
+            let layer = weights::integer_conv(old, layer, bias, own, params.scale)?;
             translated(integer(Arithmetic::Filter(Arc::new(layer))), vec![x])
         }
         op => Err(format!("there is no integer form of {}", op.name())),

@@ -34,20 +34,15 @@ pub fn of_floats(
     params: Option<QuantParams>,
     depth: usize,
 ) -> Translation {
-    let (old, head) = (lifter.old, lifter.biased_product(id).unwrap_or(id));
+    let (old, (head, bias)) = (lifter.old, lifter.layer_and_bias(id));
     let node = &old[head];
     if let Some(reason) = support::decline_reason(old, head) {
         return Err(reason.to_owned());
     }
     let product = node.op.product().expect("it is a layer");
     let filters = filter_count(old, head);
-    let bias = if head == id {
-        node.inputs.get(2)
-    } else {
-        old[id].inputs.iter().find(|&&own| own != head)
-    };
     let biases = match bias {
-        Some(&bias) => {
+        Some(bias) => {
             let is_list = old.shape(bias).iter().rev().skip(1).all(|&size| size == 1)
                 && [1, filters].contains(&old.ty(bias).elements());
             let constant = old.constant(bias).ok_or("its bias is not constant")?;

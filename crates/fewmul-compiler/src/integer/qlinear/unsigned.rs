@@ -11,8 +11,6 @@ use fewmul_ir::{
 use super::keeps_values;
 use crate::integer::params::QuantParams;
 
-const PER_TENSOR: Granularity = Granularity { axis: 0, block: 0 };
-
 /// The graph with every Dequantize and every integer sum reading uint8, unless it has no int8 activations.
 /// Whatever else reads such a tensor gets it converted back.
 pub fn rewrite(graph: &TypedGraph) -> Option<Graph> {
@@ -90,12 +88,13 @@ impl Pass<'_> {
         let [one, to] = [Tensor::scalar(1f32), to].map(|tensor| self.new.add_constant(tensor));
         let mut inputs = vec![x, one];
         inputs.extend((from != 0).then(|| self.new.add_constant(Tensor::scalar(from))));
-        let floats = Node { names: names.clone(), op: Dequantize(PER_TENSOR).into(), inputs };
+        let floats =
+            Node { names: names.clone(), op: Dequantize(Granularity::PER_TENSOR).into(), inputs };
         let floats =
             self.new.push_intermediate(&format!("{}:float", self.old.result_name(id)), floats);
         Node {
             names,
-            op: Quantize { granularity: PER_TENSOR, dtype }.into(),
+            op: Quantize { granularity: Granularity::PER_TENSOR, dtype }.into(),
             inputs: vec![floats, one, to],
         }
     }

@@ -8,8 +8,6 @@ use fewmul_ir::{
 use super::{depthwise, direct, winograd};
 use crate::conv::Case;
 
-const PER_TENSOR: Granularity = Granularity { axis: 0, block: 0 };
-
 /// Together they use every integer instruction of an ISA.
 pub fn self_check_cases() -> Vec<Case> {
     let case = |algorithms: &[_], weights: [usize; 4], groups: usize, zero_point: i32| {
@@ -48,8 +46,8 @@ fn rounded(graph: &mut Graph, x: NodeId, scale: f32) -> NodeId {
         [Tensor::scalar(scale), Tensor::scalar(121u8)].map(|own| graph.add_constant(own));
     let bytes = graph.add(
         "quantize",
-        Quantize { granularity: PER_TENSOR, dtype: DType::U8 },
+        Quantize { granularity: Granularity::PER_TENSOR, dtype: DType::U8 },
         &[x, scale, zero],
     );
-    graph.add("dequantize", Dequantize(PER_TENSOR), &[bytes, scale, zero])
+    graph.add("dequantize", Dequantize(Granularity::PER_TENSOR), &[bytes, scale, zero])
 }

@@ -39,3 +39,21 @@ pub fn exchange_seconds(machine: &Machine, geometry: &Geometry, split: Split) ->
     let filters = (geometry.groups * geometry.filters) as f64;
     gemm::exchange_seconds(machine, geometry, filters, split.parts) / FLOAT
 }
+
+/// The split of a GEMM that takes the fewest `seconds`, among those with groups of about one of `group_rows`.
+pub fn fastest_split(
+    machine: &Machine,
+    [rows, panels]: [usize; 2],
+    group_rows: &[usize],
+    seconds: impl Fn(Split) -> f64,
+) -> (Split, f64) {
+    let finest = Split::finest(rows, panels, machine.threads);
+    let splits = [1, finest.parts].into_iter().flat_map(|parts| {
+        group_rows.iter().map(move |&size| {
+            let groups = rows.div_ceil(size).next_multiple_of(machine.threads.div_ceil(parts));
+            Split { groups: groups.min(finest.groups), parts }
+        })
+    });
+    let timed = splits.map(|split| (split, seconds(split)));
+    timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are splits")
+}

@@ -7,6 +7,7 @@ mod cases;
 mod cost;
 mod depthwise;
 mod direct;
+mod kernel;
 mod pool;
 mod weights;
 mod winograd;

@@ -6,7 +6,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{ops::Range, slice, sync::Arc};
+use std::{slice, sync::Arc};
 
 use fewmul_compiler::view::View;
 use fewmul_ir::DType;
@@ -98,7 +98,7 @@ impl PackedMatrix {
         size_of::<i32>() + self.depth * self.lane_bytes
     }
 
-    /// FilterBlock `index` of a set, in the packed weights at `start`.
+    /// Block `index` of a set, in the packed weights at `start`.
     #[inline(always)]
     pub fn block(&self, start: Address<u8>, set: usize, index: usize) -> FilterBlock {
         let own = self.blocks.get(index);
@@ -362,11 +362,6 @@ impl Kernel for Packer {
             }
         });
     }
-}
-
-/// The packed weights of a layer, as a range of addresses.
-pub fn packed_range(start: Address<u8>, view: &View) -> Range<*const u8> {
-    start.at(0).cast_const()..start.at(view.elements()).cast_const()
 }
 
 /// Loads vector `index` of packed pairs, whose lanes take `LANE_BYTES`.

@@ -2,15 +2,18 @@
 
 use std::{ops::Range, slice};
 
-use fewmul_compiler::{geometry::Geometry, view::View};
+use fewmul_compiler::geometry::Geometry;
 use fewmul_macros::simd;
 
 use crate::{
-    conv::int8::weights::{FilterBlock, PackedMatrix, operand},
-    epilogue::{ByteRuns, Int8Output, Int8Writer, Pixels, SumBlock, store_sums},
+    conv::int8::{
+        kernel::{Int8Kernel, Int8Plan},
+        weights::{FilterBlock, PackedMatrix, operand},
+    },
+    epilogue::{ByteRuns, Int8Writer, Pixels, SumBlock, store_sums},
     gemm::{IntegerFormat, IntegerKernel, Lane, with_integer_kernel},
     isa::{LINE_BYTES, Simd, with_simd},
-    runtime::{Address, ByteSource, Frame, Kernel, NhwcView, ScratchParts, assert_flat, share},
+    runtime::{Address, ByteSource, Frame, ScratchParts, share},
 };
 
 /// The vectors of channels in a block. Its bytes fill one vector.
@@ -113,48 +116,25 @@ impl Plan {
     pub fn with_tasks(self, tasks: usize) -> Self {
         Self { bands: (tasks / (self.planes() * self.matrix.blocks.count)).max(1), ..self }
     }
+}
 
-    pub fn scratch_bytes(&self) -> usize {
-        self.scratch.bytes()
+impl Int8Plan for Plan {
+    fn geometry(&self) -> &Geometry {
+        &self.geometry
     }
-}
 
-/// A [`Plan`] with its operands.
-pub struct DepthwiseKernel {
-    plan: Plan,
-    input: NhwcView,
-    weights: View,
-    output: Int8Output,
-}
-
-impl DepthwiseKernel {
-    pub fn new(plan: Plan, input: NhwcView, weights: View, output: Int8Output) -> Self {
-        let geometry = &plan.geometry;
-        input.assert_size(geometry.input_pixels(), geometry.groups);
-        assert_flat(&weights, plan.weight_bytes);
-        output.assert_size(geometry.output_pixels(), geometry.groups, false);
-        Self { plan, input, weights, output }
-    }
-}
-
-impl Kernel for DepthwiseKernel {
-    fn views(&self) -> Vec<&View> {
-        self.output.views().chain([&self.input.view, &self.weights]).collect()
+    fn weight_bytes(&self) -> usize {
+        self.weight_bytes
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.plan.scratch_bytes()
+        self.scratch.bytes()
     }
 
-    fn in_place(&self) -> Option<[&View; 2]> {
-        self.output.in_place()
-    }
-
-    fn run(&self, frame: &Frame) {
-        let plan @ Plan { format, geometry, matrix, bands, .. } = &self.plan;
-        let (source, weights) = (ByteSource::new(frame, &self.input), frame.read(&self.weights));
-        let (writer, scratch, blocks) =
-            (self.output.bind(frame), frame.scratch(self), matrix.blocks.count);
+    fn run(kernel: &Int8Kernel<Self>, frame: &Frame) {
+        let plan @ Plan { format, geometry, matrix, bands, .. } = kernel.plan();
+        let (source, weights, writer) = kernel.bind(frame);
+        let (scratch, blocks) = (frame.scratch(kernel), matrix.blocks.count);
         frame.team.run(plan.tasks(), |index, worker| {
             let (plane, planes) = (index / blocks / bands, geometry.axes[0].windows);
             let task = Task {
@@ -162,10 +142,10 @@ impl Kernel for DepthwiseKernel {
                 source,
                 place: [plane / planes, plane % planes],
                 rows: share(geometry.axes[1].windows, *bands, index / blocks % bands),
-                block: matrix.block(weights, 0, index % blocks),
+                block: matrix.block(weights.start, 0, index % blocks),
                 padding: [writer.input_zero_point; LINE_BYTES],
             };
-            // SAFETY: `new` has asserted the sizes, and each task has rows and channels of its own.
+            // SAFETY: the operands have the plan's sizes, and each task has rows and channels of its own.
             with_simd!(format.isa().isa(), simd => unsafe { run_task(simd, &task, &writer, scratch.of(worker)) });
         });
     }
@@ -204,7 +184,7 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
         let packed = (block.panels, plan.depth() * vectors);
         let weights = operand(simd, format, plan.lane_bytes, packed, widened.cast());
         let FilterBlock { channel, filters, weight_sums, .. } = block;
-        let input_shift = if format.is_quads() && S::HAS_SIGNED_QUADS { 128 } else { 0 };
+        let input_shift = format.input_shift::<S>();
         let store = |listed: &[usize]| {
             let is_run = plan.strips[0] == 1 && down.dilation == 1;
             let pixels = if is_run { Pixels::From(listed[0]) } else { Pixels::Listed(listed) };

@@ -12,17 +12,18 @@ use std::sync::Arc;
 
 use fewmul_compiler::{AlgorithmId, Family, geometry::Geometry};
 
-use self::kernel::{BLOCK_VECTORS, DepthwiseKernel, Plan};
+use self::kernel::{BLOCK_VECTORS, Plan};
 use super::{
     Int8Conv,
     cost::{OUTPUT_CYCLES, TASK_CYCLES, multiply_cycles},
+    kernel::{Int8Kernel, Int8Plan},
     weights::{Int8Layout, Order},
 };
 use crate::{
     conv::{Algorithm, Config, ConvAlgorithm, Operands},
     cost::Machine,
     gemm::{IntegerFormat, Panels, Split},
-    runtime::{AnyLayout, Kernel, NhwcView},
+    runtime::{AnyLayout, Kernel},
 };
 
 pub const ID: AlgorithmId = AlgorithmId::variant(Family::Depthwise, "int8");
@@ -106,13 +107,7 @@ impl ConvAlgorithm for Depthwise {
     }
 
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
-        let Operands { input, weights, output, .. } = operands;
         let plan = self.plan(&config.geometry, 1).with_tasks(config.split.groups);
-        Box::new(DepthwiseKernel::new(
-            plan,
-            NhwcView::new(input),
-            weights.expect("it has a layout"),
-            output.int8(),
-        ))
+        Box::new(Int8Kernel::new(plan, operands))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, slice};
 
-use fewmul_compiler::{geometry::Geometry, view::View};
+use fewmul_compiler::geometry::Geometry;
 use fewmul_macros::simd;
 
 use super::{
@@ -10,11 +10,14 @@ use super::{
     phase::Phase,
 };
 use crate::{
-    conv::int8::weights::{PackedMatrix, operand, packed_range},
-    epilogue::{BLOCK_FILTERS, ByteRuns, Int8Output, Int8Writer, Pixels, SumBlock, store_sums},
+    conv::int8::{
+        kernel::{Int8Kernel, Int8Plan},
+        weights::{PackedMatrix, operand},
+    },
+    epilogue::{BLOCK_FILTERS, ByteRuns, Int8Writer, Pixels, SumBlock, store_sums},
     gemm::{IntegerFormat, IntegerGemm, Lane, MAX_MR, Panels, Split, WeightPrefetch},
     isa::{LINE_BYTES, Simd, with_simd},
-    runtime::{Address, ByteSource, Frame, Kernel, NhwcView, ScratchParts, TAG_BYTES, assert_flat},
+    runtime::{Address, ByteSource, Frame, ScratchParts, TAG_BYTES},
 };
 
 /// The size of a slice of one panel, which stays in the first-level cache while the rows pass.
@@ -72,62 +75,39 @@ impl Plan {
             scratch,
         }
     }
+}
 
-    pub fn scratch_bytes(&self) -> usize {
-        TAG_BYTES + self.scratch.bytes()
+impl Int8Plan for Plan {
+    fn geometry(&self) -> &Geometry {
+        &self.geometry
     }
-}
 
-/// A [`Plan`] with its operands.
-pub struct DirectKernel {
-    plan: Plan,
-    input: NhwcView,
-    weights: View,
-    output: Int8Output,
-}
-
-impl DirectKernel {
-    pub fn new(plan: Plan, input: NhwcView, weights: View, output: Int8Output) -> Self {
-        let geometry = &plan.geometry;
-        input.assert_size(geometry.input_pixels(), geometry.groups * geometry.channels);
-        assert_flat(&weights, plan.weight_bytes);
-        output.assert_size(geometry.output_pixels(), geometry.groups * geometry.filters, false);
-        Self { plan, input, weights, output }
-    }
-}
-
-impl Kernel for DirectKernel {
-    fn views(&self) -> Vec<&View> {
-        self.output.views().chain([&self.input.view, &self.weights]).collect()
+    fn weight_bytes(&self) -> usize {
+        self.weight_bytes
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.plan.scratch_bytes()
+        TAG_BYTES + self.scratch.bytes()
     }
 
-    fn in_place(&self) -> Option<[&View; 2]> {
-        self.output.in_place()
-    }
-
-    fn run(&self, frame: &Frame) {
-        let Plan { format, geometry, phases, split, .. } = &self.plan;
-        let (source, weights) = (ByteSource::new(frame, &self.input), frame.read(&self.weights));
-        let (writer, blocks) = (self.output.bind(frame), self.plan.blocks.count);
-        let each = phases.len() * geometry.groups;
+    fn run(kernel: &Int8Kernel<Self>, frame: &Frame) {
+        let plan @ Plan { format, geometry, phases, split, .. } = kernel.plan();
+        let (source, weights, writer) = kernel.bind(frame);
+        let (blocks, each) = (plan.blocks.count, phases.len() * geometry.groups);
         let all = Split { groups: split.groups * each, parts: split.parts.min(blocks) };
-        all.run(frame, self, blocks, |group, block, scratch, is_loaded| {
+        all.run(frame, kernel, blocks, |group, block, scratch, is_loaded| {
             let ((phase, matrices), set) = (&phases[group % each / geometry.groups], group % geometry.groups);
             let task = Task {
-                plan: &self.plan,
+                plan,
                 phase,
                 matrices,
                 rows: split.group(phase.rows(), group / each),
                 block: [set, block],
-                weights: (weights, packed_range(weights, &self.weights).end),
+                weights: weights.clone(),
                 source: (!is_loaded).then_some(source),
             };
             if !task.rows.is_empty() {
-                // SAFETY: `new` has asserted the sizes, and each task has rows and filters of its own.
+                // SAFETY: the operands have the plan's sizes, and each task has rows and filters of its own.
                 with_simd!(format.isa().isa(), simd => unsafe { run_task(simd, &task, &writer, scratch.cast()) });
             }
         });
@@ -141,8 +121,7 @@ struct Task<'a> {
     rows: Range<usize>,
     /// The set of filters, and the block of that.
     block: [usize; 2],
-    /// The start and the end of the packed weights.
-    weights: (Address<u8>, *const u8),
+    weights: Range<Address<u8>>,
     /// The input, unless the scratch memory has these rows already.
     source: Option<ByteSource>,
 }
@@ -196,7 +175,7 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
             accumulates: false,
         };
         for matrix in task.matrices {
-            let block = matrix.block(task.weights.0, set, index);
+            let block = matrix.block(task.weights.start, set, index);
             for at in (0..own.width).step_by(S::LANES) {
                 let total = weight_sums.as_mut_ptr().add(at);
                 simd.store_ints(
@@ -211,7 +190,7 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
             sums.write_bytes(0, rows * own.width);
         }
         let weight_sums = weight_sums.as_ptr();
-        let input_shift = if format.is_quads() && S::HAS_SIGNED_QUADS { 128 } else { 0 };
+        let input_shift = format.input_shift::<S>();
         store_sums(
             simd,
             writer,
@@ -244,7 +223,7 @@ unsafe fn multiply_block<S: Simd>(
             let bytes = kc * vectors * S::LANES * lane_bytes;
             let next = packed.wrapping_add(bytes);
             let mut ahead = WeightPrefetch::new(
-                next..task.weights.1,
+                next..task.weights.end.at(0),
                 bytes + LINE_BYTES,
                 whole.rows.div_ceil(MAX_MR),
             );

@@ -15,12 +15,13 @@ use std::sync::Arc;
 use fewmul_compiler::{AlgorithmId, Family, geometry::Geometry};
 
 use self::{
-    kernel::{DirectKernel, KC_BYTES, Plan},
+    kernel::{KC_BYTES, Plan},
     phase::Phase,
 };
 use super::{
     Int8Conv,
-    cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, gemm_cycles},
+    cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, fastest_split, gemm_cycles},
+    kernel::{Int8Kernel, Int8Plan},
     weights::{Int8Layout, Order, PackedMatrix},
     with_merged_groups,
 };
@@ -29,7 +30,7 @@ use crate::{
     cost::{Machine, overlapped},
     epilogue::BLOCK_FILTERS,
     gemm::{IntegerFormat, MAX_MR, Panels, Split},
-    runtime::{AnyLayout, Kernel, NhwcView},
+    runtime::{AnyLayout, Kernel},
 };
 
 pub const ID: AlgorithmId = AlgorithmId::variant(Family::Direct, "int8");
@@ -154,15 +155,9 @@ impl ConvAlgorithm for Direct {
         };
         let phases = Vec::from_iter(phases.iter().map(sizes));
         let rows = phases.iter().map(|&[rows, _]| rows).max().unwrap_or(1);
-        let splits = [1, machine.threads.min(blocks.count)].into_iter().flat_map(|parts| {
-            GROUP_ROWS.map(|size| {
-                let groups = rows.div_ceil(size).next_multiple_of(machine.threads.div_ceil(parts));
-                Split { groups: groups.min(rows.div_ceil(MAX_MR)), parts }
-            })
-        });
-        let timed =
-            splits.map(|split| (split, self.seconds(machine, geometry, blocks, &phases, split)));
-        timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are splits")
+        fastest_split(machine, [rows, blocks.count], &GROUP_ROWS, |split| {
+            self.seconds(machine, geometry, blocks, &phases, split)
+        })
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
@@ -170,9 +165,7 @@ impl ConvAlgorithm for Direct {
     }
 
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
-        let Operands { input, weights, output, .. } = operands;
-        let weights = weights.expect("it has a layout");
-        Box::new(DirectKernel::new(self.plan(config), NhwcView::new(input), weights, output.int8()))
+        Box::new(Int8Kernel::new(self.plan(config), operands))
     }
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {

@@ -5,7 +5,7 @@
 
 use std::{ops::Range, ptr, slice};
 
-use fewmul_compiler::{geometry::Geometry, view::View};
+use fewmul_compiler::geometry::Geometry;
 use fewmul_macros::simd;
 use fewmul_winograd::Tiling;
 
@@ -13,12 +13,15 @@ use super::transform::{POINTS, SIDE, TILE, WeightSlice, input_tile, output_row, 
 use crate::{
     conv::{
         Config,
-        int8::weights::{FilterBlock, PackedMatrix, packed_range},
+        int8::{
+            kernel::{Int8Kernel, Int8Plan},
+            weights::{FilterBlock, PackedMatrix},
+        },
     },
-    epilogue::{ByteRuns, Int8Output, Int8Writer, NO_PIXEL, Pixels, SumBlock, store_sums},
+    epilogue::{ByteRuns, Int8Writer, NO_PIXEL, Pixels, SumBlock, store_sums},
     gemm::{IntegerFormat, IntegerGemm, Lane, MAX_MR, Split, WeightPrefetch},
     isa::{LINE, LINE_BYTES, Simd, with_simd},
-    runtime::{ByteSource, Frame, Kernel, NhwcView, ScratchParts, TAG_BYTES, assert_flat},
+    runtime::{ByteSource, Frame, ScratchParts, TAG_BYTES},
 };
 
 /// The most channels in a slice of K.
@@ -71,6 +74,7 @@ impl Plan {
         pass_channels: usize,
     ) -> Self {
         let Config { geometry, split, pools, .. } = *config;
+        assert!(!pools || geometry.axes.iter().all(|axis| axis.dilation == 1));
         let (tiles, width) = (split.most_rows(tile_count(&geometry)), matrix.blocks.widest());
         let slice_channels = SLICE_CHANNELS.min(pass_channels);
         assert!(slice_channels.is_multiple_of(2 * LINE));
@@ -108,10 +112,6 @@ impl Plan {
         }
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        TAG_BYTES + self.scratch.bytes()
-    }
-
     /// The rows and the columns of the stored feature map.
     fn stored_sizes(&self) -> [usize; 2] {
         [1, 2].map(|axis| self.geometry.axes[axis].windows >> u8::from(self.pools))
@@ -123,51 +123,32 @@ impl Plan {
     }
 }
 
-/// A [`Plan`] with its operands.
-pub struct WinogradKernel {
-    plan: Plan,
-    input: NhwcView,
-    weights: View,
-    output: Int8Output,
-}
-
-impl WinogradKernel {
-    pub fn new(plan: Plan, input: NhwcView, weights: View, output: Int8Output) -> Self {
-        let (geometry, [height, width]) = (&plan.geometry, plan.stored_sizes());
-        assert!(!plan.pools || geometry.axes.iter().all(|axis| axis.dilation == 1));
-        input.assert_size(geometry.input_pixels(), geometry.groups * geometry.channels);
-        assert_flat(&weights, plan.weight_bytes);
-        output.assert_size(
-            geometry.batch * height * width,
-            geometry.groups * geometry.filters,
-            plan.pools,
-        );
-        Self { plan, input, weights, output }
+impl Int8Plan for Plan {
+    fn geometry(&self) -> &Geometry {
+        &self.geometry
     }
-}
 
-impl Kernel for WinogradKernel {
-    fn views(&self) -> Vec<&View> {
-        self.output.views().chain([&self.input.view, &self.weights]).collect()
+    fn weight_bytes(&self) -> usize {
+        self.weight_bytes
+    }
+
+    fn pooled_pixels(&self) -> Option<usize> {
+        self.pools.then(|| self.geometry.batch * self.stored_sizes().iter().product::<usize>())
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.plan.scratch_bytes()
+        TAG_BYTES + self.scratch.bytes()
     }
 
-    fn in_place(&self) -> Option<[&View; 2]> {
-        self.output.in_place()
-    }
-
-    fn run(&self, frame: &Frame) {
-        let plan @ Plan { geometry, matrix, split, .. } = &self.plan;
-        let (source, weights) = (ByteSource::new(frame, &self.input), frame.read(&self.weights));
-        let (writer, count) = (self.output.bind(frame), tile_count(geometry));
+    fn run(kernel: &Int8Kernel<Self>, frame: &Frame) {
+        let plan @ Plan { geometry, matrix, split, .. } = kernel.plan();
+        let (source, weights, writer) = kernel.bind(frame);
+        let count = tile_count(geometry);
         let all = Split {
             groups: split.groups * geometry.groups,
             parts: split.parts.min(matrix.blocks.count),
         };
-        all.run(frame, self, matrix.blocks.count, |group, panel, scratch, is_loaded| {
+        all.run(frame, kernel, matrix.blocks.count, |group, panel, scratch, is_loaded| {
             let (tiles, set) =
                 (split.group(count, group / geometry.groups), group % geometry.groups);
             if tiles.is_empty() {
@@ -177,11 +158,11 @@ impl Kernel for WinogradKernel {
                 plan,
                 tiles,
                 first_channel: set * geometry.channels,
-                block: matrix.block(weights, set, panel),
-                weights_end: packed_range(weights, &self.weights).end,
+                block: matrix.block(weights.start, set, panel),
+                weights_end: weights.end.at(0),
                 scratch: plan.scratch.at(scratch.cast()),
             };
-            // SAFETY: `new` has asserted the sizes, and each task has tiles and filters of its own.
+            // SAFETY: the operands have the plan's sizes, and each task has tiles and filters of its own.
             with_simd!(plan.format.isa().isa(), simd => unsafe {
                 if !is_loaded {
                     transform_inputs(simd, &task, source, writer.input_zero_point);

@@ -14,20 +14,21 @@ use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry, weig
 use fewmul_ir::{Tensor, ops::Axis};
 
 use self::{
-    kernel::{Plan, SLICE_CHANNELS, WinogradKernel, tile_count},
+    kernel::{Plan, SLICE_CHANNELS, tile_count},
     transform::{EXACT_BELOW, POINTS, TILE},
 };
 use super::{
     Int8Conv,
-    cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, gemm_cycles},
+    cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, fastest_split, gemm_cycles},
+    kernel::{Int8Kernel, Int8Plan},
     weights::{Int8Layout, Order, ZeroPoints},
     with_merged_groups,
 };
 use crate::{
     conv::{Algorithm, Config, ConvAlgorithm, Declined, Operands},
     cost::{Machine, overlapped},
-    gemm::{IntegerFormat, MAX_MR, Panels, Split},
-    runtime::{AnyLayout, Kernel, NhwcView},
+    gemm::{IntegerFormat, Panels, Split},
+    runtime::{AnyLayout, Kernel},
 };
 
 pub const ID: AlgorithmId = AlgorithmId::variant(Family::Winograd, "int8").with_tile([TILE; 2]);
@@ -157,15 +158,9 @@ impl ConvAlgorithm for Winograd {
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
         let geometry = &with_merged_groups(geometry, self.merged);
         let panels = Panels::new(geometry.filters, self.format.isa().isa().registers());
-        let tiles = tile_count(geometry);
-        let splits = [1, machine.threads.min(panels.count)].into_iter().flat_map(|parts| {
-            GROUP_TILES.map(|size| {
-                let groups = tiles.div_ceil(size).next_multiple_of(machine.threads.div_ceil(parts));
-                Split { groups: groups.min(tiles.div_ceil(MAX_MR)), parts }
-            })
-        });
-        let timed = splits.map(|split| (split, self.seconds(machine, geometry, panels, split)));
-        timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are splits")
+        fastest_split(machine, [tile_count(geometry), panels.count], &GROUP_TILES, |split| {
+            self.seconds(machine, geometry, panels, split)
+        })
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
@@ -173,14 +168,7 @@ impl ConvAlgorithm for Winograd {
     }
 
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
-        let Operands { input, weights, output, .. } = operands;
-        let weights = weights.expect("it has a layout");
-        Box::new(WinogradKernel::new(
-            self.plan(config),
-            NhwcView::new(input),
-            weights,
-            output.int8(),
-        ))
+        Box::new(Int8Kernel::new(self.plan(config), operands))
     }
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {
