@@ -53,7 +53,7 @@ def _serve(sender: Connection, work: Callable[[], object]) -> None:
 
 
 def _join(process: BaseProcess) -> None:
-    # One that is stuck in the driver may take long to end, and must not hold up the others.
+    # A worker that is stuck in the driver may take long to end, and must not hold up the others.
     wait([process.sentinel])
     with _EXIT_STATUSES:
         process.join()
@@ -71,7 +71,7 @@ def isolated(work: Callable[[], Result], patience: float) -> Result:
         if not receiver.poll(patience):
             raise Hung(f"stopped after {patience:g} s")
         result, problem = receiver.recv()
-    except EOFError:
+    except (EOFError, OSError):  # The second, if it died partway through sending its result.
         _join(process)
         raise Failure(f"the process ended with status {process.exitcode}") from None
     finally:

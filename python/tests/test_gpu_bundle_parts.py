@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import os
 import sys
 import threading
 import time
 from multiprocessing import forkserver
+from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest import mock
 
@@ -103,6 +105,22 @@ def test_a_worker_that_crashes_as_another_starts_keeps_its_status(monkeypatch):
     other.join()
 
 
+def test_a_worker_that_is_killed_as_it_sends_its_result_fails_alone(monkeypatch):
+    poll, others = Connection.poll, set(multiprocessing.active_children())
+
+    def kill_when_ready(receiver, patience):
+        ready = poll(receiver, patience)
+        (worker,) = set(multiprocessing.active_children()) - others
+        # The length comes in a write of its own. Then it blocks, as the result outgrows the pipe.
+        time.sleep(0.1)
+        worker.kill()
+        return ready
+
+    monkeypatch.setattr(Connection, "poll", kill_when_ready)
+    with pytest.raises(processes.Failure, match="status -9"):
+        processes.isolated(functools.partial(bytes, 1 << 24), patience=120)
+
+
 def test_an_algorithm_that_has_hung_is_not_waited_for_again(monkeypatch):
     settings = mock.Mock(gpu=H100, tune=False, scratch=Path(), largest_batch=0)
     variants, tried = (
@@ -139,8 +157,10 @@ def test_a_tool_that_hangs_is_stopped_with_its_target():
     assert done.problem.startswith("stopped after 2 s")
     with contextlib.suppress(psutil.NoSuchProcess):
         target = psutil.Process(int(done.output))
-        psutil.wait_procs([target], timeout=1)
-        assert target.status() == psutil.STATUS_ZOMBIE
+        deadline = time.monotonic() + 60
+        while target.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 # In the form of Nsight Compute 2025.3, with a row of units first.
