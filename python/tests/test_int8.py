@@ -80,7 +80,8 @@ QUANTISERS = {
 
 @pytest.mark.parametrize(
     ("build", "quantiser"),
-    [(branched, name) for name in QUANTISERS] + [(gated, name) for name in [*QUANTISERS][:-1]],
+    [(branched, name) for name in QUANTISERS]
+    + [(gated, name) for name in QUANTISERS if name != "QLinear"],
 )
 def test_activations_stay_in_integers(build, quantiser):
     model, feeds = build()

@@ -95,14 +95,8 @@ impl Entry {
             Quantized::new(integers?, entry.axis, &scales?, &zero_points?).map_err(invalid)?;
         if entry.exact {
             // The budget has paid for the entry's shape.
-            let (own, other) = (&self.shape, form.integers.shape());
-            let problem =
-                || invalid(format!("integers of shape {other:?} do not suit weights of {own:?}"));
-            return if own == other {
-                Ok(Tensor::dequantized(form))
-            } else {
-                Err(problem().into())
-            };
+            form.check_shape(&self.shape).map_err(invalid)?;
+            return Ok(Tensor::dequantized(form));
         }
         Ok(tensor.with_quantized(form).map_err(invalid)?)
     }

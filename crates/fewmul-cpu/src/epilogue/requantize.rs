@@ -280,7 +280,7 @@ pub unsafe fn store_sums<S: Simd>(
 }
 
 /// Copies `len` bytes for each of so many pixels, to and from the addresses for its row and its pixel. Each
-/// range of lengths has a loop of its own.
+/// range of lengths has a loop of its own: [`copy_bytes`] would choose its pieces again for every pixel.
 ///
 /// # Safety
 /// Both addresses must be accessible for `len` bytes, which is at most [`BLOCK_FILTERS`].

@@ -88,6 +88,13 @@ impl Quantized {
         let scales = factors.iter().enumerate().map(scale).collect();
         fits.then(|| Self { axis, scales, ..self.clone() })
     }
+
+    /// Fails unless it can stand for weights of this `shape`.
+    pub fn check_shape(&self, shape: &[usize]) -> Result<(), Fault> {
+        let own = self.integers.shape();
+        require!(own == shape, Shape, "integers of shape {own:?} do not suit weights of {shape:?}");
+        Ok(())
+    }
 }
 
 impl Tensor {
@@ -122,8 +129,7 @@ impl Tensor {
     /// Records that these floats came from `form`. Fails unless they are float32 of its shape.
     #[doc(hidden)]
     pub fn with_quantized(self, form: Quantized) -> Result<Self, Fault> {
-        let (own, other) = (self.shape(), form.integers.shape());
-        require!(own == other, Shape, "integers of shape {other:?} do not suit weights of {own:?}");
+        form.check_shape(self.shape())?;
         self.values::<f32>()?;
         Ok(Self { quantized: Some(Arc::new(form)), ..self })
     }

@@ -23,15 +23,29 @@ use crate::{
 /// The size of a slice of one panel, which stays in the first-level cache while the rows pass.
 pub const KC_BYTES: usize = 16 << 10;
 
+/// The GEMMs of a layer, and where their weights lie.
+pub struct Gemms {
+    /// Each with the matrices that its rows are multiplied by, one after another along K.
+    pub phases: Vec<(Phase, Vec<PackedMatrix>)>,
+    pub blocks: Panels,
+    pub lane_bytes: usize,
+    pub weight_bytes: usize,
+}
+
+impl Gemms {
+    /// The rows of each, and its lanes along K.
+    pub fn sizes(&self) -> impl Iterator<Item = [usize; 2]> {
+        self.phases
+            .iter()
+            .map(|(phase, own)| [phase.rows(), own.iter().map(|matrix| matrix.depth).sum()])
+    }
+}
+
 /// A direct layer, apart from its operands.
 pub struct Plan {
     format: IntegerFormat,
     geometry: Geometry,
-    /// Each with the matrices that its rows are multiplied by, one after another along K.
-    phases: Vec<(Phase, Vec<PackedMatrix>)>,
-    blocks: Panels,
-    lane_bytes: usize,
-    weight_bytes: usize,
+    gemms: Gemms,
     /// How each phase of each group is cut.
     split: Split,
     /// The bytes from one gathered row to the next.
@@ -41,19 +55,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(
-        format: IntegerFormat,
-        geometry: Geometry,
-        (phases, blocks): (Vec<(Phase, Vec<PackedMatrix>)>, Panels),
-        [lane_bytes, weight_bytes]: [usize; 2],
-        split: Split,
-    ) -> Self {
-        let rows = phases.iter().map(|(phase, _)| split.most_rows(phase.rows())).max().unwrap_or(0);
-        let depth = phases
-            .iter()
-            .map(|(_, own)| own.iter().map(|matrix| matrix.depth).sum::<usize>())
-            .max()
-            .unwrap_or(0);
+    pub fn new(format: IntegerFormat, geometry: Geometry, gemms: Gemms, split: Split) -> Self {
+        let rows = gemms.sizes().map(|[rows, _]| split.most_rows(rows)).max().unwrap_or(0);
+        let depth = gemms.sizes().map(|[_, depth]| depth).max().unwrap_or(0);
         let vector_bytes = size_of::<Lane>() * format.isa().isa().registers().lanes;
         let row_bytes = (depth * size_of::<Lane>()).next_multiple_of(vector_bytes) + vector_bytes;
         let scratch = ScratchParts::new([
@@ -63,17 +67,7 @@ impl Plan {
             KC_BYTES,
             rows * row_bytes,
         ]);
-        Self {
-            format,
-            geometry,
-            phases,
-            blocks,
-            lane_bytes,
-            weight_bytes,
-            split,
-            row_bytes,
-            scratch,
-        }
+        Self { format, geometry, gemms, split, row_bytes, scratch }
     }
 }
 
@@ -83,7 +77,7 @@ impl Int8Plan for Plan {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.weight_bytes
+        self.gemms.weight_bytes
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -91,12 +85,12 @@ impl Int8Plan for Plan {
     }
 
     fn run(kernel: &Int8Kernel<Self>, frame: &Frame) {
-        let plan @ Plan { format, geometry, phases, split, .. } = kernel.plan();
+        let plan @ Plan { format, geometry, gemms, split, .. } = kernel.plan();
         let (source, weights, writer) = kernel.bind(frame);
-        let (blocks, each) = (plan.blocks.count, phases.len() * geometry.groups);
+        let (blocks, each) = (gemms.blocks.count, gemms.phases.len() * geometry.groups);
         let all = Split { groups: split.groups * each, parts: split.parts.min(blocks) };
         all.run(frame, kernel, blocks, |group, block, scratch, is_loaded| {
-            let ((phase, matrices), set) = (&phases[group % each / geometry.groups], group % geometry.groups);
+            let ((phase, matrices), set) = (&gemms.phases[group % each / geometry.groups], group % geometry.groups);
             let task = Task {
                 plan,
                 phase,
@@ -132,7 +126,7 @@ struct Task<'a> {
 unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: Address<u8>) {
     let (&Task { plan, block: [set, index], .. }, rows) = (task, task.rows.len());
     let (Geometry { channels, filters: each_set, .. }, own) =
-        (plan.geometry, plan.blocks.get(index));
+        (plan.geometry, plan.gemms.blocks.get(index));
     let (channel, filters) = (set * each_set + own.start, own.filters);
     let (format, [runs, pixels, sums, widened, gathered]) = (plan.format, plan.scratch.at(scratch));
     let (runs, sums, pixels) =
@@ -156,7 +150,7 @@ unsafe fn run_task<S: Simd>(simd: S, task: &Task, writer: &Int8Writer, scratch: 
                 gather::<S, 2>(simd, job)
             };
         }
-        let pixels = match plan.phases.len() {
+        let pixels = match plan.gemms.phases.len() {
             1 => Pixels::From(task.rows.start),
             _ => Pixels::Listed(slice::from_raw_parts(pixels, rows)),
         };
@@ -213,7 +207,8 @@ unsafe fn multiply_block<S: Simd>(
     depth: usize,
     widened: *mut Lane,
 ) {
-    let (&Plan { format, lane_bytes, .. }, panel_width) = (task.plan, S::MAX_NR * S::LANES);
+    let (format, lane_bytes) = (task.plan.format, task.plan.gemms.lane_bytes);
+    let panel_width = S::MAX_NR * S::LANES;
     let slices = depth.div_ceil(KC_BYTES / (size_of::<Lane>() * panel_width)).max(1);
     let most_kc = depth.div_ceil(slices).next_multiple_of(4);
     for column in (0..whole.sum_stride).step_by(panel_width) {

@@ -15,14 +15,14 @@ use std::sync::Arc;
 use fewmul_compiler::{AlgorithmId, Family, geometry::Geometry};
 
 use self::{
-    kernel::{KC_BYTES, Plan},
+    kernel::{Gemms, KC_BYTES, Plan},
     phase::Phase,
 };
 use super::{
     Int8Conv,
     cost::{OUTPUT_CYCLES, TASK_CYCLES, exchange_seconds, fastest_split, gemm_cycles},
     kernel::{Int8Kernel, Int8Plan},
-    weights::{Int8Layout, Order, PackedMatrix},
+    weights::{Int8Layout, Order},
     with_merged_groups,
 };
 use crate::{
@@ -73,24 +73,26 @@ pub(super) fn candidates(conv: &Int8Conv) -> Vec<Algorithm> {
 }
 
 impl Direct {
-    /// The phases of a layer with their matrices, and its blocks of filters.
-    fn phases(&self, geometry: &Geometry) -> (Vec<(Phase, Vec<PackedMatrix>)>, Panels) {
-        let (matrices, _) = self.layout.matrices(geometry.filter_shape());
+    fn gemms(&self, geometry: &Geometry) -> Gemms {
+        let (matrices, weight_bytes) = self.layout.matrices(geometry.filter_shape());
         let with_matrices = |(index, phase): (usize, Phase)| {
             let own = if self.skips_padding { phase.taps(geometry) } else { vec![index] };
             (phase, own.into_iter().map(|index| matrices[index]).collect())
         };
         let phases = Phase::all(geometry, self.skips_padding).into_iter().enumerate();
-        (phases.map(with_matrices).collect(), matrices[0].blocks)
+        Gemms {
+            phases: phases.map(with_matrices).collect(),
+            blocks: matrices[0].blocks,
+            lane_bytes: self.layout.lane_bytes,
+            weight_bytes,
+        }
     }
 
     fn plan(&self, Config { geometry, split, .. }: &Config) -> Plan {
-        let sizes = [self.layout.lane_bytes, self.layout.matrices(geometry.filter_shape()).1];
         Plan::new(
             self.format,
             with_merged_groups(geometry, self.merged),
-            self.phases(geometry),
-            sizes,
+            self.gemms(geometry),
             *split,
         )
     }
@@ -148,12 +150,9 @@ impl ConvAlgorithm for Direct {
     }
 
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
-        let ((phases, blocks), geometry) =
-            (self.phases(geometry), &with_merged_groups(geometry, self.merged));
-        let sizes = |(phase, own): &(Phase, Vec<PackedMatrix>)| {
-            [phase.rows(), own.iter().map(|matrix| matrix.depth).sum()]
-        };
-        let phases = Vec::from_iter(phases.iter().map(sizes));
+        let gemms = self.gemms(geometry);
+        let (phases, blocks) = (Vec::from_iter(gemms.sizes()), gemms.blocks);
+        let geometry = &with_merged_groups(geometry, self.merged);
         let rows = phases.iter().map(|&[rows, _]| rows).max().unwrap_or(1);
         fastest_split(machine, [rows, blocks.count], &GROUP_ROWS, |split| {
             self.seconds(machine, geometry, blocks, &phases, split)
