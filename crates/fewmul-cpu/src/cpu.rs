@@ -8,7 +8,7 @@ use fewmul_compiler::{
 };
 
 use crate::{
-    Int8Isa, Isa, OpenMp,
+    IntegerIsa, Isa, OpenMp,
     cost::{Constants, Machine},
     gemm::xnor::counting_lanes,
     peak::measure,
@@ -23,8 +23,8 @@ pub struct Cpu {
     /// For int8 weights and their zero points, how many channels exact Winograd can sum at once.
     pub(crate) pass_lengths: ScanCache<Arc<[i32]>, usize>,
     /// What the int8 kernels are to run on, and the check that has the last word on that.
-    int8_choice: (Int8Isa, fn(Int8Isa) -> Int8Isa),
-    int8_isa: OnceLock<Int8Isa>,
+    int8_choice: (IntegerIsa, fn(IntegerIsa) -> IntegerIsa),
+    int8_isa: OnceLock<IntegerIsa>,
     pub(crate) machine: Machine,
     /// Whether a preference names one algorithm, and not all that satisfy it. The self-check needs this,
     /// or a faster variant could take the case of its family's basic algorithm.
@@ -45,7 +45,7 @@ impl Cpu {
         let (arena, weights, facts, pass_lengths, int8_isa) = Default::default();
         let runtime = Arc::new(Runtime { isa, pool: Pool::new(threads, openmp), arena });
         let machine = Machine::new(isa.registers(), threads);
-        let int8_choice = (isa.int8_forms()[0], std::convert::identity as _);
+        let int8_choice = (isa.integer_forms()[0], std::convert::identity as _);
         Self {
             runtime,
             weights,
@@ -59,11 +59,11 @@ impl Cpu {
     }
 
     /// Runs the int8 kernels on what `check` makes of `isa`. It is called when a plan first needs them.
-    pub fn with_int8(self, isa: Int8Isa, check: fn(Int8Isa) -> Int8Isa) -> Self {
+    pub fn with_int8(self, isa: IntegerIsa, check: fn(IntegerIsa) -> IntegerIsa) -> Self {
         Self { int8_choice: (isa, check), ..self }
     }
 
-    pub(crate) fn int8_isa(&self) -> Int8Isa {
+    pub(crate) fn int8_isa(&self) -> IntegerIsa {
         let (isa, check) = self.int8_choice;
         *self.int8_isa.get_or_init(|| check(isa))
     }

@@ -25,5 +25,5 @@ pub mod training;
 mod underflow;
 
 pub use cpu::Cpu;
-pub use isa::{Int8Isa, Isa};
+pub use isa::{IntegerIsa, Isa};
 pub use runtime::OpenMp;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use fewmul_macros::simd;
 
 use super::micro_kernel::{MAX_MR, MicroKernel, spaced_rows, step, with_block_size};
-use crate::isa::{Int8Isa, Ints, LINE_BYTES, Simd, prefetch};
+use crate::isa::{IntegerIsa, Ints, LINE_BYTES, Simd, prefetch};
 
 /// Two 16-bit or four 8-bit neighbours along K.
 pub type Lane = i32;
@@ -98,22 +98,22 @@ impl<S: Simd> IntegerKernel<S> for Quads {}
 /// An ISA, and what a lane holds. It proves that the machine has the instructions for that.
 #[derive(Clone, Copy, Debug)]
 pub struct IntegerFormat {
-    isa: Int8Isa,
+    isa: IntegerIsa,
     is_quads: bool,
 }
 
 impl IntegerFormat {
     /// For operands that need 16 bits.
-    pub fn pairs(isa: Int8Isa) -> Self {
+    pub fn pairs(isa: IntegerIsa) -> Self {
         Self { isa, is_quads: false }
     }
 
     /// The fastest for operands that fit 8 bits.
-    pub fn for_bytes(isa: Int8Isa) -> Self {
+    pub fn for_bytes(isa: IntegerIsa) -> Self {
         Self { isa, is_quads: isa.has_dot_products() }
     }
 
-    pub fn isa(self) -> Int8Isa {
+    pub fn isa(self) -> IntegerIsa {
         self.isa
     }
 

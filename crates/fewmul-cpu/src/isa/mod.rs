@@ -7,7 +7,7 @@ mod simd;
 
 use fearless_simd::Fallback;
 
-pub use self::int8::Int8Isa;
+pub use self::int8::IntegerIsa;
 #[cfg(target_arch = "x86_64")]
 pub use self::simd::Avx512;
 pub use self::simd::{BaseIsa, ByteTable, Floats, Ints, Mask, Simd, Vector, prefetch};

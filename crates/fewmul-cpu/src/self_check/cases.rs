@@ -8,7 +8,7 @@ use fewmul_ir::{
 };
 
 use crate::{
-    Cpu, Int8Isa, Isa,
+    Cpu, IntegerIsa, Isa,
     conv::{self, Case},
     training::{Nesting, Pass, Placement, Request, Task},
 };
@@ -19,7 +19,7 @@ pub fn worst_error(isa: Isa) -> Result<f64, Failure> {
 }
 
 /// As [`worst_error`], for the int8 kernels. They have to give 0.
-pub fn worst_int8_error(isa: Int8Isa) -> Result<f64, Failure> {
+pub fn worst_int8_error(isa: IntegerIsa) -> Result<f64, Failure> {
     let cpu = Cpu::new(isa.isa(), 1).with_int8(isa, std::convert::identity);
     let in_integers = |case: Case| {
         let ty = case.input.view().into();

@@ -11,7 +11,7 @@ use fewmul_compiler::Failure;
 use fewmul_ir::interrupt;
 
 use self::cases::{worst_error, worst_gradient_error, worst_int8_error};
-use crate::{Int8Isa, Isa};
+use crate::{IntegerIsa, Isa};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -46,7 +46,7 @@ impl Isa {
     }
 }
 
-impl Int8Isa {
+impl IntegerIsa {
     /// As [`Isa::checked`], for the int8 kernels, which have to give the reference's very bytes. If they fail
     /// with the dot products, they are tried without.
     pub fn checked(self) -> Self {
@@ -59,12 +59,12 @@ impl Int8Isa {
         };
         let (isas, portable) = fallbacks(self.isa());
         let forms =
-            isas.flat_map(|(rank, isa)| isa.int8_forms().into_iter().map(move |form| (rank, form)));
+            isas.flat_map(|(rank, isa)| isa.integer_forms().into_iter().map(move |form| (rank, form)));
         let mut allowed =
             forms.filter(|(_, form)| self.has_dot_products() || !form.has_dot_products());
         allowed
             .find(|&(rank, form)| is_exact(rank, form))
-            .map_or(portable.int8_forms()[0], |(_, form)| form)
+            .map_or(portable.integer_forms()[0], |(_, form)| form)
     }
 
     /// The largest error of the int8 kernels on the check's cases.
@@ -114,10 +114,10 @@ mod tests {
                 assert!(is_sound(isa, check), "{}: {:?}", isa.name(), check(isa));
             }
             assert_eq!(isa.checked_for_training().name(), isa.name());
-            for form in isa.int8_forms() {
+            for form in isa.integer_forms() {
                 assert_eq!(form.error().unwrap(), 0.0, "{}", form.name());
             }
-            assert_eq!(isa.int8_forms()[0].checked().name(), isa.int8_forms()[0].name());
+            assert_eq!(isa.integer_forms()[0].checked().name(), isa.integer_forms()[0].name());
         }
     }
 

@@ -146,7 +146,7 @@ impl InInt8 for Net {
         let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
         let (typed, in_integers) = recognised(self);
         let (expected, mut plans) = (reference::run(&in_integers, &inputs).unwrap(), Vec::new());
-        for form in Isa::available().into_iter().flat_map(Isa::int8_forms) {
+        for form in Isa::available().into_iter().flat_map(Isa::integer_forms) {
             for &algorithm in algorithms {
                 let cpu = Cpu::new(form.isa(), threads).with_int8(form, std::convert::identity);
                 dirty_the_arena(&cpu);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fewmul_compiler::{CacheLock, Compiler, Failure, Peak};
 use fewmul_cpu::{
-    Cpu, Int8Isa, Isa, OpenMp,
+    Cpu, IntegerIsa, Isa, OpenMp,
     training::{Nesting, Pass, PassReport, Placement, Request, Task},
 };
 use fewmul_ir::Budget;
@@ -42,7 +42,7 @@ impl DeviceKind for Kind {
                 let (case, error) = (isa.name().to_owned(), error.map_err(Error::from));
                 (test.on_trial)(Trial { algorithm, case, precision, error, tolerance });
             }
-            for form in isa.int8_forms().into_iter().filter(|_| (test.is_wanted)("int8")) {
+            for form in isa.integer_forms().into_iter().filter(|_| (test.is_wanted)("int8")) {
                 let (case, error) = (form.name(), form.error().map_err(Error::from));
                 (test.on_trial)(Trial {
                     algorithm: "int8",
@@ -67,9 +67,9 @@ fn isa() -> Result<Isa, Error> {
 }
 
 /// The fastest form of `isa` for int8, unless the environment turns the dot products off.
-fn int8_form(isa: Isa) -> Result<Int8Isa, Error> {
+fn int8_form(isa: Isa) -> Result<IntegerIsa, Error> {
     let parse = |text: &str| ["0", "1"].iter().position(|own| *own == text);
-    let fastest = isa.int8_forms()[0];
+    let fastest = isa.integer_forms()[0];
     Ok(match environment::variable("FEWMUL_DOT_PRODUCTS", parse, "must be 0 or 1")? {
         Some(0) => fastest.without_dot_products(),
         _ => fastest,
@@ -92,7 +92,7 @@ fn check_options(options: &Options) -> Result<(), Error> {
 pub fn open(options: &Options) -> Result<Box<dyn OpenDevice>, Error> {
     let threads = options.thread_count()?;
     let isa = isa()?.checked();
-    let cpu = Cpu::new(isa, threads).with_int8(int8_form(isa)?, Int8Isa::checked);
+    let cpu = Cpu::new(isa, threads).with_int8(int8_form(isa)?, IntegerIsa::checked);
     Ok(Box::new(OpenCpu { cpu, threads }))
 }
 

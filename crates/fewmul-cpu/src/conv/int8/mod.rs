@@ -23,11 +23,11 @@ use fewmul_ir::{
 pub use self::cases::self_check_cases;
 use self::weights::ZeroPoints;
 use super::{Algorithm, Declined, Layer};
-use crate::{Cpu, Int8Isa, gemm::IntegerFormat};
+use crate::{Cpu, IntegerIsa, gemm::IntegerFormat};
 
 /// An int8 convolution or matrix product, for which algorithms are sought.
 struct Int8Conv<'a> {
-    isa: Int8Isa,
+    isa: IntegerIsa,
     geometry: Geometry,
     zero_points: ZeroPoints,
     /// The weights of a convolution that is not transposed, if they are constant.

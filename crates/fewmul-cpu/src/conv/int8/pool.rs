@@ -9,7 +9,7 @@ use fewmul_ir::ops::{Axis, QLinearMean, Rescaling};
 use fewmul_macros::simd;
 
 use crate::{
-    Int8Isa, Isa,
+    IntegerIsa, Isa,
     conv::{Config, ConvAlgorithm, Operands},
     cost::Machine,
     epilogue::{Narrowing, copy_bytes},
@@ -27,7 +27,7 @@ pub struct Pooling {
 }
 
 impl Pooling {
-    pub fn new(isa: Int8Isa, mean: Option<&QLinearMean>) -> Self {
+    pub fn new(isa: IntegerIsa, mean: Option<&QLinearMean>) -> Self {
         Self { isa: isa.isa(), mean: mean.map(|mean| (mean.rescaling, mean.count_padding)) }
     }
 }

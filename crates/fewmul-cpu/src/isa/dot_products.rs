@@ -5,16 +5,16 @@ use super::Isa;
 /// An ISA, with or without its dot products: VNNI on x86, and `sdot` on Arm. A value with them exists only on
 /// a machine that has them.
 #[derive(Clone, Copy, Debug)]
-pub struct Int8Isa {
+pub struct IntegerIsa {
     isa: Isa,
     has_dot_products: bool,
 }
 
 impl Isa {
     /// Its forms for int8 kernels on this machine, the fastest first.
-    pub fn int8_forms(self) -> Vec<Int8Isa> {
+    pub fn integer_forms(self) -> Vec<IntegerIsa> {
         let [with, without] =
-            [true, false].map(|has_dot_products| Int8Isa { isa: self, has_dot_products });
+            [true, false].map(|has_dot_products| IntegerIsa { isa: self, has_dot_products });
         let is_extended = match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => is_x86_feature_detected!("avx512vnni"),
@@ -29,7 +29,7 @@ impl Isa {
     }
 }
 
-impl Int8Isa {
+impl IntegerIsa {
     /// The ISA that it extends.
     pub fn isa(self) -> Isa {
         self.isa
