@@ -1,4 +1,4 @@
-//! Finds the filters whose results Winograd's algorithm would spoil, whatever the input.
+//! Finds the filters whose results Winograd's algorithm or 16-bit fixed point would spoil, whatever the input.
 //!
 //! Training asks on every call. The tests of a filter or a channel end as soon as it is known to be an
 //! ordinary one, which takes a few weights, so only the search for the largest reads them all.
@@ -14,7 +14,7 @@ use crate::view::{BufferId, Layout, View};
 /// zero, and the scraps that are left often have one sign or have underflowed.
 const DEAD: f32 = 1.0 / (1 << 20) as f32;
 
-/// What a convolution's weights mean for Winograd's algorithm.
+/// What a convolution's weights mean for the algorithms that round more than a direct sum in fp32.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct FilterTraits {
     /// Whether some weight is not finite, or is over [`LARGEST_WEIGHT`].
@@ -87,6 +87,22 @@ impl FilterTraits {
                 "its weights are small integers, whose sums a direct kernel gets exactly"
             }
             _ if self.has_one_sign => "a filter's weights have one sign, which its sums could lose",
+            _ => return None,
+        })
+    }
+
+    /// Why the layer has to stay in fp32. In 16 bits, inputs share a scale whether a filter reads them or not.
+    pub fn int16_decline_reason(&self) -> Option<&'static str> {
+        Some(match self {
+            _ if self.is_huge => "its weights are not finite, or their scales could overflow",
+            _ if self.is_tiny => "the scales of such tiny weights would underflow",
+            _ if self.has_masked_taps => {
+                "its filters have masked taps, whose inputs would take the others' digits"
+            }
+            _ if self.has_masked_channels => {
+                "a filter leaves out most channels, whose values would take its digits"
+            }
+            _ if self.counts => "its weights are small integers, whose sums fp32 gets exactly",
             _ => return None,
         })
     }

@@ -71,6 +71,12 @@ impl StepReport {
         self.algorithm.ends_with("int8")
     }
 
+    /// Whether any of its layers multiplies in 16-bit fixed point.
+    #[doc(hidden)]
+    pub fn is_int16(&self) -> bool {
+        self.algorithm.contains("int16")
+    }
+
     /// The report that `nodes` would get on the reference interpreter.
     pub(crate) fn on_reference(graph: &TypedGraph, nodes: &[NodeId], results: &[NodeId]) -> Self {
         let mut names: Vec<_> = nodes.iter().flat_map(|&id| graph[id].names.clone()).collect();

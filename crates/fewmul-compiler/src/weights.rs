@@ -11,7 +11,12 @@ use std::{
 
 use fewmul_ir::{NodeId, Tensor, TypedGraph};
 
-use crate::{CacheLock, filters::FilterTraits};
+use crate::{
+    CacheLock,
+    filters::FilterTraits,
+    geometry::{Geometry, constant_filter_view},
+    view::{BufferId, Layout, View},
+};
 
 /// Constants up to this size may belong to one plan alone, and must not outlive it.
 const SMALL_BYTES: usize = 4096;
@@ -51,7 +56,8 @@ impl<K: Eq + Hash, V: Clone> ScanCache<K, V> {
 #[derive(Default)]
 pub struct WeightFacts {
     is_finite: ScanCache<(), bool>,
-    traits: ScanCache<usize, FilterTraits>,
+    /// For each way to read the weights as `[group, filter, channel, tap]`.
+    traits: ScanCache<View, FilterTraits>,
     magnitudes: ScanCache<usize, Arc<[f32]>>,
 }
 
@@ -71,8 +77,27 @@ impl WeightFacts {
         groups: usize,
     ) -> Option<&'static str> {
         let weights = graph.constant(graph[id].inputs[1])?;
-        let scan = || FilterTraits::of_tensor(weights, groups);
-        self.traits.get(weights, groups, scan).decline_reason()
+        let &[filters, channels, ref taps @ ..] = weights.shape() else { return None };
+        let shape = [groups, filters / groups, channels, taps.iter().product()];
+        self.traits(weights, View::dense(BufferId(0), &shape, Layout::Nchw)).decline_reason()
+    }
+
+    /// Why the convolution or the matrix product `id` cannot multiply in 16-bit fixed point.
+    pub fn int16_decline_reason(
+        &self,
+        graph: &TypedGraph,
+        id: NodeId,
+        geometry: &Geometry,
+    ) -> Option<&'static str> {
+        match graph.constant(graph[id].inputs[1]).zip(constant_filter_view(graph, id, geometry)) {
+            Some((weights, view)) => self.traits(weights, view).int16_decline_reason(),
+            None => Some("its weights would have to be quantised on every run"),
+        }
+    }
+
+    fn traits(&self, weights: &Tensor, view: View) -> FilterTraits {
+        let scan = || FilterTraits::of(weights.values().expect("the weights are fp32"), &view);
+        self.traits.get(weights, view.clone(), scan)
     }
 
     /// The one magnitude that the weights at each index of `axis` have, if they are binary.

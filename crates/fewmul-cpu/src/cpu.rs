@@ -25,6 +25,8 @@ pub struct Cpu {
     /// What the int8 kernels are to run on, and the check that has the last word on that.
     int8_choice: (IntegerIsa, fn(IntegerIsa) -> IntegerIsa),
     int8_isa: OnceLock<IntegerIsa>,
+    /// What float layers may multiply on in 16-bit fixed point. Without it they stay in fp32.
+    pub(crate) int16: Option<IntegerIsa>,
     pub(crate) machine: Machine,
     /// Whether a preference names one algorithm, and not all that satisfy it. The self-check needs this,
     /// or a faster variant could take the case of its family's basic algorithm.
@@ -53,6 +55,7 @@ impl Cpu {
             pass_lengths,
             int8_choice,
             int8_isa,
+            int16: None,
             machine,
             is_preference_exact: false,
         }
@@ -61,6 +64,15 @@ impl Cpu {
     /// Runs the int8 kernels on what `check` makes of `isa`. It is called when a plan first needs them.
     pub fn with_int8(self, isa: IntegerIsa, check: fn(IntegerIsa) -> IntegerIsa) -> Self {
         Self { int8_choice: (isa, check), ..self }
+    }
+
+    /// Lets float layers multiply in 16-bit fixed point, on `isa`.
+    ///
+    /// # Panics
+    /// Unless that is a form of this CPU's ISA.
+    pub fn with_int16(self, isa: IntegerIsa) -> Self {
+        assert_eq!(isa.isa().name(), self.isa().name());
+        Self { int16: Some(isa), ..self }
     }
 
     pub(crate) fn int8_isa(&self) -> IntegerIsa {
@@ -84,7 +96,12 @@ impl Cpu {
         let (isa, kibibytes) = (self.isa().name(), private_cache / 1024.0);
         let is_narrow = counting_lanes(self.isa()) < self.machine.registers.lanes;
         let bits = if is_narrow { ", no vector popcount" } else { "" };
-        format!("{isa}, {threads} threads, {kibibytes} KiB of private cache, {class}{bits}")
+        let int16 = match self.int16.map(IntegerIsa::has_dot_products) {
+            Some(true) => ", int16 with dot products",
+            Some(false) => ", int16",
+            None => "",
+        };
+        format!("{isa}, {threads} threads, {kibibytes} KiB of private cache, {class}{bits}{int16}")
     }
 
     /// Measures what the threads can do together.

@@ -49,10 +49,15 @@ pub fn check(arguments: &Arguments) -> Result<()> {
     model.note_layers_on_cpu();
     let Tally { has_int8, compared, mismatches, .. } = tally;
     let (step, output) = (precision.layer_tolerance(), precision.network_tolerance());
+    let (int16, step) = match precision {
+        Precision::Int16 => (format!("{step:e} in int16, "), Precision::Fp32.layer_tolerance()),
+        _ => (String::new(), step),
+    };
     let limits = match device.is_fpga() {
-        true => format!("exactly on the accelerator, {step:e} for other steps"),
-        false if has_int8 => format!("exactly in int8, {step:e} for other steps"),
-        false => format!("{step:e} for a step, {output:e} for an output"),
+        true => format!("exactly on the accelerator, {int16}{step:e} for other steps"),
+        false if has_int8 => format!("exactly in int8, {int16}{step:e} for other steps"),
+        false if int16.is_empty() => format!("{step:e} for a step, {output:e} for an output"),
+        false => format!("{int16}{step:e} for other steps, {output:e} for an output"),
     };
     match mismatches {
         0 => console::print(format_args!("all {compared} results match the reference ({limits})")),
@@ -105,8 +110,12 @@ fn compare(
         tally.has_int8 |= step.is_int8();
         let is_exact =
             step.is_int8() || tally.device.is_fpga() && step.device == tally.device.name();
-        let verdict =
-            tally.record(error, if is_exact { 0.0 } else { tally.precision.layer_tolerance() });
+        let tolerance = match tally.precision {
+            _ if is_exact => 0.0,
+            Precision::Int16 if !step.is_int16() => Precision::Fp32.layer_tolerance(),
+            precision => precision.layer_tolerance(),
+        };
+        let verdict = tally.record(error, tolerance);
         steps.push(chain!(text::step_cells(steps.len(), step), verdict, [nodes]).collect());
     })?;
     let expected = reference.profile(&inputs, |step, _| {

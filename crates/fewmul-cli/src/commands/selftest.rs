@@ -56,7 +56,7 @@ fn describe(trial: &Trial, arguments: &Arguments) -> String {
         Ok(error) => format!("{error:7.1e}  {}", if trial.passed() { "ok" } else { "MISMATCH" }),
         Err(cause) => format!("FAILED: {}", printable(&cause.to_string())),
     };
-    format!("{format}  {algorithm:20}  {case:27}  {verdict}")
+    format!("{format:5} {algorithm:20}  {case:27}  {verdict}")
 }
 
 pub fn selftest(arguments: &Arguments) -> Result<()> {

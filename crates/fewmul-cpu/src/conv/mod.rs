@@ -26,6 +26,7 @@ use crate::{
     cost::Machine,
     epilogue::LayerOutput,
     gemm::{Panels, Split},
+    isa::IntegerIsa,
     runtime::{AnyLayout, Kernel},
 };
 
@@ -56,6 +57,14 @@ algorithms! {
     winograd,
 }
 
+/// As [`self_check_cases`], for the algorithms in 16-bit fixed point.
+pub fn int16_self_check_cases() -> Vec<Case> {
+    direct::int16::self_check_cases()
+        .into_iter()
+        .chain(winograd::int16_self_check_cases())
+        .collect()
+}
+
 /// A convolution, a transposed one or a matrix product, for which algorithms are sought.
 pub struct Conv<'a> {
     /// Its `axes` are always depth, height and width, so a 2-D layer's first is `Axis::UNIT`.
@@ -65,6 +74,8 @@ pub struct Conv<'a> {
     /// Scans the weights for NaN and infinity, or gives `None` if they are not constant. A kernel that
     /// leaves out the padding would hide that its zeros, times such a weight, are NaN.
     pub is_finite: &'a dyn Fn() -> Option<bool>,
+    /// What to multiply on in 16-bit fixed point, if the user has asked for that and the weights allow it.
+    pub int16: Option<IntegerIsa>,
 }
 
 /// An algorithm that applies to a layer, with its parameters for that layer.
@@ -106,6 +117,16 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
     /// Its Winograd tile, if it has one that rounds.
     fn tile(&self) -> Option<Tile> {
         None
+    }
+
+    /// Whether it multiplies in 16-bit fixed point.
+    fn is_int16(&self) -> bool {
+        false
+    }
+
+    /// The relative L2 error that it adds to that of a direct sum in fp32.
+    fn expected_error(&self, geometry: &Geometry) -> f64 {
+        self.tile().map_or(0.0, |tile| tile.expected_error(geometry.channels))
     }
 
     /// Without a [tile](Self::tile), how many rows of outputs it computes together. Strips have multiples of that.
@@ -196,7 +217,7 @@ pub struct Operands {
     pub input: View,
     /// Flat, in the algorithm's [`ConvAlgorithm::weight_layout`].
     pub weights: Option<View>,
-    /// For an algorithm with a tile, the weights as the model has them.
+    /// For an algorithm with a tile or in 16 bits, the weights as the model has them.
     pub unpacked: Option<Unpacked>,
     /// The epilogue and the result.
     pub output: LayerOutput,

@@ -8,13 +8,14 @@ use fewmul_compiler::{
 use fewmul_ir::{Op, TypedGraph, ops::Product};
 
 use super::{
-    Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct::ONE_BY_ONE, int8,
-    layer::Layer,
+    Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct, int8, layer::Layer,
 };
-use crate::{Cpu, runtime::AnyLayout};
+use crate::{Cpu, IntegerIsa, runtime::AnyLayout};
 
 /// A further layout of a layer's weights has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
+
+const SPOILS_ROUNDING: &str = "its error could change the signs or the rounding that follow";
 
 /// An algorithm that a layer may have in this plan.
 #[derive(Clone, Debug)]
@@ -80,11 +81,14 @@ pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Decline
 
 /// What an algorithm is called for a matrix product: `direct-1x1` is `dense`, and `direct-x` is `dense-x`.
 fn as_dense(mut id: AlgorithmId) -> AlgorithmId {
-    if id == ONE_BY_ONE {
-        return Family::Dense.into();
+    match id {
+        direct::ONE_BY_ONE => Family::Dense.into(),
+        direct::int16::ONE_BY_ONE => AlgorithmId::variant(Family::Dense, "int16"),
+        _ => {
+            id.family = Family::Dense;
+            id
+        }
     }
-    id.family = Family::Dense;
-    id
 }
 
 /// The algorithms that give a layer's result, and accurately enough.
@@ -92,13 +96,14 @@ fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined)
     let (graph, &Layer { head, geometry, .. }) = (request.graph, layer);
     declined.extend(BinaryLayer::declined(request, head, &cpu.facts));
     let is_finite = &|| Some(cpu.facts.is_finite(graph.constant(graph[head].inputs[1])?));
+    let int16 = int16_isa(cpu, graph, layer, declined);
     let mut all =
-        candidates(&Conv { geometry, rank: graph.shape(head).len(), is_finite }, declined);
+        candidates(&Conv { geometry, rank: graph.shape(head).len(), is_finite, int16 }, declined);
 
     // Weights that are not constant are inspected on each run instead.
     let winograd_decline_reason =
         || match graph.is_rounded_later(head) && request.preferred.is_none() {
-            true => Some("its error could change the signs or the rounding that follow"),
+            true => Some(SPOILS_ROUNDING),
             false => cpu.facts.winograd_decline_reason(graph, head, geometry.groups),
         };
     if all.iter().any(|own| own.tile().is_some())
@@ -108,6 +113,22 @@ fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined)
         all.retain(|own| own.tile().is_none());
     }
     all
+}
+
+/// What a layer may multiply on in 16-bit fixed point, if the user has asked for that.
+fn int16_isa(
+    cpu: &Cpu,
+    graph: &TypedGraph,
+    layer: &Layer,
+    declined: &mut Declined,
+) -> Option<IntegerIsa> {
+    let isa = cpu.int16.filter(|_| !layer.geometry.is_depthwise())?;
+    let reason = match graph.is_rounded_later(layer.head) {
+        true => Some(SPOILS_ROUNDING),
+        false => cpu.facts.int16_decline_reason(graph, layer.head, &layer.geometry),
+    };
+    declined.extend(reason.map(|reason| Alternative::new("int16", reason)));
+    reason.is_none().then_some(isa)
 }
 
 /// The layouts that a layer's weights are in already, unless they are packed on every run.

@@ -204,7 +204,7 @@ fn as_nhwc(ctx: &mut Lowering, layer: &Layer, mut view: View) -> View {
     ctx.builder.in_layout(&view, Layout::Nhwc)
 }
 
-/// A layer's weights as `algorithm` needs them: packed and, if it has a tile, unpacked too.
+/// A layer's weights as `algorithm` needs them: packed and, if it may recompute outputs from them, unpacked too.
 pub fn weights(
     ctx: &mut Lowering,
     layer: &Layer,
@@ -222,5 +222,6 @@ pub fn weights(
         _ => ctx.filters(layer.head, &layer.geometry),
     };
     let packed = ctx.builder.pack(&source, layout)?;
-    Ok((Some(packed), algorithm.tile().map(|_| Unpacked::new(&mut ctx.builder, source))))
+    let may_recompute = algorithm.tile().is_some() || algorithm.is_int16();
+    Ok((Some(packed), may_recompute.then(|| Unpacked::new(&mut ctx.builder, source))))
 }

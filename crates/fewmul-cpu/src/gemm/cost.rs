@@ -2,7 +2,7 @@
 
 use fewmul_compiler::geometry::Geometry;
 
-use super::{micro_kernel::MAX_MR, panels::Panels};
+use super::{integer::IntegerFormat, micro_kernel::MAX_MR, panels::Panels};
 use crate::cost::{FLOAT, Machine};
 
 /// Seconds for one core to multiply `m` rows by `k` rows of every panel, in calls of that K and in groups of
@@ -14,6 +14,17 @@ pub fn gemm_seconds(machine: &Machine, panels: Panels, m: f64, mc: usize, k: f64
     let slowdown = (10.0 / (mr * nr)).max(1.0);
     let call = (machine.constants.gemm_call_cycles + mr * nr) * machine.cycle();
     m * vectors * k * machine.multiply_add() * slowdown + m / mr * panels.count as f64 * call
+}
+
+/// The cycles for adding the dot products of one vector.
+pub fn multiply_cycles(format: IntegerFormat) -> f64 {
+    let lanes = format.isa().isa().registers().lanes;
+    match (format.is_quads(), format.isa().has_dot_products() && cfg!(target_arch = "x86_64")) {
+        (true, _) | (_, true) => 0.5,
+        // It takes two instructions. Only AVX2 has ports to spare for the second.
+        _ if lanes == 8 => 0.58,
+        _ => 1.0,
+    }
 }
 
 /// What it costs when threads share out a layer's `filters` in `parts`. They then pass their shares of

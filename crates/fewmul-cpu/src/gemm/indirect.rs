@@ -11,7 +11,7 @@ use crate::isa::Simd;
 pub type TapRows<T> = [*const T; MAX_MR];
 
 /// A stretch of K that is contiguous in both the input and the weights.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Run {
     /// Its tap's place in the indirection buffer.
     pub tap: usize,

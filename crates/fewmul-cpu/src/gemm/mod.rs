@@ -8,7 +8,8 @@
 //! The loops around the micro-kernel are generic over its number format, and over the
 //! [`BlockOutput`](micro_kernel::BlockOutput) that takes the accumulators. They differ in how they find a
 //! block's rows: at a stride, or through an indirection buffer. The int8 algorithms have the loop in
-//! [`integer`], on rows in their scratch memory. Bits have a GEMM of their own in [`xnor`],
+//! [`integer`], on rows in their scratch memory, and [`int16`] has floats in fixed point.
+//! Bits have a GEMM of their own in [`xnor`],
 //! which has to carry partial counts across steps of K and so is no lane-wise multiply-add.
 
 #![allow(unsafe_code)]
@@ -16,6 +17,7 @@
 mod cost;
 mod fp32;
 mod indirect;
+pub mod int16;
 mod integer;
 mod micro_kernel;
 pub mod pack;
@@ -25,7 +27,7 @@ mod strided;
 pub mod xnor;
 
 pub use self::{
-    cost::{exchange_seconds, gemm_seconds},
+    cost::{exchange_seconds, gemm_seconds, multiply_cycles},
     fp32::Fp32,
     indirect::{IndirectBlock, Run, TapRows, indirect_block},
     integer::{IntegerFormat, IntegerGemm, IntegerKernel, Lane, Pairs, Quads, WeightPrefetch},

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The channels of one task. That is a cache line of each filter even with one tap.
-const TASK_CHANNELS: usize = LINE;
+pub const TASK_CHANNELS: usize = LINE;
 
 /// Weights as `[group][panel][tap][channel][filter]`.
 #[derive(Clone, Copy, Debug, PartialEq)]

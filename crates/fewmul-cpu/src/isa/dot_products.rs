@@ -1,4 +1,4 @@
-//! The extensions that multiply and add 8-bit integers in one instruction.
+//! The extensions that multiply and add narrow integers in one instruction.
 
 use super::Isa;
 
@@ -11,7 +11,7 @@ pub struct IntegerIsa {
 }
 
 impl Isa {
-    /// Its forms for int8 kernels on this machine, the fastest first.
+    /// Its forms for the integer kernels on this machine, the fastest first.
     pub fn integer_forms(self) -> Vec<IntegerIsa> {
         let [with, without] =
             [true, false].map(|has_dot_products| IntegerIsa { isa: self, has_dot_products });

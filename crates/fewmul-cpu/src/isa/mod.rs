@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
-mod int8;
+mod dot_products;
 mod simd;
 
 use fearless_simd::Fallback;
 
-pub use self::int8::IntegerIsa;
+pub use self::dot_products::IntegerIsa;
 #[cfg(target_arch = "x86_64")]
 pub use self::simd::Avx512;
 pub use self::simd::{BaseIsa, ByteTable, Floats, Ints, Mask, Simd, Vector, prefetch};

@@ -34,6 +34,14 @@ pub fn worst_int8_error(isa: IntegerIsa) -> Result<f64, Failure> {
     worst_error_of(cpu, cases.collect::<Result<Vec<_>, Failure>>()?.into_iter())
 }
 
+/// As [`worst_error`], for the kernels in 16-bit fixed point.
+pub fn worst_int16_error(isa: IntegerIsa) -> Result<f64, Failure> {
+    worst_error_of(
+        Cpu::new(isa.isa(), 1).with_int16(isa),
+        conv::int16_self_check_cases().into_iter(),
+    )
+}
+
 fn worst_error_of(mut cpu: Cpu, cases: impl Iterator<Item = Case>) -> Result<f64, Failure> {
     cpu.is_preference_exact = true;
     let mut worst = 0f64;

@@ -10,10 +10,11 @@ use std::{io::Write, sync::OnceLock};
 use fewmul_compiler::Failure;
 use fewmul_ir::interrupt;
 
-use self::cases::{worst_error, worst_gradient_error, worst_int8_error};
+use self::cases::{worst_error, worst_gradient_error, worst_int8_error, worst_int16_error};
 use crate::{IntegerIsa, Isa};
 
 const TOLERANCE: f64 = 1e-4;
+const INT16_TOLERANCE: f64 = 2e-3;
 
 /// Whether each ISA that a machine can have has passed, once that is known.
 type Outcomes = [OnceLock<bool>; 3];
@@ -58,8 +59,8 @@ impl IntegerIsa {
             })
         };
         let (isas, portable) = fallbacks(self.isa());
-        let forms =
-            isas.flat_map(|(rank, isa)| isa.integer_forms().into_iter().map(move |form| (rank, form)));
+        let forms = isas
+            .flat_map(|(rank, isa)| isa.integer_forms().into_iter().map(move |form| (rank, form)));
         let mut allowed =
             forms.filter(|(_, form)| self.has_dot_products() || !form.has_dot_products());
         allowed
@@ -70,6 +71,25 @@ impl IntegerIsa {
     /// The largest error of the int8 kernels on the check's cases.
     pub fn error(self) -> Result<f64, Failure> {
         worst_int8_error(self)
+    }
+
+    /// This form or the one without dot products, whichever is the first whose int16 kernels give right answers.
+    /// They share the ISA of the fp32 kernels, so there is no other to step down to.
+    pub fn checked_for_int16(self) -> Option<Self> {
+        static SOUND: [Outcomes; 2] = [const { [const { OnceLock::new() }; 3] }; 2];
+        let Some((rank, _)) = fallbacks(self.isa()).0.next() else { return Some(self) };
+        [self, self.without_dot_products()].into_iter().find(|form| {
+            *SOUND[usize::from(form.has_dot_products())][rank].get_or_init(|| {
+                let error = interrupt::interruptible(|| false, || form.int16_error());
+                let is_sound = error.is_ok_and(|error| error <= INT16_TOLERANCE);
+                warn_unless(is_sound, &format!("int16 {}", form.name()))
+            })
+        })
+    }
+
+    /// The largest error of the int16 kernels on the check's cases.
+    pub fn int16_error(self) -> Result<f64, Failure> {
+        worst_int16_error(self)
     }
 }
 
@@ -116,6 +136,8 @@ mod tests {
             assert_eq!(isa.checked_for_training().name(), isa.name());
             for form in isa.integer_forms() {
                 assert_eq!(form.error().unwrap(), 0.0, "{}", form.name());
+                assert!((1e-5..1e-3).contains(&form.int16_error().unwrap()), "{}", form.name());
+                assert_eq!(form.checked_for_int16().unwrap().name(), form.name());
             }
             assert_eq!(isa.integer_forms()[0].checked().name(), isa.integer_forms()[0].name());
         }

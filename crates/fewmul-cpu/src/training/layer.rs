@@ -65,8 +65,10 @@ impl PassBuilder<'_> {
         bias: Option<View>,
         result: &View,
     ) {
-        let (machine, conv) =
-            (&self.cpu.machine, Conv { geometry, rank: input.shape.len(), is_finite: &|| None });
+        let (machine, conv) = (
+            &self.cpu.machine,
+            Conv { geometry, rank: input.shape.len(), is_finite: &|| None, int16: None },
+        );
         let mut algorithms = candidates(&conv, &mut Vec::new());
         algorithms.retain(|own| self.request.nesting != Nesting::Direct || own.tile().is_none());
         let priced = algorithms.into_iter().map(|algorithm| {

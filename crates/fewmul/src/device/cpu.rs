@@ -30,6 +30,9 @@ impl DeviceKind for Kind {
 
     fn train(&self, options: &Options, openmp: Option<OpenMp>) -> Result<Box<dyn Passes>, Error> {
         check_options(options)?;
+        if options.precision == Precision::Int16 {
+            return Err(Error::Option("int16 is for inference; the cpu trains in fp32".to_owned()));
+        }
         let cpu = Cpu::with_openmp(isa()?.checked_for_training(), options.thread_count()?, openmp);
         Ok(Box::new(CpuPasses { cpu, budget: options.budget(), plans: CacheLock::default() }))
     }
@@ -52,6 +55,11 @@ impl DeviceKind for Kind {
                     tolerance: 0.0,
                 });
             }
+            for form in isa.integer_forms().into_iter().filter(|_| (test.is_wanted)("int16")) {
+                let (case, error) = (form.name(), form.int16_error().map_err(Error::from));
+                let (precision, tolerance) = (Precision::Int16, Precision::Int16.layer_tolerance());
+                (test.on_trial)(Trial { algorithm: "int16", case, precision, error, tolerance });
+            }
         }
         Ok(())
     }
@@ -66,8 +74,8 @@ fn isa() -> Result<Isa, Error> {
     Ok(environment::variable("FEWMUL_VECTOR_LEVEL", named, &problem)?.unwrap_or(all[0]))
 }
 
-/// The fastest form of `isa` for int8, unless the environment turns the dot products off.
-fn int8_form(isa: Isa) -> Result<IntegerIsa, Error> {
+/// The fastest form of `isa` for integers, unless the environment turns the dot products off.
+fn integer_form(isa: Isa) -> Result<IntegerIsa, Error> {
     let parse = |text: &str| ["0", "1"].iter().position(|own| *own == text);
     let fastest = isa.integer_forms()[0];
     Ok(match environment::variable("FEWMUL_DOT_PRODUCTS", parse, "must be 0 or 1")? {
@@ -79,11 +87,9 @@ fn int8_form(isa: Isa) -> Result<IntegerIsa, Error> {
 fn check_options(options: &Options) -> Result<(), Error> {
     use Algorithm::*;
     let problem = match (options.precision, options.algorithm.unwrap_or_default()) {
-        (Precision::Fp32, Auto | Direct | Winograd | WinogradF2 | WinogradF4 | WinogradF6) => {
-            return Ok(());
-        }
-        (Precision::Fp32, algorithm) => format!("{algorithm} runs only on a GPU"),
-        (precision, _) => format!("{precision} needs a GPU; the cpu computes in fp32"),
+        (Precision::Fp16, _) => "fp16 needs a GPU; the cpu computes in fp32 or int16".to_owned(),
+        (_, Auto | Direct | Winograd | WinogradF2 | WinogradF4 | WinogradF6) => return Ok(()),
+        (_, algorithm) => format!("{algorithm} runs only on a GPU"),
     };
     Err(Error::Option(problem))
 }
@@ -92,7 +98,13 @@ fn check_options(options: &Options) -> Result<(), Error> {
 pub fn open(options: &Options) -> Result<Box<dyn OpenDevice>, Error> {
     let threads = options.thread_count()?;
     let isa = isa()?.checked();
-    let cpu = Cpu::new(isa, threads).with_int8(int8_form(isa)?, IntegerIsa::checked);
+    let form = integer_form(isa)?;
+    let mut cpu = Cpu::new(isa, threads).with_int8(form, IntegerIsa::checked);
+    if options.precision == Precision::Int16
+        && let Some(form) = form.checked_for_int16()
+    {
+        cpu = cpu.with_int16(form);
+    }
     Ok(Box::new(OpenCpu { cpu, threads }))
 }
 

@@ -29,17 +29,17 @@ pub struct DeviceArray {
 }
 
 impl DeviceArray {
-    fn operand(&self) -> Result<Operand, Fault> {
+    fn operand(&self) -> Result<Operand, Error> {
         let Self { shape, strides, .. } = self;
         let ty = Type::new(DType::F32, &**shape)?;
         let reach = shape.iter().zip(strides).map(|(&size, &stride)| size as u128 * stride as u128);
         if strides.len() != shape.len() || ty.elements() == 0 || reach.sum::<u128>() > 1 << 60 {
             let problem = format!("{shape:?} with strides {strides:?} is empty or no tensor");
-            return Err(Fault::Shape(problem));
+            return Err(Fault::Shape(problem).into());
         }
         let strides = strides.iter().map(|&stride| stride as isize).collect();
         let view = View { buffer: BufferId(0), offset: 0, shape: shape.clone(), strides };
-        Ok(Operand { view: view.broadcast(shape), format: format_of(self.precision) })
+        Ok(Operand { view: view.broadcast(shape), format: format_of(self.precision)? })
     }
 }
 

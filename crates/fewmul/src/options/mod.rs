@@ -78,7 +78,7 @@ impl Options {
         Self { listener: Some(Listener(Arc::new(listener))), ..self }
     }
 
-    /// Sets the precision. The default is fp32, and only GPUs have another.
+    /// Sets the precision. The default is fp32. The CPU also has int16, and GPUs have fp16.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }

@@ -41,6 +41,9 @@ pub enum Precision {
     Fp32,
     /// A GPU's matrix units multiply half precision. Transforms and sums stay in single precision.
     Fp16,
+    /// The CPU multiplies in 16-bit fixed point wherever that is faster, with a scale for each block of a row or
+    /// a filter. Tensors, transforms and the sums of blocks stay in single precision.
+    Int16,
 }
 
 /// The convolution algorithm. A layer that the choice does not apply to picks its own.
@@ -99,6 +102,7 @@ impl Precision {
         match self {
             Self::Fp32 => 2e-5,
             Self::Fp16 => 5e-3,
+            Self::Int16 => 1e-3,
         }
     }
 
@@ -106,7 +110,7 @@ impl Precision {
     pub fn network_tolerance(self) -> f64 {
         match self {
             Self::Fp32 => 1e-4,
-            Self::Fp16 => 1e-2,
+            Self::Fp16 | Self::Int16 => 1e-2,
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Direct convolution as a GEMM: indirect, or straight on the pixels for 1×1 and dense layers.
 
 pub mod cost;
+pub mod int16;
 mod kernel;
 
 use std::sync::Arc;
 
 use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry};
 
+use self::int16::Int16Direct;
 pub use self::kernel::{Branch, DirectKernel, DirectPlan, MOST_BRANCHES, merges_taps};
 use super::{
     Algorithm, Config, Conv, ConvAlgorithm, InputLayout, Operands, case::Case, depthwise,
@@ -42,7 +44,8 @@ pub fn candidates(conv: &Conv, _: &mut Vec<Alternative>) -> Vec<Algorithm> {
         && !merges_taps(geometry)
         && geometry.share_inside() < MOSTLY_INSIDE
         && (conv.is_finite)() == Some(true);
-    vec![Arc::new(Direct { skips_padding })]
+    let in_int16 = conv.int16.map(|isa| Arc::new(Int16Direct::new(isa, geometry)) as Algorithm);
+    [Arc::new(Direct { skips_padding }) as Algorithm].into_iter().chain(in_int16).collect()
 }
 
 /// 61 filters have whole and partial vectors, and the widest panel.

@@ -4,24 +4,13 @@ use fewmul_compiler::geometry::Geometry;
 
 use crate::{
     cost::{FLOAT, Machine},
-    gemm::{self, IntegerFormat, MAX_MR, Split},
+    gemm::{self, IntegerFormat, MAX_MR, Split, multiply_cycles},
 };
 
 /// Requantising and storing one vector of sums.
 pub const OUTPUT_CYCLES: f64 = 3.0;
 /// What a task and its output stage take before any work.
 pub const TASK_CYCLES: f64 = 300.0;
-
-/// Adding the dot products of one vector.
-pub fn multiply_cycles(format: IntegerFormat) -> f64 {
-    let lanes = format.isa().isa().registers().lanes;
-    match (format.is_quads(), format.isa().has_dot_products() && cfg!(target_arch = "x86_64")) {
-        (true, _) | (_, true) => 0.5,
-        // It takes two instructions. Only AVX2 has ports to spare for the second.
-        _ if lanes == 8 => 0.58,
-        _ => 1.0,
-    }
-}
 
 /// The product of `rows` with `vectors` of filters, over `depth` lanes, in slices of `kc`.
 pub fn gemm_cycles(format: IntegerFormat, [rows, vectors, depth]: [usize; 3], kc: usize) -> f64 {

@@ -2,19 +2,19 @@
 
 use fewmul_compiler::geometry::Geometry;
 
-use super::tile::Tile;
+use super::Winograd;
 use crate::{
     cost::{FLOAT, Machine, overlapped},
-    gemm::{MAX_MR, Panels, Split, exchange_seconds, gemm_seconds},
+    gemm::{MAX_MR, Panels, Split, exchange_seconds, gemm_seconds, int16},
 };
 
 /// The sizes of group to try, in blocks of rows. The largest bounds the scratch memory.
 const GROUP_BLOCKS: [usize; 8] = [1, 2, 3, 4, 6, 8, 11, 16];
 
-/// The fastest split for `tile`, and its seconds.
-pub fn best_split(machine: &Machine, geometry: &Geometry, tile: &Tile) -> (Split, f64) {
+/// The fastest split, and its seconds.
+pub fn best_split(machine: &Machine, geometry: &Geometry, algorithm: &Winograd) -> (Split, f64) {
     let panels = Panels::new(geometry.filters, machine.registers);
-    let tiles = tile.count(geometry);
+    let tiles = algorithm.tile.count(geometry);
     let blocks = tiles.div_ceil(MAX_MR);
     let split = |size: usize, parts: usize| {
         // Together, the parts and the groups should go evenly into the threads.
@@ -26,11 +26,17 @@ pub fn best_split(machine: &Machine, geometry: &Geometry, tile: &Tile) -> (Split
     let useful = GROUP_BLOCKS.partition_point(|&size| size < blocks) + 1;
     let sizes = &GROUP_BLOCKS[..GROUP_BLOCKS.len().min(useful)];
     let splits = parts.flat_map(|parts| sizes.iter().map(move |&size| split(size, parts)));
-    let timed = splits.map(|s| (s, seconds(machine, geometry, tile, tiles, s)));
+    let timed = splits.map(|s| (s, seconds(machine, geometry, algorithm, tiles, s)));
     timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are splits")
 }
 
-fn seconds(machine: &Machine, geometry: &Geometry, tile: &Tile, tiles: usize, split: Split) -> f64 {
+fn seconds(
+    machine: &Machine,
+    geometry: &Geometry,
+    Winograd { tile, int16 }: &Winograd,
+    tiles: usize,
+    split: Split,
+) -> f64 {
     let (Split { groups, parts }, panels) =
         (split, Panels::new(geometry.filters, machine.registers));
     let lanes = machine.registers.lanes;
@@ -40,9 +46,10 @@ fn seconds(machine: &Machine, geometry: &Geometry, tile: &Tile, tiles: usize, sp
         ((geometry.groups * geometry.channels).next_multiple_of(lanes) * tile.subfilters()) as f64;
     let filters = (geometry.groups * panels.padded()) as f64;
     let rows = tiles.div_ceil(groups);
-    let weight_bytes = FLOAT * points * k * filters;
-    let scratch_bytes =
-        FLOAT * points * rows as f64 * (geometry.groups as f64 * k + panels.widest() as f64);
+    let operand_bytes = if int16.is_some() { FLOAT / 2.0 } else { FLOAT };
+    let weight_bytes = operand_bytes * points * k * filters;
+    let row_bytes = operand_bytes * geometry.groups as f64 * k + FLOAT * panels.widest() as f64;
+    let scratch_bytes = points * rows as f64 * row_bytes;
     let spilled = machine.spilled(scratch_bytes + weight_bytes.min(machine.private_cache / 2.0));
 
     // Fitted to measurements: each vector of each point waits for whichever cache holds it.
@@ -57,10 +64,18 @@ fn seconds(machine: &Machine, geometry: &Geometry, tile: &Tile, tiles: usize, sp
         + per_eviction * machine.evicted(all_scratch);
     let vectors = points * tiles as f64 / lanes as f64;
     let addresses = 4.0 * points * (tiles * tile.subfilters() * parts) as f64;
-    let transforms =
+    let mut transforms =
         (vectors * cycles * (channels * parts as f64 + filters) + addresses) * machine.cycle();
     let all_rows = (tiles * geometry.groups) as f64 * points;
-    let products = gemm_seconds(machine, panels, all_rows, rows, k);
+    let products = match int16 {
+        None => gemm_seconds(machine, panels, all_rows, rows, k),
+        Some(own) => {
+            let blocks = own.layout.blocks.len() as f64;
+            transforms +=
+                all_rows * parts as f64 * int16::quantizing_seconds(machine, [k, blocks, blocks]);
+            int16::gemm_seconds((machine, own.isa), panels, (all_rows, rows), [k, blocks])
+        }
+    };
 
     let share = machine.busiest_share(groups * geometry.groups * panels.count);
     let lost = machine.spilled(weight_bytes / parts as f64 + scratch_bytes);

@@ -1,6 +1,7 @@
 //! Winograd convolution on one or two axes, at any dilation.
 
 mod cost;
+mod int16;
 mod kernel;
 mod padding;
 mod tile;
@@ -12,7 +13,10 @@ use std::sync::Arc;
 
 use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry};
 
-use self::kernel::{WinogradKernel, WinogradPlan};
+use self::{
+    int16::{Int16Points, Int16Products},
+    kernel::{WinogradKernel, WinogradPlan},
+};
 pub use self::{
     padding::{OUTSIDE, pixel_or_zeros},
     tile::Tile,
@@ -27,11 +31,17 @@ use crate::{
     runtime::{Kernel, NhwcView, WeightLayout},
 };
 
-/// The expected error that a layer may have. It leaves a margin to the promised 2e-5.
+/// The expected error that a layer may have in fp32. It leaves a margin to the promised 2e-5.
 const ERROR_BUDGET: f64 = 1.2e-5;
 
+const INT16: AlgorithmId = AlgorithmId::variant(Family::Winograd, "int16");
+
 #[derive(Debug)]
-struct Winograd(Tile);
+struct Winograd {
+    tile: Tile,
+    /// Without this, the products are in fp32.
+    int16: Option<Int16Products>,
+}
 
 /// One for each tile that applies and is accurate enough.
 pub fn candidates(conv: &Conv, declined: &mut Vec<Alternative>) -> Vec<Algorithm> {
@@ -45,12 +55,17 @@ pub fn candidates(conv: &Conv, declined: &mut Vec<Alternative>) -> Vec<Algorithm
         return all;
     }
     for tile in tiles {
-        match tile.expected_error(geometry.channels) {
-            error if error > ERROR_BUDGET => {
+        let mut add = |is_int16: bool, products: Result<_, f64>| match products {
+            Ok(int16) => all.push(Arc::new(Winograd { tile, int16 })),
+            Err(error) => {
                 let reason = format!("its rounding error would be about {error:.1e}");
-                declined.push(Alternative::new(Winograd(tile).id(geometry), reason));
+                declined.push(Alternative::new(id_of(&tile, is_int16), reason));
             }
-            _ => all.push(Arc::new(Winograd(tile))),
+        };
+        let error = tile.expected_error(geometry.channels);
+        add(false, if error > ERROR_BUDGET { Err(error) } else { Ok(None) });
+        if let Some(isa) = conv.int16 {
+            add(true, Int16Products::new(isa, geometry, &tile).map(Some));
         }
     }
     all
@@ -80,32 +95,56 @@ pub fn self_check_cases() -> Vec<Case> {
     ]
 }
 
+/// As [`self_check_cases`], in 16 bits. F(4,3) cuts 161 channels into two blocks.
+pub fn int16_self_check_cases() -> Vec<Case> {
+    let [f2, f4] = [2, 4].map(|side| INT16.with_tile([side; 2]));
+    vec![
+        Case::conv(&[f2, f4], [1, 18, 5, 7], [61, 18, 3, 3], true),
+        Case::conv(&[f4], [1, 161, 4, 4], [2, 161, 3, 3], false),
+    ]
+}
+
+fn id_of(tile: &Tile, is_int16: bool) -> AlgorithmId {
+    let outputs = match [1, 2].map(|axis| tile.sides[axis].outputs()) {
+        // A tile on one axis is named after that alone.
+        [1, outputs] | [outputs, 1] => [outputs; 2],
+        outputs => outputs,
+    };
+    if is_int16 { INT16 } else { Family::Winograd.into() }.with_tile(outputs)
+}
+
+impl Winograd {
+    fn plan(&self, config: &Config) -> WinogradPlan {
+        WinogradPlan::new(config, self.tile, self.int16.clone())
+    }
+}
+
 impl ConvAlgorithm for Winograd {
     fn id(&self, _: &Geometry) -> AlgorithmId {
-        let tile = match [1, 2].map(|axis| self.0.sides[axis].outputs()) {
-            // A tile on one axis is named after that alone.
-            [1, outputs] | [outputs, 1] => [outputs; 2],
-            outputs => outputs,
-        };
-        AlgorithmId::new(Family::Winograd).with_tile(tile)
+        id_of(&self.tile, self.is_int16())
     }
 
     fn weight_layout(&self, panels: Panels) -> Option<Arc<dyn WeightLayout>> {
-        Some(Arc::new(TransformedPanels { panels, tile: self.0 }))
+        Some(match &self.int16 {
+            Some(int16) => {
+                Arc::new(Int16Points { layout: Arc::clone(&int16.layout), tile: self.tile })
+            }
+            None => Arc::new(TransformedPanels { panels, tile: self.tile }),
+        })
     }
 
     fn estimate(&self, machine: &Machine, geometry: &Geometry) -> (Split, f64) {
-        cost::best_split(machine, geometry, &self.0)
+        cost::best_split(machine, geometry, self)
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
-        WinogradPlan::new(config, self.0).scratch_bytes()
+        self.plan(config).scratch_bytes()
     }
 
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
         let Operands { input, weights, unpacked, output } = operands;
         let (weights, unpacked) = weights.zip(unpacked).expect("it has a layout and a tile");
-        let plan = WinogradPlan::new(config, self.0);
+        let plan = self.plan(config);
         Box::new(WinogradKernel::new(
             plan,
             NhwcView::new(input),
@@ -116,18 +155,28 @@ impl ConvAlgorithm for Winograd {
     }
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {
-        Some(self.0.count(geometry))
+        Some(self.tile.count(geometry))
     }
 
     fn products(&self, geometry: &Geometry) -> f64 {
-        self.0.products(geometry)
+        self.tile.products(geometry)
     }
 
     fn tile(&self) -> Option<Tile> {
-        Some(self.0)
+        Some(self.tile)
+    }
+
+    fn is_int16(&self) -> bool {
+        self.int16.is_some()
+    }
+
+    fn expected_error(&self, geometry: &Geometry) -> f64 {
+        self.int16
+            .as_ref()
+            .map_or_else(|| self.tile.expected_error(geometry.channels), |own| own.error)
     }
 
     fn can_pool(&self, geometry: &Geometry) -> bool {
-        WinogradPlan::can_pool(geometry, &self.0)
+        WinogradPlan::can_pool(geometry, &self.tile)
     }
 }

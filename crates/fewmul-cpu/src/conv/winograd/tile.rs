@@ -127,10 +127,19 @@ impl Tile {
         self.sides[1].taps == 3 && self.sides[2].taps == 3
     }
 
-    /// The relative error of a layer with this many channels in a group.
+    /// Whether it has more than the fewest points.
+    pub fn is_large(&self) -> bool {
+        self.width() > Self::POINTS[0]
+    }
+
+    /// How much the transforms magnify the variance of the products' errors.
+    pub fn growth(&self) -> f64 {
+        self.sides.iter().map(|side| side.coefficients().growth).product()
+    }
+
+    /// The relative error in fp32 of a layer with this many channels in a group.
     pub fn expected_error(&self, channels: usize) -> f64 {
-        let growth = self.sides.iter().map(|side| side.coefficients().growth).product();
-        expected_error(growth, channels * self.subfilters())
+        expected_error(self.growth(), channels * self.subfilters())
     }
 
     /// How the rows and the columns of `geometry` are cut.

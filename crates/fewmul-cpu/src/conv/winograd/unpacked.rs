@@ -1,4 +1,4 @@
-//! A Winograd layer's weights as the model has them, for the outputs that it computes directly.
+//! A layer's weights as the model has them, for the outputs that Winograd or int16 has to compute directly in fp32.
 //!
 //! Those are rare, so no second packed form is kept. A task packs what it needs into scratch memory.
 
@@ -137,6 +137,35 @@ impl UnpackedWeights<'_> {
             rearrange(simd, Strides { taps: 1, by_channel: 1, ..strides }, panel, run, source, rows)
         };
         [1, strides.taps]
+    }
+
+    /// Packs some of the rows that a whole panel would have, which are `[tap][channel]`.
+    ///
+    /// # Safety
+    /// The weights must have that group, panel and rows, and `target` must have room for them.
+    pub unsafe fn pack_rows<S: Simd>(
+        &self,
+        simd: S,
+        group: usize,
+        panel: Panel,
+        rows: Range<usize>,
+        target: Address,
+    ) {
+        let (strides, channels) =
+            (Strides { taps: 1, ..Strides::of(self.view) }, self.view.shape[2]);
+        let mut row = rows.start;
+        while row < rows.end {
+            let (tap, channel) = (row / channels, row % channels);
+            let count = (channels - channel).min(rows.end - row);
+            let source = self.first(group, panel, channel).at_signed(tap as isize * strides.by_tap);
+            let to = PanelRows {
+                start: Address(target.at((row - rows.start) * panel.width)),
+                stride: 0,
+            };
+            // SAFETY: the source is at one tap of these channels, within the view that `bind` checked.
+            unsafe { rearrange(simd, strides, panel, count, Address(source), to) };
+            row += count;
+        }
     }
 
     fn first(&self, group: usize, panel: Panel, channel: usize) -> Address {

@@ -39,7 +39,7 @@ impl WeightLayout for TransformedPanels {
     }
 
     fn is_large_tile(&self) -> bool {
-        self.tile.width() > Tile::POINTS[0]
+        self.tile.is_large()
     }
 }
 
@@ -62,7 +62,7 @@ impl Kernel for FilterTransform {
         self.pack.for_tasks(frame, |task| {
             let squares = squares.at(task.index * channels + task.channels.start);
             // SAFETY: `Pack::new` has asserted the sizes, and tasks differ in panel or channels.
-            with_simd!(isa, simd => unsafe { self.transform(simd, task, squares) });
+            with_simd!(isa, simd => unsafe { transform_filters(simd, &self.tile, Strides::of(source), task, Some(squares)) });
         });
 
         let start = frame.write::<f32>(target).at(target.shape[0] - groups * channels);
@@ -79,24 +79,33 @@ impl Kernel for FilterTransform {
     }
 }
 
-impl FilterTransform {
-    /// # Safety
-    /// The task must be one of this kernel's, and `squares` must have a float for each of its channels.
-    unsafe fn transform<S: Simd>(&self, simd: S, task: PackTask, squares: *mut f32) {
-        let PackTask { panel, channels, source, target, .. } = task;
-        let (strides, stride) = (Strides::of(&self.pack.source), channels.len() * panel.width);
-        let mut taps = Vec::<f32>::with_capacity(strides.taps * stride + LINE);
-        let aligned = taps.as_mut_ptr().wrapping_add(taps.as_ptr().align_offset(LINE_BYTES));
-        let taps = PanelRows { start: Address(aligned), stride };
-        // SAFETY: the task's source and target lie in their views. `taps` has room for every tap of its
-        // channels, and the first call fills them.
-        unsafe {
-            rearrange(simd, strides, panel, channels.len(), source, taps);
+/// Transforms the filters of one task, and writes the sum of their `squares` on each channel if that is wanted.
+///
+/// # Safety
+/// The task's source must have these `strides`, its target a row for each point and subfilter, and `squares` a float
+/// for each of its channels.
+pub unsafe fn transform_filters<S: Simd>(
+    simd: S,
+    tile: &Tile,
+    strides: Strides,
+    task: PackTask,
+    squares: Option<*mut f32>,
+) {
+    let PackTask { panel, channels, source, target, .. } = task;
+    let stride = channels.len() * panel.width;
+    let mut taps = Vec::<f32>::with_capacity(strides.taps * stride + LINE);
+    let aligned = taps.as_mut_ptr().wrapping_add(taps.as_ptr().align_offset(LINE_BYTES));
+    let taps = PanelRows { start: Address(aligned), stride };
+    // SAFETY: the task's source and target lie in their views. `taps` has room for every tap of its
+    // channels, and the first call fills them.
+    unsafe {
+        rearrange(simd, strides, panel, channels.len(), source, taps);
+        if let Some(squares) = squares {
             sum_squares(simd, taps, strides.taps, panel.width, squares);
-            match self.tile.is_three_by_three() {
-                true => transform::<S, 3>(simd, &self.tile, taps, target),
-                false => transform::<S, { MOST_POINTS - 1 }>(simd, &self.tile, taps, target),
-            }
+        }
+        match tile.is_three_by_three() {
+            true => transform::<S, 3>(simd, tile, taps, target),
+            false => transform::<S, { MOST_POINTS - 1 }>(simd, tile, taps, target),
         }
     }
 }

@@ -32,6 +32,8 @@ use crate::{
 
 /// The expected error that the layers may have together. A step is held to 2e-5, as a layer is.
 const ERROR_BUDGET: f64 = 1.5e-5;
+/// The same if a layer is in 16 bits, for which a step is held to 1e-3.
+const INT16_ERROR_BUDGET: f64 = 7.5e-4;
 
 #[derive(Debug)]
 struct DepthFirst {
@@ -56,9 +58,16 @@ pub fn add_candidates(cpu: &Cpu, request: Request, layers: &[Layer], all: &mut C
     };
     let ranked = Vec::from_iter(layers.iter().map(rank));
     all.declined.dedup();
-    for limit in [0].into_iter().chain(Tile::POINTS) {
-        let is_allowed =
-            |own: &&Viable| own.algorithm.tile().is_none_or(|tile| tile.width() <= limit);
+    // A layer that is fastest in 16 bits on its own need not be so in strips.
+    let formats = [false].into_iter().chain(cpu.int16.map(|_| true));
+    let limits = [0].into_iter().chain(Tile::POINTS);
+    for (allows_int16, limit) in
+        formats.flat_map(|own| limits.clone().map(move |limit| (own, limit)))
+    {
+        let is_allowed = |Viable { algorithm, .. }: &&Viable| {
+            algorithm.tile().is_none_or(|tile| tile.width() <= limit)
+                && (allows_int16 || !algorithm.is_int16())
+        };
         let chosen = ranked.iter().map(|own| own.iter().find(is_allowed));
         let Some(chosen) = chosen.collect::<Option<Vec<_>>>() else { continue };
         let ids = Algorithms(chosen.iter().map(|own| own.id).collect());
@@ -86,10 +95,9 @@ fn decline_reason(graph: &TypedGraph, layers: &[Layer]) -> Option<&'static str> 
 }
 
 fn is_accurate(chain: &Chain) -> bool {
-    let variance = |(layer, algorithm): &(Layer, Algorithm)| {
-        algorithm.tile().map_or(0.0, |tile| tile.expected_error(layer.geometry.channels).powi(2))
-    };
-    chain.iter().map(variance).sum::<f64>().sqrt() <= ERROR_BUDGET
+    let variances = chain.iter().map(|(layer, own)| own.expected_error(&layer.geometry).powi(2));
+    let has_int16 = chain.iter().any(|(_, own)| own.is_int16());
+    variances.sum::<f64>().sqrt() <= if has_int16 { INT16_ERROR_BUDGET } else { ERROR_BUDGET }
 }
 
 /// The candidate for a chain that is cut so, apart from its time.

@@ -38,14 +38,15 @@ impl DeviceKind for Kind {
     }
 
     fn open(&self, options: &Options) -> Result<Devices, Error> {
-        let (device, emulator) = open(options)?;
-        let gpu = Gpu::new(device, format_of(options.precision), options.memory_limit.is_some())?;
+        let (format, (device, emulator)) = (format_of(options.precision)?, open(options)?);
+        let gpu = Gpu::new(device, format, options.memory_limit.is_some())?;
         check_options(options)?;
         Ok(vec![Box::new(OpenGpu { gpu, emulator }), cpu::open(options)?])
     }
 
     fn train(&self, options: &Options, _: Option<OpenMp>) -> Result<Box<dyn Passes>, Error> {
-        let gpu = Gpu::for_gradients(open(options)?.0, format_of(options.precision))?;
+        let format = format_of(options.precision)?;
+        let gpu = Gpu::for_gradients(open(options)?.0, format)?;
         // An impossible number of threads is a mistake on any device.
         options.thread_count()?;
         Ok(Box::new(Gradients::new(gpu, options.memory_limit)))
@@ -54,7 +55,7 @@ impl DeviceKind for Kind {
     fn self_test(&self, options: &Options, test: SelfTest) -> Result<(), Error> {
         let (gpu, _) = open(options)?;
         for precision in precisions(&gpu.hardware.target) {
-            let cases = self_test::cases(&gpu.hardware.target, format_of(precision));
+            let cases = self_test::cases(&gpu.hardware.target, format_of(precision)?);
             for case in cases.into_iter().filter(|case| (test.is_wanted)(case.algorithm)) {
                 let (error, tolerance) = (case.error(&gpu).map_err(Error::from), case.tolerance());
                 if let Err(Error::Interrupted) = error {
@@ -112,10 +113,13 @@ fn check_options(options: &Options) -> Result<(), Error> {
     Err(Error::Option(format!("{algorithm} {problem}")))
 }
 
-pub fn format_of(precision: Precision) -> Format {
+pub fn format_of(precision: Precision) -> Result<Format, Error> {
     match precision {
-        Precision::Fp32 => Format::Fp32,
-        Precision::Fp16 => Format::Fp16,
+        Precision::Fp32 => Ok(Format::Fp32),
+        Precision::Fp16 => Ok(Format::Fp16),
+        Precision::Int16 => {
+            Err(Error::Option("int16 needs the cpu; a GPU computes in fp32 or fp16".to_owned()))
+        }
     }
 }
 

@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod indirection;
+pub mod int16;
 mod phase;
 mod pointwise;
 
@@ -21,8 +22,8 @@ use self::phase::Phase;
 use crate::{
     epilogue::{OutputStage, OutputWriter},
     gemm::{
-        Fp32, IndirectBlock, Lookahead, Panel, Panels, Split, indirect_block, row_blocks,
-        with_block_size,
+        Fp32, IndirectBlock, Lookahead, MAX_MR, Panel, Panels, Run, Split, indirect_block,
+        row_blocks, with_block_size,
     },
     isa::{LINE, Simd, with_simd},
     runtime::{Address, Frame, Kernel, NhwcView, TAG_BYTES, assert_flat},
@@ -30,6 +31,9 @@ use crate::{
 
 /// The most layers that run as one.
 pub const MOST_BRANCHES: usize = 4;
+
+/// The most rows of a panel that pass over a group at a time, so that they stay in its cache.
+const MAX_KC: usize = 512;
 
 /// Whether a row of taps is read as one run of memory. With few channels, a run for each tap
 /// would be too short to pay for its pointers. The input's pixels must then have no gaps.
@@ -61,11 +65,23 @@ struct ScratchLayout {
     pixels: usize,
     indirection: usize,
     patches: usize,
+    /// It is a whole number of cache lines.
+    end: usize,
 }
 
 impl DirectPlan {
     /// Skipping the taps that lie in the padding is right only if all weights are finite.
-    pub fn new(mut geometry: Geometry, widest: usize, split: Split, skips_padding: bool) -> Self {
+    pub fn new(geometry: Geometry, widest: usize, split: Split, skips_padding: bool) -> Self {
+        Self::in_slices(geometry, widest, split, skips_padding, MAX_KC)
+    }
+
+    fn in_slices(
+        mut geometry: Geometry,
+        widest: usize,
+        split: Split,
+        skips_padding: bool,
+        max_kc: usize,
+    ) -> Self {
         assert!(!(skips_padding && merges_taps(&geometry)));
         let is_pointwise = geometry.is_pointwise();
         if is_pointwise {
@@ -74,7 +90,7 @@ impl DirectPlan {
                 [Axis::UNIT, Axis::UNIT, Axis { size: pixels, windows: pixels, ..Axis::UNIT }];
             geometry.batch = 1;
         }
-        let phases = Phase::all(&geometry, skips_padding);
+        let phases = Phase::all(&geometry, skips_padding, max_kc);
         let most = |size: fn(&Phase) -> usize| phases.iter().map(size).max().unwrap_or(0);
         let rows = split.most_rows(most(|phase| phase.pixels));
         let words =
@@ -85,41 +101,76 @@ impl DirectPlan {
         let indirection = pixels + words(rows);
         let patches = indirection + words(rows * most(|phase| phase.taps.len()));
         let patch = if merges_taps(&geometry) { geometry.taps() * geometry.channels } else { 0 };
-        let scratch_bytes = TAG_BYTES + (patches + rows * patch) * size_of::<f32>();
-        let at = ScratchLayout { partial, pixels, indirection, patches };
+        let end = (patches + rows * patch).next_multiple_of(LINE);
+        let scratch_bytes = TAG_BYTES + end * size_of::<f32>();
+        let at = ScratchLayout { partial, pixels, indirection, patches, end };
         Self { geometry, widest, split, skips_padding, is_pointwise, phases, at, scratch_bytes }
+    }
+
+    /// As [`Split::run`], but a task gets a phase's number and some of its pixels.
+    fn for_tasks(
+        &self,
+        frame: &Frame,
+        kernel: &impl Kernel,
+        panels: usize,
+        task: impl Fn((usize, Range<usize>), usize, Address, bool) + Sync,
+    ) {
+        let Self { split, phases, .. } = self;
+        // The phases of a group read the same inputs, so they run one after another.
+        let all_phases = Split { groups: split.groups * phases.len(), ..*split };
+        all_phases.run(frame, kernel, panels, |group, panel, scratch, is_loaded| {
+            let phase = group % phases.len();
+            let pixels = split.group(phases[phase].pixels, group / phases.len());
+            if !pixels.is_empty() {
+                task((phase, pixels), panel, scratch, is_loaded);
+            }
+        });
+    }
+}
+
+/// A [`DirectPlan`] with its input, which is all that an indirection buffer depends on.
+struct Windows {
+    plan: DirectPlan,
+    input: NhwcView,
+    /// What the padding points at.
+    zeros: Vec<f32>,
+}
+
+impl Windows {
+    fn new(plan: DirectPlan, input: NhwcView) -> Self {
+        let g = &plan.geometry;
+        input.assert_size(g.input_pixels(), g.groups * g.channels);
+        assert!(!merges_taps(g) || input.stride == g.channels);
+        let zeros =
+            vec![0.0; g.channels * if merges_taps(g) { g.axes[2].kernel } else { g.groups }];
+        Self { plan, input, zeros }
     }
 }
 
 /// What a layer has of its own. A kernel has one branch, or one for each horizontally fused layer.
 pub struct Branch {
     pub panels: Panels,
-    /// `[group][panel][tap][channel][filter]`.
+    /// In fp32, `[group][panel][tap][channel][filter]`.
     pub weights: View,
     pub epilogue: OutputStage,
 }
 
 /// A [`DirectPlan`] with its operands.
 pub struct DirectKernel {
-    plan: DirectPlan,
-    input: NhwcView,
+    windows: Windows,
     branches: Vec<Branch>,
-    zeros: Vec<f32>,
 }
 
 impl DirectKernel {
     pub fn new(plan: DirectPlan, input: NhwcView, branches: Vec<Branch>) -> Self {
         let g = &plan.geometry;
-        input.assert_size(g.input_pixels(), g.groups * g.channels);
         for Branch { panels, weights, epilogue } in &branches {
             epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * panels.filters);
             assert_flat(weights, g.groups * panels.padded() * g.taps() * g.channels);
             assert!(panels.widest() <= plan.widest);
         }
-        assert!(branches.len() <= MOST_BRANCHES && (!merges_taps(g) || input.stride == g.channels));
-        let zeros =
-            vec![0.0; g.channels * if merges_taps(g) { g.axes[2].kernel } else { g.groups }];
-        Self { plan, input, branches, zeros }
+        assert!(branches.len() <= MOST_BRANCHES);
+        Self { windows: Windows::new(plan, input), branches }
     }
 }
 
@@ -129,11 +180,11 @@ impl Kernel for DirectKernel {
             .branches
             .iter()
             .flat_map(|branch| branch.epilogue.views().chain([&branch.weights]));
-        own.chain([&self.input.view]).collect()
+        own.chain([&self.windows.input.view]).collect()
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.plan.scratch_bytes
+        self.windows.plan.scratch_bytes
     }
 
     fn in_place(&self) -> Option<[&View; 2]> {
@@ -141,8 +192,8 @@ impl Kernel for DirectKernel {
     }
 
     fn run(&self, frame: &Frame) {
-        let DirectPlan { geometry, split, phases, .. } = &self.plan;
-        let (input, isa) = (frame.read(&self.input.view), frame.isa);
+        let (layer, plan @ DirectPlan { geometry, .. }) = (&self.windows, &self.windows.plan);
+        let (input, isa) = (frame.read(&layer.input.view), frame.isa);
         let (mut bound, mut panels) = ([None; MOST_BRANCHES], 0);
         for (slot, branch) in bound.iter_mut().zip(&self.branches) {
             *slot = Some((
@@ -153,20 +204,15 @@ impl Kernel for DirectKernel {
             ));
             panels += geometry.groups * branch.panels.count;
         }
-        // The phases of a group read the same inputs, so they run one after another.
-        let all_phases = Split { groups: split.groups * phases.len(), ..*split };
-
-        all_phases.run(frame, self, panels, |group, panel, scratch, is_loaded| {
-            let phase = &phases[group % phases.len()];
-            let pixels = split.group(phase.pixels, group / phases.len());
-            if pixels.is_empty() {
-                return;
-            }
+        let panel_rows = geometry.taps() * geometry.channels;
+        plan.for_tasks(frame, self, panels, |(phase, pixels), panel, scratch, is_loaded| {
             let branch = bound.iter().flatten().rfind(|branch| branch.0 <= panel);
             let &(first, panels, weights, writer) = branch.expect("the first head starts at 0");
-            let task = Task { layer: self, phase, pixels, input, panels, weights, writer, scratch };
+            let phase = &plan.phases[phase];
+            let task =
+                Task { layer, phase, pixels, input, panels, weights, panel_rows, writer, scratch };
             let panel = panel - first;
-            if self.plan.is_pointwise {
+            if plan.is_pointwise {
                 // SAFETY: the panel is this branch's.
                 return with_simd!(isa, simd => unsafe { pointwise::gemm(simd, &task, panel) });
             }
@@ -181,12 +227,14 @@ impl Kernel for DirectKernel {
 
 /// One group of one phase. Its addresses are the layer's, and its scratch memory is the worker's own.
 struct Task<'a> {
-    layer: &'a DirectKernel,
+    layer: &'a Windows,
     phase: &'a Phase,
     pixels: Range<usize>,
     input: Address,
     panels: Panels,
     weights: Address,
+    /// The rows of each panel of the weights.
+    panel_rows: usize,
     writer: OutputWriter,
     scratch: Address,
 }
@@ -219,7 +267,7 @@ impl Task<'_> {
             // SAFETY: these channels exist, and the plan has room for a panel's bias.
             unsafe { simd.store(bias.add(at), self.writer.bias(simd, channel + at, filters - at)) };
         }
-        let rows = geometry.taps() * geometry.channels;
+        let rows = self.panel_rows;
         Columns {
             weights: self.weights.at((group * panels.padded() + start) * rows),
             end: self.weights.at(geometry.groups * panels.padded() * rows),
@@ -237,39 +285,55 @@ impl Task<'_> {
 /// The branch must have that panel, and the scratch memory must hold the task's indirection buffer.
 #[simd]
 unsafe fn gemm<S: Simd>(simd: S, task: &Task, panel: usize) {
-    let DirectPlan { geometry, at, skips_padding, .. } = &task.layer.plan;
     // SAFETY: the branch has this panel.
-    let Columns { weights, end, width, input_channel, channels, bias } =
-        unsafe { task.columns(simd, panel) };
-    let panel_rows = geometry.taps() * geometry.channels;
-    let (slices, blocks) = (&task.phase.slices, row_blocks(task.pixels.len()));
+    let columns @ Columns { weights, end, width, .. } = &unsafe { task.columns(simd, panel) };
+    let (slices, blocks) = (&task.phase.slices, task.pixels.len().div_ceil(MAX_MR));
     for (i, runs) in slices.iter().enumerate() {
-        let next_row = slices.get(i + 1).map_or(panel_rows, |next| next[0].weight_row);
-        let left = weights.wrapping_add(next_row * width)..end;
-        let kc = runs.iter().map(|run| run.kc).sum();
-        let mut block = IndirectBlock {
-            taps: task.indirection(0),
-            runs,
-            skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
-            input_channel,
-            weights,
-            lookahead: Lookahead::new(left, kc, width, blocks.len()),
-            addend: (bias, 0),
-            partial: None,
-            pixels: task.output_pixels(),
-            channels: channels.clone(),
-            output: &task.writer,
-        };
-        for (number, rows) in blocks.clone().enumerate() {
-            let partial = task.scratch.at(at.partial + rows.start * width);
-            block.addend = if i == 0 { (bias, 0) } else { (partial.cast_const(), width) };
-            block.partial = (i + 1 < slices.len()).then_some(partial);
-            block.taps = task.indirection(number);
-            block.pixels = task.output_pixels().wrapping_add(rows.start);
-            // SAFETY: `fill_indirection` has filled in these rows, with pointers to whole runs.
-            unsafe {
-                with_block_size!(S, rows.len(), width / S::LANES, indirect_block[Fp32, OutputWriter](simd, &mut block));
-            }
+        let next_row = slices.get(i + 1).map_or(task.panel_rows, |next| next[0].weight_row);
+        let left = weights.wrapping_add(next_row * width)..*end;
+        let lookahead = Lookahead::new(left, runs.iter().map(|run| run.kc).sum(), *width, blocks);
+        // SAFETY: the runs are the phase's own, and so lie within the panel.
+        unsafe { multiply_slice(simd, task, columns, (i, runs), lookahead) };
+    }
+}
+
+/// Adds the products of slice `i` to the task's sums, and stores them after the last slice.
+///
+/// # Safety
+/// The scratch memory must hold the task's indirection buffer. The `runs` must have that slice's inputs, and rows
+/// that the weights of `columns` have.
+#[inline(always)]
+unsafe fn multiply_slice<S: Simd>(
+    simd: S,
+    task: &Task,
+    columns: &Columns,
+    (i, runs): (usize, &[Run]),
+    lookahead: Lookahead,
+) {
+    let DirectPlan { at, skips_padding, .. } = &task.layer.plan;
+    let Columns { weights, width, input_channel, bias, .. } = *columns;
+    let mut block = IndirectBlock {
+        taps: task.indirection(0),
+        runs,
+        skipped: skips_padding.then_some(task.layer.zeros.as_ptr()),
+        input_channel,
+        weights,
+        lookahead,
+        addend: (bias, 0),
+        partial: None,
+        pixels: task.output_pixels(),
+        channels: columns.channels.clone(),
+        output: &task.writer,
+    };
+    for (number, rows) in row_blocks(task.pixels.len()).enumerate() {
+        let partial = task.scratch.at(at.partial + rows.start * width);
+        block.addend = if i == 0 { (bias, 0) } else { (partial.cast_const(), width) };
+        block.partial = (i + 1 < task.phase.slices.len()).then_some(partial);
+        block.taps = task.indirection(number);
+        block.pixels = task.output_pixels().wrapping_add(rows.start);
+        // SAFETY: `fill_indirection` has filled in these rows, with pointers to whole runs.
+        unsafe {
+            with_block_size!(S, rows.len(), width / S::LANES, indirect_block[Fp32, OutputWriter](simd, &mut block));
         }
     }
 }

@@ -11,9 +11,6 @@ use fewmul_ir::{index::map_indices, ops::Axis};
 use super::merges_taps;
 use crate::{gemm::Run, runtime::share};
 
-/// The most rows of a panel that pass over a group at a time, so that they stay in its cache.
-const MAX_KC: usize = 512;
-
 /// A phase on one axis. Its output `i` lies at `first_output + i * output_step`, and reads the
 /// input at `i * input_step` plus each tap's offset.
 #[derive(Clone, Debug)]
@@ -73,22 +70,23 @@ pub struct Phase {
 }
 
 impl Phase {
-    /// With `skips_padding`, a tap that is in the padding for every window has no run.
-    pub fn all(geometry: &Geometry, skips_padding: bool) -> Vec<Self> {
+    /// With `skips_padding`, a tap that is in the padding for every window has no run. A slice has at most
+    /// `max_kc` rows.
+    pub fn all(geometry: &Geometry, skips_padding: bool, max_kc: usize) -> Vec<Self> {
         let axes = geometry.axes.map(|axis| PhaseAxis::all(axis, geometry.transposed));
         map_indices(&axes.each_ref().map(Vec::len), |at| {
             let own = std::array::from_fn(|axis| axes[axis][at[axis]].clone());
-            Self::new(geometry, own, skips_padding)
+            Self::new(geometry, own, skips_padding, max_kc)
         })
     }
 
-    fn new(geometry: &Geometry, axes: [PhaseAxis; 3], skips_padding: bool) -> Self {
+    fn new(geometry: &Geometry, axes: [PhaseAxis; 3], skips_padding: bool, max_kc: usize) -> Self {
         let [_, height, width] = geometry.input_sizes().map(|size| size as isize);
         let [_, kernel_height, kernel_width] = geometry.axes.map(|axis| axis.kernel);
         let mut counts = axes.each_ref().map(|own| own.taps.len());
         let merged = if merges_taps(geometry) { std::mem::replace(&mut counts[2], 1) } else { 1 };
         let tap_k = merged * geometry.channels;
-        let pieces = tap_k.div_ceil(MAX_KC);
+        let pieces = tap_k.div_ceil(max_kc);
 
         let (mut taps, mut runs, mut is_needed) = (Vec::new(), Vec::new(), Vec::new());
         map_indices(&counts, |at| {
@@ -106,7 +104,7 @@ impl Phase {
             is_needed.push(!skips_padding || geometry.axes.iter().zip([kz, ky, kx]).all(is_read));
         });
 
-        let slice_count = runs.len().div_ceil((MAX_KC / tap_k).max(1)).max(1);
+        let slice_count = runs.len().div_ceil((max_kc / tap_k).max(1)).max(1);
         // Runs are dropped after slicing, so that the order of a sum is the same in any strip of rows.
         let slice = |index| {
             let own = &runs[share(runs.len(), slice_count, index)];

@@ -15,14 +15,14 @@ use fewmul_compiler::{AlgorithmId, Family, geometry::Geometry};
 use self::kernel::{BLOCK_VECTORS, Plan};
 use super::{
     Int8Conv,
-    cost::{OUTPUT_CYCLES, TASK_CYCLES, multiply_cycles},
+    cost::{OUTPUT_CYCLES, TASK_CYCLES},
     kernel::{Int8Kernel, Int8Plan},
     weights::{Int8Layout, Order},
 };
 use crate::{
     conv::{Algorithm, Config, ConvAlgorithm, Operands},
     cost::Machine,
-    gemm::{IntegerFormat, Panels, Split},
+    gemm::{IntegerFormat, Panels, Split, multiply_cycles},
     runtime::{AnyLayout, Kernel},
 };
 

@@ -12,13 +12,17 @@ use fewmul_winograd::guard::{SOUND_ENERGIES, least_share};
 
 use super::{Flags, Job, Origin, WinogradPlan, window::tap_offset};
 use crate::{
-    conv::winograd::{MOST_POINTS, Tile},
+    conv::winograd::MOST_POINTS,
     isa::{Floats, Mask, Simd},
 };
 
 /// Gives a tile of tiny inputs, as a vanishing gradient has, an energy that can be trusted. Those that are
 /// too small even then are summed directly, since their transformed products could underflow.
 const MAGNIFICATION: f32 = (1u64 << 30) as f32;
+
+/// How much larger an output's error may be in 16 bits than in fp32. It keeps the guard about as strict as it is
+/// there, since a stricter one would have ordinary feature maps summed directly.
+const INT16_ALLOWANCE: f64 = 200.0;
 
 /// What the guard needs to know of a layer.
 #[derive(Clone, Debug)]
@@ -32,9 +36,12 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub fn new(geometry: &Geometry, tile: &Tile) -> Self {
+    pub fn new(WinogradPlan { geometry, tile, int16, .. }: &WinogradPlan) -> Self {
         let [deep, down, across] = tile.sides.map(|side| side.extent());
-        let error = tile.expected_error(geometry.channels);
+        let error = match int16 {
+            Some(own) => own.error / INT16_ALLOWANCE,
+            None => tile.expected_error(geometry.channels),
+        };
         Self {
             extents: [down, across],
             overlaps: [1, 2].map(|i| geometry.axes[i].kernel.div_ceil(geometry.axes[i].stride)),

@@ -121,6 +121,10 @@ unsafe fn transform_tiles<S: Simd, const M: usize, const N: usize>(
         }
         // SAFETY: every subfilter has added its energies, and the workspace has this row's flags.
         unsafe { guard::check_tile(simd, job, origin, energies, workspace.flags(row, 0)) };
+        if let Some(int16) = &plan.int16 {
+            // SAFETY: the workspace has just got this tile's points and flags.
+            unsafe { job.quantize_tile(simd, int16, (origin, row), workspace) };
+        }
     }
 }
 

@@ -10,6 +10,7 @@
 
 mod guard;
 mod input_transform;
+mod int16;
 mod output_transform;
 mod plan;
 mod recompute;
@@ -37,8 +38,8 @@ pub struct WinogradKernel {
     plan: WinogradPlan,
     guard: Guard,
     input: NhwcView,
-    /// `[group][panel][point][subfilter][channel][filter]`, which is the order that they are read in. The
-    /// guard's gains follow.
+    /// In fp32, `[group][panel][point][subfilter][channel][filter]`, which is the order that they are read in.
+    /// The guard's gains end them.
     weights: View,
     unpacked: Unpacked,
     epilogue: OutputStage,
@@ -62,7 +63,7 @@ impl WinogradKernel {
         assert_eq!(plan.panels.filters, g.filters);
         assert_flat(&weights, plan.gains_at() + g.groups * g.channels);
         unpacked.assert_size(g);
-        let (guard, zeros) = (Guard::new(g, &plan.tile), vec![0.0; g.groups * g.channels]);
+        let (guard, zeros) = (Guard::new(&plan), vec![0.0; g.groups * g.channels]);
         Self { guard, zeros, plan, input, weights, unpacked, epilogue }
     }
 }
@@ -158,7 +159,12 @@ impl Job<'_> {
                     idle_blocks |= u64::from(rows.all(is_all_recomputed)) << bit;
                 }
             }
-            self.gemm(simd, tiles.len(), idle_blocks, (group, panel), workspace);
+            match &plan.int16 {
+                Some(int16) => {
+                    self.gemm_in_int16(simd, int16, tiles.len(), (group, panel), workspace)
+                }
+                None => self.gemm(simd, tiles.len(), idle_blocks, (group, panel), workspace),
+            }
             let channels = (group, first..first + panel.filters);
             output_transform::transform_outputs(simd, self, tiles, channels, workspace);
         }

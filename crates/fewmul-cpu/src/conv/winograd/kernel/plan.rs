@@ -4,8 +4,11 @@ use fewmul_compiler::geometry::Geometry;
 use fewmul_winograd::Tiling;
 
 use crate::{
-    conv::{Config, Tile, winograd::Coefficients},
-    gemm::{MAX_MR, Panels, Split},
+    conv::{
+        Config, Tile,
+        winograd::{Coefficients, int16::Int16Products},
+    },
+    gemm::{Lane, MAX_MR, Panels, Split},
     isa::LINE,
     runtime::{Address, TAG_BYTES},
 };
@@ -16,6 +19,10 @@ pub struct WinogradPlan {
     pub geometry: Geometry,
     pub panels: Panels,
     pub tile: Tile,
+    /// Without this, the products are in fp32.
+    pub int16: Option<Int16Products>,
+    /// Where the panels end in the packed weights.
+    pub panels_end: usize,
     pub split: Split,
     /// Whether each 2×2 block of outputs is stored as its maximum.
     pub pools: bool,
@@ -80,7 +87,12 @@ impl Flags {
 /// A worker's scratch memory. Each tile of the group that it holds is a row.
 pub struct Workspace {
     pub products: Matrices,
+    /// In 16 bits, all the rows are the same one.
     pub inputs: Matrices,
+    /// The rows in 16 bits, and the lanes from one point to the next.
+    pub quantized: (Address<Lane>, usize),
+    /// The rows that there is room for.
+    pub rows: usize,
     /// One tile's energy in each channel, in whole vectors.
     pub energies: Address,
     /// The guard's [`Flags`], as `[row][group]`.
@@ -105,15 +117,33 @@ impl Workspace {
 }
 
 impl WinogradPlan {
-    pub fn new(&Config { geometry, panels, split, pools }: &Config, tile: Tile) -> Self {
+    pub fn new(
+        &Config { geometry, panels, split, pools }: &Config,
+        tile: Tile,
+        int16: Option<Int16Products>,
+    ) -> Self {
         assert!(!geometry.transposed && Tile::all(&geometry).contains(&tile));
         assert!(geometry.groups == 1 || tile.subfilters() == 1, "a group's inputs must be one run");
         assert!(!pools || Self::can_pool(&geometry, &tile));
         let tilings = tile.tilings(&geometry);
         let coefficients = [1, 2].map(|axis| tile.sides[axis].coefficients());
         let tile_counts = tilings.map(|tiling| tiling.count());
-        let plan =
-            Self { geometry, panels, tile, split, pools, coefficients, tilings, tile_counts };
+        let in_floats = tile.points() * tile.subfilters() * geometry.channels;
+        let filter_lanes = int16.as_ref().map_or(in_floats, |own| own.layout.filter_lanes());
+        let panels_end = geometry.groups * panels.padded() * filter_lanes;
+        assert!(int16.as_ref().is_none_or(|own| own.layout.panels == panels));
+        let plan = Self {
+            geometry,
+            panels,
+            tile,
+            int16,
+            panels_end,
+            split,
+            pools,
+            coefficients,
+            tilings,
+            tile_counts,
+        };
         assert!(split.groups <= plan.tiles().div_ceil(MAX_MR), "no group may be empty");
         plan
     }
@@ -143,9 +173,9 @@ impl WinogradPlan {
         self.tile.points()
     }
 
-    /// Where the guard's gains start in the packed weights.
+    /// Where the guard's gains start in the packed weights. In 16 bits, the balance comes before them.
     pub fn gains_at(&self) -> usize {
-        self.geometry.groups * self.panels.padded() * self.points() * self.k()
+        self.panels_end + if self.int16.is_some() { self.geometry.groups * self.k() } else { 0 }
     }
 
     pub fn tiles(&self) -> usize {
@@ -169,11 +199,14 @@ impl WinogradPlan {
         let channels = self.geometry.groups * self.geometry.channels;
         let last_subfilter = (self.tile.subfilters() - 1) * channels;
         let row_stride = (last_subfilter + channels.next_multiple_of(LINE)).next_multiple_of(LINE);
-        self.matrices(start, row_stride)
+        match self.int16 {
+            Some(_) => Matrices { start, point_stride: row_stride | LINE, row_stride: 0 },
+            None => self.matrices(start, row_stride),
+        }
     }
 
     /// Where each part of a [`Workspace`] starts, in the order of its fields, and where the last ends.
-    pub fn starts(&self) -> [usize; 7] {
+    pub fn starts(&self) -> [usize; 8] {
         let (nowhere, g) = (Address(std::ptr::null_mut()), &self.geometry);
         let (products, inputs) =
             (self.matrices(nowhere, self.panels.widest()), self.inputs(nowhere));
@@ -181,6 +214,7 @@ impl WinogradPlan {
         let sizes = [
             products.point_stride * self.points(),
             inputs.point_stride * self.points(),
+            self.quantized_point_lanes() * self.points() * g.groups,
             g.groups * g.channels,
             self.group_rows() * g.groups * size_of::<Flags>() / size_of::<f32>(),
             products.point_stride * self.tilings[0].tile * self.tilings[1].tile,
@@ -193,12 +227,24 @@ impl WinogradPlan {
         })
     }
 
-    pub fn workspace(&self, scratch: Address, starts: [usize; 7]) -> Workspace {
-        let [products, inputs, energies, flags, sums, weights, _] =
+    pub fn workspace(&self, scratch: Address, starts: [usize; 8]) -> Workspace {
+        let [products, inputs, quantized, energies, flags, sums, weights, _] =
             starts.map(|start| Address(scratch.at(start)));
         let products = self.matrices(products, self.panels.widest());
         let (inputs, sums) = (self.inputs(inputs), Matrices { start: sums, ..products });
-        Workspace { products, inputs, energies, flags, groups: self.geometry.groups, sums, weights }
+        let (quantized, rows) =
+            ((quantized.cast(), self.quantized_point_lanes()), self.group_rows());
+        Workspace {
+            products,
+            inputs,
+            quantized,
+            rows,
+            energies,
+            flags,
+            groups: self.geometry.groups,
+            sums,
+            weights,
+        }
     }
 
     /// The scratch memory that each worker needs.

@@ -52,6 +52,8 @@ pub trait Integers: BaseIsa {
     const BYTES: usize = 4 * <Vector<Self>>::LEN;
     /// Whether [`Self::dot_quads`] takes its inputs as signed, so that they have to be less 128.
     const HAS_SIGNED_QUADS: bool = false;
+    /// Whether the ISA's dot products have an instruction for [`Self::dot_pairs_fused`].
+    const HAS_FUSED_PAIRS: bool = false;
 
     fn splat32(self, value: i32) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -76,7 +78,17 @@ pub trait Integers: BaseIsa {
 
     /// Adds the 16-bit `zero_point` to four vectors of 32-bit numbers, and saturates them to bytes, in order.
     fn narrow(self, parts: [Self::Ints; 4], zero_point: Self::Ints) -> Self::Ints;
+    /// Saturates two vectors of 32-bit numbers to 16 bits, in order.
+    fn narrow16(self, first: Self::Ints, second: Self::Ints) -> Self::Ints;
     fn look_up(self, table: &ByteTable, bytes: Self::Ints) -> Self::Ints;
+
+    /// Makes a pair in each lane, of two 32-bit numbers that fit 16 bits.
+    #[inline(always)]
+    fn join_pairs(self, even: Self::Ints, odd: Self::Ints) -> Self::Ints {
+        // An offset that makes the low half positive keeps its sign out of the high half.
+        let offset = self.splat32(1 << 15);
+        self.or(self.xor(self.add32(even, offset), offset), self.shift_left32(odd, 16))
+    }
 
     /// Brings pairs of 16-bit numbers from their lanes into the order that [`Self::dot_pairs`] takes.
     #[inline(always)]

@@ -37,6 +37,7 @@ impl Integers for Neon {
         fn shift_left32(a: int32x4_t, bits: i32) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(bits));
         fn shift_right32(a: int32x4_t, bits: i32) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(-bits));
         fn round(a: Vector<Self>) -> int32x4_t = vcvtnq_s32_f32(a.into());
+        fn narrow16(a: int32x4_t, b: int32x4_t) -> int32x4_t = vreinterpretq_s32_s16(vqmovn_high_s32(vqmovn_s32(a), b));
         // The first numbers of the four pairs go into the low half, and the second ones into the high half.
         fn arrange_pairs(pairs: int32x4_t) -> int32x4_t =
             vreinterpretq_s32_s16(vcombine_s16(vmovn_s32(pairs), vshrn_n_s32::<16>(pairs)));

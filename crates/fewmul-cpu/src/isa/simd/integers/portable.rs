@@ -83,6 +83,13 @@ impl Integers for Fallback {
     }
 
     #[inline(always)]
+    fn narrow16(self, first: Ints, second: Ints) -> Ints {
+        let number =
+            |i: usize| [first, second][i / 4][i % 4].clamp(i16::MIN.into(), i16::MAX.into());
+        cast::<[i16; 8], _>(from_fn(|i| number(i) as i16))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &ByteTable, bytes: Ints) -> Ints {
         cast(cast::<_, [u8; 16]>(bytes).map(|byte| table.values[usize::from(byte)]))
     }

@@ -50,6 +50,8 @@ macro_rules! look_up_halves {
 impl Integers for Avx2 {
     type Ints = __m256i;
 
+    const HAS_FUSED_PAIRS: bool = true;
+
     intrinsics! {
         fn splat32(value: i32) -> __m256i = _mm256_set1_epi32(value);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
@@ -65,6 +67,8 @@ impl Integers for Avx2 {
         fn shift_left32(a: __m256i, bits: i32) -> __m256i = _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits));
         fn shift_right32(a: __m256i, bits: i32) -> __m256i = _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits));
         fn round(a: Vector<Self>) -> __m256i = _mm256_cvtps_epi32(a.into());
+        // Packing works within each 128 bits.
+        fn narrow16(a: __m256i, b: __m256i) -> __m256i = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(a, b));
     }
 
     #[inline(always)]
@@ -154,6 +158,8 @@ impl Integers for Avx2 {
 impl Integers for Avx512 {
     type Ints = __m512i;
 
+    const HAS_FUSED_PAIRS: bool = true;
+
     intrinsics! {
         fn splat32(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
@@ -170,6 +176,9 @@ impl Integers for Avx512 {
         fn shift_right32(a: __m512i, bits: i32) -> __m512i = _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits));
         fn to_floats(a: __m512i) -> Sixteen = Sixteen(_mm512_cvtepi32_ps(a));
         fn round(a: Sixteen) -> __m512i = _mm512_cvtps_epi32(a.0);
+        // Packing works within each 128 bits.
+        fn narrow16(a: __m512i, b: __m512i) -> __m512i =
+            _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packs_epi32(a, b));
         fn fused_mul_add(a: Sixteen, b: Sixteen, c: Sixteen) -> Sixteen = Sixteen(_mm512_fmadd_ps(a.0, b.0, c.0));
     }
 

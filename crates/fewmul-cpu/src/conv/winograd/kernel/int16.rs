@@ -1,0 +1,97 @@
+//! The products of a Winograd layer in 16-bit fixed point.
+//!
+//! The input transform leaves one tile at a time in floats, and it is quantised while it is still in the cache.
+//! A worker keeps its tiles as `[group][point][block][row][lane]`.
+
+use super::{Job, Origin, WinogradPlan, Workspace};
+use crate::{
+    conv::winograd::int16::Int16Products,
+    gemm::{
+        Lane, Panel,
+        int16::{
+            Destination, Int16Sweep, MOST_ROWS, NO_ADDEND, Quantization, block_lanes, is_in_range,
+            matrix_lanes, quantize_rows,
+        },
+    },
+    isa::{LINE, Simd},
+};
+
+impl WinogradPlan {
+    /// The lanes of one point's quantised rows. An odd number of cache lines keeps a tile's points in different
+    /// cache sets.
+    pub(super) fn quantized_point_lanes(&self) -> usize {
+        let Some(int16) = &self.int16 else { return 0 };
+        let lanes = int16.layout.blocks.iter().map(|block| matrix_lanes(block, self.group_rows()));
+        (lanes.sum::<usize>().div_ceil(LINE) | 1) * LINE
+    }
+}
+
+impl Job<'_> {
+    /// Quantises the tile that has just been transformed, as one `row`. If it is out of the format's range, its
+    /// outputs are left to be summed directly.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's, and hold that tile's points and the row's flags.
+    pub(super) unsafe fn quantize_tile<S: Simd>(
+        &self,
+        simd: S,
+        int16: &Int16Products,
+        (origin, row): (Origin, usize),
+        workspace: &Workspace,
+    ) {
+        let (plan, (quantized, stride)) = (&self.layer.plan, workspace.quantized);
+        let (k, points) = (plan.k(), plan.points());
+        for group in 0..workspace.groups {
+            let (inputs, norms) =
+                (workspace.inputs.skip(0, group * k), &mut [0.0; MOST_ROWS][..points]);
+            let balance = self.weights.at(plan.panels_end + group * k);
+            let mut matrix = quantized.at(group * points * stride);
+            for block in &int16.layout.blocks {
+                let target = matrix.wrapping_add(row * block_lanes(block));
+                let job = Quantization { block, balance, target, stride, norms };
+                // SAFETY: each point has the group's inputs, and a matrix with this row. Later rows are written later.
+                unsafe { quantize_rows(simd, job, |point, _| inputs.at(point, 0)) };
+                matrix = matrix.wrapping_add(matrix_lanes(block, workspace.rows));
+            }
+            // The points of a flat tile cancel, so only the whole tile has to be in range.
+            if !is_in_range(norms.iter().sum::<f32>() / points as f32) {
+                // SAFETY: the workspace has flags for each row and group.
+                let flags = unsafe { &mut *workspace.flags(row, group) };
+                flags.direct |= plan.outputs_inside(origin) & !flags.recomputed();
+            }
+        }
+    }
+
+    /// Multiplies the first `tiles` quantised rows by one panel, at every point.
+    ///
+    /// # Safety
+    /// `workspace` must be this worker's and hold those rows, and the layer must have that panel.
+    pub(super) unsafe fn gemm_in_int16<S: Simd>(
+        &self,
+        simd: S,
+        int16: &Int16Products,
+        tiles: usize,
+        (group, Panel { start, width, .. }): (usize, Panel),
+        workspace: &Workspace,
+    ) {
+        let (plan, (quantized, stride)) = (&self.layer.plan, workspace.quantized);
+        let filter = group * plan.panels.padded() + start;
+        let mut weights = self.weights.at(filter * int16.layout.filter_lanes()).cast::<Lane>();
+        let (end, products) = (self.weights.at(plan.panels_end).cast(), workspace.products);
+        for point in 0..plan.points() {
+            let (sums, mut addend) = (products.at(point, 0), NO_ADDEND);
+            let mut inputs = quantized.at((group * plan.points() + point) * stride);
+            for block in &int16.layout.blocks {
+                let (lanes, destination) =
+                    (block_lanes(block), Destination::Scratch(sums, products.row_stride));
+                let sweep = Int16Sweep { inputs, weights, lanes, width, end, addend, destination };
+                // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted the size
+                // of the weights.
+                unsafe { sweep.run(simd, int16.isa, tiles) };
+                addend = (sums, products.row_stride);
+                inputs = inputs.wrapping_add(matrix_lanes(block, workspace.rows));
+                weights = weights.wrapping_add(lanes * width);
+            }
+        }
+    }
+}

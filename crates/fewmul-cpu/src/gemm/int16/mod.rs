@@ -1,0 +1,86 @@
+//! The GEMM of floats in 16-bit fixed point, on the integer micro-kernel.
+//!
+//! K is cut into blocks. Each block of a row of inputs, and of a filter, is scaled to a fixed L2 norm and
+//! rounded. By the Cauchy-Schwarz inequality, no sum of products within a block is then larger than the product
+//! of the two norms, which fits 32 bits. The blocks' sums are scaled back, and added in fp32.
+//!
+//! A block is a list of [`Run`]s. In memory it starts with its scale, which takes one lane, and its numbers follow
+//! in pairs. Rows are [quantised](quantize_rows) at run time, and [weights](Int16Panels) when they are packed. Both are
+//! [balanced](balance) first.
+
+mod balance;
+mod rows;
+mod sweep;
+mod weights;
+
+pub use self::{
+    rows::{MOST_ROWS, Quantization, is_in_range, quantize_rows},
+    sweep::{Destination, Int16Sweep, NO_ADDEND},
+    weights::Int16Panels,
+};
+use super::{IntegerFormat, MAX_MR, Panels, Run, cost::multiply_cycles};
+use crate::{
+    cost::Machine,
+    isa::{IntegerIsa, LINE},
+};
+
+/// The norm of a block of inputs. No element is larger than its block's norm, so each fits 16 bits without a
+/// search for the largest.
+const INPUT_NORM: f32 = 32_750.0;
+/// The norm of a block of weights, unless the largest would then not fit 16 bits.
+const WEIGHT_NORM: f32 = 65_500.0;
+/// The most numbers in a block. Their errors grow as its square root.
+pub const MAX_BLOCK: usize = 256;
+
+const _: () = {
+    // Rounding moves each number by up to a half, and a norm is computed to within this much.
+    let slack = MAX_BLOCK.isqrt() as f32 / 2.0 + 2.0;
+    assert!(INPUT_NORM + slack <= i16::MAX as f32);
+    assert!((INPUT_NORM + slack) * (WEIGHT_NORM + slack) < i32::MAX as f32);
+};
+
+/// A weight's scale is stored times this, and an input's over it. So the scale of a tiny filter underflows no
+/// sooner than its weights do.
+const SCALE_SHIFT: f32 = 65_536.0;
+
+/// The relative L2 error of a product of uncorrelated rows and filters, in blocks of so many numbers.
+pub fn expected_error(block: usize) -> f64 {
+    let variance = |norm: f32| block as f64 / 12.0 / f64::from(norm).powi(2);
+    (variance(INPUT_NORM) + variance(WEIGHT_NORM)).sqrt()
+}
+
+/// The lanes that a block of one row or filter takes, with its scale.
+#[inline(always)]
+pub fn block_lanes(block: &[Run]) -> usize {
+    1 + block.iter().map(|run| run.kc).sum::<usize>().div_ceil(2)
+}
+
+/// The lanes that a block of so many quantised rows takes. The last row's stores may spill into a vector more.
+#[inline(always)]
+pub fn matrix_lanes(block: &[Run], rows: usize) -> usize {
+    rows * block_lanes(block) + LINE
+}
+
+/// Seconds for one core to multiply `m` rows by every panel, in groups of `mc` rows. K has `k` numbers in so
+/// many `blocks`.
+pub fn gemm_seconds(
+    (machine, isa): (&Machine, IntegerIsa),
+    panels: Panels,
+    (m, mc): (f64, usize),
+    [k, blocks]: [f64; 2],
+) -> f64 {
+    /// Converting one accumulator, scaling it and adding it to the earlier blocks.
+    const SCALING_CYCLES: f64 = 2.0;
+    let vectors = (panels.padded() / machine.registers.lanes) as f64;
+    let (mr, nr) = (mc as f64 / mc.div_ceil(MAX_MR) as f64, vectors / panels.count as f64);
+    // With few accumulators, each waits for its loads or for its previous addition.
+    let step = (mr * nr * multiply_cycles(IntegerFormat::pairs(isa))).max(5.0);
+    let call = machine.constants.gemm_call_cycles + mr * nr * SCALING_CYCLES;
+    m / mr * panels.count as f64 * (step * k / 2.0 + call * blocks) * machine.cycle()
+}
+
+/// Seconds for one core to quantise one row, which has `k` numbers in so many `runs` and `blocks`.
+pub fn quantizing_seconds(machine: &Machine, [k, runs, blocks]: [f64; 3]) -> f64 {
+    let vectors = runs * 2.0 * (k / runs / (2 * machine.registers.lanes) as f64).ceil();
+    (2.5 * vectors + 8.0 * runs + 8.0 * blocks) * machine.cycle()
+}

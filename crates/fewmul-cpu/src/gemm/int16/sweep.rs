@@ -1,0 +1,133 @@
+//! Multiplies one block of K of quantised rows by a panel, and scales the sums back to floats.
+
+use std::ops::Range;
+
+use fewmul_macros::simd;
+
+use crate::{
+    epilogue::OutputWriter,
+    gemm::{
+        IntegerKernel, Lane, Lookahead, MAX_MR, Pairs,
+        micro_kernel::{accumulate, spaced_rows},
+        with_block_size,
+    },
+    isa::{Floats, IntegerIsa, LINE, Simd},
+};
+
+/// A row of zeros that is as wide as any panel, for the first block of a sum that has no bias.
+pub const NO_ADDEND: (*const f32, usize) = ([0f32; 4 * LINE].as_slice().as_ptr(), 0);
+
+/// Where a sweep's sums go.
+#[derive(Clone, Copy)]
+pub enum Destination<'a> {
+    /// Rows in scratch memory, at this stride.
+    Scratch(*mut f32, usize),
+    /// Through the epilogue, as these `channels`. `pixels` has an entry for each row.
+    Output { writer: &'a OutputWriter, pixels: *const usize, channels: &'a Range<usize> },
+}
+
+/// Passes one block of one panel over consecutive rows.
+pub struct Int16Sweep<'a> {
+    /// The first row's block. The others follow without gaps.
+    pub inputs: *const Lane,
+    /// The panel's block: a row of scales, and then the rows of pairs.
+    pub weights: *const Lane,
+    /// The block's [lanes](super::block_lanes).
+    pub lanes: usize,
+    /// The filters in a row of the panel, in whole vectors.
+    pub width: usize,
+    /// Where the layer's packed weights end.
+    pub end: *const Lane,
+    /// What the sums are added to, and its stride: the bias, or the sums of earlier blocks.
+    pub addend: (*const f32, usize),
+    pub destination: Destination<'a>,
+}
+
+impl Int16Sweep<'_> {
+    /// # Safety
+    /// `simd` must be `isa`'s. The inputs, the addend and the destination must have so many `rows`, the
+    /// destination's being this task's, and all but the inputs must be as wide as the panel.
+    #[inline(always)]
+    pub unsafe fn run<S: Simd>(&self, simd: S, isa: IntegerIsa, rows: usize) {
+        // The blocks of rows are as even as they can be, since a short one would wait on its loads.
+        let blocks = rows.div_ceil(MAX_MR);
+        let least = (rows as u32 / blocks as u32) as usize;
+        let (longer, nr) = (rows - least * blocks, self.width / S::LANES);
+        let left = self.weights.wrapping_add(self.lanes * self.width)..self.end;
+        let ahead = &mut Lookahead::new(left, self.lanes - 1, self.width, blocks);
+        let middle = longer * (least + 1);
+        for (mr, rows) in [(least + 1, 0..middle), (least, middle..rows)] {
+            // SAFETY: the ISA proves any dot products, and the blocks add up to the rows.
+            unsafe {
+                match isa.has_dot_products() {
+                    _ if rows.is_empty() => {}
+                    true if const { S::HAS_FUSED_PAIRS } => {
+                        with_block_size!(S, mr, nr, sweep[Pairs<true>](simd, self, rows, ahead))
+                    }
+                    _ => with_block_size!(S, mr, nr, sweep[Pairs<false>](simd, self, rows, ahead)),
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Int16Sweep::run`]. `rows` must be whole blocks of `MR`, and the panel `NR` vectors wide.
+#[simd]
+#[inline(never)]
+unsafe fn sweep<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: usize>(
+    simd: S,
+    job: &Int16Sweep,
+    rows: Range<usize>,
+    ahead: &mut Lookahead,
+) {
+    let (mut lookahead, mut first) = (*ahead, rows.start);
+    while first < rows.end {
+        let Int16Sweep { weights, lanes, .. } = *job;
+        // SAFETY: these `MR` rows exist in the inputs, the addend and the destination, and the panel has a row of
+        // `NR` vectors for each of the block's lanes.
+        unsafe {
+            if let Destination::Output { writer, pixels, channels } = job.destination {
+                writer.prefetch_block::<S, MR, NR>(|row| *pixels.add(first + row), channels.start);
+            }
+            let inputs = spaced_rows::<_, S, MR>(simd, job.inputs.add(first * lanes + 1), lanes);
+            // Zeros have a scale of 0. A large dilation puts many of them in the padding.
+            let kc = if inputs.iter().all(|row| *row.sub(1) == 0) { 0 } else { lanes - 1 };
+            let (mut products, pairs) = ([[M::zero(simd); NR]; MR], weights.add(NR * S::LANES));
+            accumulate::<M, S, MR, NR>(
+                simd,
+                &mut products,
+                inputs,
+                pairs,
+                kc,
+                &mut lookahead,
+                None,
+            );
+
+            let ((addend, stride), mut sums) = (job.addend, [[simd.splat(0.0); NR]; MR]);
+            for row in 0..MR {
+                let input_scale = simd.splat(*inputs[row].sub(1).cast::<f32>());
+                for v in 0..NR {
+                    let weight_scales = simd.load(weights.add(v * S::LANES).cast());
+                    let earlier = simd.load(addend.add((first + row) * stride + v * S::LANES));
+                    let sum = simd.to_floats(products[row][v]) * input_scale;
+                    sums[row][v] = simd.fence(sum.mul_add(weight_scales, earlier));
+                }
+            }
+            match job.destination {
+                Destination::Output { writer, pixels, channels } => {
+                    writer.emit_block(simd, &mut sums, MR, |row| *pixels.add(first + row), channels)
+                }
+                Destination::Scratch(to, stride) => {
+                    for (row, sums) in sums.iter().enumerate() {
+                        for (v, &sum) in sums.iter().enumerate() {
+                            simd.store(to.add((first + row) * stride + v * S::LANES), sum);
+                        }
+                    }
+                }
+            }
+        }
+        first += MR;
+    }
+    *ahead = lookahead;
+}

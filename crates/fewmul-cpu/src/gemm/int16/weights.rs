@@ -1,0 +1,206 @@
+//! Packs weights in 16-bit fixed point.
+
+use std::sync::OnceLock;
+
+use fewmul_compiler::view::View;
+use fewmul_macros::simd;
+
+use super::{
+    SCALE_SHIFT, WEIGHT_NORM,
+    balance::{self, Balance},
+    block_lanes,
+};
+use crate::{
+    gemm::{
+        Lane, Panel, Panels, Run,
+        pack::{PackTask, PanelRows, Strides, TASK_CHANNELS, rearrange},
+    },
+    isa::{Floats, Simd, Vector, with_simd},
+    runtime::{Address, Frame},
+};
+
+/// Weights as `[group][panel][matrix][block][lane][filter]`. The factors that balance the inputs follow as
+/// `[group][repeat][channel]`. A scale or a pair of weights is as wide as a float, so they lie in a buffer of those.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Int16Panels {
+    pub panels: Panels,
+    /// One, or one for each point of a Winograd tile.
+    pub matrices: usize,
+    /// The blocks of each matrix. A run's `weight_row` is its place in the matrix's floats.
+    pub blocks: Vec<Vec<Run>>,
+    /// How many times a tap's inputs go through the channels.
+    pub repeats: usize,
+}
+
+impl Int16Panels {
+    /// The lanes of one filter.
+    pub fn filter_lanes(&self) -> usize {
+        self.matrices * self.blocks.iter().map(|block| block_lanes(block)).sum::<usize>()
+    }
+
+    /// Where the panels of so many groups end, and the balance starts.
+    pub fn balance_at(&self, groups: usize) -> usize {
+        groups * self.panels.padded() * self.filter_lanes()
+    }
+
+    /// The lanes of the panels and the balance, for weights of this `[group, filter, channel, tap]`.
+    pub fn lanes(&self, [groups, _, channels, _]: [usize; 4]) -> usize {
+        self.balance_at(groups) + groups * self.repeats * channels
+    }
+
+    /// Packs `source`, which is `[group, filter, channel, tap]`, into the start of the flat `target`, and gives each
+    /// group's balance. `fill` has to write a task's part of a panel's matrices in floats. Together they have `rows`
+    /// for each channel.
+    pub fn pack(
+        &self,
+        frame: &Frame,
+        [source, target]: [&View; 2],
+        rows: usize,
+        fill: impl Fn(PackTask) + Sync,
+    ) -> Vec<Vec<f32>> {
+        let shape @ [groups, filters, channels, _] = std::array::from_fn(|i| source.shape[i]);
+        let k = rows * channels / self.matrices;
+        assert!(filters == self.panels.filters && target.is_unit(0));
+        assert!(target.shape[0] >= self.lanes(shape));
+        assert!(self.blocks.iter().flatten().all(|run| run.weight_row + run.kc <= k));
+        let unpacked = Unpacked { view: source, start: frame.read(source), panels: self.panels };
+        let (factors, isa) = (unpacked.balance(frame), frame.isa);
+        let inverse = |&factor: &f32| if factor > 0.0 { 1.0 / factor } else { 0.0 };
+        let inverses = Vec::from_iter(factors.iter().flatten().map(inverse));
+
+        let (packed, filter_lanes) = (frame.write::<f32>(target), self.filter_lanes());
+        frame.team.run(groups * self.panels.count, |index, _| {
+            let (group, panel) = unpacked.panel(index);
+            let floats = unpacked.in_floats(index, rows, &fill);
+            let mut to = packed.at((group * self.panels.padded() + panel.start) * filter_lanes);
+            for matrix in floats.chunks_exact(k * panel.width) {
+                for block in &self.blocks {
+                    let (from, inverses) = ((matrix, panel.width), &inverses[group * channels..][..channels]);
+                    // SAFETY: the runs lie within the matrix, and this task's panel has room for every block.
+                    with_simd!(isa, simd => unsafe { quantize_block(simd, from, block, inverses, to.cast()) });
+                    to = to.wrapping_add(block_lanes(block) * panel.width);
+                }
+            }
+        });
+        let balance = Vec::from_iter(factors.iter().flat_map(|own| own.repeat(self.repeats)));
+        // SAFETY: the target has room for the balance, and no task is running.
+        unsafe { packed.at(self.balance_at(groups)).copy_from(balance.as_ptr(), balance.len()) };
+        factors
+    }
+
+    /// [`Self::pack`] for one matrix, whose rows are the taps' channels.
+    pub fn pack_taps(&self, frame: &Frame, views: [&View; 2]) {
+        self.pack(frame, views, views[0].shape[3], copy_taps(frame, views[0]));
+    }
+}
+
+/// Fills in a task's rows with the taps of `source` as they are.
+fn copy_taps(frame: &Frame, source: &View) -> impl Fn(PackTask) + Sync + use<> {
+    let (isa, strides) = (frame.isa, Strides::of(source));
+    move |PackTask { panel, channels, source, target, .. }| {
+        // SAFETY: the task lies within the source, and its target has a row for each tap.
+        with_simd!(isa, simd => unsafe { rearrange(simd, strides, panel, channels.len(), source, target) })
+    }
+}
+
+/// Weights as the model has them.
+struct Unpacked<'a> {
+    view: &'a View,
+    start: Address,
+    panels: Panels,
+}
+
+impl Unpacked<'_> {
+    /// The group and the panel with this number, counted through all the groups.
+    fn panel(&self, index: usize) -> (usize, Panel) {
+        (index / self.panels.count, self.panels.get(index % self.panels.count))
+    }
+
+    /// What `fill` makes of one panel, as `[row][channel][filter]`.
+    fn in_floats(&self, index: usize, rows: usize, fill: &impl Fn(PackTask)) -> Vec<f32> {
+        let ((group, panel), channels) = (self.panel(index), self.view.shape[2]);
+        let mut floats = vec![0.0; rows * channels * panel.width];
+        let all = Address(floats.as_mut_ptr());
+        for first in (0..channels).step_by(TASK_CHANNELS) {
+            let source = self.start.at_signed(self.view.distance(&[group, panel.start, first]));
+            let start = Address(all.at(first * panel.width));
+            let target = PanelRows { start, stride: channels * panel.width };
+            let channels = first..channels.min(first + TASK_CHANNELS);
+            fill(PackTask { index, panel, channels, source: Address(source), target });
+        }
+        floats
+    }
+
+    /// Each group's factors for its channels.
+    fn balance(&self, frame: &Frame) -> Vec<Vec<f32>> {
+        let ([groups, _, channels, taps], isa) =
+            (std::array::from_fn(|i| self.view.shape[i]), frame.isa);
+        let (mut known, fill) =
+            (vec![Balance::even(channels); groups], copy_taps(frame, self.view));
+        for _ in 0..balance::ROUNDS {
+            let mut votes = vec![OnceLock::new(); groups * self.panels.count];
+            frame.team.run(votes.len(), |index, _| {
+                let ((group, panel), weights) = (self.panel(index), self.in_floats(index, taps, &fill));
+                votes[index].get_or_init(|| with_simd!(isa, simd => balance::vote(simd, &known[group], &weights, panel.width)));
+            });
+            // They are joined in order, so that the result does not depend on the threads. An interrupt drops tasks,
+            // and then the whole plan.
+            for (known, votes) in known.iter_mut().zip(votes.chunks_mut(self.panels.count)) {
+                if let Some(joined) =
+                    votes.iter_mut().filter_map(OnceLock::take).reduce(Balance::join)
+                {
+                    *known = joined;
+                }
+            }
+        }
+        known.iter().map(Balance::factors).collect()
+    }
+}
+
+/// Writes a block of a matrix whose rows are `width` floats. Row `i` is multiplied by `inverses[i % len]` first.
+///
+/// # Safety
+/// The block's runs must lie within the matrix, and `to` must have room for its lanes of each filter.
+#[simd]
+#[inline(never)]
+unsafe fn quantize_block<S: Simd>(
+    simd: S,
+    (matrix, width): (&[f32], usize),
+    block: &[Run],
+    inverses: &[f32],
+    to: *mut Lane,
+) {
+    let zero = simd.splat(0.0);
+    let mut column = Vec::<Vector<S>>::with_capacity(2 * block_lanes(block));
+    for first in (0..width).step_by(S::LANES) {
+        column.clear();
+        let mut peak = simd.splat(f32::MIN_POSITIVE);
+        for run in block {
+            let inverses =
+                inverses[run.weight_row % inverses.len()..].iter().chain(inverses.iter().cycle());
+            for (row, &inverse) in (run.weight_row..run.weight_row + run.kc).zip(inverses) {
+                // SAFETY: the matrix has this row.
+                let weights =
+                    unsafe { simd.load(matrix.as_ptr().add(row * width + first)) } * inverse;
+                peak = peak.max(weights.abs());
+                column.push(weights);
+            }
+        }
+        column.resize(column.len().next_multiple_of(2), zero);
+        // Relative to the peak, no square that matters underflows.
+        let (inverse_peak, mut energy) = (simd.splat(1.0) / peak, zero);
+        for weights in &mut column {
+            *weights = *weights * inverse_peak;
+            energy = weights.mul_add(*weights, energy);
+        }
+        let factor = (simd.splat(WEIGHT_NORM) / energy.sqrt()).min(simd.splat(f32::from(i16::MAX)));
+        // SAFETY: `to` has a row for the scales, and one for each pair.
+        unsafe {
+            simd.store(to.add(first).cast(), peak * (simd.splat(SCALE_SHIFT) / factor));
+            for (i, &[even, odd]) in column.as_chunks().0.iter().enumerate() {
+                let pairs = simd.join_pairs(simd.round(even * factor), simd.round(odd * factor));
+                simd.store_ints(to.add((i + 1) * width + first), simd.arrange_pairs(pairs));
+            }
+        }
+    }
+}
