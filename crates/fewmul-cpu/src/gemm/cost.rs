@@ -22,7 +22,7 @@ pub fn multiply_cycles(format: IntegerFormat) -> f64 {
     match (format.is_quads(), format.isa().has_dot_products() && cfg!(target_arch = "x86_64")) {
         (true, _) | (_, true) => 0.5,
         // It takes two instructions. Only AVX2 has ports to spare for the second.
-        _ if lanes == 8 => 0.58,
+        _ if lanes == 8 => 0.62,
         _ => 1.0,
     }
 }

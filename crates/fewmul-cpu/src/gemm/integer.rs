@@ -59,6 +59,8 @@ macro_rules! on_integer_lanes {
 impl<const FUSED: bool> MicroKernel for Pairs<FUSED> {
     on_integer_lanes!();
 
+    const HAS_SPARE_LOADS: bool = true;
+
     #[inline(always)]
     fn broadcast<S: Simd>(simd: S, input: Lane) -> Ints<S> {
         simd.arrange_pairs(simd.splat32(input))
@@ -68,6 +70,24 @@ impl<const FUSED: bool> MicroKernel for Pairs<FUSED> {
     unsafe fn multiply_add<S: Simd>(simd: S, x: Ints<S>, w: Ints<S>, sums: Ints<S>) -> Ints<S> {
         // SAFETY: the trait requires the machine to have this format's instructions.
         if FUSED { unsafe { simd.dot_pairs_fused(sums, x, w) } } else { simd.dot_pairs(sums, x, w) }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add_row<S: Simd, const NR: usize>(
+        simd: S,
+        x: Ints<S>,
+        w: &[Ints<S>; NR],
+        row: &mut [Ints<S>; NR],
+    ) {
+        if !FUSED && NR == 2 {
+            [row[0], row[NR - 1]] =
+                simd.dot_pairs_twice([row[0], row[NR - 1]], x, [w[0], w[NR - 1]]);
+            return;
+        }
+        for (sums, &w) in row.iter_mut().zip(w) {
+            // SAFETY: the trait requires the machine to have this format's instructions.
+            *sums = unsafe { Self::multiply_add(simd, x, w, *sums) };
+        }
     }
 }
 

@@ -20,6 +20,9 @@ pub trait MicroKernel: 'static {
     /// A vector of sums.
     type Accumulator<S: Simd>: Copy;
 
+    /// Whether its arithmetic leaves time to prefetch every line of a narrow panel.
+    const HAS_SPARE_LOADS: bool = false;
+
     fn zero<S: Simd>(simd: S) -> Self::Accumulator<S>;
 
     fn broadcast<S: Simd>(simd: S, input: Self::Input) -> Self::Operand<S>;
@@ -36,6 +39,23 @@ pub trait MicroKernel: 'static {
         weights: Self::Operand<S>,
         accumulator: Self::Accumulator<S>,
     ) -> Self::Accumulator<S>;
+
+    /// [`Self::multiply_add`] for each accumulator of a row.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    unsafe fn multiply_add_row<S: Simd, const NR: usize>(
+        simd: S,
+        inputs: Self::Operand<S>,
+        weights: &[Self::Operand<S>; NR],
+        row: &mut [Self::Accumulator<S>; NR],
+    ) {
+        for (sum, &weights) in row.iter_mut().zip(weights) {
+            // SAFETY: the machine has the format's instructions.
+            *sum = unsafe { Self::multiply_add(simd, inputs, weights, *sum) };
+        }
+    }
 
     fn add<S: Simd>(
         simd: S,
@@ -110,6 +130,16 @@ pub fn spaced_rows<T, S: Simd, const MR: usize>(
 /// The steps along K that share one round of prefetches.
 const UNROLL: usize = 4;
 
+/// The cache lines that are prefetched in a round that uses so many lanes of weights. Half of them keep up if there
+/// are at least two blocks of rows. With one, the hardware has to.
+const fn prefetched_lines<M: MicroKernel>(lanes: usize) -> usize {
+    if M::HAS_SPARE_LOADS && lanes <= UNROLL * LINE {
+        lanes.div_ceil(LINE)
+    } else {
+        lanes.div_ceil(2 * LINE)
+    }
+}
+
 /// Fetches the next weights, at an even pace, while the current ones are used for several row blocks.
 /// At batch 1 they come from main memory, and would otherwise stall the first block.
 #[derive(Clone, Copy)]
@@ -152,8 +182,7 @@ pub unsafe fn accumulate<M: MicroKernel, S: Simd, const MR: usize, const NR: usi
         // Written out, since the compiler does not always see that unrolling makes these constants.
         macro_rules! steps {
             ($($i:literal)*) => {$(
-                // This keeps up if there are at least two blocks. With one, the hardware does.
-                let lines = const { (UNROLL * NR * S::LANES).div_ceil(2 * LINE) };
+                let lines = const { prefetched_lines::<M>(UNROLL * NR * S::LANES) };
                 for line in lines * $i / UNROLL..lines * ($i + 1) / UNROLL {
                     prefetch(lookahead.weights.wrapping_add(line * LINE_BYTES));
                 }
@@ -207,9 +236,7 @@ pub unsafe fn step<M: MicroKernel, S: Simd, const MR: usize, const NR: usize>(
         }
         for row in 0..MR {
             let input = M::broadcast(simd, *rows[row].add(k));
-            for (sum, &weight) in accumulators[row].iter_mut().zip(&panel_row) {
-                *sum = M::multiply_add(simd, input, weight, *sum);
-            }
+            M::multiply_add_row(simd, input, &panel_row, &mut accumulators[row]);
         }
     }
 }

@@ -7,15 +7,17 @@ use fewmul_macros::simd;
 use crate::{
     epilogue::OutputWriter,
     gemm::{
-        IntegerKernel, Lane, Lookahead, MAX_MR, Pairs,
-        micro_kernel::{accumulate, spaced_rows},
-        with_block_size,
+        IntegerKernel, Lane, Lookahead, MAX_MR, Pairs, micro_kernel::accumulate, with_block_size,
     },
     isa::{Floats, IntegerIsa, LINE, Simd},
 };
 
 /// A row of zeros that is as wide as any panel, for the first block of a sum that has no bias.
 pub const NO_ADDEND: (*const f32, usize) = ([0f32; 4 * LINE].as_slice().as_ptr(), 0);
+
+/// The lanes from the weights in use to those that are prefetched. A short block would be over before the next
+/// had come from main memory.
+const LEAST_LOOKAHEAD: usize = 4 << 10;
 
 /// Where a sweep's sums go.
 #[derive(Clone, Copy)]
@@ -53,8 +55,9 @@ impl Int16Sweep<'_> {
         let blocks = rows.div_ceil(MAX_MR);
         let least = (rows as u32 / blocks as u32) as usize;
         let (longer, nr) = (rows - least * blocks, self.width / S::LANES);
-        let left = self.weights.wrapping_add(self.lanes * self.width)..self.end;
-        let ahead = &mut Lookahead::new(left, self.lanes - 1, self.width, blocks);
+        let next = self.weights.wrapping_add(LEAST_LOOKAHEAD.max(self.lanes * self.width));
+        let ahead =
+            &mut Lookahead::new(next.min(self.end)..self.end, self.lanes - 1, self.width, blocks);
         let middle = longer * (least + 1);
         for (mr, rows) in [(least + 1, 0..middle), (least, middle..rows)] {
             // SAFETY: the ISA proves any dot products, and the blocks add up to the rows.
@@ -82,6 +85,7 @@ unsafe fn sweep<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: usize>(
     ahead: &mut Lookahead,
 ) {
     let (mut lookahead, mut first) = (*ahead, rows.start);
+    let mut next = job.inputs.wrapping_add(first * job.lanes + 1);
     while first < rows.end {
         let Int16Sweep { weights, lanes, .. } = *job;
         // SAFETY: these `MR` rows exist in the inputs, the addend and the destination, and the panel has a row of
@@ -90,7 +94,10 @@ unsafe fn sweep<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: usize>(
             if let Destination::Output { writer, pixels, channels } = job.destination {
                 writer.prefetch_block::<S, MR, NR>(|row| *pixels.add(first + row), channels.start);
             }
-            let inputs = spaced_rows::<_, S, MR>(simd, job.inputs.add(first * lanes + 1), lanes);
+            let mut inputs = [next; MR];
+            for row in &mut inputs {
+                (*row, next) = (next, simd.opaque_address(next.wrapping_add(lanes)));
+            }
             // Zeros have a scale of 0. A large dilation puts many of them in the padding.
             let kc = if inputs.iter().all(|row| *row.sub(1) == 0) { 0 } else { lanes - 1 };
             let (mut products, pairs) = ([[M::zero(simd); NR]; MR], weights.add(NR * S::LANES));
@@ -104,25 +111,29 @@ unsafe fn sweep<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: usize>(
                 None,
             );
 
-            let ((addend, stride), mut sums) = (job.addend, [[simd.splat(0.0); NR]; MR]);
+            let ((mut addend, stride), mut sums) = (job.addend, [[simd.splat(0.0); NR]; MR]);
+            addend = addend.add(first * stride);
             for row in 0..MR {
                 let input_scale = simd.splat(*inputs[row].sub(1).cast::<f32>());
                 for v in 0..NR {
                     let weight_scales = simd.load(weights.add(v * S::LANES).cast());
-                    let earlier = simd.load(addend.add((first + row) * stride + v * S::LANES));
+                    let earlier = simd.load(addend.add(v * S::LANES));
                     let sum = simd.to_floats(products[row][v]) * input_scale;
                     sums[row][v] = simd.fence(sum.mul_add(weight_scales, earlier));
                 }
+                addend = simd.opaque_address(addend.wrapping_add(stride));
             }
             match job.destination {
                 Destination::Output { writer, pixels, channels } => {
                     writer.emit_block(simd, &mut sums, MR, |row| *pixels.add(first + row), channels)
                 }
                 Destination::Scratch(to, stride) => {
-                    for (row, sums) in sums.iter().enumerate() {
+                    let mut to = to.add(first * stride);
+                    for sums in &sums {
                         for (v, &sum) in sums.iter().enumerate() {
-                            simd.store(to.add((first + row) * stride + v * S::LANES), sum);
+                            simd.store(to.add(v * S::LANES), sum);
                         }
+                        to = simd.opaque_address(to.wrapping_add(stride)).cast_mut();
                     }
                 }
             }

@@ -99,6 +99,17 @@ pub trait Integers: BaseIsa {
     /// Adds to each 32-bit lane the dot product of two [arranged](Self::arrange_pairs) pairs.
     fn dot_pairs(self, sums: Self::Ints, x: Self::Ints, w: Self::Ints) -> Self::Ints;
 
+    /// [`Self::dot_pairs`] of the same inputs with two vectors of weights.
+    #[inline(always)]
+    fn dot_pairs_twice(
+        self,
+        [a, b]: [Self::Ints; 2],
+        x: Self::Ints,
+        w: [Self::Ints; 2],
+    ) -> [Self::Ints; 2] {
+        [self.dot_pairs(a, x, w[0]), self.dot_pairs(b, x, w[1])]
+    }
+
     /// [`Self::dot_pairs`], in one instruction where the ISA's dot products have one.
     ///
     /// # Safety

@@ -126,6 +126,34 @@ impl Integers for Avx2 {
         )
     }
 
+    /// Zen 3 is 6% faster with both multiplications ahead of both additions.
+    #[inline(always)]
+    fn dot_pairs_twice(self, sums: [__m256i; 2], x: __m256i, w: [__m256i; 2]) -> [__m256i; 2] {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn accumulate(
+            [mut a, mut b]: [__m256i; 2],
+            x: __m256i,
+            [v, w]: [__m256i; 2],
+        ) -> [__m256i; 2] {
+            // SAFETY: the instructions are AVX2's, and touch only these registers.
+            unsafe {
+                asm!(
+                    "vpmaddwd {spare}, {x}, {v}",
+                    "vpmaddwd {x}, {x}, {w}",
+                    "vpaddd {a}, {a}, {spare}",
+                    "vpaddd {b}, {b}, {x}",
+                    a = inout(ymm_reg) a, b = inout(ymm_reg) b, x = inout(ymm_reg) x => _,
+                    v = in(ymm_reg) v, w = in(ymm_reg) w, spare = out(ymm_reg) _,
+                    options(nostack, preserves_flags),
+                );
+            }
+            [a, b]
+        }
+        // SAFETY: the ISA value proves AVX2.
+        unsafe { accumulate(sums, x, w) }
+    }
+
     #[inline(always)]
     unsafe fn dot_pairs_fused(self, sums: __m256i, x: __m256i, w: __m256i) -> __m256i {
         accumulate!("{{vex}} vpdpwssd {}, {}, {}", "avx", __m256i, ymm_reg, sums, x, w)
