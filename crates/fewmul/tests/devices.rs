@@ -9,7 +9,7 @@ const DENOISER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/deno
 
 #[test]
 fn the_names_are_those_of_the_manual() {
-    assert_eq!(Precision::NAMES, ["fp32", "fp16"]);
+    assert_eq!(Precision::NAMES, ["fp32", "fp16", "int16"]);
     assert_eq!(Fusion::NAMES, ["search", "greedy", "none"]);
     assert_eq!(
         Algorithm::NAMES.join(" "),

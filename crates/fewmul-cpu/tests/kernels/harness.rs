@@ -56,14 +56,7 @@ impl OnCpu for Net {
         threads: usize,
         grouping: Grouping,
     ) -> Vec<Vec<StepReport>> {
-        let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
-        let expected = reference::run(&self.graph, &inputs).unwrap();
-        self.run_each(algorithms, threads, grouping, |found, context| {
-            for (found, expected) in found.iter().zip(&expected) {
-                let error = reference::relative_error(found.view(), expected.view());
-                assert!(error <= tolerance, "{context}: error {error:e}\n{}", self.graph);
-            }
-        })
+        self.run_each(algorithms, threads, grouping, within(self, tolerance))
     }
 
     fn run_each(
@@ -73,31 +66,45 @@ impl OnCpu for Net {
         grouping: Grouping,
         judge: impl Fn(&[Tensor], &str),
     ) -> Vec<Vec<StepReport>> {
-        let inputs: Vec<_> = self.inputs.iter().map(Tensor::view).collect();
-        let typed = infer(&rewrite(&self.graph, &mut { Budget::UNLIMITED }).unwrap(), &self.inputs)
-            .unwrap();
         let mut plans = Vec::new();
         for isa in Isa::available() {
             for &algorithm in algorithms {
-                let cpu = Cpu::new(isa, threads);
-                dirty_the_arena(&cpu);
-                let plan = Plan::build(
-                    &cpu,
-                    &typed,
-                    &Goal {
-                        preferred: algorithm.map(|name| name.parse().unwrap()),
-                        grouping,
-                        ..Goal::default()
-                    },
-                    Budget::UNLIMITED,
-                )
-                .unwrap();
-                judge(&plan.run(&inputs).unwrap(), &format!("{} {algorithm:?}", isa.name()));
-                plans.push(plan.steps().cloned().collect());
+                let (found, steps) = run_on(self, &Cpu::new(isa, threads), algorithm, grouping);
+                judge(&found, &format!("{} {algorithm:?}", isa.name()));
+                plans.push(steps);
             }
         }
         plans
     }
+}
+
+/// A judge for [`OnCpu::run_each`], which asserts that each output is so near the reference's.
+pub fn within(net: &Net, tolerance: f64) -> impl Fn(&[Tensor], &str) {
+    let inputs: Vec<_> = net.inputs.iter().map(Tensor::view).collect();
+    let expected = reference::run(&net.graph, &inputs).unwrap();
+    move |found, context| {
+        for (found, expected) in found.iter().zip(&expected) {
+            let error = reference::relative_error(found.view(), expected.view());
+            assert!(error <= tolerance, "{context}: error {error:e}\n{}", net.graph);
+        }
+    }
+}
+
+/// The outputs and the steps of one plan.
+pub fn run_on(
+    net: &Net,
+    cpu: &Cpu,
+    algorithm: Option<&str>,
+    grouping: Grouping,
+) -> (Vec<Tensor>, Vec<StepReport>) {
+    let inputs: Vec<_> = net.inputs.iter().map(Tensor::view).collect();
+    let rewritten = rewrite(&net.graph, &mut { Budget::UNLIMITED }).unwrap();
+    let typed = infer(&rewritten, &net.inputs).unwrap();
+    dirty_the_arena(cpu);
+    let preferred = algorithm.map(|name| name.parse().unwrap());
+    let goal = Goal { preferred, grouping, ..Goal::default() };
+    let plan = Plan::build(cpu, &typed, &goal, Budget::UNLIMITED).unwrap();
+    (plan.run(&inputs).unwrap(), plan.steps().cloned().collect())
 }
 
 /// Leaves NaNs behind, so that a kernel which relies on fresh memory being zero fails.

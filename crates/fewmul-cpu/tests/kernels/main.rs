@@ -9,6 +9,7 @@ mod extremes;
 mod fusions;
 mod glue;
 mod harness;
+mod int16;
 mod int8;
 mod int8_harness;
 mod misuse;

@@ -20,12 +20,12 @@ fn side(
     )
 }
 
-fn three_by_three() -> impl Strategy<Value = Vec<Side>> {
+pub fn three_by_three() -> impl Strategy<Value = Vec<Side>> {
     let dilation = prop_oneof![4 => Just(1), 1 => 2..5usize];
     prop::collection::vec(side(3..30usize, Just(3), Just(1), dilation), 2)
 }
 
-fn any_filter() -> impl Strategy<Value = Vec<Side>> {
+pub fn any_filter() -> impl Strategy<Value = Vec<Side>> {
     let of = |rank, size, kernel| {
         let step = || prop_oneof![3 => Just(1), 1 => 2..4usize];
         prop::collection::vec(side(size, kernel, step(), step()), rank)
@@ -40,7 +40,7 @@ fn picture() -> impl Strategy<Value = Vec<Side>> {
     vec![down, across]
 }
 
-fn widths() -> impl Strategy<Value = [usize; 3]> {
+pub fn widths() -> impl Strategy<Value = [usize; 3]> {
     prop_oneof![
         3 => (channels(), channels()).prop_map(|(channels, filters)| [1, channels, filters]),
         1 => [2..5usize, 1..20usize, 2..20usize],

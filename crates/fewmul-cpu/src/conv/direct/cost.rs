@@ -21,6 +21,9 @@ const GROUP_INPUTS: usize = 5 << 10;
 /// Threads run at different speeds, so each needs several tasks for the others to help with.
 const TASKS_PER_THREAD: usize = 4;
 
+/// What a row costs in 16 bits however short it is, besides its quantisation.
+const ROW_CYCLES: f64 = 12.0;
+
 /// What the number format decides of a layer's cost.
 struct Format<G> {
     /// The most pixels in a group, unless K is small.
@@ -30,7 +33,6 @@ struct Format<G> {
     products: G,
     /// Its seconds to get all the rows ready, which threads that share out the filters each spend.
     loading: f64,
-    has_indirection: bool,
 }
 
 /// The rows of the GEMMs of all the groups and phases.
@@ -62,7 +64,6 @@ pub fn best_split(
             branches.iter().map(|&own| gemm_seconds(machine, own, rows, group_rows, phase_k)).sum()
         },
         loading: 0.0,
-        has_indirection: !geometry.is_pointwise(),
     };
     fastest(machine, geometry, branches, format)
 }
@@ -75,7 +76,7 @@ pub fn best_int16_split(
     skips_padding: bool,
 ) -> (Split, f64) {
     let (rows, panels) = (all_rows(geometry), layout.panels);
-    let runs = layout.blocks.iter().map(Vec::len).sum::<usize>();
+    let runs = layout.blocks.iter().map(|block| block.runs.len()).sum::<usize>();
     let [k, runs, blocks] = [geometry.taps() * geometry.channels, runs, layout.blocks.len()]
         .map(|count| count as f64 / geometry.phases() as f64);
     let multiplied = [k * multiplied_share(geometry, skips_padding), blocks];
@@ -85,8 +86,9 @@ pub fn best_int16_split(
         group_pixels: fitting.clamp(LEAST_GROUP_PIXELS, GROUP_PIXELS),
         weight_bytes: FLOAT * layout.balance_at(geometry.groups) as f64,
         products: |group_rows| int16::gemm_seconds(core, panels, (rows, group_rows), multiplied),
-        loading: rows * int16::quantizing_seconds(machine, [k, runs, blocks]),
-        has_indirection: true,
+        loading: rows
+            * (int16::quantizing_seconds(machine, [k, runs, blocks])
+                + ROW_CYCLES * machine.cycle()),
     };
     fastest(machine, geometry, &[panels], format)
 }
@@ -105,7 +107,7 @@ fn fastest(
     let indirection = pixels as f64
         * (10.0 * phases as f64 + runs as f64 * (2.0 + all_panels as f64))
         * machine.cycle();
-    let indirection = if format.has_indirection { indirection } else { 0.0 };
+    let indirection = if geometry.is_pointwise() { 0.0 } else { indirection };
 
     let with_parts = |parts: usize| {
         let tasks = if machine.threads == 1 { 1 } else { machine.threads * TASKS_PER_THREAD };

@@ -34,10 +34,13 @@ pub struct Int16Direct {
 
 impl Int16Direct {
     pub fn new(isa: IntegerIsa, geometry: &Geometry) -> Self {
-        let panels = Panels::new(geometry.filters, isa.isa().registers());
         // The kernel leaves out any block of zeros, and a tap of many channels has blocks of its own.
         let skips_padding = !geometry.transposed && 2 * geometry.channels > MAX_BLOCK;
-        Self { isa, floats: Direct { skips_padding }, layout: Arc::new(layout(geometry, panels)) }
+        Self {
+            isa,
+            floats: Direct { skips_padding },
+            layout: Arc::new(layout(geometry, isa.isa().registers())),
+        }
     }
 }
 
@@ -72,15 +75,15 @@ impl ConvAlgorithm for Int16Direct {
     }
 
     fn scratch_bytes(&self, config: &Config) -> usize {
-        Int16Plan::new(config).scratch_bytes()
+        Int16Plan::new(config, &self.layout).scratch_bytes()
     }
 
     fn build(&self, config: &Config, operands: Operands) -> Box<dyn Kernel> {
         let Operands { input, weights, unpacked, output } = operands;
         let (weights, unpacked) = weights.zip(unpacked).expect("it has a layout, and is in int16");
         let branch = Branch { panels: config.panels, weights, epilogue: output.floats() };
-        let (format, plan) = ((self.isa, Arc::clone(&self.layout)), Int16Plan::new(config));
-        Box::new(Int16Kernel::new(format, plan, NhwcView::new(input), branch, unpacked))
+        let plan = Int16Plan::new(config, &self.layout);
+        Box::new(Int16Kernel::new(self.isa, plan, NhwcView::new(input), branch, unpacked))
     }
 
     fn gemm_rows(&self, geometry: &Geometry) -> Option<usize> {

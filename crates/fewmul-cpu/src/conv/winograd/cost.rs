@@ -79,7 +79,9 @@ fn seconds(
 
     let share = machine.busiest_share(groups * geometry.groups * panels.count);
     let lost = machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
-    let rereads = (groups - 1) as f64 * weight_bytes * lost;
+    // One block of rows in 16 bits uses its weights faster than the shared cache sends them.
+    let starved = if int16.is_some() && rows <= MAX_MR { 3.0 } else { 1.0 };
+    let rereads = (groups - 1) as f64 * weight_bytes * lost * starved;
     let traffic = machine.first_read(weight_bytes, parts)
         + machine.warm_read(rereads, weight_bytes + all_scratch);
     let exchange = exchange_seconds(machine, geometry, filters, parts);

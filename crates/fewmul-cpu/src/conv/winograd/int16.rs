@@ -14,7 +14,7 @@ use super::{tile::Tile, weights::transform_filters};
 use crate::{
     gemm::{
         Panels, Run,
-        int16::{Int16Panels, MAX_BLOCK, expected_error},
+        int16::{Block, Int16Panels, MAX_BLOCK, expected_error},
         pack::Strides,
     },
     isa::{IntegerIsa, LINE, with_simd},
@@ -49,12 +49,15 @@ impl Int16Products {
         let [.., (_, least_error)] = options;
         let (length, error) =
             options.into_iter().find(|&(_, error)| error <= ERROR_BUDGET).ok_or(least_error)?;
-        let block =
-            |start| vec![Run { tap: 0, start, weight_row: start, kc: length.min(k - start) }];
+        let registers = isa.isa().registers();
+        let run = |start| Run { tap: 0, start, weight_row: start, kc: length.min(k - start) };
         let layout = Int16Panels {
-            panels: Panels::new(geometry.filters, isa.isa().registers()),
+            panels: Panels::new(geometry.filters, registers),
             matrices: tile.points(),
-            blocks: (0..k).step_by(length).map(block).collect(),
+            blocks: (0..k)
+                .step_by(length)
+                .map(|start| Block::new(vec![run(start)], registers))
+                .collect(),
             repeats: tile.subfilters(),
         };
         Ok(Self { isa, layout: Arc::new(layout), error })

@@ -4,8 +4,7 @@
 //! rounded. By the Cauchy-Schwarz inequality, no sum of products within a block is then larger than the product
 //! of the two norms, which fits 32 bits. The blocks' sums are scaled back, and added in fp32.
 //!
-//! A block is a list of [`Run`]s. In memory it starts with its scale, which takes one lane, and its numbers follow
-//! in pairs. Rows are [quantised](quantize_rows) at run time, and [weights](Int16Panels) when they are packed. Both are
+//! Rows are [quantised](quantize_rows) at run time, and [weights](Int16Panels) when they are packed. Both are
 //! [balanced](balance) first.
 
 mod balance;
@@ -21,7 +20,7 @@ pub use self::{
 use super::{IntegerFormat, MAX_MR, Panels, Run, cost::multiply_cycles};
 use crate::{
     cost::Machine,
-    isa::{IntegerIsa, LINE},
+    isa::{IntegerIsa, LINE, Registers},
 };
 
 /// The norm of a block of inputs. No element is larger than its block's norm, so each fits 16 bits without a
@@ -49,16 +48,44 @@ pub fn expected_error(block: usize) -> f64 {
     (variance(INPUT_NORM) + variance(WEIGHT_NORM)).sqrt()
 }
 
-/// The lanes that a block of one row or filter takes, with its scale.
-#[inline(always)]
-pub fn block_lanes(block: &[Run]) -> usize {
-    1 + block.iter().map(|run| run.kc).sum::<usize>().div_ceil(2)
+/// A stretch of K whose numbers share a scale. They lie in pairs, run after run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    pub runs: Vec<Run>,
+    pub pairs: usize,
+    /// The lanes from one quantised row to the next. Whole vectors are stored, from the start of each run on.
+    pub row_lanes: usize,
 }
 
-/// The lanes that a block of so many quantised rows takes. The last row's stores may spill into a vector more.
-#[inline(always)]
-pub fn matrix_lanes(block: &[Run], rows: usize) -> usize {
-    rows * block_lanes(block) + LINE
+impl Block {
+    pub fn new(runs: Vec<Run>, Registers { lanes, .. }: Registers) -> Self {
+        let (length, last) = (runs.iter().map(|run| run.kc).sum::<usize>(), runs.last());
+        assert!(length <= MAX_BLOCK);
+        let stored = length + last.map_or(0, |run| run.kc.next_multiple_of(2 * lanes) - run.kc);
+        Self {
+            runs,
+            pairs: length.div_ceil(2),
+            row_lanes: stored.div_ceil(2).next_multiple_of(lanes),
+        }
+    }
+
+    /// The lanes that it takes of a filter: its scale, and then its pairs.
+    #[inline(always)]
+    pub fn filter_lanes(&self) -> usize {
+        1 + self.pairs
+    }
+
+    /// The lanes that it takes of so many quantised rows: their scales, and then the rows.
+    #[inline(always)]
+    pub fn matrix_lanes(&self, rows: usize) -> usize {
+        self.row_at(rows, rows)
+    }
+
+    /// Where a row starts among so many.
+    #[inline(always)]
+    pub fn row_at(&self, row: usize, rows: usize) -> usize {
+        rows.next_multiple_of(LINE) + row * self.row_lanes
+    }
 }
 
 /// Seconds for one core to multiply `m` rows by every panel, in groups of `mc` rows. K has `k` numbers in so
@@ -71,12 +98,18 @@ pub fn gemm_seconds(
 ) -> f64 {
     /// Converting one accumulator, scaling it and adding it to the earlier blocks.
     const SCALING_CYCLES: f64 = 2.0;
+    const SWEEP_CYCLES: f64 = 50.0;
+    /// The wait for one vector of weights.
+    const FETCH_CYCLES: f64 = 0.5;
     let vectors = (panels.padded() / machine.registers.lanes) as f64;
     let (mr, nr) = (mc as f64 / mc.div_ceil(MAX_MR) as f64, vectors / panels.count as f64);
     // With few accumulators, each waits for its loads or for its previous addition.
     let step = (mr * nr * multiply_cycles(IntegerFormat::pairs(isa))).max(5.0);
-    let call = machine.constants.gemm_call_cycles + mr * nr * SCALING_CYCLES;
-    m / mr * panels.count as f64 * (step * k / 2.0 + call * blocks) * machine.cycle()
+    let call = machine.constants.gemm_call_cycles / 2.0 + mr * nr * SCALING_CYCLES;
+    // A group's first rows also set the sweep up, and wait for the weights.
+    let start = SWEEP_CYCLES * blocks + FETCH_CYCLES * nr * k / 2.0;
+    let each = (step * k / 2.0 + call * blocks) / mr + start / mc as f64;
+    m * panels.count as f64 * each * machine.cycle()
 }
 
 /// Seconds for one core to quantise one row, which has `k` numbers in so many `runs` and `blocks`.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fewmul_macros::simd;
 
+use super::Block;
 use crate::{
     epilogue::OutputWriter,
     gemm::{
@@ -30,12 +31,13 @@ pub enum Destination<'a> {
 
 /// Passes one block of one panel over consecutive rows.
 pub struct Int16Sweep<'a> {
-    /// The first row's block. The others follow without gaps.
+    pub block: &'a Block,
+    /// Each row's scale.
+    pub scales: *const f32,
+    /// The first row's pairs.
     pub inputs: *const Lane,
     /// The panel's block: a row of scales, and then the rows of pairs.
     pub weights: *const Lane,
-    /// The block's [lanes](super::block_lanes).
-    pub lanes: usize,
     /// The filters in a row of the panel, in whole vectors.
     pub width: usize,
     /// Where the layer's packed weights end.
@@ -55,9 +57,10 @@ impl Int16Sweep<'_> {
         let blocks = rows.div_ceil(MAX_MR);
         let least = (rows as u32 / blocks as u32) as usize;
         let (longer, nr) = (rows - least * blocks, self.width / S::LANES);
-        let next = self.weights.wrapping_add(LEAST_LOOKAHEAD.max(self.lanes * self.width));
+        let next =
+            self.weights.wrapping_add(LEAST_LOOKAHEAD.max(self.block.filter_lanes() * self.width));
         let ahead =
-            &mut Lookahead::new(next.min(self.end)..self.end, self.lanes - 1, self.width, blocks);
+            &mut Lookahead::new(next.min(self.end)..self.end, self.block.pairs, self.width, blocks);
         let middle = longer * (least + 1);
         for (mr, rows) in [(least + 1, 0..middle), (least, middle..rows)] {
             // SAFETY: the ISA proves any dot products, and the blocks add up to the rows.
@@ -85,36 +88,30 @@ unsafe fn sweep<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: usize>(
     ahead: &mut Lookahead,
 ) {
     let (mut lookahead, mut first) = (*ahead, rows.start);
-    let mut next = job.inputs.wrapping_add(first * job.lanes + 1);
+    let Block { pairs, row_lanes, .. } = *job.block;
+    let mut next = job.inputs.wrapping_add(first * row_lanes);
     while first < rows.end {
-        let Int16Sweep { weights, lanes, .. } = *job;
+        let (weights, scales) = (job.weights, job.scales.wrapping_add(first));
         // SAFETY: these `MR` rows exist in the inputs, the addend and the destination, and the panel has a row of
-        // `NR` vectors for each of the block's lanes.
+        // `NR` vectors for each of the block's pairs and for its scales.
         unsafe {
             if let Destination::Output { writer, pixels, channels } = job.destination {
                 writer.prefetch_block::<S, MR, NR>(|row| *pixels.add(first + row), channels.start);
             }
             let mut inputs = [next; MR];
             for row in &mut inputs {
-                (*row, next) = (next, simd.opaque_address(next.wrapping_add(lanes)));
+                (*row, next) = (next, simd.opaque_address(next.wrapping_add(row_lanes)));
             }
             // Zeros have a scale of 0. A large dilation puts many of them in the padding.
-            let kc = if inputs.iter().all(|row| *row.sub(1) == 0) { 0 } else { lanes - 1 };
-            let (mut products, pairs) = ([[M::zero(simd); NR]; MR], weights.add(NR * S::LANES));
-            accumulate::<M, S, MR, NR>(
-                simd,
-                &mut products,
-                inputs,
-                pairs,
-                kc,
-                &mut lookahead,
-                None,
-            );
+            let kc = if (0..MR).all(|row| (*scales.add(row)).to_bits() == 0) { 0 } else { pairs };
+            let (mut products, panel) = ([[M::zero(simd); NR]; MR], weights.add(NR * S::LANES));
+            let (tile, ahead) = (&mut products, &mut lookahead);
+            accumulate::<M, S, MR, NR>(simd, tile, inputs, panel, kc, ahead, Some(next));
 
             let ((mut addend, stride), mut sums) = (job.addend, [[simd.splat(0.0); NR]; MR]);
             addend = addend.add(first * stride);
             for row in 0..MR {
-                let input_scale = simd.splat(*inputs[row].sub(1).cast::<f32>());
+                let input_scale = simd.splat(*scales.add(row));
                 for v in 0..NR {
                     let weight_scales = simd.load(weights.add(v * S::LANES).cast());
                     let earlier = simd.load(addend.add(v * S::LANES));

@@ -6,13 +6,12 @@ use fewmul_compiler::view::View;
 use fewmul_macros::simd;
 
 use super::{
-    SCALE_SHIFT, WEIGHT_NORM,
+    Block, SCALE_SHIFT, WEIGHT_NORM,
     balance::{self, Balance},
-    block_lanes,
 };
 use crate::{
     gemm::{
-        Lane, Panel, Panels, Run,
+        Lane, Panel, Panels,
         pack::{PackTask, PanelRows, Strides, TASK_CHANNELS, rearrange},
     },
     isa::{Floats, Simd, Vector, with_simd},
@@ -27,7 +26,7 @@ pub struct Int16Panels {
     /// One, or one for each point of a Winograd tile.
     pub matrices: usize,
     /// The blocks of each matrix. A run's `weight_row` is its place in the matrix's floats.
-    pub blocks: Vec<Vec<Run>>,
+    pub blocks: Vec<Block>,
     /// How many times a tap's inputs go through the channels.
     pub repeats: usize,
 }
@@ -35,7 +34,7 @@ pub struct Int16Panels {
 impl Int16Panels {
     /// The lanes of one filter.
     pub fn filter_lanes(&self) -> usize {
-        self.matrices * self.blocks.iter().map(|block| block_lanes(block)).sum::<usize>()
+        self.matrices * self.blocks.iter().map(Block::filter_lanes).sum::<usize>()
     }
 
     /// Where the panels of so many groups end, and the balance starts.
@@ -62,7 +61,12 @@ impl Int16Panels {
         let k = rows * channels / self.matrices;
         assert!(filters == self.panels.filters && target.is_unit(0));
         assert!(target.shape[0] >= self.lanes(shape));
-        assert!(self.blocks.iter().flatten().all(|run| run.weight_row + run.kc <= k));
+        assert!(
+            self.blocks
+                .iter()
+                .flat_map(|block| &block.runs)
+                .all(|run| run.weight_row + run.kc <= k)
+        );
         let unpacked = Unpacked { view: source, start: frame.read(source), panels: self.panels };
         let (factors, isa) = (unpacked.balance(frame), frame.isa);
         let inverse = |&factor: &f32| if factor > 0.0 { 1.0 / factor } else { 0.0 };
@@ -78,7 +82,7 @@ impl Int16Panels {
                     let (from, inverses) = ((matrix, panel.width), &inverses[group * channels..][..channels]);
                     // SAFETY: the runs lie within the matrix, and this task's panel has room for every block.
                     with_simd!(isa, simd => unsafe { quantize_block(simd, from, block, inverses, to.cast()) });
-                    to = to.wrapping_add(block_lanes(block) * panel.width);
+                    to = to.wrapping_add(block.filter_lanes() * panel.width);
                 }
             }
         });
@@ -166,16 +170,16 @@ impl Unpacked<'_> {
 unsafe fn quantize_block<S: Simd>(
     simd: S,
     (matrix, width): (&[f32], usize),
-    block: &[Run],
+    block: &Block,
     inverses: &[f32],
     to: *mut Lane,
 ) {
     let zero = simd.splat(0.0);
-    let mut column = Vec::<Vector<S>>::with_capacity(2 * block_lanes(block));
+    let mut column = Vec::<Vector<S>>::with_capacity(2 * block.pairs);
     for first in (0..width).step_by(S::LANES) {
         column.clear();
         let mut peak = simd.splat(f32::MIN_POSITIVE);
-        for run in block {
+        for run in &block.runs {
             let inverses =
                 inverses[run.weight_row % inverses.len()..].iter().chain(inverses.iter().cycle());
             for (row, &inverse) in (run.weight_row..run.weight_row + run.kc).zip(inverses) {

@@ -4,7 +4,7 @@
 //! as long as its panels belong to the same group of channels. If a row is out of the format's range, the task
 //! multiplies in fp32, on weights that it packs for the occasion.
 
-use std::{slice, sync::Arc};
+use std::{ops::Range, slice, sync::Arc};
 
 use fewmul_compiler::{geometry::Geometry, view::View};
 use fewmul_macros::simd;
@@ -15,24 +15,25 @@ use crate::{
     gemm::{
         Lane, Lookahead, MAX_MR, Panels, Run,
         int16::{
-            Destination, Int16Panels, Int16Sweep, MAX_BLOCK, MOST_ROWS, Quantization, block_lanes,
-            is_in_range, matrix_lanes, quantize_rows,
+            Block, Destination, Int16Panels, Int16Sweep, MAX_BLOCK, MOST_ROWS, Quantization,
+            is_in_range, quantize_rows,
         },
         row_blocks,
     },
-    isa::{IntegerIsa, Simd, with_simd},
+    isa::{IntegerIsa, Registers, Simd, with_simd},
     runtime::{Address, Frame, Kernel, NhwcView, ScratchParts, assert_flat},
 };
 
 /// The rows that are quantised together are read twice, so they have to stay in the first-level cache.
-const CACHED_INPUTS: usize = 4 << 10;
+const CACHED_PAIRS: usize = 2 << 10;
 
 /// The layout of a layer's weights: the blocks of each phase in turn.
-pub fn layout(geometry: &Geometry, panels: Panels) -> Int16Panels {
+pub fn layout(geometry: &Geometry, registers: Registers) -> Int16Panels {
     let phases = Phase::all(geometry, false, MAX_BLOCK);
     let repeats = if merges_taps(geometry) { geometry.axes[2].kernel } else { 1 };
-    let blocks = phases.into_iter().flat_map(|phase| phase.slices).collect();
-    Int16Panels { panels, matrices: 1, blocks, repeats }
+    let slices = phases.into_iter().flat_map(|phase| phase.slices);
+    let blocks = slices.map(|runs| Block::new(runs, registers)).collect();
+    Int16Panels { panels: Panels::new(geometry.filters, registers), matrices: 1, blocks, repeats }
 }
 
 /// What a worker's rows hold.
@@ -43,31 +44,55 @@ struct Loaded {
     is_in_range: bool,
 }
 
-/// A direct layer in 16 bits, apart from its operands.
-pub struct Int16Plan {
-    direct: DirectPlan,
+/// One phase's part of the layout.
+struct PhaseBlocks {
+    blocks: Range<usize>,
+    /// Where the first starts in a filter.
+    first_lane: usize,
+}
+
+/// What a direct layer's plan has besides in 16 bits.
+struct Blocking {
+    layout: Arc<Int16Panels>,
+    phases: Vec<PhaseBlocks>,
+    filter_lanes: usize,
     /// What follows the fp32 kernel's scratch memory: a [`Loaded`], a block of a panel in floats, and the rows.
     scratch: ScratchParts<3>,
 }
 
+/// A direct layer in 16 bits, apart from its operands.
+pub struct Int16Plan(DirectPlan, Blocking);
+
 impl Int16Plan {
-    pub fn new(&Config { geometry, panels, split, .. }: &Config) -> Self {
+    pub fn new(
+        &Config { geometry, panels, split, .. }: &Config,
+        layout: &Arc<Int16Panels>,
+    ) -> Self {
         let direct = DirectPlan::in_slices(geometry, panels.widest(), split, false, MAX_BLOCK);
-        let lanes = |phase: &Phase| {
-            let rows = split.most_rows(phase.pixels);
-            phase.slices.iter().map(|block| matrix_lanes(block, rows)).sum::<usize>()
-        };
+        let slices = direct.phases.iter().flat_map(|phase| &phase.slices);
+        assert!(
+            layout.panels == panels && slices.eq(layout.blocks.iter().map(|block| &block.runs))
+        );
+        let (mut phases, mut first, mut filter_lanes, mut row_lanes) = (Vec::new(), 0, 0, 0);
+        for Phase { slices, pixels, .. } in &direct.phases {
+            let (blocks, rows) = (first..first + slices.len(), split.most_rows(*pixels));
+            let own = &layout.blocks[blocks.clone()];
+            row_lanes = row_lanes.max(own.iter().map(|block| block.matrix_lanes(rows)).sum());
+            first = blocks.end;
+            phases.push(PhaseBlocks { blocks, first_lane: filter_lanes });
+            filter_lanes += own.iter().map(Block::filter_lanes).sum::<usize>();
+        }
         let scratch = ScratchParts::new([
             size_of::<Loaded>(),
             MAX_BLOCK * panels.widest() * size_of::<f32>(),
-            direct.phases.iter().map(lanes).max().unwrap_or(0) * size_of::<Lane>(),
+            row_lanes * size_of::<Lane>(),
         ]);
-        Self { direct, scratch }
+        Self(direct, Blocking { layout: Arc::clone(layout), phases, filter_lanes, scratch })
     }
 
     /// The scratch memory that each worker needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.direct.scratch_bytes + self.scratch.bytes()
+        self.0.scratch_bytes + self.1.scratch.bytes()
     }
 }
 
@@ -75,35 +100,25 @@ impl Int16Plan {
 pub struct Int16Kernel {
     isa: IntegerIsa,
     windows: Windows,
-    scratch: ScratchParts<3>,
+    blocking: Blocking,
     branch: Branch,
     unpacked: Unpacked,
-    layout: Arc<Int16Panels>,
-    /// Where each phase's blocks start in a filter's lanes, and where the last ends.
-    phase_starts: Vec<usize>,
 }
 
 impl Int16Kernel {
     pub fn new(
-        (isa, layout): (IntegerIsa, Arc<Int16Panels>),
-        Int16Plan { direct, scratch }: Int16Plan,
+        isa: IntegerIsa,
+        Int16Plan(direct, blocking): Int16Plan,
         input: NhwcView,
         branch: Branch,
         unpacked: Unpacked,
     ) -> Self {
         let g = &direct.geometry;
-        assert!(direct.phases.iter().flat_map(|phase| &phase.slices).eq(&layout.blocks));
-        assert!(layout.panels == branch.panels && branch.panels.widest() <= direct.widest);
-        assert_flat(&branch.weights, layout.lanes(g.filter_shape()));
+        assert_eq!(blocking.layout.panels, branch.panels);
+        assert_flat(&branch.weights, blocking.layout.lanes(g.filter_shape()));
         branch.epilogue.assert_size(g.output_pixels(), g.output_pixels(), g.groups * g.filters);
         unpacked.assert_size(g);
-        let mut phase_starts = vec![0];
-        for Phase { slices, .. } in &direct.phases {
-            let lanes: usize = slices.iter().map(|block| block_lanes(block)).sum();
-            phase_starts.push(phase_starts[phase_starts.len() - 1] + lanes);
-        }
-        let windows = Windows::new(direct, input);
-        Self { isa, windows, scratch, branch, unpacked, layout, phase_starts }
+        Self { isa, windows: Windows::new(direct, input), blocking, branch, unpacked }
     }
 }
 
@@ -114,7 +129,7 @@ impl Kernel for Int16Kernel {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.windows.plan.scratch_bytes + self.scratch.bytes()
+        self.windows.plan.scratch_bytes + self.blocking.scratch.bytes()
     }
 
     fn in_place(&self) -> Option<[&View; 2]> {
@@ -125,72 +140,130 @@ impl Kernel for Int16Kernel {
         let (layer @ Windows { plan, .. }, panels) = (&self.windows, self.branch.panels);
         let (input, weights) = (frame.read(&layer.input.view), frame.read(&self.branch.weights));
         let (writer, unpacked) = (self.branch.epilogue.bind(frame), self.unpacked.bind(frame));
-        let (groups, isa) = (plan.geometry.groups, frame.isa);
-        let panel_rows = self.phase_starts[plan.phases.len()];
-        plan.for_tasks(frame, self, groups * panels.count, |(number, pixels), panel, scratch, is_loaded| {
-            let phase = &plan.phases[number];
-            let task = Task { layer, phase, pixels, input, panels, weights, panel_rows, writer, scratch };
-            let [loaded, floats, rows] = self.scratch.at(Address(scratch.at(plan.at.end)).cast());
-            let (loaded, rows, group) = (loaded.cast::<Loaded>(), rows.cast(), panel / panels.count);
-            if !is_loaded {
-                task.fill_indirection();
-            }
-            // SAFETY: the layer has this panel, and the scratch memory is this worker's. `loaded` has been written
-            // since the indirection buffer was filled.
+        let (Geometry { groups, channels, .. }, isa) = (plan.geometry, frame.isa);
+        let Blocking { layout, phases, filter_lanes: panel_rows, scratch: parts } = &self.blocking;
+        let balance = Address(weights.at(groups * panels.padded() * panel_rows));
+        let task = |(number, pixels): (usize, _),
+                    panel: usize,
+                    scratch: Address,
+                    is_loaded: bool| {
+            let (phase, own, panel_rows) = (&plan.phases[number], &phases[number], *panel_rows);
+            let task =
+                &Task { layer, phase, pixels, input, panels, weights, panel_rows, writer, scratch };
+            let [loaded, floats, rows] = parts.at(Address(scratch.at(plan.at.end)).cast());
+            let (loaded, group) = (loaded.cast::<Loaded>(), panel / panels.count);
+            let rows = Rows { blocks: &layout.blocks[own.blocks.clone()], start: rows.cast() };
+            // SAFETY: the layer has this panel, and the scratch memory is this worker's. If it has these pixels,
+            // an earlier task has written `loaded`.
             with_simd!(isa, simd => unsafe {
+                if !is_loaded {
+                    task.locate_rows();
+                }
                 if !is_loaded || (*loaded).group != group {
-                    let each = self.layout.repeats * plan.geometry.channels;
-                    let balance = weights.at(groups * panels.padded() * panel_rows + group * each);
-                    *loaded = Loaded { group, is_in_range: quantize(simd, &task, group, balance, rows) };
+                    let balance = balance.at(group * layout.repeats * channels);
+                    let is_in_range = rows.quantize(simd, task, group * channels, balance);
+                    if !is_in_range && plan.is_pointwise {
+                        task.fill_indirection();
+                    }
+                    loaded.write(Loaded { group, is_in_range });
                 }
                 match (*loaded).is_in_range {
-                    true => gemm(simd, self.isa, &task, panel, self.phase_starts[number], rows),
-                    false => gemm_in_floats(simd, &task, panel, &unpacked, floats.cast()),
+                    true => gemm(simd, self.isa, task, panel, own.first_lane, rows),
+                    false => gemm_in_floats(simd, task, panel, &unpacked, floats.cast()),
                 }
             });
-        });
+        };
+        plan.for_tasks(frame, self, groups * panels.count, task);
     }
 }
 
-/// Quantises one group's channels of the task's windows, as `[block][row][lane]`. Gives whether all are in range.
-///
-/// # Safety
-/// The scratch memory must hold the task's indirection buffer, `balance` must be that group's, and `target` must
-/// have room.
-unsafe fn quantize<S: Simd>(
-    simd: S,
-    task: &Task,
-    group: usize,
-    balance: *const f32,
-    target: *mut Lane,
-) -> bool {
-    let (blocks, all_rows) = (&task.phase.slices, task.pixels.len());
-    let channel = group * task.layer.plan.geometry.channels;
-    let together =
-        (CACHED_INPUTS / (2 * block_lanes(&blocks[0]))).next_power_of_two().min(MOST_ROWS);
-    // Each row's entry for its first tap.
-    let mut entries = row_blocks(all_rows).enumerate().flat_map(|(number, rows)| {
-        let first = task.indirection(number).cast::<*const f32>().cast_const();
-        (0..rows.len()).map(move |slot| first.wrapping_add(slot))
-    });
-    let mut own = [std::ptr::null(); MOST_ROWS];
-    for first in (0..all_rows).step_by(together) {
-        let count = together.min(all_rows - first);
-        own[..count].iter_mut().zip(&mut entries).for_each(|(own, entry)| *own = entry);
-        // SAFETY: the indirection buffer has every tap of these rows, and each leads to every group's channels.
-        let source = |row: usize, tap: usize| unsafe { (*own[row].add(tap * MAX_MR)).add(channel) };
-        let (norms, mut matrix) = (&mut [0.0; MOST_ROWS][..count], target);
-        for block in blocks {
-            let stride = block_lanes(block);
-            let target = matrix.wrapping_add(first * stride);
+impl Task<'_> {
+    /// Fills the indirection buffer, of which a pointwise layer needs only the output pixels.
+    fn locate_rows(&self) {
+        if !self.layer.plan.is_pointwise {
+            return self.fill_indirection();
+        }
+        for (row, pixel) in self.pixels.clone().enumerate() {
+            // SAFETY: the plan has room for any group's output pixels, in this worker's own memory.
+            unsafe { self.output_pixels().add(row).write(pixel) };
+        }
+    }
+}
+
+/// A task's quantised rows: a matrix for each block, one after another.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    blocks: &'a [Block],
+    start: *mut Lane,
+}
+
+impl Rows<'_> {
+    /// Quantises the task's windows, for the group that starts at `channel`. Gives whether all are in range.
+    ///
+    /// # Safety
+    /// The task's rows must be [located](Task::locate_rows), `balance` must be that group's, and the matrices must
+    /// have room.
+    unsafe fn quantize<S: Simd>(
+        self,
+        simd: S,
+        task: &Task,
+        channel: usize,
+        balance: *const f32,
+    ) -> bool {
+        let (all, stride) = (task.pixels.len(), task.layer.input.stride);
+        let together =
+            (CACHED_PAIRS / self.blocks[0].pairs.max(1)).next_power_of_two().min(MOST_ROWS);
+        // Each row's entry in the indirection buffer, for its first tap.
+        let mut entries = row_blocks(all).enumerate().flat_map(|(number, rows)| {
+            let first = task.indirection(number).cast::<*const f32>().cast_const();
+            (0..rows.len()).map(move |slot| first.wrapping_add(slot))
+        });
+        (0..all).step_by(together).all(|first| {
+            let rows = first..all.min(first + together);
+            // SAFETY: each source is a pixel or the row of zeros, which have every group's channels. The indirection
+            // buffer has every tap of these rows.
+            unsafe {
+                if task.layer.plan.is_pointwise {
+                    let start =
+                        task.input.at((task.pixels.start + first) * stride + channel).cast_const();
+                    return self.quantize_some(simd, (rows, all), balance, |row, _| {
+                        start.add(row * stride)
+                    });
+                }
+                let mut own = [std::ptr::null(); MOST_ROWS];
+                own[..rows.len()]
+                    .iter_mut()
+                    .zip(&mut entries)
+                    .for_each(|(own, entry)| *own = entry);
+                let source = |row: usize, tap: usize| (*own[row].add(tap * MAX_MR)).add(channel);
+                self.quantize_some(simd, (rows, all), balance, source)
+            }
+        })
+    }
+
+    /// [`Self::quantize`] for some `rows` of `all`. `source(row, tap)` counts from the first of them.
+    ///
+    /// # Safety
+    /// As for [`quantize_rows`], with every block.
+    unsafe fn quantize_some<S: Simd>(
+        self,
+        simd: S,
+        (rows, all): (Range<usize>, usize),
+        balance: *const f32,
+        source: impl Fn(usize, usize) -> *const f32 + Copy,
+    ) -> bool {
+        let (norms, mut matrix) = (&mut [0.0; MOST_ROWS][..rows.len()], self.start);
+        for block in self.blocks {
+            let pairs = (matrix.wrapping_add(block.row_at(rows.start, all)), block.row_lanes);
+            let scales = (matrix.wrapping_add(rows.start).cast(), 1);
             // SAFETY: the sources and the balance have the block's runs, and its matrix has these rows.
             unsafe {
-                quantize_rows(simd, Quantization { block, balance, target, stride, norms }, source)
+                quantize_rows(simd, Quantization { block, balance, pairs, scales, norms }, source)
             };
-            matrix = matrix.wrapping_add(matrix_lanes(block, all_rows));
+            matrix = matrix.wrapping_add(block.matrix_lanes(all));
         }
         let is_zero = |row: usize| {
-            blocks.iter().flatten().all(|run| {
+            self.blocks.iter().flat_map(|block| &block.runs).all(|run| {
                 // SAFETY: the source has this run, and no task writes the input.
                 let inputs =
                     unsafe { slice::from_raw_parts(source(row, run.tap).add(run.start), run.kc) };
@@ -198,17 +271,16 @@ unsafe fn quantize<S: Simd>(
                 inputs.iter().fold(0, |bits, x| bits | x.abs().to_bits()) == 0
             })
         };
-        if !norms.iter().enumerate().all(|(row, &norms)| is_in_range(norms) || is_zero(row)) {
-            return false;
-        }
+        // Without an early end, the usual case is vectorised.
+        norms.iter().fold(true, |all, &norms| all & is_in_range(norms))
+            || norms.iter().enumerate().all(|(row, &norms)| is_in_range(norms) || is_zero(row))
     }
-    true
 }
 
 /// Computes and stores one panel's channels of the task's pixels. The phase's blocks start at `first_lane`.
 ///
 /// # Safety
-/// The layer must have that panel, and `inputs` must be the task's rows for the panel's group.
+/// The layer must have that panel, and the rows must be the task's for the panel's group.
 #[simd]
 unsafe fn gemm<S: Simd>(
     simd: S,
@@ -216,11 +288,11 @@ unsafe fn gemm<S: Simd>(
     task: &Task,
     panel: usize,
     first_lane: usize,
-    mut inputs: *const Lane,
+    Rows { blocks, start: mut matrix }: Rows,
 ) {
     // SAFETY: the layer has this panel.
     let Columns { weights, end, width, channels, bias, .. } = &unsafe { task.columns(simd, panel) };
-    let (blocks, rows, width) = (&task.phase.slices, task.pixels.len(), *width);
+    let (rows, width, end) = (task.pixels.len(), *width, end.cast());
     let (partial, pixels) = (task.scratch.at(task.layer.plan.at.partial), task.output_pixels());
     let mut weights = weights.wrapping_add(first_lane * width).cast::<Lane>();
     for (i, block) in blocks.iter().enumerate() {
@@ -229,13 +301,12 @@ unsafe fn gemm<S: Simd>(
             true => Destination::Scratch(partial, width),
             false => Destination::Output { writer: &task.writer, pixels, channels },
         };
-        let lanes = block_lanes(block);
-        let sweep =
-            Int16Sweep { inputs, weights, lanes, width, end: end.cast(), addend, destination };
+        let (scales, inputs) = (matrix.cast(), matrix.wrapping_add(block.row_at(0, rows)));
+        let sweep = Int16Sweep { block, scales, inputs, weights, width, end, addend, destination };
         // SAFETY: the rows are the task's, and the plan has partial sums for them if there are several blocks.
         unsafe { sweep.run(simd, isa, rows) };
-        inputs = inputs.wrapping_add(matrix_lanes(block, rows));
-        weights = weights.wrapping_add(lanes * width);
+        matrix = matrix.wrapping_add(block.matrix_lanes(rows));
+        weights = weights.wrapping_add(block.filter_lanes() * width);
     }
     if task.writer.has_costly_activation() {
         // SAFETY: the indirection buffer has a pixel for each row, which this task has just stored.

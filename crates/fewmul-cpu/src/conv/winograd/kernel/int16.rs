@@ -1,7 +1,7 @@
 //! The products of a Winograd layer in 16-bit fixed point.
 //!
 //! The input transform leaves one tile at a time in floats, and it is quantised while it is still in the cache.
-//! A worker keeps its tiles as `[group][point][block][row][lane]`.
+//! A worker keeps its tiles in a matrix for each group, point and block.
 
 use super::{Job, Origin, WinogradPlan, Workspace};
 use crate::{
@@ -9,8 +9,7 @@ use crate::{
     gemm::{
         Lane, Panel,
         int16::{
-            Destination, Int16Sweep, MOST_ROWS, NO_ADDEND, Quantization, block_lanes, is_in_range,
-            matrix_lanes, quantize_rows,
+            Destination, Int16Sweep, MOST_ROWS, NO_ADDEND, Quantization, is_in_range, quantize_rows,
         },
     },
     isa::{LINE, Simd},
@@ -21,7 +20,7 @@ impl WinogradPlan {
     /// cache sets.
     pub(super) fn quantized_point_lanes(&self) -> usize {
         let Some(int16) = &self.int16 else { return 0 };
-        let lanes = int16.layout.blocks.iter().map(|block| matrix_lanes(block, self.group_rows()));
+        let lanes = int16.layout.blocks.iter().map(|block| block.matrix_lanes(self.group_rows()));
         (lanes.sum::<usize>().div_ceil(LINE) | 1) * LINE
     }
 }
@@ -47,11 +46,12 @@ impl Job<'_> {
             let balance = self.weights.at(plan.panels_end + group * k);
             let mut matrix = quantized.at(group * points * stride);
             for block in &int16.layout.blocks {
-                let target = matrix.wrapping_add(row * block_lanes(block));
-                let job = Quantization { block, balance, target, stride, norms };
-                // SAFETY: each point has the group's inputs, and a matrix with this row. Later rows are written later.
+                let pairs = (matrix.wrapping_add(block.row_at(row, workspace.rows)), stride);
+                let scales = (matrix.wrapping_add(row).cast(), stride);
+                let job = Quantization { block, balance, pairs, scales, norms };
+                // SAFETY: each point has the group's inputs, and a matrix with this row.
                 unsafe { quantize_rows(simd, job, |point, _| inputs.at(point, 0)) };
-                matrix = matrix.wrapping_add(matrix_lanes(block, workspace.rows));
+                matrix = matrix.wrapping_add(block.matrix_lanes(workspace.rows));
             }
             // The points of a flat tile cancel, so only the whole tile has to be in range.
             if !is_in_range(norms.iter().sum::<f32>() / points as f32) {
@@ -80,17 +80,19 @@ impl Job<'_> {
         let (end, products) = (self.weights.at(plan.panels_end).cast(), workspace.products);
         for point in 0..plan.points() {
             let (sums, mut addend) = (products.at(point, 0), NO_ADDEND);
-            let mut inputs = quantized.at((group * plan.points() + point) * stride);
+            let mut matrix = quantized.at((group * plan.points() + point) * stride);
             for block in &int16.layout.blocks {
-                let (lanes, destination) =
-                    (block_lanes(block), Destination::Scratch(sums, products.row_stride));
-                let sweep = Int16Sweep { inputs, weights, lanes, width, end, addend, destination };
+                let (scales, inputs) =
+                    (matrix.cast(), matrix.wrapping_add(block.row_at(0, workspace.rows)));
+                let destination = Destination::Scratch(sums, products.row_stride);
+                let sweep =
+                    Int16Sweep { block, scales, inputs, weights, width, end, addend, destination };
                 // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted the size
                 // of the weights.
                 unsafe { sweep.run(simd, int16.isa, tiles) };
                 addend = (sums, products.row_stride);
-                inputs = inputs.wrapping_add(matrix_lanes(block, workspace.rows));
-                weights = weights.wrapping_add(lanes * width);
+                matrix = matrix.wrapping_add(block.matrix_lanes(workspace.rows));
+                weights = weights.wrapping_add(block.filter_lanes() * width);
             }
         }
     }
