@@ -62,7 +62,7 @@ class InferenceSession:
         device: "cpu", "reference", "cuda[:N]", "rocm[:N]", "gpu-emulator", "fpga-sim",
             "fpga-rtl" or "fpga". A demand, which overrides `providers`.
         threads: The number of threads. The default, or 0, is one for each core.
-        precision: "fp32", or on a GPU "fp16".
+        precision: "fp32", on the CPU "int16", or on a GPU "fp16".
         algorithm: The convolution algorithm, such as "direct" or "winograd". The default, "auto",
             lets the cost model choose for each layer. A compiled file has its own default.
         fusion: How nodes are grouped into steps: "search", the default, "greedy" or "none". A

@@ -14,7 +14,6 @@ use fewmul_ir::{NodeId, Tensor, TypedGraph};
 use crate::{
     CacheLock,
     filters::FilterTraits,
-    geometry::{Geometry, constant_filter_view},
     view::{BufferId, Layout, View},
 };
 
@@ -40,7 +39,7 @@ impl<K: Eq + Hash, V: Clone> ScanCache<K, V> {
     }
 
     /// As [`Self::get`], for a scan that gives up early. A `None` is not remembered.
-    fn try_get(&self, tensor: &Tensor, key: K, scan: impl FnOnce() -> Option<V>) -> Option<V> {
+    pub fn try_get(&self, tensor: &Tensor, key: K, scan: impl FnOnce() -> Option<V>) -> Option<V> {
         if tensor.bytes() <= SMALL_BYTES {
             return scan();
         }
@@ -82,20 +81,8 @@ impl WeightFacts {
         self.traits(weights, View::dense(BufferId(0), &shape, Layout::Nchw)).decline_reason()
     }
 
-    /// Why the convolution or the matrix product `id` cannot multiply in 16-bit fixed point.
-    pub fn int16_decline_reason(
-        &self,
-        graph: &TypedGraph,
-        id: NodeId,
-        geometry: &Geometry,
-    ) -> Option<&'static str> {
-        match graph.constant(graph[id].inputs[1]).zip(constant_filter_view(graph, id, geometry)) {
-            Some((weights, view)) => self.traits(weights, view).int16_decline_reason(),
-            None => Some("its weights would have to be quantised on every run"),
-        }
-    }
-
-    fn traits(&self, weights: &Tensor, view: View) -> FilterTraits {
+    /// The traits of weights that `view` reads as `[group, filter, channel, tap]`.
+    pub fn traits(&self, weights: &Tensor, view: View) -> FilterTraits {
         let scan = || FilterTraits::of(weights.values().expect("the weights are fp32"), &view);
         self.traits.get(weights, view.clone(), scan)
     }

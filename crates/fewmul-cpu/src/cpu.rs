@@ -4,13 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use fewmul_compiler::{
     Failure, Peak,
+    view::View,
     weights::{ScanCache, WeightCache, WeightFacts},
 };
 
 use crate::{
     IntegerIsa, Isa, OpenMp,
     cost::{Constants, Machine},
-    gemm::xnor::counting_lanes,
+    gemm::{int16::Balance, xnor::counting_lanes},
     peak::measure,
     runtime::{AlignedBuffer, PackedAs, Pool, Runtime},
 };
@@ -27,6 +28,9 @@ pub struct Cpu {
     int8_isa: OnceLock<IntegerIsa>,
     /// What float layers may multiply on in 16-bit fixed point. Without it they stay in fp32.
     pub(crate) int16: Option<IntegerIsa>,
+    /// For each way to read float weights, and whether their taps have inputs of their own: their balance, or why
+    /// they have to stay in fp32.
+    pub(crate) balances: ScanCache<(View, bool), Result<Balance, &'static str>>,
     pub(crate) machine: Machine,
     /// Whether a preference names one algorithm, and not all that satisfy it. The self-check needs this,
     /// or a faster variant could take the case of its family's basic algorithm.
@@ -56,6 +60,7 @@ impl Cpu {
             int8_choice,
             int8_isa,
             int16: None,
+            balances: ScanCache::default(),
             machine,
             is_preference_exact: false,
         }

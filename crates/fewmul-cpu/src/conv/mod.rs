@@ -10,6 +10,7 @@ pub mod int8;
 mod layer;
 mod select;
 pub mod step;
+mod unpacked;
 
 use std::{fmt::Debug, sync::Arc};
 
@@ -20,13 +21,13 @@ pub use self::{
     layer::Layer,
     select::{Viable, viable},
     stem::{Stem, StemKernel, StemPlan, Target as StemTarget},
-    winograd::{Tile, Unpacked},
+    unpacked::{Unpacked, UnpackedWeights},
+    winograd::Tile,
 };
 use crate::{
     cost::Machine,
     epilogue::LayerOutput,
-    gemm::{Panels, Split},
-    isa::IntegerIsa,
+    gemm::{Panels, Split, int16::Int16},
     runtime::{AnyLayout, Kernel},
 };
 
@@ -74,8 +75,8 @@ pub struct Conv<'a> {
     /// Scans the weights for NaN and infinity, or gives `None` if they are not constant. A kernel that
     /// leaves out the padding would hide that its zeros, times such a weight, are NaN.
     pub is_finite: &'a dyn Fn() -> Option<bool>,
-    /// What to multiply on in 16-bit fixed point, if the user has asked for that and the weights allow it.
-    pub int16: Option<IntegerIsa>,
+    /// What it needs to multiply in 16-bit fixed point, if the user has asked for that and the weights allow it.
+    pub int16: Option<Int16>,
 }
 
 /// An algorithm that applies to a layer, with its parameters for that layer.
@@ -172,7 +173,9 @@ impl dyn ConvAlgorithm {
     pub fn packing_seconds(&self, machine: &Machine, geometry: &Geometry) -> f64 {
         let elements =
             self.layout_on(machine, geometry).map_or(0, |own| own.size(geometry.filter_shape()).1);
-        elements as f64 * machine.cycle() * 2.0 / machine.threads as f64
+        // An element in 16 bits has two weights, which are scaled too.
+        let cycles = if self.is_int16() { 8.0 } else { 2.0 };
+        elements as f64 * machine.cycle() * cycles / machine.threads as f64
     }
 
     /// The tasks that the threads share.

@@ -5,12 +5,19 @@ use std::sync::Arc;
 use fewmul_compiler::{
     AlgorithmId, Alternative, Family, Request, binary::BinaryLayer, geometry::constant_filter_view,
 };
-use fewmul_ir::{Op, TypedGraph, ops::Product};
+use fewmul_ir::{
+    Op, TypedGraph,
+    ops::{Axis, Product},
+};
 
 use super::{
     Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct, int8, layer::Layer,
 };
-use crate::{Cpu, IntegerIsa, runtime::AnyLayout};
+use crate::{
+    Cpu,
+    gemm::int16::{Balance, Int16, find_balance},
+    runtime::AnyLayout,
+};
 
 /// A further layout of a layer's weights has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
@@ -96,7 +103,7 @@ fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined)
     let (graph, &Layer { head, geometry, .. }) = (request.graph, layer);
     declined.extend(BinaryLayer::declined(request, head, &cpu.facts));
     let is_finite = &|| Some(cpu.facts.is_finite(graph.constant(graph[head].inputs[1])?));
-    let int16 = int16_isa(cpu, graph, layer, declined);
+    let int16 = in_int16(cpu, graph, layer, declined);
     let mut all =
         candidates(&Conv { geometry, rank: graph.shape(head).len(), is_finite, int16 }, declined);
 
@@ -115,20 +122,45 @@ fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined)
     all
 }
 
-/// What a layer may multiply on in 16-bit fixed point, if the user has asked for that.
-fn int16_isa(
+/// What a layer needs to multiply in 16-bit fixed point, if the user has asked for that and it may.
+fn in_int16(
     cpu: &Cpu,
     graph: &TypedGraph,
     layer: &Layer,
     declined: &mut Declined,
-) -> Option<IntegerIsa> {
+) -> Option<Int16> {
     let isa = cpu.int16.filter(|_| !layer.geometry.is_depthwise())?;
-    let reason = match graph.is_rounded_later(layer.head) {
-        true => Some(SPOILS_ROUNDING),
-        false => cpu.facts.int16_decline_reason(graph, layer.head, &layer.geometry),
+    let balance = balance(cpu, graph, layer);
+    declined.extend(balance.as_ref().err().map(|&reason| Alternative::new("int16", reason)));
+    Some(Int16 { isa, balance: balance.ok()? })
+}
+
+/// The balance of a layer's channels, or why it has to stay in fp32.
+fn balance(
+    cpu: &Cpu,
+    graph: &TypedGraph,
+    Layer { head, geometry, .. }: &Layer,
+) -> Result<Balance, &'static str> {
+    if graph.is_rounded_later(*head) {
+        return Err(SPOILS_ROUNDING);
+    }
+    let (weights, view) = (graph.constant(graph[*head].inputs[1]))
+        .zip(constant_filter_view(graph, *head, geometry))
+        .ok_or("its weights would have to be quantised on every run")?;
+    if let Some(reason) = cpu.facts.traits(weights, view.clone()).int16_decline_reason() {
+        return Err(reason);
+    }
+    // A tap meets only some of the inputs if the windows skip the others, or if there is only one.
+    let skips = |axis: &Axis| {
+        axis.kernel > 1 && (axis.stride > 1 || axis.windows == 1 && axis.pads == [0; 2])
     };
-    declined.extend(reason.map(|reason| Alternative::new("int16", reason)));
-    reason.is_none().then_some(isa)
+    let taps_have_own_inputs = !geometry.transposed && geometry.axes.iter().any(skips);
+    let values = weights.values().expect("the weights are fp32");
+    let find = || find_balance(&cpu.runtime, (values, &view), taps_have_own_inputs);
+    // After an interrupt, the plan is dropped.
+    cpu.balances
+        .try_get(weights, (view.clone(), taps_have_own_inputs), find)
+        .unwrap_or(Err("it was interrupted"))
 }
 
 /// The layouts that a layer's weights are in already, unless they are packed on every run.

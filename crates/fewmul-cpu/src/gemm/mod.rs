@@ -32,7 +32,7 @@ pub use self::{
     indirect::{IndirectBlock, Run, TapRows, indirect_block},
     integer::{IntegerFormat, IntegerGemm, IntegerKernel, Lane, Pairs, Quads, WeightPrefetch},
     micro_kernel::{Lookahead, MAX_MR, row_blocks, step},
-    panels::{Panel, Panels},
+    panels::{MAX_PANEL_WIDTH, Panel, Panels},
     split::Split,
     strided::{ScratchBlock, Sweep, scratch_block, sweep_blocks},
 };

@@ -1,6 +1,12 @@
 //! Cuts a layer's filters (N) into the panels that the micro-kernel takes.
 
-use crate::{isa::Registers, runtime::share};
+use crate::{
+    isa::{LINE, Registers},
+    runtime::share,
+};
+
+/// No ISA has panels of more filters.
+pub const MAX_PANEL_WIDTH: usize = 4 * LINE;
 
 /// How a layer's filters are cut into panels of nearly equal width.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +28,7 @@ pub struct Panel {
 
 impl Panels {
     pub fn new(filters: usize, Registers { lanes, max_nr }: Registers) -> Self {
+        assert!(lanes * max_nr <= MAX_PANEL_WIDTH);
         Self { filters, lanes, count: filters.div_ceil(lanes * max_nr) }
     }
 

@@ -9,7 +9,7 @@ use fewmul_ir::ops::{Axis, Span};
 
 use super::{Nesting, PassBuilder, kernels::DepthwiseInputGradient};
 use crate::{
-    conv::{Config, Conv, InputLayout, Operands, candidates, depthwise::TapMajor, winograd},
+    conv::{Config, Conv, InputLayout, Operands, Unpacked, candidates, depthwise::TapMajor},
     epilogue::{Epilogue, LayerOutput},
     runtime::{NhwcView, WeightLayout},
 };
@@ -89,7 +89,7 @@ impl PassBuilder<'_> {
             epilogue: Epilogue::Floats { bias, post_ops: Vec::new() },
             result: stored.clone(),
         };
-        let unpacked = algorithm.tile().map(|_| winograd::Unpacked::inspected(weights));
+        let unpacked = algorithm.tile().map(|_| Unpacked::inspected(weights));
         self.has_tile = unpacked.is_some();
         let operands = Operands { input, weights: Some(packed), unpacked, output };
         self.builder.push(algorithm.build(&config, operands));

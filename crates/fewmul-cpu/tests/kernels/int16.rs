@@ -234,7 +234,8 @@ fn channels_and_filters_of_very_different_sizes_keep_their_digits() {
 #[test]
 fn a_dead_filter_has_no_say_in_the_balance() {
     let unit = |channel: usize| if channel == 5 { 1e6 } else { 1.0 };
-    let weight = |at: &[usize], w: f32| if at[0] % 2 == 0 { w * 1e-25 } else { w / unit(at[1]) };
+    let weight =
+        |at: &[usize], w: f32| if at[0].is_multiple_of(2) { w * 1e-25 } else { w / unit(at[1]) };
     for kernel in [1, 3] {
         let input = sample(&[1, 32, 12, 12], |at, x| x * unit(at[1]));
         let (mut net, y) = layer(input, sample(&[16, 32, kernel, kernel], weight), true);
@@ -264,8 +265,9 @@ fn the_size_of_the_inputs_and_the_weights_does_not_matter() {
 #[test]
 fn no_sum_and_no_element_overflows() {
     for depth in [5, 64, 255, 256, 257, 1024] {
-        let sign =
-            |filter: usize, k: usize| if (filter & k).count_ones() % 2 == 0 { 1.0 } else { -1.0 };
+        let sign = |filter: usize, k: usize| {
+            if (filter & k).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 }
+        };
         let mut net = Net::default();
         let x = net.feed(sample(&[2, 16, depth], |at, _| match at[0] {
             0 => -3.3 * sign(at[1], at[2]),
@@ -285,7 +287,7 @@ fn what_is_not_finite_gives_what_fp32_does_in_any_block() {
             sample(&[1, 600, 9, 9], |at, x| if at[1..] == [channel, 4, 4] { wild } else { x });
         // The second weight rounds to zero in 16 bits, and the first is zero.
         let weight = |at: &[usize], w: f32| {
-            if at[1] == channel { w * [0.0, 1e-9, 1.0][at[0] % 3] } else { w }
+            if at[1] == channel { w * [0.0, 1e-9, 1.0, 1.0, 1.0][at[0] % 5] } else { w }
         };
         let (mut net, y) = layer(input, sample(&[20, 600, 1, 1], weight), true);
         net.output(y);
@@ -326,11 +328,38 @@ fn packed_weights_take_half_the_memory() {
 #[test]
 fn a_layer_that_needs_fp32_stays_there_and_gives_the_reason() {
     type Weight = fn(&[usize], f32) -> f32;
-    let cases: [(Weight, &str); 6] = [
+    let cases: [(Weight, &str); 10] = [
         (|_, w| w, "every run"),
         (|_, w| w, "rounding that follow"),
         (|at, w| if at[2] < 2 { w } else { 0.0 }, "masked taps"),
         (|at, w| if at[0] / 8 == at[1] / 16 { w } else { 0.0 }, "most channels"),
+        // A faint filter, or one that reads little else, hides that a channel is in large units.
+        (
+            |at, w| {
+                w * if at[0] == 0 {
+                    1e-5
+                } else if at[1] == 5 {
+                    1e-3
+                } else {
+                    1.0
+                }
+            },
+            "too uneven",
+        ),
+        (
+            |at, w| {
+                w * if at[1] == 5 {
+                    1e-3
+                } else if at[0] == 0 {
+                    1e-6
+                } else {
+                    1.0
+                }
+            },
+            "too uneven",
+        ),
+        (|at, w| w * if at[0] == at[1] { 1.0 } else { 1e-3 }, "too uneven"),
+        (|at, w| w * if at[0] / 8 == at[1] / 16 { 1.0 } else { 1e-6 }, "too uneven"),
         (|_, w| w.round(), "small integers"),
         (|at, w| if at == [1; 4] { f32::INFINITY } else { w }, "not finite"),
     ];
@@ -349,4 +378,18 @@ fn a_layer_that_needs_fp32_stays_there_and_gives_the_reason() {
             );
         }
     }
+}
+
+#[test]
+fn under_a_stride_a_tap_may_read_larger_units_than_the_others() {
+    let unit = |at: &[usize]| if at[2] % 4 == 1 { 1e4 } else { 1.0 };
+    let mut net = Net::default();
+    let x = net.feed(sample(&[1, 16, 64], |at, x| x * unit(at)));
+    let weights = net.graph.add_constant(sample(&[16, 16, 4], |at, w| w / unit(at)));
+    let y = net.op(
+        Conv { window: Window { strides: vec![4], ..Window::default() }, groups: 1 },
+        &[x, weights],
+    );
+    net.output(y);
+    run_each(&net, "direct-int16", 1, within(&net, TOLERANCE));
 }

@@ -84,7 +84,7 @@ pub fn best_int16_split(
     let fitting = (0.6 * machine.private_cache / (2.0 * k)) as usize;
     let format = Format {
         group_pixels: fitting.clamp(LEAST_GROUP_PIXELS, GROUP_PIXELS),
-        weight_bytes: FLOAT * layout.balance_at(geometry.groups) as f64,
+        weight_bytes: FLOAT * layout.panels_end(geometry.groups) as f64,
         products: |group_rows| int16::gemm_seconds(core, panels, (rows, group_rows), multiplied),
         loading: rows
             * (int16::quantizing_seconds(machine, [k, runs, blocks])

@@ -14,7 +14,7 @@ use crate::{
     cost::Machine,
     gemm::{
         Panels, Split,
-        int16::{Int16Panels, MAX_BLOCK, expected_error},
+        int16::{Int16, Int16Panels, MAX_BLOCK, expected_error},
     },
     isa::IntegerIsa,
     runtime::{AnyLayout, Frame, Kernel, NhwcView, WeightLayout},
@@ -27,19 +27,20 @@ const TRANSPOSED: AlgorithmId = AlgorithmId::variant(Family::Direct, "transposed
 #[derive(Debug)]
 pub struct Int16Direct {
     isa: IntegerIsa,
-    /// The same layer in fp32, whose windows and rows it shares.
+    /// The same layer in fp32, for what does not depend on the format.
     floats: Direct,
     layout: Arc<Int16Panels>,
 }
 
 impl Int16Direct {
-    pub fn new(isa: IntegerIsa, geometry: &Geometry) -> Self {
-        // The kernel leaves out any block of zeros, and a tap of many channels has blocks of its own.
+    pub fn new(Int16 { isa, balance }: Int16, geometry: &Geometry) -> Self {
+        // The micro-kernel leaves out a block that is zero in all its rows. A tap of many channels has blocks of its
+        // own, so the costs can count on that for the padding.
         let skips_padding = !geometry.transposed && 2 * geometry.channels > MAX_BLOCK;
         Self {
             isa,
             floats: Direct { skips_padding },
-            layout: Arc::new(layout(geometry, isa.isa().registers())),
+            layout: Arc::new(layout(geometry, isa.isa().registers(), balance)),
         }
     }
 }

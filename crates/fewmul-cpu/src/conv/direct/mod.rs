@@ -44,7 +44,8 @@ pub fn candidates(conv: &Conv, _: &mut Vec<Alternative>) -> Vec<Algorithm> {
         && !merges_taps(geometry)
         && geometry.share_inside() < MOSTLY_INSIDE
         && (conv.is_finite)() == Some(true);
-    let in_int16 = conv.int16.map(|isa| Arc::new(Int16Direct::new(isa, geometry)) as Algorithm);
+    let in_int16 =
+        conv.int16.clone().map(|own| Arc::new(Int16Direct::new(own, geometry)) as Algorithm);
     [Arc::new(Direct { skips_padding }) as Algorithm].into_iter().chain(in_int16).collect()
 }
 

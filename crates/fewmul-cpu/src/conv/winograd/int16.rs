@@ -14,7 +14,7 @@ use super::{tile::Tile, weights::transform_filters};
 use crate::{
     gemm::{
         Panels, Run,
-        int16::{Block, Int16Panels, MAX_BLOCK, expected_error},
+        int16::{Block, Int16, Int16Panels, MAX_BLOCK, expected_error},
         pack::Strides,
     },
     isa::{IntegerIsa, LINE, with_simd},
@@ -39,7 +39,11 @@ pub struct Int16Products {
 
 impl Int16Products {
     /// Takes the longest blocks that are accurate enough. If there are none, it gives the error of the shortest.
-    pub fn new(isa: IntegerIsa, geometry: &Geometry, tile: &Tile) -> Result<Self, f64> {
+    pub fn new(
+        Int16 { isa, balance }: Int16,
+        geometry: &Geometry,
+        tile: &Tile,
+    ) -> Result<Self, f64> {
         let k = geometry.channels * tile.subfilters();
         let options = BLOCK_LIMITS.map(|limit| {
             // A block starts at a whole vector of pairs.
@@ -59,6 +63,7 @@ impl Int16Products {
                 .map(|start| Block::new(vec![run(start)], registers))
                 .collect(),
             repeats: tile.subfilters(),
+            balance,
         };
         Ok(Self { isa, layout: Arc::new(layout), error })
     }
@@ -102,12 +107,12 @@ impl Kernel for Pack {
         let (Int16Points { layout, tile }, [source, target]) = (&self.points, &self.views);
         let (isa, strides, rows) =
             (frame.isa, Strides::of(source), tile.points() * tile.subfilters());
-        let balance = layout.pack(frame, [source, target], rows, |task| {
+        layout.pack(frame, [source, target], rows, |task| {
             // SAFETY: the task lies within the source, and its target has a row for each point and subfilter.
             with_simd!(isa, simd => unsafe { transform_filters(simd, tile, strides, task, None) })
         });
         // The guard weighs the channels as the quantisation does.
-        let mut gains = Vec::from_iter(balance.iter().flatten().map(|factor| factor * factor));
+        let mut gains = Vec::from_iter(layout.balance.iter().map(|factor| factor * factor));
         gains.chunks_mut(source.shape[2]).for_each(into_gains);
         let start = frame.write::<f32>(target).at(target.shape[0] - gains.len());
         // SAFETY: `packer` has asserted that the gains end the target, and no task is running.

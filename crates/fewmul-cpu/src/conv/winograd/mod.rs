@@ -6,7 +6,6 @@ mod kernel;
 mod padding;
 mod tile;
 mod transform;
-mod unpacked;
 mod weights;
 
 use std::sync::Arc;
@@ -21,7 +20,6 @@ pub use self::{
     padding::{OUTSIDE, pixel_or_zeros},
     tile::Tile,
     transform::{Coefficients, MOST_POINTS},
-    unpacked::{Unpacked, UnpackedWeights},
     weights::TransformedPanels,
 };
 use super::{Algorithm, Config, Conv, ConvAlgorithm, Operands, case::Case, depthwise};
@@ -64,8 +62,8 @@ pub fn candidates(conv: &Conv, declined: &mut Vec<Alternative>) -> Vec<Algorithm
         };
         let error = tile.expected_error(geometry.channels);
         add(false, if error > ERROR_BUDGET { Err(error) } else { Ok(None) });
-        if let Some(isa) = conv.int16 {
-            add(true, Int16Products::new(isa, geometry, &tile).map(Some));
+        if let Some(int16) = conv.int16.clone() {
+            add(true, Int16Products::new(int16, geometry, &tile).map(Some));
         }
     }
     all

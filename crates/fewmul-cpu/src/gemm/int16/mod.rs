@@ -13,8 +13,9 @@ mod sweep;
 mod weights;
 
 pub use self::{
+    balance::{Balance, find_balance},
     rows::{MOST_ROWS, Quantization, is_in_range, quantize_rows},
-    sweep::{Destination, Int16Sweep, NO_ADDEND},
+    sweep::{Destination, Int16Gemm, NO_ADDEND},
     weights::Int16Panels,
 };
 use super::{IntegerFormat, MAX_MR, Panels, Run, cost::multiply_cycles};
@@ -42,6 +43,13 @@ const _: () = {
 /// sooner than its weights do.
 const SCALE_SHIFT: f32 = 65_536.0;
 
+/// What a layer needs to multiply in 16 bits.
+#[derive(Clone)]
+pub struct Int16 {
+    pub isa: IntegerIsa,
+    pub balance: Balance,
+}
+
 /// The relative L2 error of a product of uncorrelated rows and filters, in blocks of so many numbers.
 pub fn expected_error(block: usize) -> f64 {
     let variance = |norm: f32| block as f64 / 12.0 / f64::from(norm).powi(2);
@@ -59,9 +67,12 @@ pub struct Block {
 
 impl Block {
     pub fn new(runs: Vec<Run>, Registers { lanes, .. }: Registers) -> Self {
-        let (length, last) = (runs.iter().map(|run| run.kc).sum::<usize>(), runs.last());
+        let (mut length, mut stored) = (0, 0);
+        for run in &runs {
+            stored = stored.max(length + run.kc.next_multiple_of(2 * lanes));
+            length += run.kc;
+        }
         assert!(length <= MAX_BLOCK);
-        let stored = length + last.map_or(0, |run| run.kc.next_multiple_of(2 * lanes) - run.kc);
         Self {
             runs,
             pairs: length.div_ceil(2),

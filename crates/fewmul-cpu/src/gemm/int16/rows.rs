@@ -45,7 +45,7 @@ pub struct Quantization<'a> {
 /// Quantises a block of each row. `source(row, tap)` is that tap's first input.
 ///
 /// # Safety
-/// There must be 1 to [`MOST_ROWS`]. The sources and the balance must be readable for the block's runs. Each row
+/// `norms` must have 1 to [`MOST_ROWS`] rows. The sources and the balance must be readable for the block's runs. Each row
 /// must have room for its scale, and for the block's `row_lanes`.
 #[simd]
 #[inline(never)]

@@ -1,4 +1,4 @@
-//! Multiplies one block of K of quantised rows by a panel, and scales the sums back to floats.
+//! Multiplies quantised rows by a panel, a block of K at a time, and scales the sums back to floats.
 
 use std::ops::Range;
 
@@ -8,13 +8,14 @@ use super::Block;
 use crate::{
     epilogue::OutputWriter,
     gemm::{
-        IntegerKernel, Lane, Lookahead, MAX_MR, Pairs, micro_kernel::accumulate, with_block_size,
+        IntegerKernel, Lane, Lookahead, MAX_MR, MAX_PANEL_WIDTH, Pairs, micro_kernel::accumulate,
+        with_block_size,
     },
-    isa::{Floats, IntegerIsa, LINE, Simd},
+    isa::{Floats, IntegerIsa, Simd},
 };
 
 /// A row of zeros that is as wide as any panel, for the first block of a sum that has no bias.
-pub const NO_ADDEND: (*const f32, usize) = ([0f32; 4 * LINE].as_slice().as_ptr(), 0);
+pub const NO_ADDEND: (*const f32, usize) = ([0f32; MAX_PANEL_WIDTH].as_slice().as_ptr(), 0);
 
 /// The lanes from the weights in use to those that are prefetched. A short block would be over before the next
 /// had come from main memory.
@@ -29,30 +30,72 @@ pub enum Destination<'a> {
     Output { writer: &'a OutputWriter, pixels: *const usize, channels: &'a Range<usize> },
 }
 
-/// Passes one block of one panel over consecutive rows.
-pub struct Int16Sweep<'a> {
-    pub block: &'a Block,
-    /// Each row's scale.
-    pub scales: *const f32,
-    /// The first row's pairs.
-    pub inputs: *const Lane,
-    /// The panel's block: a row of scales, and then the rows of pairs.
-    pub weights: *const Lane,
+/// The product of some rows and one panel.
+pub struct Int16Gemm<'a> {
+    pub blocks: &'a [Block],
+    /// A matrix for each block, one after another, and the rows that each has room for.
+    pub inputs: (*const Lane, usize),
+    /// The panel's first block, and where the layer's packed weights end.
+    pub weights: Range<*const Lane>,
     /// The filters in a row of the panel, in whole vectors.
     pub width: usize,
-    /// Where the layer's packed weights end.
-    pub end: *const Lane,
-    /// What the sums are added to, and its stride: the bias, or the sums of earlier blocks.
+    /// What the sums start from, and its stride.
     pub addend: (*const f32, usize),
+    /// Where the sums lie between two blocks, and their stride.
+    pub partial: (*mut f32, usize),
     pub destination: Destination<'a>,
 }
 
-impl Int16Sweep<'_> {
+impl Int16Gemm<'_> {
+    /// Gives where the weights go on after these blocks.
+    ///
     /// # Safety
-    /// `simd` must be `isa`'s. The inputs, the addend and the destination must have so many `rows`, the
-    /// destination's being this task's, and all but the inputs must be as wide as the panel.
+    /// `simd` must be `isa`'s. The inputs, the addend and the destination must have so many `rows`, and so must the
+    /// partial sums if there are several blocks. What is written must be this task's, and all but the inputs must be
+    /// as wide as the panel.
     #[inline(always)]
-    pub unsafe fn run<S: Simd>(&self, simd: S, isa: IntegerIsa, rows: usize) {
+    pub unsafe fn run<S: Simd>(self, simd: S, isa: IntegerIsa, rows: usize) -> *const Lane {
+        let Self { blocks, inputs: (mut matrix, room), width, mut addend, partial, .. } = self;
+        let Range { start: mut weights, end } = self.weights;
+        for (i, block) in blocks.iter().enumerate() {
+            let is_last = i + 1 == blocks.len();
+            let destination =
+                if is_last { self.destination } else { Destination::Scratch(partial.0, partial.1) };
+            let (scales, inputs) = (matrix.cast(), matrix.wrapping_add(block.row_at(0, room)));
+            let sweep = Sweep { block, scales, inputs, weights, width, end, addend, destination };
+            // SAFETY: this is one of the blocks, and the partial sums are used only if there are several.
+            unsafe { sweep.run(simd, isa, rows) };
+            addend = (partial.0, partial.1);
+            matrix = matrix.wrapping_add(block.matrix_lanes(room));
+            weights = weights.wrapping_add(block.filter_lanes() * width);
+        }
+        weights
+    }
+}
+
+/// Passes one block of one panel over the rows.
+struct Sweep<'a> {
+    block: &'a Block,
+    /// Each row's scale.
+    scales: *const f32,
+    /// The first row's pairs.
+    inputs: *const Lane,
+    /// The panel's block: a row of scales, and then the rows of pairs.
+    weights: *const Lane,
+    /// The filters in a row of the panel, in whole vectors.
+    width: usize,
+    /// Where the layer's packed weights end.
+    end: *const Lane,
+    /// What the sums are added to, and its stride: the bias, or the sums of earlier blocks.
+    addend: (*const f32, usize),
+    destination: Destination<'a>,
+}
+
+impl Sweep<'_> {
+    /// # Safety
+    /// As for [`Int16Gemm::run`].
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, simd: S, isa: IntegerIsa, rows: usize) {
         // The blocks of rows are as even as they can be, since a short one would wait on its loads.
         let blocks = rows.div_ceil(MAX_MR);
         let least = (rows as u32 / blocks as u32) as usize;
@@ -78,12 +121,12 @@ impl Int16Sweep<'_> {
 }
 
 /// # Safety
-/// As for [`Int16Sweep::run`]. `rows` must be whole blocks of `MR`, and the panel `NR` vectors wide.
+/// As for [`Int16Gemm::run`]. `rows` must be whole blocks of `MR`, and the panel `NR` vectors wide.
 #[simd]
 #[inline(never)]
 unsafe fn sweep<M: IntegerKernel<S>, S: Simd, const MR: usize, const NR: usize>(
     simd: S,
-    job: &Int16Sweep,
+    job: &Sweep,
     rows: Range<usize>,
     ahead: &mut Lookahead,
 ) {

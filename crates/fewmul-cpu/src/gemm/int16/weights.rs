@@ -1,20 +1,17 @@
 //! Packs weights in 16-bit fixed point.
 
-use std::sync::OnceLock;
+use std::marker::PhantomData;
 
 use fewmul_compiler::view::View;
 use fewmul_macros::simd;
 
-use super::{
-    Block, SCALE_SHIFT, WEIGHT_NORM,
-    balance::{self, Balance},
-};
+use super::{Balance, Block, SCALE_SHIFT, WEIGHT_NORM};
 use crate::{
     gemm::{
         Lane, Panel, Panels,
         pack::{PackTask, PanelRows, Strides, TASK_CHANNELS, rearrange},
     },
-    isa::{Floats, Simd, Vector, with_simd},
+    isa::{Floats, Isa, Simd, Vector, with_simd},
     runtime::{Address, Frame},
 };
 
@@ -29,6 +26,7 @@ pub struct Int16Panels {
     pub blocks: Vec<Block>,
     /// How many times a tap's inputs go through the channels.
     pub repeats: usize,
+    pub balance: Balance,
 }
 
 impl Int16Panels {
@@ -38,17 +36,17 @@ impl Int16Panels {
     }
 
     /// Where the panels of so many groups end, and the balance starts.
-    pub fn balance_at(&self, groups: usize) -> usize {
+    pub fn panels_end(&self, groups: usize) -> usize {
         groups * self.panels.padded() * self.filter_lanes()
     }
 
     /// The lanes of the panels and the balance, for weights of this `[group, filter, channel, tap]`.
     pub fn lanes(&self, [groups, _, channels, _]: [usize; 4]) -> usize {
-        self.balance_at(groups) + groups * self.repeats * channels
+        self.panels_end(groups) + groups * self.repeats * channels
     }
 
-    /// Packs `source`, which is `[group, filter, channel, tap]`, into the start of the flat `target`, and gives each
-    /// group's balance. `fill` has to write a task's part of a panel's matrices in floats. Together they have `rows`
+    /// Packs `source`, which is `[group, filter, channel, tap]`, into the start of the flat `target`.
+    /// `fill` has to write a task's part of a panel's matrices in floats. Together they have `rows`
     /// for each channel.
     pub fn pack(
         &self,
@@ -56,7 +54,7 @@ impl Int16Panels {
         [source, target]: [&View; 2],
         rows: usize,
         fill: impl Fn(PackTask) + Sync,
-    ) -> Vec<Vec<f32>> {
+    ) {
         let shape @ [groups, filters, channels, _] = std::array::from_fn(|i| source.shape[i]);
         let k = rows * channels / self.matrices;
         assert!(filters == self.panels.filters && target.is_unit(0));
@@ -67,15 +65,15 @@ impl Int16Panels {
                 .flat_map(|block| &block.runs)
                 .all(|run| run.weight_row + run.kc <= k)
         );
-        let unpacked = Unpacked { view: source, start: frame.read(source), panels: self.panels };
-        let (factors, isa) = (unpacked.balance(frame), frame.isa);
+        assert_eq!(self.balance.len(), groups * channels);
+        let (source, isa) = (PanelSource::in_frame(frame, source, self.panels), frame.isa);
         let inverse = |&factor: &f32| if factor > 0.0 { 1.0 / factor } else { 0.0 };
-        let inverses = Vec::from_iter(factors.iter().flatten().map(inverse));
+        let inverses = Vec::from_iter(self.balance.iter().map(inverse));
 
         let (packed, filter_lanes) = (frame.write::<f32>(target), self.filter_lanes());
         frame.team.run(groups * self.panels.count, |index, _| {
-            let (group, panel) = unpacked.panel(index);
-            let floats = unpacked.in_floats(index, rows, &fill);
+            let (group, panel) = source.panel(index);
+            let floats = source.in_floats(index, rows, &fill);
             let mut to = packed.at((group * self.panels.padded() + panel.start) * filter_lanes);
             for matrix in floats.chunks_exact(k * panel.width) {
                 for block in &self.blocks {
@@ -86,42 +84,58 @@ impl Int16Panels {
                 }
             }
         });
-        let balance = Vec::from_iter(factors.iter().flat_map(|own| own.repeat(self.repeats)));
+        let balance =
+            Vec::from_iter(self.balance.chunks(channels).flat_map(|own| own.repeat(self.repeats)));
         // SAFETY: the target has room for the balance, and no task is running.
-        unsafe { packed.at(self.balance_at(groups)).copy_from(balance.as_ptr(), balance.len()) };
-        factors
+        unsafe { packed.at(self.panels_end(groups)).copy_from(balance.as_ptr(), balance.len()) };
     }
 
     /// [`Self::pack`] for one matrix, whose rows are the taps' channels.
     pub fn pack_taps(&self, frame: &Frame, views: [&View; 2]) {
-        self.pack(frame, views, views[0].shape[3], copy_taps(frame, views[0]));
+        self.pack(frame, views, views[0].shape[3], copy_taps(frame.isa, views[0]));
     }
 }
 
 /// Fills in a task's rows with the taps of `source` as they are.
-fn copy_taps(frame: &Frame, source: &View) -> impl Fn(PackTask) + Sync + use<> {
-    let (isa, strides) = (frame.isa, Strides::of(source));
+pub fn copy_taps(isa: Isa, source: &View) -> impl Fn(PackTask) + Sync + use<> {
+    let strides = Strides::of(source);
     move |PackTask { panel, channels, source, target, .. }| {
         // SAFETY: the task lies within the source, and its target has a row for each tap.
         with_simd!(isa, simd => unsafe { rearrange(simd, strides, panel, channels.len(), source, target) })
     }
 }
 
-/// Weights as the model has them.
-struct Unpacked<'a> {
+/// Weights as the model has them, to be read a panel at a time.
+pub struct PanelSource<'a> {
     view: &'a View,
     start: Address,
     panels: Panels,
+    values: PhantomData<&'a [f32]>,
 }
 
-impl Unpacked<'_> {
+impl<'a> PanelSource<'a> {
+    fn in_frame(frame: &'a Frame, view: &'a View, panels: Panels) -> Self {
+        Self { view, start: frame.read(view), panels, values: PhantomData }
+    }
+
+    pub fn in_slice(values: &'a [f32], view: &'a View, panels: Panels) -> Self {
+        let extent = view.extent();
+        assert!(
+            extent.start >= 0
+                && extent.end as usize <= values.len()
+                && view.shape[1] == panels.filters
+        );
+        let start = Address(values.as_ptr().wrapping_add(view.offset).cast_mut());
+        Self { view, start, panels, values: PhantomData }
+    }
+
     /// The group and the panel with this number, counted through all the groups.
-    fn panel(&self, index: usize) -> (usize, Panel) {
+    pub fn panel(&self, index: usize) -> (usize, Panel) {
         (index / self.panels.count, self.panels.get(index % self.panels.count))
     }
 
     /// What `fill` makes of one panel, as `[row][channel][filter]`.
-    fn in_floats(&self, index: usize, rows: usize, fill: &impl Fn(PackTask)) -> Vec<f32> {
+    pub fn in_floats(&self, index: usize, rows: usize, fill: &impl Fn(PackTask)) -> Vec<f32> {
         let ((group, panel), channels) = (self.panel(index), self.view.shape[2]);
         let mut floats = vec![0.0; rows * channels * panel.width];
         let all = Address(floats.as_mut_ptr());
@@ -133,31 +147,6 @@ impl Unpacked<'_> {
             fill(PackTask { index, panel, channels, source: Address(source), target });
         }
         floats
-    }
-
-    /// Each group's factors for its channels.
-    fn balance(&self, frame: &Frame) -> Vec<Vec<f32>> {
-        let ([groups, _, channels, taps], isa) =
-            (std::array::from_fn(|i| self.view.shape[i]), frame.isa);
-        let (mut known, fill) =
-            (vec![Balance::even(channels); groups], copy_taps(frame, self.view));
-        for _ in 0..balance::ROUNDS {
-            let mut votes = vec![OnceLock::new(); groups * self.panels.count];
-            frame.team.run(votes.len(), |index, _| {
-                let ((group, panel), weights) = (self.panel(index), self.in_floats(index, taps, &fill));
-                votes[index].get_or_init(|| with_simd!(isa, simd => balance::vote(simd, &known[group], &weights, panel.width)));
-            });
-            // They are joined in order, so that the result does not depend on the threads. An interrupt drops tasks,
-            // and then the whole plan.
-            for (known, votes) in known.iter_mut().zip(votes.chunks_mut(self.panels.count)) {
-                if let Some(joined) =
-                    votes.iter_mut().filter_map(OnceLock::take).reduce(Balance::join)
-                {
-                    *known = joined;
-                }
-            }
-        }
-        known.iter().map(Balance::factors).collect()
     }
 }
 

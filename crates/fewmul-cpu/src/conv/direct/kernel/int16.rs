@@ -11,12 +11,12 @@ use fewmul_macros::simd;
 
 use super::{Branch, Columns, DirectPlan, Phase, Task, Windows, merges_taps, multiply_slice};
 use crate::{
-    conv::{Config, Unpacked, winograd::UnpackedWeights},
+    conv::{Config, Unpacked, UnpackedWeights},
     gemm::{
         Lane, Lookahead, MAX_MR, Panels, Run,
         int16::{
-            Block, Destination, Int16Panels, Int16Sweep, MAX_BLOCK, MOST_ROWS, Quantization,
-            is_in_range, quantize_rows,
+            Balance, Block, Destination, Int16Gemm, Int16Panels, MAX_BLOCK, MOST_ROWS,
+            Quantization, is_in_range, quantize_rows,
         },
         row_blocks,
     },
@@ -28,12 +28,18 @@ use crate::{
 const CACHED_PAIRS: usize = 2 << 10;
 
 /// The layout of a layer's weights: the blocks of each phase in turn.
-pub fn layout(geometry: &Geometry, registers: Registers) -> Int16Panels {
+pub fn layout(geometry: &Geometry, registers: Registers, balance: Balance) -> Int16Panels {
     let phases = Phase::all(geometry, false, MAX_BLOCK);
     let repeats = if merges_taps(geometry) { geometry.axes[2].kernel } else { 1 };
     let slices = phases.into_iter().flat_map(|phase| phase.slices);
     let blocks = slices.map(|runs| Block::new(runs, registers)).collect();
-    Int16Panels { panels: Panels::new(geometry.filters, registers), matrices: 1, blocks, repeats }
+    Int16Panels {
+        panels: Panels::new(geometry.filters, registers),
+        matrices: 1,
+        blocks,
+        repeats,
+        balance,
+    }
 }
 
 /// What a worker's rows hold.
@@ -56,6 +62,8 @@ struct Blocking {
     layout: Arc<Int16Panels>,
     phases: Vec<PhaseBlocks>,
     filter_lanes: usize,
+    /// Where the balance starts in the packed weights.
+    panels_end: usize,
     /// What follows the fp32 kernel's scratch memory: a [`Loaded`], a block of a panel in floats, and the rows.
     scratch: ScratchParts<3>,
 }
@@ -87,7 +95,11 @@ impl Int16Plan {
             MAX_BLOCK * panels.widest() * size_of::<f32>(),
             row_lanes * size_of::<Lane>(),
         ]);
-        Self(direct, Blocking { layout: Arc::clone(layout), phases, filter_lanes, scratch })
+        let panels_end = layout.panels_end(geometry.groups);
+        Self(
+            direct,
+            Blocking { layout: Arc::clone(layout), phases, filter_lanes, panels_end, scratch },
+        )
     }
 
     /// The scratch memory that each worker needs.
@@ -141,8 +153,9 @@ impl Kernel for Int16Kernel {
         let (input, weights) = (frame.read(&layer.input.view), frame.read(&self.branch.weights));
         let (writer, unpacked) = (self.branch.epilogue.bind(frame), self.unpacked.bind(frame));
         let (Geometry { groups, channels, .. }, isa) = (plan.geometry, frame.isa);
-        let Blocking { layout, phases, filter_lanes: panel_rows, scratch: parts } = &self.blocking;
-        let balance = Address(weights.at(groups * panels.padded() * panel_rows));
+        let Blocking { layout, phases, filter_lanes: panel_rows, panels_end, scratch: parts } =
+            &self.blocking;
+        let balance = Address(weights.at(*panels_end));
         let task = |(number, pixels): (usize, _),
                     panel: usize,
                     scratch: Address,
@@ -288,26 +301,22 @@ unsafe fn gemm<S: Simd>(
     task: &Task,
     panel: usize,
     first_lane: usize,
-    Rows { blocks, start: mut matrix }: Rows,
+    Rows { blocks, start }: Rows,
 ) {
     // SAFETY: the layer has this panel.
     let Columns { weights, end, width, channels, bias, .. } = &unsafe { task.columns(simd, panel) };
-    let (rows, width, end) = (task.pixels.len(), *width, end.cast());
-    let (partial, pixels) = (task.scratch.at(task.layer.plan.at.partial), task.output_pixels());
-    let mut weights = weights.wrapping_add(first_lane * width).cast::<Lane>();
-    for (i, block) in blocks.iter().enumerate() {
-        let addend = if i == 0 { (*bias, 0) } else { (partial.cast_const(), width) };
-        let destination = match i + 1 < blocks.len() {
-            true => Destination::Scratch(partial, width),
-            false => Destination::Output { writer: &task.writer, pixels, channels },
-        };
-        let (scales, inputs) = (matrix.cast(), matrix.wrapping_add(block.row_at(0, rows)));
-        let sweep = Int16Sweep { block, scales, inputs, weights, width, end, addend, destination };
-        // SAFETY: the rows are the task's, and the plan has partial sums for them if there are several blocks.
-        unsafe { sweep.run(simd, isa, rows) };
-        matrix = matrix.wrapping_add(block.matrix_lanes(rows));
-        weights = weights.wrapping_add(block.filter_lanes() * width);
-    }
+    let (rows, width, pixels) = (task.pixels.len(), *width, task.output_pixels());
+    let gemm = Int16Gemm {
+        blocks,
+        inputs: (start, rows),
+        weights: weights.wrapping_add(first_lane * width).cast()..end.cast(),
+        width,
+        addend: (*bias, 0),
+        partial: (task.scratch.at(task.layer.plan.at.partial), width),
+        destination: Destination::Output { writer: &task.writer, pixels, channels },
+    };
+    // SAFETY: the rows are the task's, and the plan has partial sums for them if there are several blocks.
+    unsafe { gemm.run(simd, isa, rows) };
     if task.writer.has_costly_activation() {
         // SAFETY: the indirection buffer has a pixel for each row, which this task has just stored.
         unsafe {

@@ -20,7 +20,10 @@ use fewmul_ir::{index::map_indices, ops::Axis};
 
 use crate::{
     bits::{Comparisons, Rows, compare, write_planes},
-    conv::winograd::{MOST_POINTS, Tile, Unpacked, UnpackedWeights},
+    conv::{
+        Unpacked, UnpackedWeights,
+        winograd::{MOST_POINTS, Tile},
+    },
     epilogue::{OutputStage, OutputWriter},
     gemm::Panels,
     isa::{LINE, with_simd},

@@ -21,7 +21,8 @@ use crate::{
 const MAGNIFICATION: f32 = (1u64 << 30) as f32;
 
 /// How much larger an output's error may be in 16 bits than in fp32. It keeps the guard about as strict as it is
-/// there, since a stricter one would have ordinary feature maps summed directly.
+/// there, since a stricter one would have ordinary feature maps summed directly. At the very worst, an output is
+/// then a fifth of a typical output of its own window off.
 const INT16_ALLOWANCE: f64 = 200.0;
 
 /// What the guard needs to know of a layer.

@@ -5,15 +5,18 @@
 
 use super::{Job, Origin, WinogradPlan, Workspace};
 use crate::{
-    conv::winograd::int16::Int16Products,
+    conv::winograd::{MOST_POINTS, int16::Int16Products},
     gemm::{
         Lane, Panel,
         int16::{
-            Destination, Int16Sweep, MOST_ROWS, NO_ADDEND, Quantization, is_in_range, quantize_rows,
+            Destination, Int16Gemm, MOST_ROWS, NO_ADDEND, Quantization, is_in_range, quantize_rows,
         },
     },
     isa::{LINE, Simd},
 };
+
+// A tile's points are quantised in one call.
+const _: () = assert!(MOST_POINTS * MOST_POINTS <= MOST_ROWS);
 
 impl WinogradPlan {
     /// The lanes of one point's quantised rows. An odd number of cache lines keeps a tile's points in different
@@ -76,24 +79,23 @@ impl Job<'_> {
     ) {
         let (plan, (quantized, stride)) = (&self.layer.plan, workspace.quantized);
         let filter = group * plan.panels.padded() + start;
-        let mut weights = self.weights.at(filter * int16.layout.filter_lanes()).cast::<Lane>();
+        let mut weights =
+            self.weights.at(filter * int16.layout.filter_lanes()).cast::<Lane>().cast_const();
         let (end, products) = (self.weights.at(plan.panels_end).cast(), workspace.products);
         for point in 0..plan.points() {
-            let (sums, mut addend) = (products.at(point, 0), NO_ADDEND);
-            let mut matrix = quantized.at((group * plan.points() + point) * stride);
-            for block in &int16.layout.blocks {
-                let (scales, inputs) =
-                    (matrix.cast(), matrix.wrapping_add(block.row_at(0, workspace.rows)));
-                let destination = Destination::Scratch(sums, products.row_stride);
-                let sweep =
-                    Int16Sweep { block, scales, inputs, weights, width, end, addend, destination };
-                // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted the size
-                // of the weights.
-                unsafe { sweep.run(simd, int16.isa, tiles) };
-                addend = (sums, products.row_stride);
-                matrix = matrix.wrapping_add(block.matrix_lanes(workspace.rows));
-                weights = weights.wrapping_add(block.filter_lanes() * width);
-            }
+            let sums = products.at(point, 0);
+            let gemm = Int16Gemm {
+                blocks: &int16.layout.blocks,
+                inputs: (quantized.at((group * plan.points() + point) * stride), workspace.rows),
+                weights: weights..end,
+                width,
+                addend: NO_ADDEND,
+                partial: (sums, products.row_stride),
+                destination: Destination::Scratch(sums, products.row_stride),
+            };
+            // SAFETY: the workspace has these rows at each point, and `WinogradKernel::new` has asserted the size of
+            // the weights.
+            weights = unsafe { gemm.run(simd, int16.isa, tiles) };
         }
     }
 }

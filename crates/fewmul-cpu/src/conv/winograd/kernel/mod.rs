@@ -25,8 +25,8 @@ use self::{
     guard::Guard,
     plan::{AHEAD, Flags, Matrices, Origin, Workspace},
 };
-use super::{Unpacked, UnpackedWeights};
 use crate::{
+    conv::{Unpacked, UnpackedWeights},
     epilogue::{OutputStage, OutputWriter},
     gemm::{Fp32, Lookahead, Panel, ScratchBlock, row_blocks, scratch_block, with_block_size},
     isa::{Simd, with_simd},

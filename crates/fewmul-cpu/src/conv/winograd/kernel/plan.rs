@@ -87,7 +87,7 @@ impl Flags {
 /// A worker's scratch memory. Each tile of the group that it holds is a row.
 pub struct Workspace {
     pub products: Matrices,
-    /// In 16 bits, all the rows are the same one.
+    /// In 16 bits it holds one tile at a time, so its rows have a stride of 0.
     pub inputs: Matrices,
     /// The rows in 16 bits, and the lanes from one point to the next.
     pub quantized: (Address<Lane>, usize),
@@ -128,9 +128,10 @@ impl WinogradPlan {
         let tilings = tile.tilings(&geometry);
         let coefficients = [1, 2].map(|axis| tile.sides[axis].coefficients());
         let tile_counts = tilings.map(|tiling| tiling.count());
-        let in_floats = tile.points() * tile.subfilters() * geometry.channels;
-        let filter_lanes = int16.as_ref().map_or(in_floats, |own| own.layout.filter_lanes());
-        let panels_end = geometry.groups * panels.padded() * filter_lanes;
+        let rows = tile.points() * tile.subfilters() * geometry.channels;
+        let in_floats = geometry.groups * panels.padded() * rows;
+        let panels_end =
+            int16.as_ref().map_or(in_floats, |own| own.layout.panels_end(geometry.groups));
         assert!(int16.as_ref().is_none_or(|own| own.layout.panels == panels));
         let plan = Self {
             geometry,

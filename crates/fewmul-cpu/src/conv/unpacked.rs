@@ -24,7 +24,7 @@ use crate::{
     runtime::{Address, Frame, Kernel},
 };
 
-/// The weights, and how they are known to suit Winograd.
+/// The weights, and how they are known to suit the algorithm. Only Winograd in fp32 takes any that are not constant.
 #[derive(Clone, Debug)]
 pub struct Unpacked {
     /// `[group, filter, channel, tap]`, with any strides.
