@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import breadth_int8
+import breadth_int16
 import onnx
 from any_model import Unsuitable, has_quantised_layers, sample, worst_error
 from arguments import new_parser, positive
@@ -64,6 +65,8 @@ def measure(model: Path, args: argparse.Namespace) -> dict[str, Result]:
     if args.int8:
         quantize_missing([model], check=False)
         return breadth_int8.measure(model, feeds, expected, args)
+    if args.int16:
+        return breadth_int16.measure(model, feeds, expected, args)
 
     session = fewmul.InferenceSession(model, threads=args.threads)
     error = worst_error(session.run(None, feeds), expected)
@@ -80,9 +83,11 @@ def ratios_of(results: Results) -> dict[str, float]:
 
 
 def as_markdown(results: Results, left_out: dict[str, str], args: argparse.Namespace) -> str:
-    parts = [heading(ENGINES, args.threads, args.batch, "int8" if args.int8 else "fp32")]
+    parts = [heading(ENGINES, args.threads, args.batch, args.precision)]
     if args.int8:
         parts += breadth_int8.as_markdown(results)
+    elif args.int16:
+        parts += breadth_int16.as_markdown(results)
     elif ratios := ratios_of(results):
         rows = [
             [
@@ -120,8 +125,11 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--files-only", action="store_true", help="take no architectures")
     parser.add_argument("--batch", type=positive, default=1, help="default: 1")
-    parser.add_argument("--int8", action="store_true", help="quantise each model first")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--int8", action="store_true", help="quantise each model first")
+    formats.add_argument("--int16", action="store_true", help="compare int16 with fp32 and bf16")
     args = parser.parse_args()
+    args.precision = "int8" if args.int8 else "int16" if args.int16 else "fp32"
     args.files = [Path(name) for name in args.models if name.endswith(".onnx")]
     args.architectures = [name for name in args.models if not name.endswith(".onnx")]
     if missing := [str(path) for path in args.files if not path.is_file()]:
@@ -149,11 +157,13 @@ def main() -> None:
                 failed.append(name)
             else:
                 ours = results[name]["fewmul"]
-                # Written so that NaN fails.
-                if ours.left_out or not (args.int8 or (ours.error or 0) <= FEWMUL_TOLERANCE):
+                # Written so that NaN fails. The other formats have judged themselves.
+                is_right = args.precision != "fp32" or (ours.error or 0) <= FEWMUL_TOLERANCE
+                if ours.left_out or not is_right:
                     failed.append(name)
         print(as_markdown(results, left_out, args), file=output)
-    figures = breadth_int8.as_figures(results) if args.int8 else as_figures(results)
+    by_precision = {"int8": breadth_int8.as_figures, "int16": breadth_int16.as_figures}
+    figures = by_precision.get(args.precision, as_figures)(results)
     write_json(args.json, ENGINES, args.threads, batch=args.batch, **figures, left_out=left_out)
     if failed:
         sys.exit(f"fewmul failed its check on {', '.join(failed)}")

@@ -21,13 +21,15 @@ SHAPES = {
     "googlenet": (1, 3, 224, 224),
     "mobilenet_v2": (1, 3, 224, 224),
     "efficientnet_b0": (1, 3, 224, 224),
+    "convnext_tiny": (1, 3, 224, 224),
+    "resnext50": (1, 3, 224, 224),
     "csrnet": (1, 3, 384, 512),
     "dlinknet34": (1, 3, 512, 512),
     "dilated_layer": (1, 512, 48, 64),
 }
-FP32_CASES = tuple(case for case in SHAPES if case != "efficientnet_b0")
-NETWORKS = tuple(case for case in FP32_CASES if case != "dilated_layer")
-INT8_CASES = tuple(case for case in SHAPES if case != "dilated_layer")
+NETWORKS = ("vgg16", "resnet18", "resnet50", "googlenet", "mobilenet_v2", "csrnet", "dlinknet34")
+PEER_CASES = (*NETWORKS, "convnext_tiny", "resnext50", "dilated_layer")
+INT8_CASES = (*NETWORKS[:5], "efficientnet_b0", *NETWORKS[5:])
 PRETRAINED = ("resnet18", "resnet50")
 INPUT_NAME = "input"
 

@@ -1,4 +1,4 @@
-"""One adapter for each engine, set up for its best speed without rounding to 16 bits.
+"""One adapter for each engine, set up for its best speed without rounding to 16 bits unasked.
 
 An adapter loads a model and returns a function from an NCHW array to an NCHW array, so every
 engine pays for its own changes of layout. The result may be a view that the next call overwrites.
@@ -8,6 +8,7 @@ Imports are lazy, so that a missing engine does not stop the others.
 import importlib
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -56,14 +57,18 @@ def load_onnxruntime(
 
 
 def load_openvino(
-    model: Path, shape: Shape, threads: int, settings: Mapping[str, str] | None = None
+    model: Path,
+    shape: Shape,
+    threads: int,
+    settings: Mapping[str, str] | None = None,
+    in_f32: bool = True,
 ) -> Runner:
     import openvino
 
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         # The default is bf16 wherever the CPU has it.
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": "f32"} if in_f32 else {}),
         "INFERENCE_NUM_THREADS": threads,
         **(settings or {}),
     }
@@ -137,6 +142,13 @@ ENGINES: dict[str, Loader] = {
     "mnn": load_mnn,
 }
 PEERS = ENGINES.keys() - {"fewmul"}
+
+INT16, OPENVINO_DEFAULT = "fewmul int16", "openvino default"
+# The settings that may multiply in 16 bits. Each name starts with its engine's.
+IN_16_BITS: dict[str, Loader] = {
+    INT16: partial(load_fewmul, precision="int16"),
+    OPENVINO_DEFAULT: partial(load_openvino, in_f32=False),
+}
 
 
 def import_engine(engine: str) -> None:

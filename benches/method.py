@@ -8,15 +8,20 @@ from typing import TypeVar
 
 import numpy as np
 from cases import Array
-from engines import ENGINES, PEERS, Loader, Runner
+from engines import ENGINES, INT16, OPENVINO_DEFAULT, PEERS, Loader, Runner
 from report import Result, one_line
 
 Input = TypeVar("Input")
 
 FEWMUL_TOLERANCE = 1e-4
-NETWORK_TOLERANCES = {"fp32": FEWMUL_TOLERANCE, "fp16": 1e-2}
+NETWORK_TOLERANCES = {"fp32": FEWMUL_TOLERANCE, "fp16": 1e-2, "int16": 1e-2}
 # Peers may trade accuracy for speed. Only a plainly wrong one loses its place.
 PEER_TOLERANCE = 1e-2
+TOLERANCES = dict.fromkeys(PEERS, PEER_TOLERANCE) | {
+    INT16: NETWORK_TOLERANCES["int16"],
+    # In bf16, a right result can be a tenth off.
+    OPENVINO_DEFAULT: 0.5,
+}
 # A network that ignored its input would let a broken engine pass the check.
 LEAST_INPUT_EFFECT = 1e-2
 # An engine's idle workers spin for a while, and would take cores from the next one.
@@ -55,7 +60,7 @@ def check(
         except Exception as failure:  # Each engine has exception types of its own.
             result.left_out = one_line(failure)
             continue
-        tolerance = PEER_TOLERANCE if engine in PEERS else FEWMUL_TOLERANCE
+        tolerance = TOLERANCES.get(engine, FEWMUL_TOLERANCE)
         if result.error <= tolerance:
             runners[engine] = run
         else:

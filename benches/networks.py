@@ -84,11 +84,19 @@ class DLinkNet34(nn.Module):
         return self.head(total)
 
 
+def convnext_tiny() -> nn.Module:
+    """By default its layer scales start near zero, which would hide its blocks."""
+    model: nn.Module = torchvision.models.convnext_tiny(layer_scale=0.3)
+    return model
+
+
 SEEDED: dict[str, Callable[[], nn.Module]] = {
     "vgg16": torchvision.models.vgg16,
     "googlenet": lambda: torchvision.models.googlenet(aux_logits=False, init_weights=False),
     "mobilenet_v2": torchvision.models.mobilenet_v2,
     "efficientnet_b0": torchvision.models.efficientnet_b0,
+    "convnext_tiny": convnext_tiny,
+    "resnext50": torchvision.models.resnext50_32x4d,
     "csrnet": csrnet,
     "dlinknet34": DLinkNet34,
     "dilated_layer": lambda: nn.Conv2d(512, 512, 3, padding=2, dilation=2),

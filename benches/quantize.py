@@ -1,4 +1,4 @@
-"""Measure how often the pretrained ResNets keep their top class when they are quantised to int8."""
+"""Measure how often the pretrained ResNets keep their top class in int8, or in int16."""
 
 import argparse
 import json
@@ -37,7 +37,8 @@ HELD_OUT = (
 CALIBRATION_CROPS = 64
 # A crop counts if the float model gives its top class more than this probability.
 SURE = 0.5
-TARGET = 0.9
+# The share of those on which the top class has to be kept.
+TARGETS = {"int8": 0.9, "int16": 1.0}
 
 
 def picture(name: str) -> Image.Image:
@@ -75,11 +76,12 @@ def quantized_path(case: str) -> Path:
     return path
 
 
-def measure(case: str, count: int, device: str, threads: int) -> dict[str, float]:
+def measure(case: str, count: int, device: str, threads: int, is_int16: bool) -> dict[str, float]:
     export_missing([case])
+    path, precision = (model_path(case), "int16") if is_int16 else (quantized_path(case), None)
     sessions = (
         fewmul.InferenceSession(model_path(case), threads=threads),
-        fewmul.InferenceSession(quantized_path(case), device=device, threads=threads),
+        fewmul.InferenceSession(path, device=device, threads=threads, precision=precision),
     )
     scores = [
         [session.run(None, {INPUT_NAME: crop})[0][0] for session in sessions]
@@ -108,6 +110,7 @@ def main() -> None:
     add = parser.add_argument
     add("cases", nargs="*", help=f"default: {', '.join(PRETRAINED)}")
     add("--device", default="cpu", help="where the quantised networks run (default: cpu)")
+    add("--int16", action="store_true", help="run the float networks in int16 instead")
     add("--crops", type=positive, default=320, help="default: 320")
     add("--threads", type=positive, default=2, help="default: 2")
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
@@ -118,15 +121,16 @@ def main() -> None:
     print("|---|--:|--:|--:|")
     results = {}
     for case in args.cases or PRETRAINED:
-        results[case] = row = measure(case, args.crops, args.device, args.threads)
+        results[case] = row = measure(case, args.crops, args.device, args.threads, args.int16)
         shares = share(row["sure_and_kept"], row["sure"]), share(row["kept"], row["crops"])
-        print(f"| `{case}` | {' | '.join(shares)} | {row['error']:.1%} |", flush=True)
+        print(f"| `{case}` | {' | '.join(shares)} | {100 * row['error']:.2g}% |", flush=True)
     if args.json:
         args.json.write_text(json.dumps(results, indent=2))
+    target = TARGETS["int16" if args.int16 else "int8"]
     if low := [
-        case for case, row in results.items() if row["sure_and_kept"] < TARGET * row["sure"]
+        case for case, row in results.items() if row["sure_and_kept"] < target * row["sure"]
     ]:
-        sys.exit(f"{', '.join(low)}: the top class is kept on under {TARGET:.0%} of the sure crops")
+        sys.exit(f"{', '.join(low)}: the top class is kept on under {target:.0%} of the sure crops")
 
 
 if __name__ == "__main__":

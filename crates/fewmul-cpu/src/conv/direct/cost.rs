@@ -21,8 +21,9 @@ const GROUP_INPUTS: usize = 5 << 10;
 /// Threads run at different speeds, so each needs several tasks for the others to help with.
 const TASKS_PER_THREAD: usize = 4;
 
-/// What a row costs in 16 bits however short it is, besides its quantisation.
-const ROW_CYCLES: f64 = 12.0;
+/// What a row costs in 16 bits however short it is, besides its quantisation. With less, layers of 32 filters
+/// or channels would be taken from fp32 and run slower.
+const ROW_CYCLES: f64 = 24.0;
 
 /// What the number format decides of a layer's cost.
 struct Format<G> {
