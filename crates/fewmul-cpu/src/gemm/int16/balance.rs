@@ -16,7 +16,7 @@ use fewmul_compiler::view::View;
 use fewmul_ir::interrupt;
 use fewmul_macros::simd;
 
-use super::weights::{PanelSource, copy_taps};
+use super::source::{PanelSource, copy_taps};
 use crate::{
     gemm::{MAX_PANEL_WIDTH, Panels},
     isa::{Simd, with_simd},

@@ -9,6 +9,7 @@
 
 mod balance;
 mod rows;
+mod source;
 mod sweep;
 mod weights;
 

@@ -1,18 +1,16 @@
 //! Packs weights in 16-bit fixed point.
 
-use std::marker::PhantomData;
-
 use fewmul_compiler::view::View;
 use fewmul_macros::simd;
 
-use super::{Balance, Block, SCALE_SHIFT, WEIGHT_NORM};
+use super::{
+    Balance, Block, SCALE_SHIFT, WEIGHT_NORM,
+    source::{PanelSource, copy_taps},
+};
 use crate::{
-    gemm::{
-        Lane, Panel, Panels,
-        pack::{PackTask, PanelRows, Strides, TASK_CHANNELS, rearrange},
-    },
-    isa::{Floats, Isa, Simd, Vector, with_simd},
-    runtime::{Address, Frame},
+    gemm::{Lane, Panels, pack::PackTask},
+    isa::{Floats, Simd, Vector, with_simd},
+    runtime::Frame,
 };
 
 /// Weights as `[group][panel][matrix][block][lane][filter]`. The factors that balance the inputs follow as
@@ -93,60 +91,6 @@ impl Int16Panels {
     /// [`Self::pack`] for one matrix, whose rows are the taps' channels.
     pub fn pack_taps(&self, frame: &Frame, views: [&View; 2]) {
         self.pack(frame, views, views[0].shape[3], copy_taps(frame.isa, views[0]));
-    }
-}
-
-/// Fills in a task's rows with the taps of `source` as they are.
-pub fn copy_taps(isa: Isa, source: &View) -> impl Fn(PackTask) + Sync + use<> {
-    let strides = Strides::of(source);
-    move |PackTask { panel, channels, source, target, .. }| {
-        // SAFETY: the task lies within the source, and its target has a row for each tap.
-        with_simd!(isa, simd => unsafe { rearrange(simd, strides, panel, channels.len(), source, target) })
-    }
-}
-
-/// Weights as the model has them, to be read a panel at a time.
-pub struct PanelSource<'a> {
-    view: &'a View,
-    start: Address,
-    panels: Panels,
-    values: PhantomData<&'a [f32]>,
-}
-
-impl<'a> PanelSource<'a> {
-    fn in_frame(frame: &'a Frame, view: &'a View, panels: Panels) -> Self {
-        Self { view, start: frame.read(view), panels, values: PhantomData }
-    }
-
-    pub fn in_slice(values: &'a [f32], view: &'a View, panels: Panels) -> Self {
-        let extent = view.extent();
-        assert!(
-            extent.start >= 0
-                && extent.end as usize <= values.len()
-                && view.shape[1] == panels.filters
-        );
-        let start = Address(values.as_ptr().wrapping_add(view.offset).cast_mut());
-        Self { view, start, panels, values: PhantomData }
-    }
-
-    /// The group and the panel with this number, counted through all the groups.
-    pub fn panel(&self, index: usize) -> (usize, Panel) {
-        (index / self.panels.count, self.panels.get(index % self.panels.count))
-    }
-
-    /// What `fill` makes of one panel, as `[row][channel][filter]`.
-    pub fn in_floats(&self, index: usize, rows: usize, fill: &impl Fn(PackTask)) -> Vec<f32> {
-        let ((group, panel), channels) = (self.panel(index), self.view.shape[2]);
-        let mut floats = vec![0.0; rows * channels * panel.width];
-        let all = Address(floats.as_mut_ptr());
-        for first in (0..channels).step_by(TASK_CHANNELS) {
-            let source = self.start.at_signed(self.view.distance(&[group, panel.start, first]));
-            let start = Address(all.at(first * panel.width));
-            let target = PanelRows { start, stride: channels * panel.width };
-            let channels = first..channels.min(first + TASK_CHANNELS);
-            fill(PackTask { index, panel, channels, source: Address(source), target });
-        }
-        floats
     }
 }
 
