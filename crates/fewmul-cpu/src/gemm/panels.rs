@@ -5,7 +5,7 @@ use crate::{
     runtime::share,
 };
 
-/// No ISA has panels of more filters.
+/// No ISA's micro-kernel takes panels of more filters.
 pub const MAX_PANEL_WIDTH: usize = 4 * LINE;
 
 /// How a layer's filters are cut into panels of nearly equal width.
@@ -28,7 +28,6 @@ pub struct Panel {
 
 impl Panels {
     pub fn new(filters: usize, Registers { lanes, max_nr }: Registers) -> Self {
-        assert!(lanes * max_nr <= MAX_PANEL_WIDTH);
         Self { filters, lanes, count: filters.div_ceil(lanes * max_nr) }
     }
 

@@ -55,6 +55,7 @@ impl Int16Gemm<'_> {
     /// as wide as the panel.
     #[inline(always)]
     pub unsafe fn run<S: Simd>(self, simd: S, isa: IntegerIsa, rows: usize) -> *const Lane {
+        const { assert!(S::MAX_NR * S::LANES <= MAX_PANEL_WIDTH) };
         let Self { blocks, inputs: (mut matrix, room), width, mut addend, partial, .. } = self;
         let Range { start: mut weights, end } = self.weights;
         for (i, block) in blocks.iter().enumerate() {
