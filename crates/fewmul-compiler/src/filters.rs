@@ -66,9 +66,7 @@ impl FilterTraits {
 
     /// The traits of a convolution's weights `[K, C / groups, taps...]`, which must be fp32.
     pub fn of_tensor(weights: &Tensor, groups: usize) -> Self {
-        let shape = [&[groups, weights.shape()[0] / groups], &weights.shape()[1..]].concat();
-        let values = weights.values().expect("the weights are fp32");
-        Self::of(values, &View::dense(BufferId(0), &shape, Layout::Nchw))
+        Self::of(weights.values().expect("the weights are fp32"), &in_groups(weights, groups))
     }
 
     /// Why the layer has to be computed directly. It does not matter what reads the result, since a
@@ -106,6 +104,13 @@ impl FilterTraits {
             _ => return None,
         })
     }
+}
+
+/// A convolution's weights `[K, C / groups, taps...]` as `[group, filter, channel, tap]`.
+pub(crate) fn in_groups(weights: &Tensor, groups: usize) -> View {
+    let (shape, taps) = weights.shape().split_at(2);
+    let shape = [groups, shape[0] / groups, shape[1], taps.iter().product()];
+    View::dense(BufferId(0), &shape, Layout::Nchw)
 }
 
 struct Weights<'a> {

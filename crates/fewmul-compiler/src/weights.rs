@@ -13,8 +13,8 @@ use fewmul_ir::{NodeId, Tensor, TypedGraph};
 
 use crate::{
     CacheLock,
-    filters::FilterTraits,
-    view::{BufferId, Layout, View},
+    filters::{FilterTraits, in_groups},
+    view::View,
 };
 
 /// Constants up to this size may belong to one plan alone, and must not outlive it.
@@ -76,9 +76,7 @@ impl WeightFacts {
         groups: usize,
     ) -> Option<&'static str> {
         let weights = graph.constant(graph[id].inputs[1])?;
-        let &[filters, channels, ref taps @ ..] = weights.shape() else { return None };
-        let shape = [groups, filters / groups, channels, taps.iter().product()];
-        self.traits(weights, View::dense(BufferId(0), &shape, Layout::Nchw)).decline_reason()
+        self.traits(weights, in_groups(weights, groups)).decline_reason()
     }
 
     /// The traits of weights that `view` reads as `[group, filter, channel, tap]`.

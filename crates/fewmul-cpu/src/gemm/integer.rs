@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use fewmul_macros::simd;
 
-use super::micro_kernel::{MAX_MR, MicroKernel, spaced_rows, step, with_block_size};
+use super::micro_kernel::{MicroKernel, block_heights, spaced_rows, step, with_block_size};
 use crate::isa::{IntegerIsa, Ints, LINE_BYTES, Simd, prefetch};
 
 /// Two 16-bit or four 8-bit neighbours along K.
@@ -225,13 +225,7 @@ impl IntegerGemm {
         format: IntegerFormat,
         ahead: &mut WeightPrefetch,
     ) {
-        // The blocks are as even as they can be, since a short one would wait on its loads.
-        let blocks = self.rows.div_ceil(MAX_MR);
-        let (least, longer) = (
-            (self.rows as u32 / blocks as u32) as usize,
-            (self.rows as u32 % blocks as u32) as usize,
-        );
-        for (mr, count) in [(least + 1, longer), (least, blocks - longer)] {
+        for (mr, count) in block_heights(self.rows) {
             if count > 0 {
                 // SAFETY: the format proves its instructions, and the blocks add up to the rows.
                 with_integer_kernel!(format, M => unsafe {

@@ -115,6 +115,14 @@ pub fn row_blocks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + 
     (0..blocks).map(move |block| start(block)..start(block + 1))
 }
 
+/// The blocks of [`row_blocks`] as two heights, each with its count, which may be 0. `rows` must not be.
+#[inline(always)]
+pub fn block_heights(rows: usize) -> [(usize, usize); 2] {
+    let blocks = rows.div_ceil(MAX_MR);
+    let (least, longer) = (rows / blocks, rows % blocks);
+    [(least + 1, longer), (least, blocks - longer)]
+}
+
 /// `MR` rows that lie `stride` elements apart, for [`accumulate`].
 ///
 /// If the compiler can see how they are spaced, it works each address out again in every round.

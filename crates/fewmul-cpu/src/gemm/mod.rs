@@ -31,7 +31,7 @@ pub use self::{
     fp32::Fp32,
     indirect::{IndirectBlock, Run, TapRows, indirect_block},
     integer::{IntegerFormat, IntegerGemm, IntegerKernel, Lane, Pairs, Quads, WeightPrefetch},
-    micro_kernel::{Lookahead, MAX_MR, row_blocks, step},
+    micro_kernel::{Lookahead, MAX_MR, block_heights, row_blocks, step},
     panels::{MAX_PANEL_WIDTH, Panel, Panels},
     split::Split,
     strided::{ScratchBlock, Sweep, scratch_block, sweep_blocks},

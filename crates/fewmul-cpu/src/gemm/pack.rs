@@ -8,7 +8,7 @@ use fewmul_macros::simd;
 
 use super::panels::{Panel, Panels};
 use crate::{
-    isa::{LINE, Simd, prefetch, with_simd},
+    isa::{Isa, LINE, Simd, prefetch, with_simd},
     ops::transpose,
     runtime::{Address, Frame, Kernel, WeightLayout, assert_flat},
 };
@@ -84,11 +84,16 @@ impl Kernel for Pack {
 
     fn run(&self, frame: &Frame) {
         assert_eq!(self.rows, self.source.shape[3]);
-        let (isa, strides) = (frame.isa, Strides::of(&self.source));
-        self.for_tasks(frame, |PackTask { panel, channels, source, target, .. }| {
-            // SAFETY: `new` has asserted both sizes, and tasks differ in panel or channels.
-            with_simd!(isa, simd => unsafe { rearrange(simd, strides, panel, channels.len(), source, target) });
-        });
+        self.for_tasks(frame, copy_taps(frame.isa, &self.source));
+    }
+}
+
+/// Fills in a task's rows with the taps of `source` as they are.
+pub fn copy_taps(isa: Isa, source: &View) -> impl Fn(PackTask) + Sync + use<> {
+    let strides = Strides::of(source);
+    move |PackTask { panel, channels, source, target, .. }| {
+        // SAFETY: the task lies within the source, and its target has a row for each tap.
+        with_simd!(isa, simd => unsafe { rearrange(simd, strides, panel, channels.len(), source, target) })
     }
 }
 

@@ -16,9 +16,9 @@ use fewmul_compiler::view::View;
 use fewmul_ir::interrupt;
 use fewmul_macros::simd;
 
-use super::source::{PanelSource, copy_taps};
+use super::source::PanelSource;
 use crate::{
-    gemm::{MAX_PANEL_WIDTH, Panels},
+    gemm::{MAX_PANEL_WIDTH, Panels, pack::copy_taps},
     isa::{Simd, with_simd},
     runtime::{Runtime, Subnormals},
 };

@@ -7,20 +7,10 @@ use fewmul_compiler::view::View;
 use crate::{
     gemm::{
         Panel, Panels,
-        pack::{PackTask, PanelRows, Strides, TASK_CHANNELS, rearrange},
+        pack::{PackTask, PanelRows, TASK_CHANNELS},
     },
-    isa::{Isa, with_simd},
     runtime::{Address, Frame},
 };
-
-/// Fills in a task's rows with the taps of `source` as they are.
-pub fn copy_taps(isa: Isa, source: &View) -> impl Fn(PackTask) + Sync + use<> {
-    let strides = Strides::of(source);
-    move |PackTask { panel, channels, source, target, .. }| {
-        // SAFETY: the task lies within the source, and its target has a row for each tap.
-        with_simd!(isa, simd => unsafe { rearrange(simd, strides, panel, channels.len(), source, target) })
-    }
-}
 
 /// Weights as the model has them, which are `[group, filter, channel, tap]`.
 pub struct PanelSource<'a> {

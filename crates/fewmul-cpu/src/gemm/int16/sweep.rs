@@ -8,8 +8,8 @@ use super::Block;
 use crate::{
     epilogue::OutputWriter,
     gemm::{
-        IntegerKernel, Lane, Lookahead, MAX_MR, MAX_PANEL_WIDTH, Pairs, micro_kernel::accumulate,
-        with_block_size,
+        IntegerKernel, Lane, Lookahead, MAX_MR, MAX_PANEL_WIDTH, Pairs, block_heights,
+        micro_kernel::accumulate, with_block_size,
     },
     isa::{Floats, IntegerIsa, Simd},
 };
@@ -97,16 +97,15 @@ impl Sweep<'_> {
     /// As for [`Int16Gemm::run`].
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S, isa: IntegerIsa, rows: usize) {
-        // The blocks of rows are as even as they can be, since a short one would wait on its loads.
-        let blocks = rows.div_ceil(MAX_MR);
-        let least = (rows as u32 / blocks as u32) as usize;
-        let (longer, nr) = (rows - least * blocks, self.width / S::LANES);
+        let (blocks, nr) = (rows.div_ceil(MAX_MR), self.width / S::LANES);
         let next =
             self.weights.wrapping_add(LEAST_LOOKAHEAD.max(self.block.filter_lanes() * self.width));
         let ahead =
             &mut Lookahead::new(next.min(self.end)..self.end, self.block.pairs, self.width, blocks);
-        let middle = longer * (least + 1);
-        for (mr, rows) in [(least + 1, 0..middle), (least, middle..rows)] {
+        let mut first = 0;
+        for (mr, count) in block_heights(rows) {
+            let rows = first..first + mr * count;
+            first = rows.end;
             // SAFETY: the ISA proves any dot products, and the blocks add up to the rows.
             unsafe {
                 match isa.has_dot_products() {

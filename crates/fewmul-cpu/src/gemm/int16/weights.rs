@@ -3,12 +3,12 @@
 use fewmul_compiler::view::View;
 use fewmul_macros::simd;
 
-use super::{
-    Balance, Block, SCALE_SHIFT, WEIGHT_NORM,
-    source::{PanelSource, copy_taps},
-};
+use super::{Balance, Block, SCALE_SHIFT, WEIGHT_NORM, source::PanelSource};
 use crate::{
-    gemm::{Lane, Panels, pack::PackTask},
+    gemm::{
+        Lane, Panels,
+        pack::{PackTask, copy_taps},
+    },
     isa::{Floats, Simd, Vector, with_simd},
     runtime::Frame,
 };

@@ -5,7 +5,7 @@ use fewmul_macros::simd;
 use super::Task;
 use crate::{
     epilogue::OutputWriter,
-    gemm::{Fp32, Lookahead, MAX_MR, Sweep, sweep_blocks, with_block_size},
+    gemm::{Fp32, Lookahead, MAX_MR, Sweep, block_heights, sweep_blocks, with_block_size},
     isa::Simd,
 };
 
@@ -19,9 +19,7 @@ pub(super) unsafe fn gemm<S: Simd>(simd: S, task: &Task, panel: usize) {
     let (columns, stride) = (&unsafe { task.columns(simd, panel) }, task.layer.input.stride);
     let (pixels, slices, width) = (&task.pixels, &task.phase.slices, columns.width);
     let nr = width / S::LANES;
-    // A short last block would wait on latency, so they are all about as high.
-    let blocks = pixels.len().div_ceil(MAX_MR);
-    let (least, longer) = (pixels.len() / blocks, pixels.len() % blocks);
+    let (blocks, heights) = (pixels.len().div_ceil(MAX_MR), block_heights(pixels.len()));
     for (i, run) in slices.iter().map(|runs| runs[0]).enumerate() {
         let weights = columns.weights.wrapping_add(run.weight_row * width);
         let left = weights.wrapping_add(run.kc * width)..columns.end;
@@ -42,7 +40,7 @@ pub(super) unsafe fn gemm<S: Simd>(simd: S, task: &Task, panel: usize) {
             is_first: i == 0,
             is_last: i + 1 == slices.len(),
         };
-        for (mr, count) in [(least + 1, longer), (least, blocks - longer)] {
+        for (mr, count) in heights {
             if count > 0 {
                 // SAFETY: the blocks add up to the task's pixels, whose sizes `DirectKernel::new` asserts.
                 unsafe {
