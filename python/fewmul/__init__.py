@@ -10,18 +10,28 @@ from importlib import import_module
 from types import ModuleType
 
 from fewmul import backend
+from fewmul._alias import install_as_onnxruntime
+from fewmul._binding import IOBinding, OrtValue
+from fewmul._declarations import ModelMetadata, NodeArg
 from fewmul._native import VERSION, Error
 from fewmul._options import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_all_providers,
     get_available_providers,
     get_device,
+    preload_dlls,
     set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_seed,
 )
 from fewmul._quantize import Quantized, quantize
-from fewmul._session import InferenceSession, ModelMetadata, NodeArg
+from fewmul._session import InferenceSession
 from fewmul._training import PassReport, conv_backward_filter
 
 __version__ = VERSION
@@ -40,18 +50,28 @@ def __getattr__(name: str) -> ModuleType:
 __all__ = [
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "PassReport",
     "Quantized",
     "RunOptions",
     "SessionOptions",
     "backend",
     "conv_backward_filter",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
+    "install_as_onnxruntime",
+    "preload_dlls",
     "quantize",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
 ]

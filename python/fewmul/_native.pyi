@@ -4,8 +4,10 @@ from typing import Any, TypeAlias, final
 
 from numpy.typing import ArrayLike, NDArray
 
-# A name, NumPy's name for the element type, and the axes if their number is known.
-_Declaration: TypeAlias = tuple[str, str, list[int | str | None] | None]
+# A name, NumPy's name for the element type, the axes if their number is known, and the whole
+# type with `{}` for the element type.
+_Declaration: TypeAlias = tuple[str, str, list[int | str | None] | None, str]
+_Step: TypeAlias = tuple[list[str], list[str], str, str, int, int]
 
 VERSION: str
 
@@ -51,14 +53,23 @@ class Session:
         memory_limit: int | None,
         tune: bool,
         arch_toml: str | None,
+        seed: int | None,
+        sizes_by_name: list[tuple[str, int]],
+        sizes_by_denotation: list[tuple[str, int]],
     ) -> Session: ...
     def inputs(self) -> list[_Declaration]: ...
     def overridable_inputs(self) -> list[_Declaration]: ...
     def outputs(self) -> list[_Declaration]: ...
     def metadata(self) -> dict[str, str]: ...
+    def description(self) -> tuple[str, str, int, str, str, str]: ...
     def run(
-        self, output_names: Sequence[str] | None, feed: Mapping[str, ArrayLike], run_options: object
-    ) -> list[NDArray[Any]]: ...
+        self,
+        output_names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run_options: object,
+        buffers: Sequence[tuple[str, NDArray[Any]]],
+        most_steps: int,
+    ) -> tuple[list[Any], list[_Step]]: ...
     def count_cycles_json(self, feed: Mapping[str, ArrayLike]) -> str: ...
     def prepare(self, shapes: dict[str, list[int]]) -> None: ...
     def save(self, path: str | PathLike[str]) -> None: ...

@@ -4,11 +4,30 @@ import enum
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
 from fewmul import _native
-from fewmul._native import Error, device_problem
+from fewmul._errors import Fail, InvalidValue
+from fewmul._native import device_problem
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
+]
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _GPU_PROVIDERS = {"CUDAExecutionProvider": "cuda", "ROCMExecutionProvider": "rocm"}
@@ -33,6 +52,14 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    """Accepted and ignored. The search orders the steps."""
+
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass
 class SessionOptions:
     """The options of a session. Any other attribute of ONNX Runtime's may be set too.
@@ -48,6 +75,35 @@ class SessionOptions:
     optimized_model_filepath: str | PathLike[str] = ""
     """Where a new session writes its rewritten graph, as ONNX."""
     enable_profiling: bool = False
+    """Whether the session records a trace, which `InferenceSession.end_profiling` writes."""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+
+    def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
+        """Fixes the size of the free axes that have this name."""
+        self._fix_size("_sizes_by_name", dim_name, dim_value)
+
+    def add_free_dimension_override_by_denotation(
+        self, dim_denotation: str, dim_value: int
+    ) -> None:
+        """Fixes the size of the inputs' axes that have this denotation, such as "DATA_BATCH"."""
+        self._fix_size("_sizes_by_denotation", dim_denotation, dim_value)
+
+    def _fix_size(self, attribute: str, name: str, size: int) -> None:
+        if not (isinstance(name, str) and isinstance(size, Integral) and 0 <= size < 2**32):
+            raise InvalidValue(f"an axis needs a name and a size, not {name!r} and {size!r}")
+        setattr(self, attribute, getattr(self, attribute, {}) | {name: int(size)})
+
+    def register_custom_ops_library(self, library_name: str) -> None:
+        """Loads nothing. A model that needs the library's operators is refused, by their names."""
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Keeps an entry. Most tune parts of ONNX Runtime that fewmul does not have."""
@@ -56,10 +112,14 @@ class SessionOptions:
 
     def get_session_config_entry(self, key: str) -> str:
         """The value that `add_session_config_entry` was given."""
-        entries: dict[str, str] = getattr(self, "_entries", {})
-        if key not in entries:
-            raise Error(f"the options have no config entry '{key}'")
-        return entries[key]
+        return _config_entry(self, key)
+
+
+def _config_entry(options: object, key: str) -> str:
+    entries: dict[str, str] = getattr(options, "_entries", {})
+    if key not in entries:
+        raise Fail(f"the options have no config entry '{key}'")
+    return entries[key]
 
 
 class RunOptions(_native.RunOptions):
@@ -68,8 +128,18 @@ class RunOptions(_native.RunOptions):
     It stays set until it is cleared. Any other attribute may be set, and has no effect.
     """
 
+    log_severity_level = -1
+    log_verbosity_level = 0
+    logid = ""
+    only_execute_path_to_fetches = False
+
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Does nothing: the entries tune parts of ONNX Runtime that fewmul does not have."""
+        """Keeps an entry. They all tune parts of ONNX Runtime that fewmul does not have."""
+        self._entries: dict[str, str] = getattr(self, "_entries", {}) | {key: value}
+
+    def get_run_config_entry(self, key: str) -> str:
+        """The value that `add_run_config_entry` was given."""
+        return _config_entry(self, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The flag is not in `__dict__`, and so is restored as a slot is.
@@ -82,6 +152,11 @@ def get_available_providers() -> list[str]:
     return [*gpus, CPU_PROVIDER]
 
 
+def get_all_providers() -> list[str]:
+    """The providers that fewmul has, whether or not this machine can run them."""
+    return [*_GPU_PROVIDERS, CPU_PROVIDER]
+
+
 def get_device() -> str:
     """Either "GPU", if this machine has one that models can run on, or "CPU"."""
     return "CPU" if get_available_providers() == [CPU_PROVIDER] else "GPU"
@@ -89,6 +164,38 @@ def get_device() -> str:
 
 def set_default_logger_severity(severity: int) -> None:
     """Does nothing: fewmul keeps no log."""
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """Does nothing: fewmul keeps no log."""
+
+
+def disable_telemetry_events() -> None:
+    """Does nothing: fewmul has no telemetry."""
+
+
+def enable_telemetry_events() -> None:
+    """Does nothing: fewmul has no telemetry."""
+
+
+def preload_dlls(*arguments: Any, **keywords: Any) -> None:
+    """Does nothing: fewmul finds a GPU's libraries when a session needs them."""
+
+
+_seed: int | None = None
+
+
+def set_seed(seed: int) -> None:
+    """Makes later sessions' random operators repeatable, where the model gives them no seed."""
+    global _seed
+    if not isinstance(seed, Integral):
+        raise InvalidValue(f"the seed must be a whole number, not {seed!r}")
+    _seed = int(seed) % 2**64
+
+
+def current_seed() -> int | None:
+    """What `set_seed` was given last."""
+    return _seed
 
 
 def provider_of(device: str) -> str:
@@ -103,19 +210,21 @@ def preferences(
     """The name and the `device_id` of each provider."""
     problem = f"providers must be a list of names or of (name, options) pairs, not {providers!r}"
     if providers is not None and not isinstance(providers, list | tuple):
-        raise Error(problem)
+        raise InvalidValue(problem)
     apart = provider_options or []
     if not isinstance(apart, list | tuple) or any(apart[len(providers or []) :]):
-        raise Error(f"provider_options must be a list with a dict for each provider, not {apart!r}")
+        raise InvalidValue(
+            f"provider_options must be a list with a dict for each provider, not {apart!r}"
+        )
     found = []
     for at, item in enumerate(providers or []):
         name, *given = item if isinstance(item, tuple) and item else [item]
         if not isinstance(name, str):
-            raise Error(problem)
+            raise InvalidValue(problem)
         options: dict[str, Any] = {}
         for own in [*apart[at : at + 1], *given]:
             if not isinstance(own, Mapping | None):
-                raise Error(f"the options of provider '{name}' must be a dict, not {own!r}")
+                raise InvalidValue(f"the options of provider '{name}' must be a dict, not {own!r}")
             options.update(own or {})
         found.append((name, str(options.get("device_id", 0))))
     return found

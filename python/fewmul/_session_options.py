@@ -9,7 +9,6 @@ import warnings
 from fewmul._native import Error
 from fewmul._options import SessionOptions
 
-_NO_PROFILE = "fewmul writes no profile; `fewmul bench --profile` times each step"
 _ONE_FILE = "the optimised model holds all its weights"
 _NO_CONTEXT = "`InferenceSession.save` writes a compiled file"
 _NO_LOG = "fewmul writes no such file; `InferenceSession.explain` describes the plan"
@@ -20,7 +19,6 @@ _UNMET_ENTRIES = {
     "session.collect_node_memory_stats_to_file": _NO_LOG,
     "session.compile_only": _NO_CONTEXT,
     "session.debug_layout_transformation": _NO_LOG,
-    "session.enable_profiling": _NO_PROFILE,
     "session.optimized_model_external_initializers_file_name": _ONE_FILE,
     "session.save_external_prepacked_constant_initializers": _ONE_FILE,
     "session.set_denormal_as_zero": "fewmul flushes subnormals only where no result shows it",
@@ -37,11 +35,25 @@ def check_requests(options: SessionOptions | None) -> None:
     unmet = {
         key: why for key, why in _UNMET_ENTRIES.items() if _entry(options, key) not in ("", "0")
     }
-    if getattr(options, "enable_profiling", False):
-        unmet["enable_profiling"] = _NO_PROFILE
     for name, why in unmet.items():
         # The stack level points at the code that makes the session.
         warnings.warn(f"the option '{name}' has no effect: {why}", stacklevel=3)
+
+
+def profile_prefix(options: SessionOptions | None) -> str | None:
+    """How the name of the trace's file begins, if a trace is asked for."""
+    is_asked = _entry(options, "session.enable_profiling") not in ("", "0")
+    if not (is_asked or getattr(options, "enable_profiling", False)):
+        return None
+    return str(getattr(options, "profile_file_prefix", SessionOptions.profile_file_prefix))
+
+
+def fixed_sizes(options: SessionOptions | None) -> dict[str, list[tuple[str, int]]]:
+    """The sizes that free axes are given, as keywords of the native session."""
+    return {
+        name: list(getattr(options, f"_{name}", {}).items())
+        for name in ("sizes_by_name", "sizes_by_denotation")
+    }
 
 
 def optimized_model_path(options: SessionOptions | None) -> str | None:

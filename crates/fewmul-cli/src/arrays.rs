@@ -178,12 +178,12 @@ pub fn encode_npy(tensor: &Tensor) -> Result<Vec<u8>, Cause> {
     with_element!(tensor.dtype(), T => encode::<T>(tensor))
 }
 
-pub fn encode_npz(ports: &[Port], tensors: &[Tensor]) -> Result<Vec<u8>, Cause> {
+pub fn encode_npz(names: &[String], tensors: &[Tensor]) -> Result<Vec<u8>, Cause> {
     let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
     let options =
         SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
-    for (port, tensor) in ports.iter().zip(tensors) {
-        archive.start_file(format!("{}.npy", port.name), options)?;
+    for (name, tensor) in names.iter().zip(tensors) {
+        archive.start_file(format!("{name}.npy"), options)?;
         archive.write_all(&encode_npy(tensor)?)?;
     }
     Ok(archive.finish()?.into_inner())

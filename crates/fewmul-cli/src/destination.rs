@@ -18,6 +18,8 @@ pub enum Format {
     Picture(ImageFormat),
     Npy,
     Npz,
+    /// It is only written.
+    Json,
 }
 
 impl Format {
@@ -26,6 +28,7 @@ impl Format {
         match path.extension()?.to_ascii_lowercase().to_str()? {
             "npy" => Some(Self::Npy),
             "npz" => Some(Self::Npz),
+            "json" => Some(Self::Json),
             other => ImageFormat::from_extension(other)
                 .filter(|f| f.reading_enabled())
                 .map(Self::Picture),
@@ -37,6 +40,7 @@ impl Format {
             Self::Picture(format) => format.extensions_str()[0],
             Self::Npy => "npy",
             Self::Npz => "npz",
+            Self::Json => "json",
         }
     }
 }
@@ -58,7 +62,8 @@ impl Destination {
             Some(_) => format!("is one file, but there are {jobs} inputs; name a folder"),
             None if jobs > 1 || path.extension().is_none() => return Ok(Self::Folder(path.into())),
             None => {
-                "must be a folder, or end in .png, .jpg, .webp, .bmp, .tiff, .npy or .npz".into()
+                "must be a folder, or end in .png, .jpg, .webp, .bmp, .tiff, .npy, .npz or .json"
+                    .into()
             }
         };
         Err(Error::Usage(format!("-o '{}' {problem}", path.display())))

@@ -30,7 +30,9 @@ pub fn list_folder(folder: &Path) -> Result<Vec<PathBuf>> {
         }
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         // ONNX's test data keeps the expected `output_0.pb` beside `input_0.pb`.
-        if Format::of(&path).is_some() || (is_pb(&path) && !starts_with(b"output_")) {
+        if Format::of(&path).is_some_and(|own| own != Format::Json)
+            || (is_pb(&path) && !starts_with(b"output_"))
+        {
             files.push(path);
         } else if ImageFormat::from_extension(&extension).is_some()
             || OTHER_PICTURES.contains(&&*extension)

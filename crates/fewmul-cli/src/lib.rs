@@ -11,6 +11,7 @@ mod destination;
 mod error;
 mod folder;
 mod inputs;
+mod json;
 mod loading;
 mod memory;
 mod model;
@@ -36,7 +37,9 @@ use crate::{
 enum Command {
     /// Run a model on pictures, folders, .npy, .npz or .pb files
     Run(run::Arguments),
-    /// Time a model on sample data
+    /// Show a model's inputs, outputs and operators, and whether fewmul runs it
+    Info(info::Arguments),
+    /// Time a model on sample data, or on input files
     Bench(bench::Arguments),
     /// Show each step's device and algorithm, and what was declined
     Explain(explain::Arguments),
@@ -70,6 +73,7 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     }));
     let outcome = panic::catch_unwind(|| match &command {
         Command::Run(arguments) => run::run(arguments),
+        Command::Info(arguments) => info::info(arguments),
         Command::Bench(arguments) => bench::bench(arguments),
         Command::Explain(arguments) => explain::explain(arguments),
         Command::Check(arguments) => check::check(arguments),

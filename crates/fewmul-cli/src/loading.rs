@@ -5,9 +5,11 @@ use std::{
     fs::File,
     io::{self, BufReader, Cursor, Read},
     path::Path,
+    time::Instant,
 };
 
 use fewmul::{Port, Session, Tensor};
+use itertools::Itertools;
 
 use crate::{
     Error, Result,
@@ -24,6 +26,8 @@ pub struct Loaded {
     pub feeds: Feeds,
     /// The first picture among them.
     pub picture: Option<Original>,
+    /// When the model had been planned for them, and before their values were read.
+    pub planned: Instant,
 }
 
 impl Loaded {
@@ -53,10 +57,20 @@ impl Opened<'_> {
         }
     }
 
-    fn shape(&self) -> Vec<usize> {
+    /// A picture's width and height.
+    fn size(&self) -> Option<[usize; 2]> {
+        if let Self::Picture(.., own) = self { Some([own.width, own.height]) } else { None }
+    }
+
+    /// The shape, which for a picture may be that at another `size`.
+    fn shape_at(&self, size: Option<[usize; 2]>) -> Vec<usize> {
         match self {
             Self::Array(array) => array.shape.clone(),
-            Self::Picture(.., descriptor) => descriptor.shape(),
+            &Self::Picture(.., mut descriptor) => {
+                [descriptor.width, descriptor.height] =
+                    size.unwrap_or([descriptor.width, descriptor.height]);
+                descriptor.shape()
+            }
         }
     }
 }
@@ -92,9 +106,29 @@ impl Job {
         if parts.len() > session.inputs().len() {
             return Ok(());
         }
-        let shapes = Vec::from_iter(parts.iter().map(|(_, part)| (part.name(), part.shape())));
-        let shapes = Vec::from_iter(shapes.iter().map(|(name, shape)| (*name, &shape[..])));
-        session.prepare(&shapes).map_err(|error| self.blame(error))
+        let prepare = |size| {
+            let shapes = Vec::from_iter(parts.iter().map(|(_, part)| part.shape_at(size)));
+            let named =
+                parts.iter().zip(&shapes).map(|((_, part), shape)| (part.name(), &shape[..]));
+            session.prepare(&Vec::from_iter(named))
+        };
+        let Err(error) = prepare(None) else { return Ok(()) };
+        let pictures =
+            || parts.iter().map(|(_, part)| part).filter_map(|part| Some((part, part.size()?)));
+        let own = pictures().next().filter(|_| matches!(error, fewmul::Error::Node(_)));
+        let suited = own.and_then(|(_, own)| {
+            picture::sizes::near(own).find(|&size| prepare(Some(size)).is_ok())
+        });
+        let Some(size @ [width, height]) = suited else { return Err(self.blame(error)) };
+        let mut flags = pictures().map(|(part, _)| {
+            let name = if parts.len() > 1 { format!("{}=", part.name()) } else { String::new() };
+            format!("--shape {name}{}", part.shape_at(Some(size)).iter().join(","))
+        });
+        let advice = format!(
+            "A picture of {width}x{height} would suit the model; {} resizes it",
+            flags.join(" ")
+        );
+        Err(Error::Failed(format!("{}. {advice}", self.blame(error))))
     }
 
     /// Opens the files, and checks that each input has exactly one.
@@ -119,8 +153,9 @@ impl Job {
                     format!("has no file; {}", list_inputs(all))
                 }
                 (_, Some(_), _) => "has more than one file".to_owned(),
-                (Some((_, part)), _, Some(shape)) if part.shape() != shape => {
-                    let problem = format!("is {:?}, but --shape says {shape:?}", part.shape());
+                (Some((_, part)), _, Some(shape)) if part.shape_at(None) != shape => {
+                    let problem =
+                        format!("is {:?}, but --shape says {shape:?}", part.shape_at(None));
                     return Err(self.blame(fewmul::Error::Input { name: name.clone(), problem }));
                 }
                 _ => continue,
@@ -182,7 +217,7 @@ fn open_file<'a>(
 
 /// Reads the values of the opened files.
 fn read(parts: Parts, preprocessing: &Preprocessing) -> Result<Loaded> {
-    let mut loaded = Loaded { feeds: Vec::new(), picture: None };
+    let mut loaded = Loaded { feeds: Vec::new(), picture: None, planned: Instant::now() };
     for (path, part) in parts {
         let unreadable = |cause| Error::read(path, cause);
         let name = part.name().to_owned();

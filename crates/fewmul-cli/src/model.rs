@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fewmul::{
-    Algorithm, Device, Explanation, Fusion, Options, Port, Precision, Session, Tensor, TensorView,
+    Algorithm, Device, Explanation, Fusion, Options, Port, Precision, RunOptions, Session, Tensor,
+    TensorView, Value,
     fpga::{self, Architecture},
 };
 use itertools::Itertools;
@@ -16,7 +17,7 @@ use crate::{
     text, tuning,
 };
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ModelArguments {
     /// An ONNX file, or one from `fewmul compile`
     #[arg(value_name = "MODEL")]
@@ -48,9 +49,12 @@ pub struct ModelArguments {
     /// Plan within this memory, such as 512M or 2G, or refuse the work [default: the machine's memory]
     #[arg(long, value_name = "SIZE", value_parser = fewmul::internal::size::parse)]
     memory_limit: Option<usize>,
+    /// Makes the model's random operators repeatable, where they have no seed of their own
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ArchitectureFlag {
     /// The FPGA accelerator: k26, zu2, zu9, ecp5 or a TOML file [default: k26]
     #[arg(long, value_name = "NAME|FILE")]
@@ -124,6 +128,7 @@ impl ModelArguments {
         options = self.algorithm.into_iter().fold(options, Options::algorithm);
         options = self.fusion.into_iter().fold(options, Options::fusion);
         options = self.memory_limit.into_iter().fold(options, Options::memory_limit);
+        options = self.seed.into_iter().fold(options, Options::seed);
         Ok(Session::open(&self.path, &options)?)
     }
 }
@@ -194,6 +199,12 @@ impl Model {
             "note: {left} of {all} multiply-adds run on the CPU, in float; see `fewmul explain`. {}: {reason}",
             text::first_node(first),
         ));
+    }
+
+    /// Runs the model, whatever the kinds of its outputs.
+    pub fn run(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Value<'static>>, fewmul::Error> {
+        let values = Vec::from_iter(inputs.iter().map(|&(name, view)| (name, view.into())));
+        self.session.run_with(&values, RunOptions::default())
     }
 
     /// Plans for the shapes from `--shape`.

@@ -28,8 +28,14 @@ pub enum Family {
     Reduce,
     /// Softmax, or a normalisation by the statistics along some axes.
     Normalize,
-    /// An LSTM or a GRU.
+    /// An LSTM, a GRU or an RNN.
     Recurrent,
+    /// Reading or writing at positions that a tensor gives.
+    Gather,
+    /// Finding the positions of the largest values, of those that are not zero, or of the best boxes.
+    Search,
+    /// A fast Fourier transform.
+    Fourier,
     /// Data movement that always copies.
     Copy,
     /// A concatenation, whose operands' producers usually write it.

@@ -2,7 +2,7 @@
 
 use std::{any::Any, collections::HashMap, time::Duration};
 
-use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TypedGraph};
+use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TensorViewMut, TypedGraph};
 
 use crate::{AlgorithmId, Algorithms, Alternative, Failure, Schedule, Template};
 
@@ -163,10 +163,24 @@ pub struct StepEvent<'a> {
 /// An optional callback, which is called after each step of a run.
 pub type Observer<'a> = Option<&'a mut dyn FnMut(StepEvent)>;
 
+/// The caller's memory for some outputs, by their positions. The slice may end early. Whatever writes an
+/// output there takes the entry out, and returns an empty tensor in the output's place.
+pub type Targets<'a, 'b> = &'a mut [Option<TensorViewMut<'b>>];
+
 /// A segment that is ready to run, for the input types that it was lowered for.
 pub trait Executable: Any + Send + Sync {
     /// Runs every step, and returns the graph's outputs.
     fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure>;
+
+    /// As [`Self::run`], but it may write outputs to their `_targets`.
+    fn run_into(
+        &self,
+        inputs: &[TensorView],
+        _targets: Targets,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>, Failure> {
+        self.run(inputs, observer)
+    }
 
     /// The memory that a run works in, besides its inputs, outputs and weights.
     fn arena_bytes(&self) -> usize;

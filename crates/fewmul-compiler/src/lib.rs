@@ -28,6 +28,7 @@ mod schedule;
 mod search;
 mod segment;
 mod sequence;
+mod single_node;
 mod stage;
 mod template;
 pub mod view;
@@ -35,7 +36,7 @@ pub mod weights;
 
 pub use algorithm::{AlgorithmId, Algorithms, Family, UnknownName};
 pub use backend::{
-    Backend, Built, Candidate, Candidates, Executable, Observer, Request, Step, StepEvent,
+    Backend, Built, Candidate, Candidates, Executable, Observer, Request, Step, StepEvent, Targets,
 };
 pub use cache_folder::cache_folder;
 pub use cache_lock::CacheLock;
@@ -49,6 +50,7 @@ pub use rewrite::rewrite;
 pub use schedule::Schedule;
 pub use segment::{BuildError, Compiler, Segment, SegmentRequest};
 pub use sequence::Sequence;
+pub use single_node::SingleNode;
 pub use stage::{Stage, StaticGraph, stages};
 pub use template::{OpPredicate, Template};
 

@@ -112,7 +112,8 @@ impl Plan {
 
     /// Runs the plan, on inputs of the types that it was built for.
     pub fn run(&self, inputs: &[TensorView]) -> Result<Vec<Tensor>, Failure> {
-        self.segments.run(inputs, |segment, inputs| segment.executable.run(inputs, None))
+        self.segments
+            .run_on_tensors(inputs, &mut [], |own, inputs, _| own.executable.run(inputs, None))
     }
 
     /// What was chosen for each segment, for [`Goal::earlier`].

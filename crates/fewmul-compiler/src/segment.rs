@@ -1,12 +1,10 @@
 //! The part of a plan that runs on one device.
 
-use std::{collections::HashMap, time::Instant};
-
-use fewmul_ir::{Budget, NodeId, Tensor, TensorView, TypedGraph, reference};
+use fewmul_ir::{Budget, NodeId, TypedGraph};
 
 use crate::{
-    Alternative, Backend, Decision, DeviceError, Executable, Failure, Family, Goal, Observer,
-    Schedule, Step, StepEvent, StepReport, search,
+    Alternative, Backend, Decision, DeviceError, Executable, Failure, Family, Goal, Schedule,
+    SingleNode, Step, StepReport, search,
 };
 
 /// A part of a plan that runs on one device.
@@ -120,42 +118,14 @@ impl<B: Backend> Compiler for B {
 
 impl Segment {
     /// `graph` has one operation, so that an observer sees each on its own.
-    pub(crate) fn interpreted(graph: TypedGraph, mut budget: Budget) -> Result<Self, Failure> {
+    pub(crate) fn interpreted(graph: TypedGraph, budget: Budget) -> Result<Self, Failure> {
         let nodes: Vec<_> = graph.operations().map(|(id, _)| id).collect();
-        // Its operands are copied, and all of this is given back when the node is done.
-        let copies = graph.inputs().map(|id| graph.ty(id).bytes()).sum();
-        let room =
-            budget.spend(copies).and_then(|()| budget.spend_on_reference(graph.ty(nodes[0])));
-        room.map_err(|fault| graph[nodes[0]].error(fault))?;
-        let executable = Box::new(Interpreter(graph.clone()));
+        let executable = Box::new(SingleNode::new(&graph, budget)?);
         let report = StepReport {
             weight_bytes: executable.weights().values().sum(),
             ..StepReport::on_reference(&graph, &nodes, &nodes)
         };
         let decisions = vec![Decision::new(&nodes, Family::Reference.into(), Schedule::Fixed)];
         Ok(Self { graph, steps: vec![(nodes, report)], decisions, executable })
-    }
-}
-
-struct Interpreter(TypedGraph);
-
-impl Executable for Interpreter {
-    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
-        let start = Instant::now();
-        let outputs = reference::run(&self.0, inputs)?;
-        if let Some(observer) = observer {
-            let results = &|| outputs.clone();
-            observer(StepEvent { index: 0, elapsed: start.elapsed(), results });
-        }
-        Ok(outputs)
-    }
-
-    fn arena_bytes(&self) -> usize {
-        0
-    }
-
-    fn weights(&self) -> HashMap<usize, usize> {
-        let constants = self.0.nodes().filter_map(|(id, _)| self.0.constant(id));
-        constants.map(|tensor| (tensor.address(), tensor.bytes())).collect()
     }
 }

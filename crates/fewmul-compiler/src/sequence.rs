@@ -1,24 +1,28 @@
 //! A graph cut into parts that run one after another.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, mem};
 
-use fewmul_ir::{Graph, NodeId, Subgraph, Tensor, TensorView};
+use fewmul_ir::{Graph, NodeId, Subgraph, Tensor, TensorView, Value};
+
+use crate::Targets;
 
 /// Where a part's input, or an output of the whole, comes from.
 #[derive(Debug)]
 enum Source {
-    Input(usize),
     Constant(Tensor),
-    /// An index into the results of all the parts so far.
-    Result(usize),
+    /// One of the inputs of the whole, which the results of all the parts so far follow.
+    Slot {
+        at: usize,
+        is_last_use: bool,
+    },
 }
 
 #[derive(Debug)]
 struct Part<P> {
     part: P,
     inputs: Vec<Source>,
-    /// The results that nothing needs after this part.
-    last_uses: Vec<usize>,
+    /// For each of its results, the output of the whole that is its only use, if one is.
+    outputs: Vec<Option<usize>>,
 }
 
 /// The parts of a graph, and the wiring between them.
@@ -31,32 +35,31 @@ pub struct Sequence<P> {
 impl<P> Sequence<P> {
     /// Wires up `parts`, which were cut from `graph` and cover it in order.
     pub(crate) fn new(graph: &Graph, parts: Vec<Subgraph<P>>) -> Self {
-        let inputs: HashMap<_, _> = graph.inputs().zip(0..).collect();
-        let results: HashMap<_, _> =
-            parts.iter().flat_map(|p| p.outputs.clone()).zip(0..).collect();
-        let source = |id: &NodeId| match (graph.constant(*id), inputs.get(id)) {
-            (Some(tensor), _) => Source::Constant(tensor.clone()),
-            (None, Some(&input)) => Source::Input(input),
-            (None, None) => Source::Result(results[id]),
-        };
-        let outputs = graph.outputs().iter().map(|output| source(&output.node)).collect();
+        let results = parts.iter().flat_map(|part| part.outputs.clone());
+        let slots: HashMap<_, _> = graph.inputs().chain(results).zip(0..).collect();
+        let outputs = Vec::from_iter(graph.outputs().iter().map(|output| output.node));
+        let mut uses = vec![0usize; slots.len()];
+        let users = parts.iter().flat_map(|part| &part.inputs).chain(&outputs);
+        users.filter_map(|id| slots.get(id)).for_each(|&at: &usize| uses[at] += 1);
+        let only_used_by: HashMap<_, _> = (outputs.iter().copied().zip(0..))
+            .filter(|(id, _)| slots.get(id).is_some_and(|&at| uses[at] == 1))
+            .collect();
 
-        let mut needed_later = vec![false; results.len()];
-        let mut newly_needed = |sources: &Vec<Source>| -> Vec<usize> {
-            let results = sources.iter().filter_map(|source| match source {
-                Source::Result(at) => Some(*at),
-                _ => None,
-            });
-            results.filter(|&at| !std::mem::replace(&mut needed_later[at], true)).collect()
+        let mut source = |id: &NodeId| match graph.constant(*id) {
+            Some(tensor) => Source::Constant(tensor.clone()),
+            None => {
+                let at = slots[id];
+                uses[at] -= 1;
+                Source::Slot { at, is_last_use: uses[at] == 0 }
+            }
         };
-        newly_needed(&outputs);
-        let wire = |part: Subgraph<P>| {
-            let inputs = part.inputs.iter().map(source).collect();
-            Part { last_uses: newly_needed(&inputs), part: part.graph, inputs }
+        let wire = |part: Subgraph<P>| Part {
+            part: part.graph,
+            inputs: part.inputs.iter().map(&mut source).collect(),
+            outputs: part.outputs.iter().map(|id| only_used_by.get(id).copied()).collect(),
         };
-        let mut parts: Vec<_> = parts.into_iter().rev().map(wire).collect();
-        parts.reverse();
-        Self { parts, outputs }
+        let parts = parts.into_iter().map(wire).collect();
+        Self { parts, outputs: outputs.iter().map(source).collect() }
     }
 
     /// The parts, in order.
@@ -71,34 +74,57 @@ impl<P> Sequence<P> {
 
     /// The first part, and which input of the whole feeds each of its inputs.
     pub fn first(&self) -> Option<(&P, Vec<usize>)> {
-        let input = |source: &Source| if let Source::Input(i) = source { Some(*i) } else { None };
+        let input =
+            |source: &Source| if let Source::Slot { at, .. } = source { Some(*at) } else { None };
         let first = self.parts.first()?;
         Some((&first.part, first.inputs.iter().filter_map(input).collect()))
     }
 
-    /// Feeds each part through `run_part`, and returns the outputs of the whole.
-    pub fn run<E>(
+    /// Feeds each part through `run_part`, and returns the outputs of the whole. The last part to read a
+    /// value is handed it, and a part gets the `targets` of those of its results that nothing else reads.
+    pub fn run<'a, E>(
+        &self,
+        inputs: Vec<Value<'a>>,
+        targets: Targets,
+        mut run_part: impl FnMut(&P, Vec<Value<'a>>, Targets) -> Result<Vec<Value<'a>>, E>,
+    ) -> Result<Vec<Value<'a>>, E> {
+        let mut slots = inputs;
+        let fetch = |sources: &[Source], slots: &mut [Value<'a>]| {
+            Vec::from_iter(sources.iter().map(|source| match *source {
+                Source::Constant(ref tensor) => tensor.clone().into(),
+                Source::Slot { at, is_last_use: true } => {
+                    mem::replace(&mut slots[at], Value::Absent)
+                }
+                Source::Slot { at, .. } => slots[at].clone(),
+            }))
+        };
+        for Part { part, inputs, outputs } in &self.parts {
+            let outputs = if targets.is_empty() { &[][..] } else { outputs };
+            let mut own = Vec::from_iter(outputs.iter().map(|&at| targets.get_mut(at?)?.take()));
+            let produced = run_part(part, fetch(inputs, &mut slots), &mut own)?;
+            slots.extend(produced);
+            for (unwritten, at) in own.into_iter().zip(outputs) {
+                if let (Some(target), &Some(at)) = (unwritten, at) {
+                    targets[at] = Some(target);
+                }
+            }
+        }
+        Ok(fetch(&self.outputs, &mut slots))
+    }
+
+    /// As [`Self::run`], for parts that take and give only tensors.
+    pub fn run_on_tensors<E>(
         &self,
         inputs: &[TensorView],
-        mut run_part: impl FnMut(&P, &[TensorView]) -> Result<Vec<Tensor>, E>,
+        targets: Targets,
+        mut run_part: impl FnMut(&P, &[TensorView], Targets) -> Result<Vec<Tensor>, E>,
     ) -> Result<Vec<Tensor>, E> {
-        const KEPT: &str = "a result is dropped only after its last use";
-        let mut results: Vec<Option<Tensor>> = Vec::new();
-        for part in &self.parts {
-            let views = part.inputs.iter().map(|source| match source {
-                Source::Input(i) => inputs[*i],
-                Source::Constant(tensor) => tensor.view(),
-                Source::Result(at) => results[*at].as_ref().expect(KEPT).view(),
-            });
-            let produced = run_part(&part.part, &views.collect::<Vec<_>>())?;
-            results.extend(produced.into_iter().map(Some));
-            part.last_uses.iter().for_each(|&at| results[at] = None);
-        }
-        let outputs = self.outputs.iter().map(|source| match source {
-            Source::Input(i) => inputs[*i].to_tensor(),
-            Source::Constant(tensor) => tensor.clone(),
-            Source::Result(at) => results[*at].clone().expect(KEPT),
-        });
-        Ok(outputs.collect())
+        const TENSOR: &str = "only tensors go in, and the parts give only tensors";
+        let inputs = inputs.iter().map(|&input| input.into()).collect();
+        let outputs = self.run(inputs, targets, |part, inputs, targets| {
+            let views = Vec::from_iter(inputs.iter().map(|input| input.view().expect(TENSOR)));
+            Ok(run_part(part, &views, targets)?.into_iter().map(Value::from).collect())
+        })?;
+        Ok(outputs.into_iter().map(|output| output.into_tensor().expect(TENSOR)).collect())
     }
 }

@@ -1,10 +1,10 @@
-//! Cuts a graph where a shape, or the choice of a branch, depends on data.
+//! Cuts a graph where a shape depends on data, and around the nodes that no plan can hold.
 
 use std::sync::atomic::AtomicUsize;
 
-use fewmul_ir::{Graph, If, Node, NodeId, Op, Subgraph};
+use fewmul_ir::{Graph, If, Loop, Node, NodeId, Op, Subgraph, ops::Generator};
 
-use crate::Sequence;
+use crate::{CacheLock, Sequence};
 
 /// A part of a graph whose shapes all follow from its inputs' shapes and a few inputs' values.
 #[derive(Debug)]
@@ -13,12 +13,9 @@ pub struct StaticGraph {
     pub graph: Graph,
     /// For each input, whether its value decides a shape, and so belongs to a plan's key.
     pub deciding: Vec<bool>,
-    /// Whether it is one node whose size changes with the data, so that no plan is used twice.
-    pub is_sized_by_data: bool,
 }
 
 /// One part of a graph.
-#[derive(Debug)]
 pub enum Stage<S> {
     /// What the caller has made of a [`StaticGraph`].
     Static(S),
@@ -33,6 +30,19 @@ pub enum Stage<S> {
         /// The branch that ran last, for reports.
         latest: AtomicUsize,
     },
+    /// A Loop.
+    Loop {
+        /// The Loop node.
+        node: Box<Node>,
+        /// The stages of its body.
+        body: Box<Sequence<Stage<S>>>,
+        /// The loop's results that are needed.
+        outputs: Vec<usize>,
+    },
+    /// An operator on sequences or optionals.
+    Collection(Box<Node>),
+    /// A node that draws random numbers, and its state once it has run.
+    Random(Box<Node>, CacheLock<Option<Generator>>),
 }
 
 /// Cuts a verified graph into stages. Most networks have one.
@@ -40,30 +50,42 @@ pub fn stages<S>(graph: &Graph, wrap: &impl Fn(StaticGraph) -> S) -> Sequence<St
     let use_counts = graph.use_counts();
     let stage = |(members, is_apart): (Vec<NodeId>, bool)| {
         let first = &graph[members[0]];
-        if let Op::If(If { branches }) = &first.op {
-            let index = |&id: &NodeId| {
-                if let Op::Outcome(outcome) = graph[id].op { Some(outcome.0) } else { None }
-            };
-            let stage = Stage::Branch {
-                node: Box::new(first.clone()),
-                branches: Box::new(branches.each_ref().map(|branch| stages(branch, wrap))),
-                outputs: members.iter().filter_map(index).collect(),
-                latest: AtomicUsize::new(0),
-            };
-            return Subgraph {
-                graph: stage,
-                inputs: first.inputs.clone(),
-                outputs: members[1..].to_vec(),
-            };
+        if first.op.runs_between_plans() {
+            let outputs = members[usize::from(!first.op.inner_graphs().is_empty())..].to_vec();
+            let stage = between_plans(graph, &members, wrap);
+            return Subgraph { graph: stage, inputs: first.inputs.clone(), outputs };
         }
         let Subgraph { graph, inputs, outputs } = graph.extract(&members, &use_counts);
+        // The plan for a node that its data sizes serves all data.
         let decides = graph.shape_deciders();
-        let deciding = graph.inputs().map(|id| decides[id.index()]).collect();
-        let stage =
-            Stage::Static(wrap(StaticGraph { graph, deciding, is_sized_by_data: is_apart }));
-        Subgraph { graph: stage, inputs, outputs }
+        let deciding = graph.inputs().map(|id| decides[id.index()] && !is_apart).collect();
+        Subgraph { graph: Stage::Static(wrap(StaticGraph { graph, deciding })), inputs, outputs }
     };
     Sequence::new(graph, groups(graph).into_iter().map(stage).collect())
+}
+
+/// The stage of a node that no plan can hold. The other `members` are its outcomes.
+fn between_plans<S>(
+    graph: &Graph,
+    members: &[NodeId],
+    wrap: &impl Fn(StaticGraph) -> S,
+) -> Stage<S> {
+    let node = Box::new(graph[members[0]].clone());
+    let index = |&id: &NodeId| {
+        if let Op::Outcome(outcome) = graph[id].op { Some(outcome.0) } else { None }
+    };
+    let outputs = members.iter().filter_map(index).collect();
+    match &node.op {
+        Op::If(If { branches }) => {
+            let branches = Box::new(branches.each_ref().map(|branch| stages(branch, wrap)));
+            Stage::Branch { node, branches, outputs, latest: AtomicUsize::new(0) }
+        }
+        Op::Loop(Loop { body, .. }) => {
+            Stage::Loop { body: Box::new(stages(body, wrap)), node, outputs }
+        }
+        Op::Random(_) => Stage::Random(node, CacheLock::default()),
+        _ => Stage::Collection(node),
+    }
 }
 
 /// The nodes of each stage, and whether no others may join them.
@@ -80,11 +102,12 @@ fn groups(graph: &Graph) -> Vec<(Vec<NodeId>, bool)> {
             graph.constant(i).is_some() || is_member(first, i) && planned[i.index()]
         };
         // A large operand must not become a key, or a constant, for the other nodes of a stage.
-        let is_apart = matches!(node.op, Op::If(_))
+        let is_apart = node.op.runs_between_plans()
             || node.op.is_sized_by_data() && !node.read_operands().all(|i| is_known(open, i));
         let waits = node.deciding_operands().any(|i| is_member(open, i) && !planned[i.index()]);
         let joins = matches!(node.op, Op::Outcome(_)) || open.is_some() && !is_apart && !waits;
-        planned[id.index()] = node.read_operands().all(|i| is_known(open.filter(|_| joins), i));
+        planned[id.index()] =
+            !is_apart && node.read_operands().all(|i| is_known(open.filter(|_| joins), i));
         match groups.last_mut() {
             Some((members, _)) if joins => members.push(id),
             _ => groups.push((vec![id], is_apart)),

@@ -1,13 +1,15 @@
 //! What the CPU offers the compiler.
 
-use fewmul_compiler::{Backend, Built, Request, Schedule, Step, Template, binary::is_on_bits};
+use fewmul_compiler::{
+    Backend, Built, Request, Schedule, SingleNode, Step, Template, binary::is_on_bits,
+};
 use fewmul_ir::{Budget, NodeId, Op, TypedGraph, ops::QLinear};
 
 use crate::{
     Cpu,
     conv::{self, Layer, binary},
     fusion::{depth_first, horizontal, templates},
-    glue,
+    glue, irregular,
     lower::lower,
     step::{Candidate, Candidates, Choice},
     support,
@@ -32,6 +34,9 @@ impl Backend for Cpu {
 
     fn candidates(&self, request: Request) -> Candidates {
         let Request { graph, nodes, .. } = request;
+        if nodes.iter().any(|&id| support::family_of_irregular(graph, id).is_some()) {
+            return irregular::candidate(&self.machine, request).into_iter().collect();
+        }
         if is_on_bits(request, &self.facts) {
             return binary::candidates(self, request);
         }
@@ -69,6 +74,10 @@ impl Backend for Cpu {
     }
 
     fn lower(&self, graph: &TypedGraph, steps: &[Step<Choice>], budget: &mut Budget) -> Built {
+        // Such a node is alone in its stage. A program could not give its result a buffer beforehand.
+        if graph.operations().any(|(_, node)| node.op.is_sized_by_data()) {
+            return Ok(Box::new(SingleNode::new(graph, *budget)?));
+        }
         Ok(Box::new(lower(self, graph, steps, budget)?))
     }
 }

@@ -9,12 +9,12 @@ use fewmul_compiler::{
     view::{BufferId, Layout, View},
     weights::Packed,
 };
-use fewmul_ir::{Budget, DType, TypedGraph, ops::ThresholdBounds};
+use fewmul_ir::{Budget, DType, Fault, TypedGraph, ops::ThresholdBounds};
 
 use crate::{
     Cpu,
     bits::{Comparisons, PackBits, UnpackBits, pixel_words},
-    ops::{ByteMap, Elementwise, copy_kernel},
+    ops::{ByteMap, Elementwise, Wide, WideOp, copy_kernel},
     runtime::{AlignedBuffer, Binding, Kernel, NhwcView, PackedAs, PackedWeights, WeightLayout},
     support::storage_type,
 };
@@ -40,6 +40,11 @@ impl<'a> Builder<'a> {
     pub fn new(cpu: &'a Cpu, budget: Budget) -> Self {
         let (code, packing, packed) = Default::default();
         Self { cpu, code, budget, packing, packed }
+    }
+
+    /// Checks that there is room for `bytes` that a kernel allocates itself.
+    pub fn allow(&self, bytes: usize) -> Result<(), Fault> {
+        self.budget.allow(bytes)
     }
 
     /// Adds a kernel that is already boxed to the current step.
@@ -156,6 +161,11 @@ impl Emit for Builder<'_> {
 
     fn elementwise(&mut self, input: &View, mut epilogue: Vec<PostOp>, output: &View) {
         let dtypes = [input, output].map(|view| self.code.buffer(view).dtype);
+        if dtypes.iter().any(|dtype| !matches!(dtype, DType::F32 | DType::U8)) {
+            assert!(epilogue.is_empty(), "wide types are only copied here");
+            let tensors = vec![(output.clone(), dtypes[1]), (input.clone(), dtypes[0])];
+            return self.emit(Wide::new(WideOp::Convert, tensors, None));
+        }
         if epilogue.is_empty() && dtypes[0] == dtypes[1] {
             return match dtypes[0] {
                 DType::F32 => self.push(copy_kernel(input, output)),

@@ -9,7 +9,7 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{
     DType, NodeId, Op,
-    ops::{Edge, QLinear, Recurrent},
+    ops::{Edge, QLinear},
 };
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     cost::Machine,
     epilogue::{Fused, OutputStage},
     fusion::templates::STARTS_CHAIN,
-    ops::{ByteMap, Reduction, ReductionOp, Resample, ResampleBytes, ResizePlanes, Steps},
+    ops::{ByteMap, Reduction, ReductionOp, Resample, ResampleBytes, ResizePlanes},
     runtime::NhwcView,
     step::{Candidate, StepPlan, memory_bound},
 };
@@ -28,7 +28,6 @@ use crate::{
 enum Glue {
     Elementwise,
     Reduction,
-    Recurrent,
     Resample,
     Movement,
     /// Element-wise operations on bytes.
@@ -53,13 +52,14 @@ pub fn candidate(machine: &Machine, request: Request) -> Option<Candidate> {
         Op::Resize(_) => Fused::of(graph, nodes).map(|_| (Family::Resample, Glue::Resample))?,
         Op::Reduce(_) => (Family::Reduce, Glue::Reduction),
         Op::Softmax(_) | Op::Standardize(_) => (Family::Normalize, Glue::Reduction),
-        Op::Recurrent(_) => (Family::Recurrent, Glue::Recurrent),
         Op::Pad(pad) if pad.0 != Edge::Constant && dtype == DType::U8 => {
             (Family::Copy, Glue::ResampleBytes)
         }
         Op::Pad(pad) if pad.0 != Edge::Constant => (Family::Copy, Glue::Resample),
         Op::Pad(_) | Op::Shuffle(_) => (Family::Copy, Glue::Movement),
-        Op::Cast(_) if graph.ty(first.inputs[0]).dtype == DType::U8 => (Family::Copy, Glue::Widen),
+        Op::Cast(_) if graph.ty(first.inputs[0]).dtype == DType::U8 && dtype != DType::U8 => {
+            (Family::Copy, Glue::Widen)
+        }
         // These copy only where their operands' producers or their users need another layout.
         _ => (Family::View, Glue::Movement),
     };
@@ -78,7 +78,6 @@ impl StepPlan for Glue {
         Ok(vec![Value::Strided(match self {
             Self::Elementwise => ctx.elementwise(nodes, least_channels),
             Self::Reduction => reduction(ctx, nodes[0]),
-            Self::Recurrent => recurrent(ctx, nodes[0]),
             Self::Resample => resize_planes(ctx, nodes).unwrap_or_else(|| resample(ctx, nodes)),
             Self::Bytes => map_bytes(ctx, nodes),
             Self::ResampleBytes => resample_bytes(ctx, nodes[0]),
@@ -115,18 +114,6 @@ fn reduction(ctx: &mut Lowering, id: NodeId) -> View {
         op => unreachable!("{} takes no statistics", op.name()),
     };
     ctx.reduction(id, |builder, input, output| builder.emit(Reduction::new(op, input, output)))
-}
-
-fn recurrent(ctx: &mut Lowering, id: NodeId) -> View {
-    let (graph, node) = (ctx.graph, &ctx.graph[id]);
-    let Op::Recurrent(op) = &node.op else { unreachable!("not a recurrent node") };
-    let operands = Recurrent::FLOAT_OPERANDS.map(|i| {
-        let given = node.inputs.get(i).filter(|&&input| graph.ty(input).elements() > 0);
-        given.map(|&input| ctx.value_in(input, Layout::Nchw))
-    });
-    let result = ctx.result_in(id, Layout::Nchw);
-    ctx.builder.emit(Steps::new(op.clone(), operands, result.clone()));
-    result
 }
 
 /// Resizes in NCHW, if vectors along the channels would be mostly empty or the result is wanted so.

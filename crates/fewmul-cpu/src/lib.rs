@@ -12,6 +12,7 @@ mod epilogue;
 mod fusion;
 mod gemm;
 mod glue;
+mod irregular;
 mod isa;
 mod lower;
 mod ops;

@@ -1,14 +1,18 @@
 //! Plans the memory of a lowered segment, and runs it.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use bytemuck::allocation::try_zeroed_vec;
 use fewmul_compiler::{
-    Executable, Failure, Observer, StepEvent,
+    Executable, Failure, Observer, StepEvent, Targets,
     lowering::{Buffer, Code, Lifetime, LoweredStep, Storage, Value},
     view::{BufferId, View},
 };
-use fewmul_ir::{DType, Fault, Tensor, TensorView, Type, interrupt};
+use fewmul_ir::{Element, Fault, Tensor, TensorView, TensorViewMut, Type, interrupt};
 
 use crate::{
     bits::fetch_bits,
@@ -82,7 +86,7 @@ impl Program {
     }
 
     /// Runs every step, on inputs of the types that they are stored in.
-    pub fn run_into(
+    pub fn run_steps(
         &self,
         inputs: &[TensorView],
         outputs: &[Output],
@@ -92,8 +96,17 @@ impl Program {
         runtime.arena.lend(*self.arena_bytes, AlignedBuffer::for_reuse, |arena| {
             let (team, arena, scratch_bytes) =
                 (runtime.pool.team(), Some(arena), self.scratch_bytes);
-            let frame = runtime
-                .frame(&team, Memory { buffers, offsets, inputs, outputs, arena, scratch_bytes });
+            let error = OnceLock::new();
+            let memory = Memory {
+                buffers,
+                offsets,
+                inputs,
+                outputs,
+                arena,
+                scratch_bytes,
+                error: Some(&error),
+            };
+            let frame = runtime.frame(&team, memory);
             for (index, (step, subnormals)) in self.steps.iter().enumerate() {
                 let start = observer.is_some().then(Instant::now);
                 team.set_subnormals(*subnormals);
@@ -104,6 +117,9 @@ impl Program {
                     kernel.run(&frame);
                     if interrupt::requested() {
                         return Err(Fault::Interrupted.into());
+                    }
+                    if let Some(error) = error.get() {
+                        return Err(error.clone().into());
                     }
                 }
                 if let (Some(observer), Some(start)) = (&mut observer, start) {
@@ -116,53 +132,76 @@ impl Program {
     }
 }
 
+/// Evaluates an expression with `T` standing for the [storage type](storage_type) of `$dtype`.
+macro_rules! with_storage {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        fewmul_ir::with_element!(@match storage_type($dtype), $T, $body, F32 f32, F64 f64, U8 u8, I32 i32, I64 i64, U32 u32, U64 u64)
+    };
+}
+
 /// Copies out a step's result.
 fn fetch(frame: &Frame, (value, ty): &(Value, Type)) -> Tensor {
-    let values = match value {
-        Value::Strided(view) if ty.dtype == DType::U8 => {
-            return Tensor::new::<u8>(&*ty.shape, frame.fetch(view))
-                .expect("a result has its node's elements");
+    let tensor = match value {
+        Value::Strided(view) => {
+            with_storage!(ty.dtype, T => Tensor::new::<T>(&*ty.shape, frame.fetch(view)))
         }
-        Value::Strided(view) => frame.fetch(view),
-        Value::Bits(bits) => fetch_bits(frame, bits),
+        Value::Bits(bits) => Tensor::new(&*ty.shape, fetch_bits(frame, bits)),
     };
-    Tensor::new(&*ty.shape, values).expect("a result has its node's elements").cast(ty.dtype)
+    tensor.expect("a result has its node's elements").cast(ty.dtype)
 }
 
-/// An output, in the type that kernels store it in.
-enum OutputValues {
-    Floats(Vec<f32>),
-    Bytes(Vec<u8>),
+/// The memory that kernels write an output to.
+trait OutputValues {
+    fn memory(&mut self) -> Output<'_>;
+    fn into_tensor(self: Box<Self>, ty: &Type) -> Tensor;
 }
 
-impl OutputValues {
-    fn new(ty: &Type) -> Result<Self, Failure> {
-        let (stored, count) = (storage_type(ty.dtype), ty.elements());
-        let values = match stored {
-            DType::U8 => try_zeroed_vec(count).map(Self::Bytes),
-            _ => try_zeroed_vec(count).map(Self::Floats),
-        };
-        values.map_err(|()| Failure::OutOfMemory(count * stored.bytes()))
-    }
-
+impl<T: Element + bytemuck::Pod> OutputValues for Vec<T> {
     fn memory(&mut self) -> Output<'_> {
-        match self {
-            Self::Floats(values) => Output::new(values),
-            Self::Bytes(values) => Output::new(values),
-        }
+        Output::new(self)
     }
 
-    fn into_tensor(self, ty: &Type) -> Tensor {
-        let tensor = match self {
-            Self::Floats(values) => Tensor::new(&*ty.shape, values),
-            Self::Bytes(values) => Tensor::new(&*ty.shape, values),
-        };
-        tensor.expect("allocated for this shape").cast(ty.dtype)
+    fn into_tensor(self: Box<Self>, ty: &Type) -> Tensor {
+        Tensor::new(&*ty.shape, *self).expect("allocated for this shape").cast(ty.dtype)
     }
+}
+
+impl OutputValues for TensorViewMut<'_> {
+    fn memory(&mut self) -> Output<'_> {
+        with_storage!(self.ty().dtype, T => Output::new(self.values_mut::<T>().expect("it has a storage type")))
+    }
+
+    fn into_tensor(self: Box<Self>, _: &Type) -> Tensor {
+        Tensor::vector::<f32>(Vec::new())
+    }
+}
+
+/// The caller's `target` if kernels can write an output of type `ty` there, and otherwise new memory.
+fn output_values<'a>(
+    ty: &Type,
+    target: Option<&mut Option<TensorViewMut<'a>>>,
+) -> Result<Box<dyn OutputValues + 'a>, Failure> {
+    let (stored, count) = (storage_type(ty.dtype), ty.elements());
+    if let Some(target) =
+        target.and_then(|own| own.take_if(|own| stored == ty.dtype && own.ty() == *ty))
+    {
+        return Ok(Box::new(target));
+    }
+    let refused = |()| Failure::OutOfMemory(count * stored.bytes());
+    with_storage!(ty.dtype, T => Ok(Box::new(try_zeroed_vec::<T>(count).map_err(refused)?)))
 }
 
 impl Executable for Program {
     fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
+        self.run_into(inputs, &mut [], observer)
+    }
+
+    fn run_into(
+        &self,
+        inputs: &[TensorView],
+        targets: Targets,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>, Failure> {
         let widen = |input: &TensorView| {
             let stored = storage_type(input.dtype());
             (input.dtype() != stored).then(|| input.cast(stored))
@@ -170,10 +209,11 @@ impl Executable for Program {
         let widened: Vec<_> = inputs.iter().map(widen).collect();
         let both = inputs.iter().zip(&widened);
         let inputs = both.map(|(&input, wide)| wide.as_ref().map_or(input, Tensor::view));
-        let mut outputs =
-            self.outputs.iter().map(OutputValues::new).collect::<Result<Vec<_>, _>>()?;
-        let memory = Vec::from_iter(outputs.iter_mut().map(OutputValues::memory));
-        self.run_into(&Vec::from_iter(inputs), &memory, observer)?;
+        let outputs =
+            self.outputs.iter().enumerate().map(|(i, ty)| output_values(ty, targets.get_mut(i)));
+        let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+        let memory = Vec::from_iter(outputs.iter_mut().map(|own| own.memory()));
+        self.run_steps(&Vec::from_iter(inputs), &memory, observer)?;
         Ok(outputs
             .into_iter()
             .zip(&self.outputs)

@@ -9,8 +9,8 @@
 //!   Log that tells it from zero, before a sum over channels or a larger constant absorbs it.
 
 use fewmul_ir::{
-    NodeId, Op, Tensor, TypedGraph,
-    ops::{Activation, Binary, Cast},
+    DType, NodeId, Op, Tensor, TypedGraph,
+    ops::{Activation, Binary},
 };
 
 use crate::runtime::Subnormals;
@@ -63,8 +63,11 @@ impl Underflow {
             let is_magnified = |i: usize| {
                 contents[node.inputs[i].index()] > Content::Normal && magnifies(graph, id, i)
             };
+            // The reasoning here is about the range of fp32.
+            let is_float64 = |own: &NodeId| graph.ty(*own).dtype == DType::F64;
             is_gradual.push(
                 read == Content::Deliberate
+                    || node.inputs.iter().any(is_float64)
                     || result > Content::Normal && observed[id.index()]
                     || (0..node.inputs.len()).any(is_magnified),
             );
@@ -200,7 +203,8 @@ fn magnifies(graph: &TypedGraph, id: NodeId, i: usize) -> bool {
             other().is_some_and(|by| floats(by).take(SAMPLE).any(|x| magnitude(x) > HUGE))
         }
         Op::Standardize(ref standardize) => magnitude(standardize.epsilon) < TINY,
-        Op::Cast(Cast::To(dtype)) => !dtype.is_float(),
+        Op::Cast(_) => graph.ty(id).dtype != DType::F32,
+        Op::ArgMax(_) | Op::TopK(_) => true,
         _ => false,
     }
 }

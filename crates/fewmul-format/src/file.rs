@@ -6,7 +6,7 @@ use fewmul_ir::Budget;
 
 use crate::{
     Compiled, Failure, FormatError, VERSION, error::invalid, header::Header, stream::Stream,
-    tensors,
+    tensors, version,
 };
 
 /// How a compiled file begins.
@@ -64,12 +64,9 @@ pub fn read(source: impl Read, budget: &mut Budget) -> Result<Compiled, Failure>
 
 /// Writes a whole file, unless it would be over the limits that [`read`] has.
 pub fn write(sink: impl Write, compiled: Compiled) -> Result<(), Failure> {
-    let nodes = compiled.model.graph.nodes_with_branches();
-    let has_integer_sums =
-        nodes.iter().any(|node| matches!(node.op, fewmul_ir::Op::IntegerSums(_)));
+    let version = version::of_model(&compiled.model);
     let (header, values) = Header::new(compiled);
-    // A file has the earliest version that can hold it.
-    let version: u32 = if has_integer_sums || header.has_quantized_weights() { 2 } else { 1 };
+    let version = version.max(if header.has_quantized_weights() { 2 } else { 1 });
     header.graph.check_limits()?;
     let text = serde_json::to_vec(&header).map_err(invalid)?;
     check_header_length(text.len() as u64)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fewmul_ir::{Graph, If, Node, NodeId, Op, Tensor};
+use fewmul_ir::{Graph, If, Loop, Node, NodeId, Op, Stack, Tensor, Type};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -28,11 +28,38 @@ struct StoredNode {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 enum Kind {
     Input,
     Constant(usize),
     If(Box<[StoredGraph; 2]>),
+    Loop { body: Box<StoredGraph>, carried: usize, stacks: Vec<StoredStack> },
     Operator(Box<schema::Op>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredStack {
+    axis: i64,
+    reverse: bool,
+    dtype: schema::DType,
+    shape: Vec<usize>,
+}
+
+impl Mirror<Stack> for StoredStack {
+    fn from_ir(&Stack { axis, reverse, ref declared }: &Stack) -> Self {
+        Self {
+            axis,
+            reverse,
+            dtype: Mirror::from_ir(&declared.dtype),
+            shape: declared.shape.clone(),
+        }
+    }
+
+    fn into_ir(self) -> Stack {
+        let declared = Type { dtype: self.dtype.into_ir(), shape: self.shape };
+        Stack { axis: self.axis, reverse: self.reverse, declared }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +79,11 @@ impl StoredGraph {
                 Op::If(If { branches }) => {
                     Kind::If(Box::new(branches.each_ref().map(|branch| Self::new(branch, tensors))))
                 }
+                Op::Loop(Loop { body, carried, stacks }) => Kind::Loop {
+                    body: Box::new(Self::new(body, tensors)),
+                    carried: *carried,
+                    stacks: Mirror::from_ir(stacks),
+                },
                 op => Kind::Operator(Box::new(schema::Op::from_ir(op))),
             },
             inputs: node.inputs.iter().map(|id| id.index()).collect(),
@@ -70,12 +102,15 @@ impl StoredGraph {
     fn count_operations(&self, depth: usize) -> Result<usize, FormatError> {
         let limit = Graph::MAX_NESTING;
         if depth > limit {
-            return Err(invalid(format!("the nesting of branches is over the limit of {limit}")));
+            return Err(invalid(format!(
+                "the nesting of branches and loops is over the limit of {limit}"
+            )));
         }
         let inner = |branch: &Self| branch.count_operations(depth + 1);
         let count = |node: &StoredNode| match &node.kind {
             Kind::Input | Kind::Constant(_) => Ok(0),
             Kind::If(branches) => Ok(1 + inner(&branches[0])? + inner(&branches[1])?),
+            Kind::Loop { body, .. } => Ok(1 + inner(body)?),
             Kind::Operator(_) => Ok(1),
         };
         self.nodes.iter().map(count).sum()
@@ -96,6 +131,12 @@ impl StoredGraph {
                     let [first, second] = branches.map(|branch| branch.resolve(tensors));
                     If { branches: Arc::new([first?, second?]) }.into()
                 }
+                Kind::Loop { body, carried, stacks } => Loop {
+                    body: Arc::new(body.resolve(tensors)?),
+                    carried,
+                    stacks: stacks.into_ir(),
+                }
+                .into(),
                 Kind::Operator(op) => op.into_ir(),
             };
             let inputs =

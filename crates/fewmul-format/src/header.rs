@@ -20,6 +20,8 @@ pub struct Header {
     overridable: Vec<schema::Port>,
     outputs: Vec<schema::Port>,
     metadata: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "schema::is_default")]
+    description: schema::Description,
     rewritten: bool,
     pub graph: StoredGraph,
     choices: Option<Choices<usize>>,
@@ -29,13 +31,14 @@ pub struct Header {
 impl Header {
     /// The header, and the tensors that it lists.
     pub fn new(Compiled { model, is_rewritten, choices }: Compiled) -> (Self, Vec<Tensor>) {
-        let Model { graph, inputs, overridable, outputs, metadata } = model;
+        let Model { graph, inputs, overridable, outputs, metadata, description } = model;
         let mut numbering = Numbering::default();
         let header = Self {
             inputs: Mirror::from_ir(&inputs),
             overridable: Mirror::from_ir(&overridable),
             outputs: Mirror::from_ir(&outputs),
             metadata,
+            description: Mirror::from_ir(&description),
             rewritten: is_rewritten,
             graph: StoredGraph::new(&graph, &mut numbering),
             choices: choices.map(|choices| choices.map_values(|value| numbering.number(&value))),
@@ -51,7 +54,17 @@ impl Header {
 
     /// Puts `tensors` in the place of their numbers, and checks that the whole is a model.
     pub fn resolve(self, tensors: &[Tensor]) -> Result<Compiled, FormatError> {
-        let Self { inputs, overridable, outputs, metadata, rewritten, graph, choices, .. } = self;
+        let Self {
+            inputs,
+            overridable,
+            outputs,
+            metadata,
+            description,
+            rewritten,
+            graph,
+            choices,
+            ..
+        } = self;
         let [inputs, overridable, outputs]: [Vec<Port>; 3] =
             [inputs, overridable, outputs].into_ir();
         let graph = graph.resolve(tensors)?;
@@ -66,7 +79,14 @@ impl Header {
             return Err(invalid("the weights of a rewritten graph cannot be overridable"));
         }
         let choices = choices.map(|all| all.try_map_values(|number| numbered(tensors, number)));
-        let model = Model { graph, inputs, overridable, outputs, metadata };
+        let model = Model {
+            graph,
+            inputs,
+            overridable,
+            outputs,
+            metadata,
+            description: description.into_ir(),
+        };
         Ok(Compiled { model, is_rewritten: rewritten, choices: choices.transpose()? })
     }
 }

@@ -11,6 +11,7 @@ mod mirror;
 pub mod schema;
 mod stream;
 mod tensors;
+mod version;
 
 pub use choices::{Choices, Plan, PlanInput, Step};
 pub use error::{Failure, FormatError};
@@ -18,7 +19,7 @@ use fewmul_ir::Model;
 pub use file::{MAGIC, is_compiled, read, write};
 
 /// The newest format version. Every earlier one is read too.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 /// What a compiled file holds.
 #[derive(Clone, Debug)]

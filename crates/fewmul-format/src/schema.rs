@@ -12,7 +12,7 @@ use crate::mirror::mirrors;
 pub use crate::mirror::{Float, Mirror};
 
 mod ir {
-    pub use fewmul_ir::{DType, Dim, Op, Outcome, Port, ops::*};
+    pub use fewmul_ir::{DType, Description, Dim, Keys, Kind, Op, Outcome, Port, ops::*};
 }
 
 mirrors! {
@@ -27,6 +27,9 @@ mirrors! {
     // The IR's enum is not exhaustive, so a test checks that none is missing.
     except (_)
     enum Dim { Fixed(usize), Free(Option<String>) }
+    enum Keys { Integers(Vec<i64>), Texts(Vec<String>) }
+    enum Kind { Tensor, Sequence, Maps(Keys) }
+    except (_)
 
     enum Op {
         Activation(Activation), ArgMax(ArgMax), BatchNorm(BatchNorm), Binary(Binary), Cast(Cast),
@@ -38,11 +41,18 @@ mirrors! {
         Range(Range), Recurrent(Recurrent), Reduce(Reduce), Reshape(Reshape), Resize(Resize),
         RoiAlign(RoiAlign), Scatter(Scatter), Shape(Shape), Shuffle(Shuffle), Slice(Slice),
         Softmax(Softmax), Split(Split), Standardize(Standardize), TopK(TopK), Transpose(Transpose),
-        Where(Where),
+        Where(Where), Collection(Collection), Fourier(Fourier), Random(Random), Unique(Unique),
     }
-    // The first three are other kinds of stored node. Only planning makes the others.
-    except (ir::Op::Input | ir::Op::Constant(_) | ir::Op::If(_) | ir::Op::Integer(_) | ir::Op::QLinear(_) | ir::Op::Threshold(_))
+    // The first four are other kinds of stored node. Only planning makes the others.
+    except (ir::Op::Input | ir::Op::Constant(_) | ir::Op::If(_) | ir::Op::Loop(_) | ir::Op::Integer(_) | ir::Op::QLinear(_) | ir::Op::Threshold(_))
     struct Outcome(usize);
+    enum Collection {
+        Empty, Construct, Insert, Erase, At, Each, Length,
+        Split { axis: i64, keep_axis: bool }, Concat { axis: i64, is_new: bool },
+        Absent, IsPresent, Content,
+    }
+    enum Distribution { Uniform { low: Float, high: Float }, Normal { mean: Float, deviation: Float } }
+    struct Random { distribution: Distribution, seed: Option<Float> }
 
     // Element by element.
     enum Activation {
@@ -56,12 +66,13 @@ mirrors! {
         ScaledTanh { alpha: Float, beta: Float },
         Gelu, GeluTanh, Square, Abs, Atan, Ceil, Cos, Erf, Exp, Floor, HardSwish, Log, Mish, Neg,
         Reciprocal, Round, Sigmoid, Sign, Sin, Softplus, Softsign, Sqrt, Tan, Tanh,
+        Acos, Acosh, Asin, Asinh, Atanh, Cosh, Sinh,
     }
     enum Binary {
         Add, Sub, Mul, Div, Mod, Rem, Pow, Max, Min, PRelu,
-        Equal, Less, LessOrEqual, Greater, GreaterOrEqual, And, Or, Xor,
+        Equal, Less, LessOrEqual, Greater, GreaterOrEqual, And, Or, Xor, ShiftLeft, ShiftRight,
     }
-    enum Cast { To(DType), Like }
+    enum Cast { To(DType), Like, Bits(DType) }
     struct Where;
     struct Dropout;
     struct Granularity { axis: i64, block: usize }
@@ -79,7 +90,7 @@ mirrors! {
     struct Pool { statistic: Statistic, kernel: Vec<usize>, window: Window, ceil: bool, count_padding: bool }
     struct MaxPoolIndices { pool: Pool, column_major: bool }
     struct MaxUnpool(Pool);
-    enum Cell { Lstm { coupled: bool }, Gru { reset_last: bool } }
+    enum Cell { Lstm { coupled: bool }, Gru { reset_last: bool }, Plain }
     struct Recurrent { cell: Cell, directions: Vec<(bool, [Activation; 3])>, clip: Float }
 
     // Along whole axes.
@@ -90,10 +101,14 @@ mirrors! {
     enum Statistic { Max, Min, Sum, Mean, Product, LogSumExp }
     enum ReduceAxes { None, From(i64), AllButChannels }
     struct Reduce { statistic: Statistic, keep_axes: bool, default_axes: ReduceAxes }
-    struct CumSum { exclusive: bool, reverse: bool }
+    struct CumSum {
+        exclusive: bool, reverse: bool, #[serde(default, skip_serializing_if = "is_default")] product: bool,
+    }
+    struct Fourier { inverse: bool, onesided: bool }
     struct ArgMax { axis: i64, keep_axis: bool, largest: bool, last: bool }
     struct TopK { axis: i64, largest: bool }
     struct NonZero;
+    struct Unique { axis: i64, sorted: bool }
     struct NonMaxSuppression { centred: bool }
 
     // Shapes and data movement.
@@ -125,7 +140,10 @@ mirrors! {
         interpolation: Interpolation, coordinates: Coordinates, aspect: Aspect, axes: Vec<i64>,
         antialias: bool, exclude_outside: bool, extrapolation: Float,
     }
-    struct GridSample { interpolation: Interpolation, edge: Edge, align_corners: bool }
+    struct GridSample {
+        interpolation: Interpolation, edge: Edge, align_corners: bool,
+        #[serde(default, skip_serializing_if = "is_default")] in_pixels: bool,
+    }
     struct RoiAlign { bins: [usize; 2], samples: usize, scale: Float, half_pixel: bool, max: bool }
 }
 
@@ -135,16 +153,60 @@ pub struct Port {
     name: String,
     dtype: DType,
     shape: Option<Vec<Dim>>,
+    /// Left out for a tensor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kind: Option<Kind>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    optional: bool,
 }
 
 impl Mirror<ir::Port> for Port {
-    fn from_ir(ir::Port { name, dtype, shape, .. }: &ir::Port) -> Self {
-        Self { name: name.clone(), dtype: DType::from_ir(dtype), shape: Mirror::from_ir(shape) }
+    fn from_ir(port: &ir::Port) -> Self {
+        Self {
+            name: port.name.clone(),
+            dtype: DType::from_ir(&port.dtype),
+            shape: Mirror::from_ir(&port.shape),
+            kind: (port.kind != ir::Kind::Tensor).then(|| Kind::from_ir(&port.kind)),
+            optional: port.is_optional,
+        }
     }
 
     fn into_ir(self) -> ir::Port {
-        ir::Port::new(self.name, self.dtype.into_ir(), self.shape.into_ir())
+        let mut port = ir::Port::new(self.name, self.dtype.into_ir(), self.shape.into_ir());
+        (port.kind, port.is_optional) = (self.kind.into_ir().unwrap_or_default(), self.optional);
+        port
     }
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Description {
+    producer: String,
+    domain: String,
+    version: i64,
+    text: String,
+    graph_name: String,
+    graph_text: String,
+}
+
+impl Mirror<ir::Description> for Description {
+    fn from_ir(description: &ir::Description) -> Self {
+        let ir::Description { producer, domain, version, text, graph_name, graph_text, .. } =
+            description.clone();
+        Self { producer, domain, version, text, graph_name, graph_text }
+    }
+
+    fn into_ir(self) -> ir::Description {
+        let mut own = ir::Description::default();
+        (own.producer, own.domain, own.version) = (self.producer, self.domain, self.version);
+        (own.text, own.graph_name, own.graph_text) = (self.text, self.graph_name, self.graph_text);
+        own
+    }
+}
+
+/// Whether a field can be left out, so that earlier versions of the format hold its struct.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// For `#[serde(with)]`, on a field that has the IR's element type.

@@ -5,7 +5,7 @@ use fewmul_compiler::{
     geometry::geometry,
     lowering::support::{self, is_common},
 };
-use fewmul_ir::{DType, NodeId, Op, TypedGraph};
+use fewmul_ir::{DType, NodeId, Op, TypedGraph, ops::Activation};
 
 use crate::source::AXES;
 
@@ -14,12 +14,15 @@ const MOST_PHASES: usize = 64;
 
 /// Why the GPU leaves a node to the CPU.
 pub fn decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
+    use Activation::{Acos, Acosh, Asin, Asinh, Atanh, Cosh, Sinh};
     let node = &graph[id];
+    let is_rare =
+        matches!(node.op, Op::Activation(Acos | Acosh | Asin | Asinh | Atanh | Cosh | Sinh));
     // The other operands of the rest are indices and sizes.
     let data = match node.op {
         Op::BatchNorm(_) | Op::Binary(_) | Op::Concat(_) => &node.inputs[..],
         Op::Conv(_) | Op::ConvTranspose(_) | Op::MatMul(_) => &node.inputs[..],
-        ref op if is_common(op) => &node.inputs[..1],
+        ref op if is_common(op) && !is_rare => &node.inputs[..1],
         _ => return Some("no kernel for this operator".to_owned()),
     };
     let types = || data.iter().chain([&id]).map(|&id| graph.ty(id));

@@ -57,6 +57,8 @@ macro_rules! element_types {
             #[derive(Clone, Copy)]
             pub enum Borrowed<'a> { $($variant(&'a [$rust]),)* Deferred(&'a Deferred) }
 
+            pub enum BorrowedMut<'a> { $($variant(&'a mut [$rust]),)* }
+
             impl Owned {
                 pub fn borrow(&self) -> Borrowed<'_> {
                     match self {
@@ -108,6 +110,8 @@ macro_rules! element_types {
                 fn disown(data: Owned) -> Option<Vec<Self>>;
                 fn lend(values: &[Self]) -> Borrowed<'_>;
                 fn read(data: Borrowed<'_>) -> Option<&[Self]>;
+                fn lend_mut(values: &mut [Self]) -> BorrowedMut<'_>;
+                fn write<'a>(data: &'a mut BorrowedMut<'_>) -> Option<&'a mut [Self]>;
             }
 
             $(impl Stored for $rust {
@@ -126,6 +130,12 @@ macro_rules! element_types {
                 }
                 fn read(data: Borrowed<'_>) -> Option<&[Self]> {
                     if let Borrowed::$variant(values) = data.computed() { Some(values) } else { None }
+                }
+                fn lend_mut(values: &mut [Self]) -> BorrowedMut<'_> {
+                    BorrowedMut::$variant(values)
+                }
+                fn write<'a>(data: &'a mut BorrowedMut<'_>) -> Option<&'a mut [Self]> {
+                    if let BorrowedMut::$variant(values) = data { Some(values) } else { None }
                 }
             })*
         }

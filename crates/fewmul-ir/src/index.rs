@@ -62,10 +62,11 @@ pub fn around(shape: &[usize], axes: std::ops::Range<usize>) -> [usize; 3] {
 }
 
 /// Resolves a position that may count from the end of an axis.
-pub(crate) fn position(at: i64, size: usize) -> Result<usize, Fault> {
+#[inline]
+pub fn position(at: i64, size: usize) -> Result<usize, Fault> {
     let size = size as i64;
     require!((-size..size).contains(&at), Value, "index {at} is outside an axis of {size}");
-    Ok(at.rem_euclid(size) as usize)
+    Ok(if at < 0 { at + size } else { at } as usize)
 }
 
 /// Resolves an axis that may count from the end.

@@ -15,6 +15,29 @@ pub enum Dim {
     Free(Option<String>),
 }
 
+/// What an input or an output is made of.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Kind {
+    /// One tensor.
+    #[default]
+    Tensor,
+    /// Any number of tensors.
+    Sequence,
+    /// A sequence of maps, as classifiers give. It is held as one tensor, with a row for each map and a
+    /// column for each of these keys.
+    Maps(Keys),
+}
+
+/// The keys of [maps](Kind::Maps).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Keys {
+    /// Numbers.
+    Integers(Vec<i64>),
+    /// Names.
+    Texts(Vec<String>),
+}
+
 /// An input or output, as the model declares it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,13 +49,19 @@ pub struct Port {
     pub dtype: DType,
     /// Its axes, unless even their number is left open. An output's are only a hint.
     pub shape: Option<Vec<Dim>>,
+    /// Whether it is one such tensor, or several.
+    #[serde(default)]
+    pub kind: Kind,
+    /// Whether it may be absent.
+    #[serde(default)]
+    pub is_optional: bool,
 }
 
 impl Port {
     /// Declares a tensor.
     #[doc(hidden)]
     pub fn new(name: String, dtype: DType, shape: Option<Vec<Dim>>) -> Self {
-        Self { name, dtype, shape }
+        Self { name, dtype, shape, kind: Kind::Tensor, is_optional: false }
     }
 
     /// Whether the declaration allows `shape`.
@@ -43,16 +72,29 @@ impl Port {
         self.shape.as_ref().is_none_or(fits)
     }
 
-    /// The shape, if no size is free.
+    /// Whether it is always exactly one tensor.
+    pub fn is_tensor(&self) -> bool {
+        self.kind != Kind::Sequence && !self.is_optional
+    }
+
+    /// The shape, if it is one tensor and no size is free.
     pub fn fixed_shape(&self) -> Option<Vec<usize>> {
         let fixed = |dim: &Dim| if let Dim::Fixed(size) = dim { Some(*size) } else { None };
-        self.shape.as_ref()?.iter().map(fixed).collect()
+        self.shape.as_ref().filter(|_| self.is_tensor())?.iter().map(fixed).collect()
     }
 }
 
 impl fmt::Display for Port {
     /// Writes the type and the shape, as in `float32[batch, 3, 224, 224]`.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.is_optional {
+            f.write_str("optional ")?;
+        }
+        match self.kind {
+            Kind::Tensor => {}
+            Kind::Sequence => f.write_str("sequence of ")?,
+            Kind::Maps(_) => return write!(f, "sequence of maps to {}", self.dtype),
+        }
         let Some(dims) = &self.shape else { return write!(f, "{} of any shape", self.dtype) };
         let text = |dim: &Dim| match dim {
             Dim::Fixed(size) => size.to_string(),
@@ -60,6 +102,24 @@ impl fmt::Display for Port {
         };
         write!(f, "{}[{}]", self.dtype, dims.iter().map(text).collect::<Vec<_>>().join(", "))
     }
+}
+
+/// What a model's file says of the model's origin. What it leaves out is empty, or 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Description {
+    /// The program that wrote it.
+    pub producer: String,
+    /// Its namespace, such as `org.example`.
+    pub domain: String,
+    /// Its own version.
+    pub version: i64,
+    /// Its documentation.
+    pub text: String,
+    /// The name of its graph.
+    pub graph_name: String,
+    /// The documentation of its graph.
+    pub graph_text: String,
 }
 
 /// An imported model.
@@ -75,4 +135,6 @@ pub struct Model {
     pub outputs: Vec<Port>,
     /// The file's free-form properties.
     pub metadata: BTreeMap<String, String>,
+    /// Where it comes from.
+    pub description: Description,
 }

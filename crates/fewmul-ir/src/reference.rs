@@ -22,7 +22,7 @@ pub fn infer(node: &Node, operands: Operands) -> Result<Type, GraphError> {
 /// The result of an operation whose type has been inferred.
 pub fn compute(node: &Node, operands: Operands, ty: &Type) -> Result<Tensor, GraphError> {
     let result = match ty.elements() {
-        0 => Tensor::sample(ty.dtype, &ty.shape, 0),
+        0 if !node.op.is_sized_by_data() => Tensor::sample(ty.dtype, &ty.shape, 0),
         _ => operator(node).evaluate(operands, ty),
     };
     // An interrupt may have cut the operator's loops short.

@@ -25,7 +25,7 @@ impl Scalar {
 
     /// Rounds towards zero.
     #[inline]
-    pub(crate) fn integer(self) -> i128 {
+    pub fn integer(self) -> i128 {
         match self {
             Self::Float(x) if x.abs() < i64::MAX as f64 => (x as i64).into(),
             Self::Float(x) => x as i128,

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use crate::{
     Budget, DType, Graph, GraphError, Node, NodeId, Op, Rewriter, Subgraph, Tensor, Type,
-    ops::{Operand, Operands},
+    ops::{Concat, Operand, Operands},
     reference,
 };
 
@@ -42,7 +42,7 @@ impl TypedGraph {
         let (mut new, mut types) = (Rewriter::new(graph), Vec::new());
         let decides = graph.shape_deciders();
         for (id, node) in graph.nodes() {
-            let node = new.remap(node);
+            let mut node = new.remap(node);
             let (ty, value) = match &node.op {
                 Op::Input => {
                     let input = inputs.next().expect("counted above");
@@ -53,6 +53,9 @@ impl TypedGraph {
                     fold(&node, operands, decides[id.index()], &mut budget, least_bytes)
                 })?,
             };
+            if value.is_none() {
+                drop_empty_operands(&mut node, &types);
+            }
             // A node whose value is known is followed by a constant, which its users see instead.
             let constant = value.map(|value| node.as_leaf(Op::Constant(value)));
             new.replace(id, node);
@@ -107,6 +110,18 @@ impl TypedGraph {
     }
 }
 
+/// Kernels take no empty tensors. Detectors join and scatter many, one for each size of box that is not found.
+fn drop_empty_operands(node: &mut Node, types: &[Type]) {
+    let is_empty = |id: &NodeId| types[id.index()].elements() == 0;
+    match node.op {
+        Op::Concat(_) => node.inputs.retain(|id| !is_empty(id)),
+        Op::Scatter(_) if is_empty(&node.inputs[2]) => {
+            (node.op, node.inputs) = (Concat(0).into(), vec![node.inputs[0]])
+        }
+        _ => {}
+    }
+}
+
 fn with_operands<T>(
     graph: &Graph,
     types: &[Type],
@@ -136,7 +151,7 @@ fn rounded_later(graph: &Graph) -> Vec<bool> {
 
 /// An operation's type, and its value if that is known and worth keeping in a plan.
 ///
-/// Large float tensors are left for each run to compute, although they are the same on every run: the
+/// Large tensors are left for each run to compute, although they are the same on every run: the
 /// reference would make planning slow, and each cached plan would hold a copy.
 fn fold(
     node: &Node,
@@ -146,13 +161,18 @@ fn fold(
     least_bytes: fn(&Op, &Type) -> usize,
 ) -> Result<(Type, Option<Tensor>), GraphError> {
     const SMALL: usize = 1024;
+    /// Indices and masks are kept up to this size, since only the CPU has kernels for them.
+    const SMALL_INDICES: usize = 64 << 10;
     let ty = reference::infer(node, operands)?;
     let is_known = |(i, operand): (usize, &Operand)| {
         operand.value.is_some() || node.op.signature().type_operand == Some(i)
     };
     let is_float_work = ty.dtype == DType::F32 && operands.0[0].ty.dtype == DType::F32;
-    let is_light = !node.op.is_sized_by_data() && (!is_float_work || ty.elements() <= SMALL);
-    let folds = (decides_a_shape || is_light) && operands.0.iter().enumerate().all(is_known);
+    let most = if is_float_work { SMALL } else { SMALL_INDICES };
+    let is_light = node.op.is_sized_by_data() || ty.elements() <= most;
+    let is_empty = ty.elements() == 0 && !node.op.is_sized_by_data();
+    let folds =
+        is_empty || (decides_a_shape || is_light) && operands.0.iter().enumerate().all(is_known);
     let room = if folds {
         budget.spend_on_reference(&ty)
     } else {
@@ -160,7 +180,7 @@ fn fold(
     };
     room.map_err(|fault| node.error(fault))?;
     let value = folds.then(|| reference::compute(node, operands, &ty)).transpose()?;
-    Ok((ty, value))
+    Ok((value.as_ref().map_or(ty, |value| value.view().into()), value))
 }
 
 impl Deref for TypedGraph {

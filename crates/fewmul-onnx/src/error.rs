@@ -1,6 +1,6 @@
 //! Why a model, or one part of it, could not be imported.
 
-use std::{fmt, io, path::PathBuf};
+use std::{collections::HashMap, fmt, io, path::PathBuf};
 
 use fewmul_ir::{Fault, GraphError};
 
@@ -50,6 +50,8 @@ pub struct Unsupported {
     pub subject: String,
     /// What about it is not supported.
     pub reason: String,
+    /// The operator, with its domain, if the part is a node.
+    pub operator: Option<String>,
 }
 
 impl fmt::Display for Unsupported {
@@ -58,8 +60,27 @@ impl fmt::Display for Unsupported {
     }
 }
 
+/// One line for each operator, and one for each reason that other parts have.
 fn list(parts: &[Unsupported]) -> String {
-    parts.iter().map(|part| format!("\n  {part}")).collect()
+    const MOST_REASONS: usize = 4;
+    let (mut kinds, mut known) = (Vec::<(&Unsupported, usize, Vec<&str>)>::new(), HashMap::new());
+    for part in parts {
+        let at = *known.entry(part.operator.as_ref().ok_or(&part.reason)).or_insert(kinds.len());
+        if at == kinds.len() {
+            kinds.push((part, 0, Vec::new()));
+        }
+        let (_, count, reasons) = &mut kinds[at];
+        *count += 1;
+        if reasons.len() < MOST_REASONS && !reasons.contains(&&*part.reason) {
+            reasons.push(&part.reason);
+        }
+    }
+    let line = |(first, count, reasons): (&Unsupported, usize, Vec<&str>)| {
+        let noun = if first.operator.is_some() { "nodes" } else { "parts" };
+        let all = if count > 1 { format!("{count} {noun} like ") } else { String::new() };
+        format!("\n  {all}{}: {}", first.subject, reasons.join("; "))
+    };
+    kinds.into_iter().map(line).collect()
 }
 
 /// Why one node or tensor was not imported. The caller knows which it was.
@@ -76,6 +97,7 @@ impl Refusal {
             Self::Unsupported(what) => ImportError::Unsupported(vec![Unsupported {
                 subject,
                 reason: format!("{what} is not supported"),
+                operator: None,
             }]),
             Self::Invalid(why) => ImportError::Invalid(format!("{subject}: {why}")),
             Self::WeightsFile(path, cause) => ImportError::WeightsFile { path, cause },

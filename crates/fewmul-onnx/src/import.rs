@@ -5,11 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use fewmul_ir::{Budget, DType, Dim, Model, Port, ops::Cast};
+use fewmul_ir::{Budget, DType, Kind, Model, Port, ops::Cast};
 
 use crate::{
-    ImportError, OPSETS, Unsupported, error::Refusal, external, file, limits, nodes::Importer,
-    proto, scope::Scope, tensor,
+    ImportError, OPSETS, Unsupported, declarations, error::Refusal, external, file, limits,
+    nodes::Importer, proto, scope::Scope,
 };
 
 /// What a file held.
@@ -18,6 +18,8 @@ pub struct Imported {
     pub model: Model,
     /// The files that it names for its weights.
     pub weight_files: Vec<PathBuf>,
+    /// For each axis of each input, its standard meaning such as `DATA_BATCH`, or nothing.
+    pub denotations: Vec<Vec<String>>,
 }
 
 /// Imports a serialised model. External weights are looked for beside `file`, and all
@@ -36,7 +38,11 @@ pub fn import(
     if opset > *OPSETS.end() {
         let reason = format!("the newest supported is {}", OPSETS.end());
         let subject = format!("opset {opset}");
-        return Err(ImportError::Unsupported(vec![Unsupported { subject, reason }]));
+        return Err(ImportError::Unsupported(vec![Unsupported {
+            subject,
+            reason,
+            operator: None,
+        }]));
     }
 
     let functions =
@@ -46,23 +52,28 @@ pub fn import(
     let mut scope = Scope::new(opset);
     importer.add_weights(source, &mut scope)?;
     let weights: HashSet<_> = source.initializers.iter().map(|stored| &stored.name).collect();
-    let (mut inputs, mut overridable) = (Vec::new(), Vec::new());
+    let (mut inputs, mut overridable, mut denotations) = (Vec::new(), Vec::new(), Vec::new());
     for input in &source.inputs {
         if weights.contains(&input.name) {
             // Before version 4 of the format, every weight had to be listed.
-            overridable.extend(declaration(input).ok().filter(|_| model.version >= 4));
+            overridable.extend(declarations::port(input).ok().filter(|_| model.version >= 4));
             continue;
         }
-        let port = importer.accept(format!("input '{}'", input.name), declaration(input))?;
+        let port = declarations::port(input).and_then(|port| match port.kind {
+            Kind::Maps(_) => Err(Refusal::Unsupported("a sequence of maps as an input".to_owned())),
+            _ => Ok(port),
+        });
+        let port = importer.accept(format!("input '{}'", input.name), port)?;
+        denotations.push(declarations::denotations(input));
         let mut node = importer.graph.add_input(&input.name);
-        if port.as_ref().is_some_and(|port| port.dtype == DType::F16) {
+        if port.as_ref().is_some_and(is_half_tensor) {
             node = importer.graph.add(&input.name, Cast::To(DType::F32), &[node]);
         }
         scope.define(&input.name, node)?;
         inputs.extend(port);
     }
     importer.add_nodes(&source.nodes, &mut scope)?;
-    let built_in: HashSet<_> = importer.built_in.iter().copied().collect();
+    let built_in: HashSet<_> = importer.notes.built_in.iter().copied().collect();
     overridable.retain(|port| scope.lookup(&port.name, "").is_ok_and(|id| !built_in.contains(&id)));
 
     if source.outputs.is_empty() {
@@ -70,9 +81,17 @@ pub fn import(
     }
     let mut outputs = Vec::new();
     for output in &source.outputs {
-        let port = importer.accept(format!("output '{}'", output.name), declaration(output))?;
         let mut node = scope.lookup(&output.name, "the list of outputs")?;
-        if port.as_ref().is_some_and(|port| port.dtype == DType::F16) {
+        let port = declarations::port(output).and_then(|mut port| {
+            if let Kind::Maps(keys) = &mut port.kind {
+                let other =
+                    || Refusal::Unsupported("a sequence of maps that no ZipMap makes".to_owned());
+                *keys = importer.notes.keys.get(&node).ok_or_else(other)?.clone();
+            }
+            Ok(port)
+        });
+        let port = importer.accept(format!("output '{}'", output.name), port)?;
+        if port.as_ref().is_some_and(is_half_tensor) {
             node = importer.graph.add(&output.name, Cast::To(DType::F16), &[node]);
         }
         importer.graph.add_output(&output.name, node);
@@ -82,17 +101,12 @@ pub fn import(
     let metadata =
         model.metadata.iter().map(|entry| (entry.key.clone(), entry.value.clone())).collect();
     let weight_files = file.map_or(Vec::new(), |file| external::files(&model, file));
-    Ok(Imported { model: Model { graph, inputs, overridable, outputs, metadata }, weight_files })
+    let description = declarations::description(&model, source);
+    let model = Model { graph, inputs, overridable, outputs, metadata, description };
+    Ok(Imported { model, weight_files, denotations })
 }
 
-fn declaration(info: &proto::ValueInfo) -> Result<Port, Refusal> {
-    let ty = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
-    let ty = ty.ok_or_else(|| Refusal::Unsupported("a value that is not a tensor".to_owned()))?;
-    // Some exporters write a free size as -1.
-    let dim = |dim: &proto::Dimension| match dim.size.map(usize::try_from) {
-        Some(Ok(size)) => Dim::Fixed(size),
-        _ => Dim::Free(dim.name.clone().filter(|name| !name.is_empty())),
-    };
-    let shape = ty.shape.as_ref().map(|shape| shape.dims.iter().map(dim).collect());
-    Ok(Port::new(info.name.clone(), tensor::element_type(ty.data_type.into())?, shape))
+/// Whether the graph converts a port from or to float16. The session does so for sequences and optionals.
+fn is_half_tensor(port: &Port) -> bool {
+    port.dtype == DType::F16 && port.is_tensor()
 }

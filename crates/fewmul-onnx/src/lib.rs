@@ -3,16 +3,19 @@
 //! This crate is internal to fewmul and may change in any release; depend on `fewmul` instead.
 
 mod attributes;
+mod declarations;
 mod error;
 mod export;
 mod external;
 mod file;
 mod import;
 mod limits;
+mod loops;
 mod modes;
 mod nodes;
 mod operators;
 mod order;
+mod outline;
 mod proto;
 mod scope;
 mod tensor;
@@ -24,4 +27,5 @@ pub use export::{ExportError, export};
 pub use file::{is_exported, is_onnx};
 pub use import::{Imported, import};
 pub use operators::{OPERATORS, OPSETS, Operator};
+pub use outline::{Outline, outline};
 pub use tensor::read_tensor;

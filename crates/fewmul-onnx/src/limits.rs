@@ -9,7 +9,7 @@ use crate::{ImportError, proto};
 
 /// The most nodes of a model, counting those of a function once for each call.
 const MAX_NODES: usize = Graph::MAX_OPERATIONS;
-/// How deep branches and function calls may nest.
+/// How deep branches, loops and function calls may nest.
 const MAX_NESTING: usize = Graph::MAX_NESTING;
 
 /// A model's functions, by domain, name and overload.
@@ -21,8 +21,9 @@ pub fn check_nodes(count: usize) -> Result<usize, ImportError> {
 }
 
 pub fn check_nesting(depth: usize) -> Result<usize, ImportError> {
-    let problem =
-        || format!("the nesting of branches and functions is over the limit of {MAX_NESTING}");
+    let problem = || {
+        format!("the nesting of branches, loops and functions is over the limit of {MAX_NESTING}")
+    };
     if depth <= MAX_NESTING { Ok(depth) } else { Err(ImportError::Limit(problem())) }
 }
 

@@ -9,6 +9,12 @@ pub struct Model {
     pub version: i64,
     #[prost(bytes = "vec", tag = "2")]
     pub producer: Vec<u8>,
+    #[prost(bytes = "vec", tag = "4")]
+    pub domain: Vec<u8>,
+    #[prost(int64, tag = "5")]
+    pub own_version: i64,
+    #[prost(bytes = "vec", tag = "6")]
+    pub text: Vec<u8>,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
@@ -84,6 +90,8 @@ pub struct Graph {
     pub name: Vec<u8>,
     #[prost(message, repeated, tag = "5")]
     pub initializers: Vec<Tensor>,
+    #[prost(bytes = "vec", tag = "10")]
+    pub text: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
@@ -112,6 +120,14 @@ impl Node {
     /// The key of the function that it calls, if it calls one.
     pub fn callee(&self) -> [&str; 3] {
         [&self.domain, &self.op_type, &self.overload]
+    }
+
+    /// Its operator's name, after the domain unless that is ONNX's own.
+    pub fn operator(&self) -> String {
+        match is_standard(&self.domain) {
+            true => self.op_type.clone(),
+            false => format!("{}.{}", self.domain, self.op_type),
+        }
     }
 
     /// Its name, or else that of its first output.
@@ -201,6 +217,25 @@ pub struct ValueInfo {
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(message, optional, tag = "4")]
+    pub sequence: Option<Container>,
+    #[prost(message, optional, tag = "5")]
+    pub map: Option<MapType>,
+    #[prost(message, optional, tag = "9")]
+    pub optional: Option<Container>,
+}
+
+/// The type of a sequence or of an optional.
+#[derive(Clone, PartialEq, Message)]
+pub struct Container {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub item: Option<Box<Type>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MapType {
+    #[prost(message, optional, boxed, tag = "2")]
+    pub value: Option<Box<Type>>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -223,4 +258,6 @@ pub struct Dimension {
     pub size: Option<i64>,
     #[prost(string, optional, tag = "2")]
     pub name: Option<String>,
+    #[prost(string, tag = "3")]
+    pub denotation: String,
 }

@@ -11,7 +11,7 @@ use crate::{ImportError, attributes::Attributes, limits::check_nesting, proto};
 pub struct Scope<'a, 'outer> {
     /// A function's input that its caller leaves out is `None`.
     values: HashMap<&'a str, Option<NodeId>>,
-    /// The graph that a branch lies in.
+    /// The graph that a branch or a body lies in.
     outer: Option<&'outer Scope<'a, 'outer>>,
     /// The attributes of the function that is being called.
     pub arguments: Attributes<'a>,
@@ -26,8 +26,8 @@ impl<'a, 'outer> Scope<'a, 'outer> {
         Self { opset, ..Self::default() }
     }
 
-    /// The scope of an If's branch, which sees the names of `outer` too.
-    pub fn of_branch(outer: &'outer Self) -> Result<Self, ImportError> {
+    /// The scope of a branch or a loop's body, which sees the names of `outer` too.
+    pub fn of_inner(outer: &'outer Self) -> Result<Self, ImportError> {
         Ok(Self {
             outer: Some(outer),
             arguments: outer.arguments.clone(),

@@ -35,8 +35,48 @@ pub fn read_tensor(bytes: Vec<u8>) -> Result<(String, Tensor), ImportError> {
 }
 
 /// The type that a tensor has inside the graph: half precision is only for inputs and outputs.
-fn widened(dtype: DType) -> DType {
+pub fn widened(dtype: DType) -> DType {
     if dtype == DType::F16 { DType::F32 } else { dtype }
+}
+
+const BFLOAT16: i64 = 16;
+
+pub fn is_bfloat16(code: i64) -> bool {
+    code == BFLOAT16
+}
+
+/// An integer type of which a byte holds several. In the graph, each has a byte to itself.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    bits: usize,
+    pub dtype: DType,
+}
+
+impl Packed {
+    pub fn of(code: i64) -> Option<Self> {
+        let types =
+            [(21, 4, DType::U8), (22, 4, DType::I8), (25, 2, DType::U8), (26, 2, DType::I8)];
+        types.into_iter().find(|own| own.0 == code).map(|(_, bits, dtype)| Self { bits, dtype })
+    }
+
+    /// The least and the greatest value.
+    pub fn range(self) -> [f32; 2] {
+        let count = f32::from(1u8 << self.bits);
+        let low = if self.dtype == DType::I8 { -count / 2.0 } else { 0.0 };
+        [low, low + count - 1.0]
+    }
+}
+
+/// The fields of so many `bits` in each byte, the lowest first.
+pub fn unpack(bytes: impl Iterator<Item = u8>, bits: usize) -> impl Iterator<Item = u8> {
+    bytes.flat_map(move |byte| {
+        (0..8).step_by(bits).map(move |shift| byte >> shift & u8::MAX >> (8 - bits))
+    })
+}
+
+/// The type that holds one of ONNX's inside the graph.
+pub fn held_type(code: i64) -> Result<DType, Refusal> {
+    if is_bfloat16(code) { Ok(DType::F32) } else { element_type(code).map(widened) }
 }
 
 /// The memory that [`weight`] will take, or 0 if it refuses the type.
@@ -50,7 +90,10 @@ pub fn weight(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Ref
 }
 
 fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
-    let dtype = element_type(stored.data_type.into())?;
+    let dtype = match stored.data_type.into() {
+        BFLOAT16 => DType::F32,
+        code => Packed::of(code).map_or_else(|| element_type(code), |packed| Ok(packed.dtype))?,
+    };
     let shape: Result<Vec<_>, _> = stored.dims.iter().map(|&size| usize::try_from(size)).collect();
     let shape =
         shape.map_err(|_| Refusal::Invalid(format!("negative size in {:?}", stored.dims)))?;
@@ -59,15 +102,36 @@ fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
 
 fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
     let ty = declared_type(stored)?;
-    let external =
-        stored.is_external.then(|| external::read(stored, file, ty.bytes())).transpose()?;
+    let (code, count) = (i64::from(stored.data_type), ty.elements());
+    let bytes = match Packed::of(code) {
+        Some(packed) => (count * packed.bits).div_ceil(8),
+        None if is_bfloat16(code) => 2 * count,
+        None => ty.bytes(),
+    };
+    let external = stored.is_external.then(|| external::read(stored, file, bytes)).transpose()?;
     let (shape, raw) = (ty.shape, external.as_deref().unwrap_or(&stored.raw));
+    if let Some(Packed { bits, dtype }) = Packed::of(code) {
+        let packed =
+            build(vec![bytes], raw, |[byte]| byte, stored.int32s.iter().map(|&i| i as u8))?;
+        let values =
+            unpack(packed.values::<u8>().unwrap_or_default().iter().copied(), bits).take(count);
+        let signed = |field: u8| (field << (8 - bits)) as i8 >> (8 - bits);
+        return match dtype {
+            DType::I8 => build(shape, &[], i8::from_le_bytes, values.map(signed)),
+            _ => build(shape, &[], u8::from_le_bytes, values),
+        };
+    }
     macro_rules! numbers {
         ($rust:ty, $field:ident) => {
             build(shape, raw, <$rust>::from_le_bytes, stored.$field.iter().map(|&x| x as _))
         };
     }
     match ty.dtype {
+        DType::F32 if is_bfloat16(code) => {
+            let widen = |upper: u16| f32::from_bits(u32::from(upper) << 16);
+            let listed = stored.int32s.iter().map(|&bits| widen(bits as u16));
+            build(shape, raw, |bytes| widen(u16::from_le_bytes(bytes)), listed)
+        }
         DType::F32 => numbers!(f32, floats),
         DType::F64 => numbers!(f64, doubles),
         DType::I8 => numbers!(i8, int32s),

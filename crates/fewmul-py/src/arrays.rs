@@ -1,26 +1,70 @@
 //! Between NumPy's arrays and tensors, with no copy where the memory allows it.
 
-use fewmul::{DType, Port, Tensor, TensorView, internal::with_element};
+use fewmul::{
+    DType, Keys, Kind, Port, Tensor, TensorList, TensorView, TensorViewMut, Value,
+    internal::with_element,
+};
 use numpy::{
-    PyArray1, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray,
+    PyArray1, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArray,
     PyUntypedArrayMethods, npyffi::NPY_ORDER,
 };
 use pyo3::{
     prelude::*,
-    types::{PyList, PyTuple},
+    types::{PyDict, PyList, PyTuple},
 };
 
-use crate::error::error;
+use crate::error::{classified, error};
 
 /// An input that stays alive and in place while the model runs.
 pub trait Input {
     fn view(&self) -> PyResult<TensorView<'_>>;
+
+    fn value(&self) -> PyResult<Value<'_>> {
+        self.view().map(Value::from)
+    }
 }
 
-impl Input for Tensor {
+impl Input for Value<'static> {
     fn view(&self) -> PyResult<TensorView<'_>> {
-        Ok(Tensor::view(self))
+        Value::view(self).map_err(error)
     }
+
+    fn value(&self) -> PyResult<Value<'_>> {
+        Ok(self.clone())
+    }
+}
+
+/// The caller's array for an output, which stays alive and in place likewise.
+pub trait Buffer {
+    fn view_mut(&mut self) -> PyResult<TensorViewMut<'_>>;
+}
+
+impl<T: numpy::Element + fewmul::Element> Buffer for (PyReadwriteArrayDyn<'_, T>, Vec<usize>) {
+    fn view_mut(&mut self) -> PyResult<TensorViewMut<'_>> {
+        TensorViewMut::new(&self.1, self.0.as_slice_mut().map_err(error)?).map_err(error)
+    }
+}
+
+/// Borrows `array` for the output `name`.
+pub fn buffer<'py>(
+    name: &str,
+    array: &Bound<'py, PyUntypedArray>,
+) -> PyResult<Box<dyn Buffer + 'py>> {
+    let borrow = |&dtype: &DType| {
+        with_element!(dtype, T => {
+            let typed = array.cast::<PyArrayDyn<T>>().ok().filter(|_| array.is_c_contiguous() && array.is_aligned())?;
+            // NumPy allows any byte in a bool, and Rust only 0 and 1.
+            if dtype == DType::Bool {
+                array.call_method1("fill", (false,)).ok()?;
+            }
+            Some(Box::new((typed.try_readwrite().ok()?, array.shape().to_vec())) as Box<dyn Buffer>)
+        })
+    };
+    let problem = "is bound to memory that is read-only, or that another run is using".to_owned();
+    DType::ALL
+        .iter()
+        .find_map(borrow)
+        .ok_or_else(|| classified(fewmul::Error::Output { name: name.to_owned(), problem }))
 }
 
 /// An aligned row-major array in the machine's byte order.
@@ -36,20 +80,40 @@ impl<T: numpy::Element + fewmul::Element> Input for Dense<'_, T> {
     }
 }
 
-/// Borrows `value` if it is dense, and copies it otherwise. The element type never changes.
+/// An array for a tensor, a list of arrays for a sequence, or `None` for an optional.
 pub fn input<'py>(port: &Port, value: &Bound<'py, PyAny>) -> PyResult<Box<dyn Input + 'py>> {
+    if port.is_optional && value.is_none() {
+        return Ok(Box::new(Value::Absent));
+    }
+    if port.kind != Kind::Sequence {
+        return tensor(port, value);
+    }
+    if !value.is_instance_of::<PyList>() && !value.is_instance_of::<PyTuple>() {
+        let problem = format!("is a {port}, and needs a list of arrays");
+        return Err(classified(fewmul::Error::Input { name: port.name.clone(), problem }));
+    }
+    let copy =
+        |item: PyResult<Bound<PyAny>>| tensor(port, &item?)?.value()?.into_tensor().map_err(error);
+    let items = value.try_iter()?.map(copy).collect::<PyResult<Vec<_>>>()?;
+    Ok(Box::new(Value::Sequence(TensorList::new(items).map_err(error)?)))
+}
+
+/// Borrows `value` if it is dense, and copies it otherwise. The element type never changes.
+fn tensor<'py>(port: &Port, value: &Bound<'py, PyAny>) -> PyResult<Box<dyn Input + 'py>> {
     if let Some(input) = borrow(port.dtype, value) {
         return Ok(input);
     }
     let refuse = |problem: String| {
         let problem = format!("must be {port}, but {problem}");
-        error(fewmul::Error::Input { name: port.name.clone(), problem })
+        classified(fewmul::Error::Input { name: port.name.clone(), problem })
     };
     let array = densify(port, value).map_err(|cause| refuse(format!("is no array: {cause}")))?;
     if array.cast::<PyArrayDyn<bool>>().is_ok() {
         let bytes: PyReadonlyArrayDyn<u8> = array.call_method1("view", ("u1",))?.extract()?;
         let values = bytes.as_slice().map_err(error)?.iter().map(|&byte| byte != 0).collect();
-        return Ok(Box::new(Tensor::new::<bool>(array.shape(), values).map_err(error)?));
+        return Ok(Box::new(Value::from(
+            Tensor::new::<bool>(array.shape(), values).map_err(error)?,
+        )));
     }
     borrow(port.dtype, &array)
         .ok_or_else(|| refuse(format!("is {}{:?}", array.dtype(), array.shape())))
@@ -83,4 +147,29 @@ pub fn into_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> 
         let flat = PyArray1::from_vec(py, tensor.into_values::<T>().map_err(error)?);
         Ok(flat.reshape_with_order(shape, NPY_ORDER::NPY_CORDER).map_err(error)?.into_any())
     })
+}
+
+/// An array for a tensor, a list of arrays or of dicts for a sequence, and `None` for what is absent.
+pub fn output<'py>(py: Python<'py>, port: &Port, value: Value) -> PyResult<Bound<'py, PyAny>> {
+    let items = match (value, &port.kind) {
+        (Value::Tensor(rows), Kind::Maps(keys)) => {
+            let keys = match keys {
+                Keys::Integers(numbers) => PyList::new(py, numbers)?,
+                Keys::Texts(names) => PyList::new(py, names)?,
+            };
+            let map = |row: PyResult<Bound<'py, PyAny>>| {
+                let pairs = keys.iter().zip(row?.extract::<Vec<f64>>()?);
+                Ok(PyDict::from_sequence(PyList::new(py, pairs)?.as_any())?.into_any())
+            };
+            into_array(py, rows)?.try_iter()?.map(map).collect::<PyResult<Vec<_>>>()?
+        }
+        (Value::Tensor(tensor), _) => return into_array(py, tensor),
+        (Value::Sequence(items), _) => items
+            .into_vec()
+            .into_iter()
+            .map(|item| into_array(py, item))
+            .collect::<PyResult<_>>()?,
+        _ => return Ok(py.None().into_bound(py)),
+    };
+    Ok(PyList::new(py, items)?.into_any())
 }

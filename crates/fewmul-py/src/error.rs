@@ -2,22 +2,49 @@
 
 use std::{
     fmt::Display,
+    io::ErrorKind,
     panic::{self, AssertUnwindSafe},
     time::{Duration, Instant},
 };
 
-use pyo3::{create_exception, exceptions::PyException, prelude::*};
+use fewmul::{Fault, ImportError};
+use pyo3::{create_exception, exceptions::PyException, import_exception, prelude::*};
 
 create_exception!(fewmul, Error, PyException, "Every error that fewmul raises.");
 
+macro_rules! kinds {
+    ($($name:ident),*) => { $(import_exception!(fewmul._errors, $name);)* };
+}
+kinds!(EPFail, Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, InvalidType, InvalidValue);
+kinds!(NoSuchFile, NotImplemented, RuntimeException);
+
 pub fn error(message: impl Display) -> PyErr {
-    Error::new_err(message.to_string())
+    Fail::new_err(message.to_string())
+}
+
+/// An error of the library, as the kind that ONNX Runtime raises for such a cause.
+pub fn classified(error: fewmul::Error) -> PyErr {
+    use fewmul::Error::*;
+    let raise: fn(String) -> PyErr = match &error {
+        Read { cause, .. } if cause.kind() == ErrorKind::NotFound => NoSuchFile::new_err,
+        Model { cause: ImportError::NotOnnx(_), .. } | Compiled { .. } => InvalidProtobuf::new_err,
+        Model { cause: ImportError::Unsupported(_), .. } => NotImplemented::new_err,
+        Model { cause: ImportError::Invalid(_) | ImportError::Graph(_), .. } => {
+            InvalidGraph::new_err
+        }
+        Input { .. } | Output { .. } | Option(_) => InvalidValue::new_err,
+        Node(error) if matches!(error.fault, Fault::Value(_)) => InvalidArgument::new_err,
+        MemoryLimit { .. } | OutOfMemory { .. } => RuntimeException::new_err,
+        Device(_) => EPFail::new_err,
+        _ => Fail::new_err,
+    };
+    raise(error.to_string())
 }
 
 /// The error for an argument of the wrong type.
 pub fn wrong_type(subject: &str, expected: &str, found: &Bound<PyAny>) -> PyErr {
     let found = found.get_type().name().map(|name| name.to_string()).unwrap_or_default();
-    error(format_args!("{subject} must be {expected}, not {found}"))
+    InvalidType::new_err(format!("{subject} must be {expected}, not {found}"))
 }
 
 /// How often Python's signal handlers run, which would otherwise wait until the library returns. Each
@@ -56,7 +83,7 @@ pub fn without_gil_until<T: Send>(
         return Err(raised);
     }
     match outcome {
-        Ok(outcome) => outcome.map_err(error),
+        Ok(outcome) => outcome.map_err(classified),
         Err(bug) => {
             let text = bug.downcast_ref::<String>().map(String::as_str);
             let text = text.or(bug.downcast_ref::<&str>().copied()).unwrap_or("a panic");

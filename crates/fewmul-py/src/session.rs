@@ -1,8 +1,16 @@
 //! A session as Python sees it. `run` checks its own arguments, to keep each call short.
 
-use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    str::FromStr,
+    time::{Duration, Instant},
+};
 
-use fewmul::{Dim, Options, Port, TensorView, fpga::Architecture};
+use fewmul::{
+    Dim, Keys, Kind, Options, Port, RunOptions, StepReport, TensorView, fpga::Architecture,
+};
+use numpy::PyUntypedArray;
 use pyo3::{
     prelude::*,
     pybacked::PyBackedStr,
@@ -10,14 +18,18 @@ use pyo3::{
 };
 
 use crate::{
-    arrays::{self, Input, into_array},
+    arrays::{self, Input},
     devices,
-    error::{error, without_gil, without_gil_until, wrong_type},
+    error::{classified, error, without_gil, without_gil_until, wrong_type},
     run_options::Terminate,
 };
 
-/// A name, NumPy's name for the element type, and the axes if their number is known.
-type Declaration = (String, String, Option<Vec<Axis>>);
+/// A name, NumPy's name for the element type, the axes if their number is known, and ONNX Runtime's
+/// spelling of the whole type with `{}` for the element type.
+type Declaration = (String, String, Option<Vec<Axis>>, String);
+
+/// A step's nodes, operators, algorithm and device, and in nanoseconds its start within the run and its length.
+type TimedStep = (Vec<String>, Vec<String>, String, String, u128, u128);
 
 /// Each input's name, and its array.
 type Feed<'a, 'py> = Vec<(&'a str, Box<dyn Input + 'py>)>;
@@ -45,6 +57,9 @@ impl Session {
         memory_limit: Option<usize>,
         tune: bool,
         arch_toml: Option<&str>,
+        seed: Option<u64>,
+        sizes_by_name: Vec<(String, usize)>,
+        sizes_by_denotation: Vec<(String, usize)>,
     ) -> PyResult<Self> {
         let mut options = devices::options(model.py())?
             .device(choice(device)?.unwrap_or_default())
@@ -58,6 +73,11 @@ impl Session {
             options = options.architecture(Architecture::from_toml(text).map_err(error)?);
         }
         options = memory_limit.into_iter().fold(options, Options::memory_limit);
+        options = seed.into_iter().fold(options, Options::seed);
+        options = sizes_by_name.iter().fold(options, |own, (name, size)| own.fix_size(name, *size));
+        options = sizes_by_denotation
+            .iter()
+            .fold(options, |own, (name, size)| own.fix_size_by_denotation(name, *size));
         let session = if let Ok(bytes) = model.cast::<PyBytes>() {
             let bytes = bytes.as_bytes();
             without_gil(model.py(), || fewmul::Session::from_bytes(bytes, &options))
@@ -85,23 +105,68 @@ impl Session {
         self.0.metadata().clone()
     }
 
+    /// The producer, the domain, the version, the documentation, and the graph's name and documentation.
+    fn description(&self) -> (&str, &str, i64, &str, &str, &str) {
+        let own = self.0.description();
+        (&own.producer, &own.domain, own.version, &own.text, &own.graph_name, &own.graph_text)
+    }
+
+    /// Returns the outputs, with `None` for those that have `buffers`, and the first `most_steps` steps.
     fn run<'py>(
         &self,
         output_names: &Bound<'py, PyAny>,
         feed: &Bound<'py, PyAny>,
         run_options: &Bound<'py, PyAny>,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let terminate = Terminate::of(run_options)?;
+        buffers: Vec<(PyBackedStr, Bound<'py, PyUntypedArray>)>,
+        most_steps: usize,
+    ) -> PyResult<(Vec<Bound<'py, PyAny>>, Vec<TimedStep>)> {
+        let (start, terminate) = (Instant::now(), Terminate::of(run_options)?);
         let wanted = self.output_positions(output_names)?;
         let inputs = self.read_feed(feed, "input_feed")?;
-        let views = views(&inputs)?;
-        let mut outputs =
-            without_gil_until(feed.py(), || terminate.check(), || self.0.run(&views))?;
-        if !wanted.is_empty() {
-            // The full list is dropped here, which leaves each clone the only owner of its memory.
-            outputs = wanted.into_iter().map(|at| outputs[at].clone()).collect();
-        }
-        outputs.into_iter().map(|tensor| into_array(feed.py(), tensor)).collect()
+        let values = inputs
+            .iter()
+            .map(|(name, input)| Ok((*name, input.value()?)))
+            .collect::<PyResult<Vec<_>>>()?;
+        let borrowed =
+            buffers.iter().map(|(name, array)| Ok((&**name, arrays::buffer(name, array)?)));
+        let mut borrowed = borrowed.collect::<PyResult<Vec<_>>>()?;
+        let targets = borrowed
+            .iter_mut()
+            .map(|(name, own)| Ok((*name, own.view_mut()?)))
+            .collect::<PyResult<Vec<_>>>()?;
+
+        let mut steps = Vec::new();
+        let run = || {
+            let mut record = |step: &StepReport, length: Duration| {
+                if steps.len() < most_steps {
+                    let StepReport { nodes, operators, algorithm, device, .. } = step.clone();
+                    let offset = start.elapsed().saturating_sub(length);
+                    steps.push((
+                        nodes,
+                        operators,
+                        algorithm,
+                        device,
+                        offset.as_nanos(),
+                        length.as_nanos(),
+                    ));
+                }
+            };
+            let options = targets
+                .into_iter()
+                .fold(RunOptions::default(), |own, (name, view)| own.output(name, view));
+            self.0.run_with(
+                &values,
+                if most_steps > 0 { options.on_step(&mut record) } else { options },
+            )
+        };
+        let all = without_gil_until(feed.py(), || terminate.check(), run)?;
+        let outputs =
+            Vec::from_iter(wanted.into_iter().map(|at| (&self.0.outputs()[at], all[at].clone())));
+        // This leaves each clone the only owner of its memory.
+        drop(all);
+        let outputs =
+            outputs.into_iter().map(|(port, value)| arrays::output(feed.py(), port, value));
+        Ok((outputs.collect::<PyResult<_>>()?, steps))
     }
 
     fn count_cycles_json(&self, feed: &Bound<PyAny>) -> PyResult<String> {
@@ -137,11 +202,20 @@ impl Session {
 }
 
 impl Session {
-    /// The positions of the named outputs. There are none for `None`, which like an empty list asks for every output.
+    /// The positions of the named outputs. `None`, like an empty list, asks for every output.
     fn output_positions(&self, names: &Bound<PyAny>) -> PyResult<Vec<usize>> {
         let list = names.extract::<Option<Vec<PyBackedStr>>>();
         let list = list.map_err(|_| wrong_type("output_names", "a list of str, or None", names))?;
-        list.iter().flatten().map(|name| position(self.0.outputs(), "output", name)).collect()
+        let ports = self.0.outputs();
+        let find = |name: &PyBackedStr| {
+            position(ports, "output", name).map_err(|problem| {
+                classified(fewmul::Error::Output { name: name.to_string(), problem })
+            })
+        };
+        match list.filter(|list| !list.is_empty()) {
+            Some(list) => list.iter().map(find).collect(),
+            None => Ok((0..ports.len()).collect()),
+        }
     }
 
     pub fn read_feed<'py>(&self, feed: &Bound<'py, PyAny>, role: &str) -> PyResult<Feed<'_, 'py>> {
@@ -153,7 +227,12 @@ impl Session {
                 key.extract::<&str>().map_err(|_| wrong_type("an input's name", "str", &key))?;
             let port = match self.0.overridable_inputs().iter().find(|port| port.name == name) {
                 Some(weights) => weights,
-                None => &self.0.inputs()[position(self.0.inputs(), "input", name)?],
+                None => {
+                    let unknown = |problem| {
+                        classified(fewmul::Error::Input { name: name.to_owned(), problem })
+                    };
+                    &self.0.inputs()[position(self.0.inputs(), "input", name).map_err(unknown)?]
+                }
             };
             Ok((port.name.as_str(), arrays::input(port, &value)?))
         };
@@ -163,17 +242,19 @@ impl Session {
 
 /// Parses the name of an option's value, if one is given.
 fn choice<T: FromStr<Err = fewmul::Error>>(name: Option<&str>) -> PyResult<Option<T>> {
-    name.map(str::parse).transpose().map_err(error)
+    name.map(str::parse).transpose().map_err(classified)
 }
 
+/// The feed, for a call that takes only tensors.
 pub fn views<'a>(feed: &'a Feed) -> PyResult<Vec<(&'a str, TensorView<'a>)>> {
     feed.iter().map(|(name, input)| Ok((*name, input.view()?))).collect()
 }
 
-fn position(ports: &[Port], kind: &str, name: &str) -> PyResult<usize> {
+/// The position of a port, or what is wrong with its name.
+fn position(ports: &[Port], kind: &str, name: &str) -> Result<usize, String> {
     ports.iter().position(|port| port.name == name).ok_or_else(|| {
         let known = Vec::from_iter(ports.iter().map(|port| format!("'{}'", port.name))).join(", ");
-        error(format!("{kind} '{name}' is not in the model, whose {kind}s are {known}"))
+        format!("is not in the model, whose {kind}s are {known}")
     })
 }
 
@@ -182,6 +263,19 @@ fn declaration(port: &Port) -> Declaration {
         Dim::Fixed(size) => Axis::Size(*size),
         Dim::Free(name) => Axis::Name(name.clone()),
     };
-    let axes = port.shape.as_ref().map(|dims| dims.iter().map(axis).collect());
-    (port.name.clone(), port.dtype.to_string(), axes)
+    let pattern = match &port.kind {
+        Kind::Maps(Keys::Integers(_)) => "seq(map(int64,tensor({})))",
+        Kind::Maps(Keys::Texts(_)) => "seq(map(string,tensor({})))",
+        Kind::Sequence => "seq(tensor({}))",
+        _ => "tensor({})",
+    };
+    let pattern =
+        if port.is_optional { format!("optional({pattern})") } else { pattern.to_owned() };
+    let dims = port.shape.as_ref().filter(|_| port.kind == Kind::Tensor);
+    (
+        port.name.clone(),
+        port.dtype.to_string(),
+        dims.map(|dims| dims.iter().map(axis).collect()),
+        pattern,
+    )
 }

@@ -1,7 +1,7 @@
 //! Finds the groups of nodes that can work on 8-bit tensors.
 
 use fewmul_ir::{
-    DType, Graph, If, Node, NodeId, Op, Tensor,
+    DType, Graph, Node, NodeId, Op, Tensor,
     ops::{Activation, Binary, Coordinates, Operands, Pool, Reduce, Statistic},
 };
 
@@ -208,8 +208,7 @@ fn first_quantized(graph: &Graph) -> Option<&Node> {
         Op::Quantize(_) | Op::Dequantize(_) => Some(node),
         Op::Conv(_) => has_one_bit_weights(graph, node, 0).then_some(node),
         Op::MatMul(op) => has_one_bit_weights(graph, node, op.filter_axis()).then_some(node),
-        Op::If(If { branches }) => branches.iter().find_map(first_quantized),
-        _ => None,
+        op => op.inner_graphs().iter().find_map(first_quantized),
     })
 }
 

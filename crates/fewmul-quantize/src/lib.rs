@@ -154,7 +154,7 @@ impl<R: Runner> Calibration<R> {
     pub fn keep_float(&mut self, names: &[&str]) -> Result<(), QuantizeError> {
         let graph = &self.model.graph;
         // A constant may share its name with a tensor, and there is nothing to keep for that.
-        let nodes = graph.nodes_with_branches().into_iter();
+        let nodes = graph.all_nodes().into_iter();
         let operations = nodes.filter(|node| node.op.operator().is_some());
         let known: HashSet<_> = operations.flat_map(|op| &op.names).map(String::as_str).collect();
         if let Some(&name) = names.iter().find(|name| !known.contains(*name)) {
@@ -233,6 +233,7 @@ impl<R: Runner> Calibration<R> {
             overridable: Vec::new(),
             outputs: declarations::completed(&self.model.outputs, outputs),
             metadata: self.model.metadata.clone(),
+            description: self.model.description.clone(),
         };
         Ok((model, report))
     }

@@ -14,7 +14,12 @@ fn is_decision(op: &Op) -> bool {
         Op::Cast(ops::Cast::To(dtype)) => !dtype.is_float(),
         Op::Activation(activation) => activation.is_step(),
         Op::Binary(binary) => binary.is_comparison(),
-        Op::ArgMax(_) | Op::If(_) | Op::MaxPoolIndices(_) | Op::TopK(_) => true,
+        Op::ArgMax(_)
+        | Op::If(_)
+        | Op::Loop(_)
+        | Op::Unique(_)
+        | Op::MaxPoolIndices(_)
+        | Op::TopK(_) => true,
         op => op.is_sized_by_data(),
     }
 }

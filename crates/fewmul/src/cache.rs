@@ -105,11 +105,7 @@ impl PlanCache {
             outcome => outcome,
         };
         let entry = Arc::new(entry.map_err(|failure| planner.name_the_limit(failure))?);
-        let plans = &mut self.plans.lock().0;
-        if self.stage.is_sized_by_data {
-            plans.clear();
-        }
-        plans.put(key, Arc::clone(&entry));
+        self.plans.lock().0.put(key, Arc::clone(&entry));
         Ok(entry)
     }
 
@@ -118,10 +114,10 @@ impl PlanCache {
             key.iter().map(|(ty, value)| Operand { ty, value: value.as_ref().map(Tensor::view) });
         let graph =
             fewmul_compiler::infer(&self.stage.graph, &Vec::from_iter(operands), planner.budget)?;
-        let may_tune = !self.stage.is_sized_by_data && self.plans.lock().0.len() < TUNED;
+        let may_tune = self.plans.lock().0.len() < TUNED;
         let tunes = may_tune && planner.tunes();
-        let file = planner.saved.as_ref().filter(|_| !self.stage.is_sized_by_data);
-        let saved = file.map(|saved| choices::find(saved, self.number, &key, tunes));
+        let saved =
+            planner.saved.as_ref().map(|saved| choices::find(saved, self.number, &key, tunes));
         let earlier = saved.iter().flatten().flat_map(|saved| choices::decisions(saved));
         let plan = planner.build(&graph, may_tune, &earlier.collect::<Vec<_>>())?;
         let followed =

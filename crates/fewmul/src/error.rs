@@ -51,6 +51,14 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// An output is unknown, is no tensor, or does not fit the buffer that it was given.
+    #[error("output '{name}' {problem}")]
+    Output {
+        /// The output's name.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// A node cannot work on the shapes or values that reach it.
     #[error(transparent)]
     Node(GraphError),

@@ -2,10 +2,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use fewmul_compiler::{Failure, Peak, Segment, StepEvent, StepReport};
+use fewmul_compiler::{Failure, Peak, Segment, StepEvent, StepReport, Targets};
 use fewmul_ir::{GraphError, NodeId, Tensor, TensorView, reference};
 
-use crate::{Error, Explanation, Session, choices, relative_error, stages::latest_path};
+use crate::{
+    Error, Explanation, RunOptions, Session, choices, relative_error,
+    run::{borrowed, flattened},
+    stages::latest_path,
+};
 
 impl Session {
     /// Describes the plan that was last run or [prepared](Self::prepare).
@@ -40,16 +44,14 @@ impl Session {
     }
 
     /// Runs the model, and tells `on_step` how long each step took, on a GPU or the accelerator by its own clock.
+    ///
+    /// Among the outputs, here and in [`Self::check`], a sequence's tensors stand in its place.
     pub fn profile(
         &self,
         inputs: &[(&str, TensorView)],
         mut on_step: impl FnMut(&StepReport, Duration),
     ) -> Result<Vec<Tensor>, Error> {
-        self.run_segments(inputs, |segment, inputs| {
-            let mut observer =
-                |event: StepEvent| on_step(&segment.steps[event.index].1, event.elapsed);
-            segment.executable.run(inputs, Some(&mut observer))
-        })
+        self.run_with(&borrowed(inputs), RunOptions::default().on_step(&mut on_step)).map(flattened)
     }
 
     /// Runs the model, and tells `on_step` each step's [relative error](relative_error).
@@ -83,7 +85,10 @@ impl Session {
         inputs: &[(&str, TensorView)],
         mut run_segment: impl FnMut(&Segment, &[TensorView]) -> Result<Vec<Tensor>, Failure>,
     ) -> Result<Vec<Tensor>, Error> {
-        self.run_plans(inputs, &mut |plan, inputs| plan.segments.run(inputs, &mut run_segment))
+        let run_segment = &mut |segment: &Segment, inputs: &[TensorView], _: Targets| {
+            run_segment(segment, inputs)
+        };
+        self.run_values(&borrowed(inputs), &mut [], run_segment).map(flattened)
     }
 }
 

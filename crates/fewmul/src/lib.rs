@@ -35,11 +35,13 @@ pub mod internal;
 mod load;
 mod meaning;
 mod options;
+mod outline;
 mod passes;
 mod planner;
 mod ports;
 pub mod quantize;
 mod recent;
+mod run;
 mod save;
 mod session;
 mod stages;
@@ -55,11 +57,12 @@ pub use fewmul_format::FormatError;
 #[cfg(feature = "gpu")]
 pub use fewmul_gpu::Counts as KernelCounts;
 pub use fewmul_ir::{
-    DType, Dim, Element, Fault, GraphError, Port, Tensor, TensorView, f16,
-    interrupt::interruptible, reference::relative_error,
+    DType, Description, Dim, Element, Fault, GraphError, Keys, Kind, Port, Tensor, TensorList,
+    TensorView, TensorViewMut, Value, f16, interrupt::interruptible, reference::relative_error,
 };
 pub use fewmul_onnx::{ImportError, Unsupported};
 pub use options::{Algorithm, Device, Fusion, Options, Precision};
+pub use run::RunOptions;
 pub use session::Session;
 
 /// Decodes an ONNX `TensorProto`, as in a `.pb` file, and gives its name too.

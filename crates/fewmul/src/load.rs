@@ -22,13 +22,27 @@ pub enum Source {
     Compiled(Compiled),
 }
 
+/// What a file held, before ONNX is imported.
+pub enum Content {
+    Onnx(Vec<u8>),
+    Compiled(Box<Compiled>),
+}
+
 pub fn from_path(path: &Path, budget: &mut Budget) -> Result<Source, Error> {
+    match read(path, budget)? {
+        Content::Onnx(bytes) => onnx(bytes, Some(path), budget),
+        Content::Compiled(compiled) => Ok(Source::Compiled(*compiled)),
+    }
+}
+
+pub fn read(path: &Path, budget: &mut Budget) -> Result<Content, Error> {
     let failed = |cause| Error::Read { path: path.into(), cause };
     let mut file = File::open(path).map_err(failed)?;
     let mut bytes = Vec::new();
     (&mut file).take(MAGIC.len() as u64).read_to_end(&mut bytes).map_err(failed)?;
     if is_compiled(&bytes) {
-        return compiled(bytes.chain(BufReader::new(file)), Some(path), budget);
+        let content = compiled(bytes.chain(BufReader::new(file)), Some(path), budget)?;
+        return Ok(Content::Compiled(Box::new(content)));
     }
 
     let too_large = || failed(io::Error::other("it is over the limit of 2 GiB for an ONNX file"));
@@ -43,7 +57,7 @@ pub fn from_path(path: &Path, budget: &mut Budget) -> Result<Source, Error> {
     if bytes.len() as u64 > MAX_ONNX_BYTES {
         return Err(too_large());
     }
-    onnx(bytes, Some(path), budget)
+    Ok(Content::Onnx(bytes))
 }
 
 pub fn from_bytes(
@@ -51,7 +65,7 @@ pub fn from_bytes(
     budget: &mut Budget,
 ) -> Result<Source, Error> {
     match is_compiled(bytes.as_ref()) {
-        true => compiled(bytes.as_ref(), None, budget),
+        true => compiled(bytes.as_ref(), None, budget).map(Source::Compiled),
         false => onnx(bytes.into(), None, budget),
     }
 }
@@ -64,10 +78,14 @@ fn onnx(bytes: Vec<u8>, path: Option<&Path>, budget: &mut Budget) -> Result<Sour
     })
 }
 
-fn compiled(source: impl Read, path: Option<&Path>, budget: &mut Budget) -> Result<Source, Error> {
+fn compiled(
+    source: impl Read,
+    path: Option<&Path>,
+    budget: &mut Budget,
+) -> Result<Compiled, Error> {
     use fewmul_format::Failure::*;
     let path = path.map(Path::to_path_buf);
-    fewmul_format::read(source, budget).map(Source::Compiled).map_err(|failure| match failure {
+    fewmul_format::read(source, budget).map_err(|failure| match failure {
         Format(cause) => Error::Compiled { path, cause },
         Io(cause) => Error::Read { path: path.unwrap_or_default(), cause },
         Stopped(fault) => Failure::Plan(fault).into(),

@@ -1,5 +1,7 @@
 //! A session's devices and settings, which together turn a typed graph into a plan.
 
+use std::sync::atomic::AtomicU64;
+
 use fewmul_compiler::{Decision, DeviceError, Failure, Goal, Grouping, Plan};
 use fewmul_ir::{Budget, Fault, Graph, TypedGraph};
 
@@ -16,13 +18,16 @@ pub struct Planner {
     pub budget: Budget,
     /// The choices of the model's file, if that is a compiled one.
     pub saved: Option<Saved>,
+    /// How many random nodes without a seed of their own have been given one.
+    pub seeded: AtomicU64,
 }
 
 impl Planner {
     /// Opens the options' device.
     pub fn new(options: &Options) -> Result<Self, Error> {
         let devices = device::open(options)?;
-        Ok(Self { devices, options: options.clone(), budget: options.budget(), saved: None })
+        let (budget, seeded) = (options.budget(), AtomicU64::new(0));
+        Ok(Self { devices, options: options.clone(), budget, saved: None, seeded })
     }
 
     /// The device that the user chose.

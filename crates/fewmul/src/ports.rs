@@ -1,23 +1,122 @@
-//! Matches what a caller gives with the inputs that a model declares.
+//! Matches what a caller gives with the inputs and outputs that a model declares.
 
-use fewmul_ir::{DType, Dim, Port, Tensor, TensorView, Type};
+use std::collections::BTreeMap;
 
-use crate::Error;
+use fewmul_ir::{DType, Dim, Fault, Kind, Model, Port, TensorList, Type, Value};
 
-/// A tensor for each of `ports`, in their order.
-pub fn in_order<'a>(
-    ports: &[Port],
-    named: &[(&str, TensorView<'a>)],
-) -> Result<Vec<TensorView<'a>>, Error> {
-    let given = |(port, tensor): (&Port, Option<_>)| {
-        tensor.ok_or_else(|| input_error(&port.name, "is missing"))
+use crate::{Error, options::FreeAxis};
+
+/// What is given for each of `ports`, in their order.
+pub fn all_given<T: Copy>(ports: &[Port], named: &[(&str, T)]) -> Result<Vec<T>, Error> {
+    let given = |(port, own): (&Port, Option<T>)| own.ok_or_else(|| missing(port));
+    ports.iter().zip(by_port(ports, named)?).map(given).collect()
+}
+
+fn missing(port: &Port) -> Error {
+    input_error(&port.name, "is missing")
+}
+
+/// A checked value for each of `ports`, in their order. An optional that is left out is absent.
+pub fn in_order<'a>(ports: &[Port], named: &[(&str, &Value<'a>)]) -> Result<Vec<Value<'a>>, Error> {
+    let given = |(port, value): (&Port, Option<&Value<'a>>)| match value {
+        None | Some(Value::Absent) if port.is_optional => Ok(Value::Absent),
+        None => Err(missing(port)),
+        // The graph itself widens a plain tensor.
+        Some(value) => check_value(port, value).and_then(|()| {
+            Ok(if port.is_tensor() {
+                value.clone()
+            } else {
+                convert(value, DType::F16, DType::F32)?
+            })
+        }),
     };
     ports.iter().zip(by_port(ports, named)?).map(given).collect()
+}
+
+/// Checks values for some of the overridable weights `ports`. The importer has widened float16 ones.
+pub fn weights<'a>(
+    ports: &[Port],
+    named: &[(&str, &Value<'a>)],
+) -> Result<BTreeMap<String, Value<'a>>, Error> {
+    let given =
+        ports.iter().zip(by_port(ports, named)?).filter_map(|(port, value)| Some((port, value?)));
+    let checked = |(port, value): (&Port, &Value<'a>)| {
+        check_value(port, value)?;
+        Ok((port.name.clone(), convert(value, DType::F16, DType::F32)?))
+    };
+    given.map(checked).collect()
+}
+
+/// A result of the graph as the caller gets it.
+pub fn output(port: &Port, value: Value) -> Result<Value<'static>, Error> {
+    let is_narrowed = port.dtype == DType::F16 && !port.is_tensor();
+    Ok(if is_narrowed { convert(&value, DType::F32, DType::F16)? } else { value }.into_owned())
+}
+
+/// `value`, with its tensors of type `from` cast to `to`.
+fn convert<'a>(value: &Value<'a>, from: DType, to: DType) -> Result<Value<'a>, Fault> {
+    Ok(match (value, value.view()) {
+        (_, Ok(view)) if view.dtype() == from => view.cast(to).into(),
+        (Value::Sequence(items), _) if items.iter().any(|item| item.dtype() == from) => {
+            Value::Sequence(TensorList::new(items.iter().map(|item| item.cast(to)))?)
+        }
+        _ => value.clone(),
+    })
+}
+
+/// The tensors of a sequence may have any shapes, as in ONNX Runtime.
+fn check_value(port: &Port, value: &Value) -> Result<(), Error> {
+    let found = match (value, value.view(), port.kind == Kind::Sequence) {
+        (_, Ok(view), false) => return check(port, &view.into()),
+        (Value::Sequence(items), _, true) => {
+            match items.first().filter(|own| own.dtype() != port.dtype) {
+                Some(item) => format!("a sequence of {}", item.dtype()),
+                None => return Ok(()),
+            }
+        }
+        (Value::Sequence(_), ..) => "a sequence".to_owned(),
+        (_, view, _) => view.map_or("absent".to_owned(), |view| Type::from(view).to_string()),
+    };
+    Err(input_error(&port.name, format!("must be {port}, but is {found}")))
+}
+
+/// Gives the free axes that `sizes` name those sizes. `denotations` has those of the inputs' axes.
+pub fn fix_sizes(
+    model: &mut Model,
+    denotations: &[Vec<String>],
+    sizes: &[(FreeAxis, usize)],
+) -> Result<(), Error> {
+    for (at, port) in model.inputs.iter_mut().chain(&mut model.outputs).enumerate() {
+        for (axis, dim) in port.shape.iter_mut().flatten().enumerate() {
+            let denotation = denotations.get(at).and_then(|own| own.get(axis));
+            let declared = dim.clone();
+            for (wanted, size) in sizes.iter().filter(|(wanted, _)| match wanted {
+                FreeAxis::Name(name) => matches!(&declared, Dim::Free(Some(own)) if own == name),
+                FreeAxis::Denotation(wanted) => denotation
+                    .is_some_and(|own| !own.is_empty() && own.eq_ignore_ascii_case(wanted)),
+            }) {
+                if let (Dim::Fixed(own), FreeAxis::Name(name) | FreeAxis::Denotation(name)) =
+                    (&*dim, wanted)
+                    && own != size
+                {
+                    return Err(Error::Option(format!(
+                        "'{name}' cannot be {size}: axis {axis} of '{}' is {own}",
+                        port.name
+                    )));
+                }
+                *dim = Dim::Fixed(*size);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The type of each of `ports`, with the given shape or else its default.
 pub fn types(ports: &[Port], shapes: &[(&str, &[usize])]) -> Result<Vec<Type>, Error> {
     let input_type = |(port, shape): (&Port, Option<&[usize]>)| {
+        if port.kind == Kind::Sequence {
+            return Err(input_error(&port.name, format!("is a {port}, which has no one shape")));
+        }
         let shape = shape.map(<[_]>::to_vec).or_else(|| default_shape(port));
         let free = || input_error(&port.name, format!("is {port}, so its shape must be given"));
         let ty = Type::new(port.dtype, shape.ok_or_else(free)?);
@@ -41,12 +140,6 @@ pub fn by_port<T: Copy>(ports: &[Port], named: &[(&str, T)]) -> Result<Vec<Optio
         }
     }
     Ok(sorted)
-}
-
-/// Those of `weights` that are float16, as float32. The graph has them so, since the importer widens them.
-pub fn widened<'a>(weights: &[(&'a str, TensorView)]) -> Vec<(&'a str, Tensor)> {
-    let halves = weights.iter().filter(|(_, tensor)| tensor.dtype() == DType::F16);
-    halves.map(|&(name, tensor)| (name, tensor.cast(DType::F32))).collect()
 }
 
 fn default_shape(port: &Port) -> Option<Vec<usize>> {

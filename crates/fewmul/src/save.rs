@@ -67,8 +67,7 @@ pub fn save_onnx(session: &Session, path: &Path) -> Result<(), Error> {
 fn gather(planner: &Planner, stages: &Stages) -> Option<Choices> {
     let hardware = planner.device().hardware()?;
     let mut plans = Vec::new();
-    // A stage that the data sizes never meets the same plan again.
-    for cache in all_caches(stages).into_iter().filter(|cache| !cache.stage.is_sized_by_data) {
+    for cache in all_caches(stages) {
         let Some(stage) = cache.number else { continue };
         plans.extend(cache.entries().into_iter().map(|entry| SavedPlan {
             stage,

@@ -10,9 +10,9 @@ use std::{
     },
 };
 
-use fewmul_compiler::{CacheLock, Failure, Plan, Stage};
+use fewmul_compiler::{CacheLock, Failure, Stage, Targets};
 use fewmul_format::Compiled;
-use fewmul_ir::{Budget, Model, Port, Tensor, TensorView, Type};
+use fewmul_ir::{Budget, Description, Model, Port, Tensor, Type, Value};
 use fewmul_onnx::Imported;
 
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     load::{self, Source},
     planner::Planner,
     ports,
-    stages::{self, RunPlan, Stages},
+    stages::{self, RunSegment, Runner, Stages},
 };
 
 /// A model that is ready to run.
@@ -80,14 +80,18 @@ impl Session {
         read: impl FnOnce(&mut Budget) -> Result<Source, Error>,
     ) -> Result<Self, Error> {
         let mut planner = Planner::new(options)?;
-        let (mut model, mut is_rewritten, weight_files) = match read(&mut planner.budget)? {
-            Source::Onnx(Imported { model, weight_files }) => (model, false, weight_files),
-            Source::Compiled(Compiled { model, is_rewritten, choices }) => {
-                let hardware = planner.device().hardware();
-                planner.saved = Some(choices::adopt(choices, hardware, &mut planner.options));
-                (model, is_rewritten, Vec::new())
-            }
-        };
+        let (mut model, mut is_rewritten, weight_files, denotations) =
+            match read(&mut planner.budget)? {
+                Source::Onnx(Imported { model, weight_files, denotations }) => {
+                    (model, false, weight_files, denotations)
+                }
+                Source::Compiled(Compiled { model, is_rewritten, choices }) => {
+                    let hardware = planner.device().hardware();
+                    planner.saved = Some(choices::adopt(choices, hardware, &mut planner.options));
+                    (model, is_rewritten, Vec::new(), Vec::new())
+                }
+            };
+        ports::fix_sizes(&mut model, &denotations, &options.sizes)?;
         planner.device().check_model(&model.graph, file.as_deref())?;
         let graph =
             if is_rewritten { model.graph.clone() } else { planner.rewrite(&model.graph)? };
@@ -131,9 +135,9 @@ impl Session {
         &self.model.metadata
     }
 
-    /// Runs the model on a tensor for each input's name, and returns all its outputs.
-    pub fn run(&self, inputs: &[(&str, TensorView)]) -> Result<Vec<Tensor>, Error> {
-        self.run_plans(inputs, &mut Plan::run)
+    /// What the model's file says of its origin.
+    pub fn description(&self) -> &Description {
+        &self.model.description
     }
 
     /// Plans for these input shapes now, rather than on the first run.
@@ -162,38 +166,35 @@ impl Session {
         ports::types(self.inputs(), shapes)?.into_iter().zip(0..).map(sample).collect()
     }
 
-    /// Plans each stage as its inputs become known, and hands it to `run_plan`.
-    pub(crate) fn run_plans(
+    /// Checks the inputs, plans each stage as its own become known, and hands its segments to `run_segment`.
+    pub(crate) fn run_values(
         &self,
-        inputs: &[(&str, TensorView)],
-        run_plan: &mut RunPlan,
-    ) -> Result<Vec<Tensor>, Error> {
-        let weight = |name: &str| self.model.overridable.iter().find(|port| port.name == name);
-        let (weights, inputs): (Vec<_>, Vec<_>) =
-            inputs.iter().copied().partition(|(name, _)| weight(name).is_some());
-        let ordered = ports::in_order(self.inputs(), &inputs)?;
-        for (port, &tensor) in self.inputs().iter().zip(&ordered) {
-            ports::check(port, &tensor.into())?;
-        }
-        if weights.is_empty() {
-            self.is_overridden.store(false, Relaxed);
-            return Ok(self.planner.run(&self.stages, &ordered, run_plan)?);
-        }
-
-        let replaceable = self.overridable_inputs();
-        for (port, tensor) in replaceable.iter().zip(ports::by_port(replaceable, &weights)?) {
-            tensor.map_or(Ok(()), |tensor| ports::check(port, &tensor.into()))?;
-        }
-        let overriding = self.overriding(weights.iter().map(|&(name, _)| name.into()).collect())?;
-        let widened = ports::widened(&weights);
-        let tensor = |name: &String| {
-            let widened = widened.iter().map(|(own, tensor)| (*own, tensor.view()));
-            let mut given = widened.chain(weights.iter().chain(&inputs).copied());
-            given.find(|(own, _)| own == name).map(|(_, tensor)| tensor)
+        inputs: &[(&str, Value)],
+        targets: Targets,
+        run_segment: &mut RunSegment,
+    ) -> Result<Vec<Value<'static>>, Error> {
+        let is_weight = |name: &str| self.model.overridable.iter().any(|port| port.name == name);
+        let (weights, inputs): (Vec<_>, Vec<_>) = inputs
+            .iter()
+            .map(|(name, value)| (*name, value))
+            .partition(|(name, _)| is_weight(name));
+        let mut ordered = ports::in_order(self.inputs(), &inputs)?;
+        let overriding = match weights.is_empty() {
+            true => None,
+            false => {
+                let mut weights = ports::weights(self.overridable_inputs(), &weights)?;
+                let overriding = self.overriding(weights.keys().cloned().collect())?;
+                let used = overriding.inputs[ordered.len()..].iter();
+                ordered.extend(used.filter_map(|name| weights.remove(name)));
+                Some(overriding)
+            }
         };
-        let ordered: Vec<_> = overriding.inputs.iter().filter_map(tensor).collect();
-        self.is_overridden.store(true, Relaxed);
-        Ok(self.planner.run(&overriding.stages, &ordered, run_plan)?)
+        self.is_overridden.store(overriding.is_some(), Relaxed);
+        let stages = overriding.as_ref().map_or(&self.stages, |overriding| &overriding.stages);
+        let mut runner =
+            Runner { planner: &self.planner, budget: self.planner.budget, run_segment };
+        let outputs = self.outputs().iter().zip(runner.run(stages, ordered, targets)?);
+        outputs.map(|(port, value)| ports::output(port, value)).collect()
     }
 
     fn overriding(&self, weights: BTreeSet<String>) -> Result<Arc<Overriding>, Failure> {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use fewmul::{Device, Precision, Session, fpga::Difference, relative_error};
+use fewmul::{Device, Port, Precision, Session, fpga::Difference, relative_error};
 use itertools::{chain, izip};
 
 use crate::{
@@ -26,8 +26,10 @@ pub struct Arguments {
 }
 
 pub fn check(arguments: &Arguments) -> Result<()> {
-    let model = arguments.model.load()?;
-    let reference = arguments.model.open_on(Device::Reference)?;
+    // Both sessions have to draw the same random numbers.
+    let mut seeded = arguments.model.clone();
+    seeded.seed.get_or_insert(0);
+    let (model, reference) = (seeded.load()?, seeded.open_on(Device::Reference)?);
     let ModelArguments { device, precision, .. } = arguments.model;
     let mut tally = Tally { device, precision, has_int8: false, compared: 0, mismatches: 0 };
     if arguments.inputs.is_empty() {
@@ -123,14 +125,23 @@ fn compare(
     })?;
 
     let mut outputs = Vec::new();
-    for (port, found, expected) in izip!(session.outputs(), &found, &expected) {
+    if found.len() != expected.len() {
+        let verdict = tally.record(f64::INFINITY, 0.0);
+        outputs.push(
+            [["the number of tensors".to_owned(), found.len().to_string()], verdict].concat(),
+        );
+    }
+    // Where a sequence's tensors stand in its place, only their order tells them apart.
+    let ports = Some(session.outputs()).filter(|ports| ports.iter().all(Port::is_tensor));
+    for (at, found, expected) in izip!(0.., &found, &expected) {
+        let name = ports.map_or_else(|| format!("tensor {at}"), |ports| ports[at].name.clone());
         let error = relative_error(found.view(), expected.view());
         // The reference's floats round a few values the other way, and later layers spread that.
         let verdict = match tally.device.is_fpga() || tally.has_int8 {
             true => [format!("{error:.1e}"), "not judged: the file is evaluated in floats".into()],
             false => tally.record(error, tally.precision.network_tolerance()),
         };
-        outputs.push([[port.name.clone(), text::shape(found.shape())], verdict].concat());
+        outputs.push([[name, text::shape(found.shape())], verdict].concat());
     }
     let steps = table::render_steps(&[">error", "verdict", "nodes"], steps);
     let mut parts = vec![steps, table::render(&["output", "shape", ">error", "verdict"], outputs)];

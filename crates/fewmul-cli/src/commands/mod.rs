@@ -7,6 +7,7 @@ pub mod compile;
 pub mod completions;
 pub mod devices;
 pub mod explain;
+pub mod info;
 pub mod quantize;
 pub mod rtl;
 pub mod run;

@@ -2,9 +2,9 @@
 
 use std::{num::NonZero, path::PathBuf};
 
-use fewmul::{Tensor, internal::Meaning};
+use fewmul::{Tensor, Value, internal::Meaning};
 use image::ImageFormat;
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use crate::{
     Error, Result, arrays,
@@ -12,6 +12,7 @@ use crate::{
     console::{self, Progress},
     destination::{Destination, Format, Namer},
     inputs::{self, Job},
+    json,
     loading::Loaded,
     model::{Model, ModelArguments, views},
     picture::{self, Descriptor, PictureOutput, Preprocessing, PreprocessingFlags},
@@ -26,7 +27,7 @@ pub struct Arguments {
     /// Pictures, folders, .npy, .npz or .pb files; NAME=FILE if the model has several inputs
     #[arg(value_name = "INPUT")]
     inputs: Vec<PathBuf>,
-    /// Write the result here: a picture, .npy, .npz, or a folder
+    /// Write the result here: a picture, .npy, .npz, .json, or a folder
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     /// Print the top classes, with the names in this file, one on each line
@@ -78,6 +79,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 }
 
+/// The tensors of one run. Those of a sequence are named `NAME.0`, `NAME.1` and so on.
+#[derive(Default)]
+struct Outputs {
+    names: Vec<String>,
+    tensors: Vec<Tensor>,
+    meanings: Vec<Meaning>,
+}
+
 /// What all the jobs share.
 struct Runner<'a> {
     arguments: &'a Arguments,
@@ -107,7 +116,7 @@ impl<'a> Runner<'a> {
                     format!("the model has {outputs} outputs, so -o must be .npz, not .npy");
                 return Err(Error::Usage(problem));
             }
-            (Destination::File(_, Format::Npy | Format::Npz), _) => {
+            (Destination::File(_, Format::Npy | Format::Npz | Format::Json), _) => {
                 let is_picture = arguments.output_kind == Some(OutputKind::Picture);
                 let flags = [("--output-kind", is_picture), ("--stretch", arguments.stretch)];
                 console::note_ignored(&flags, "on an array, which keeps the values as they are");
@@ -140,15 +149,18 @@ impl<'a> Runner<'a> {
         if let Some(original) = &loaded.picture {
             progress.suspend(|| self.preprocessing.announce_defaults(&original.descriptor));
         }
-        let outputs = session.run(&views(&loaded.feeds)).map_err(|error| job.blame(error))?;
+        let values = self.model.run(&views(&loaded.feeds)).map_err(|error| job.blame(error))?;
+        let outputs = self.flatten(&values);
         let shown = self.find_picture(&outputs, &loaded)?;
         let shown_index = shown.as_ref().map(|shown| shown.index);
-        let file = self.choose_file(job, shown_index);
+        let file = self.choose_file(job, &outputs, shown_index);
 
         let top = self.arguments.top.get();
         let mut lines = match &self.labels {
-            Some(labels) => labels.top_classes(&outputs, &self.meanings, top)?,
-            None if matches!(file, Some((_, Format::Npy | Format::Npz))) => Vec::new(),
+            Some(labels) => labels.top_classes(&outputs.tensors, &outputs.meanings, top)?,
+            None if matches!(file, Some((_, Format::Npy | Format::Npz | Format::Json))) => {
+                Vec::new()
+            }
             None => self.describe(&outputs, shown_index),
         };
         if let Some((path, format)) = file {
@@ -158,8 +170,12 @@ impl<'a> Runner<'a> {
                     picture::to_picture(&shown, original, &self.preprocessing, stretch, format)
                         .and_then(|pixels| picture::encode(pixels, format))
                 }
-                (Format::Npy, _) => arrays::encode_npy(&outputs[0]),
-                _ => arrays::encode_npz(session.outputs(), &outputs),
+                (Format::Json, _) => json::encode(session.outputs(), &values),
+                (Format::Npy, _) => match &outputs.tensors[..] {
+                    [only] => arrays::encode_npy(only),
+                    all => Err(format!("the result has {} tensors; use .npz", all.len()).into()),
+                },
+                _ => arrays::encode_npz(&outputs.names, &outputs.tensors),
             };
             self.writer.write(&path, &bytes.map_err(|cause| Error::write(&path, cause))?)?;
             lines.push(format!("wrote {}", path.display()));
@@ -167,10 +183,29 @@ impl<'a> Runner<'a> {
         Ok(lines)
     }
 
+    fn flatten(&self, values: &[Value]) -> Outputs {
+        let (mut all, ports) = (Outputs::default(), self.model.session.outputs());
+        for (port, value, &meaning) in izip!(ports, values, &self.meanings) {
+            let named = match value {
+                Value::Tensor(tensor) => vec![(port.name.clone(), tensor)],
+                Value::Sequence(items) => {
+                    (0..).map(|i| format!("{}.{i}", port.name)).zip(&items[..]).collect()
+                }
+                _ => Vec::new(),
+            };
+            for (name, tensor) in named {
+                all.names.push(name);
+                all.tensors.push(tensor.clone());
+                all.meanings.push(meaning);
+            }
+        }
+        all
+    }
+
     /// The output to write as a picture, if any is.
     fn find_picture<'t>(
         &self,
-        outputs: &'t [Tensor],
+        Outputs { tensors: outputs, meanings, .. }: &'t Outputs,
         loaded: &Loaded,
     ) -> Result<Option<PictureOutput<'t>>> {
         let is_needed = match self.destination {
@@ -179,7 +214,7 @@ impl<'a> Runner<'a> {
         };
         let candidate = |(index, tensor)| {
             let descriptor = Descriptor::for_output(tensor)?;
-            Some(PictureOutput { index, tensor, descriptor, meaning: self.meanings[index] })
+            Some(PictureOutput { index, tensor, descriptor, meaning: meanings[index] })
         };
         let candidates = || outputs.iter().enumerate().filter_map(candidate);
         let input = loaded.spatial_size();
@@ -207,30 +242,35 @@ impl<'a> Runner<'a> {
     }
 
     /// The file for a job's result, if one is written. `shown` is the output that is a picture.
-    fn choose_file(&mut self, job: &Job, shown: Option<usize>) -> Option<(PathBuf, Format)> {
+    fn choose_file(
+        &mut self,
+        job: &Job,
+        outputs: &Outputs,
+        shown: Option<usize>,
+    ) -> Option<(PathBuf, Format)> {
         let (ports, writer) = (self.model.session.outputs(), &self.writer);
         let format = match (shown, ports) {
             (Some(_), _) => Format::Picture(ImageFormat::Png),
-            (None, [_]) => Format::Npy,
+            (None, [only]) if only.is_tensor() => Format::Npy,
             (None, _) => Format::Npz,
         };
         let path = match &self.destination {
             Destination::File(path, format) => return Some((path.clone(), *format)),
             Destination::Folder(folder) => self.namer.in_folder(folder, job.path(), format, writer),
             Destination::Unset => {
-                self.namer.in_current_folder(job.path(), &ports[shown?].name, writer)
+                self.namer.in_current_folder(job.path(), &outputs.names[shown?], writer)
             }
         };
         Some((path, format))
     }
 
     /// A summary of each output but the one that is `shown` as a picture.
-    fn describe(&self, outputs: &[Tensor], shown: Option<usize>) -> Vec<String> {
+    fn describe(&self, outputs: &Outputs, shown: Option<usize>) -> Vec<String> {
         let mut lines = Vec::new();
-        let all = self.model.session.outputs().iter().zip(outputs).enumerate();
-        for (index, (port, tensor)) in all.filter(|&(index, _)| Some(index) != shown) {
-            lines.push(arrays::summary(&port.name, tensor));
-            let scores = Scores::of(tensor, self.meanings[index]);
+        let all = outputs.names.iter().zip(&outputs.tensors).enumerate();
+        for (index, (name, tensor)) in all.filter(|&(index, _)| Some(index) != shown) {
+            lines.push(arrays::summary(name, tensor));
+            let scores = Scores::of(tensor, outputs.meanings[index]);
             if let Some(scores) = scores.filter(Scores::is_one_row) {
                 lines.extend(scores.top_indices(self.arguments.top.get()));
             }

@@ -7,6 +7,7 @@ mod input;
 mod output;
 mod preprocessing;
 mod resize;
+pub mod sizes;
 mod tiff;
 
 pub use decode::PictureFile;

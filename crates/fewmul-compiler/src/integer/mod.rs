@@ -36,5 +36,5 @@ pub struct Recognised {
 pub fn is_quantised(graph: &Graph) -> bool {
     let converts =
         |node: &Node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_) | Op::IntegerSums(_));
-    graph.nodes_with_branches().into_iter().any(converts)
+    graph.all_nodes().into_iter().any(converts)
 }

@@ -10,10 +10,8 @@ mod padding;
 mod signs;
 mod softmax;
 
-use std::sync::Arc;
-
 use fewmul_ir::{
-    Budget, Graph, GraphError, If, Node, NodeId, Op, Quantized, Rewriter, Tensor, TypedGraph,
+    Budget, Graph, GraphError, Node, NodeId, Op, Quantized, Rewriter, Tensor, TypedGraph,
     ops::Operands, reference,
 };
 
@@ -117,10 +115,10 @@ fn apply(
     for (id, node) in graph.nodes() {
         let mut node = context.graph.remap(node);
         if let Some(budget) = budget.as_deref_mut() {
-            if let Op::If(If { branches }) = &mut node.op {
-                *branches =
-                    Arc::new([rewrite(&branches[0], budget)?, rewrite(&branches[1], budget)?]);
-            } else if let Some(value) = constant_value(&context.graph, &node, budget)? {
+            for inner in node.op.inner_graphs_mut() {
+                *inner = rewrite(inner, budget)?;
+            }
+            if let Some(value) = constant_value(&context.graph, &node, budget)? {
                 node = node.as_leaf(Op::Constant(value));
             }
         }

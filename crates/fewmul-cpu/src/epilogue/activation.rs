@@ -8,6 +8,7 @@ use std::{
 use fewmul_ir::ops::Activation;
 use fewmul_macros::simd;
 
+use super::elementary::{LARGEST_ANGLE, log, sine};
 use crate::isa::{Floats, Mask, Simd, Vector};
 
 /// The vectors that go through an exponential together.
@@ -25,6 +26,14 @@ impl Runs {
     pub fn one(length: usize) -> Self {
         Self { count: 1, length, stride: length }
     }
+}
+
+/// Applies `activation` to each of `values`.
+#[inline(always)]
+pub fn activate_slice<S: Simd>(simd: S, activation: Activation, values: &mut [f32]) {
+    let start = values.as_mut_ptr();
+    // SAFETY: the one run is the slice.
+    unsafe { activate(simd, activation, start, start, Runs::one(values.len())) }
 }
 
 /// Applies `activation` to `runs` from `from` on, and stores them in the same pattern.
@@ -132,6 +141,14 @@ pub unsafe fn activate<S: Simd>(
             x * (e * (e + 2.0) / e.mul_add(e + 2.0, 2.0))
         }),
         Activation::Exp => with_exp!(|x| x, |e| e),
+        Activation::Log => each!(|x| lanewise::<S>(x, log)),
+        Activation::Sin | Activation::Cos => {
+            let shift = if activation == Activation::Cos { 0.5 } else { 0.0 };
+            each!(|x| match x.abs().simd_gt(LARGEST_ANGLE).any_true() {
+                true => lanewise::<S>(x, |x| activation.apply(x.into()) as f32),
+                false => lanewise::<S>(x, |x| sine(x, shift)),
+            })
+        }
         Activation::Square => each!(|x| x * x),
         Activation::Sqrt => each!(|x| x.sqrt()),
         Activation::Reciprocal => each!(|x| one / x),
@@ -151,6 +168,14 @@ pub unsafe fn activate<S: Simd>(
             }
         }
     }
+}
+
+#[inline(always)]
+fn lanewise<S: Simd>(mut x: Vector<S>, function: impl Fn(f32) -> f32) -> Vector<S> {
+    for lane in x.as_mut_slice() {
+        *lane = function(*lane);
+    }
+    x
 }
 
 /// Evaluates a polynomial by Horner's rule. The highest power's coefficient comes first.

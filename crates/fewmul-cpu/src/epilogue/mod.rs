@@ -5,6 +5,7 @@
 
 mod activation;
 mod bytes;
+mod elementary;
 mod fused;
 mod output;
 mod requantize;
@@ -12,7 +13,7 @@ mod requantize;
 use fewmul_compiler::{lowering::PostOp, view::View};
 
 pub use self::{
-    activation::{Runs, activate, exp},
+    activation::{Runs, activate, activate_slice, exp},
     bytes::{ByteOp, Narrowing, RUN_BYTES, apply as apply_to_bytes, copy_bytes},
     fused::Fused,
     output::{OutputStage, OutputWriter},

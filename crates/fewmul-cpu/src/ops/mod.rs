@@ -2,27 +2,43 @@
 
 #![allow(unsafe_code)]
 
+mod accumulate;
 mod bytes;
 mod conversion;
+mod dense;
 mod elementwise;
+mod fourier;
+mod gather;
+mod local_response;
 mod recurrent;
 mod reduction;
 mod resample;
 mod resample_bytes;
 mod resize_planes;
+mod sample;
+mod search;
 mod transpose;
+mod wide;
 
 use fewmul_compiler::view::View;
 
 pub use self::{
+    accumulate::{Accumulate, Accumulation},
     bytes::ByteMap,
+    dense::{Dense, DenseOp},
     elementwise::Elementwise,
+    fourier::Transform,
+    gather::{GatherRows, PickRuns, ScatterRuns},
+    local_response::NormalizeLocally,
     recurrent::Steps,
     reduction::{Reduction, ReductionOp},
     resample::Resample,
     resample_bytes::ResampleBytes,
     resize_planes::ResizePlanes,
+    sample::{AlignRegions, SampleGrid},
+    search::{Leaders, Winners},
     transpose::{Transpose, transpose},
+    wide::{Wide, WideOp},
 };
 use crate::runtime::Kernel;
 

@@ -1,12 +1,15 @@
 //! Turns views into addresses for one run.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{
+    marker::PhantomData,
+    sync::{Arc, OnceLock},
+};
 
 use fewmul_compiler::{
     lowering::{Buffer, Storage},
     view::View,
 };
-use fewmul_ir::{Element, TensorView, index::map_indices, with_element};
+use fewmul_ir::{Element, GraphError, TensorView, index::map_indices, with_element};
 
 use super::{Address, AlignedBuffer, Kernel, PackedWeights, Team};
 use crate::{Isa, isa::LINE_BYTES};
@@ -63,6 +66,8 @@ pub struct Memory<'a> {
     pub arena: Option<&'a AlignedBuffer>,
     /// The scratch memory that each worker has.
     pub scratch_bytes: usize,
+    /// Where a kernel that meets bad data says so, which ends the run.
+    pub error: Option<&'a OnceLock<GraphError>>,
 }
 
 /// What a kernel runs with.
@@ -99,6 +104,11 @@ impl Scratch {
 }
 
 impl Frame<'_> {
+    /// Ends the run with `error`, once this kernel has returned.
+    pub fn fail(&self, error: GraphError) {
+        self.memory.error.expect("only a program has kernels that can fail").get_or_init(|| error);
+    }
+
     fn arena(&self, offset: usize, bytes: usize) -> Region {
         let arena = self.memory.arena.filter(|arena| offset + bytes <= arena.bytes());
         (Address(arena.expect("the arena holds what was planned").start().at(offset)), bytes)

@@ -178,7 +178,7 @@ impl Pass {
         let inputs =
             shapes.iter().zip(operands).map(|(shape, values)| TensorView::new(shape, values));
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
-        pass.program.run_into(&inputs, &[Output::new(result)], None)?;
+        pass.program.run_steps(&inputs, &[Output::new(result)], None)?;
         Ok(&pass.report)
     }
 }

@@ -68,6 +68,7 @@ fn unary(function: Activation) -> String {
         Square => "times(x, x)",
         Abs => "fabsf(x)",
         Atan => "atanf(x)",
+        Acos | Acosh | Asin | Asinh | Atanh | Cosh | Sinh => unreachable!("the GPU declines these"),
         Ceil => "ceilf(x)",
         Cos => "cosf(x)",
         Erf => "erff(x)",
@@ -105,8 +106,9 @@ fn binary(op: Binary) -> &'static str {
         Max => "maximum(x, y)",
         Min => "minimum(x, y)",
         PRelu => "x < 0 ? x * y : x",
-        Equal | Less | LessOrEqual | Greater | GreaterOrEqual | And | Or | Xor => {
-            unreachable!("the GPU declines bools")
+        Equal | Less | LessOrEqual | Greater | GreaterOrEqual | And | Or | Xor | ShiftLeft
+        | ShiftRight => {
+            unreachable!("the GPU declines bools and integers")
         }
     }
 }

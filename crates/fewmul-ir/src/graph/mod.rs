@@ -1,6 +1,6 @@
 //! The graph, before its shapes are known.
 
-mod branch;
+mod control;
 mod op;
 mod overriding;
 mod result_names;
@@ -10,7 +10,7 @@ mod verify;
 use std::{collections::HashMap, fmt, ops::Index};
 
 pub use self::{
-    branch::{If, Outcome},
+    control::{If, Loop, Outcome, Stack},
     op::Op,
     rewriter::Rewriter,
 };
@@ -96,10 +96,10 @@ pub struct Subgraph<G> {
 }
 
 impl Graph {
-    /// The most operations of a model, counting those in its branches.
+    /// The most operations of a model, counting those in its branches and loops.
     pub const MAX_OPERATIONS: usize = 1_000_000;
 
-    /// How deep a model's branches may nest.
+    /// How deep a model's branches and loops may nest.
     pub const MAX_NESTING: usize = 16;
 
     /// Appends a node.
@@ -133,14 +133,12 @@ impl Graph {
         self.nodes.iter().enumerate().map(|(i, node)| (NodeId(i), node))
     }
 
-    /// Every node, and those in the branches of each If too.
-    pub fn nodes_with_branches(&self) -> Vec<&Node> {
+    /// Every node, and those in each branch and loop too.
+    pub fn all_nodes(&self) -> Vec<&Node> {
         let mut all = Vec::new();
         for node in &self.nodes {
             all.push(node);
-            if let Op::If(If { branches }) = &node.op {
-                all.extend(branches.iter().flat_map(Self::nodes_with_branches));
-            }
+            all.extend(node.op.inner_graphs().iter().flat_map(Self::all_nodes));
         }
         all
     }

@@ -1,6 +1,6 @@
 //! The list of everything that a node can be.
 
-use super::{If, Outcome};
+use super::{If, Loop, Outcome};
 use crate::{Tensor, ops::*};
 
 macro_rules! operators {
@@ -33,11 +33,12 @@ macro_rules! operators {
     };
 }
 operators! {
-    Activation, ArgMax, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, CumSum, Dequantize,
-    Dropout, Expand, Gather, GridSample, If, Integer, IntegerSums, LocalResponse, MatMul,
-    MaxPoolIndices, MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad, Pick, Pool, QLinear,
-    Quantize, Range, Recurrent, Reduce, Reshape, Resize, RoiAlign, Scatter, Shape, Shuffle, Slice,
-    Softmax, Split, Standardize, Threshold, TopK, Transpose, Where
+    Activation, ArgMax, BatchNorm, Binary, Cast, Collection, Concat, Conv, ConvTranspose, CumSum,
+    Dequantize, Dropout, Expand, Fourier, Gather, GridSample, If, Integer, IntegerSums,
+    LocalResponse, Loop, MatMul, MaxPoolIndices, MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad,
+    Pick, Pool, QLinear, Quantize, Random, Range, Recurrent, Reduce, Reshape, Resize, RoiAlign,
+    Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize, Threshold, TopK, Transpose, Unique,
+    Where
 }
 
 impl Op {
@@ -58,6 +59,11 @@ impl Op {
     /// Whether the result's size is found by going through the data, and so changes with each run.
     pub fn is_sized_by_data(&self) -> bool {
         self.signature().is_sized_by_data
+    }
+
+    /// Whether it is no function from tensors to a tensor, so that no plan can hold it.
+    pub fn runs_between_plans(&self) -> bool {
+        self.signature().runs_between_plans
     }
 
     /// How it sums products of its first two operands, if it does so, in floats or in integers.

@@ -1,8 +1,8 @@
 //! Lets a run replace some of a model's weights.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
-use crate::{Graph, If, Node, Op, Rewriter};
+use crate::{Graph, Node, Op, Rewriter};
 
 /// The name that a caller may know a constant by.
 fn weight_name(node: &Node) -> Option<&str> {
@@ -11,14 +11,14 @@ fn weight_name(node: &Node) -> Option<&str> {
 
 /// Those of `names` that constants in `graphs` have, in order.
 fn held<'a>(graphs: &[Graph], names: &[&'a str]) -> Vec<&'a str> {
-    let nodes = graphs.iter().flat_map(Graph::nodes_with_branches);
+    let nodes = graphs.iter().flat_map(Graph::all_nodes);
     let held: BTreeSet<_> = nodes.filter_map(weight_name).collect();
     names.iter().copied().filter(|name| held.contains(name)).collect()
 }
 
 impl Graph {
     /// Turns the constants that have these names into inputs, which follow the graph's own in the order
-    /// of their names. Each branch of an If has a copy of each weight that it uses, and is fed that too.
+    /// of their names. Each branch or loop has a copy of each weight that it uses, and is fed that too.
     pub fn with_inputs(&self, names: &[&str]) -> Self {
         let mut names = held(std::slice::from_ref(self), names);
         names.sort_unstable();
@@ -38,11 +38,9 @@ impl Graph {
                 continue;
             }
             let mut node = new.remap(node);
-            if let Op::If(If { branches }) = &mut node.op {
-                let needed = held(&**branches, names);
-                *branches = Arc::new(branches.each_ref().map(|branch| branch.fed_with(&needed)));
-                node.inputs.extend(needed.into_iter().filter_map(input));
-            }
+            let needed = held(node.op.inner_graphs(), names);
+            node.op.inner_graphs_mut().iter_mut().for_each(|own| *own = own.fed_with(&needed));
+            node.inputs.extend(needed.into_iter().filter_map(input));
             new.replace(id, node);
         }
         new.finish()

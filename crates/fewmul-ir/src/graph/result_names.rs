@@ -1,8 +1,6 @@
 //! Tells results apart in reports. Nodes may share a name, and one of the model's may become several.
 
-use std::sync::Arc;
-
-use crate::{Graph, If, Names, NodeId, Op};
+use crate::{Graph, Loop, Names, Node, NodeId, Op};
 
 const SEPARATOR: char = '#';
 
@@ -13,10 +11,10 @@ impl Graph {
         self.renamed.get(&id).or(self[id].names.last()).map_or("", String::as_str)
     }
 
-    /// Puts `#2`, `#3` and so on after each [result's name](Self::result_name) that repeats, in the
-    /// branches of each If too. The parts that are cut from the graph keep these names.
+    /// Puts `#2`, `#3` and so on after each [result's name](Self::result_name) that repeats, in each
+    /// branch and loop too. The parts that are cut from the graph keep these names.
     pub fn with_distinct_results(mut self) -> Self {
-        let own = self.nodes_with_branches().into_iter().filter_map(|node| node.names.last());
+        let own = self.all_nodes().into_iter().filter_map(|node| node.names.last());
         let mut taken = Names::new(SEPARATOR, own.map(String::as_str));
         let inputs = self.inputs().map(|id| taken.claim(self.result_name(id))).collect::<Vec<_>>();
         self.name_results(&inputs, &mut taken);
@@ -27,17 +25,24 @@ impl Graph {
         let ids: Vec<_> = self.inputs().collect();
         ids.into_iter().zip(inputs).for_each(|(id, name)| self.rename(id, name));
         for id in self.operations().map(|(id, _)| id).collect::<Vec<_>>() {
-            let Op::If(If { mut branches }) = self[id].op.clone() else {
-                let name = taken.claim(self.result_name(id));
-                self.rename(id, &name);
-                continue;
+            let Node { op, inputs, .. } = &self[id];
+            let fed: Vec<_> = match op {
+                Op::If(_) => inputs[1..].iter().map(|&id| self.result_name(id).into()).collect(),
+                Op::Loop(Loop { body, carried, .. }) => {
+                    let own = body.inputs().take(2 + carried);
+                    let captured =
+                        inputs[2 + carried..].iter().map(|&id| self.result_name(id).into());
+                    own.map(|id| taken.claim(body.result_name(id))).chain(captured).collect()
+                }
+                _ => {
+                    let name = taken.claim(self.result_name(id));
+                    self.rename(id, &name);
+                    continue;
+                }
             };
-            let operands = self[id].inputs.iter().skip(1);
-            let captured: Vec<_> = operands.map(|&id| self.result_name(id).to_owned()).collect();
-            for branch in Arc::make_mut(&mut branches) {
-                branch.name_results(&captured, taken);
+            for inner in self.nodes[id.index()].op.inner_graphs_mut() {
+                inner.name_results(&fed, taken);
             }
-            self.nodes[id.index()].op = If { branches }.into();
         }
     }
 

@@ -63,12 +63,24 @@ pub enum Activation {
     Square,
     /// The magnitude.
     Abs,
+    /// The arccosine.
+    Acos,
+    /// The inverse hyperbolic cosine.
+    Acosh,
+    /// The arcsine.
+    Asin,
+    /// The inverse hyperbolic sine.
+    Asinh,
     /// The arctangent.
     Atan,
+    /// The inverse hyperbolic tangent.
+    Atanh,
     /// Rounds up.
     Ceil,
     /// The cosine.
     Cos,
+    /// The hyperbolic cosine.
+    Cosh,
     /// The error function.
     Erf,
     /// The exponential.
@@ -93,6 +105,8 @@ pub enum Activation {
     Sign,
     /// The sine.
     Sin,
+    /// The hyperbolic sine.
+    Sinh,
     /// `ln(1 + exp(x))`.
     Softplus,
     /// `x / (1 + |x|)`.
@@ -138,9 +152,15 @@ impl Activation {
             }
             Self::Square => x * x,
             Self::Abs => x.abs(),
+            Self::Acos => x.acos(),
+            Self::Acosh => libm::acosh(x),
+            Self::Asin => x.asin(),
+            Self::Asinh => libm::asinh(x),
             Self::Atan => x.atan(),
+            Self::Atanh => libm::atanh(x),
             Self::Ceil => x.ceil(),
             Self::Cos => x.cos(),
+            Self::Cosh => x.cosh(),
             Self::Erf => libm::erf(x),
             Self::Exp => x.exp(),
             Self::Floor => x.floor(),
@@ -153,6 +173,7 @@ impl Activation {
             Self::Sign if x == 0.0 => 0.0,
             Self::Sign => x.signum(),
             Self::Sin => x.sin(),
+            Self::Sinh => x.sinh(),
             Self::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
             Self::Softsign => x / (1.0 + x.abs()),
             Self::Sqrt => x.sqrt(),

@@ -3,7 +3,7 @@
 use strum::IntoStaticStr;
 
 use super::{Operands, Operator, Signature};
-use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index};
+use crate::{BoolBytes, DType, Fault, Scalar, Tensor, Type, error::require, index, with_element};
 
 /// A function of two elements of one type.
 #[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr)]
@@ -39,12 +39,18 @@ pub enum Binary {
     Greater,
     /// `a >= b`.
     GreaterOrEqual,
-    /// Whether both bools are true.
+    /// The bits that both have. A bool is one bit.
     And,
-    /// Whether either bool is true.
+    /// The bits that either has.
     Or,
-    /// Whether the two bools differ.
+    /// The bits in which they differ.
     Xor,
+    /// `a` with `b` zeros after its bits. A negative `b` shifts everything out.
+    #[strum(serialize = "BitShift")]
+    ShiftLeft,
+    /// `a` without its last `b` bits, and with its sign. A negative `b` shifts everything out.
+    #[strum(serialize = "BitShift")]
+    ShiftRight,
 }
 
 impl Binary {
@@ -78,9 +84,11 @@ impl Binary {
             Self::LessOrEqual => (a <= b).into(),
             Self::Greater => (a > b).into(),
             Self::GreaterOrEqual => (a >= b).into(),
-            Self::And => (!a.is_zero() && !b.is_zero()).into(),
-            Self::Or => (!a.is_zero() || !b.is_zero()).into(),
-            Self::Xor => (a.is_zero() != b.is_zero()).into(),
+            Self::And => Scalar::Integer(a.integer() & b.integer()),
+            Self::Or => Scalar::Integer(a.integer() | b.integer()),
+            Self::Xor => Scalar::Integer(a.integer() ^ b.integer()),
+            Self::ShiftLeft => Scalar::Integer(a.integer() << (b.integer() as u128).min(64)),
+            Self::ShiftRight => Scalar::Integer(a.integer() >> (b.integer() as u128).min(64)),
         }
     }
 
@@ -108,7 +116,11 @@ impl Operator for Binary {
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
         match self {
-            Self::And | Self::Or | Self::Xor => inputs.expect_all(DType::Bool)?,
+            Self::And | Self::Or | Self::Xor | Self::ShiftLeft | Self::ShiftRight
+                if inputs.dtype(0).is_float() =>
+            {
+                inputs.expect(0, DType::Bool)?;
+            }
             Self::Pow => {}
             _ => inputs.expect_all(inputs.dtype(0))?,
         }
@@ -156,20 +168,46 @@ pub enum Cast {
     To(DType),
     /// To the type of a second operand.
     Like,
+    /// To the values of this type that have the same bits. A float32 may stand for a float16.
+    Bits(DType),
 }
 
 impl Operator for Cast {
     fn signature(&self) -> Signature {
         let arity = if *self == Self::Like { 2..=2 } else { 1..=1 };
-        Signature::new("Cast", arity).type_only(1)
+        Signature::new(if matches!(self, Self::Bits(_)) { "BitCast" } else { "Cast" }, arity)
+            .type_only(1)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        let dtype = if let Self::To(dtype) = *self { dtype } else { inputs.dtype(1) };
+        let dtype = match *self {
+            Self::To(dtype) => dtype,
+            Self::Like => inputs.dtype(1),
+            Self::Bits(dtype) => {
+                let own = stored_type(inputs.dtype(0), dtype);
+                require!(own.bytes() == dtype.bytes(), Value, "{own} and {dtype} differ in width");
+                dtype
+            }
+        };
         Type::new(dtype, inputs.shape(0))
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
-        Ok(inputs.value(0)?.cast(ty.dtype))
+        if !matches!(self, Self::Bits(_)) {
+            return Ok(inputs.value(0)?.cast(ty.dtype));
+        }
+        let x = inputs.value(0)?.to_tensor().cast(stored_type(inputs.dtype(0), ty.dtype));
+        let bytes = with_element!(x.dtype(), T => {
+            Vec::from_iter(x.values::<T>()?.iter().flat_map(|&value| T::to_le_bytes(value)))
+        });
+        with_element!(ty.dtype, T => {
+            let values = bytes.as_chunks().0.iter().map(|&bytes| T::from_le_bytes(bytes));
+            Tensor::new(&*ty.shape, values.collect())
+        })
     }
+}
+
+/// The type whose bits a cast from `own` to `target` reads. The importer has widened float16.
+fn stored_type(own: DType, target: DType) -> DType {
+    if own == DType::F32 && target.bytes() == 2 { DType::F16 } else { own }
 }

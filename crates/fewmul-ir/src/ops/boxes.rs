@@ -58,8 +58,7 @@ impl NonMaxSuppression {
     }
 
     fn select(&self, inputs: Operands) -> Result<Vec<[i64; 3]>, Fault> {
-        let [images, classes, count] = inputs.sizes(1)?;
-        inputs.expect_shape(0, &[images, count, 4])?;
+        let [_, classes, count] = inputs.sizes(1)?;
         let option = |i| inputs.given(i).then(|| inputs.scalar(i)).transpose();
         let most = option(2)?.map_or(0, |most| most.integer());
         let threshold = option(3)?.map_or(0.0, |threshold| threshold.float() as f32);
@@ -101,10 +100,13 @@ impl Operator for NonMaxSuppression {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        Type::new(DType::I64, [self.select(inputs)?.len(), 3])
+        let [images, _, count] = inputs.sizes(1)?;
+        inputs.expect_shape(0, &[images, count, 4])?;
+        Type::new(DType::I64, [0, 3])
     }
 
-    fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
-        Tensor::new(&*ty.shape, self.select(inputs)?.into_flattened())
+    fn evaluate(&self, inputs: Operands, _: &Type) -> Result<Tensor, Fault> {
+        let selected = self.select(inputs)?;
+        Tensor::new([selected.len(), 3], selected.into_flattened())
     }
 }

@@ -3,7 +3,9 @@
 mod activation;
 mod arithmetic;
 mod boxes;
+mod collection;
 mod conv;
+mod fourier;
 mod gather;
 mod generate;
 mod integer;
@@ -15,6 +17,7 @@ mod pool;
 mod product;
 mod qlinear;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
@@ -31,7 +34,9 @@ use std::ops::RangeInclusive;
 pub use activation::Activation;
 pub use arithmetic::{Binary, Cast, Where};
 pub use boxes::NonMaxSuppression;
+pub use collection::{Collection, join};
 pub use conv::{Conv, ConvTranspose};
+pub use fourier::Fourier;
 pub use gather::{Addressing, Gather, Pick, Scatter};
 pub use generate::{Dropout, Expand, Range};
 pub use integer::{
@@ -45,11 +50,12 @@ pub use pool::{MaxPoolIndices, MaxUnpool, Pool};
 pub use product::{IntegerSums, Product};
 pub use qlinear::{Combination, QLinear, QLinearLayer, QLinearMean, Rescaling};
 pub use quantize::{Dequantize, Granularity, Quantize};
-pub use recurrent::{Cell, Recurrent, Sequences};
+pub use random::{Distribution, Generator, Random};
+pub use recurrent::{Cell, Recurrent};
 pub use reduce::{CumSum, Reduce, ReduceAxes, Statistic};
 pub use resize::{Aspect, Coordinates, Interpolation, Resize, Rounding, Sampling};
-pub use sample::{GridSample, RoiAlign};
-pub use search::{ArgMax, NonZero, TopK};
+pub use sample::{GridSample, Neighbours, RoiAlign};
+pub use search::{ArgMax, NonZero, TopK, Unique};
 pub use shape::{Reshape, Shape};
 pub use shuffle::{Pattern, Shuffle};
 pub use slice::{Slice, Span, Split};
@@ -154,12 +160,22 @@ pub struct Signature {
     /// An operand whose value is never read, since only its type matters.
     pub type_operand: Option<usize>,
     /// Whether the result's size is found by going through the data, and so changes with each run.
+    /// Its inferred type then has 0 for a size that is not known, and `evaluate` has the last word.
     pub is_sized_by_data: bool,
+    /// Whether it is no function from tensors to a tensor, so that no plan can hold it.
+    pub runs_between_plans: bool,
 }
 
 impl Signature {
     pub(crate) fn new(name: &'static str, arity: RangeInclusive<usize>) -> Self {
-        Self { name, arity, shape_operands: &[], type_operand: None, is_sized_by_data: false }
+        Self {
+            name,
+            arity,
+            shape_operands: &[],
+            type_operand: None,
+            is_sized_by_data: false,
+            runs_between_plans: false,
+        }
     }
 
     fn shaped_by(self, shape_operands: &'static [usize]) -> Self {
@@ -196,3 +212,29 @@ pub trait Operator {
     /// The reference result, for operands that `infer` has accepted and found `ty` for. It is not empty.
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault>;
 }
+
+/// Implements [`Operator`] for one that [runs between plans](Signature::runs_between_plans), given a
+/// function from it to its signature.
+macro_rules! between_plans {
+    ($name:ident, $signature:expr) => {
+        impl $crate::ops::Operator for $name {
+            fn signature(&self) -> Signature {
+                let signature: fn(&Self) -> Signature = $signature;
+                Signature { runs_between_plans: true, ..signature(self) }
+            }
+
+            fn infer(&self, _: $crate::ops::Operands) -> Result<$crate::Type, $crate::Fault> {
+                Err($crate::Fault::Structure("it has to be a stage of its own".to_owned()))
+            }
+
+            fn evaluate(
+                &self,
+                inputs: $crate::ops::Operands,
+                _: &$crate::Type,
+            ) -> Result<$crate::Tensor, $crate::Fault> {
+                self.infer(inputs).map(|ty| unreachable!("it has no type, but gave {ty}"))
+            }
+        }
+    };
+}
+pub(crate) use between_plans;

@@ -68,7 +68,7 @@ impl Operator for Concat {
     fn evaluate(&self, inputs: Operands, Type { shape, .. }: &Type) -> Result<Tensor, Fault> {
         let axis = index::axis(self.0, shape.len())?;
         with_element!(inputs.dtype(0), T => {
-            let mut y = Vec::new();
+            let mut y = Vec::with_capacity(shape.iter().product());
             for outer in 0..shape[..axis].iter().product() {
                 for i in 0..inputs.0.len() {
                     let run: usize = inputs.shape(i)[axis..].iter().product();

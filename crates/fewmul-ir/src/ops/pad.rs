@@ -18,6 +18,7 @@ pub enum Edge {
 
 impl Edge {
     /// The element that stands at `position` of an axis of `size`, unless it is the constant.
+    #[inline]
     pub(super) fn source(self, position: i64, size: usize) -> Option<usize> {
         let last = size as i64 - 1;
         let source = match self {

@@ -18,11 +18,18 @@ pub enum Cell {
         /// Whether the reset gate applies after the product with the weights rather than before.
         reset_last: bool,
     },
+    /// ONNX's RNN, which has no gates but the hidden state's own.
+    Plain,
 }
 
 impl Cell {
-    fn gates(self) -> usize {
-        if matches!(self, Self::Lstm { .. }) { 4 } else { 3 }
+    /// How many products of the hidden size it has in each step.
+    pub fn gates(self) -> usize {
+        match self {
+            Self::Lstm { .. } => 4,
+            Self::Gru { .. } => 3,
+            Self::Plain => 1,
+        }
     }
 }
 
@@ -34,7 +41,7 @@ impl Cell {
 /// state, then the last cell state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Recurrent {
-    /// Whether it is an LSTM or a GRU.
+    /// Its kind.
     pub cell: Cell,
     /// For each direction, whether it runs backwards, and ONNX's functions `f`, `g` and `h`.
     pub directions: Vec<(bool, [Activation; 3])>,
@@ -44,28 +51,19 @@ pub struct Recurrent {
 
 /// The operands of a [`Recurrent`] node. One that is left out is empty.
 #[derive(Clone, Copy, Debug)]
-pub struct Sequences<'a> {
+struct Sequences<'a> {
     /// The steps, the batch and the hidden size.
-    pub sizes: [usize; 3],
+    sizes: [usize; 3],
     /// The projected input, the weights, the biases, the first hidden and cell states, the peepholes.
-    pub floats: [&'a [f32]; 6],
+    floats: [&'a [f32]; 6],
 }
 
 impl Recurrent {
-    /// The places of [`Sequences::floats`] among the operands.
+    /// The places of the operands that are floats, which is all but the lengths.
     pub const FLOAT_OPERANDS: [usize; 6] = [0, 1, 2, 4, 5, 6];
 
     /// Runs the first `length` steps of one sequence in one direction.
-    ///
-    /// `multiply(matrix, vector, products)` is the caller's matrix-vector product, and `write(offset, values)`
-    /// stores a row of the result.
-    pub fn run(
-        &self,
-        data: Sequences,
-        [direction, sequence, length]: [usize; 3],
-        multiply: impl Fn(&[f32], &[f32], &mut [f32]),
-        mut write: impl FnMut(usize, &[f32]),
-    ) {
+    fn run(&self, data: Sequences, [direction, sequence, length]: [usize; 3], y: &mut [f32]) {
         let [steps, batch, hidden] = data.sizes;
         let [x, weights, biases, first_h, first_c, peepholes] = data.floats;
         let (count, width) = (self.directions.len(), self.cell.gates() * hidden);
@@ -83,6 +81,7 @@ impl Recurrent {
             function.apply(sum.clamp((-self.clip).into(), self.clip.into()))
         };
         let mut products = vec![0.0; width];
+        let mut write = |at: usize, row: &[f32]| y[at..][..hidden].copy_from_slice(row);
 
         for step in (0..length).map(|i| if backwards { length - 1 - i } else { i }) {
             if interrupt::requested() {
@@ -109,6 +108,10 @@ impl Recurrent {
                         let new = forget * old + input * gate(g, sum(&products, 3, i));
                         (cell[i], state[i]) = (new as f32, (peeking(1, new) * h.apply(new)) as f32);
                     }
+                }
+                Cell::Plain => {
+                    multiply(weights, &state, &mut products);
+                    (0..hidden).for_each(|i| state[i] = gate(f, sum(&products, 0, i)) as f32);
                 }
                 Cell::Gru { reset_last } => {
                     let (gate_weights, hidden_weights) = weights.split_at(2 * hidden * hidden);
@@ -138,6 +141,8 @@ impl Recurrent {
         // An empty sequence ends in zeros, whatever it started from, as in ONNX Runtime.
         if length == 0 {
             state.fill(0.0);
+        }
+        if length == 0 || !matches!(self.cell, Cell::Lstm { .. }) {
             cell.fill(0.0);
         }
         write(row(steps), &state);
@@ -145,9 +150,20 @@ impl Recurrent {
     }
 }
 
+fn multiply(matrix: &[f32], vector: &[f32], products: &mut [f32]) {
+    for (product, row) in products.iter_mut().zip(matrix.chunks(vector.len())) {
+        let terms = row.iter().zip(vector).map(|(&a, &b)| f64::from(a) * f64::from(b));
+        *product = terms.sum::<f64>() as f32;
+    }
+}
+
 impl Operator for Recurrent {
     fn signature(&self) -> Signature {
-        let name = if matches!(self.cell, Cell::Lstm { .. }) { "LSTM" } else { "GRU" };
+        let name = match self.cell {
+            Cell::Lstm { .. } => "LSTM",
+            Cell::Gru { .. } => "GRU",
+            Cell::Plain => "RNN",
+        };
         Signature::new(name, 2..=7)
     }
 
@@ -188,19 +204,12 @@ impl Operator for Recurrent {
             .map(|i| if inputs.given(i) { inputs.values(i).unwrap_or_default() } else { &[] });
         let data = Sequences { sizes: [steps, batch, hidden], floats };
         let lengths = if inputs.given(3) { inputs.integers(3)? } else { vec![steps as i64; batch] };
-        let multiply = |matrix: &[f32], vector: &[f32], products: &mut [f32]| {
-            for (product, row) in products.iter_mut().zip(matrix.chunks(hidden)) {
-                let terms = row.iter().zip(vector).map(|(&a, &b)| f64::from(a) * f64::from(b));
-                *product = terms.sum::<f64>() as f32;
-            }
-        };
         let mut y = vec![0.0; ty.elements()];
         for (sequence, length) in lengths.into_iter().enumerate() {
             let fits = (0..=steps as i64).contains(&length);
             require!(fits, Value, "a length of {length} does not suit {steps} steps");
             for direction in 0..self.directions.len() {
-                let write = |at: usize, row: &[f32]| y[at..][..hidden].copy_from_slice(row);
-                self.run(data, [direction, sequence, length as usize], multiply, write);
+                self.run(data, [direction, sequence, length as usize], &mut y);
             }
         }
         interrupt::check()?;

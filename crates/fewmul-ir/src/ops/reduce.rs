@@ -138,18 +138,20 @@ impl Operator for Reduce {
     }
 }
 
-/// Running sums along the axis that the second operand gives.
+/// Running sums or products along the axis that the second operand gives.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CumSum {
     /// Whether an element is left out of its own sum.
     pub exclusive: bool,
     /// Whether the sums run from the end.
     pub reverse: bool,
+    /// Whether it multiplies.
+    pub product: bool,
 }
 
 impl Operator for CumSum {
     fn signature(&self) -> Signature {
-        Signature::new("CumSum", 2..=2)
+        Signature::new(if self.product { "CumProd" } else { "CumSum" }, 2..=2)
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
@@ -163,12 +165,13 @@ impl Operator for CumSum {
         interrupt::check()?;
         for lane in lanes(&ty.shape, axis..axis + 1) {
             let mut lane = Vec::from_iter(interrupt::until_stopped(lane));
-            let mut total = Scalar::Integer(0);
+            let mut total = Scalar::Integer(self.product.into());
             if self.reverse {
                 lane.reverse();
             }
             for at in interrupt::until_stopped(lane.into_iter()) {
-                let next = Binary::Add.apply(total, x.get(at));
+                let next =
+                    if self.product { Binary::Mul } else { Binary::Add }.apply(total, x.get(at));
                 (y[at], total) = (if self.exclusive { total } else { next }, next);
             }
         }

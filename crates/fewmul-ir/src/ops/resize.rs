@@ -16,23 +16,29 @@ pub enum Interpolation {
 
 impl Interpolation {
     /// The samples around `position`, and their weights, for a kernel that is `stretch` times as wide.
-    pub(super) fn taps(self, position: f64, stretch: f64) -> Vec<(i64, f64)> {
-        let radius = match self {
-            Self::Nearest(rounding) => return vec![(rounding.round(position) as i64, 1.0)],
-            Self::Linear => stretch,
-            Self::Cubic(_) => 2.0 * stretch,
+    pub(super) fn taps(self, position: f64, stretch: f64) -> impl Iterator<Item = (i64, f64)> {
+        let (position, radius) = match self {
+            Self::Nearest(rounding) => (rounding.round(position), 0.0),
+            Self::Linear => (position, stretch),
+            Self::Cubic(_) => (position, 2.0 * stretch),
         };
-        let weight = |d: f64| match self {
+        let weight = move |d: f64| match self {
             Self::Cubic(a) if d <= 1.0 => {
                 ((f64::from(a) + 2.0) * d - f64::from(a) - 3.0) * d * d + 1.0
             }
             Self::Cubic(a) => f64::from(a) * (((d - 5.0) * d + 8.0) * d - 4.0),
-            _ => 1.0 - d,
+            Self::Linear => 1.0 - d,
+            Self::Nearest(_) => 1.0,
         };
-        let first = ((position - radius).floor() as i64).saturating_add(1);
-        let near = first..(position + radius).ceil() as i64;
-        let taps = near.map(|at| (at, weight((at as f64 - position).abs() / stretch)));
-        taps.filter(|tap| tap.1 != 0.0).collect()
+        let near = match self {
+            Self::Nearest(_) => position as i64..=position as i64,
+            _ => {
+                ((position - radius).floor() as i64).saturating_add(1)
+                    ..=((position + radius).ceil() as i64).saturating_sub(1)
+            }
+        };
+        let taps = near.map(move |at| (at, weight((at as f64 - position).abs() / stretch)));
+        taps.filter(|tap| tap.1 != 0.0)
     }
 }
 
@@ -259,10 +265,12 @@ impl Resize {
         if let Interpolation::Nearest(_) = interpolation {
             // A scale such as 0.6 is not exact, and must not push a whole position just below itself.
             position = if position.abs() < 1e6 { (position as f32).into() } else { position };
-            return vec![(interpolation.taps(position, 1.0)[0].0.clamp(0, last) as usize, 1.0)];
+            let nearest = interpolation.taps(position, 1.0);
+            return nearest.map(|(at, _)| (at.clamp(0, last) as usize, 1.0)).collect();
         }
-        let mut taps =
-            interpolation.taps(position, if self.antialias { shrinkage.max(1.0) } else { 1.0 });
+        let mut taps = Vec::from_iter(
+            interpolation.taps(position, if self.antialias { shrinkage.max(1.0) } else { 1.0 }),
+        );
         taps.retain(|(at, _)| !self.exclude_outside || (0..=last).contains(at));
         let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
         taps.into_iter().map(|(at, weight)| (at.clamp(0, last) as usize, weight / total)).collect()

@@ -13,19 +13,39 @@ pub struct GridSample {
     pub edge: Edge,
     /// Whether -1 and 1 are the centres of the outermost pixels rather than their outer edges.
     pub align_corners: bool,
+    /// Whether coordinates count pixels from the first one's centre instead, which keeps whole ones
+    /// exact, and list the first axis first.
+    pub in_pixels: bool,
 }
 
 impl GridSample {
-    /// The positions and weights for one coordinate.
-    fn taps(&self, coordinate: f32, size: usize) -> Vec<(usize, f64)> {
+    /// The position of -1 on an axis, and the distance from there to 1.
+    #[inline]
+    fn span(&self, size: usize) -> (f32, f32) {
         let margin = if self.align_corners { 0.0 } else { 0.5 };
-        let (low, length) = (-margin, size as f32 - 1.0 + 2.0 * margin);
-        // In fp32 as elsewhere, so that a point halfway between two pixels picks the same one.
-        let position = f64::from((coordinate + 1.0) * length / 2.0 + low).clamp(-1e15, 1e15);
-        if position.is_nan() {
-            return vec![(0, f64::NAN)];
-        }
-        let source = |at: i64| match self.edge {
+        (-margin, size as f32 - 1.0 + 2.0 * margin)
+    }
+
+    /// A coordinate in pixels. It is in fp32 as elsewhere, so that a point halfway between two pixels
+    /// picks the same one.
+    #[inline]
+    pub fn unnormalized(&self, coordinate: f32, size: usize) -> f32 {
+        let (low, length) = self.span(size);
+        if self.in_pixels { coordinate } else { (coordinate + 1.0) * length / 2.0 + low }
+    }
+
+    /// A point's coordinate on the spatial `axis`.
+    #[inline]
+    pub fn coordinate(&self, point: &[f32], axis: usize) -> f32 {
+        point[if self.in_pixels { axis } else { point.len() - 1 - axis }]
+    }
+
+    /// The positions and weights for one coordinate.
+    #[inline]
+    pub fn taps(self, coordinate: f32, size: usize) -> impl Iterator<Item = (usize, f64)> {
+        let (low, length) = self.span(size);
+        let position = f64::from(self.unnormalized(coordinate, size)).clamp(-1e15, 1e15);
+        let source = move |at: i64| match self.edge {
             // The mirror stands at the outer edge, so the outermost pixel appears twice.
             Edge::Reflect if !self.align_corners => {
                 let at = at.rem_euclid(2 * size as i64) as usize;
@@ -41,8 +61,9 @@ impl GridSample {
             }
             _ => position,
         };
-        let taps = self.interpolation.taps(position, 1.0).into_iter();
-        taps.filter_map(|(at, weight)| Some((source(at)?, weight))).collect()
+        let taps = self.interpolation.taps(position, 1.0).filter(move |_| !position.is_nan());
+        let taps = taps.filter_map(move |(at, weight)| Some((source(at)?, weight)));
+        taps.chain(position.is_nan().then_some((0, f64::NAN)))
     }
 }
 
@@ -68,8 +89,9 @@ impl Operator for GridSample {
         for (i, point) in inputs.values::<f32>(1)?.chunks(sizes.len()).enumerate() {
             interrupt::check()?;
             let mut taps = vec![(0, 1.0)];
-            for (&size, &coordinate) in sizes.iter().zip(point.iter().rev()) {
-                taps = cross(&taps, &self.taps(coordinate, size), size);
+            for (axis, &size) in sizes.iter().enumerate() {
+                let coordinate = self.coordinate(point, axis);
+                taps = cross(&taps, &Vec::from_iter(self.taps(coordinate, size)), size);
             }
             for channel in i / points * channels..(i / points + 1) * channels {
                 let terms =
@@ -104,14 +126,14 @@ pub struct RoiAlign {
 }
 
 /// The positions on either side of a sample and their weights, unless it is outside the feature map.
-type Neighbours = Option<[(usize, f64); 2]>;
+pub type Neighbours = Option<[(usize, f64); 2]>;
 
 /// The most samples along one side of a region.
 const MAX_SAMPLES: usize = 1 << 14;
 
 impl RoiAlign {
     /// For each bin of one axis, the taps of each of its samples.
-    fn taps(
+    pub fn taps(
         &self,
         ends: [f32; 2],
         bins: usize,

@@ -1,7 +1,9 @@
 //! Operators that find positions.
 
+use std::cmp::Ordering;
+
 use super::{Operands, Operator, Signature, reduce::lanes};
-use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt};
+use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt, with_element};
 
 /// The position of the largest or the smallest element along an axis. As in NumPy, a NaN wins.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,17 +104,72 @@ impl Operator for NonZero {
     }
 
     fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
-        let count = inputs.value(0)?.scalars().filter(|x| !x.is_zero()).count();
+        let count = match inputs.0[0].value {
+            Some(x) => with_element!(x.dtype(), T => {
+                x.values::<T>()?.iter().filter(|&&value| value != T::default()).count()
+            }),
+            None => 0,
+        };
         Type::new(DType::I64, [inputs.shape(0).len(), count])
     }
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let x = inputs.value(0)?;
-        let values = interrupt::until_stopped(x.scalars()).enumerate();
-        let found = Vec::from_iter(values.filter(|(_, x)| !x.is_zero()).map(|(at, _)| at));
-        let axes = x.shape().iter().zip(index::strides(x.shape()));
-        let rows =
-            axes.flat_map(|(size, stride)| found.iter().map(move |at| (at / stride % size) as i64));
-        Tensor::new(&*ty.shape, interrupt::until_stopped(rows).collect())
+        let (count, mut found) = (ty.shape[1], Vec::with_capacity(ty.shape[1]));
+        with_element!(x.dtype(), T => {
+            let values = interrupt::until_stopped(x.values::<T>()?.iter().zip(0u32..));
+            found.extend(values.filter(|&(&value, _)| value != T::default()).map(|(_, at)| at));
+        });
+        let mut y = vec![0; ty.elements()];
+        for (row, &size) in y.chunks_mut(count.max(1)).zip(x.shape()).rev() {
+            interrupt::check()?;
+            for (position, at) in row.iter_mut().zip(&mut found) {
+                (*position, *at) = (i64::from(*at % size as u32), *at / size as u32);
+            }
+        }
+        Tensor::new(&*ty.shape, y)
+    }
+}
+
+/// Numbers the distinct slices along an axis from 0, and gives each slice's number.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Unique {
+    /// The axis that is sliced.
+    pub axis: i64,
+    /// Whether the numbers follow the values' order, rather than that of their first appearance.
+    pub sorted: bool,
+}
+
+impl Operator for Unique {
+    fn signature(&self) -> Signature {
+        Signature::new("Unique", 1..=1)
+    }
+
+    fn infer(&self, inputs: Operands) -> Result<Type, Fault> {
+        let x = inputs.shape(0);
+        Type::new(DType::I64, [x[index::axis(self.axis, x.len())?]])
+    }
+
+    fn evaluate(&self, inputs: Operands, _: &Type) -> Result<Tensor, Fault> {
+        let x = inputs.value(0)?;
+        let axis = index::axis(self.axis, x.shape().len())?;
+        let [outer, count, inner] = index::around(x.shape(), axis..axis + 1);
+        let order = |a: &usize, b: &usize| {
+            let starts = (0..outer).map(|i| i * count * inner);
+            let mut orders = (starts.flat_map(|start| start..start + inner))
+                .map(|at| x.get(at + a * inner).rank(x.get(at + b * inner)));
+            orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+        };
+        let mut slices = Vec::from_iter(0..count);
+        slices.sort_by(order);
+        let mut groups = Vec::from_iter(slices.chunk_by(|a, b| order(a, b).is_eq()));
+        if !self.sorted {
+            groups.sort_by_key(|group| group[0]);
+        }
+        let mut numbers = vec![0i64; count];
+        for (group, number) in groups.into_iter().zip(0..) {
+            group.iter().for_each(|&slice| numbers[slice] = number);
+        }
+        Ok(Tensor::vector(numbers))
     }
 }

@@ -2,6 +2,7 @@
 
 mod channels;
 mod quantized;
+mod view_mut;
 
 use std::{
     fmt,
@@ -9,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::quantized::Quantized;
+pub use self::{quantized::Quantized, view_mut::TensorViewMut};
 use crate::{
     DType, Element, Fault, Scalar,
     element::{Number, storage},

@@ -52,10 +52,9 @@ pub fn activation(w: &mut Writer, activation: Activation, x: &Value) -> Value {
         }
         GeluTanh => w.op(name, &[x], [text("approximate", "tanh")]),
         Square => w.op("Mul", &[x, x], []),
-        Gelu | Abs | Atan | Ceil | Cos | Erf | Exp | Floor | HardSwish | Log | Mish | Neg
-        | Reciprocal | Round | Sigmoid | Sign | Sin | Softplus | Softsign | Sqrt | Tan | Tanh => {
-            w.op(name, &[x], [])
-        }
+        Acos | Acosh | Asin | Asinh | Atanh | Cosh | Sinh | Gelu | Abs | Atan | Ceil | Cos
+        | Erf | Exp | Floor | HardSwish | Log | Mish | Neg | Reciprocal | Round | Sigmoid
+        | Sign | Sin | Softplus | Softsign | Sqrt | Tan | Tanh => w.op(name, &[x], []),
     }
 }
 
@@ -68,6 +67,11 @@ pub fn binary(w: &mut Writer, binary: Binary, a: &Value, b: &Value) -> Value {
     match binary {
         Rem => w.op("Mod", &[a, b], [int("fmod", 1)]),
         Mod if a.dtype.is_float() => float_modulo(w, a, b),
+        And | Or | Xor if a.dtype != DType::Bool => {
+            w.op(&format!("Bitwise{}", binary.name()), &[a, b], [])
+        }
+        ShiftLeft => w.op("BitShift", &[a, b], [text("direction", "LEFT")]),
+        ShiftRight => w.op("BitShift", &[a, b], [text("direction", "RIGHT")]),
         Equal | Less | LessOrEqual | Greater | GreaterOrEqual => {
             w.op(binary.name(), &[a, b], []).of_type(DType::Bool)
         }

@@ -1,9 +1,9 @@
-//! Walks a graph and its branches, and joins the nodes that ONNX has one operator for.
+//! Walks a graph and its inner graphs, and joins the nodes that ONNX has one operator for.
 
 use std::{collections::HashMap, mem};
 
 use fewmul_ir::{
-    Graph, If, Node, NodeId, Op,
+    DType, Graph, If, Loop, Node, NodeId, Op,
     ops::{Binary, MatMul, Split},
 };
 
@@ -11,7 +11,7 @@ use super::{
     ExportError,
     attribute::{self, int, size},
     layers, operators, recurrent,
-    writer::{Value, Writer, Written},
+    writer::{Value, Writer, Written, tensor_type},
 };
 use crate::proto;
 
@@ -24,6 +24,9 @@ pub fn write(w: &mut Writer, graph: &Graph, inputs: &[Value]) -> Result<Vec<Valu
         if let Op::If(If { branches }) = &node.op {
             let operands = walk.operands(w, &node.inputs);
             walk.outcomes = write_if(w, branches, &operands)?;
+        } else if let Op::Loop(op) = &node.op {
+            let operands = walk.operands(w, &node.inputs);
+            walk.outcomes = write_loop(w, op, &operands)?;
         } else if !is_transposed_product(node) {
             let (label, op) = (node.label(), node.op.name());
             let refuse = |reason| ExportError::Node { node: label.to_owned(), op, reason };
@@ -43,7 +46,7 @@ fn is_transposed_product(node: &Node) -> bool {
 struct Walk<'a> {
     graph: &'a Graph,
     values: HashMap<NodeId, Value>,
-    /// The outputs of the last If.
+    /// The outputs of the last If or Loop.
     outcomes: Vec<Value>,
     /// The outputs of each Split, by its operands, its axis and their number.
     splits: HashMap<(&'a [NodeId], i64, usize), Vec<Value>>,
@@ -153,14 +156,54 @@ fn write_if(
     for (name, branch) in ["then_branch", "else_branch"].into_iter().zip(branches) {
         results = write(w, branch, &operands[1..])?;
         w.label.clone_from(&label);
-        // A branch has to compute each of its outputs itself.
-        let copies = results[..count].iter().map(|result| w.op("Identity", &[result], []));
-        let outputs = copies.map(|copy| proto::ValueInfo { name: copy.name, ty: None }).collect();
-        let nodes = mem::take(&mut w.nodes);
-        let branch = proto::Graph { nodes, name: name.into(), outputs, ..proto::Graph::default() };
-        attributes.push(attribute::graph(name, branch));
+        attributes.push(attribute::graph(name, inner_graph(w, name, &results[..count])));
     }
     w.nodes = outer;
     let outcomes = w.op_with_outputs("If", &[&operands[0]], attributes, count);
     Ok(outcomes.into_iter().zip(results).map(|(own, result)| own.of_type(result.dtype)).collect())
+}
+
+/// Makes a graph of the nodes so far. It has to compute each of its outputs itself.
+fn inner_graph(w: &mut Writer, name: &str, results: &[Value]) -> proto::Graph {
+    let copies = results.iter().map(|result| w.op("Identity", &[result], []));
+    let outputs = copies.map(|copy| proto::ValueInfo { name: copy.name, ty: None }).collect();
+    let nodes = mem::take(&mut w.nodes);
+    proto::Graph { nodes, name: name.into(), outputs, ..proto::Graph::default() }
+}
+
+fn write_loop(w: &mut Writer, op: &Loop, operands: &[Value]) -> Result<Vec<Value>, ExportError> {
+    let (label, outer) = (w.label.clone(), mem::take(&mut w.nodes));
+    let (fed, captured) = operands.split_at(2 + op.carried);
+    let parameters = Vec::from_iter(fed.iter().map(|first| w.parameter(first.dtype)));
+    let results = write(w, &op.body, &[&parameters, captured].concat())?;
+    w.label = label;
+    let mut body = inner_graph(w, "body", &results);
+    body.inputs
+        .extend(parameters.into_iter().map(|own| proto::ValueInfo { name: own.name, ty: None }));
+    // Other engines want to know that the counter and the condition have no axes.
+    for (input, dtype) in body.inputs.iter_mut().zip([DType::I64, DType::Bool]) {
+        input.ty = Some(tensor_type(dtype, Some(&[])));
+    }
+    w.nodes = outer;
+    let attributes = [attribute::graph("body", body)];
+    let outcomes = w.op_with_outputs("Loop", &Vec::from_iter(fed), attributes, results.len() - 1);
+    let typed =
+        outcomes.into_iter().zip(&results[1..]).map(|(own, result)| own.of_type(result.dtype));
+    let mut outcomes = Vec::from_iter(typed);
+    for (own, stack) in outcomes[op.carried..].iter_mut().zip(&op.stacks) {
+        if stack.reverse {
+            let [start, end, axis] = [-1, i64::MIN, 0].map(|bound| w.integers(&[bound]));
+            *own = w.op("Slice", &[own, &start, &end, &axis, &start], []);
+        }
+        // Without a known rank, only a sequence can move an axis.
+        if stack.axis != 0 {
+            let items = w.op("SplitToSequence", &[own], [int("keepdims", false)]);
+            *own = w.op(
+                "ConcatFromSequence",
+                &[&items],
+                [int("axis", stack.axis), int("new_axis", true)],
+            );
+        }
+    }
+    Ok(outcomes)
 }

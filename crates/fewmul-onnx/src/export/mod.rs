@@ -1,4 +1,4 @@
-//! Writes the IR as ONNX, at opset 20 unless a node needs 21 or 22.
+//! Writes the IR as ONNX, at opset 20 unless a node needs a later one.
 //!
 //! The graph has no shapes, so that free sizes stay free. An operator that ONNX lacks is composed
 //! of others, in a way that suits any shape.
@@ -15,11 +15,11 @@ mod writer;
 
 use std::collections::{HashMap, HashSet};
 
-use fewmul_ir::{Dim, Model, Port};
+use fewmul_ir::{DType, Kind, Model, Port};
 use prost::Message;
 
-use self::writer::{Value, Writer};
-use crate::{proto, tensor::type_code};
+use self::writer::{Value, Writer, tensor_type};
+use crate::proto;
 
 /// The opset of a model that needs no later one. From 21 on, ONNX Runtime 1.32 breaks its own graph when
 /// it moves a Transpose past int8 nodes.
@@ -65,19 +65,23 @@ pub fn export(model: &Model) -> Result<Vec<u8>, ExportError> {
     visit_names(&mut writer.nodes, &mut |name| _ = used.insert(name.clone()));
     writer.initializers.retain(|weights| used.contains(&weights.name));
 
-    let opset = writer.least_opset.max(OPSET);
+    let (opset, own) = (writer.least_opset.max(OPSET), &model.description);
     let graph = proto::Graph {
         nodes: writer.nodes,
-        name: b"main".to_vec(),
+        name: if own.graph_name.is_empty() { "main" } else { &own.graph_name }.into(),
+        text: own.graph_text.clone().into(),
         initializers: writer.initializers,
-        inputs: model.inputs.iter().map(declaration).collect(),
-        outputs: model.outputs.iter().map(declaration).collect(),
+        inputs: model.inputs.iter().map(declaration).collect::<Result<_, _>>()?,
+        outputs: model.outputs.iter().map(declaration).collect::<Result<_, _>>()?,
     };
     let entry =
         |(key, value): (&String, &String)| proto::Entry { key: key.clone(), value: value.clone() };
     let file = proto::Model {
         version: if opset > 20 { 10 } else { 9 },
         producer: crate::file::PRODUCER.to_vec(),
+        domain: own.domain.clone().into(),
+        own_version: own.version,
+        text: own.text.clone().into(),
         graph: Some(graph),
         opsets: vec![proto::Opset { domain: String::new(), version: opset }],
         metadata: model.metadata.iter().map(entry).collect(),
@@ -110,7 +114,7 @@ fn name_outputs(writer: &mut Writer, model: &Model, results: &[Value]) {
     });
 }
 
-/// Calls `visit` on each name of a tensor, in the branches of each If too.
+/// Calls `visit` on each name of a tensor, in each branch and loop too.
 fn visit_names(nodes: &mut [proto::Node], visit: &mut impl FnMut(&mut String)) {
     for node in nodes {
         node.inputs.iter_mut().chain(&mut node.outputs).for_each(&mut *visit);
@@ -119,13 +123,22 @@ fn visit_names(nodes: &mut [proto::Node], visit: &mut impl FnMut(&mut String)) {
     }
 }
 
-fn declaration(port: &Port) -> proto::ValueInfo {
-    let dimension = |dim: &Dim| match dim {
-        Dim::Fixed(size) => proto::Dimension { size: Some(*size as i64), name: None },
-        Dim::Free(name) => proto::Dimension { size: None, name: name.clone() },
+fn declaration(port: &Port) -> Result<proto::ValueInfo, ExportError> {
+    let tensor = tensor_type(port.dtype, port.shape.as_deref());
+    let ty = match port.kind {
+        Kind::Tensor if !port.is_optional => tensor,
+        Kind::Sequence if !port.is_optional && port.dtype != DType::F16 => {
+            let sequence = Some(proto::Container { item: Some(Box::new(tensor)) });
+            proto::Type { sequence, ..Default::default() }
+        }
+        _ => {
+            let reason = "the session converts such a value, and not the graph";
+            return Err(ExportError::Node {
+                node: port.name.clone(),
+                op: "input or output",
+                reason,
+            });
+        }
     };
-    let shape = |dims: &Vec<Dim>| proto::Shape { dims: dims.iter().map(dimension).collect() };
-    let shape = port.shape.as_ref().map(shape);
-    let tensor = proto::TensorType { data_type: type_code(port.dtype), shape };
-    proto::ValueInfo { name: port.name.clone(), ty: Some(proto::Type { tensor: Some(tensor) }) }
+    Ok(proto::ValueInfo { name: port.name.clone(), ty: Some(ty) })
 }

@@ -2,7 +2,10 @@
 
 use fewmul_ir::{
     DType, Op,
-    ops::{Addressing, Cast, Edge, Granularity, Product, Reshape, Scatter, Shuffle},
+    ops::{
+        Addressing, Binary, Cast, Collection, Distribution, Edge, Granularity, GridSample, Product,
+        Random, Reshape, Scatter, Shuffle,
+    },
 };
 
 use super::{
@@ -16,7 +19,7 @@ use crate::{modes, proto::Attribute, tensor::type_code};
 pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
     let x = &operands[0];
     let first_optional = match op {
-        Op::Resize(_) | Op::Reduce(_) => 1,
+        Op::Resize(_) | Op::Reduce(_) | Op::Fourier(_) => 1,
         Op::Pad(_) | Op::NonMaxSuppression(_) | Op::MaxUnpool(_) => 2,
         Op::Slice(_) => 3,
         _ => usize::MAX,
@@ -39,6 +42,15 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
         Op::Binary(binary) => elementwise::binary(w, *binary, x, all[1]),
         Op::Cast(Cast::To(dtype)) => w.cast(x, *dtype),
         Op::Cast(Cast::Like) => w.cast(x, all[1].dtype),
+        Op::Cast(Cast::Bits(dtype)) => {
+            let x = if x.dtype == DType::F32 && dtype.bytes() == 2 {
+                &w.cast(x, DType::F16)
+            } else {
+                x
+            };
+            w.op("BitCast", &[x], [int("to", type_code(*dtype))]).of_type(*dtype)
+        }
+        Op::Collection(own) => collection(w, op.name(), *own, &all)?,
         Op::Concat(concat) => plain(vec![int("axis", concat.0)]),
         Op::Conv(conv) => plain(layers::conv(&conv.window, conv.groups, all[1])),
         Op::ConvTranspose(conv) => plain(layers::conv_transpose(conv, all[1])),
@@ -52,7 +64,15 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
         Op::Dropout(_) | Op::Expand(_) | Op::MatMul(_) | Op::Range(_) | Op::Slice(_) => {
             plain(vec![])
         }
+        Op::Fourier(own) => plain(vec![int("inverse", own.inverse), int("onesided", own.onesided)]),
         Op::Gather(gather) => plain(vec![int("axis", gather.0)]),
+        Op::GridSample(sample) if sample.in_pixels => {
+            let (grid, sample) = (
+                resampling::normalized(w, x, all[1]),
+                GridSample { align_corners: false, ..*sample },
+            );
+            w.op(op.name(), &[x, &grid], resampling::grid_sample(&sample)?)
+        }
         Op::GridSample(sample) => plain(resampling::grid_sample(sample)?),
         Op::LocalResponse(norm) => plain(vec![
             size("size", norm.size),
@@ -75,6 +95,7 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
                 .extend((all.len() < 3).then(|| int("output_dtype", type_code(quantize.dtype))));
             plain(attributes).of_type(all.get(2).map_or(quantize.dtype, |zero| zero.dtype))
         }
+        Op::Random(own) => random(w, op.name(), own, &all),
         Op::Reduce(reduce) => reductions::reduce(w, reduce, &all),
         Op::Reshape(Reshape::To { zero_copies }) => plain(vec![int("allowzero", !zero_copies)]),
         Op::Reshape(Reshape::Flatten(axis)) => plain(vec![int("axis", *axis)]),
@@ -100,6 +121,10 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
         Op::Transpose(order) => {
             plain(Vec::from_iter(order.0.clone().and_then(|o| ints("perm", o))))
         }
+        Op::Unique(unique) => {
+            let attributes = [int("axis", unique.axis), int("sorted", unique.sorted)];
+            w.op_with_outputs("Unique", &all, attributes, 3).remove(2).of_type(DType::I64)
+        }
         Op::Where(_) => plain(vec![]).of_type(all[1].dtype),
         Op::IntegerSums(sums) => match &sums.0 {
             Product::Conv(conv) => plain(layers::conv(&conv.window, conv.groups, all[1])),
@@ -112,6 +137,7 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
         Op::Input
         | Op::Constant(_)
         | Op::If(_)
+        | Op::Loop(_)
         | Op::Outcome(_)
         | Op::Recurrent(_)
         | Op::Split(_) => {
@@ -129,8 +155,49 @@ fn least_opset(op: &Op, operands: &[&Value]) -> i64 {
         Op::Dequantize(dequantize) if is_late(dequantize.0) => 21,
         Op::Pool(pool) if layers::may_drop_a_window(pool) => 22,
         Op::MaxPoolIndices(indices) if layers::may_drop_a_window(&indices.pool) => 22,
+        Op::Cast(Cast::Bits(_)) => 26,
+        Op::CumSum(running) if running.product => 26,
+        Op::Binary(Binary::ShiftLeft | Binary::ShiftRight)
+            if operands[0].dtype.range()[0] < 0.0 =>
+        {
+            28
+        }
         _ => 0,
     }
+}
+
+fn collection(w: &mut Writer, name: &str, op: Collection, operands: &[&Value]) -> Written {
+    let x = operands[0];
+    Ok(match op {
+        Collection::Empty => {
+            let unnamed = Value { name: String::new(), ..x.clone() };
+            w.op(name, &[&unnamed], [int("dtype", type_code(x.dtype))])
+        }
+        Collection::Split { axis, keep_axis } => {
+            w.op(name, operands, [int("axis", axis), int("keepdims", keep_axis)])
+        }
+        Collection::Concat { axis, is_new } => {
+            w.op(name, operands, [int("axis", axis), int("new_axis", is_new)])
+        }
+        Collection::Length => w.op(name, operands, []).of_type(DType::I64),
+        Collection::Construct | Collection::Insert | Collection::Erase | Collection::At => {
+            w.op(name, operands, [])
+        }
+        Collection::Each | Collection::Absent | Collection::IsPresent | Collection::Content => {
+            return Err("the kind of its value is not known before it runs");
+        }
+    })
+}
+
+fn random(w: &mut Writer, name: &str, op: &Random, operands: &[&Value]) -> Value {
+    let parameters = match op.distribution {
+        Distribution::Uniform { low, high } => [float("low", low), float("high", high)],
+        Distribution::Normal { mean, deviation } => {
+            [float("mean", mean), float("scale", deviation)]
+        }
+    };
+    let like = w.op("Expand", operands, []);
+    w.op(name, &[&like], parameters.into_iter().chain(op.seed.map(|seed| float("seed", seed))))
 }
 
 fn granularity(Granularity { axis, block }: Granularity, scale: &Value) -> Vec<Attribute> {

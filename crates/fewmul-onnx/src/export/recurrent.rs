@@ -1,4 +1,4 @@
-//! LSTM and GRU, which take back the product with their input.
+//! LSTM, GRU and RNN, which take back the product with their input.
 
 use fewmul_ir::ops::{Activation, Cell, Operator, Recurrent};
 
@@ -14,8 +14,9 @@ pub fn write(w: &mut Writer, layer: &Recurrent, operands: &[Value]) -> Written {
         return Err("the size of its weights is not known before it runs");
     };
     let (kind, functions) = match layer.cell {
-        Cell::Lstm { coupled } => (int("input_forget", coupled), 3),
-        Cell::Gru { reset_last } => (int("linear_before_reset", reset_last), 2),
+        Cell::Lstm { coupled } => (Some(int("input_forget", coupled)), 3),
+        Cell::Gru { reset_last } => (Some(int("linear_before_reset", reset_last)), 2),
+        Cell::Plain => (None, 1),
     };
     let direction = match layer.directions[..] {
         [(false, _)] => "forward",
@@ -23,16 +24,18 @@ pub fn write(w: &mut Writer, layer: &Recurrent, operands: &[Value]) -> Written {
         [(false, _), (true, _)] => "bidirectional",
         _ => return Err("ONNX lacks its directions"),
     };
-    let mut attributes = vec![kind, size("hidden_size", hidden), text("direction", direction)];
+    let mut attributes = Vec::from_iter(kind);
+    attributes.extend([size("hidden_size", hidden), text("direction", direction)]);
     attributes.extend(layer.clip.is_finite().then(|| float("clip", layer.clip)));
     attributes.extend(activations(layer.directions.iter().flat_map(|(_, all)| &all[..functions]))?);
 
     let mut inputs: Vec<_> = operands.iter().map(Value::or_left_out).collect();
     inputs[1] = w.reshape(&operands[1], &[directions as i64, width as i64, -1]);
-    let results = w.op_with_outputs(layer.name(), &Vec::from_iter(&inputs), attributes, functions);
-    // A GRU has no cell state, and nothing reads that row.
+    let count = functions.max(2);
+    let results = w.op_with_outputs(layer.name(), &Vec::from_iter(&inputs), attributes, count);
+    // Only an LSTM has a cell state, and nothing reads that row of another.
     let first = w.integers(&[0]);
-    let [state, cell] = [1, functions - 1].map(|i| w.op("Unsqueeze", &[&results[i], &first], []));
+    let [state, cell] = [1, count - 1].map(|i| w.op("Unsqueeze", &[&results[i], &first], []));
     Ok(w.op("Concat", &[&results[0], &state, &cell], [int("axis", 0)]))
 }
 

@@ -1,6 +1,9 @@
 //! Resize and its relatives.
 
-use fewmul_ir::ops::{GridSample, Interpolation, Resize, RoiAlign, Rounding};
+use fewmul_ir::{
+    DType,
+    ops::{GridSample, Interpolation, Resize, RoiAlign, Rounding},
+};
 
 use super::{
     attribute::{float, int, ints, size, text},
@@ -76,4 +79,15 @@ pub fn roi_align(align: &RoiAlign) -> Vec<Attribute> {
         text("coordinate_transformation_mode", coordinates),
         text("mode", if align.max { "max" } else { "avg" }),
     ]
+}
+
+/// A grid in pixels of `x`, with coordinates from -1 to 1 between its outer edges, the last axis first.
+pub fn normalized(w: &mut Writer, x: &Value, grid: &Value) -> Value {
+    let sizes = w.op("Shape", &[x], [int("start", 2)]).of_type(DType::I64);
+    let (sizes, doubled) = (w.cast(&sizes, grid.dtype), w.with_number("Mul", grid, 2.0));
+    let centres = w.with_number("Add", &doubled, 1.0);
+    let fractions = w.op("Div", &[&centres, &sizes], []);
+    let in_order = w.with_number("Sub", &fractions, 1.0);
+    let [last, end] = [-1, i64::MIN].map(|bound| w.integers(&[bound]));
+    w.op("Slice", &[&in_order, &last, &end, &last, &last], [])
 }

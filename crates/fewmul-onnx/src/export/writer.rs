@@ -1,6 +1,6 @@
 //! Collects nodes and weights, and gives each a name of its own.
 
-use fewmul_ir::{BoolBytes, DType, Model, Names, Tensor, with_element};
+use fewmul_ir::{BoolBytes, DType, Dim, Model, Names, Tensor, with_element};
 
 use super::attribute::int;
 use crate::{
@@ -53,7 +53,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(model: &Model) -> Self {
-        let nodes = model.graph.nodes_with_branches();
+        let nodes = model.graph.all_nodes();
         let names = || Names::new('_', nodes.iter().map(|node| node.label()));
         let ports = model.inputs.iter().chain(&model.outputs).map(|port| port.name.as_str());
         Self {
@@ -115,6 +115,12 @@ impl Writer {
         Value { name, dtype: tensor.dtype(), shape, constant: Some(tensor) }
     }
 
+    /// A new name, for an input of a loop's body.
+    pub fn parameter(&mut self, dtype: DType) -> Value {
+        let name = self.tensor_names.claim(&format!("{}/parameter", self.label));
+        Value { name, dtype, shape: None, constant: None }
+    }
+
     /// A scalar of the type of `like`.
     pub fn number(&mut self, value: f32, like: &Value) -> Value {
         self.constant("", Tensor::scalar(value).cast(like.dtype))
@@ -147,6 +153,17 @@ impl Writer {
         let sizes = self.op("Shape", &[like], []);
         self.op("Reshape", &[x, &sizes], [int("allowzero", 1)])
     }
+}
+
+/// The declaration of a tensor's type.
+pub fn tensor_type(dtype: DType, dims: Option<&[Dim]>) -> proto::Type {
+    let dimension = |dim: &Dim| match dim {
+        Dim::Fixed(size) => proto::Dimension { size: Some(*size as i64), ..Default::default() },
+        Dim::Free(name) => proto::Dimension { name: name.clone(), ..Default::default() },
+    };
+    let shape = dims.map(|dims| proto::Shape { dims: dims.iter().map(dimension).collect() });
+    let tensor = Some(proto::TensorType { data_type: type_code(dtype), shape });
+    proto::Type { tensor, ..Default::default() }
 }
 
 fn raw_bytes(tensor: &Tensor) -> Vec<u8> {

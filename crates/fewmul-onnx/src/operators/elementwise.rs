@@ -2,10 +2,10 @@
 
 use fewmul_ir::{
     DType, Tensor,
-    ops::{Activation, Binary, Cast, Dropout, Expand, Shape},
+    ops::{Activation, Binary, Cast, Dropout, Expand, Shape, Where},
 };
 
-use super::{Added, Translation};
+use super::{Added, Translation, build::node};
 use crate::{attributes, error::Refusal, tensor};
 
 pub fn leaky_relu(a: &mut attributes::Attributes) -> Result<Activation, Refusal> {
@@ -83,12 +83,19 @@ pub fn is_infinite(t: &mut Translation) -> Added {
 }
 
 pub fn cast(t: &mut Translation) -> Added {
-    let dtype = tensor::element_type(attributes::required("to", t.attributes.int("to")?)?)?;
+    let code = attributes::required("to", t.attributes.int("to")?)?;
+    if tensor::is_bfloat16(code) {
+        return round_to_bfloat16(t);
+    }
+    let dtype = tensor::element_type(code)?;
     let y = cast_with(t, Cast::To(dtype))?;
     Ok(if dtype == DType::F16 { t.add(Cast::To(DType::F32), &[y]) } else { y })
 }
 
 pub fn cast_with(t: &mut Translation, cast: Cast) -> Added {
+    if t.packed(1).is_some() {
+        return Err(Refusal::Unsupported("a cast to fewer than 8 bits".to_owned()));
+    }
     // Both attributes concern only 8-bit floats.
     t.ignoring("saturate").ignoring("round_mode").plain(cast)
 }
@@ -111,4 +118,48 @@ pub fn dropout(t: &mut Translation) -> Added {
         t.set_input(1, Some(Tensor::scalar(0.5f32)));
     }
     t.plain(Dropout)
+}
+
+pub fn shrink(t: &mut Translation) -> Added {
+    let bound = f64::from(t.attributes.float("lambd")?.unwrap_or(0.5));
+    let (x, bias) = (t.input(0)?, f64::from(t.attributes.float("bias")?.unwrap_or(0.0)));
+    // The attributes are floats, whatever the data is.
+    let wide = t.cast(x, DType::F64);
+    let above = node!(
+        t,
+        Where,
+        node!(t, Binary::Greater, wide, bound),
+        node!(t, Binary::Sub, wide, bias),
+        0.0
+    );
+    let y = node!(
+        t,
+        Where,
+        node!(t, Binary::Less, wide, -bound),
+        node!(t, Binary::Add, wide, bias),
+        above
+    );
+    Ok(node!(t, Cast::Like, y, x))
+}
+
+pub fn shift(a: &mut attributes::Attributes) -> Result<Binary, Refusal> {
+    let directions =
+        [("", None), ("LEFT", Some(Binary::ShiftLeft)), ("RIGHT", Some(Binary::ShiftRight))];
+    attributes::required("direction", a.choice("direction", &directions)?)
+}
+
+pub fn bit_cast(t: &mut Translation) -> Added {
+    let dtype = tensor::element_type(attributes::required("to", t.attributes.int("to")?)?)?;
+    let y = t.plain(Cast::Bits(dtype))?;
+    Ok(if dtype == DType::F16 { t.cast(y, DType::F32) } else { y })
+}
+
+/// Rounds to bfloat16, which is the upper half of a float32, with halves to even.
+fn round_to_bfloat16(t: &mut Translation) -> Added {
+    let x = cast_with(t, Cast::To(DType::F32))?;
+    let bits = node!(t, Cast::Bits(DType::I32), x);
+    let is_odd = node!(t, Binary::And, node!(t, Binary::ShiftRight, bits, 16.0), 1.0);
+    let raised = node!(t, Binary::Add, node!(t, Binary::Add, bits, 32767.0), is_odd);
+    let rounded = node!(t, Cast::Bits(DType::F32), node!(t, Binary::And, raised, -65536.0));
+    Ok(node!(t, Where, node!(t, Binary::Equal, x, x), rounded, x))
 }

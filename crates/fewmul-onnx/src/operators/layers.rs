@@ -5,11 +5,11 @@ use fewmul_ir::{
     ops::{
         Activation, BatchNorm, Binary, Concat, Conv, ConvTranspose, Expand, LocalResponse, MatMul,
         MaxPoolIndices, MaxUnpool, Padding, Pool, Reduce, ReduceAxes, Reshape, Shape, Standardize,
-        Statistic, Window,
+        Statistic, Where, Window,
     },
 };
 
-use super::{Added, Translation, reductions::norm};
+use super::{Added, Translation, build::node, reductions::norm};
 use crate::{
     attributes::{Attributes, required},
     error::Refusal,
@@ -199,4 +199,42 @@ pub fn local_response(a: &mut Attributes) -> Result<LocalResponse, Refusal> {
         beta: a.float("beta")?.unwrap_or(0.75),
         bias: a.float("bias")?.unwrap_or(1.0),
     })
+}
+
+pub fn rms_norm(t: &mut Translation) -> Added {
+    let (x, axis, epsilon) = (t.input(0)?, t.attributes.int("axis")?.unwrap_or(-1), epsilon(t)?);
+    let average = Reduce {
+        statistic: Statistic::Mean,
+        keep_axes: true,
+        default_axes: ReduceAxes::From(axis),
+    };
+    let energy = node!(t, average, node!(t, Activation::Square, x));
+    let factor = inverse_deviation(t, energy, epsilon);
+    t.further_outputs.push(factor);
+    Ok(node!(t, Binary::Mul, node!(t, Binary::Mul, x, factor), t.input(1)?))
+}
+
+pub fn lp_norm(t: &mut Translation) -> Added {
+    let (x, axis) = (t.input(0)?, t.attributes.int("axis")?.unwrap_or(-1));
+    let (power, root) = match t.attributes.int("p")?.unwrap_or(2) {
+        1 => (Activation::Abs, Activation::Abs),
+        2 => (Activation::Square, Activation::Sqrt),
+        p => return Err(Refusal::Unsupported(format!("attribute 'p' = {p}"))),
+    };
+    let powers = node!(t, power, x);
+    let norm = node!(t, root, t.along(Statistic::Sum, powers, axis));
+    // Dividing by infinity gives the zeros that a norm of 0 calls for.
+    let divisor = node!(t, Where, node!(t, Binary::Equal, norm, 0.0), f64::INFINITY, norm);
+    Ok(node!(t, Binary::Div, x, divisor))
+}
+
+pub fn mean_variance_norm(t: &mut Translation) -> Added {
+    let (x, axes) = (t.input(0)?, t.attributes.ints("axes")?.unwrap_or(vec![0, 2, 3]));
+    let (axes, epsilon) = (t.integers(&axes), t.attributes.float("epsilon")?.unwrap_or(1e-9));
+    let average =
+        Reduce { statistic: Statistic::Mean, keep_axes: true, default_axes: ReduceAxes::From(0) };
+    let centred = node!(t, Binary::Sub, x, node!(t, average.clone(), x, axes));
+    let deviation =
+        node!(t, Activation::Sqrt, node!(t, average, node!(t, Activation::Square, centred), axes));
+    Ok(node!(t, Binary::Div, centred, t.with_number(Binary::Add, deviation, epsilon)))
 }

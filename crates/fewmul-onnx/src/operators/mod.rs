@@ -1,28 +1,53 @@
 //! Translates one ONNX node into IR nodes.
 
+mod attention;
+mod build;
+mod collections;
 mod detection;
+mod einsum;
 mod elementwise;
+mod fused;
+mod indexing;
 mod layers;
+mod losses;
 mod movement;
 mod qonnx;
 mod quantized;
+mod random;
 mod recurrent;
 mod reductions;
 mod resampling;
+mod signal;
+mod spatial;
 mod table;
 
-use std::{ops::RangeInclusive, path::Path};
+use std::{collections::HashMap, ops::RangeInclusive, path::Path};
 
-use fewmul_ir::{Element, Graph, NodeId, Op, Tensor, ops::Cast};
+use fewmul_ir::{DType, Element, Graph, Keys, NodeId, Op, Tensor};
 
 pub use self::{
     qonnx::DOMAINS as QONNX_DOMAINS,
     table::{OPERATORS, Operator},
 };
-use crate::{attributes::Attributes, error::Refusal};
+use crate::{
+    attributes::Attributes,
+    error::Refusal,
+    tensor::{self, Packed},
+};
 
 /// The versions of ONNX's operators that are read. Before 7, arithmetic broadcast by other rules.
 pub const OPSETS: RangeInclusive<i64> = 7..=29;
+
+/// What translations know of nodes, and the graph does not say.
+#[derive(Default)]
+pub struct Notes {
+    /// The constants whose values have decided a translation, so that no run may replace them.
+    pub built_in: Vec<NodeId>,
+    /// The tensors of bytes that stand for narrower integers.
+    pub packed: HashMap<NodeId, Packed>,
+    /// The matrices that stand for maps.
+    pub keys: HashMap<NodeId, Keys>,
+}
 
 /// One node on its way into the graph.
 pub struct Translation<'a> {
@@ -38,8 +63,7 @@ pub struct Translation<'a> {
     pub output_count: usize,
     /// What stands for the outputs after the first.
     pub further_outputs: Vec<NodeId>,
-    /// The constants whose values have decided a translation, so that no run may replace them.
-    pub built_in: &'a mut Vec<NodeId>,
+    pub notes: &'a mut Notes,
 }
 
 /// The node that stands for the first output, or why the ONNX node is refused.
@@ -48,7 +72,12 @@ type Added = Result<NodeId, Refusal>;
 impl Translation<'_> {
     /// Adds what the operator computes, and returns the nodes that stand for its outputs.
     pub fn translate(mut self, operator: &Operator) -> Result<Vec<NodeId>, Refusal> {
+        let packed = self.packed(0);
         let first = (operator.translate)(&mut self)?;
+        let moves = ["Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze"];
+        self.notes
+            .packed
+            .extend(packed.filter(|_| moves.contains(&operator.name)).map(|own| (first, own)));
         self.attributes.finish()?;
         self.further_outputs.insert(0, first);
         Ok(self.further_outputs)
@@ -56,8 +85,18 @@ impl Translation<'_> {
 
     /// A constant's value, for a translation that depends on it.
     fn build_in(&mut self, id: NodeId) -> Option<&Tensor> {
-        self.built_in.push(id);
+        self.notes.built_in.push(id);
         self.graph.constant(id)
+    }
+
+    /// The narrower type that input `i` stands for, if it does.
+    fn packed(&self, i: usize) -> Option<Packed> {
+        self.notes.packed.get(&self.optional(i)?).copied()
+    }
+
+    /// The type that a result has in the graph, if this attribute names one.
+    fn element_type(&mut self, name: &str) -> Result<Option<DType>, Refusal> {
+        self.attributes.int(name)?.map(tensor::held_type).transpose()
     }
 
     fn optional(&self, i: usize) -> Option<NodeId> {
@@ -88,8 +127,7 @@ impl Translation<'_> {
 
     /// Adds `op` on `x` and a constant of the same type, whatever that is.
     fn with_number(&mut self, op: impl Into<Op>, x: NodeId, value: f32) -> NodeId {
-        let value = self.scalar(value);
-        let value = self.add(Cast::Like, &[value, x]);
+        let value = self.number(value.into(), x);
         self.add(op, &[x, value])
     }
 

@@ -6,27 +6,42 @@ use fewmul_ir::{
 };
 
 use super::{Added, Translation};
-use crate::{attributes, error::Refusal, modes::PAD_EDGES, tensor};
+use crate::{
+    attributes,
+    error::Refusal,
+    modes::PAD_EDGES,
+    tensor::{self, Packed},
+};
 
 fn stored_value(t: &mut Translation) -> Result<Option<Tensor>, Refusal> {
     t.attributes.tensor("value")?.map(|stored| tensor::weight(stored, t.file)).transpose()
 }
 
+fn packed_type(t: &Translation) -> Result<Option<Packed>, Refusal> {
+    Ok(t.attributes.clone().tensor("value")?.and_then(|stored| Packed::of(stored.data_type.into())))
+}
+
 pub fn constant(t: &mut Translation) -> Added {
+    let packed = packed_type(t)?;
     let value = stored_value(t)?
         .or(t.attributes.float("value_float")?.map(Tensor::scalar))
         .or(t.attributes.floats("value_floats")?.map(Tensor::vector))
         .or(t.attributes.int("value_int")?.map(Tensor::scalar))
         .or(t.attributes.ints("value_ints")?.map(Tensor::vector));
     t.attributes.finish()?;
-    Ok(t.graph.add_constant(attributes::required("value", value)?))
+    let id = t.graph.add_constant(attributes::required("value", value)?);
+    t.notes.packed.extend(packed.map(|own| (id, own)));
+    Ok(id)
 }
 
 pub fn constant_of_shape(t: &mut Translation) -> Added {
+    let packed = packed_type(t)?;
     let value = stored_value(t)?.unwrap_or(Tensor::scalar(0f32)).reshape([]);
     let value = value.map_err(|_| Refusal::Invalid("'value' must be one element".to_owned()))?;
     let inputs = [t.graph.add_constant(value), t.input(0)?];
-    Ok(t.add(Expand, &inputs))
+    let id = t.add(Expand, &inputs);
+    t.notes.packed.extend(packed.map(|own| (id, own)));
+    Ok(id)
 }
 
 pub fn shape(a: &mut attributes::Attributes) -> Result<Shape, Refusal> {

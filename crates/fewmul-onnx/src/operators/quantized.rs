@@ -10,27 +10,37 @@ use fewmul_ir::{
 };
 
 use super::{Added, Translation, layers};
-use crate::{attributes::required, error::Refusal, tensor};
+use crate::{
+    attributes::required,
+    error::Refusal,
+    tensor::{self, Packed},
+};
 
 fn granularity(t: &mut Translation) -> Result<Granularity, Refusal> {
     let axis = t.attributes.int("axis")?.unwrap_or(1);
     Ok(Granularity { axis, block: t.attributes.size("block_size")?.unwrap_or(0) })
 }
 
-/// The type that the node names for its result, if it names one.
-fn output_type(t: &mut Translation) -> Result<Option<DType>, Refusal> {
-    let code = t.attributes.int("output_dtype")?.filter(|&code| code != 0);
-    code.map(tensor::element_type).transpose()
-}
-
 pub fn quantize(t: &mut Translation) -> Added {
     let granularity = granularity(t.ignoring("saturate").ignoring("precision"))?;
-    let dtype = output_type(t)?.unwrap_or(DType::U8);
-    t.plain(Quantize { granularity, dtype })
+    let code = t.attributes.int("output_dtype")?.filter(|&code| code != 0);
+    let Some(packed) = t.packed(2).or(code.and_then(Packed::of)) else {
+        let dtype = code.map_or(Ok(DType::U8), tensor::element_type)?;
+        return t.plain(Quantize { granularity, dtype });
+    };
+    let (bytes, [low, high]) =
+        (t.plain(Quantize { granularity, dtype: packed.dtype })?, packed.range());
+    let y = t.add(Activation::Clamp { low, high }, &[bytes]);
+    t.notes.packed.insert(y, packed);
+    Ok(y)
 }
 
 pub fn dequantize(t: &mut Translation) -> Added {
-    output_type(t)?;
+    t.attributes
+        .int("output_dtype")?
+        .filter(|&code| code != 0)
+        .map(tensor::held_type)
+        .transpose()?;
     let granularity = granularity(t)?;
     t.plain(Dequantize(granularity))
 }

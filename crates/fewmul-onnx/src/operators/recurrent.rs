@@ -1,4 +1,4 @@
-//! LSTM and GRU: one large product with the input, the steps, and slices of their result.
+//! LSTM, GRU and RNN: one large product with the input, the steps, and slices of their result.
 
 use fewmul_ir::{
     NodeId,
@@ -16,6 +16,10 @@ pub fn lstm(t: &mut Translation) -> Added {
 pub fn gru(t: &mut Translation) -> Added {
     let reset_last = t.attributes.flag("linear_before_reset")?;
     recurrent(t, Cell::Gru { reset_last }, 2)
+}
+
+pub fn rnn(t: &mut Translation) -> Added {
+    recurrent(t, Cell::Plain, 1)
 }
 
 /// The functions that the node names. Each takes its parameters from the front of the two lists.
@@ -53,7 +57,8 @@ fn recurrent(t: &mut Translation, cell: Cell, functions: usize) -> Added {
         return Err(Refusal::Invalid(format!("each direction needs {functions} activations")));
     }
     let direction = |(i, &backwards): (usize, &bool)| {
-        let mut own = [Activation::Sigmoid, Activation::Tanh, Activation::Tanh];
+        let first = if cell == Cell::Plain { Activation::Tanh } else { Activation::Sigmoid };
+        let mut own = [first, Activation::Tanh, Activation::Tanh];
         let given = named.iter().skip(i * functions).take(functions);
         own.iter_mut().zip(given).for_each(|(own, given)| *own = *given);
         (backwards, own)
@@ -75,7 +80,7 @@ fn recurrent(t: &mut Translation, cell: Cell, functions: usize) -> Added {
     t.fill_gaps(2);
     let all = t.plain(Recurrent { cell, directions, clip })?;
 
-    for last in [-2i64, -1].into_iter().take(functions - 1) {
+    for last in [-2i64, -1].into_iter().take((functions - 1).max(1)) {
         let state = t.with_scalar(Gather(0), all, last);
         let state = reordered(t, state, &[1, 0, 2]);
         t.further_outputs.push(state);

@@ -44,8 +44,8 @@ pub fn sum_between(
     Ok(after.map_or(sum, |function| t.add(function, &[sum])))
 }
 
-pub fn cumulative_sum(a: &mut Attributes) -> Result<CumSum, Refusal> {
-    Ok(CumSum { exclusive: a.flag("exclusive")?, reverse: a.flag("reverse")? })
+pub fn cumulative(a: &mut Attributes, product: bool) -> Result<CumSum, Refusal> {
+    Ok(CumSum { exclusive: a.flag("exclusive")?, reverse: a.flag("reverse")?, product })
 }
 
 pub fn arg_max(t: &mut Translation, largest: bool) -> Added {

@@ -66,5 +66,6 @@ pub fn grid_sample(a: &mut Attributes) -> Result<GridSample, Refusal> {
         interpolation: a.choice("mode", &modes)?,
         edge: a.choice("padding_mode", &modes::GRID_EDGES)?,
         align_corners: a.flag("align_corners")?,
+        in_pixels: false,
     })
 }

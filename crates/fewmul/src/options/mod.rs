@@ -27,6 +27,13 @@ impl fmt::Debug for Listener {
     }
 }
 
+/// How a caller names the free axes of a model's inputs.
+#[derive(Clone, Debug)]
+pub(crate) enum FreeAxis {
+    Name(String),
+    Denotation(String),
+}
+
 /// How a [`Session`](crate::Session) compiles and runs its model.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -42,6 +49,8 @@ pub struct Options {
     pub(crate) listener: Option<Listener>,
     pub(crate) threads: usize,
     pub(crate) memory_limit: Option<usize>,
+    pub(crate) seed: Option<u64>,
+    pub(crate) sizes: Vec<(FreeAxis, usize)>,
 }
 
 impl Options {
@@ -89,6 +98,24 @@ impl Options {
     /// device's memory too, where the default is what is free.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Makes the random operators repeatable that have no seed in the model. By default they draw other
+    /// numbers in each session.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Fixes the free axes of this name, in the model's inputs and outputs, to `size`.
+    pub fn fix_size(mut self, name: &str, size: usize) -> Self {
+        self.sizes.push((FreeAxis::Name(name.to_owned()), size));
+        self
+    }
+
+    /// Fixes the inputs' axes that an ONNX file marks with this denotation, such as `DATA_BATCH`, to `size`.
+    pub fn fix_size_by_denotation(mut self, denotation: &str, size: usize) -> Self {
+        self.sizes.push((FreeAxis::Denotation(denotation.to_owned()), size));
+        self
     }
 
     pub(crate) fn budget(&self) -> Budget {

@@ -20,8 +20,8 @@ mod samples;
 
 use std::fmt;
 
-use fewmul_compiler::Plan;
-use fewmul_ir::{DType, Graph, Model, Tensor, TensorView};
+use fewmul_compiler::{Segment, Targets};
+use fewmul_ir::{DType, Graph, Kind, Model, Tensor, TensorView};
 pub use fewmul_onnx::ExportError;
 use fewmul_quantize::{Calibration, Runner};
 pub use fewmul_quantize::{
@@ -58,6 +58,11 @@ impl Quantizer {
     pub fn new(session: &Session, activations: DType) -> Result<Self, Error> {
         if !matches!(activations, DType::I8 | DType::U8) {
             let problem = format!("activations must be int8 or uint8, not {activations}");
+            return Err(Error::Option(problem));
+        }
+        let mut ports = session.inputs().iter().chain(session.outputs());
+        if let Some(port) = ports.find(|port| port.kind != Kind::Tensor || port.is_optional) {
+            let problem = format!("only tensors can be quantised, but '{}' is: {port}", port.name);
             return Err(Error::Option(problem));
         }
         let mut options = Options::default().threads(session.planner.describe().threads);
@@ -112,7 +117,13 @@ impl Runner for Planner {
     }
 
     fn run(&self, stages: &Stages, inputs: &[TensorView]) -> Result<Vec<Tensor>, Error> {
-        Ok(Planner::run(self, stages, inputs, &mut Plan::run)?)
+        let run_segment = &mut |segment: &Segment, inputs: &[TensorView], _: Targets| {
+            segment.executable.run(inputs, None)
+        };
+        let mut runner = stages::Runner { planner: self, budget: self.budget, run_segment };
+        let outputs =
+            runner.run(stages, inputs.iter().map(|&input| input.into()).collect(), &mut [])?;
+        outputs.into_iter().map(|output| Ok(output.into_tensor()?)).collect()
     }
 }
 

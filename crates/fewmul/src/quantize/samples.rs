@@ -26,7 +26,7 @@ impl<'a> Samples<'a> {
         if let Some((name, _)) = inputs.iter().find(|(name, _)| !is_input(name)) {
             return Err(ports::input_error(name, "is not one that calibration feeds"));
         }
-        let wholes = ports::in_order(&model.inputs, inputs)?;
+        let wholes = ports::all_given(&model.inputs, inputs)?;
         let cuts: Vec<_> =
             model.inputs.iter().zip(&wholes).map(|(p, x)| forced_cut(p, x.shape())).collect();
         let forced = cuts.iter().flatten().map(|(count, _)| *count).next();

@@ -6,6 +6,7 @@ pub mod profile;
 
 use std::{
     num::NonZero,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -15,8 +16,9 @@ use serde::Serialize;
 
 use self::profile::{Profile, quantile};
 use crate::{
-    Result, console,
-    model::{Model, ModelArguments, views},
+    Error, Result, console, inputs,
+    model::{Feeds, Model, ModelArguments, views},
+    picture::{Preprocessing, PreprocessingFlags},
     text,
 };
 
@@ -31,6 +33,9 @@ const DEFAULT_RUNS: (usize, usize) = (5, 1000);
 pub struct Arguments {
     #[command(flatten)]
     model: ModelArguments,
+    /// The inputs of one run, as for `run` [default: sample data]
+    #[arg(value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
     /// Also time each step, in runs of their own, and compare it with the machine's peak
     #[arg(long)]
     profile: bool,
@@ -40,6 +45,8 @@ pub struct Arguments {
     /// The number of timed runs [default: as many as take two seconds, from 5 to 1000]
     #[arg(long, value_name = "N")]
     runs: Option<NonZero<usize>>,
+    #[command(flatten)]
+    preprocessing: PreprocessingFlags,
 }
 
 #[derive(Serialize)]
@@ -75,9 +82,8 @@ pub fn bench(arguments: &Arguments) -> Result<()> {
 
     let start = Instant::now();
     let model = arguments.model.load()?;
-    model.prepare()?;
-    let load_seconds = start.elapsed().as_secs_f64();
-    let feeds = model.sample_feeds()?;
+    let (feeds, planned) = prepare(arguments, &model)?;
+    let load_seconds = (planned - start).as_secs_f64();
     let inputs = views(&feeds);
     if is_emulated {
         return counts::report(&model.session, &inputs, arguments.json);
@@ -108,6 +114,25 @@ pub fn bench(arguments: &Arguments) -> Result<()> {
     console::print(chain(lines, timings.cycles.iter().flat_map(cycles::lines)).join("\n"))
 }
 
+/// Plans the model, and gives its inputs and the moment at which the plan was ready.
+fn prepare(arguments: &Arguments, model: &Model) -> Result<(Feeds, Instant)> {
+    if arguments.inputs.is_empty() {
+        console::note_ignored(&arguments.preprocessing.given(), "on sample data");
+        let planned = model.prepare().map(|()| Instant::now())?;
+        return Ok((model.sample_feeds()?, planned));
+    }
+    let preprocessing = Preprocessing::new(&arguments.preprocessing, model.session.metadata())?;
+    match &inputs::jobs(&arguments.inputs, model)?[..] {
+        [job] => {
+            let loaded = job.load_for(&[&model.session], model, &preprocessing)?;
+            Ok((loaded.feeds, loaded.planned))
+        }
+        jobs => {
+            Err(Error::Usage(format!("bench takes the inputs of one run, not of {}", jobs.len())))
+        }
+    }
+}
+
 fn measure(
     arguments: &Arguments,
     model: &Model,
@@ -117,7 +142,7 @@ fn measure(
     let (session, device) = (&model.session, arguments.model.device);
     let time_run = || -> Result<f64> {
         let start = Instant::now();
-        session.run(inputs)?;
+        model.run(inputs)?;
         Ok(start.elapsed().as_secs_f64())
     };
     let start = Instant::now();

@@ -1,15 +1,18 @@
-//! Walks nodes, into branches and functions, and collects everything that stops them from running.
+//! Walks nodes, into inner graphs and functions, and collects everything that stops them from running.
+
+mod control;
 
 use std::path::Path;
 
-use fewmul_ir::{Budget, Graph, If, Node, NodeId, Op, Outcome, Tensor, interrupt};
+use fewmul_ir::{Budget, Graph, Node, NodeId, Op, Tensor, interrupt};
 
+use self::control::Control;
 use crate::{
     ImportError, OPSETS, Unsupported,
-    attributes::{Attributes, required},
+    attributes::Attributes,
     error::{Refusal, Result},
     limits::{Functions, check_nodes},
-    operators::{OPERATORS, QONNX_DOMAINS, Translation},
+    operators::{Notes, OPERATORS, QONNX_DOMAINS, Translation},
     order, proto,
     scope::Scope,
     tensor,
@@ -18,17 +21,19 @@ use crate::{
 /// Exporters may name an old opset for a model whose operators have not changed since.
 const AGELESS: [&str; 5] = ["Constant", "Identity", "Not", "Shape", "Size"];
 
+const MACHINE_SPECIFIC: &str =
+    "a file that ONNX Runtime has optimised for one machine (use the original file)";
+
 pub struct Importer<'a> {
     pub graph: Graph,
-    /// The constants whose values have decided a translation, so that no run may replace them.
-    pub built_in: Vec<NodeId>,
+    pub notes: Notes,
     functions: Functions<'a>,
     file: Option<&'a Path>,
     budget: &'a mut Budget,
     unsupported: Vec<Unsupported>,
     /// Weights that cannot be decoded. They matter only if something uses them.
     unreadable: Vec<(NodeId, Unsupported)>,
-    /// What the branches of each If return, which no node of `graph` uses.
+    /// What branches and bodies return, which no node of `graph` uses.
     returned: Vec<NodeId>,
     nodes: usize,
 }
@@ -37,7 +42,7 @@ impl<'a> Importer<'a> {
     pub fn new(functions: Functions<'a>, file: Option<&'a Path>, budget: &'a mut Budget) -> Self {
         Self {
             graph: Graph::default(),
-            built_in: Vec::new(),
+            notes: Notes::default(),
             functions,
             file,
             budget,
@@ -79,7 +84,15 @@ impl<'a> Importer<'a> {
                 Ok(value) => {
                     // Only the outermost weights can be replaced by name.
                     let names = Vec::from_iter((scope.depth == 0).then(|| stored.name.clone()));
-                    self.graph.push(Node { names, op: Op::Constant(value), inputs: Vec::new() })
+                    let id = self.graph.push(Node {
+                        names,
+                        op: Op::Constant(value),
+                        inputs: Vec::new(),
+                    });
+                    self.notes
+                        .packed
+                        .extend(tensor::Packed::of(stored.data_type.into()).map(|own| (id, own)));
+                    id
                 }
                 Err(ImportError::Unsupported(parts)) => {
                     let placeholder = self.placeholder();
@@ -120,10 +133,7 @@ impl<'a> Importer<'a> {
     fn add_node(&mut self, node: &'a proto::Node, scope: &Scope<'a, '_>) -> Result<Vec<NodeId>> {
         let name = format!("{}{}", scope.prefix, node.label());
         let domain = if proto::is_standard(&node.domain) { "" } else { &node.domain };
-        let subject = match domain {
-            "" => format!("node '{name}' ({}, opset {})", node.op_type, scope.opset),
-            _ => format!("node '{name}' ({domain}.{}, opset {})", node.op_type, scope.opset),
-        };
+        let subject = format!("node '{name}' ({}, opset {})", node.operator(), scope.opset);
         let inputs = node.inputs.iter().map(|input| scope.optional(input, &subject));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let mut attributes = Attributes::of(node, &scope.arguments);
@@ -139,10 +149,12 @@ impl<'a> Importer<'a> {
             (None, Some(_)) if is_too_old => {
                 Err(Refusal::Unsupported(format!("this operator before opset {}", OPSETS.start())))
             }
-            (None, Some(_)) if node.op_type == "If" => match if_parts(&inputs, &mut attributes) {
-                Ok((condition, branches)) => Ok(self.add_if(&name, condition, branches, scope)?),
-                Err(refusal) => Err(refusal),
-            },
+            (None, Some(own)) if Control::OPERATORS.contains(&own.name) => {
+                match Control::read(own.name, scope.opset, &inputs, &mut attributes) {
+                    Ok(control) => Ok(self.add_control(&name, control, scope)?),
+                    Err(refusal) => Err(refusal),
+                }
+            }
             (None, Some(operator)) => {
                 self.budget.spend(attributes.weight_bytes()).map_err(ImportError::Memory)?;
                 // A part that nobody names still takes its share of a Split.
@@ -156,9 +168,12 @@ impl<'a> Importer<'a> {
                     file: self.file,
                     output_count: if is_split { node.outputs.len() } else { output_count },
                     further_outputs: Vec::new(),
-                    built_in: &mut self.built_in,
+                    notes: &mut self.notes,
                 };
                 translation.translate(operator)
+            }
+            (None, None) if domain == "com.microsoft.nchwc" || node.op_type == "EPContext" => {
+                Err(Refusal::Unsupported(MACHINE_SPECIFIC.to_owned()))
             }
             (None, None) => Err(Refusal::Unsupported("this operator".to_owned())),
         };
@@ -168,7 +183,12 @@ impl<'a> Importer<'a> {
             }
             _ => Ok(results),
         });
-        Ok(self.accept(subject, results)?.unwrap_or_default())
+        let earlier = self.unsupported.len();
+        let results = self.accept(subject, results)?;
+        self.unsupported[earlier..]
+            .iter_mut()
+            .for_each(|part| part.operator = Some(node.operator()));
+        Ok(results.unwrap_or_default())
     }
 
     /// Inlines a function of the model's own.
@@ -185,44 +205,4 @@ impl<'a> Importer<'a> {
         let user = format!("function '{}'", function.name);
         function.outputs.iter().map(|output| scope.lookup(output, &user)).collect()
     }
-
-    fn add_if(
-        &mut self,
-        name: &str,
-        condition: NodeId,
-        branches: [&'a proto::Graph; 2],
-        outer: &Scope<'a, '_>,
-    ) -> Result<Vec<NodeId>> {
-        let first = self.graph.nodes().len();
-        let mut add_branch = |branch: &'a proto::Graph| -> Result<Vec<NodeId>> {
-            let mut scope = Scope::of_branch(outer)?;
-            self.add_weights(branch, &mut scope)?;
-            self.add_nodes(&branch.nodes, &mut scope)?;
-            let user = format!("a branch of node '{name}'");
-            branch.outputs.iter().map(|output| scope.lookup(&output.name, &user)).collect()
-        };
-        let outputs = [add_branch(branches[0])?, add_branch(branches[1])?];
-        if outputs[0].len() != outputs[1].len() {
-            let problem =
-                format!("the branches of node '{name}' differ in their number of outputs");
-            return Err(ImportError::Invalid(problem));
-        }
-        self.returned.extend(outputs.iter().flatten());
-        let (op, captured) = If::enclose(&self.graph, first, [&outputs[0], &outputs[1]]);
-        let node = self.graph.add(name, op, &[&[condition], &captured[..]].concat());
-        Ok((0..outputs[0].len()).map(|i| self.graph.add(name, Outcome(i), &[node])).collect())
-    }
-}
-
-/// An If's condition and its two branches.
-fn if_parts<'a>(
-    inputs: &[Option<NodeId>],
-    attributes: &mut Attributes<'a>,
-) -> Result<(NodeId, [&'a proto::Graph; 2]), Refusal> {
-    let [Some(condition)] = *inputs else {
-        return Err(Refusal::Invalid("it needs one input".to_owned()));
-    };
-    let mut branch = |name| required(name, attributes.graph(name)?);
-    let branches = [branch("then_branch")?, branch("else_branch")?];
-    attributes.finish().map(|()| (condition, branches))
 }
