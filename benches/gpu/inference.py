@@ -37,7 +37,8 @@ def expected_outputs(model: Model, inputs: Array, settings: Settings) -> Array:
     """In float64, or for a binary network by fewmul's CPU back end, whose sums are exact."""
 
     def on_cpu(array: Array) -> Array:
-        return fewmul.InferenceSession(model.path).run(None, {INPUT_NAME: array})[0]
+        output: Array = fewmul.InferenceSession(model.path).run(None, {INPUT_NAME: array})[0]
+        return output
 
     reference = on_cpu if model.is_binary else Torch(model, settings, FLOAT64).run
     expected, other = reference(inputs), reference(model.inputs(1, first=1))

@@ -61,7 +61,7 @@ def _interface() -> dict[str, Any]:
         "Session": InferenceSession,
         "SessionIOBinding": IOBinding,
         "get_version_string": lambda: _VERSION,
-        # A package that sees a GPU's provider binds that device's memory, which `IOBinding` refuses.
+        # A package that sees a GPU's provider binds its memory, which `IOBinding` refuses.
         "get_available_providers": lambda: [_options.CPU_PROVIDER],
         "get_device": lambda: "CPU",
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Protocol
@@ -24,9 +25,14 @@ def _check_device(device_type: str) -> None:
 
 
 def _sizes(shape: Sequence[int] | None) -> tuple[int, ...]:
-    if not hasattr(shape, "__len__") or not all(isinstance(n, Integral) and n >= 0 for n in shape):
-        raise InvalidValue(f"a shape must be a list of sizes, not {shape!r}")
-    return tuple(int(size) for size in shape)
+    problem = InvalidValue(f"a shape must be a list of sizes, not {shape!r}")
+    try:
+        sizes = tuple(map(operator.index, shape))  # type: ignore[arg-type]
+    except TypeError:
+        raise problem from None
+    if any(size < 0 for size in sizes):
+        raise problem
+    return sizes
 
 
 class OrtValue:

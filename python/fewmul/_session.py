@@ -155,8 +155,9 @@ class InferenceSession:
         self._load(model, choose_device(self._preferences) if device is None else device)
 
     def _load(self, model: str | PathLike[str] | bytes, device: str) -> None:
-        keywords = self._settings | fixed_sizes(self._sess_options)
-        self._session = _native.Session(model, **keywords | {"device": device}, seed=current_seed())
+        keywords: dict[str, Any] = self._settings | fixed_sizes(self._sess_options)
+        keywords["device"] = device
+        self._session = _native.Session(model, **keywords, seed=current_seed())
         self._device = device
         # Packages that are written for ONNX Runtime read these.
         self._providers = InferenceSession.get_providers(self)
@@ -302,7 +303,7 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Moves the session to the first of `providers` that is available, whatever `device` was."""
+        """Moves the session to the first of `providers` that is available, despite `device`."""
         preferred = preferences(providers, provider_options)
         device = choose_device(preferred)
         if device != self._device:

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 
 import fewmul
 from builder import F32, Net
+from graphs import normal, parsed
 from test_structure import branch
 
 UNARY = """Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Mish Neg
@@ -151,11 +152,16 @@ def every_operator():
     function = helper.make_function("local", "OldResize", ["x", "s"], ["y"], [old], [opset("", 10)])
     opsets = opset("", net.opset), opset("local", 1)
     model = helper.make_model(graph, opset_imports=opsets, functions=[function], ir_version=net.ir)
+    return typed(model, net.feeds)
+
+
+def typed(model, feeds):
+    """Gives the model's outputs the types that they have in a run."""
     helper.set_model_props(model, {"purpose": "a test of the format ✓"})
-    results = fewmul.backend.run_model(model, net.feeds, "reference")
+    results = fewmul.backend.run_model(model, feeds, "reference")
     for output, result in zip(model.graph.output, results, strict=True):
         output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(result.dtype)
-    return model, net.feeds
+    return model, feeds
 
 
 def signs():
@@ -176,6 +182,48 @@ def integer_sums():
     sums = net.op("ConvInteger", x, net.const(weights, np.uint8), zero, zero, pads=[1] * 4)
     product = net.op("MatMulInteger", x, net.const(matrix, np.uint8), zero)
     return net.done(sums, product, metadata={"purpose": "a test of the format ✓"})
+
+
+def loops_and_signals():
+    """What version 3 of the format adds, but for ports that are no tensors."""
+    unary = ["Acos", "Asin", "Asinh", "Atanh", "Cosh", "Sinh"]
+    text = f"""(float[batch, 4, ?, 4] x, int64 at) => () {{
+        small = Tanh(x)
+        {" ".join(f"y_{name} = {name}(small)" for name in unary)}
+        y_acosh = Acosh(y_Cosh)
+        y_bits = BitCast<to = 12>(x)
+        three = Constant<value = uint32 {{3}}>()
+        y_left = BitShift<direction = "LEFT">(y_bits, three)
+        y_right = BitShift<direction = "RIGHT">(y_bits, three)
+        y_product = CumProd(x, at)
+        whole = Round(x)
+        y_unique = Unique<sorted = 0>(whole)
+        rows = Squeeze(x)
+        all, y_state = RNN<hidden_size = 4>(rows, square, square)
+        y_frames = STFT(signal, step, , step)
+        y_deformed = DeformConv(x, filters, offsets)
+        y_normal = RandomNormalLike<seed = 1.0>(x)
+        y_uniform = RandomUniformLike<seed = 2.0, low = -1.0>(x)
+        parts = SplitToSequence<axis = 1>(x)
+        fewer = SequenceErase(parts, at)
+        pair = SequenceConstruct(x, small)
+        more = SequenceInsert(pair, x, at)
+        y_item = SequenceAt(more, at)
+        negated = SequenceMap<body = each(float[] a) => (float[] b) {{ b = Neg(a) }}>(fewer)
+        y_joined = ConcatFromSequence<axis = 1>(negated)
+        nothing = Optional()
+        y_has = OptionalHasElement(nothing)
+        y_content = OptionalGetElement(small)
+        y_scan = Scan<num_scan_inputs = 1, scan_output_axes = [1], scan_output_directions = [1],
+            body = each(float[4, 4] a) => (float[4, 4] b) {{ b = Sin(a) }}>(rows)
+    }}"""
+    weights = {"square": normal(1, 4, 4), "signal": normal(1, 12, 1), "step": np.array(4)}
+    model = parsed(text, 26, **weights, filters=normal(2, 4, 2, 2), offsets=normal(1, 8, 3, 3))
+    names = [name for node in model.graph.node for name in node.output if name.startswith("y_")]
+    model.graph.output.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names
+    )
+    return typed(model, {"x": normal(1, 4, 4, 4), "at": np.array(1)})
 
 
 def keep(name, model, feeds):

@@ -1,8 +1,10 @@
 """Compares fewmul with ONNX Runtime, which knows nothing of our reference interpreter."""
 
 import os
+import pickle
 
 import numpy as np
+import onnx
 
 import fewmul
 from builder import relative_error
@@ -33,4 +35,17 @@ def assert_matches(model, feeds, tolerance=2e-5, **options):
     """Returns the session, after it has run."""
     session = fewmul.InferenceSession(model.SerializeToString(), **options)
     assert_same(session.run(None, feeds), expected_outputs(model, feeds), tolerance)
+    return session
+
+
+def assert_matches_everywhere(model, feeds, tolerance=2e-5):
+    """On both devices, from a compiled file, and after ONNX Runtime reads what we write."""
+    assert_matches(model, feeds, tolerance, device="reference")
+    options = fewmul.SessionOptions(optimized_model_filepath="written.onnx")
+    session, expected = (
+        assert_matches(model, feeds, tolerance, sess_options=options),
+        expected_outputs(model, feeds),
+    )
+    assert_same(pickle.loads(pickle.dumps(session)).run(None, feeds), expected, tolerance)
+    assert_same(expected_outputs(onnx.load("written.onnx"), feeds), expected, tolerance)
     return session

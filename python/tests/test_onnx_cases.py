@@ -28,6 +28,10 @@ MISSTATED = {
 }
 
 
+# These were stored from a transform in float32, whose rounding left 2e-7 where the result is 0.
+NOISY_ZEROS = {"test_dft_inverse", "test_dft_inverse_opset19"}
+
+
 def is_misstated(case, device):
     # These spell out log(1 + tiny), and expect digits that only the fused operator keeps. The
     # reference runs a graph as it is written.
@@ -46,6 +50,8 @@ def cases():
 
 def is_supported_type(declared):
     kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return is_supported_type(getattr(declared, kind).elem_type)
     return kind is None or (kind == "tensor_type" and declared.tensor_type.elem_type in {0, *TYPES})
 
 
@@ -55,6 +61,9 @@ def is_supported_node(node, operators):
             return attribute.t.data_type in TYPES
         return not attribute.HasField("g") or is_supported_graph(attribute.g, operators)
 
+    # Scan had a batch axis and other inputs then.
+    if node.op_type == "Scan" and not node.input[0]:
+        return False
     domain = "" if node.domain == "ai.onnx" else node.domain
     return (domain, node.op_type) in operators and all(map(is_supported_attribute, node.attribute))
 
@@ -82,6 +91,19 @@ def is_random(case):
     return node.op_type == "Dropout" and len(inputs) == 3 and inputs[1] > 0 and inputs[2]
 
 
+def draws(case):
+    """Whether the stored results are NumPy's random numbers, of which only the kind can match."""
+    return any(node.op_type in ("Bernoulli", "RandomUniformLike") for node in case.model.graph.node)
+
+
+def flat(values):
+    """ONNX's comparison fails on a sequence's tensors that have no axes, so they get one."""
+    return [
+        [np.ravel(item) if item.ndim == 0 else item for item in v] if isinstance(v, list) else v
+        for v in values
+    ]
+
+
 def arrays(values):
     return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
 
@@ -94,9 +116,15 @@ def run_case(case, device):
         if is_misstated(case, device):
             names = [declared.name for declared in case.model.graph.input]
             expected = expected_outputs(case.model, dict(zip(names, inputs, strict=True)))
-        Runner.assert_similar_outputs(expected, prepared.run(inputs), case.rtol, case.atol)
-        if stored:
-            Runner.assert_similar_outputs(expected, stored.run(inputs), case.rtol, case.atol)
+        if case.name in NOISY_ZEROS:
+            signal = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
+            expected = [np.stack([signal.real, signal.imag], -1).astype(np.float32)]
+        for found in (own.run(inputs) for own in (prepared, stored) if own):
+            if draws(case):
+                assert (found[0].dtype, found[0].shape) == (expected[0].dtype, expected[0].shape)
+                assert np.isin(found[0], [0, 1]).all()
+            else:
+                Runner.assert_similar_outputs(flat(expected), flat(found), case.rtol, case.atol)
 
 
 @pytest.mark.parametrize("device", ["CPU", "reference"])

@@ -16,12 +16,11 @@ use fewmul_ir::{
 use crate::{
     builder::{Builder, Lowering},
     cost::Machine,
-    gemm::{Panels, pack::PackedPanels},
+    gemm::{Panels, Steps, pack::PackedPanels},
     isa::Registers,
     ops::{
         Accumulate, Accumulation, AlignRegions, Dense, DenseOp, GatherRows, Leaders,
-        NormalizeLocally, PickRuns, SampleGrid, ScatterRuns, Steps, Transform, Wide, WideOp,
-        Winners,
+        NormalizeLocally, PickRuns, SampleGrid, ScatterRuns, Transform, Wide, WideOp, Winners,
     },
     step::{Candidate, StepPlan, memory_bound},
     support::{family_of_irregular, storage_type},

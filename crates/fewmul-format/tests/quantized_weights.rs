@@ -27,7 +27,8 @@ fn written(tensors: &[Tensor]) -> Vec<u8> {
     }
     let outputs = vec![Port::new("w".to_owned(), DType::F32, None); tensors.len()];
     let (inputs, overridable, metadata) = Default::default();
-    let model = Model { graph, inputs, overridable, outputs, metadata };
+    let model =
+        Model { graph, inputs, overridable, outputs, metadata, description: Default::default() };
     let mut file = Vec::new();
     fewmul_format::write(&mut file, Compiled { model, is_rewritten: true, choices: None }).unwrap();
     file

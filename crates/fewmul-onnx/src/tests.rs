@@ -20,7 +20,10 @@ fn attribute(name: &str) -> Attribute {
 
 fn port(name: &str) -> ValueInfo {
     let tensor = proto::TensorType { data_type: type_code(DType::F32), shape: None };
-    ValueInfo { name: name.into(), ty: Some(proto::Type { tensor: Some(tensor) }) }
+    ValueInfo {
+        name: name.into(),
+        ty: Some(proto::Type { tensor: Some(tensor), ..Default::default() }),
+    }
 }
 
 fn graph(nodes: Vec<Node>, output: &str) -> Graph {
@@ -108,10 +111,12 @@ fn a_name_of_a_branchs_own_is_no_cycle() {
 
 #[test]
 fn a_loops_own_input_is_no_cycle() {
-    let body = Graph { inputs: vec![port("y")], ..graph(vec![node("Neg", &["y"], "t")], "t") };
+    let inputs = vec![port("i"), port("go"), port("y")];
+    let mut body = Graph { inputs, ..graph(vec![node("Neg", &["y"], "t")], "t") };
+    body.outputs.insert(0, port("go"));
     let attributes = vec![Attribute { graph: Some(body), ..attribute("body") }];
-    let model = model(vec![Node { attributes, ..node("Loop", &["x"], "y") }]);
-    assert!(matches!(load(&model, usize::MAX), Err(ImportError::Unsupported(_))));
+    let model = model(vec![Node { attributes, ..node("Loop", &["", "", "x"], "y") }]);
+    load(&model, usize::MAX).unwrap();
 }
 
 #[test]
@@ -124,11 +129,11 @@ fn a_branch_waits_for_what_it_takes_from_outside() {
 
 #[test]
 fn a_branch_cannot_return_a_weight_that_is_unsupported() {
-    const BFLOAT16: i32 = 16;
-    let initializers = vec![proto::Tensor { data_type: BFLOAT16, ..zeros("w", 1) }];
+    const COMPLEX64: i32 = 14;
+    let initializers = vec![proto::Tensor { data_type: COMPLEX64, ..zeros("w", 1) }];
     let model = model(vec![if_node(Graph { initializers, ..graph(Vec::new(), "w") }, "y")]);
     let error = load(&model, usize::MAX).unwrap_err();
-    assert!(error.to_string().contains("bfloat16"), "{error}");
+    assert!(error.to_string().contains("complex64"), "{error}");
 }
 
 #[test]
@@ -151,7 +156,15 @@ fn weights_of_every_type_come_back_from_export() {
         graph.add_output("y", y);
         let (inputs, overridable, metadata) = Default::default();
         let outputs = vec![Port::new("y".into(), dtype, None)];
-        let bytes = export(&Model { graph, inputs, overridable, outputs, metadata }).unwrap();
+        let bytes = export(&Model {
+            graph,
+            inputs,
+            overridable,
+            outputs,
+            metadata,
+            description: Default::default(),
+        })
+        .unwrap();
         let graph = import(bytes, None, &mut { Budget::UNLIMITED }).unwrap().model.graph;
         assert_eq!(graph[graph.outputs()[0].node].op, Op::Constant(weights));
     }

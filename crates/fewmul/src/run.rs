@@ -7,11 +7,13 @@ use fewmul_ir::{Port, Tensor, TensorView, TensorViewMut, Value};
 
 use crate::{Error, Session};
 
+type StepListener<'a> = &'a mut dyn FnMut(&StepReport, Duration);
+
 /// What one [run](Session::run_with) does besides computing its outputs.
 #[derive(Default)]
 pub struct RunOptions<'a> {
     buffers: Vec<(&'a str, TensorViewMut<'a>)>,
-    on_step: Option<&'a mut dyn FnMut(&StepReport, Duration)>,
+    on_step: Option<StepListener<'a>>,
 }
 
 impl<'a> RunOptions<'a> {

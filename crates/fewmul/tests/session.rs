@@ -157,3 +157,26 @@ fn the_plans_that_were_used_longest_ago_are_dropped() {
     };
     assert_eq!([8, 9, 10, 40].map(is_saved), [true, false, true, true]);
 }
+
+#[test]
+fn an_output_is_written_to_the_callers_buffer() {
+    use fewmul::{RunOptions, TensorViewMut, Value};
+
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/denoise/denoiser.onnx");
+    let shape = [1, 3, 16, 24];
+    for device in [Device::Cpu, Device::Reference] {
+        let session = Session::open(path, &Options::default().device(device)).unwrap();
+        let image = session.sample_inputs(&[("image", &shape)]).unwrap().remove(0);
+        let expected = session.run(&[("image", image.view())]).unwrap();
+        let mut pixels = vec![f32::NAN; 3 * 16 * 24];
+        let mut run = |name, shape: &[usize]| {
+            let options =
+                RunOptions::default().output(name, TensorViewMut::new(shape, &mut pixels)?);
+            session.run_with(&[("image", image.view().into())], options)
+        };
+        assert!(matches!(run("clean", &[1, 3, 24, 16]), Err(Error::Output { .. })));
+        assert!(matches!(run("other", &shape), Err(Error::Output { .. })));
+        assert!(matches!(run("clean", &shape).unwrap()[..], [Value::Absent]));
+        assert_eq!(pixels, expected[0].values::<f32>().unwrap());
+    }
+}

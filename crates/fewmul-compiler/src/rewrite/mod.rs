@@ -6,6 +6,7 @@
 mod activation;
 mod affine;
 mod clamp;
+mod invariants;
 mod padding;
 mod signs;
 mod softmax;
@@ -115,6 +116,7 @@ fn apply(
     for (id, node) in graph.nodes() {
         let mut node = context.graph.remap(node);
         if let Some(budget) = budget.as_deref_mut() {
+            invariants::pass_constants(&context.graph, &mut node);
             for inner in node.op.inner_graphs_mut() {
                 *inner = rewrite(inner, budget)?;
             }

@@ -24,16 +24,20 @@ pub fn log(x: f32) -> f32 {
     if x > 0.0 { positive } else { special }
 }
 
-/// Beyond this, float64's π is too short to find the remainder of an angle near a zero of the sine.
-pub const LARGEST_ANGLE: f32 = 8192.0;
+/// Up to this, [`sine`] finds the remainder of an angle well enough even near a zero.
+pub const LARGEST_ANGLE: f32 = 1_048_576.0;
 
 /// `sin(x + π * shift)`, for a shift of 0 or 1/2.
 #[inline(always)]
 pub fn sine(x: f32, shift: f64) -> f32 {
     /// Adding this rounds a small number to a whole one, which it leaves in the low bits.
     const COARSE: f64 = 6_755_399_441_055_744.0;
+    /// π in two parts, of which the first is short enough that its multiples are exact.
+    const PI_HIGH: f64 = f64::from_bits(PI.to_bits() >> 22 << 22);
+    const PI_LOW: f64 = (PI - PI_HIGH) + 1.224_646_799_147_353_2e-16;
     let rounded = f64::from(x) * FRAC_1_PI + shift + COARSE;
-    let angle = (f64::from(x) - (rounded - COARSE - shift) * PI) as f32;
+    let half_turns = rounded - COARSE - shift;
+    let angle = (f64::from(x) - half_turns * PI_HIGH - half_turns * PI_LOW) as f32;
     let (square, mut series) = (angle * angle, 1.0);
     for factors in [12.0 * 13.0, 10.0 * 11.0, 8.0 * 9.0, 6.0 * 7.0, 4.0 * 5.0, 2.0 * 3.0] {
         series = 1.0 - series * (square * (1.0 / factors));

@@ -22,6 +22,7 @@ mod integer;
 mod micro_kernel;
 pub mod pack;
 mod panels;
+mod recurrent;
 mod split;
 mod strided;
 pub mod xnor;
@@ -33,6 +34,7 @@ pub use self::{
     integer::{IntegerFormat, IntegerGemm, IntegerKernel, Lane, Pairs, Quads, WeightPrefetch},
     micro_kernel::{Lookahead, MAX_MR, block_heights, row_blocks, step},
     panels::{MAX_PANEL_WIDTH, Panel, Panels},
+    recurrent::Steps,
     split::Split,
     strided::{ScratchBlock, Sweep, scratch_block, sweep_blocks},
 };

@@ -124,11 +124,9 @@ impl<'a> Addresses<'a> {
                         };
                         rest /= index_shape[other];
                     }
-                    for at in runs.start.max(row * width)..runs.end.min((row + 1) * width) {
-                        visit(
-                            base + (at - row * width) * step
-                                + position(indices[at], size)? * stride,
-                        );
+                    let own = runs.start.max(row * width)..runs.end.min((row + 1) * width);
+                    for (column, &at) in (own.start - row * width..).zip(&indices[own]) {
+                        visit(base + column * step + position(at, size)? * stride);
                     }
                 }
             }

@@ -10,7 +10,6 @@ mod elementwise;
 mod fourier;
 mod gather;
 mod local_response;
-mod recurrent;
 mod reduction;
 mod resample;
 mod resample_bytes;
@@ -25,12 +24,11 @@ use fewmul_compiler::view::View;
 pub use self::{
     accumulate::{Accumulate, Accumulation},
     bytes::ByteMap,
-    dense::{Dense, DenseOp},
+    dense::{Dense, DenseOp, Inputs, Output},
     elementwise::Elementwise,
     fourier::Transform,
     gather::{GatherRows, PickRuns, ScatterRuns},
     local_response::NormalizeLocally,
-    recurrent::Steps,
     reduction::{Reduction, ReductionOp},
     resample::Resample,
     resample_bytes::ResampleBytes,

@@ -79,3 +79,24 @@ fn spelled_out_ones_run_in_the_convolution() {
         assert_eq!(steps[0].operators[1..].concat(), name, "divided at {divided}");
     }
 }
+
+#[test]
+fn logarithms_and_sines_are_right_at_every_magnitude() {
+    let all = (1..f32::INFINITY.to_bits()).step_by(40_009).map(f32::from_bits);
+    let near_zeros = (1..700_000).map(|k| (f64::from(k) * std::f64::consts::FRAC_PI_2) as f32);
+    let points =
+        Vec::from_iter(all.chain(near_zeros).chain([1.0, 1f32.next_up(), 1f32.next_down()]));
+    for activation in [Log, Sin, Cos] {
+        let mut net = Net::default();
+        let x = net.feed(Tensor::vector(points.clone()));
+        let y = net.op(activation, &[x]);
+        net.output(y);
+        net.run_each(&[None], 1, fewmul_compiler::Grouping::Cheapest, |found, context| {
+            for (&x, &y) in points.iter().zip(found[0].values::<f32>().unwrap()) {
+                let expected = activation.apply(x.into());
+                let is_near = (f64::from(y) - expected).abs() <= 2e-6 * expected.abs();
+                assert!(is_near, "{context}: {activation:?} of {x:e} is {expected:e}, not {y:e}");
+            }
+        });
+    }
+}

@@ -12,6 +12,7 @@ mod harness;
 mod int16;
 mod int8;
 mod int8_harness;
+mod irregular;
 mod misuse;
 mod own_windows;
 mod planning;

@@ -7,8 +7,7 @@ use fewmul_cpu::{Cpu, Isa};
 use fewmul_ir::{
     Budget, DType, Tensor,
     ops::{
-        Activation, BatchNorm, Binary, Concat, Conv, ConvTranspose, Edge, LocalResponse, Pad,
-        Shape, Window,
+        Activation, BatchNorm, Binary, Cast, Concat, Conv, ConvTranspose, Edge, Pad, Shape, Window,
     },
 };
 
@@ -131,7 +130,7 @@ fn a_node_without_a_kernel_cuts_the_plan_and_says_why() {
     let mut net = Net::default();
     let x = net.input(&[1, 8, 5, 5]);
     let first = net.conv(x, 8, 8, 3);
-    let y = net.op(LocalResponse { size: 3, alpha: 0.1, beta: 0.75, bias: 1.0 }, &[first]);
+    let y = net.op(Cast::Bits(DType::F32), &[first]);
     let y = net.op(Binary::Mul, &[y, first]);
     net.output(y);
     let steps = &net.check(&[None], 2)[0];

@@ -126,16 +126,16 @@ fn the_simulator_counts_the_cycles_of_the_rtl() {
         let [real, modelled] = [&rtl, &simulated(&architecture)].map(|fpga| {
             let (plan, mut usage) =
                 (sample.plan(fpga, &Goal::default()).unwrap(), Usage::default());
-            let run =
-                |own: &fewmul_compiler::Segment, inputs: &[fewmul_ir::TensorView]| match (&*own
-                    .executable
-                    as &dyn std::any::Any)
-                    .downcast_ref::<fewmul_fpga::Program>()
-                {
-                    Some(program) => program.measure(inputs, &mut usage),
-                    None => own.executable.run(inputs, None),
-                };
-            plan.segments.run(&[sample.input.view()], run).unwrap();
+            let run = |own: &fewmul_compiler::Segment,
+                       inputs: &[fewmul_ir::TensorView],
+                       _: fewmul_compiler::Targets| match (&*own.executable
+                as &dyn std::any::Any)
+                .downcast_ref::<fewmul_fpga::Program>()
+            {
+                Some(program) => program.measure(inputs, &mut usage),
+                None => own.executable.run(inputs, None),
+            };
+            plan.segments.run_on_tensors(&[sample.input.view()], &mut [], run).unwrap();
             usage
         });
         assert_eq!(

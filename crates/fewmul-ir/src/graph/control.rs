@@ -1,9 +1,9 @@
 //! Branches and loops. These nodes are never evaluated: the compiler cuts the graph around them, and
 //! runs each inner graph on its own.
 
-use std::{collections::BTreeSet, slice, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Graph, NodeId, Op, Rewriter};
+use super::{Graph, NodeId, Rewriter};
 use crate::{
     Type,
     ops::{Signature, between_plans},
@@ -76,7 +76,7 @@ impl Loop {
         let (captured, members): (Vec<_>, Vec<_>) = needed.into_iter().partition(is_captured);
         let mut body = Rewriter::new(graph);
         for &id in parameters.iter().chain(&captured) {
-            body.replace(id, graph[id].as_leaf(Op::Input));
+            body.replace(id, graph[id].as_input());
         }
         members.into_iter().for_each(|id| _ = body.copy(id));
         (Arc::new(body.finish_with(outputs)), captured)
@@ -101,29 +101,3 @@ pub struct Outcome(pub usize);
 between_plans!(If, |_| Signature::new("If", 1..=usize::MAX));
 between_plans!(Loop, |_| Signature::new("Loop", 2..=usize::MAX));
 between_plans!(Outcome, |_| Signature::new("If", 1..=1));
-
-impl Op {
-    /// The branches of an If, or the body of a Loop. Their inputs stand for the node's last operands.
-    pub fn inner_graphs(&self) -> &[Graph] {
-        match self {
-            Self::If(If { branches }) => &**branches,
-            Self::Loop(Loop { body, .. }) => slice::from_ref(body),
-            _ => &[],
-        }
-    }
-
-    /// The [inner graphs](Self::inner_graphs), to change them.
-    pub fn inner_graphs_mut(&mut self) -> &mut [Graph] {
-        match self {
-            Self::If(If { branches }) => Arc::make_mut(branches).as_mut_slice(),
-            Self::Loop(Loop { body, .. }) => slice::from_mut(Arc::make_mut(body)),
-            _ => &mut [],
-        }
-    }
-
-    /// How many results an If or a Loop has.
-    pub(super) fn outcome_count(&self) -> Option<usize> {
-        let least = self.inner_graphs().iter().map(|graph| graph.outputs().len()).min()?;
-        Some(least.saturating_sub(usize::from(matches!(self, Self::Loop(_)))))
-    }
-}

@@ -64,6 +64,11 @@ impl Node {
     pub fn as_leaf(&self, op: Op) -> Self {
         Self { names: self.names.clone(), op, inputs: Vec::new() }
     }
+
+    /// An input that has this node's names.
+    fn as_input(&self) -> Self {
+        self.as_leaf(Op::Input)
+    }
 }
 
 /// A result of the graph.
@@ -250,7 +255,7 @@ impl Graph {
     fn copy(&self, ids: &[NodeId], is_fed: impl Fn(NodeId) -> bool) -> Rewriter<'_> {
         let mut copy = Rewriter::new(self);
         for &id in ids {
-            let node = if is_fed(id) { self[id].as_leaf(Op::Input) } else { copy.remap(&self[id]) };
+            let node = if is_fed(id) { self[id].as_input() } else { copy.remap(&self[id]) };
             copy.replace(id, node);
         }
         copy

@@ -1,6 +1,8 @@
 //! The list of everything that a node can be.
 
-use super::{If, Loop, Outcome};
+use std::{slice, sync::Arc};
+
+use super::{Graph, If, Loop, Outcome};
 use crate::{Tensor, ops::*};
 
 macro_rules! operators {
@@ -81,5 +83,29 @@ impl Op {
     /// Whether it is a convolution, a transposed one or a matrix product, on floats.
     pub fn is_layer(&self) -> bool {
         matches!(self, Self::Conv(_) | Self::ConvTranspose(_) | Self::MatMul(_))
+    }
+
+    /// The branches of an If, or the body of a Loop. Their inputs stand for the node's last operands.
+    pub fn inner_graphs(&self) -> &[Graph] {
+        match self {
+            Self::If(If { branches }) => &**branches,
+            Self::Loop(Loop { body, .. }) => slice::from_ref(body),
+            _ => &[],
+        }
+    }
+
+    /// The [inner graphs](Self::inner_graphs), to change them.
+    pub fn inner_graphs_mut(&mut self) -> &mut [Graph] {
+        match self {
+            Self::If(If { branches }) => Arc::make_mut(branches).as_mut_slice(),
+            Self::Loop(Loop { body, .. }) => slice::from_mut(Arc::make_mut(body)),
+            _ => &mut [],
+        }
+    }
+
+    /// How many results an If or a Loop has.
+    pub(super) fn outcome_count(&self) -> Option<usize> {
+        let least = self.inner_graphs().iter().map(|graph| graph.outputs().len()).min()?;
+        Some(least.saturating_sub(usize::from(matches!(self, Self::Loop(_)))))
     }
 }

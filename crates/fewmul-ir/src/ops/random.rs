@@ -58,15 +58,21 @@ impl Generator {
         // Each of a few numbers comes from the same state, so that their products need not wait for each other.
         const FACTORS: [u64; 4] =
             [16807, 16807 * 16807, 16807u64.pow(3) % MODULUS, 16807u64.pow(4) % MODULUS];
-        for numbers in numbers.chunks_mut(FACTORS.len()) {
-            let state = self.0;
-            for (number, factor) in numbers.iter_mut().zip(FACTORS) {
-                // 2³¹ is 1 modulo the prime, which spares a division.
-                let folded = ((state * factor) & MODULUS) + ((state * factor) >> 31);
-                self.0 = folded.min(folded.wrapping_sub(MODULUS));
-                *number = self.0 as i32 - 1;
-            }
+        // 2³¹ is 1 modulo the prime, which spares a division.
+        let times = |state: u64, factor: u64| {
+            let folded = ((state * factor) & MODULUS) + ((state * factor) >> 31);
+            folded.min(folded.wrapping_sub(MODULUS))
+        };
+        let ((groups, rest), mut state) = (numbers.as_chunks_mut(), self.0);
+        for group in groups {
+            let next = FACTORS.map(|factor| times(state, factor));
+            (*group, state) = (next.map(|own| own as i32 - 1), next[FACTORS.len() - 1]);
         }
+        for number in rest {
+            state = times(state, FACTORS[0]);
+            *number = state as i32 - 1;
+        }
+        self.0 = state;
     }
 
     /// Fills `fractions` with up to [`BLOCK`] numbers from 0 up to 1.
@@ -107,6 +113,7 @@ impl Random {
             ($float:ty, $fill:ident) => {{
                 let (mut values, mut block) =
                     (Vec::<$float>::with_capacity(count + 1), [0.0; BLOCK]);
+                let (mut points, mut squares) = ([[0.0; 2]; BLOCK / 2], [<$float>::NAN; BLOCK / 2]);
                 while values.len() < count {
                     throttle.count(BLOCK)?;
                     let missing = BLOCK.min(count - values.len());
@@ -122,18 +129,22 @@ impl Random {
                             let [mean, deviation] = [mean, deviation].map(<$float>::from);
                             let block = &mut block[..missing.next_multiple_of(2)];
                             generator.$fill(block);
-                            // The points in the unit circle move to the front, without a branch.
-                            let (points, mut kept) = (block.as_chunks_mut::<2>().0, 0);
-                            for i in 0..points.len() {
-                                let [x, y] = points[i].map(|own| 2.0 * own - 1.0);
-                                points[kept] = [x, y];
-                                kept += usize::from((x * x + y * y <= 1.0) & (x * x + y * y > 0.0));
-                            }
-                            for &[x, y] in &points[..kept] {
+                            // Each pass is short and has no branch, so that its steps overlap.
+                            block.iter_mut().for_each(|own| *own = 2.0 * *own - 1.0);
+                            let mut kept = 0;
+                            for &[x, y] in block.as_chunks().0 {
                                 let square = x * x + y * y;
-                                let factor = (-2.0 * square.ln() / square).sqrt();
-                                values.extend([y, x].map(|own| own * factor * deviation + mean));
+                                (points[kept], squares[kept]) = ([y, x], square);
+                                kept += usize::from((square <= 1.0) & (square > 0.0));
                             }
+                            let logs = &mut block[..kept];
+                            logs.iter_mut().zip(&squares).for_each(|(log, own)| *log = own.ln());
+                            for ((point, log), square) in points.iter_mut().zip(logs).zip(&squares)
+                            {
+                                let factor = (-2.0 * *log / square).sqrt();
+                                *point = point.map(|own| own * factor * deviation + mean);
+                            }
+                            values.extend_from_slice(points[..kept].as_flattened());
                         }
                     }
                 }

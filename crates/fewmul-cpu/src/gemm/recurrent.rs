@@ -12,11 +12,11 @@ use fewmul_ir::{
 };
 use fewmul_macros::simd;
 
-use super::dense::{DenseOp, Inputs, Output};
+use super::panels::Panels;
 use crate::{
     epilogue::activate_slice,
-    gemm::Panels,
     isa::{Floats, Simd, with_simd},
+    ops::{DenseOp, Inputs, Output},
 };
 
 /// The operands are all seven of the node's, with zeros or the full lengths for those that it leaves
@@ -268,8 +268,8 @@ fn multiply_panel<S: Simd, const NR: usize>(
             for (own, &factor) in accumulators.iter_mut().zip($factors) {
                 for sum in own {
                     // SAFETY: as asserted, each of the vector's values has a row of `NR` vectors.
-                    (*sum, row) =
-                        unsafe { (simd.load(row).mul_add(factor, *sum), row.add(S::LANES)) };
+                    let weights = unsafe { simd.load(row) };
+                    (*sum, row) = (weights.mul_add(factor, *sum), row.wrapping_add(S::LANES));
                 }
             }
         };
@@ -278,8 +278,8 @@ fn multiply_panel<S: Simd, const NR: usize>(
         add_rows!(pair);
     }
     add_rows!(rest);
-    for i in 0..NR {
-        let (at, sum) = (i * S::LANES, accumulators[0][i] + accumulators[1][i]);
+    for (i, (even, odd)) in accumulators[0].into_iter().zip(accumulators[1]).enumerate() {
+        let (at, sum) = (i * S::LANES, even + odd);
         // SAFETY: as asserted, each vector has some of `sums`, and the store ends with those.
         unsafe { simd.store_up_to(sums.as_mut_ptr().add(at), sums.len() - at, sum) };
     }
