@@ -79,6 +79,11 @@ def mask_rcnn(path: Path) -> None:
     model = torchvision.models.detection.maskrcnn_resnet50_fpn(
         weights=None, weights_backbone=None, min_size=320, max_size=320, **limits
     )
+    lively(model.backbone)
+    # PyTorch's own weights make scores and masks so steep that ONNX Runtime differs from itself.
+    heads = model.roi_heads
+    for layer in heads.box_predictor.cls_score, heads.mask_predictor.mask_fcn_logits:
+        nn.init.normal_(layer.weight, std=0.005)
     save(path, model, [photographs(2, 1, 320, 320)[0]])
 
 
@@ -171,7 +176,11 @@ def yolo11n(path: Path) -> None:
         import ultralytics
 
         detector = ultralytics.YOLO("yolo11n.yaml")
-        calibrate(detector.model, photographs(0, 4, 320, 320))
+        # The last layer turns distributions into distances, and is not learnt.
+        steps = detector.model.model[-1].dfl.conv.weight
+        fixed = steps.clone()
+        lively(detector.model)
+        steps.copy_(fixed)
         shutil.move(detector.export(format="onnx", simplify=False), path)
     np.savez(path.with_suffix(".npz"), images=photographs(0, 1, 640, 640))
 

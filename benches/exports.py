@@ -12,7 +12,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnx
 import onnxruntime
-from any_model import Feeds, worst_error
+from any_model import Array, Feeds, relative_error
 from cases import OUTPUT
 from export_models import MODELS, exported
 from host import cpu_name
@@ -37,6 +37,17 @@ def sessions(model: bytes, threads: int) -> dict[str, fewmul.InferenceSession]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     return {own.__name__: own.InferenceSession(model, options) for own in (onnxruntime, fewmul)}
+
+
+def error(found: Array, expected: Array) -> float:
+    """Labels and indices have no distance, so for those it is the share that differ."""
+    if expected.dtype.kind == "i" and found.shape == expected.shape:
+        return float(np.mean(found != expected))
+    return relative_error(found, expected)
+
+
+def worst_error(found: list[Array], expected: list[Array]) -> float:
+    return float(np.max([error(*pair) for pair in zip(found, expected, strict=True)]))
 
 
 def input_effect(model: bytes, feeds: Feeds) -> float:

@@ -19,6 +19,7 @@ from report import table, take_standard_output
 FOLDER = OUTPUT / "packages"
 # Piper's waveform and rembg's levels of grey pass on the network's last digits enlarged.
 TOLERANCE = 1e-3
+ENGINES = "onnxruntime", "fewmul"
 
 
 def gather_models() -> None:
@@ -58,14 +59,16 @@ def error(found: Array, expected: Array) -> float:
     return relative_error(found, expected)
 
 
-def compare(name: str) -> tuple[list[str], bool]:
+def compare(name: str, rounds: int) -> tuple[list[str], bool]:
     """The cells of the package's row, and whether its results are the same."""
     title = f"{name.replace('_', '-')} {importlib.metadata.version(name)}"
     try:
-        (theirs, *expected), (ours, *found) = run(name, "onnxruntime"), run(name, "fewmul")
+        turns = [[run(name, engine) for engine in ENGINES] for _ in range(rounds)]
     except subprocess.CalledProcessError:
         return [title, "failed", "", "", ""], False
+    (_, *expected), (_, *found) = turns[0]
     worst = float(np.max([error(*pair) for pair in zip(found, expected, strict=True)]))
+    theirs, ours = np.median([[own[0] for own in turn] for turn in turns], axis=0)
     times = [f"{theirs * 1e3:.3g}", f"{ours * 1e3:.3g}", f"{theirs / ours:.2f}"]
     return [title, f"{worst:.0e}", *times], worst <= TOLERANCE
 
@@ -73,17 +76,16 @@ def compare(name: str) -> tuple[list[str], bool]:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", help=f"any of {', '.join(JOBS)}")
-    names, report = parser.parse_args().packages or list(JOBS), take_standard_output()
+    parser.add_argument("--rounds", type=int, default=3, help="the engines' turns")
+    arguments, report = parser.parse_args(), take_standard_output()
+    names = arguments.packages or list(JOBS)
     if unknown := set(names) - set(JOBS):
         parser.error(f"there is no job for {', '.join(unknown)}")
     gather_models()
-    rows, verdicts = zip(*map(compare, names), strict=True)
+    rows, verdicts = zip(*(compare(name, arguments.rounds) for name in names), strict=True)
     print(f"{cpu_name()}. Median milliseconds of the package's whole call.\n", file=report)
-    print(
-        table(["Package", "Error", "ONNX Runtime", "fewmul", "Ratio"], rows),
-        file=report,
-        flush=True,
-    )
+    columns = ["Package", "Error", "ONNX Runtime", "fewmul", "Ratio"]
+    print(table(columns, rows), file=report, flush=True)
     sys.exit(0 if all(verdicts) else 1)
 
 

@@ -57,7 +57,7 @@ class Fewmul:
     def turn(self) -> list[float]:
         calls, replays = self.repeats.calls, self.repeats.replays
         outputs, text = _native.replay_json(
-            self.session._session, self.feed, self.timed, calls, replays
+            self.session._fewmul.native, self.feed, self.timed, calls, replays
         )
         self.output: Array = outputs[0]
         self.replayed = json.loads(text)

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from fewmul import _errors, _options, backend
+from fewmul import _allocators, _errors, _options, backend
 from fewmul._binding import IOBinding, OrtValue
 from fewmul._declarations import ModelMetadata, NodeArg
 from fewmul._errors import InvalidValue
+from fewmul._native import VERSION
 from fewmul._session import InferenceSession
 from fewmul._types import CODES, onnx_name
 
@@ -56,10 +57,11 @@ def install_as_onnxruntime() -> None:
 
 def _interface() -> dict[str, Any]:
     classes = InferenceSession, IOBinding, ModelMetadata, NodeArg, OrtValue
-    options = [getattr(_options, name) for name in _options.__all__]
+    options = [getattr(own, name) for own in (_options, _allocators) for name in own.__all__]
     return {own.__name__: own for own in [*classes, *options]} | {
         "Session": InferenceSession,
         "SessionIOBinding": IOBinding,
+        "get_build_info": lambda: f"fewmul {VERSION}",
         "get_version_string": lambda: _VERSION,
         # A package that sees a GPU's provider binds its memory, which `IOBinding` refuses.
         "get_available_providers": lambda: [_options.CPU_PROVIDER],

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Sequence
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,19 +39,23 @@ def _sizes(shape: Sequence[int] | None) -> tuple[int, ...]:
 class OrtValue:
     """A tensor in the CPU's memory, or any other result of a run."""
 
-    def __init__(self, content: Any) -> None:
-        self._content = content
+    def __init__(self, content: Any, *, is_copy: bool = False) -> None:
+        self._content, self._is_copy = content, is_copy
 
     @staticmethod
     def ortvalue_from_numpy(
-        numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0
+        numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """Shares the array's memory if that is aligned and C-contiguous, and copies it if not."""
+        """Shares the array's memory if that is aligned and C-contiguous, and copies it if not.
+
+        A copy cannot be bound to an output, since the result would never reach the array.
+        """
         _check_device(device_type)
         if not isinstance(numpy_obj, np.ndarray):
             raise InvalidType(f"an OrtValue is made from an array, not {type(numpy_obj).__name__}")
         dtype = numpy_type(numpy_obj.dtype.newbyteorder("="))
-        return OrtValue(np.require(numpy_obj, dtype, ["C", "A"]))
+        dense = np.require(numpy_obj, dtype, ["C", "A"])
+        return OrtValue(dense, is_copy=dense.size > 0 and not np.may_share_memory(dense, numpy_obj))
 
     @staticmethod
     def ortvalue_from_shape_and_type(
@@ -62,11 +67,15 @@ class OrtValue:
 
     @staticmethod
     def from_dlpack(data: Any) -> OrtValue:
-        """Shares the memory of another library's tensor, such as PyTorch's."""
+        """As `ortvalue_from_numpy`, for another library's tensor or for a DLPack capsule."""
+        if not hasattr(data, "__dlpack__"):
+            capsule = data
+            data = SimpleNamespace(__dlpack__=lambda **_: capsule)
         try:
-            return OrtValue.ortvalue_from_numpy(np.from_dlpack(data))
-        except (AttributeError, BufferError, RuntimeError) as cause:
+            array = np.from_dlpack(data)
+        except (BufferError, RuntimeError, TypeError, ValueError) as cause:
             raise InvalidValue(f"no tensor in the CPU's memory was given: {cause}") from cause
+        return OrtValue.ortvalue_from_numpy(array)
 
     def numpy(self) -> NDArray[Any]:
         """The tensor, without a copy."""
@@ -174,7 +183,7 @@ class IOBinding:
             "output": [port.name for port in session.get_outputs()],
         }
         self._inputs: dict[str, Any] = {}
-        # None stands for an output that each run allocates.
+        # None stands for an output that a run allocates.
         self._outputs: dict[str, OrtValue | None] = {}
         self._results: dict[str, OrtValue] = {}
 
@@ -209,6 +218,8 @@ class IOBinding:
         """Has each run write an output into this value, which must have its type and shape."""
         if not isinstance(ortvalue, OrtValue):
             raise InvalidType(f"an output is bound to an OrtValue, not {type(ortvalue).__name__}")
+        if ortvalue._is_copy:
+            raise InvalidValue(f"output {name!r} needs an array that is aligned and C-contiguous")
         self._outputs[self._known("output", name)] = ortvalue
 
     def bind_output(
@@ -220,7 +231,10 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Has each run write an output to an address. Without one, each run allocates it."""
+        """Has each run write an output to an address. Without one, the first run allocates it.
+
+        Later runs write to the same memory, until the shape changes or this is called again.
+        """
         _check_device(device_type)
         buffer = (
             None if buffer_ptr is None else OrtValue(_array_at(buffer_ptr, element_type, shape))
@@ -260,14 +274,16 @@ class IOBinding:
         """The outputs' names, the feed and the buffers for one run."""
         if not self._outputs:
             raise Fail("no output is bound")
-        buffers = {name: own.numpy() for name, own in self._outputs.items() if own is not None}
+        bound = {name: own.numpy() for name, own in self._outputs.items() if own is not None}
+        # An empty array needs no memory, and would be taken to overlap whatever it was cut from.
+        buffers = {name: own if own.size else own.copy() for name, own in bound.items()}
         for (first, a), (second, b) in itertools.combinations(buffers.items(), 2):
             if np.may_share_memory(a, b):
                 raise InvalidValue(f"outputs '{first}' and '{second}' are bound to the same memory")
 
         def apart(value: Any) -> Any:
             """A recurrent state may be bound as an input and as an output at once."""
-            is_array = hasattr(value, "__array__")
+            is_array = not isinstance(value, list | tuple | None)
             overlaps = is_array and any(np.may_share_memory(value, own) for own in buffers.values())
             return np.asarray(value).copy() if overlaps else value
 
@@ -278,4 +294,11 @@ class IOBinding:
         )
 
     def _keep(self, names: list[str], results: list[Any]) -> None:
-        self._results = dict(zip(names, map(OrtValue, results), strict=True))
+        for name, new in zip(names, results, strict=True):
+            # Another binding may have the last result as its input, by its address.
+            old = content_of(self._results.get(name))
+            both = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
+            if both and (old.dtype, old.shape) == (new.dtype, new.shape):
+                old[...] = new
+            else:
+                self._results[name] = OrtValue(new)

@@ -2,12 +2,14 @@
 
 from fewmul._native import Error
 
+# ONNX Runtime raises a plain `RuntimeError` for some causes of the first two kinds.
 
-class Fail(Error):
+
+class Fail(Error, RuntimeError):
     """A failure of no other kind."""
 
 
-class InvalidArgument(Error):
+class InvalidArgument(Error, RuntimeError):
     """An input, an output's name, an index in the data or an option does not suit the model."""
 
 

@@ -209,6 +209,11 @@ def preferences(
 ) -> list[tuple[str, str]]:
     """The name and the `device_id` of each provider."""
     problem = f"providers must be a list of names or of (name, options) pairs, not {providers!r}"
+    # ONNX Runtime gets by with one name or a set, so programs pass them.
+    if isinstance(providers, str):
+        providers = [providers]
+    elif isinstance(providers, set):
+        providers = sorted(providers, key=lambda name: name == CPU_PROVIDER)
     if providers is not None and not isinstance(providers, list | tuple):
         raise InvalidValue(problem)
     apart = provider_options or []

@@ -60,5 +60,7 @@ def quantize(
         raise Error(f"max_error must be a number, not {max_error!r}")
     session = InferenceSession(model, threads=threads, memory_limit=memory_limit)
     is_signed = activations == "int8"
-    onnx, report = _native.quantize(session._session, calibration, is_signed, names, max_error)
+    onnx, report = _native.quantize(
+        session._fewmul.native, calibration, is_signed, names, max_error
+    )
     return Quantized(onnx, json.loads(report))

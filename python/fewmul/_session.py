@@ -4,32 +4,31 @@ import contextlib
 import json
 import os
 import sys
-import threading
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
 from typing import Any
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fewmul import _native
 from fewmul._binding import IOBinding, OrtValue, content_of
 from fewmul._declarations import ModelMetadata, NodeArg, node_arg
-from fewmul._errors import InvalidType, InvalidValue
+from fewmul._engine import Engine
+from fewmul._errors import Fail, InvalidType, InvalidValue
 from fewmul._native import Error
 from fewmul._options import (
     Provider,
     RunOptions,
     SessionOptions,
     choose_device,
-    current_seed,
     preferences,
     provider_of,
 )
 from fewmul._session_options import (
     check_requests,
-    fixed_sizes,
     optimized_model_path,
     profile_prefix,
 )
@@ -39,17 +38,10 @@ from fewmul._trace import Trace
 _PICKLE_VERSION = 1
 
 # The attributes that a pickle holds in another form, or not at all.
-_UNPICKLED = (
-    "_preferences",
-    "_settings",
-    "_device",
-    "_session",
-    "_sess_options",
-    "_trace",
-    "_write_trace",
-    "_providers",
-    "_provider_options",
-)
+_UNPICKLED = "_fewmul", "_sess_options", "_providers", "_provider_options"
+
+# They concern parts of ONNX Runtime that fewmul does not have.
+_ONNX_RUNTIME_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 class InferenceSession:
@@ -78,8 +70,8 @@ class InferenceSession:
         tune: Whether to time the promising algorithms, rather than trust the cost model. That takes
             seconds for each of the first four sets of input shapes.
         arch: The FPGA accelerator: "k26", the default, "zu2", "zu9", "ecp5" or a TOML file.
-        disabled_optimizers: Ignored, as are `enable_fallback` and `read_config_from_model`: they
-            concern parts of ONNX Runtime that fewmul does not have.
+        ignored: As in ONNX Runtime, any other keyword is accepted. It gives a warning, unless it is
+            `disabled_optimizers`, `enable_fallback` or `read_config_from_model`.
     """
 
     # Pickles hold this name.
@@ -87,11 +79,7 @@ class InferenceSession:
 
     # Packages that are written for ONNX Runtime read these.
     _model_path: str | None = None
-    _model_bytes: bytes | None = None
     _sess_options: SessionOptions | None = None
-
-    _trace: Trace | None = None
-    _write_trace: Callable[[], str | None] | None = None
 
     def __init__(
         self,
@@ -108,10 +96,10 @@ class InferenceSession:
         memory_limit: int | str | None = None,
         tune: bool = False,
         arch: str | PathLike[str] | None = None,
-        disabled_optimizers: Any = None,
-        enable_fallback: Any = None,
-        read_config_from_model: Any = None,
+        **ignored: Any,
     ) -> None:
+        for name in sorted(ignored.keys() - _ONNX_RUNTIME_KEYWORDS):
+            warnings.warn(f"the keyword '{name}' has no effect", stacklevel=2)
         if not isinstance(arch, str | PathLike | None):
             raise InvalidType(f"arch must be a name, a path or None, not {arch!r}")
         if not isinstance(tune, bool):
@@ -122,8 +110,8 @@ class InferenceSession:
                 raise InvalidType(f"{name} must be str or None, not {value!r}")
         if isinstance(path_or_bytes, bytearray | memoryview):
             path_or_bytes = bytes(path_or_bytes)
-        self._preferences = [] if device is not None else preferences(providers, provider_options)
-        self._settings: dict[str, Any] = {
+        preferred = [] if device is not None else preferences(providers, provider_options)
+        settings = {
             "device": device,
             "threads": _thread_count(threads, sess_options),
             "precision": precision,
@@ -136,30 +124,30 @@ class InferenceSession:
         check_requests(sess_options)
         optimized = optimized_model_path(sess_options)
         prefix = profile_prefix(sess_options)
-        self._trace = None if prefix is None else Trace(prefix)
+        engine = self._fewmul = Engine(settings, preferred)
+        engine.trace = None if prefix is None else Trace(prefix)
         self._sess_options = sess_options
-        self._open(path_or_bytes)
+        self.__open(path_or_bytes)
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        if self._trace is not None:
-            self._trace.add_span("session_initialization", 0)
+        if engine.trace is not None:
+            engine.trace.add_span("session_initialization", 0)
             # A profile that nobody ends is written when the session goes.
-            self._write_trace = weakref.finalize(self, self._trace.write)
+            engine.write_trace = weakref.finalize(self, engine.trace.write)
         if optimized is not None:
             try:
-                self._session.save_onnx(optimized)
+                engine.native.save_onnx(optimized)
             except Error as cause:
-                raise Error(f"optimized_model_filepath: {cause}") from None
+                raise Fail(f"optimized_model_filepath: {cause}") from None
 
-    def _open(self, model: str | PathLike[str] | bytes) -> None:
-        device = self._settings["device"]
-        self._load(model, choose_device(self._preferences) if device is None else device)
+    def __open(self, model: str | PathLike[str] | bytes) -> None:
+        engine = self._fewmul
+        demanded = engine.settings["device"]
+        device = choose_device(engine.preferences) if demanded is None else demanded
+        engine.load(model, device, self._sess_options)
+        self.__publish_providers()
 
-    def _load(self, model: str | PathLike[str] | bytes, device: str) -> None:
-        keywords: dict[str, Any] = self._settings | fixed_sizes(self._sess_options)
-        keywords["device"] = device
-        self._session = _native.Session(model, **keywords, seed=current_seed())
-        self._device = device
-        # Packages that are written for ONNX Runtime read these.
+    def __publish_providers(self) -> None:
+        """Sets the attributes that packages which are written for ONNX Runtime read."""
         self._providers = InferenceSession.get_providers(self)
         self._provider_options = InferenceSession.get_provider_options(self)
 
@@ -167,18 +155,18 @@ class InferenceSession:
         attributes = {name: own for name, own in vars(self).items() if name not in _UNPICKLED}
         return {
             "version": _PICKLE_VERSION,
-            "model": self._session.to_bytes(),
-            "preferences": self._preferences,
-            "settings": self._settings,
+            "model": self._fewmul.native.to_bytes(),
+            "preferences": self._fewmul.preferences,
+            "settings": self._fewmul.settings,
             "attributes": attributes,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _PICKLE_VERSION:
-            raise Error("the session was pickled by a later release; upgrade fewmul")
+            raise Fail("the session was pickled by a later release; upgrade fewmul")
         vars(self).update(state["attributes"])
-        self._preferences, self._settings = state["preferences"], state["settings"]
-        self._open(state["model"])
+        self._fewmul = Engine(state["settings"], state["preferences"])
+        self.__open(state["model"])
 
     def run(
         self,
@@ -193,22 +181,7 @@ class InferenceSession:
         Other Python threads run meanwhile, and must not write to the input arrays. One that sets
         `run_options.terminate` ends the run with an error.
         """
-        return self._run(output_names, input_feed, run_options)
-
-    def _run(
-        self,
-        names: Sequence[str] | None,
-        feed: Mapping[str, Any],
-        options: RunOptions | None,
-        buffers: Sequence[tuple[str, NDArray[Any]]] = (),
-    ) -> list[Any]:
-        trace = self._trace
-        if trace is None:
-            return self._session.run(names, feed, options, buffers, 0)[0]
-        start = trace.now()
-        outputs, steps = self._session.run(names, feed, options, buffers, trace.room())
-        trace.add_span("model_run", start, steps)
-        return outputs
+        return self._fewmul.run(output_names, input_feed, run_options)
 
     def run_async(
         self,
@@ -218,7 +191,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Starts a run on another thread, which then calls `callback(outputs, user_data, error)`.
+        """Queues a run for another thread, which then calls `callback(outputs, user_data, error)`.
 
         After a failure the outputs are empty, and otherwise the error's text is.
         """
@@ -228,12 +201,12 @@ class InferenceSession:
 
         def run() -> None:
             try:
-                outputs, problem = self._run(output_names, feed, run_options), ""
+                outputs, problem = self._fewmul.run(output_names, feed, run_options), ""
             except Error as error:
                 outputs, problem = [], str(error)
             callback(outputs, user_data, problem)
 
-        threading.Thread(target=run, name="fewmul run_async").start()
+        self._fewmul.submit(run)
 
     def run_with_ort_values(
         self,
@@ -245,7 +218,7 @@ class InferenceSession:
         if not isinstance(input_dict_ort_values, Mapping):
             raise InvalidType(f"the inputs must be a dict, not {input_dict_ort_values!r}")
         feed = {name: content_of(value) for name, value in input_dict_ort_values.items()}
-        return [OrtValue(output) for output in self._run(output_names, feed, run_options)]
+        return [OrtValue(output) for output in self._fewmul.run(output_names, feed, run_options)]
 
     def io_binding(self) -> IOBinding:
         """A new binding, for `run_with_iobinding`."""
@@ -258,45 +231,45 @@ class InferenceSession:
         if not isinstance(iobinding, IOBinding):
             raise InvalidType(f"iobinding must be an IOBinding, not {iobinding!r}")
         names, feed, buffers = iobinding._arguments()
-        iobinding._keep(names, self._run(names, feed, run_options, list(buffers.items())))
+        iobinding._keep(names, self._fewmul.run(names, feed, run_options, list(buffers.items())))
 
     def end_profiling(self) -> str:
         """Writes the Chrome trace that `enable_profiling` asks for, and returns its path, or ""."""
-        if self._write_trace is None:
+        if self._fewmul.write_trace is None:
             return ""
-        self._trace = None
-        return self._write_trace() or ""
+        self._fewmul.trace = None
+        return self._fewmul.write_trace() or ""
 
     def get_profiling_start_time_ns(self) -> int:
         """When the trace that is being recorded began, in nanoseconds since 1970, or else 0."""
-        return 0 if self._trace is None else self._trace.start_time_ns
+        return 0 if self._fewmul.trace is None else self._fewmul.trace.start_time_ns
 
     def count_cycles(self, input_feed: Mapping[str, ArrayLike]) -> dict[str, Any]:
         """Runs the model on the FPGA accelerator, and returns what `fewmul bench --json` counts."""
-        counted: dict[str, Any] = json.loads(self._session.count_cycles_json(input_feed))
+        counted: dict[str, Any] = json.loads(self._fewmul.native.count_cycles_json(input_feed))
         return counted
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs to feed. Weights that the file lists as inputs are not among them."""
-        return [node_arg(*declared) for declared in self._session.inputs()]
+        return [node_arg(*declared) for declared in self._fewmul.native.inputs()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The weights that the file lists as inputs. `run` may be fed other values for them."""
-        return [node_arg(*declared) for declared in self._session.overridable_inputs()]
+        return [node_arg(*declared) for declared in self._fewmul.native.overridable_inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, in the order that `run` returns them."""
-        return [node_arg(*declared) for declared in self._session.outputs()]
+        return [node_arg(*declared) for declared in self._fewmul.native.outputs()]
 
     def get_providers(self) -> list[str]:
         """The provider that the session runs on."""
-        return [provider_of(self._device)]
+        return [provider_of(self._fewmul.device)]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The options that are in effect for that provider: a GPU's `device_id`, or none."""
-        kind, _, number = self._device.partition(":")
+        kind, _, number = self._fewmul.device.partition(":")
         is_gpu = kind in ("cuda", "rocm")
-        return {provider_of(self._device): {"device_id": number or "0"} if is_gpu else {}}
+        return {provider_of(self._fewmul.device): {"device_id": number or "0"} if is_gpu else {}}
 
     def set_providers(
         self,
@@ -306,9 +279,11 @@ class InferenceSession:
         """Moves the session to the first of `providers` that is available, despite `device`."""
         preferred = preferences(providers, provider_options)
         device = choose_device(preferred)
-        if device != self._device:
-            self._load(self._session.to_bytes(), device)
-        self._preferences, self._settings = preferred, self._settings | {"device": None}
+        engine = self._fewmul
+        if device != engine.device:
+            engine.load(engine.native.to_bytes(), device)
+            self.__publish_providers()
+        engine.preferences, engine.settings = preferred, engine.settings | {"device": None}
 
     def disable_fallback(self) -> None:
         """Does nothing: a run that fails is never repeated on another provider."""
@@ -318,11 +293,11 @@ class InferenceSession:
 
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with. A pickle keeps only their threads."""
-        return self._sess_options or SessionOptions(self._settings["threads"])
+        return self._sess_options or SessionOptions(self._fewmul.settings["threads"])
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's free-form properties, and what its file says of its origin."""
-        return ModelMetadata(self._session.metadata(), *self._session.description())
+        return ModelMetadata(self._fewmul.native.metadata(), *self._fewmul.native.description())
 
     def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
         """Describes the plan, as `fewmul explain --json` does.
@@ -331,11 +306,11 @@ class InferenceSession:
         Before any run, a free batch size is 1, and other free sizes leave `steps` empty.
         """
         if shapes is not None:
-            self._session.prepare(_shape_lists(shapes))
-        elif not self._explanation()["steps"]:
+            self._fewmul.native.prepare(_shape_lists(shapes))
+        elif not self.__explanation()["steps"]:
             with contextlib.suppress(Error):
-                self._session.prepare({})
-        return self._explanation()
+                self._fewmul.native.prepare({})
+        return self.__explanation()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a compiled file, as `fewmul compile` does, which loads wherever a model does.
@@ -343,10 +318,10 @@ class InferenceSession:
         It holds the choices for the shapes that have been run or explained. It appears whole or not
         at all, and never replaces a model.
         """
-        self._session.save(path)
+        self._fewmul.native.save(path)
 
-    def _explanation(self) -> dict[str, Any]:
-        explanation: dict[str, Any] = json.loads(self._session.explain_json())
+    def __explanation(self) -> dict[str, Any]:
+        explanation: dict[str, Any] = json.loads(self._fewmul.native.explain_json())
         return explanation
 
 

@@ -6,7 +6,7 @@ ONNX Runtime's cannot list its config entries, so both are asked for the known o
 import os
 import warnings
 
-from fewmul._native import Error
+from fewmul._errors import InvalidType, InvalidValue
 from fewmul._options import SessionOptions
 
 _ONE_FILE = "the optimised model holds all its weights"
@@ -31,7 +31,8 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 def check_requests(options: SessionOptions | None) -> None:
     """Warns of each request that the session does not meet. One for other weights is an error."""
     if _entry(options, _WEIGHTS_FOLDER):
-        raise Error(f"'{_WEIGHTS_FOLDER}' is not supported; keep the weights beside the model")
+        problem = f"'{_WEIGHTS_FOLDER}' is not supported; keep the weights beside the model"
+        raise InvalidValue(problem)
     unmet = {
         key: why for key, why in _UNMET_ENTRIES.items() if _entry(options, key) not in ("", "0")
     }
@@ -60,11 +61,12 @@ def optimized_model_path(options: SessionOptions | None) -> str | None:
     """Where the rewritten graph is to be written, if anywhere."""
     path = getattr(options, "optimized_model_filepath", None)
     if not isinstance(path, str | os.PathLike | None):
-        raise Error(f"optimized_model_filepath must be a path, not {path!r}")
+        raise InvalidType(f"optimized_model_filepath must be a path, not {path!r}")
     name = os.fsdecode(path or _entry(options, "session.optimized_model_filepath"))
     implied = "ORT" if name.lower().endswith(".ort") else "ONNX"
     if name and (_entry(options, "session.save_model_format") or implied) != "ONNX":
-        raise Error(f"optimized_model_filepath: '{name}' can be written only in the ONNX format")
+        problem = f"optimized_model_filepath: '{name}' can be written only in the ONNX format"
+        raise InvalidValue(problem)
     return name or None
 
 
@@ -75,5 +77,5 @@ def _entry(options: SessionOptions | None, key: str) -> str:
     try:
         return str(options.get_session_config_entry(key))
     # RuntimeError is ONNX Runtime's error for a missing key.
-    except (Error, RuntimeError):
+    except RuntimeError:
         return ""

@@ -33,6 +33,7 @@ __all__ = [
     "Outputs",
     "is_compatible",
     "prepare",
+    "run",
     "run_model",
     "run_node",
     "supports_device",
@@ -96,6 +97,10 @@ def prepare(model: Model, device: str = "CPU", **keywords: Any) -> BackendRep:
 def run_model(model: Model, inputs: Inputs, device: str = "CPU", **keywords: Any) -> Outputs:
     """Loads a model and runs it once."""
     return prepare(model, device, **keywords).run(inputs)
+
+
+# ONNX Runtime's name for it.
+run = run_model
 
 
 def run_node(

@@ -200,7 +200,10 @@ def loops_and_signals():
         y_unique = Unique<sorted = 0>(whole)
         rows = Squeeze(x)
         all, y_state = RNN<hidden_size = 4>(rows, square, square)
+        signal = Reshape(x, column)
         y_frames = STFT(signal, step, , step)
+        y_bytes = com.microsoft.DynamicQuantizeLSTM<hidden_size = 1>(
+            rows, w, r, "", "", "", "", "", scale, zero, scale, zero)
         y_deformed = DeformConv(x, filters, offsets)
         y_normal = RandomNormalLike<seed = 1.0>(x)
         y_uniform = RandomUniformLike<seed = 2.0, low = -1.0>(x)
@@ -217,7 +220,9 @@ def loops_and_signals():
         y_scan = Scan<num_scan_inputs = 1, scan_output_axes = [1], scan_output_directions = [1],
             body = each(float[4, 4] a) => (float[4, 4] b) {{ b = Sin(a) }}>(rows)
     }}"""
-    weights = {"square": normal(1, 4, 4), "signal": normal(1, 12, 1), "step": np.array(4)}
+    weights = {"square": normal(1, 4, 4), "column": np.array([1, -1, 1]), "step": np.array(4)}
+    weights |= {"w": np.arange(16, dtype="i1").reshape(1, 4, 4), "r": np.ones((1, 1, 4), "i1")}
+    weights |= {"scale": F32([0.1]), "zero": np.zeros(1, "i1")}
     model = parsed(text, 26, **weights, filters=normal(2, 4, 2, 2), offsets=normal(1, 8, 3, 3))
     names = [name for node in model.graph.node for name in node.output if name.startswith("y_")]
     model.graph.output.extend(

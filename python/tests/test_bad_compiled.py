@@ -42,8 +42,8 @@ def test_every_truncation_and_every_flipped_byte_is_noticed(content):
 
 
 def test_the_command_names_the_file_and_the_fault(content):
-    newer = join(*split(content), version=3)
-    for bad, fault in (content[:-9], "truncated"), (newer, "version 3, which is newer"):
+    newer = join(*split(content), version=4)
+    for bad, fault in (content[:-9], "truncated"), (newer, "version 4, which is newer"):
         Path("bad.fewmul").write_bytes(bad)
         message = refusal("explain", "bad.fewmul")
         assert message.startswith("'bad.fewmul'") and fault in message
@@ -94,7 +94,7 @@ ABS = {"Activation": "Abs"}
         ("graph", graph(IF, operator(ABS, 1)), "an operand is a branch"),
         ("graph", graph(IF), "no node produces it"),
         ("graph", graph(IF | {"inputs": [0]}, operator({"Outcome": 0}, 1)), "its branches"),
-        ("graph", nested(17), "nesting of branches is over the limit of 16"),
+        ("graph", nested(17), "nesting of branches and loops is over the limit of 16"),
         ("graph", nested(60), "recursion limit"),
     ],
 )

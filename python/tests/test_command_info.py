@@ -83,3 +83,16 @@ def test_a_size_that_does_not_suit_is_answered_with_one_that_does():
     message = refusal("run", path, "photo.png")
     assert "A picture of 96x64 would suit the model; --shape 1,3,64,96 resizes it" in message
     call("run", path, "photo.png", "--shape", "1,3,64,96")
+
+
+def test_commands_take_optional_inputs_and_sequences_of_results():
+    text = """(float[2, 2] x, optional(float[2]) extra) => (seq(float[1, 2]) rows, bool given) {
+        parts = SplitToSequence(x)
+        rows = SequenceMap<body = each(float[1, 2] a) => (float[1, 2] b) { b = Neg(a) }>(parts)
+        given = OptionalHasElement(extra)
+    }"""
+    onnx.save(parsed(text), "model.onnx")
+    np.save("x.npy", normal(2, 2))
+    call("run", "model.onnx", "x=x.npy", "-o", "out.npz")
+    assert not np.load("out.npz")["given"]
+    assert "no plan" not in call("compile", "model.onnx", "-o", "model.fewmul").stderr

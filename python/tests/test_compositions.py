@@ -1,6 +1,8 @@
 """The operators that the importer composes of others, against ONNX Runtime. ONNX's own cases cover
 their attributes; these have free sizes, larger data, and what only ONNX Runtime defines."""
 
+import importlib
+
 import numpy as np
 import onnx
 import pytest
@@ -323,3 +325,69 @@ def test_a_refusal_has_one_line_for_each_operator():
     first, second, third = str(caught.value).splitlines()[1:]
     assert "40 nodes like node 'n_first0' (other.First" in first and "20 nodes" in second
     assert "use the original file" in third
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_lstm_rounds_its_input_and_its_state(per_channel):
+    text = """(float[5, 1, 6] x) => (float[5, 2, 1, 4] y, float[2, 1, 4] h, float[2, 1, 4] c) {
+        y, h, c = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, b)
+    }"""
+    weights = {"w": normal(2, 16, 6), "r": normal(2, 16, 4, seed=1), "b": normal(2, 32)}
+    # Seven bits keep ONNX Runtime's sums from saturating.
+    settings = {"per_channel": per_channel, "reduce_range": True}
+    quantization = importlib.import_module("onnxruntime.quantization")
+    quantization.quantize_dynamic(parsed(text, **weights), "lstm.onnx", **settings)
+    model = onnx.load("lstm.onnx")
+    assert "DynamicQuantizeLSTM" in {node.op_type for node in model.graph.node}
+    for device in "cpu", "reference":
+        assert_matches(model, {"x": normal(5, 1, 6)}, device=device)
+
+
+SCAN = "Scan<num_scan_inputs = 2, body = step(float p, float q) => (float r) { r = Add(p, q) }>"
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "message"),
+    [
+        (SCAN, [normal(2), normal(4)], "differ in length"),
+        ("Attention", [normal(2, 3, 4, 8), *[normal(2, 2, 5, 8)] * 2], "must be a multiple"),
+        ("Attention", [normal(2, 4, 8)] * 3, "needs a number of heads"),
+        (
+            "DeformConv",
+            [normal(1, 1, 4, 5), normal(1, 1, 2, 2), normal(1, 8, 4, 3)],
+            "result's size",
+        ),
+        ("ReverseSequence", [normal(3, 2), np.array([-1, 2])], "each length"),
+        ("RoiAlign", [normal(2, 1, 8, 8), normal(1, 4), np.array([-1])], "image is -1"),
+        ("STFT", [normal(1, 8, 1), np.array(0), normal(4)], "must be positive"),
+        ("Trilu", [normal(3)], "at least two axes"),
+    ],
+)
+def test_a_broken_rule_of_an_operator_is_named(operator, operands, message):
+    feeds = dict(zip("abc", operands, strict=False))
+    ports = (f"{'int64' if own.dtype.kind == 'i' else 'float'}[] {n}" for n, own in feeds.items())
+    text = f"({', '.join(ports)}) => (float[] y) {{ y = {operator}({', '.join(feeds)}) }}"
+    for device in "CPU", "reference":
+        with pytest.raises(fewmul.Error, match=message):
+            fewmul.backend.run_model(parsed(text, 23), feeds, device)
+
+
+def test_the_bits_of_a_bfloat16_are_not_taken_for_a_float16s():
+    text = "(float[2] x) => (uint16[2] y) { w = Cast<to = 16>(x) y = BitCast<to = 4>(w) }"
+    with pytest.raises(fewmul.Error, match="bfloat16"):
+        fewmul.backend.prepare(parsed(text, 26))
+
+
+@pytest.mark.parametrize("classes", [1, 7, 50_000])
+def test_multinomial_searches_the_classes(classes):
+    text = """(float[2, ?] x) => (int32[2, 100000] y) {
+        y = Multinomial<sample_size = 100000, seed = 1.0>(x)
+    }"""
+    assert_matches(parsed(text), {"x": normal(2, classes)})
+
+
+def test_a_fused_product_moves_its_batch():
+    text = """(float[3, 2, 5, 4] a, float[6, 2, 5, 4] b) => (float[2, 5, 3, 6] y) {
+        y = com.microsoft.FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(a, b)
+    }"""
+    assert_matches_everywhere(parsed(text), {"a": normal(3, 2, 5, 4), "b": normal(6, 2, 5, 4)})

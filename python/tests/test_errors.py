@@ -57,7 +57,7 @@ def test_a_wrong_shape_is_set_beside_the_right_one(conv_model):
         ({"path_or_bytes": b""}, "not an ONNX model"),
         ({"path_or_bytes": "a\0b"}, "cannot read"),
         ({"sess_options": ["CPUExecutionProvider"]}, "sess_options must be"),
-        ({"providers": "CPUExecutionProvider"}, "providers must be a list"),
+        ({"providers": 5}, "providers must be a list"),
         ({"providers": [()]}, "providers must be a list"),
         ({"device": 0}, "device must be str"),
         ({"threads": -1}, "threads must be a whole number"),

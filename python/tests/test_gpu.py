@@ -95,7 +95,7 @@ def test_resize_with_a_shortcut(mode, target, monkeypatch):
 def mixed(net):
     x = net.same(net.input(1, 8, 6, 6, dims=["batch", 8, 6, 6]), 8, 8)
     x = net.op("Where", net.op("Greater", x, net.const(0.25)), net.const(3), x)
-    return net.op("LRN", net.same(x, 8, 8), size=3)
+    return net.op("Pad", net.same(x, 8, 8), net.ints(0, 1, 0, 0, 0, 1, 0, 0), mode="reflect")
 
 
 def test_other_nodes_run_on_the_cpu_and_explain_says_why():

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -202,3 +203,54 @@ def test_loops_nest_up_to_the_stated_limit():
     assert session.run(None, {"x0": np.array(2, F32), "n": np.array(1)}) == [-2]
     with pytest.raises(fewmul.Error, match="nesting .* over the limit of 16"):
         session_of(nested(17))
+
+
+def test_a_slice_by_the_counter_is_no_part_of_a_plans_key():
+    text = """(float[?, 4] x, int64 n) => (float[?, 2, 4] y) {
+        y = Loop(n, "") <body = step(int64[1] i, bool[1] go) => (bool[1] again, float[2, 4] item) {
+            again = Identity(go)
+            end = Add(i, two)
+            rows = Slice(x, i, end)
+            item = MatMul(rows, w)
+        }>
+    }"""
+    model = parsed(text, two=[2], w=normal(4, 4))
+    session = assert_matches(model, {"x": normal(41, 4), "n": np.array(40)})
+    session.save("loop.fewmul")
+    assert Path("loop.fewmul").read_bytes().count(b'"tuned"') == 2
+
+
+def test_a_loop_that_never_runs_gives_stacks_of_the_bodys_types():
+    text = """(float[3] x, int64 n) => (int64[?] a, float[?, 3] b) {
+        a, b = Loop(n, "") <body = step(int64 i, bool go) => (bool again, number, row) {
+            again = Identity(go)
+            number = Identity(i)
+            row = Neg(x)
+        }>
+    }"""
+    assert_matches_everywhere(parsed(text), {"x": normal(3), "n": np.array(0)})
+
+
+def test_sequences_that_are_alive_together_share_the_memory_limit():
+    loop = """{} = Loop(n, "", empty) <body = step(int64 i, bool go, seq(float) list)
+        => (bool go, seq(float) longer) {{ item = Neg(x) longer = SequenceInsert(list, item) }}>"""
+    text = f"""(float[?] x, int64 n) => (seq(float) a, seq(float) b, seq(float) c) {{
+        empty = SequenceEmpty()
+        {" ".join(map(loop.format, "abc"))}
+    }}"""
+    session = fewmul.InferenceSession(parsed(text).SerializeToString(), memory_limit="8M")
+    assert len(session.run(None, {"x": normal(25_000), "n": np.array(10)})[2]) == 10
+    with pytest.raises(fewmul.Error, match="limit"):
+        session.run(None, {"x": normal(25_000), "n": np.array(40)})
+
+
+def test_a_carried_value_keeps_its_type_and_is_no_packed_integer():
+    text = """(float[3] x, int64 n) => (float[3] y) {
+        y = Loop(n, "", x) <body = step(int64 i, bool go, a) => (go, b) { b = Cast<to = 7>(a) }>
+    }"""
+    model = parsed(text)
+    with pytest.raises(fewmul.Error, match="expected float32 elements, found int64"):
+        fewmul.backend.run_model(model, [normal(3), np.array(1)])
+    model.graph.initializer.append(helper.make_tensor("x", TensorProto.INT4, [], [1]))
+    with pytest.raises(fewmul.Error, match="under 8 bits"):
+        fewmul.backend.prepare(model)

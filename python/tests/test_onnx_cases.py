@@ -143,3 +143,24 @@ def test_every_case_passes_or_is_refused_for_a_reason(cases, device):
     # Were `is_supported` ever to say no to everything, refusing everything would pass.
     tested = {(node.domain, node.op_type) for case in cases for node in case.model.graph.node}
     assert passed >= OPERATORS & tested
+
+
+def test_outputs_without_a_type_get_the_right_one_or_are_refused(cases):
+    wrong, right = [], 0
+    for case in cases:
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        for output in model.graph.output:
+            output.ClearField("type")
+        try:
+            declared, inferred = (
+                [
+                    port.type
+                    for port in fewmul.backend.prepare(own, "reference").session.get_outputs()
+                ]
+                for own in (case.model, model)
+            )
+        except fewmul.Error:
+            continue
+        right += declared == inferred
+        wrong += [] if declared == inferred else [f"{case.name}: {inferred}, not {declared}"]
+    assert not wrong and right > len(cases) / 2

@@ -6,6 +6,7 @@ import os
 import pickle
 import queue
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from builder import F32
 from fewmul import _errors
 from graphs import normal, parsed
 from isolation import isolated
+from oracle import assert_matches
 
 STEP = """(float[n, 4] state, int64[n] at)
     => (float[n, 4] next, int64[n] best, bool[n, 4] sign, float[n, 4] same) {
@@ -77,6 +79,50 @@ def test_a_state_may_be_its_own_next_output(step):
     np.testing.assert_equal(binding.copy_outputs_to_cpu(), [expected[2], expected[0]])
 
 
+def test_an_allocated_output_stays_bound_and_may_feed_another_binding(step):
+    session, feeds, _ = step
+    first, second = bound(session, feeds), bound(session, feeds)
+    first.bind_output("next")
+    session.run_with_iobinding(first)
+    second.bind_ortvalue_input("state", first.get_outputs()[0])
+    second.bind_output("same")
+    feeds["state"] *= 2
+    for binding in first, second:
+        session.run_with_iobinding(binding)
+    np.testing.assert_equal(second.copy_outputs_to_cpu(), session.run(["next"], feeds))
+
+
+def test_any_buffer_that_an_output_overlaps_is_read_before_it_is_written():
+    model = parsed("(float[6] x) => (float[6] y) { y = Gather(x, at) }", at=np.arange(6)[::-1])
+    session, x = fewmul.InferenceSession(model.SerializeToString()), np.arange(6, dtype=F32)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", memoryview(x))
+    binding.bind_ortvalue_output("y", fewmul.OrtValue.from_dlpack(x.__dlpack__()))
+    with pytest.raises(fewmul.Error, match="C-contiguous"):
+        binding.bind_ortvalue_output("y", fewmul.OrtValue.from_dlpack(normal(12)[::2]))
+    binding.bind_ortvalue_output("y", fewmul.OrtValue.ortvalue_from_numpy(x))
+    session.run_with_iobinding(binding)
+    assert x.tolist() == [5, 4, 3, 2, 1, 0]
+
+
+def test_scalars_bools_and_empty_arrays_can_be_bound():
+    text = """(float[?] x) => (float sum, bool[?] sign) {
+        sum = ReduceSum<keepdims = 0>(x)
+        sign = Less(sum, x)
+    }"""
+    session = fewmul.InferenceSession(parsed(text).SerializeToString())
+    binding, memory, signs = session.io_binding(), np.ones(4, F32), np.ones(4, bool)
+    for name, buffer in ("sum", memory[:1]), ("sign", signs):
+        binding.bind_ortvalue_output(name, fewmul.OrtValue.ortvalue_from_numpy(buffer))
+    with pytest.raises(RuntimeError, match="'x' is missing"):
+        session.run_with_iobinding(binding)
+    assert signs.all()
+    binding.bind_cpu_input("x", memory[:0])
+    binding.bind_ortvalue_output("sign", fewmul.OrtValue.ortvalue_from_numpy(signs[:0]))
+    session.run_with_iobinding(binding)
+    assert memory.tolist() == [0, 1, 1, 1]
+
+
 def test_bad_bindings_are_named(step):
     session, feeds, expected = step
     value, frozen = fewmul.OrtValue.ortvalue_from_numpy, expected[0].copy()
@@ -125,6 +171,35 @@ def test_run_async_reports_results_and_errors(step):
     np.testing.assert_equal(done.get(timeout=60), (expected, "mine", ""))
     session.run_async(None, {}, lambda *all: done.put(all), None)
     assert done.get(timeout=60) == ([], None, "input 'state' is missing")
+
+
+def test_run_async_queues_its_runs(step):
+    session, feeds, _ = step
+    before, go, done = threading.active_count(), threading.Event(), queue.Queue()
+    for number in range(20):
+        session.run_async(None, feeds, lambda _, own, __: done.put(go.wait(60) and own), number)
+    threads = threading.active_count() - before
+    go.set()
+    assert sorted(done.get(timeout=60) for _ in range(20)) == list(range(20)) and threads <= 2
+
+
+def test_a_subclass_may_use_any_private_name(step):
+    _, feeds, expected = step
+    taken = dict.fromkeys(["_run", "_load", "_open", "_session", "_device", "_settings"])
+    session = type("Own", (fewmul.InferenceSession,), taken)(
+        "step.onnx", None, "CPUExecutionProvider"
+    )
+    vars(session).update(taken)
+    np.testing.assert_equal(session.run(None, feeds), expected)
+    assert session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_an_output_may_be_listed_by_its_name_alone(step):
+    _, feeds, _ = step
+    model = onnx.load("step.onnx")
+    model.graph.output.add().name = "turned"
+    port = assert_matches(model, feeds).get_outputs()[-1]
+    assert (port.name, port.type) == ("turned", "tensor(float)")
 
 
 class Reloading(fewmul.InferenceSession):
@@ -176,7 +251,7 @@ def test_free_sizes_are_fixed_by_name_and_by_denotation():
     session = pickle.loads(
         pickle.dumps(fewmul.InferenceSession(model.SerializeToString(), options))
     )
-    assert (session.get_inputs()[0].shape, session.get_outputs()[0].shape) == ([2, 5], [2, None])
+    assert (session.get_inputs()[0].shape, session.get_outputs()[0].shape) == ([2, 5], [2, 5])
     with pytest.raises(fewmul.Error, match=r"must be float32\[2, 5\]"):
         session.run(None, {"x": normal(3, 5)})
 

@@ -179,6 +179,9 @@ pub fn encode_npy(tensor: &Tensor) -> Result<Vec<u8>, Cause> {
 }
 
 pub fn encode_npz(names: &[String], tensors: &[Tensor]) -> Result<Vec<u8>, Cause> {
+    if let Some(name) = names.iter().duplicates().next() {
+        return Err(format!("two tensors would be called '{name}'; use .json").into());
+    }
     let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
     let options =
         SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);

@@ -149,7 +149,7 @@ impl Job {
             let name = &port.name;
             let mut fed = parts.iter().filter(|(_, part)| part.name() == name);
             let problem = match (fed.next(), fed.next(), model.given_shape(name)) {
-                (None, ..) if all.iter().any(|port| port.name == *name) => {
+                (None, ..) if !port.is_optional && all.iter().any(|port| port.name == *name) => {
                     format!("has no file; {}", list_inputs(all))
                 }
                 (_, Some(_), _) => "has more than one file".to_owned(),

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fewmul::{
-    Algorithm, Device, Explanation, Fusion, Options, Port, Precision, RunOptions, Session, Tensor,
-    TensorView, Value,
+    Algorithm, Device, Explanation, Fusion, Kind, Options, Port, Precision, RunOptions, Session,
+    Tensor, TensorView, Value,
     fpga::{self, Architecture},
 };
 use itertools::Itertools;
@@ -230,8 +230,11 @@ impl Model {
         call: impl FnOnce(&[(&str, &[usize])]) -> Result<T, fewmul::Error>,
     ) -> Result<T> {
         let shapes: Vec<_> = self.shapes.iter().map(|(name, s)| (&name[..], &s[..])).collect();
+        let has_shape = |name: &str| self.port(name).is_ok_and(|port| port.kind != Kind::Sequence);
         call(&shapes).map_err(|error| match &error {
-            fewmul::Error::Input { name, .. } if self.given_shape(name).is_none() => {
+            fewmul::Error::Input { name, .. }
+                if self.given_shape(name).is_none() && has_shape(name) =>
+            {
                 Error::Usage(format!("{error}; add --shape {name}=SIZE,SIZE,..."))
             }
             _ => error.into(),

@@ -81,14 +81,15 @@ impl<P> Sequence<P> {
     }
 
     /// Feeds each part through `run_part`, and returns the outputs of the whole. The last part to read a
-    /// value is handed it, and a part gets the `targets` of those of its results that nothing else reads.
+    /// value is handed it, and a part gets the `targets` of those of its results that nothing else reads. It
+    /// is also told how many bytes of earlier results are held meanwhile.
     pub fn run<'a, E>(
         &self,
         inputs: Vec<Value<'a>>,
         targets: Targets,
-        mut run_part: impl FnMut(&P, Vec<Value<'a>>, Targets) -> Result<Vec<Value<'a>>, E>,
+        mut run_part: impl FnMut(&P, Vec<Value<'a>>, Targets, usize) -> Result<Vec<Value<'a>>, E>,
     ) -> Result<Vec<Value<'a>>, E> {
-        let mut slots = inputs;
+        let (fed, mut slots, mut held) = (inputs.len(), inputs, 0);
         let fetch = |sources: &[Source], slots: &mut [Value<'a>]| {
             Vec::from_iter(sources.iter().map(|source| match *source {
                 Source::Constant(ref tensor) => tensor.clone().into(),
@@ -101,7 +102,15 @@ impl<P> Sequence<P> {
         for Part { part, inputs, outputs } in &self.parts {
             let outputs = if targets.is_empty() { &[][..] } else { outputs };
             let mut own = Vec::from_iter(outputs.iter().map(|&at| targets.get_mut(at?)?.take()));
-            let produced = run_part(part, fetch(inputs, &mut slots), &mut own)?;
+            for source in inputs {
+                if let Source::Slot { at, is_last_use: true } = *source
+                    && at >= fed
+                {
+                    held -= slots[at].bytes();
+                }
+            }
+            let produced = run_part(part, fetch(inputs, &mut slots), &mut own, held)?;
+            held += produced.iter().map(Value::bytes).sum::<usize>();
             slots.extend(produced);
             for (unwritten, at) in own.into_iter().zip(outputs) {
                 if let (Some(target), &Some(at)) = (unwritten, at) {
@@ -121,7 +130,7 @@ impl<P> Sequence<P> {
     ) -> Result<Vec<Tensor>, E> {
         const TENSOR: &str = "only tensors go in, and the parts give only tensors";
         let inputs = inputs.iter().map(|&input| input.into()).collect();
-        let outputs = self.run(inputs, targets, |part, inputs, targets| {
+        let outputs = self.run(inputs, targets, |part, inputs, targets, _| {
             let views = Vec::from_iter(inputs.iter().map(|input| input.view().expect(TENSOR)));
             Ok(run_part(part, &views, targets)?.into_iter().map(Value::from).collect())
         })?;

@@ -11,9 +11,13 @@ use crate::{Executable, Failure, Observer, StepEvent};
 /// One node. The size of its result may depend on the data.
 pub struct SingleNode {
     node: Node,
-    /// Each operand: a constant, or the position of an input.
-    operands: Vec<Result<Tensor, usize>>,
+    operands: Vec<Source>,
     budget: Budget,
+}
+
+enum Source {
+    Constant(Tensor),
+    Input(usize),
 }
 
 impl SingleNode {
@@ -26,7 +30,9 @@ impl SingleNode {
         // All of this is given back when the node is done.
         { budget }.spend_on_reference(graph.ty(id)).map_err(|fault| node.error(fault))?;
         let inputs: HashMap<_, _> = graph.inputs().zip(0..).collect();
-        let operand = |id| graph.constant(id).cloned().ok_or_else(|| inputs[&id]);
+        let operand = |id| {
+            graph.constant(id).cloned().map_or_else(|| Source::Input(inputs[&id]), Source::Constant)
+        };
         let operands = node.inputs.iter().copied().map(operand).collect();
         Ok(Self { node: node.clone(), operands, budget })
     }
@@ -35,8 +41,10 @@ impl SingleNode {
 impl Executable for SingleNode {
     fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
         let (start, node) = (Instant::now(), &self.node);
-        let views =
-            self.operands.iter().map(|own| own.as_ref().map_or_else(|&i| inputs[i], Tensor::view));
+        let views = self.operands.iter().map(|own| match own {
+            Source::Constant(tensor) => tensor.view(),
+            &Source::Input(i) => inputs[i],
+        });
         let result = Operands::with_values(&Vec::from_iter(views), |operands| {
             let ty = reference::infer(node, operands)?;
             self.budget.allow(ty.bytes()).map_err(|fault| node.error(fault))?;
@@ -55,6 +63,10 @@ impl Executable for SingleNode {
     }
 
     fn weights(&self) -> HashMap<usize, usize> {
-        self.operands.iter().flatten().map(|tensor| (tensor.address(), tensor.bytes())).collect()
+        let block = |own: &Source| match own {
+            Source::Constant(tensor) => Some((tensor.address(), tensor.bytes())),
+            Source::Input(_) => None,
+        };
+        self.operands.iter().filter_map(block).collect()
     }
 }

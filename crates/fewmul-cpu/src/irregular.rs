@@ -19,8 +19,8 @@ use crate::{
     gemm::{Panels, Steps, pack::PackedPanels},
     isa::Registers,
     ops::{
-        Accumulate, Accumulation, AlignRegions, Dense, DenseOp, GatherRows, Leaders,
-        NormalizeLocally, PickRuns, SampleGrid, ScatterRuns, Transform, Wide, WideOp, Winners,
+        Accumulate, Accumulation, AlignRegions, Dense, DenseOp, FindArgMax, FindTopK, GatherRows,
+        NormalizeLocally, PickRuns, SampleGrid, ScatterRuns, Transform, Wide, WideOp,
     },
     step::{Candidate, StepPlan, memory_bound},
     support::{family_of_irregular, storage_type},
@@ -68,7 +68,7 @@ impl StepPlan for Irregular {
                 result
             }
             Op::ArgMax(op) => {
-                along_axis(ctx, id, [axis(op.axis), 1], comparable(graph, id), Winners(op), None)
+                along_axis(ctx, id, [axis(op.axis), 1], comparable(graph, id), FindArgMax(op), None)
             }
             Op::TopK(op) => {
                 let order = Vec::from_iter(
@@ -76,7 +76,7 @@ impl StepPlan for Irregular {
                 );
                 let x = ctx.value(node.inputs[0]);
                 let x = dense(&mut ctx.builder, &x, &order, comparable(graph, id));
-                emit(ctx, id, Leaders { largest: op.largest }, vec![x], &order)
+                emit(ctx, id, FindTopK { largest: op.largest }, vec![x], &order)
             }
             Op::CumSum(op) => {
                 let given =
@@ -147,7 +147,11 @@ fn indices(ctx: &mut Lowering, id: NodeId) -> View {
 /// The type that the operand of a search is compared in.
 fn comparable(graph: &TypedGraph, id: NodeId) -> DType {
     let stored = storage_type(graph.ty(graph[id].inputs[0]).dtype);
-    if matches!(stored, DType::F32 | DType::U8) { DType::F32 } else { DType::I64 }
+    match stored {
+        DType::F32 | DType::U8 => DType::F32,
+        DType::F64 => DType::F64,
+        _ => DType::I64,
+    }
 }
 
 /// The type that a node accumulates in.

@@ -107,8 +107,7 @@ fn irregular_decline_reason(graph: &TypedGraph, id: NodeId) -> Option<String> {
         {
             "its axis is not a valid constant"
         }
-        Op::ArgMax(_) | Op::TopK(_) if input.dtype == DType::F64 => return no_kernel(input.dtype),
-        Op::Fourier(_) | Op::LocalResponse(_) if input.dtype != DType::F32 => {
+        Op::LocalResponse(_) if input.dtype != DType::F32 => {
             return no_kernel(input.dtype);
         }
         _ => return None,

@@ -42,22 +42,17 @@ enum Kind {
 struct StoredStack {
     axis: i64,
     reverse: bool,
-    dtype: schema::DType,
-    shape: Vec<usize>,
+    declared: Option<(schema::DType, Vec<usize>)>,
 }
 
 impl Mirror<Stack> for StoredStack {
     fn from_ir(&Stack { axis, reverse, ref declared }: &Stack) -> Self {
-        Self {
-            axis,
-            reverse,
-            dtype: Mirror::from_ir(&declared.dtype),
-            shape: declared.shape.clone(),
-        }
+        let declared = declared.as_ref().map(|ty| (Mirror::from_ir(&ty.dtype), ty.shape.clone()));
+        Self { axis, reverse, declared }
     }
 
     fn into_ir(self) -> Stack {
-        let declared = Type { dtype: self.dtype.into_ir(), shape: self.shape };
+        let declared = self.declared.map(|(dtype, shape)| Type { dtype: dtype.into_ir(), shape });
         Stack { axis: self.axis, reverse: self.reverse, declared }
     }
 }

@@ -42,6 +42,7 @@ mirrors! {
         RoiAlign(RoiAlign), Scatter(Scatter), Shape(Shape), Shuffle(Shuffle), Slice(Slice),
         Softmax(Softmax), Split(Split), Standardize(Standardize), TopK(TopK), Transpose(Transpose),
         Where(Where), Collection(Collection), Fourier(Fourier), Random(Random), Unique(Unique),
+        Check(Check),
     }
     // The first four are other kinds of stored node. Only planning makes the others.
     except (ir::Op::Input | ir::Op::Constant(_) | ir::Op::If(_) | ir::Op::Loop(_) | ir::Op::Integer(_) | ir::Op::QLinear(_) | ir::Op::Threshold(_))
@@ -74,6 +75,7 @@ mirrors! {
     }
     enum Cast { To(DType), Like, Bits(DType) }
     struct Where;
+    struct Check(String);
     struct Dropout;
     struct Granularity { axis: i64, block: usize }
     struct Quantize { granularity: Granularity, dtype: DType }
@@ -91,7 +93,10 @@ mirrors! {
     struct MaxPoolIndices { pool: Pool, column_major: bool }
     struct MaxUnpool(Pool);
     enum Cell { Lstm { coupled: bool }, Gru { reset_last: bool }, Plain }
-    struct Recurrent { cell: Cell, directions: Vec<(bool, [Activation; 3])>, clip: Float }
+    struct Recurrent {
+        cell: Cell, directions: Vec<(bool, [Activation; 3])>, clip: Float,
+        #[serde(default, skip_serializing_if = "is_default")] rounds_state: bool,
+    }
 
     // Along whole axes.
     struct BatchNorm { epsilon: Float }

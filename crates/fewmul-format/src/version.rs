@@ -17,12 +17,13 @@ pub fn of_model(model: &Model) -> u32 {
 fn of_operator(op: &Op) -> u32 {
     use Activation::{Acos, Acosh, Asin, Asinh, Atanh, Cosh, Sinh};
     match op {
+        Op::Check(_) => 3,
         Op::Collection(_) | Op::Fourier(_) | Op::Loop(_) | Op::Random(_) | Op::Unique(_) => 3,
         Op::Activation(Acos | Acosh | Asin | Asinh | Atanh | Cosh | Sinh) => 3,
         Op::Binary(Binary::ShiftLeft | Binary::ShiftRight) | Op::Cast(Cast::Bits(_)) => 3,
         Op::CumSum(running) if running.product => 3,
         Op::GridSample(sample) if sample.in_pixels => 3,
-        Op::Recurrent(layer) if layer.cell == Cell::Plain => 3,
+        Op::Recurrent(layer) if layer.cell == Cell::Plain || layer.rounds_state => 3,
         Op::IntegerSums(_) => 2,
         _ => 1,
     }

@@ -109,16 +109,19 @@ impl fmt::Display for Port {
 #[non_exhaustive]
 pub struct Description {
     /// The program that wrote it.
+    #[serde(rename = "producer_name")]
     pub producer: String,
     /// Its namespace, such as `org.example`.
     pub domain: String,
     /// Its own version.
     pub version: i64,
     /// Its documentation.
+    #[serde(rename = "description")]
     pub text: String,
     /// The name of its graph.
     pub graph_name: String,
     /// The documentation of its graph.
+    #[serde(rename = "graph_description")]
     pub graph_text: String,
 }
 

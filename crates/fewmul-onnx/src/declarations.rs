@@ -28,6 +28,14 @@ pub fn port(info: &proto::ValueInfo) -> Result<Port, Refusal> {
     Ok(port)
 }
 
+/// Whether the file says what kind of value it is, and for a tensor its element type.
+pub fn has_type(info: &proto::ValueInfo) -> bool {
+    info.ty.as_ref().is_some_and(|ty| match &ty.tensor {
+        Some(tensor) => tensor.data_type != 0,
+        None => *ty != proto::Type::default(),
+    })
+}
+
 /// What `ty` holds, and true, if it is the container that `field` picks. Otherwise `ty` itself.
 fn unwrapped(
     ty: Option<&proto::Type>,

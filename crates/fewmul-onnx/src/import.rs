@@ -9,7 +9,7 @@ use fewmul_ir::{Budget, DType, Kind, Model, Port, ops::Cast};
 
 use crate::{
     ImportError, OPSETS, Unsupported, declarations, error::Refusal, external, file, limits,
-    nodes::Importer, proto, scope::Scope,
+    nodes::Importer, proto, scope::Scope, undeclared::ElementTypes,
 };
 
 /// What a file held.
@@ -80,9 +80,16 @@ pub fn import(
         return Err(ImportError::Invalid("the graph has no outputs".to_owned()));
     }
     let mut outputs = Vec::new();
+    let mut undeclared = None;
     for output in &source.outputs {
         let mut node = scope.lookup(&output.name, "the list of outputs")?;
-        let port = declarations::port(output).and_then(|mut port| {
+        let port = match declarations::has_type(output) {
+            true => declarations::port(output),
+            false => undeclared
+                .get_or_insert_with(|| ElementTypes::new(source, &importer.graph, &inputs))
+                .port(&output.name, node),
+        };
+        let port = port.and_then(|mut port| {
             if let Kind::Maps(keys) = &mut port.kind {
                 let other =
                     || Refusal::Unsupported("a sequence of maps that no ZipMap makes".to_owned());

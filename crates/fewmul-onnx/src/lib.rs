@@ -21,6 +21,7 @@ mod scope;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod undeclared;
 
 pub use error::{ImportError, Unsupported};
 pub use export::{ExportError, export};

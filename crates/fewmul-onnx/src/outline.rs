@@ -29,7 +29,8 @@ pub fn outline(bytes: Vec<u8>) -> Result<Outline, ImportError> {
     let graph = model.graph.as_ref().expect("`parse` has checked it");
     let declared = |info: &proto::ValueInfo| match declarations::port(info) {
         Ok(port) => (info.name.clone(), port.to_string()),
-        Err(Refusal::Unsupported(what)) => (info.name.clone(), what),
+        Err(_) if !declarations::has_type(info) => (info.name.clone(), "undeclared".to_owned()),
+        Err(Refusal::Unsupported(what)) => (info.name.clone(), format!("unsupported: {what}")),
         Err(_) => (info.name.clone(), "invalid".to_owned()),
     };
     let weights: HashSet<_> = graph.initializers.iter().map(|stored| &stored.name).collect();

@@ -55,7 +55,8 @@ pub fn buffer<'py>(
             let typed = array.cast::<PyArrayDyn<T>>().ok().filter(|_| array.is_c_contiguous() && array.is_aligned())?;
             // NumPy allows any byte in a bool, and Rust only 0 and 1.
             if dtype == DType::Bool {
-                array.call_method1("fill", (false,)).ok()?;
+                let bytes = array.call_method1("view", ("u1",)).ok()?;
+                bytes.call_method1("clip", (0, 1, &bytes)).ok()?;
             }
             Some(Box::new((typed.try_readwrite().ok()?, array.shape().to_vec())) as Box<dyn Buffer>)
         })

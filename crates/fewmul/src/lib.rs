@@ -42,6 +42,7 @@ mod ports;
 pub mod quantize;
 mod recent;
 mod run;
+mod runner;
 mod save;
 mod session;
 mod stages;

@@ -28,11 +28,18 @@ pub enum Content {
     Compiled(Box<Compiled>),
 }
 
-pub fn from_path(path: &Path, budget: &mut Budget) -> Result<Source, Error> {
-    match read(path, budget)? {
-        Content::Onnx(bytes) => onnx(bytes, Some(path), budget),
-        Content::Compiled(compiled) => Ok(Source::Compiled(*compiled)),
+impl Content {
+    /// `path` is where it was read.
+    pub fn import(self, path: &Path, budget: &mut Budget) -> Result<Source, Error> {
+        match self {
+            Self::Onnx(bytes) => onnx(bytes, Some(path), budget),
+            Self::Compiled(compiled) => Ok(Source::Compiled(*compiled)),
+        }
     }
+}
+
+pub fn from_path(path: &Path, budget: &mut Budget) -> Result<Source, Error> {
+    read(path, budget)?.import(path, budget)
 }
 
 pub fn read(path: &Path, budget: &mut Budget) -> Result<Content, Error> {

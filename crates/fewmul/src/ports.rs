@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use fewmul_ir::{DType, Dim, Fault, Kind, Model, Port, TensorList, Type, Value};
+use fewmul_ir::{
+    Budget, DType, Dim, Fault, Graph, Kind, Model, Port, TensorList, Type, Value, ops::Operand,
+};
 
 use crate::{Error, options::FreeAxis};
 
@@ -109,6 +111,24 @@ pub fn fix_sizes(
         }
     }
     Ok(())
+}
+
+/// Replaces the outputs' free sizes with the true ones, if the inputs' sizes are fixed. No shape in
+/// `graph` may depend on data. What is wrong with the graph is left for planning to report.
+pub fn infer_output_shapes(model: &mut Model, graph: &Graph, budget: Budget) {
+    let is_free = |port: &Port| port.kind == Kind::Tensor && port.fixed_shape().is_none();
+    if !model.outputs.iter().any(is_free) || !model.overridable.is_empty() {
+        return;
+    }
+    let fixed = |port: &Port| Type::new(port.dtype, port.fixed_shape()?).ok();
+    let Some(types) = model.inputs.iter().map(fixed).collect::<Option<Vec<_>>>() else { return };
+    let operands = Vec::from_iter(types.iter().map(|ty| Operand { ty, value: None }));
+    let Ok(typed) = fewmul_compiler::infer(graph, &operands, budget) else { return };
+    for (port, output) in model.outputs.iter_mut().zip(typed.outputs()) {
+        if is_free(port) {
+            port.shape = Some(typed.shape(output.node).iter().copied().map(Dim::Fixed).collect());
+        }
+    }
 }
 
 /// The type of each of `ports`, with the given shape or else its default.

@@ -20,7 +20,8 @@ use crate::{
     load::{self, Source},
     planner::Planner,
     ports,
-    stages::{self, RunSegment, Runner, Stages},
+    runner::{RunSegment, Runner},
+    stages::{self, Stages},
 };
 
 /// A model that is ready to run.
@@ -74,7 +75,7 @@ impl Session {
         self.file.iter().chain(&self.weight_files).map(PathBuf::as_path)
     }
 
-    fn new(
+    pub(crate) fn new(
         options: &Options,
         file: Option<PathBuf>,
         read: impl FnOnce(&mut Budget) -> Result<Source, Error>,
@@ -98,6 +99,12 @@ impl Session {
         if planner.device().wants_rewrites() && model.overridable.is_empty() {
             (model.graph, is_rewritten) = (graph.clone(), true);
         }
+        let stages = stages::numbered(graph.clone());
+        if let [Stage::Static(only)] = Vec::from_iter(stages.parts())[..]
+            && !only.stage.deciding.contains(&true)
+        {
+            ports::infer_output_shapes(&mut model, &graph, planner.budget);
+        }
         let session = Self {
             model,
             is_rewritten,
@@ -105,7 +112,7 @@ impl Session {
             weight_files,
             overriding: CacheLock::default(),
             is_overridden: AtomicBool::new(false),
-            stages: Arc::new(stages::numbered(graph)),
+            stages: Arc::new(stages),
             planner,
         };
         if session.model.inputs.iter().all(|port| port.fixed_shape().is_some()) {

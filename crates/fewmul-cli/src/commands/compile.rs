@@ -41,7 +41,7 @@ fn plan_later_stages(model: &Model) {
     if model.session.explain().unplanned_nodes.is_empty() {
         return;
     }
-    let run = model.sample_feeds().and_then(|feeds| Ok(model.session.run(&views(&feeds))?));
+    let run = model.sample_feeds().and_then(|feeds| Ok(model.run(&views(&feeds))?));
     if let Err(error) = run {
         console::note(format_args!(
             "note: a part of the model has no plan, because it did not run on sample data: {error}"

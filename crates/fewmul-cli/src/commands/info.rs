@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use fewmul::{
-    Description, Device, Options, Session,
+    Description,
     internal::{Outline, outline},
 };
 use itertools::{Itertools, chain};
@@ -42,11 +42,8 @@ struct Info {
 }
 
 pub fn info(arguments: &Arguments) -> Result<()> {
-    let Outline { description, opset, inputs, outputs, operators, metadata } =
+    let (Outline { description, opset, inputs, outputs, operators, metadata }, refusal) =
         outline(&arguments.path)?;
-    // The reference takes whatever the other devices do, and packs no weights.
-    let refusal =
-        Session::open(&arguments.path, &Options::default().device(Device::Reference)).err();
     let refusal = refusal.map(Error::from).map_or(Vec::new(), |error| {
         let message = error.to_string();
         if error.has_lines() {

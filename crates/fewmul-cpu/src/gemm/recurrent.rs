@@ -144,6 +144,9 @@ fn run_steps<S: Simd>(simd: S, task: &Task, y: &mut [f32]) {
             &x[((step(own) * batch + own.number) * op.directions.len() + direction) * width..]
                 [..width]
         };
+        if op.rounds_state {
+            running.iter_mut().for_each(|own| Recurrent::round_to_bytes(&mut own.state));
+        }
         // Going back and forth, each pass starts on the weights that are still in the cache.
         multiply(simd, (weights, *panels), 0..early / hidden, [i % 2 == 1, false], running);
         for own in &mut *running {

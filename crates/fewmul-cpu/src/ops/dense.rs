@@ -7,7 +7,7 @@ use std::{ops::Range, slice};
 
 use bytemuck::Pod;
 use fewmul_compiler::view::{Layout, View};
-use fewmul_ir::{Fault, Node};
+use fewmul_ir::{DType, Fault, Node};
 
 use crate::{
     Isa,
@@ -31,9 +31,10 @@ pub struct Dense {
 
 impl Dense {
     /// # Panics
-    /// Unless each view is row-major and has no gaps.
+    /// Unless each view is row-major and has no gaps, and the result has elements.
     pub fn new(node: &Node, op: impl DenseOp + 'static, inputs: Vec<View>, output: View) -> Self {
         assert!(inputs.iter().chain([&output]).all(|view| view.has(Layout::Nchw)));
+        assert!(output.elements() > 0);
         Self { node: node.clone(), op: Box::new(op), inputs, output }
     }
 }
@@ -64,14 +65,14 @@ impl<'a> Inputs<'a> {
         &self.views[i].shape
     }
 
-    /// The bytes of one element of operand `i`.
-    pub fn width(self, i: usize) -> usize {
-        self.frame.memory.buffers[self.views[i].buffer.0].dtype.bytes()
+    /// The type that operand `i` is stored in.
+    pub fn dtype(self, i: usize) -> DType {
+        self.frame.memory.buffers[self.views[i].buffer.0].dtype
     }
 
     /// The elements of operand `i`, as any type of their width.
     pub fn get<T: Pod>(self, i: usize) -> &'a [T] {
-        assert_eq!(self.width(i), size_of::<T>());
+        assert_eq!(self.dtype(i).bytes(), size_of::<T>());
         let (start, bytes) = self.frame.locate(&self.views[i]);
         // SAFETY: `locate` has checked that the view lies in its buffer, and it has no gaps. The memory
         // plan keeps it apart from the result, so nothing writes it while this kernel runs.

@@ -54,7 +54,7 @@ impl DenseOp for GatherRows {
             position(*end, size)?;
         }
         let start = |at: i64| (if at < 0 { at + size as i64 } else { at }) as usize * inner;
-        with_width!(inputs.width(0), T => {
+        with_width!(inputs.dtype(0).bytes(), T => {
             let x = inputs.get::<T>(0);
             output.fill_rows([inner, inner + 1], |rows, mut y: &mut [T]| {
                 let mut listed = &indices[rows.start % indices.len()..];
@@ -152,7 +152,7 @@ pub struct PickRuns(pub Addressing);
 impl DenseOp for PickRuns {
     fn run(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
         let addresses = Addresses::new(self.0, inputs.shape(0), inputs);
-        with_width!(inputs.width(0), T => {
+        with_width!(inputs.dtype(0).bytes(), T => {
             let x = inputs.get::<T>(0);
             output.fill_rows([addresses.run, addresses.run + 4], |runs, y: &mut [T]| {
                 let mut targets = y.chunks_exact_mut(addresses.run);
@@ -213,7 +213,9 @@ impl ScatterRuns {
 impl DenseOp for ScatterRuns {
     fn run(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
         match self.reduction.map(|_| self.dtype) {
-            None => with_width!(inputs.width(0), T => self.apply::<T>(inputs, output, copy_run)),
+            None => {
+                with_width!(inputs.dtype(0).bytes(), T => self.apply::<T>(inputs, output, copy_run))
+            }
             Some(DType::I32) => self.reduce(inputs, output, i32::wrapping_add, i32::wrapping_mul),
             Some(DType::I64) => self.reduce(inputs, output, i64::wrapping_add, i64::wrapping_mul),
             Some(DType::F64) => self.reduce(inputs, output, |a: f64, b| a + b, |a, b| a * b),

@@ -34,7 +34,7 @@ pub use self::{
     resample_bytes::ResampleBytes,
     resize_planes::ResizePlanes,
     sample::{AlignRegions, SampleGrid},
-    search::{Leaders, Winners},
+    search::{FindArgMax, FindTopK},
     transpose::{Transpose, transpose},
     wide::{Wide, WideOp},
 };

@@ -1,7 +1,7 @@
 //! GridSample and RoiAlign. A point's taps are found once for all its channels, and results are NHWC.
 
 use fewmul_ir::{
-    Fault, index,
+    Fault,
     ops::{Edge, GridSample, Interpolation, Neighbours, RoiAlign},
 };
 use fewmul_macros::simd;
@@ -197,7 +197,7 @@ impl DenseOp for AlignRegions {
         output.fill_rows([length, 16 * length], |range, y: &mut [f32]| {
             for (region, y) in range.zip(y.chunks_exact_mut(length)) {
                 let [left, top, right, bottom] = regions[region];
-                let x = &x[index::position(numbers[region], images)? * image_size..][..image_size];
+                let x = &x[RoiAlign::image(numbers[region], images)? * image_size..][..image_size];
                 let rows = op.taps([top, bottom], op.bins[0], height)?;
                 let columns = op.taps([left, right], op.bins[1], width)?;
                 let bins = rows

@@ -1,10 +1,10 @@
-//! ArgMax and TopK, on fp32 or int64. Both compare integer keys, which vectorises where a comparison of
+//! ArgMax and TopK, on fp32, float64 or int64. Both compare integer keys, which vectorises where a comparison of
 //! floats that heeds NaN would not.
 
 use std::{cmp::Reverse, hint, ops::Not};
 
 use bytemuck::Pod;
-use fewmul_ir::{Fault, ops::ArgMax};
+use fewmul_ir::{DType, Fault, ops::ArgMax};
 use fewmul_macros::simd;
 
 use super::dense::{DenseOp, Inputs, Output};
@@ -67,6 +67,22 @@ impl Ranked for f32 {
     }
 }
 
+impl Ranked for f64 {
+    type Key = i64;
+
+    #[inline(always)]
+    fn key(self) -> i64 {
+        let (magnitude, is_negative) = (self.abs().to_bits() as i64, self.is_sign_negative());
+        let signed = if is_negative { -magnitude } else { magnitude };
+        if self.is_nan() { i64::MAX } else { signed }
+    }
+
+    #[inline(always)]
+    fn opposite_key(self) -> i64 {
+        (-self).key()
+    }
+}
+
 impl Ranked for i64 {
     type Key = Self;
 
@@ -82,9 +98,9 @@ impl Ranked for i64 {
 }
 
 /// ArgMax or ArgMin on the middle axis of `[outer, size, inner]`.
-pub struct Winners(pub ArgMax);
+pub struct FindArgMax(pub ArgMax);
 
-impl Winners {
+impl FindArgMax {
     fn find<T: Ranked>(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
         let (x, isa, shape) = (inputs.get::<T>(0), inputs.isa, inputs.shape(0));
         let (size, inner) = (shape[1], shape[2]);
@@ -98,12 +114,12 @@ impl Winners {
     }
 }
 
-impl DenseOp for Winners {
+impl DenseOp for FindArgMax {
     fn run(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
-        if inputs.width(0) == 8 {
-            self.find::<i64>(inputs, output)
-        } else {
-            self.find::<f32>(inputs, output)
+        match inputs.dtype(0) {
+            DType::F32 => self.find::<f32>(inputs, output),
+            DType::F64 => self.find::<f64>(inputs, output),
+            _ => self.find::<i64>(inputs, output),
         }
     }
 }
@@ -167,11 +183,11 @@ fn across_rows<S: Simd, T: Ranked>(
 }
 
 /// TopK on the last axis.
-pub struct Leaders {
+pub struct FindTopK {
     pub largest: bool,
 }
 
-impl Leaders {
+impl FindTopK {
     fn find<T: Ranked>(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
         let [size, count] = [inputs.shape(0), output.shape()].map(|shape| shape[shape.len() - 1]);
         let (x, largest, room) = (inputs.get::<T>(0), self.largest, (2 * count).max(64));
@@ -201,12 +217,12 @@ impl Leaders {
     }
 }
 
-impl DenseOp for Leaders {
+impl DenseOp for FindTopK {
     fn run(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
-        if inputs.width(0) == 8 {
-            self.find::<i64>(inputs, output)
-        } else {
-            self.find::<f32>(inputs, output)
+        match inputs.dtype(0) {
+            DType::F32 => self.find::<f32>(inputs, output),
+            DType::F64 => self.find::<f64>(inputs, output),
+            _ => self.find::<i64>(inputs, output),
         }
     }
 }

@@ -55,7 +55,7 @@ proptest! {
         let [biases, h, c, peepholes] = [0, 1, 2, 3].map(|i| if given[i] { net.input(&shapes[i]) } else { absent });
         let operands = [net.strided_input(&[steps, batch, count * width]), net.weights(&[count, width, hidden], true), biases, absent, h, c, peepholes];
         let directions = (0..count).map(|i| (i == 1, [Activation::Sigmoid, Activation::Tanh, Activation::Tanh])).collect();
-        let y = net.op(Recurrent { cell, directions, clip: 3.0 }, &operands);
+        let y = net.op(Recurrent { cell, directions, clip: 3.0, rounds_state: false }, &operands);
         net.output(y);
         net.check_on_cpu(threads);
     }

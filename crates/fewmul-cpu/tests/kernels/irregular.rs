@@ -86,14 +86,15 @@ proptest! {
     }
 
     #[test]
-    fn searches(shape in shape_with_axes(), dtype in select(&[DType::F32, DType::U8, DType::I32, DType::I64][..]), flags: [bool; 4], seed: u64, threads in threads()) {
+    fn searches(shape in shape_with_axes(), dtype in select(&[DType::F32, DType::F64, DType::U8, DType::I32, DType::I64][..]), flags: [bool; 4], seed: u64, threads in threads()) {
         let [turned, largest, last, has_nan] = flags;
         let (mut net, axis) = (Net::default(), seed as usize % shape.len());
         // Few distinct values make ties.
         let mut x = drawn(&shape, -6..6, 1, seed).cast(dtype);
-        if let Ok(values) = x.values::<f32>() {
+        if dtype.is_float() {
+            let values = x.cast(DType::F32).into_values::<f32>().unwrap();
             let blemish = |(i, &x): (usize, &f32)| if has_nan && i % 23 == 5 { f32::NAN } else if i % 2 == 0 { -x } else { x };
-            x = Tensor::new(&*shape, values.iter().enumerate().map(blemish).collect()).unwrap();
+            x = Tensor::new(&*shape, values.iter().enumerate().map(blemish).collect()).unwrap().cast(dtype);
         }
         let (x, count) = (fed(&mut net, x, turned), net.integers(&[1 + (seed >> 8) as i64 % shape[axis] as i64]));
         let winner = net.op(ArgMax { axis: axis as i64, keep_axis: seed % 3 == 0, largest, last }, &[x]);
@@ -181,7 +182,7 @@ proptest! {
     fn fourier_transforms(length in 2..40usize, points in prop::option::of(1..48i64), axis in 0..3usize, flags: [bool; 4], threads in threads()) {
         let ([turned, inverse, onesided, is_complex], mut net, mut shape) = (flags, Net::default(), [2, 3, 2, 1]);
         (shape[axis], shape[3]) = (length, if is_complex && (inverse || !onesided) { 2 } else { 1 });
-        let x = fed(&mut net, floats(&shape, 1, |_, x| x), turned);
+        let x = fed(&mut net, floats(&shape, 1, |_, x| x).cast(if length % 3 == 0 { DType::F64 } else { DType::F32 }), turned);
         let operands = [x, net.integers(points.as_slice()), net.integers(&[axis as i64])];
         let y = net.op(Fourier { inverse, onesided }, &operands);
         net.output(y);
@@ -206,7 +207,8 @@ proptest! {
         operands.truncate(if kind < 3 { given.min(5) } else { given });
         let functions = [Activation::Sigmoid, Activation::Tanh, Activation::Softsign];
         let directions = Vec::from_iter((0..directions).map(|i| (i == 1 || seed % 3 == 0, functions)));
-        let y = net.op(Recurrent { cell, directions, clip: if seed % 5 == 0 { 0.8 } else { f32::INFINITY } }, &operands);
+        let clip = if seed % 5 == 0 { 0.8 } else { f32::INFINITY };
+        let y = net.op(Recurrent { cell, directions, clip, rounds_state: false }, &operands);
         net.output(y);
         check(&net, threads);
     }

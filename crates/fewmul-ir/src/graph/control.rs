@@ -56,9 +56,9 @@ pub struct Stack {
     pub axis: i64,
     /// Whether the last iteration comes first.
     pub reverse: bool,
-    /// The type that the model declares for one tensor, with 0 for a free size. Only a loop that never
-    /// runs needs it.
-    pub declared: Type,
+    /// The type that the model declares for one tensor, if it does, with 0 for a free size. Only a loop
+    /// that never runs needs it.
+    pub declared: Option<Type>,
 }
 
 impl Loop {

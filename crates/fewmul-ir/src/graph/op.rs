@@ -35,8 +35,8 @@ macro_rules! operators {
     };
 }
 operators! {
-    Activation, ArgMax, BatchNorm, Binary, Cast, Collection, Concat, Conv, ConvTranspose, CumSum,
-    Dequantize, Dropout, Expand, Fourier, Gather, GridSample, If, Integer, IntegerSums,
+    Activation, ArgMax, BatchNorm, Binary, Cast, Check, Collection, Concat, Conv, ConvTranspose,
+    CumSum, Dequantize, Dropout, Expand, Fourier, Gather, GridSample, If, Integer, IntegerSums,
     LocalResponse, Loop, MatMul, MaxPoolIndices, MaxUnpool, NonMaxSuppression, NonZero, Outcome, Pad,
     Pick, Pool, QLinear, Quantize, Random, Range, Recurrent, Reduce, Reshape, Resize, RoiAlign,
     Scatter, Shape, Shuffle, Slice, Softmax, Split, Standardize, Threshold, TopK, Transpose, Unique,

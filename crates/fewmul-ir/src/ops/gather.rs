@@ -1,7 +1,7 @@
 //! Reading and writing at positions that a tensor lists.
 
 use super::{Binary, Operands, Operator, Signature, Statistic};
-use crate::{Fault, Scalar, Tensor, Type, index, interrupt};
+use crate::{Fault, Scalar, Tensor, Type, index, interrupt, with_element};
 
 /// Picks the positions on this axis that the second operand lists.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +32,12 @@ impl Operator for Gather {
         let (axis, positions) = self.positions(inputs)?;
         let [outer, size, inner] = index::around(inputs.shape(0), axis..axis + 1);
         let runs = (0..outer).flat_map(|i| positions.iter().map(move |at| (i * size + at) * inner));
-        inputs.value(0)?.take(&ty.shape, &mut runs.flat_map(|start| start..start + inner))
+        with_element!(ty.dtype, T => {
+            let (x, mut y) = (inputs.values::<T>(0)?, Vec::with_capacity(ty.elements()));
+            interrupt::until_stopped(runs).for_each(|at| y.extend_from_slice(&x[at..][..inner]));
+            interrupt::check()?;
+            Tensor::new(&*ty.shape, y)
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 mod activation;
 mod arithmetic;
 mod boxes;
+mod check;
 mod collection;
 mod conv;
 mod fourier;
@@ -34,6 +35,7 @@ use std::ops::RangeInclusive;
 pub use activation::Activation;
 pub use arithmetic::{Binary, Cast, Where};
 pub use boxes::NonMaxSuppression;
+pub use check::Check;
 pub use collection::{Collection, join};
 pub use conv::{Conv, ConvTranspose};
 pub use fourier::Fourier;

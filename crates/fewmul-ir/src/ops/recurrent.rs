@@ -47,6 +47,8 @@ pub struct Recurrent {
     pub directions: Vec<(bool, [Activation; 3])>,
     /// The bound on the gates' inputs.
     pub clip: f32,
+    /// Whether an LSTM [rounds](Self::round_to_bytes) its hidden state before each product with it.
+    pub rounds_state: bool,
 }
 
 /// The operands of a [`Recurrent`] node. One that is left out is empty.
@@ -61,6 +63,18 @@ struct Sequences<'a> {
 impl Recurrent {
     /// The places of the operands that are floats, which is all but the lengths.
     pub const FLOAT_OPERANDS: [usize; 6] = [0, 1, 2, 4, 5, 6];
+
+    /// Gives each value the nearest of the 256 levels that DynamicQuantizeLinear has for them.
+    #[inline]
+    pub fn round_to_bytes(values: &mut [f32]) {
+        let widen = |(low, high): (f32, f32), &x: &f32| (low.min(x), high.max(x));
+        let (low, high) = values.iter().fold((0.0, 0.0), widen);
+        let scale = if high > low { (high - low) / 255.0 } else { 1.0 };
+        let zero = (-low / scale).round_ties_even();
+        for x in values {
+            *x = (((*x / scale).round_ties_even() + zero).clamp(0.0, 255.0) - zero) * scale;
+        }
+    }
 
     /// Runs the first `length` steps of one sequence in one direction.
     fn run(&self, data: Sequences, [direction, sequence, length]: [usize; 3], y: &mut [f32]) {
@@ -97,6 +111,9 @@ impl Recurrent {
             };
             match self.cell {
                 Cell::Lstm { coupled } => {
+                    if self.rounds_state {
+                        Self::round_to_bytes(&mut state);
+                    }
                     multiply(weights, &state, &mut products);
                     for i in 0..hidden {
                         let peeking = |n: usize, cell: f64| {
@@ -170,6 +187,8 @@ impl Operator for Recurrent {
     fn check_attributes(&self) -> Result<(), Fault> {
         let count = self.directions.len();
         require!((1..=2).contains(&count), Value, "there are {count} directions");
+        let is_lstm = matches!(self.cell, Cell::Lstm { .. });
+        require!(is_lstm || !self.rounds_state, Value, "only an LSTM can round its state");
         self.directions.iter().flat_map(|(_, all)| all).try_for_each(Activation::check_attributes)
     }
 

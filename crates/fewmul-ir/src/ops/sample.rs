@@ -132,6 +132,12 @@ pub type Neighbours = Option<[(usize, f64); 2]>;
 const MAX_SAMPLES: usize = 1 << 14;
 
 impl RoiAlign {
+    /// The image that a region names. Unlike an index, it cannot count from the end.
+    pub fn image(number: i64, images: usize) -> Result<usize, Fault> {
+        require!(number >= 0, Value, "a region's image is {number}");
+        index::position(number, images)
+    }
+
     /// For each bin of one axis, the taps of each of its samples.
     pub fn taps(
         &self,
@@ -176,7 +182,7 @@ impl Operator for RoiAlign {
         let regions = inputs.values::<f32>(1)?.as_chunks().0.iter().zip(inputs.integers(2)?);
         for ((region, image), y) in regions.zip(y.chunks_mut(channels * bins)) {
             let [left, top, right, bottom] = *region;
-            let x = &x[index::position(image, images)? * channels * plane..][..channels * plane];
+            let x = &x[Self::image(image, images)? * channels * plane..][..channels * plane];
             let rows = self.taps([top, bottom], self.bins[0], height)?;
             let columns = self.taps([left, right], self.bins[1], width)?;
             for bin in 0..bins {

@@ -1,9 +1,9 @@
 //! Operators that find positions.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, collections::BTreeMap};
 
 use super::{Operands, Operator, Signature, reduce::lanes};
-use crate::{DType, Fault, Tensor, Type, error::require, index, interrupt, with_element};
+use crate::{DType, Fault, Scalar, Tensor, Type, error::require, index, interrupt, with_element};
 
 /// The position of the largest or the smallest element along an axis. As in NumPy, a NaN wins.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,6 +108,7 @@ impl Operator for NonZero {
             Some(x) => with_element!(x.dtype(), T => {
                 x.values::<T>()?.iter().filter(|&&value| value != T::default()).count()
             }),
+            // The count is not known before the data is.
             None => 0,
         };
         Type::new(DType::I64, [inputs.shape(0).len(), count])
@@ -154,22 +155,53 @@ impl Operator for Unique {
         let x = inputs.value(0)?;
         let axis = index::axis(self.axis, x.shape().len())?;
         let [outer, count, inner] = index::around(x.shape(), axis..axis + 1);
-        let order = |a: &usize, b: &usize| {
+        let order = &|a: usize, b: usize| {
             let starts = (0..outer).map(|i| i * count * inner);
-            let mut orders = (starts.flat_map(|start| start..start + inner))
+            let mut orders = (starts.flat_map(|start| start..start + inner).skip(1))
                 .map(|at| x.get(at + a * inner).rank(x.get(at + b * inner)));
             orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         };
-        let mut slices = Vec::from_iter(0..count);
-        slices.sort_by(order);
-        let mut groups = Vec::from_iter(slices.chunk_by(|a, b| order(a, b).is_eq()));
-        if !self.sorted {
-            groups.sort_by_key(|group| group[0]);
+        // A tree rather than a sort, which could not be interrupted.
+        let (mut seen, mut numbers) = (BTreeMap::new(), Vec::with_capacity(count));
+        for position in interrupt::until_stopped(0..count) {
+            let first = (outer * inner > 0).then(|| x.get(position * inner));
+            let next = seen.len() as i64;
+            numbers.push(*seen.entry(SliceKey { first, position, order }).or_insert(next));
         }
-        let mut numbers = vec![0i64; count];
-        for (group, number) in groups.into_iter().zip(0..) {
-            group.iter().for_each(|&slice| numbers[slice] = number);
+        interrupt::check()?;
+        if self.sorted {
+            let mut ranks = vec![0; seen.len()];
+            seen.into_values().zip(0..).for_each(|(number, rank)| ranks[number as usize] = rank);
+            numbers.iter_mut().for_each(|number| *number = ranks[*number as usize]);
         }
         Ok(Tensor::vector(numbers))
     }
 }
+
+/// A slice, ordered by its first element, and then by `order` on the rest.
+struct SliceKey<'a> {
+    first: Option<Scalar>,
+    position: usize,
+    order: &'a dyn Fn(usize, usize) -> Ordering,
+}
+
+impl Ord for SliceKey<'_> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let first = self.first.zip(other.first).map_or(Ordering::Equal, |(a, b)| a.rank(b));
+        first.then_with(|| (self.order)(self.position, other.position))
+    }
+}
+
+impl PartialOrd for SliceKey<'_> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for SliceKey<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for SliceKey<'_> {}

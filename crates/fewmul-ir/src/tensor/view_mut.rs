@@ -31,11 +31,12 @@ impl<'a> TensorViewMut<'a> {
         T::write(&mut self.data).ok_or(Fault::ElementType { expected: T::DTYPE, found })
     }
 
-    /// Takes the elements of a tensor of the same type and shape.
+    /// Takes the elements of a tensor of the same type and shape. A list of one holds a scalar too.
     #[doc(hidden)]
     pub fn copy_from(&mut self, source: TensorView) -> Result<(), Fault> {
         let (own, found) = (self.ty(), Type::from(source));
-        require!(own == found, Shape, "is {found}, but its buffer is {own}");
+        let holds_scalar = own.dtype == found.dtype && own.shape == [1] && found.shape.is_empty();
+        require!(own == found || holds_scalar, Shape, "is {found}, but its buffer is {own}");
         with_element!(self.dtype, T => self.values_mut::<T>()?.copy_from_slice(source.values()?));
         Ok(())
     }

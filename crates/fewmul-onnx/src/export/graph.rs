@@ -3,7 +3,7 @@
 use std::{collections::HashMap, mem};
 
 use fewmul_ir::{
-    DType, Graph, If, Loop, Node, NodeId, Op,
+    DType, Dim, Graph, If, Loop, Node, NodeId, Op, Type,
     ops::{Binary, MatMul, Split},
 };
 
@@ -183,6 +183,14 @@ fn write_loop(w: &mut Writer, op: &Loop, operands: &[Value]) -> Result<Vec<Value
     // Other engines want to know that the counter and the condition have no axes.
     for (input, dtype) in body.inputs.iter_mut().zip([DType::I64, DType::Bool]) {
         input.ty = Some(tensor_type(dtype, Some(&[])));
+    }
+    // A loop that never runs has only these types to go by.
+    for (output, stack) in body.outputs[1 + op.carried..].iter_mut().zip(&op.stacks) {
+        output.ty = stack.declared.as_ref().map(|Type { dtype, shape }| {
+            let is_known = !shape.is_empty() && !shape.contains(&0);
+            let dims = Vec::from_iter(shape.iter().copied().map(Dim::Fixed));
+            tensor_type(*dtype, is_known.then_some(&dims))
+        });
     }
     w.nodes = outer;
     let attributes = [attribute::graph("body", body)];

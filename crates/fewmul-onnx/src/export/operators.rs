@@ -57,6 +57,7 @@ pub fn write(w: &mut Writer, op: &Op, operands: &[Value]) -> Written {
         Op::CumSum(sum) => {
             plain(vec![int("exclusive", sum.exclusive), int("reverse", sum.reverse)])
         }
+        Op::Check(_) => x.clone(),
         Op::Dequantize(dequantize) => {
             let y = plain(granularity(dequantize.0, all[1]));
             Value { dtype: DType::F32, shape: x.shape.clone(), ..y }

@@ -13,6 +13,9 @@ pub fn write(w: &mut Writer, layer: &Recurrent, operands: &[Value]) -> Written {
     let Some(&[directions, width, hidden]) = operands[2].shape.as_deref() else {
         return Err("the size of its weights is not known before it runs");
     };
+    if layer.rounds_state {
+        return Err("ONNX lacks a layer that quantises its state");
+    }
     let (kind, functions) = match layer.cell {
         Cell::Lstm { coupled } => (Some(int("input_forget", coupled)), 3),
         Cell::Gru { reset_last } => (Some(int("linear_before_reset", reset_last)), 2),

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use fewmul_ir::{
-    DType, Dim, If, NodeId, Op, Outcome, Stack, Tensor, Type,
-    ops::{Binary, Collection, Gather, Shape},
+    DType, Dim, Graph, If, NodeId, Op, Outcome, Stack, Tensor, Type,
+    ops::{Binary, Check, Collection, Gather, Reshape, Shape},
 };
 
 use super::Importer;
@@ -130,11 +130,25 @@ impl<'a> Control<'a> {
 
 /// A stack of the outputs that `info` declares.
 fn stack(info: &proto::ValueInfo, (axis, reverse): Way) -> Stack {
-    let port = declarations::port(info).ok();
-    let dtype = port.as_ref().map_or(DType::F32, |port| widened(port.dtype));
-    let dims = port.and_then(|port| port.shape).unwrap_or_default();
     let size = |dim| if let Dim::Fixed(size) = dim { size } else { 0 };
-    Stack { axis, reverse, declared: Type { dtype, shape: dims.into_iter().map(size).collect() } }
+    let declared = declarations::port(info).ok().map(|port| Type {
+        dtype: widened(port.dtype),
+        shape: port.shape.unwrap_or_default().into_iter().map(size).collect(),
+    });
+    Stack { axis, reverse, declared }
+}
+
+/// The number of steps, which all the inputs of a Scan must agree on.
+fn scan_length(graph: &mut Graph, name: &str, scanned: &[(NodeId, Way)]) -> NodeId {
+    let lengths = Vec::from_iter(scanned.iter().map(|&(x, (axis, _))| {
+        let shape = graph.add(name, Shape { start: 0, end: i64::MAX }, &[x]);
+        let axis = graph.add_constant(Tensor::scalar(axis));
+        graph.add(name, Gather(0), &[shape, axis])
+    }));
+    lengths[1..].iter().fold(lengths[0], |count, &own| {
+        let agrees = graph.add(name, Binary::Equal, &[count, own]);
+        graph.add(name, Check("the scanned inputs differ in length".to_owned()), &[count, agrees])
+    })
 }
 
 impl<'a> Importer<'a> {
@@ -153,16 +167,29 @@ impl<'a> Importer<'a> {
                     count.unwrap_or_else(|| self.graph.add_constant(Tensor::scalar(i64::MAX)));
                 let operands = [&[count, condition.unwrap_or(always)], &carried[..]].concat();
                 let body = Body::start(&mut self.graph, name, carried.len());
-                let outputs = self.add_inner(name, source, &body.parameters, outer)?;
+                let mut arguments = body.parameters.clone();
+                // A body may declare its counter and its condition as lists of one.
+                for (argument, info) in arguments.iter_mut().zip(&source.inputs).take(2) {
+                    if declarations::port(info)
+                        .is_ok_and(|port| port.shape.is_some_and(|dims| dims.len() == 1))
+                    {
+                        let shape = self.graph.add_constant(Tensor::vector(vec![1i64]));
+                        *argument = self.graph.add(
+                            name,
+                            Reshape::To { zero_copies: false },
+                            &[*argument, shape],
+                        );
+                    }
+                }
+                let outputs = self.add_inner(name, source, &arguments, outer)?;
                 let stacks =
                     source.outputs[1 + carried.len()..].iter().map(|info| stack(info, (0, false)));
                 Ok(body.finish(&mut self.graph, name, &operands, &outputs, stacks.collect()))
             }
             Control::Scan { carried, scanned, stacks, body: source } => {
-                let (graph, (x, (axis, _))) = (&mut self.graph, scanned[0]);
-                let shape = graph.add(name, Shape { start: 0, end: i64::MAX }, &[x]);
-                let [axis, last] = [axis, -1].map(|own| graph.add_constant(Tensor::scalar(own)));
-                let count = graph.add(name, Gather(0), &[shape, axis]);
+                let graph = &mut self.graph;
+                let (count, last) =
+                    (scan_length(graph, name, &scanned), graph.add_constant(Tensor::scalar(-1i64)));
                 let body = Body::start(graph, name, carried.len());
                 let (step, mut arguments) = (body.parameters[0], body.parameters[2..].to_vec());
                 let from_end = graph.add(name, Binary::Sub, &[last, step]);
@@ -181,7 +208,7 @@ impl<'a> Importer<'a> {
                 let graph = &mut self.graph;
                 let mut first = vec![graph.add(name, Collection::Length, &operands[..1]), always];
                 for info in &source.outputs {
-                    let dtype = stack(info, (0, false)).declared.dtype;
+                    let dtype = stack(info, (0, false)).declared.map_or(DType::F32, |ty| ty.dtype);
                     let example = graph.add_constant(Tensor::scalar(0f32).cast(dtype));
                     first.push(graph.add(name, Collection::Empty, &[example]));
                 }

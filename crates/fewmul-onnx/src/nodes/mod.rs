@@ -89,9 +89,7 @@ impl<'a> Importer<'a> {
                         op: Op::Constant(value),
                         inputs: Vec::new(),
                     });
-                    self.notes
-                        .packed
-                        .extend(tensor::Packed::of(stored.data_type.into()).map(|own| (id, own)));
+                    self.notes.declare(id, stored.data_type);
                     id
                 }
                 Err(ImportError::Unsupported(parts)) => {
@@ -151,7 +149,18 @@ impl<'a> Importer<'a> {
             }
             (None, Some(own)) if Control::OPERATORS.contains(&own.name) => {
                 match Control::read(own.name, scope.opset, &inputs, &mut attributes) {
-                    Ok(control) => Ok(self.add_control(&name, control, scope)?),
+                    Ok(control) => {
+                        let first = self.returned.len();
+                        let results = self.add_control(&name, control, scope)?;
+                        // Notes on nodes do not follow values into a graph, or out of it.
+                        let mut passed = inputs.iter().flatten().chain(&self.returned[first..]);
+                        match passed.any(|id| self.notes.packed.contains_key(id)) {
+                            true => Err(Refusal::Unsupported(
+                                "passing integers of under 8 bits".to_owned(),
+                            )),
+                            false => Ok(results),
+                        }
+                    }
                     Err(refusal) => Err(refusal),
                 }
             }

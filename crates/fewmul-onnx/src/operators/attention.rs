@@ -20,7 +20,9 @@ const HIDDEN: f64 = f64::NEG_INFINITY;
 
 /// How many heads lie side by side in the last axis of `x`: `heads` if it has three axes, and else 1.
 fn packed_heads(t: &mut Translation, x: NodeId, heads: i64) -> NodeId {
-    node!(t, Where, node!(t, Binary::Equal, t.rank(x), 3), heads, 1)
+    let count = node!(t, Where, node!(t, Binary::Equal, t.rank(x), 3), heads, 1);
+    let is_given = node!(t, Binary::Greater, count, 0);
+    t.checked(count, is_given, "an input with three axes needs a number of heads")
 }
 
 /// Gives `x` an axis of heads, unless it has one.
@@ -43,8 +45,12 @@ fn merge_heads(t: &mut Translation, y: NodeId, like: NodeId, heads: i64) -> Node
 
 /// Multiplies each head of `a` by that of `b` which its group shares.
 fn grouped_product(t: &mut Translation, a: NodeId, b: NodeId) -> NodeId {
-    let rows = node!(t, Binary::Div, t.elements(a, 1, 3), t.size(b, 1));
-    let grouped = reshape!(t, a, t.size(a, 0), t.size(b, 1), rows, t.size(a, 3));
+    let divides = node!(t, Binary::Equal, node!(t, Binary::Mod, t.size(a, 1), t.size(b, 1)), 0);
+    let rule = "the queries' heads must be a multiple of those of the keys and of the values";
+    let groups = t.size(b, 1);
+    let groups = t.checked(groups, divides, rule);
+    let rows = node!(t, Binary::Div, t.elements(a, 1, 3), groups);
+    let grouped = reshape!(t, a, t.size(a, 0), groups, rows, t.size(a, 3));
     reshape!(t, node!(t, PRODUCT, grouped, b), t.sizes(a, 0, 3), t.size(b, 3))
 }
 
@@ -153,22 +159,25 @@ pub fn projecting_attention(t: &mut Translation) -> Added {
     let mut scores = scores(t, query, key, scale);
     let hidden = f64::from(t.attributes.float("mask_filter_value")?.unwrap_or(-10_000.0));
     let (keys, length) = (t.positions(scores, 3), t.size(x, 1));
-    let mut tests = Vec::new();
+    let mut masks = Vec::new();
     if let Some(mask) = t.optional(3) {
         // It has each sequence's length, a flag for each key, or one for each query and key.
         let (mask, rank) = (t.cast(mask, DType::I64), t.rank(mask));
         let [is_listed, is_square] = [1, 2].map(|less| node!(t, Binary::Greater, rank, less));
-        let [rows, columns] = [is_square, is_listed].map(|has| node!(t, Where, has, length, 1));
-        let mask = reshape!(t, mask, t.size(x, 0), 1, rows, columns);
-        let threshold = node!(t, Where, is_listed, 0, keys);
-        tests.push(node!(t, Binary::Greater, mask, threshold));
+        let (rows, columns) = (
+            node!(t, Where, is_square, length, 1),
+            node!(t, Where, is_listed, t.size(mask, -1), 1),
+        );
+        let (batch, rule) = (t.size(x, 0), "the mask needs one entry for each sequence");
+        let fits = node!(t, Binary::Equal, t.size(mask, 0), batch);
+        let mask = reshape!(t, mask, t.checked(batch, fits, rule), 1, rows, columns);
+        let is_seen = node!(t, Binary::Greater, mask, node!(t, Where, is_listed, 0, keys));
+        masks.push(node!(t, Where, is_seen, t.number(0.0, x), hidden));
     }
     if t.attributes.flag("unidirectional")? {
-        tests.push(node!(t, Binary::LessOrEqual, keys, t.positions(scores, 2)));
+        let is_seen = node!(t, Binary::LessOrEqual, keys, t.positions(scores, 2));
+        masks.push(node!(t, Where, is_seen, t.number(0.0, x), HIDDEN));
     }
-    let masks = Vec::from_iter(
-        tests.into_iter().map(|is_seen| node!(t, Where, is_seen, t.number(0.0, x), hidden)),
-    );
     scores = masks
         .into_iter()
         .chain(t.optional(5))
@@ -265,7 +274,7 @@ pub fn linear_attention(t: &mut Translation) -> Added {
     let query = row(t, query);
     let mut outputs = vec![go_on, state, grouped_product(t, query, state)];
     outputs.extend((t.output_count > 2).then_some(state));
-    let declared = Type { dtype: DType::F32, shape: vec![0] };
+    let declared = Some(Type { dtype: DType::F32, shape: vec![0] });
     let stacks = vec![Stack { axis: 1, reverse: false, declared }; outputs.len() - 2];
     let results = body.finish(t.graph, t.name, &operands, &outputs, stacks);
 

@@ -6,8 +6,8 @@
 use fewmul_ir::{
     DType, NodeId, Op,
     ops::{
-        Binary, Cast, Concat, CumSum, Range, Reduce, ReduceAxes, Reshape, Shape, Slice, Statistic,
-        Transpose,
+        Binary, Cast, Check, Concat, CumSum, Range, Reduce, ReduceAxes, Reshape, Shape, Slice,
+        Statistic, Transpose,
     },
 };
 
@@ -104,6 +104,11 @@ impl Translation<'_> {
     /// A constant of the same type as `like`, whatever that is.
     pub(super) fn number(&mut self, value: f64, like: NodeId) -> NodeId {
         node!(self, Cast::Like, self.scalar(value), like)
+    }
+
+    /// `value`, which should be small, unless some of `holds` is false. Then `rule` is the error.
+    pub(super) fn checked(&mut self, value: NodeId, holds: NodeId, rule: &str) -> NodeId {
+        node!(self, Check(rule.to_owned()), value, holds)
     }
 
     pub(super) fn cast(&mut self, x: NodeId, dtype: DType) -> NodeId {

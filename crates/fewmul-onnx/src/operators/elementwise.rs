@@ -150,12 +150,16 @@ pub fn shift(a: &mut attributes::Attributes) -> Result<Binary, Refusal> {
 
 pub fn bit_cast(t: &mut Translation) -> Added {
     let dtype = tensor::element_type(attributes::required("to", t.attributes.int("to")?)?)?;
+    if t.notes.has_bfloat16 && dtype.bytes() == 2 {
+        return Err(Refusal::Unsupported("a cast of 16 bits in a model with bfloat16".to_owned()));
+    }
     let y = t.plain(Cast::Bits(dtype))?;
     Ok(if dtype == DType::F16 { t.cast(y, DType::F32) } else { y })
 }
 
 /// Rounds to bfloat16, which is the upper half of a float32, with halves to even.
 fn round_to_bfloat16(t: &mut Translation) -> Added {
+    t.notes.has_bfloat16 = true;
     let x = cast_with(t, Cast::To(DType::F32))?;
     let bits = node!(t, Cast::Bits(DType::I32), x);
     let is_odd = node!(t, Binary::And, node!(t, Binary::ShiftRight, bits, 16.0), 1.0);

@@ -64,8 +64,15 @@ pub fn gemm(t: &mut Translation) -> Added {
 }
 
 pub fn mat_mul(t: &mut Translation) -> Added {
-    if t.attributes.flag("transBatchA")? | t.attributes.flag("transBatchB")? {
-        return Err(Refusal::Unsupported("a transposed batch".to_owned()));
+    for (i, name) in ["transBatchA", "transBatchB"].into_iter().enumerate() {
+        if t.attributes.flag(name)? {
+            // The first axis becomes the last but one.
+            let x = t.input(i)?;
+            let (first, last) = (t.size(x, 0), t.size(x, -1));
+            let merged = reshape!(t, x, first, t.elements(x, 1, -1), last);
+            let moved = t.transpose(merged, &[1, 0, 2]);
+            t.inputs[i] = Some(reshape!(t, moved, t.sizes(x, 1, -1), first, last));
+        }
     }
     layers::gemm(t)
 }

@@ -3,7 +3,7 @@
 use fewmul_ir::{
     DType, NodeId,
     ops::{
-        Addressing, ArgMax, Binary, Cast, Edge, Expand, Gather, NonZero, Pad, Pick, Reshape,
+        Addressing, ArgMax, Binary, Cast, Edge, Expand, Gather, NonZero, Pad, Pick, Range, Reshape,
         Scatter, Statistic, Unique, Where,
     },
 };
@@ -14,21 +14,31 @@ use super::{
 };
 use crate::error::Refusal;
 
-/// For the matrices in the last two axes, each element's column minus its row.
-fn diagonals(t: &mut Translation, x: NodeId) -> NodeId {
-    node!(t, Binary::Sub, t.positions(x, -1), t.positions(x, -2))
+/// For the matrices in the last two axes, compares each element's column with its row plus `k`.
+fn diagonal(t: &mut Translation, comparison: Binary, x: NodeId, k: NodeId) -> NodeId {
+    let is_matrix = node!(t, Binary::Greater, t.rank(x), 1);
+    let sizes = t.sizes(x, -2, END);
+    let sizes = t.checked(sizes, is_matrix, "the input must have at least two axes");
+    let [rows, columns] =
+        [0, 1].map(|axis| node!(t, Range, 0, node!(t, Gather(0), sizes, axis), 1));
+    // Any diagonal beyond these is outside, and adding it could overflow.
+    let k = node!(t, Binary::Max, node!(t, Binary::Min, k, 1 << 40), -(1 << 40));
+    let rows = node!(t, Reshape::Unsqueeze, node!(t, Binary::Add, rows, k), [1]);
+    node!(t, comparison, columns, rows)
 }
 
 pub fn triangle(t: &mut Translation) -> Added {
     let (x, k) = (t.input(0)?, t.optional(1).unwrap_or_else(|| t.scalar(0i64)));
     let is_upper = t.attributes.int("upper")? != Some(0);
     let keeps = if is_upper { Binary::GreaterOrEqual } else { Binary::LessOrEqual };
-    Ok(node!(t, Where, node!(t, keeps, diagonals(t, x), t.only(k)), x, 0.0))
+    let k = t.only(k);
+    Ok(node!(t, Where, diagonal(t, keeps, x, k), x, 0.0))
 }
 
 pub fn eye_like(t: &mut Translation) -> Added {
     let (x, k) = (t.input(0)?, t.attributes.int("k")?.unwrap_or(0));
-    let eye = node!(t, Binary::Equal, diagonals(t, x), k);
+    let k = t.scalar(k);
+    let eye = diagonal(t, Binary::Equal, x, k);
     Ok(match t.element_type("dtype")? {
         Some(dtype) => t.cast(eye, dtype),
         None => node!(t, Cast::Like, eye, x),
@@ -95,6 +105,10 @@ pub fn reverse_sequence(t: &mut Translation) -> Added {
         ));
     }
     let (x, lengths) = (t.input(0)?, t.input(1)?);
+    let above = node!(t, Binary::GreaterOrEqual, lengths, 0);
+    let fits =
+        node!(t, Binary::And, above, node!(t, Binary::LessOrEqual, lengths, t.size(x, time)));
+    let lengths = t.checked(lengths, fits, "each length must be from 0 to the number of steps");
     let (steps, lengths) = (t.positions(x, time), t.on_axis(lengths, x, batch));
     let mirrored = node!(t, Binary::Sub, node!(t, Binary::Sub, lengths, 1), steps);
     let sources = node!(t, Where, node!(t, Binary::Less, steps, lengths), mirrored, steps);

@@ -47,6 +47,16 @@ pub struct Notes {
     pub packed: HashMap<NodeId, Packed>,
     /// The matrices that stand for maps.
     pub keys: HashMap<NodeId, Keys>,
+    /// Whether any float32 so far may stand for a bfloat16.
+    pub has_bfloat16: bool,
+}
+
+impl Notes {
+    /// Records that the file gives a node the element type of this `code`.
+    pub fn declare(&mut self, id: NodeId, code: i32) {
+        self.packed.extend(Packed::of(code.into()).map(|own| (id, own)));
+        self.has_bfloat16 |= tensor::is_bfloat16(code.into());
+    }
 }
 
 /// One node on its way into the graph.

@@ -6,23 +6,19 @@ use fewmul_ir::{
 };
 
 use super::{Added, Translation};
-use crate::{
-    attributes,
-    error::Refusal,
-    modes::PAD_EDGES,
-    tensor::{self, Packed},
-};
+use crate::{attributes, error::Refusal, modes::PAD_EDGES, tensor};
 
 fn stored_value(t: &mut Translation) -> Result<Option<Tensor>, Refusal> {
     t.attributes.tensor("value")?.map(|stored| tensor::weight(stored, t.file)).transpose()
 }
 
-fn packed_type(t: &Translation) -> Result<Option<Packed>, Refusal> {
-    Ok(t.attributes.clone().tensor("value")?.and_then(|stored| Packed::of(stored.data_type.into())))
+/// The code of the element type of the attribute `value`, or 0 without one.
+fn stored_type(t: &Translation) -> Result<i32, Refusal> {
+    Ok(t.attributes.clone().tensor("value")?.map_or(0, |stored| stored.data_type))
 }
 
 pub fn constant(t: &mut Translation) -> Added {
-    let packed = packed_type(t)?;
+    let code = stored_type(t)?;
     let value = stored_value(t)?
         .or(t.attributes.float("value_float")?.map(Tensor::scalar))
         .or(t.attributes.floats("value_floats")?.map(Tensor::vector))
@@ -30,17 +26,17 @@ pub fn constant(t: &mut Translation) -> Added {
         .or(t.attributes.ints("value_ints")?.map(Tensor::vector));
     t.attributes.finish()?;
     let id = t.graph.add_constant(attributes::required("value", value)?);
-    t.notes.packed.extend(packed.map(|own| (id, own)));
+    t.notes.declare(id, code);
     Ok(id)
 }
 
 pub fn constant_of_shape(t: &mut Translation) -> Added {
-    let packed = packed_type(t)?;
+    let code = stored_type(t)?;
     let value = stored_value(t)?.unwrap_or(Tensor::scalar(0f32)).reshape([]);
     let value = value.map_err(|_| Refusal::Invalid("'value' must be one element".to_owned()))?;
     let inputs = [t.graph.add_constant(value), t.input(0)?];
     let id = t.add(Expand, &inputs);
-    t.notes.packed.extend(packed.map(|own| (id, own)));
+    t.notes.declare(id, code);
     Ok(id)
 }
 

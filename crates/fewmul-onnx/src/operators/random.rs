@@ -2,7 +2,10 @@
 
 use fewmul_ir::{
     DType, NodeId, Tensor,
-    ops::{Activation, Binary, Cast, CumSum, Distribution, Random, Reshape, Slice, Statistic},
+    ops::{
+        Activation, Addressing, Binary, Cast, CumSum, Distribution, Expand, Pick, Random, Slice,
+        Statistic, Where,
+    },
 };
 
 use super::{
@@ -67,10 +70,15 @@ pub fn multinomial(t: &mut Translation) -> Added {
     let shape = list!(t, t.size(logits, 0), samples.unwrap_or(1));
     let total = node!(t, Slice, bounds, [-1], [END], [1]);
     let draws = node!(t, Binary::Mul, draw(t, FRACTIONS, logits, shape)?, total);
-    let (bounds, draws) =
-        (node!(t, Reshape::Unsqueeze, bounds, [1]), node!(t, Reshape::Unsqueeze, draws, [2]));
-    let passed = node!(t, Binary::LessOrEqual, bounds, draws);
+    // A binary search, which tries each bit of the class from the highest on.
+    let classes = t.size(logits, 1);
+    let (last, mut class) = (node!(t, Binary::Sub, classes, 1), node!(t, Expand, 0, shape));
+    for bit in (0..u32::BITS).rev() {
+        let tried = node!(t, Binary::Min, node!(t, Binary::Add, class, 1 << bit), last);
+        let below =
+            node!(t, Pick(Addressing::Elements(1)), bounds, node!(t, Binary::Sub, tried, 1));
+        class = node!(t, Where, node!(t, Binary::LessOrEqual, below, draws), tried, class);
+    }
     let dtype = t.element_type("dtype")?.unwrap_or(DType::I32);
-    let passed = t.cast(passed, dtype);
-    Ok(node!(t, Reshape::Squeeze, t.along(Statistic::Sum, passed, 2), [2]))
+    Ok(t.cast(class, dtype))
 }

@@ -1,25 +1,48 @@
 //! LSTM, GRU and RNN: one large product with the input, the steps, and slices of their result.
 
 use fewmul_ir::{
-    NodeId,
-    ops::{Activation, Cell, Gather, MatMul, Recurrent, Reshape, Slice, Transpose},
+    DType, NodeId,
+    ops::{
+        Activation, Binary, Cell, Dequantize, Gather, Granularity, MatMul, Recurrent, Reshape,
+        Slice, Transpose,
+    },
 };
 
-use super::{Added, Translation};
+use super::{Added, Translation, build::node, quantized};
 use crate::{attributes::Attributes, error::Refusal};
 
 pub fn lstm(t: &mut Translation) -> Added {
     let coupled = t.attributes.flag("input_forget")?;
-    recurrent(t, Cell::Lstm { coupled }, 3)
+    recurrent(t, Cell::Lstm { coupled }, 3, false)
+}
+
+/// DynamicQuantizeLSTM. Its rounded input and weights are multiplied as floats.
+pub fn quantized_lstm(t: &mut Translation) -> Added {
+    let mut operands = vec![quantized::quantize_dynamically(t)?];
+    operands.append(&mut t.further_outputs);
+    t.inputs[0] = Some(t.add(Dequantize(Granularity::PER_TENSOR), &operands));
+    for (at, scale) in [(1, 8), (2, 10)] {
+        // A scale or a zero point is for a whole direction, or for one of its columns.
+        let [scale, zero] = [t.input(scale)?, t.input(scale + 1)?].map(|own| {
+            let floats = t.cast(own, DType::F32);
+            node!(t, Reshape::To { zero_copies: true }, floats, [0, 1, -1])
+        });
+        let steps = node!(t, Binary::Sub, t.cast(t.input(at)?, DType::F32), zero);
+        let weights = node!(t, Binary::Mul, steps, scale);
+        t.inputs[at] = Some(t.transpose(weights, &[0, 2, 1]));
+    }
+    t.inputs.truncate(8);
+    let coupled = t.attributes.flag("input_forget")?;
+    recurrent(t, Cell::Lstm { coupled }, 3, true)
 }
 
 pub fn gru(t: &mut Translation) -> Added {
     let reset_last = t.attributes.flag("linear_before_reset")?;
-    recurrent(t, Cell::Gru { reset_last }, 2)
+    recurrent(t, Cell::Gru { reset_last }, 2, false)
 }
 
 pub fn rnn(t: &mut Translation) -> Added {
-    recurrent(t, Cell::Plain, 1)
+    recurrent(t, Cell::Plain, 1, false)
 }
 
 /// The functions that the node names. Each takes its parameters from the front of the two lists.
@@ -48,7 +71,7 @@ fn activations(a: &mut Attributes) -> Result<Vec<Activation>, Refusal> {
 }
 
 /// `functions` is how many each direction has.
-fn recurrent(t: &mut Translation, cell: Cell, functions: usize) -> Added {
+fn recurrent(t: &mut Translation, cell: Cell, functions: usize, rounds_state: bool) -> Added {
     let ways: [(&str, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
     let backwards = t.ignoring("hidden_size").attributes.choice("direction", &ways)?;
@@ -78,7 +101,7 @@ fn recurrent(t: &mut Translation, cell: Cell, functions: usize) -> Added {
     let projected = t.add(MatMul { transposed: [false, true] }, &[x, weights]);
     t.inputs.splice(..2, [Some(projected)]);
     t.fill_gaps(2);
-    let all = t.plain(Recurrent { cell, directions, clip })?;
+    let all = t.plain(Recurrent { cell, directions, clip, rounds_state })?;
 
     for last in [-2i64, -1].into_iter().take((functions - 1).max(1)) {
         let state = t.with_scalar(Gather(0), all, last);

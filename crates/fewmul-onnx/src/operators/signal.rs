@@ -29,6 +29,8 @@ pub fn stft(t: &mut Translation) -> Added {
     let (step, length) = (t.input(1)?, t.size(signal, 1));
     let frame = t.optional(3).or(window.map(|window| t.size(window, 0))).unwrap_or(length);
     let [step, frame] = [step, frame].map(|own| t.cast(own, DType::I64));
+    let advances = node!(t, Binary::Greater, step, 0);
+    let step = t.checked(step, advances, "the step between frames must be positive");
     let room = node!(t, Binary::Add, node!(t, Binary::Sub, length, frame), step);
     let frames = node!(t, Binary::Div, room, step);
     let starts = node!(t, Reshape::Unsqueeze, node!(t, Binary::Mul, t.count_to(frames), step), [1]);

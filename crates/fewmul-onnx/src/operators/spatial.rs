@@ -65,7 +65,11 @@ pub fn deformable_conv(t: &mut Translation) -> Added {
     let (x, weights, offsets, steps) = (t.input(0)?, t.input(1)?, t.input(2)?, Steps::read(t)?);
     let (images, channels, sizes) = (t.size(x, 0), t.size(x, 1), t.sizes(x, 2, END));
     let (kernel, taps) = (t.sizes(weights, 2, END), t.elements(weights, 2, END));
-    let (windows, axes) = (steps.windows(t, sizes, kernel), t.size(sizes, 0));
+    let (mut windows, axes) = (steps.windows(t, sizes, kernel), t.size(sizes, 0));
+    for given in [offsets].into_iter().chain(t.optional(4)) {
+        let fits = node!(t, Binary::Equal, t.sizes(given, 2, END), windows);
+        windows = t.checked(windows, fits, "the offsets and the mask must have the result's size");
+    }
     let (pixels, maps) =
         (t.total(Statistic::Product, windows), node!(t, Binary::Mul, images, sets));
 
@@ -126,8 +130,10 @@ pub fn columns_to_image(t: &mut Translation) -> Added {
 
 pub fn affine_grid(t: &mut Translation) -> Added {
     let (theta, sizes) = (t.input(0)?, node!(t, Slice, t.input(1)?, [2], [END]));
-    let positions = node!(t, Cast::Like, t.coordinates(sizes), theta);
-    let lengths = node!(t, Cast::Like, sizes, theta);
+    // Each axis has a row, since element-wise kernels are slow on rows of two.
+    let coordinates = t.coordinates(sizes);
+    let positions = node!(t, Cast::Like, t.transpose(coordinates, &[1, 0]), theta);
+    let lengths = node!(t, Cast::Like, node!(t, Reshape::Unsqueeze, sizes, [1]), theta);
     let doubled = node!(t, Binary::Mul, positions, 2.0);
     let from_edge = match t.attributes.flag("align_corners")? {
         true => {
@@ -137,8 +143,13 @@ pub fn affine_grid(t: &mut Translation) -> Added {
         false => node!(t, Binary::Div, node!(t, Binary::Add, doubled, 1.0), lengths),
     };
     let points = node!(t, Binary::Sub, from_edge, 1.0);
-    let points = node!(t, Pad(Edge::Constant), t.reversed(points, 1), [0, 0, 0, 1], 1.0);
-    let moved = node!(t, MatMul { transposed: [false; 2] }, points, t.transpose(theta, &[0, 2, 1]));
+    let points = node!(t, Pad(Edge::Constant), t.reversed(points, 0), [0, 0, 1, 0], 1.0);
+    let moved = node!(
+        t,
+        MatMul { transposed: [false; 2] },
+        t.transpose(points, &[1, 0]),
+        t.transpose(theta, &[0, 2, 1])
+    );
     Ok(reshape!(t, moved, t.size(theta, 0), sizes, t.size(sizes, 0)))
 }
 

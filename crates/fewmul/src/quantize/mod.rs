@@ -120,7 +120,7 @@ impl Runner for Planner {
         let run_segment = &mut |segment: &Segment, inputs: &[TensorView], _: Targets| {
             segment.executable.run(inputs, None)
         };
-        let mut runner = stages::Runner { planner: self, budget: self.budget, run_segment };
+        let mut runner = crate::runner::Runner { planner: self, budget: self.budget, run_segment };
         let outputs =
             runner.run(stages, inputs.iter().map(|&input| input.into()).collect(), &mut [])?;
         outputs.into_iter().map(|output| Ok(output.into_tensor()?)).collect()

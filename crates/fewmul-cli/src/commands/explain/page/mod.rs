@@ -108,7 +108,7 @@ fn measure(model: &Model) -> Result<(Profile, usize)> {
     let feeds = model.sample_feeds()?;
     let inputs = views(&feeds);
     let start = Instant::now();
-    model.session.run(&inputs)?;
+    model.run(&inputs)?;
     let runs = ((SECONDS / start.elapsed().as_secs_f64()) as usize).clamp(RUNS.0, RUNS.1);
     Ok((Profile::measure(&model.session, &inputs, runs)?, runs))
 }

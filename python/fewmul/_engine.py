@@ -1,0 +1,58 @@
+"""What an `InferenceSession` runs on. It is kept apart so that subclasses may use any names."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from os import PathLike
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fewmul import _native
+from fewmul._options import RunOptions, SessionOptions, current_seed
+from fewmul._session_options import fixed_sizes
+from fewmul._trace import Trace
+
+# Each run at a time has activations of its own. With two, one runs while the other calls back.
+_ASYNC_RUNS = 2
+
+
+class Engine:
+    """A native session, and what it takes to load the model again on another device."""
+
+    native: _native.Session
+    device: str
+
+    def __init__(self, settings: dict[str, Any], preferences: list[tuple[str, str]]) -> None:
+        self.settings, self.preferences = settings, preferences
+        self.trace: Trace | None = None
+        self.write_trace: Callable[[], str | None] | None = None
+        # By process, since a forked child has none of its parent's threads.
+        self._workers: dict[int, ThreadPoolExecutor] = {}
+
+    def load(
+        self, model: str | PathLike[str] | bytes, device: str, options: SessionOptions | None = None
+    ) -> None:
+        keywords: dict[str, Any] = self.settings | fixed_sizes(options)
+        keywords["device"] = device
+        self.native, self.device = _native.Session(model, **keywords, seed=current_seed()), device
+
+    def run(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        options: RunOptions | None,
+        buffers: Sequence[tuple[str, NDArray[Any]]] = (),
+    ) -> list[Any]:
+        trace = self.trace
+        if trace is None:
+            return self.native.run(names, feed, options, buffers, 0)[0]
+        start = trace.now()
+        outputs, steps = self.native.run(names, feed, options, buffers, trace.room())
+        trace.add_span("model_run", start, steps)
+        return outputs
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queues a job for another thread. An exception in it is logged."""
+        workers = self._workers.setdefault(os.getpid(), ThreadPoolExecutor(_ASYNC_RUNS, "fewmul"))
+        workers.submit(job).add_done_callback(Future.result)
