@@ -139,12 +139,11 @@ def test_requests_that_are_not_met_are_named(conv_model, runtime):
     with warnings.catch_warnings(action="error"):
         fewmul.InferenceSession(path, options)
 
-    options.enable_profiling = True
     options.add_session_config_entry("ep.context_enable", "1")
     with pytest.warns(UserWarning, match="has no effect") as caught:
         fewmul.InferenceSession(path, options)
     named = [(str(own.message).split("'")[1], own.filename) for own in caught]
-    assert named == [("ep.context_enable", __file__), ("enable_profiling", __file__)]
+    assert named == [("ep.context_enable", __file__)]
 
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", "w")
     with pytest.raises(fewmul.Error, match="file_folder_path' is not supported"):

@@ -203,15 +203,23 @@ fn write_loop(w: &mut Writer, op: &Loop, operands: &[Value]) -> Result<Vec<Value
             let [start, end, axis] = [-1, i64::MIN, 0].map(|bound| w.integers(&[bound]));
             *own = w.op("Slice", &[own, &start, &end, &axis, &start], []);
         }
-        // Without a known rank, only a sequence can move an axis.
         if stack.axis != 0 {
-            let items = w.op("SplitToSequence", &[own], [int("keepdims", false)]);
-            *own = w.op(
-                "ConcatFromSequence",
-                &[&items],
-                [int("axis", stack.axis), int("new_axis", true)],
-            );
+            *own = move_first_axis(w, own, stack.axis);
         }
     }
     Ok(outcomes)
+}
+
+/// Makes the first axis of `x` the one numbered `axis`, without knowing how many there are.
+fn move_first_axis(w: &mut Writer, x: &Value, axis: i64) -> Value {
+    let cut = if axis == -1 { i64::MAX } else { axis.saturating_add(1) };
+    let [first, passed, rest] = [[0, 1], [1, cut], [cut, i64::MAX]].map(|[start, end]| {
+        w.op("Shape", &[x], [int("start", start), int("end", end)]).of_type(DType::I64)
+    });
+    let [outer, inner] = [&passed, &rest].map(|sizes| w.op("ReduceProd", &[sizes], []));
+    let [merged, wanted] = [[&first, &outer, &inner], [&passed, &first, &rest]]
+        .map(|sizes| w.op("Concat", &sizes, [int("axis", 0)]));
+    let rows = w.op("Reshape", &[x, &merged], [int("allowzero", true)]);
+    let moved = w.op("Transpose", &[&rows], attribute::ints("perm", vec![1, 0, 2]));
+    w.op("Reshape", &[&moved, &wanted], [int("allowzero", true)])
 }
