@@ -1,5 +1,6 @@
 """Inputs and comparisons for a model that is known only from its ONNX file."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,13 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(difference / max(float(np.linalg.norm(expected.astype(np.float64))), 1e-30))
 
 
-def worst_error(actual: list[Array], expected: list[Array]) -> float:
-    return float(np.max([relative_error(*pair) for pair in zip(actual, expected, strict=True)]))
+def worst_error(
+    actual: list[Array],
+    expected: list[Array],
+    *,
+    error: Callable[[Array, Array], float] = relative_error,
+) -> float:
+    return float(np.max([error(*pair) for pair in zip(actual, expected, strict=True)]))
 
 
 def sample(port: fewmul.NodeArg, index: int, batch: int = 1) -> Array:

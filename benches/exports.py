@@ -12,7 +12,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnx
 import onnxruntime
-from any_model import Array, Feeds, relative_error
+from any_model import Array, Feeds, relative_error, worst_error
 from cases import OUTPUT
 from export_models import MODELS, exported
 from host import cpu_name
@@ -46,16 +46,12 @@ def error(found: Array, expected: Array) -> float:
     return relative_error(found, expected)
 
 
-def worst_error(found: list[Array], expected: list[Array]) -> float:
-    return float(np.max([error(*pair) for pair in zip(found, expected, strict=True)]))
-
-
 def input_effect(model: bytes, feeds: Feeds) -> float:
     mirrored = {
         name: np.flip(own, own.ndim // 2).copy() if own.ndim else own for name, own in feeds.items()
     }
     first, second = (sessions(model, 1)["onnxruntime"].run(None, own) for own in (feeds, mirrored))
-    return worst_error(second, first)
+    return worst_error(second, first, error=error)
 
 
 def measure(path: Path, rounds: int) -> tuple[list[str], bool]:
@@ -64,7 +60,9 @@ def measure(path: Path, rounds: int) -> tuple[list[str], bool]:
     cells, errors, ratios = [path.stem], [], []
     for threads in THREADS:
         runners = {name: partial(own.run, None) for name, own in sessions(model, threads).items()}
-        errors.append(worst_error(runners["fewmul"](feeds), runners["onnxruntime"](feeds)))
+        errors.append(
+            worst_error(runners["fewmul"](feeds), runners["onnxruntime"](feeds), error=error)
+        )
         theirs, ours = map(statistics.median, interleave(runners, feeds, rounds, 3, 0.1).values())
         ratios.append(theirs / ours)
         cells += [f"{theirs:.3g}", f"{ours:.3g}", f"{theirs / ours:.2f}"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torchvision
-from any_model import Array, relative_error
+from any_model import Array, relative_error, worst_error
 from cases import BENCHES, OUTPUT, photographs
 from export_models import Composed, exported, lively, save
 from host import cpu_name
@@ -67,7 +67,7 @@ def compare(name: str, rounds: int) -> tuple[list[str], bool]:
     except subprocess.CalledProcessError:
         return [title, "failed", "", "", ""], False
     (_, *expected), (_, *found) = turns[0]
-    worst = float(np.max([error(*pair) for pair in zip(found, expected, strict=True)]))
+    worst = worst_error(found, expected, error=error)
     theirs, ours = np.median([[own[0] for own in turn] for turn in turns], axis=0)
     times = [f"{theirs * 1e3:.3g}", f"{ours * 1e3:.3g}", f"{theirs / ours:.2f}"]
     return [title, f"{worst:.0e}", *times], worst <= TOLERANCE

@@ -1,12 +1,9 @@
 """Stands in for the `onnxruntime` package, so that other packages use fewmul unedited."""
 
-import importlib.metadata
+import importlib
 import sys
 import warnings
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
-from os import PathLike
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -52,7 +49,10 @@ def install_as_onnxruntime() -> None:
     if not tools:
         _add_module(f"{_NAME}.transformers", {})
         _add_module(f"{_NAME}.transformers.io_binding_helper", {"TypeHelper": _TypeHelper})
-    sys.meta_path.append(_DistributionFinder())
+    # Only now, since `importlib.metadata` would slow every `import fewmul`.
+    from fewmul._distribution import Finder
+
+    sys.meta_path.append(Finder(_NAME, _VERSION))
 
 
 def _interface() -> dict[str, Any]:
@@ -79,28 +79,6 @@ def _add_module(name: str, members: dict[str, Any], folders: list[str] | None = 
     parent, _, own = name.rpartition(".")
     if parent:
         setattr(sys.modules[parent], own, module)
-
-
-class _Distribution(importlib.metadata.Distribution):
-    """Answers the packages that would otherwise refuse to start, or install ONNX Runtime."""
-
-    def read_text(self, filename: str) -> str | None:
-        metadata = f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: {_VERSION}\n"
-        return metadata if filename == "METADATA" else None
-
-    def locate_file(self, path: str | PathLike[str]) -> Path:
-        return Path(__file__).parent / path
-
-
-class _DistributionFinder(importlib.metadata.DistributionFinder):
-    """It comes last, so an installed ONNX Runtime is found first."""
-
-    def find_spec(self, *_: Any, **__: Any) -> None:
-        return None
-
-    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
-        if context is not None and context.name == _NAME:
-            yield _Distribution()
 
 
 class _TypeHelper:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fewmul import _errors
+from fewmul._declarations import NodeArg
 from fewmul._errors import Fail, InvalidType, InvalidValue
 from fewmul._types import CODES, numpy_type, onnx_name
 
@@ -159,15 +160,10 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int] | None) -> N
     return np.frombuffer(memory, dtype).reshape(sizes)
 
 
-class _Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
 class _Session(Protocol):
-    def get_inputs(self) -> Sequence[_Named]: ...
-    def get_overridable_initializers(self) -> Sequence[_Named]: ...
-    def get_outputs(self) -> Sequence[_Named]: ...
+    def get_inputs(self) -> Sequence[NodeArg]: ...
+    def get_overridable_initializers(self) -> Sequence[NodeArg]: ...
+    def get_outputs(self) -> Sequence[NodeArg]: ...
 
 
 class IOBinding:

@@ -65,10 +65,8 @@ pub fn note_ignored(flags: &[(&str, bool)], why: impl Display) {
 
 /// Writes an error to standard error.
 pub fn report(error: &Error) {
-    let message = format!("error: {error}");
-    match error.has_lines() {
-        true => message.lines().for_each(note),
-        false => note(message),
+    for (at, line) in error.lines().iter().enumerate() {
+        note(format_args!("{}{line}", if at == 0 { "error: " } else { "" }));
     }
 }
 

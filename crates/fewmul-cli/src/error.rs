@@ -37,12 +37,17 @@ impl Error {
         Self::Failed(format!("'{}': {cause}", path.display()))
     }
 
-    /// Whether the message has line breaks of its own: a list, an excerpt of a TOML file, or a
-    /// compiler's log. In any other, a line break comes from a name.
-    pub fn has_lines(&self) -> bool {
+    /// The message, cut at line breaks of its own: those of a list, an excerpt of a TOML file, or a
+    /// compiler's log. In any other message, a line break comes from a name.
+    pub fn lines(&self) -> Vec<String> {
         use fewmul::Error::{Device, Model, Option};
-        let Self::Engine(error) = self else { return false };
-        matches!(error, Model { cause: ImportError::Unsupported(_), .. } | Option(_) | Device(_))
+        let message = self.to_string();
+        match self {
+            Self::Engine(
+                Model { cause: ImportError::Unsupported(_), .. } | Option(_) | Device(_),
+            ) => message.lines().map(str::to_owned).collect(),
+            _ => vec![message],
+        }
     }
 
     pub fn exit_status(&self) -> u8 {

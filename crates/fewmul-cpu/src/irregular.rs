@@ -19,7 +19,7 @@ use crate::{
     gemm::{Panels, Steps, pack::PackedPanels},
     isa::Registers,
     ops::{
-        Accumulate, Accumulation, AlignRegions, Dense, DenseOp, FindArgMax, FindTopK, GatherRows,
+        Accumulation, AlignRegions, Dense, DenseOp, FindArgMax, FindTopK, GatherRows,
         NormalizeLocally, PickRuns, SampleGrid, ScatterRuns, Transform, Wide, WideOp,
     },
     step::{Candidate, StepPlan, memory_bound},
@@ -59,12 +59,7 @@ impl StepPlan for Irregular {
                 ctx.builder.copy(&data, &result);
                 let inputs =
                     vec![ctx.value_in(node.inputs[2], Layout::Nchw), indices(ctx, node.inputs[1])];
-                let op = ScatterRuns {
-                    addressing: op.addressing,
-                    reduction: op.reduction,
-                    dtype: graph.ty(id).dtype,
-                };
-                ctx.builder.emit(Dense::new(node, op, inputs, result.clone()));
+                ctx.builder.emit(Dense::new(node, ScatterRuns(op), inputs, result.clone()));
                 result
             }
             Op::ArgMax(op) => {
@@ -82,8 +77,7 @@ impl StepPlan for Irregular {
                 let given =
                     graph.constant(node.inputs[1]).and_then(|own| own.view().integers().ok());
                 let (axis, wide) = (axis(given.expect(CHECKED)[0]), widest(graph, id));
-                let op = Accumulate { what: Accumulation::Running(op), is_float: wide.is_float() };
-                along_axis(ctx, id, [axis, shape[axis]], wide, op, None)
+                along_axis(ctx, id, [axis, shape[axis]], wide, Accumulation::Running(op), None)
             }
             Op::Reduce(Reduce { statistic, .. }) => reduce(ctx, id, statistic),
             Op::GridSample(op) => {
@@ -230,8 +224,7 @@ fn reduce(ctx: &mut Lowering, id: NodeId, statistic: Statistic) -> View {
     ctx.reduction(id, |builder, input, output| {
         let rows = dense(builder, &input, &Layout::Nchw.order(input.shape.len()), wide);
         let totals = builder.allocate(&output.shape, Layout::Nchw, wide);
-        let op = Accumulate { what: Accumulation::Total(statistic), is_float: wide.is_float() };
-        builder.emit(Dense::new(node, op, vec![rows], totals.clone()));
+        builder.emit(Dense::new(node, Accumulation::Total(statistic), vec![rows], totals.clone()));
         builder.emit(Wide::new(WideOp::Convert, vec![(output, dtype), (totals, wide)], None));
     })
 }

@@ -1,6 +1,6 @@
 //! Lists what a file holds without importing it, so that one which is refused can be described too.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use fewmul_ir::Description;
 
@@ -33,7 +33,6 @@ pub fn outline(bytes: Vec<u8>) -> Result<Outline, ImportError> {
         Err(Refusal::Unsupported(what)) => (info.name.clone(), format!("unsupported: {what}")),
         Err(_) => (info.name.clone(), "invalid".to_owned()),
     };
-    let weights: HashSet<_> = graph.initializers.iter().map(|stored| &stored.name).collect();
     let mut operators = BTreeMap::new();
     let mut pending =
         Vec::from_iter(model.functions.iter().map(|own| &own.nodes).chain([&graph.nodes]));
@@ -47,12 +46,7 @@ pub fn outline(bytes: Vec<u8>) -> Result<Outline, ImportError> {
     Ok(Outline {
         description: declarations::description(&model, graph),
         opset: proto::standard_opset(&model.opsets),
-        inputs: graph
-            .inputs
-            .iter()
-            .filter(|own| !weights.contains(&own.name))
-            .map(declared)
-            .collect(),
+        inputs: graph.fed_inputs().map(declared).collect(),
         outputs: graph.outputs.iter().map(declared).collect(),
         operators,
         metadata: model.metadata.iter().map(|own| (own.key.clone(), own.value.clone())).collect(),

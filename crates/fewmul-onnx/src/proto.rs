@@ -1,6 +1,8 @@
 //! The fields of ONNX's protobuf messages that are read or written. The decoder skips the others,
 //! and limits how deep messages nest.
 
+use std::collections::HashSet;
+
 use prost::{Message, bytes::Bytes};
 
 #[derive(Clone, PartialEq, Message)]
@@ -114,6 +116,14 @@ pub struct Node {
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
+}
+
+impl Graph {
+    /// Its inputs, without the weights that old files list among them.
+    pub fn fed_inputs(&self) -> impl Iterator<Item = &ValueInfo> {
+        let weights: HashSet<_> = self.initializers.iter().map(|stored| &stored.name).collect();
+        self.inputs.iter().filter(move |input| !weights.contains(&input.name))
+    }
 }
 
 impl Node {

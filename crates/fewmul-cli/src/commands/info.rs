@@ -44,14 +44,8 @@ struct Info {
 pub fn info(arguments: &Arguments) -> Result<()> {
     let (Outline { description, opset, inputs, outputs, operators, metadata }, refusal) =
         outline(&arguments.path)?;
-    let refusal = refusal.map(Error::from).map_or(Vec::new(), |error| {
-        let message = error.to_string();
-        if error.has_lines() {
-            message.lines().map(printable).collect()
-        } else {
-            vec![printable(&message)]
-        }
-    });
+    let lines = refusal.into_iter().flat_map(|error| Error::from(error).lines());
+    let refusal = Vec::from_iter(lines.map(|line| printable(&line)));
     let [inputs, outputs] = [inputs, outputs]
         .map(|all| all.into_iter().map(|(name, r#type)| Declared { name, r#type }).collect());
     let runs = refusal.is_empty();

@@ -19,24 +19,21 @@ pub enum Accumulation {
     Total(Statistic),
 }
 
-pub struct Accumulate {
-    pub what: Accumulation,
-    pub is_float: bool,
-}
-
-impl Accumulate {
+impl Accumulation {
     fn run_in<T: Lane>(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
         let (x, shape) = (inputs.get::<T>(0), inputs.shape(0));
-        match self.what {
-            Accumulation::Total(statistic) => {
-                let size = shape[shape.len() - 1];
+        match *self {
+            Self::Total(statistic) => {
+                let (size, is_float) = (shape[shape.len() - 1], inputs.dtype(0).is_float());
                 output.fill_rows([1, size], |rows, y: &mut [T]| {
                     let rows = x[rows.start * size..].chunks_exact(size);
-                    y.iter_mut().zip(rows).for_each(|(y, row)| *y = self.total(statistic, row));
+                    y.iter_mut()
+                        .zip(rows)
+                        .for_each(|(y, row)| *y = Self::total(statistic, row, is_float));
                     Ok(())
                 })
             }
-            Accumulation::Running(op) => {
+            Self::Running(op) => {
                 let (inner, block) = (shape[2], shape[1] * shape[2]);
                 output.fill_rows([block; 2], |blocks, y: &mut [T]| {
                     let blocks = x[blocks.start * block..].chunks_exact(block);
@@ -49,7 +46,7 @@ impl Accumulate {
         }
     }
 
-    fn total<T: Lane>(&self, statistic: Statistic, row: &[T]) -> T {
+    fn total<T: Lane>(statistic: Statistic, row: &[T], is_float: bool) -> T {
         let rest = row[1..].iter().copied();
         match statistic {
             Statistic::Max => rest.fold(row[0], larger),
@@ -57,7 +54,7 @@ impl Accumulate {
             Statistic::Product => rest.fold(row[0], T::times),
             Statistic::Sum => rest.fold(row[0], T::plus),
             Statistic::Mean => match rest.fold(row[0], T::plus) {
-                sum if self.is_float => T::of_float(sum.float() / row.len() as f64),
+                sum if is_float => T::of_float(sum.float() / row.len() as f64),
                 sum => T::of_integer(sum.integer() / row.len() as i64),
             },
             Statistic::LogSumExp => {
@@ -69,9 +66,9 @@ impl Accumulate {
     }
 }
 
-impl DenseOp for Accumulate {
+impl DenseOp for Accumulation {
     fn run(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
-        if self.is_float {
+        if inputs.dtype(0).is_float() {
             self.run_in::<f64>(inputs, output)
         } else {
             self.run_in::<i64>(inputs, output)

@@ -7,7 +7,7 @@ use fewmul_ir::{
     DType, Fault,
     index::{self, position},
     interrupt,
-    ops::{Addressing, Statistic},
+    ops::{Addressing, Scatter, Statistic},
 };
 
 use super::{
@@ -164,11 +164,7 @@ impl DenseOp for PickRuns {
 
 /// ScatterElements or ScatterND, into a result that holds the data already. The operands are the updates
 /// and the indices. Updates may meet, so one thread applies them in order.
-pub struct ScatterRuns {
-    pub addressing: Addressing,
-    pub reduction: Option<Statistic>,
-    pub dtype: DType,
-}
+pub struct ScatterRuns(pub Scatter);
 
 impl ScatterRuns {
     fn apply<T: Pod>(
@@ -179,7 +175,7 @@ impl ScatterRuns {
     ) -> Result<(), Fault> {
         /// The runs between two looks at whether the caller has asked to stop.
         const STRETCH: usize = 1 << 12;
-        let addresses = Addresses::new(self.addressing, output.shape(), inputs);
+        let addresses = Addresses::new(self.0.addressing, output.shape(), inputs);
         let (y, run) = (output.whole::<T>(), addresses.run);
         let stretches = inputs.get::<T>(0).chunks(STRETCH * run).zip((0..).step_by(STRETCH));
         for (updates, first) in stretches.take_while(|_| !interrupt::requested()) {
@@ -200,7 +196,7 @@ impl ScatterRuns {
     ) -> Result<(), Fault> {
         self.apply(inputs, output, |y: &mut [T], updates| {
             let pairs = y.iter_mut().zip(updates);
-            match self.reduction {
+            match self.0.reduction {
                 Some(Statistic::Max) => pairs.for_each(|(y, &own)| *y = larger(*y, own)),
                 Some(Statistic::Min) => pairs.for_each(|(y, &own)| *y = smaller(*y, own)),
                 Some(Statistic::Product) => pairs.for_each(|(y, &own)| *y = times(*y, own)),
@@ -212,7 +208,7 @@ impl ScatterRuns {
 
 impl DenseOp for ScatterRuns {
     fn run(&self, inputs: Inputs, output: Output) -> Result<(), Fault> {
-        match self.reduction.map(|_| self.dtype) {
+        match self.0.reduction.map(|_| inputs.dtype(0)) {
             None => {
                 with_width!(inputs.dtype(0).bytes(), T => self.apply::<T>(inputs, output, copy_run))
             }

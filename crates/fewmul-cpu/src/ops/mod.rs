@@ -22,7 +22,7 @@ mod wide;
 use fewmul_compiler::view::View;
 
 pub use self::{
-    accumulate::{Accumulate, Accumulation},
+    accumulate::Accumulation,
     bytes::ByteMap,
     dense::{Dense, DenseOp, Inputs, Output},
     elementwise::Elementwise,

@@ -13,7 +13,7 @@ use super::{
     layers, operators, recurrent,
     writer::{Value, Writer, Written, tensor_type},
 };
-use crate::proto;
+use crate::{operators::after, proto};
 
 /// Adds the nodes of `graph`, and returns its outputs.
 pub fn write(w: &mut Writer, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>, ExportError> {
@@ -212,7 +212,7 @@ fn write_loop(w: &mut Writer, op: &Loop, operands: &[Value]) -> Result<Vec<Value
 
 /// Makes the first axis of `x` the one numbered `axis`, without knowing how many there are.
 fn move_first_axis(w: &mut Writer, x: &Value, axis: i64) -> Value {
-    let cut = if axis == -1 { i64::MAX } else { axis.saturating_add(1) };
+    let cut = after(axis);
     let [first, passed, rest] = [[0, 1], [1, cut], [cut, i64::MAX]].map(|[start, end]| {
         w.op("Shape", &[x], [int("start", start), int("end", end)]).of_type(DType::I64)
     });

@@ -1,7 +1,5 @@
 //! The nodes that have graphs of their own: If, and Loop, Scan and SequenceMap, which all become loops.
 
-use std::collections::HashSet;
-
 use fewmul_ir::{
     DType, Dim, Graph, If, NodeId, Op, Outcome, Stack, Tensor, Type,
     ops::{Binary, Check, Collection, Gather, Reshape, Shape},
@@ -45,12 +43,6 @@ pub enum Control<'a> {
 
 /// An axis, and whether a Scan goes along it backwards.
 type Way = (i64, bool);
-
-/// The inputs of an inner graph. Old files list its weights among them.
-fn parameters(graph: &proto::Graph) -> Vec<&str> {
-    let weights: HashSet<_> = graph.initializers.iter().map(|stored| &*stored.name).collect();
-    graph.inputs.iter().map(|input| &*input.name).filter(|name| !weights.contains(name)).collect()
-}
 
 impl<'a> Control<'a> {
     pub const OPERATORS: [&'static str; 4] = ["If", "Loop", "Scan", "SequenceMap"];
@@ -119,7 +111,7 @@ impl<'a> Control<'a> {
             _ if inputs.is_empty() => return Err(invalid("an input is missing")),
             _ => (inputs.len(), 0, Self::Map { operands: all(inputs)?, body }),
         };
-        if parameters(body).len() != takes || body.outputs.len() < gives_at_least {
+        if body.fed_inputs().count() != takes || body.outputs.len() < gives_at_least {
             return Err(invalid(&format!(
                 "its body must take {takes} inputs, and give at least {gives_at_least} outputs"
             )));
@@ -236,10 +228,7 @@ impl<'a> Importer<'a> {
     ) -> Result<Vec<NodeId>> {
         let mut scope = Scope::of_inner(outer)?;
         self.add_weights(inner, &mut scope)?;
-        parameters(inner)
-            .into_iter()
-            .zip(arguments)
-            .try_for_each(|(own, &id)| scope.define(own, id))?;
+        inner.fed_inputs().zip(arguments).try_for_each(|(own, &id)| scope.define(&own.name, id))?;
         self.add_nodes(&inner.nodes, &mut scope)?;
         let user = format!("a graph of node '{name}'");
         let outputs = inner.outputs.iter().map(|output| scope.lookup(&output.name, &user));

@@ -45,9 +45,9 @@ fn merge_heads(t: &mut Translation, y: NodeId, like: NodeId, heads: i64) -> Node
 
 /// Multiplies each head of `a` by that of `b` which its group shares.
 fn grouped_product(t: &mut Translation, a: NodeId, b: NodeId) -> NodeId {
-    let divides = node!(t, Binary::Equal, node!(t, Binary::Mod, t.size(a, 1), t.size(b, 1)), 0);
-    let rule = "the queries' heads must be a multiple of those of the keys and of the values";
     let groups = t.size(b, 1);
+    let divides = node!(t, Binary::Equal, node!(t, Binary::Mod, t.size(a, 1), groups), 0);
+    let rule = "the queries' heads must be a multiple of those of the keys and of the values";
     let groups = t.checked(groups, divides, rule);
     let rows = node!(t, Binary::Div, t.elements(a, 1, 3), groups);
     let grouped = reshape!(t, a, t.size(a, 0), groups, rows, t.size(a, 3));
@@ -146,10 +146,8 @@ pub fn projecting_attention(t: &mut Translation) -> Added {
         return Err(Refusal::Unsupported("a cache of keys and values".to_owned()));
     }
     let (x, heads) = (t.input(0)?, required("num_heads", t.attributes.int("num_heads")?)?);
-    let mut projected = node!(t, PRODUCT, x, t.input(1)?);
-    if let Some(bias) = t.optional(2) {
-        projected = node!(t, Binary::Add, projected, bias);
-    }
+    let projected = node!(t, PRODUCT, x, t.input(1)?);
+    let projected = t.plus_input(projected, 2);
     let widths = t.attributes.ints("qkv_hidden_sizes")?.unwrap_or_default();
     let [query, key, value] = [0, 1, 2].map(|index| {
         let part = node!(t, Split { axis: 2, index, parts: 3 }, projected, t.integers(&widths));

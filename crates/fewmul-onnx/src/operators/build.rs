@@ -82,6 +82,11 @@ pub(super) use reshape;
 /// Stands for the end of a shape or of an axis.
 pub const END: i64 = i64::MAX;
 
+/// The bound that follows `axis`, which may count from the end.
+pub fn after(axis: i64) -> i64 {
+    if axis == -1 { END } else { axis.saturating_add(1) }
+}
+
 impl Translation<'_> {
     pub(super) fn add_on(&mut self, op: Op, operands: Vec<Operand>) -> NodeId {
         let node = |own: &Operand| if let Operand::Node(id) = own { Some(*id) } else { None };
@@ -111,6 +116,11 @@ impl Translation<'_> {
         node!(self, Check(rule.to_owned()), value, holds)
     }
 
+    /// `x` plus input `i`, if there is one.
+    pub(super) fn plus_input(&mut self, x: NodeId, i: usize) -> NodeId {
+        self.optional(i).map_or(x, |other| node!(self, Binary::Add, x, other))
+    }
+
     pub(super) fn cast(&mut self, x: NodeId, dtype: DType) -> NodeId {
         node!(self, Cast::To(dtype), x)
     }
@@ -122,7 +132,7 @@ impl Translation<'_> {
 
     /// The size of one axis, as a list of one.
     pub(super) fn size(&mut self, x: NodeId, axis: i64) -> NodeId {
-        self.sizes(x, axis, if axis == -1 { END } else { axis.saturating_add(1) })
+        self.sizes(x, axis, after(axis))
     }
 
     /// The number of axes, as a list of one.
@@ -169,7 +179,7 @@ impl Translation<'_> {
 
     /// The list `values`, shaped to broadcast along `axis` of `like`.
     pub(super) fn on_axis(&mut self, values: NodeId, like: NodeId, axis: i64) -> NodeId {
-        let later = self.sizes(like, if axis == -1 { END } else { axis.saturating_add(1) }, END);
+        let later = self.sizes(like, after(axis), END);
         reshape!(self, values, -1, self.filled(later, 1))
     }
 

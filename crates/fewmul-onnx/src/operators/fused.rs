@@ -41,17 +41,12 @@ fn activate(t: &mut Translation, x: NodeId, parameters: &[f32]) -> Added {
     Ok(node!(t, activation, x))
 }
 
-/// `x` plus input `i`, if there is one.
-fn plus(t: &mut Translation, x: NodeId, i: usize) -> NodeId {
-    t.optional(i).map_or(x, |other| node!(t, Binary::Add, x, other))
-}
-
 pub fn conv(t: &mut Translation) -> Added {
     let mut operands = vec![t.input(0)?, t.input(1)?];
     operands.extend(t.optional(2));
     let conv = layers::conv(&mut t.attributes)?;
     let y = t.add(conv, &operands);
-    let (y, parameters) = (plus(t, y, 3), t.attributes.floats("activation_params")?);
+    let (y, parameters) = (t.plus_input(y, 3), t.attributes.floats("activation_params")?);
     activate(t, y, &parameters.unwrap_or_default())
 }
 
@@ -79,7 +74,7 @@ pub fn mat_mul(t: &mut Translation) -> Added {
 
 /// An activation of the first input plus an optional bias.
 pub fn biased(t: &mut Translation, activation: Activation) -> Added {
-    Ok(node!(t, activation, plus(t, t.input(0)?, 1)))
+    Ok(node!(t, activation, t.plus_input(t.input(0)?, 1)))
 }
 
 /// Layer normalisation over the last axis, with the scale at input `first` and an optional bias after it.
@@ -87,11 +82,11 @@ fn normalize(t: &mut Translation, x: NodeId, first: usize) -> Added {
     let epsilon = t.attributes.float("epsilon")?.unwrap_or(1e-12);
     let standard = node!(t, Standardize { axis: -1, groups: 1, epsilon }, x);
     let scaled = node!(t, Binary::Mul, standard, t.input(first)?);
-    Ok(plus(t, scaled, first + 1))
+    Ok(t.plus_input(scaled, first + 1))
 }
 
 pub fn skip_layer_norm(t: &mut Translation) -> Added {
-    let sum = node!(t, Binary::Add, plus(t, t.input(0)?, 4), t.input(1)?);
+    let sum = node!(t, Binary::Add, t.plus_input(t.input(0)?, 4), t.input(1)?);
     // ONNX Runtime leaves the two statistics unwritten, and only the sum is ever read.
     let unwritten = t.integers(&[]);
     t.further_outputs = vec![unwritten, unwritten, sum];
@@ -126,7 +121,7 @@ fn scaled_product(
     let sums =
         node!(t, Cast::To(DType::F32), node!(t, product, sides[0].0, sides[1].0, a_zero, b_zero));
     let y = node!(t, Binary::Mul, sums, node!(t, Binary::Mul, sides[0].1, sides[1].1));
-    plus(t, y, bias)
+    t.plus_input(y, bias)
 }
 
 pub fn integer_mat_mul(t: &mut Translation) -> Added {
@@ -176,5 +171,5 @@ pub fn packed_mat_mul(t: &mut Translation) -> Added {
     };
     let weights = node!(t, Dequantize(Granularity { axis: 1, block }), weights, scales, zeros);
     let y = node!(t, MatMul { transposed: [false, true] }, t.input(0)?, weights);
-    Ok(plus(t, y, 5))
+    Ok(t.plus_input(y, 5))
 }

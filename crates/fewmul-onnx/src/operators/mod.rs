@@ -26,6 +26,7 @@ use std::{collections::HashMap, ops::RangeInclusive, path::Path};
 use fewmul_ir::{DType, Element, Graph, Keys, NodeId, Op, Tensor};
 
 pub use self::{
+    build::after,
     qonnx::DOMAINS as QONNX_DOMAINS,
     table::{OPERATORS, Operator},
 };
