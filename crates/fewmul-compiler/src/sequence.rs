@@ -80,6 +80,11 @@ impl<P> Sequence<P> {
         Some((&first.part, first.inputs.iter().filter_map(input).collect()))
     }
 
+    /// For each result of the first part, the output of the whole that is its only use, if one is.
+    pub fn outputs_of_first(&self) -> &[Option<usize>] {
+        self.parts.first().map_or(&[], |first| &first.outputs)
+    }
+
     /// Feeds each part through `run_part`, and returns the outputs of the whole. The last part to read a
     /// value is handed it, and a part gets the `targets` of those of its results that nothing else reads. It
     /// is also told how many bytes of earlier results are held meanwhile.

@@ -27,4 +27,4 @@ mod underflow;
 
 pub use cpu::Cpu;
 pub use isa::{IntegerIsa, Isa};
-pub use runtime::OpenMp;
+pub use runtime::{OpenMp, with_borrowed_threads, without_threads};

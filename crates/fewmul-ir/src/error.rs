@@ -20,6 +20,9 @@ pub enum Fault {
         /// The type that was given.
         found: DType,
     },
+    /// It is valid, but fewmul does not run it, whatever its sizes are.
+    #[error("{0}")]
+    Unsupported(String),
     /// The graph is wired wrongly.
     #[error("{0}")]
     Structure(String),

@@ -1,6 +1,7 @@
-//! Reads weights from files beside the model.
+//! Reads weights that lie outside the model's messages: in files beside it, or in the caller's memory.
 
 use std::{
+    borrow::Cow,
     collections::BTreeSet,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
@@ -9,8 +10,45 @@ use std::{
 
 use crate::{error::Refusal, proto};
 
-/// The `size` bytes of `stored`. `file` is the model's, if it came from one.
-pub fn read(stored: &proto::Tensor, file: Option<&Path>, size: usize) -> Result<Vec<u8>, Refusal> {
+/// Where a model's external weights are.
+#[derive(Clone, Copy)]
+pub enum External<'a> {
+    /// Beside the model's file, if it came from one.
+    Files(Option<&'a Path>),
+    Lent(&'a LentWeights<'a>),
+}
+
+impl<'a> External<'a> {
+    /// The `size` bytes of `stored`.
+    pub fn read(self, stored: &proto::Tensor, size: usize) -> Result<Cow<'a, [u8]>, Refusal> {
+        match self {
+            Self::Files(file) => read_file(stored, file, size).map(Cow::Owned),
+            Self::Lent(weights) => {
+                let lent = stored
+                    .external
+                    .first()
+                    .and_then(|own| weights.0.get(own.value.parse::<usize>().ok()?));
+                lent.map(|&bytes| bytes.into())
+                    .ok_or_else(|| Refusal::Invalid("its bytes are missing".to_owned()))
+            }
+        }
+    }
+}
+
+/// The bytes of weights that stay in the caller's memory until they are imported.
+#[derive(Default)]
+pub struct LentWeights<'a>(Vec<&'a [u8]>);
+
+impl<'a> LentWeights<'a> {
+    /// Makes `bytes` the elements of `tensor`.
+    pub fn lend(&mut self, tensor: proto::Tensor, bytes: &'a [u8]) -> proto::Tensor {
+        let location = proto::Entry { key: "location".to_owned(), value: self.0.len().to_string() };
+        self.0.push(bytes);
+        proto::Tensor { external: vec![location], is_external: true, ..tensor }
+    }
+}
+
+fn read_file(stored: &proto::Tensor, file: Option<&Path>, size: usize) -> Result<Vec<u8>, Refusal> {
     let entry = |key| stored.external.iter().find(|e| e.key == key).map(|e| e.value.as_str());
     let number = |key| {
         let invalid = |_| Refusal::Invalid(format!("the external {key} is not a number"));

@@ -8,8 +8,14 @@ use std::{
 use fewmul_ir::{Budget, DType, Kind, Model, Port, ops::Cast};
 
 use crate::{
-    ImportError, OPSETS, Unsupported, declarations, error::Refusal, external, file, limits,
-    nodes::Importer, proto, scope::Scope, undeclared::ElementTypes,
+    ImportError, OPSETS, Unsupported, declarations,
+    error::Refusal,
+    external::{self, External, LentWeights},
+    file, limits,
+    nodes::Importer,
+    proto,
+    scope::Scope,
+    undeclared::ElementTypes,
 };
 
 /// What a file held.
@@ -30,7 +36,33 @@ pub fn import(
     budget: &mut Budget,
 ) -> Result<Imported, ImportError> {
     let model = file::parse(bytes)?;
-    let source = model.graph.as_ref().expect("`parse` has checked it");
+    let imported = import_messages(&model, External::Files(file), budget)?;
+    let weight_files = file.map_or(Vec::new(), |file| external::files(&model, file));
+    Ok(Imported { weight_files, ..imported })
+}
+
+/// A model that was never serialised.
+pub struct InMemory<'a> {
+    /// Its messages.
+    pub model: proto::Model,
+    /// The bytes of its external tensors.
+    pub weights: LentWeights<'a>,
+}
+
+impl InMemory<'_> {
+    /// Imports it, and copies the weights, which are paid for from `budget`.
+    pub fn import(&self, budget: &mut Budget) -> Result<Imported, ImportError> {
+        import_messages(&self.model, External::Lent(&self.weights), budget)
+    }
+}
+
+fn import_messages(
+    model: &proto::Model,
+    external: External,
+    budget: &mut Budget,
+) -> Result<Imported, ImportError> {
+    let no_graph = || ImportError::Invalid("it has no graph".to_owned());
+    let source = model.graph.as_ref().ok_or_else(no_graph)?;
     if model.opsets.is_empty() {
         return Err(ImportError::NotOnnx("it names no opset, and may be truncated".to_owned()));
     }
@@ -48,7 +80,7 @@ pub fn import(
     let functions =
         model.functions.iter().map(|f| ([&*f.domain, &*f.name, &*f.overload], f)).collect();
     limits::count(&source.nodes, &functions, 0, &mut HashMap::new())?;
-    let mut importer = Importer::new(functions, file, budget);
+    let mut importer = Importer::new(functions, external, budget);
     let mut scope = Scope::new(opset);
     importer.add_weights(source, &mut scope)?;
     let weights: HashSet<_> = source.initializers.iter().map(|stored| &stored.name).collect();
@@ -107,10 +139,9 @@ pub fn import(
     let graph = importer.finish()?;
     let metadata =
         model.metadata.iter().map(|entry| (entry.key.clone(), entry.value.clone())).collect();
-    let weight_files = file.map_or(Vec::new(), |file| external::files(&model, file));
-    let description = declarations::description(&model, source);
+    let description = declarations::description(model, source);
     let model = Model { graph, inputs, overridable, outputs, metadata, description };
-    Ok(Imported { model, weight_files, denotations })
+    Ok(Imported { model, weight_files: Vec::new(), denotations })
 }
 
 /// Whether the graph converts a port from or to float16. The session does so for sequences and optionals.

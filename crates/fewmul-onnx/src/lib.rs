@@ -16,7 +16,8 @@ mod nodes;
 mod operators;
 mod order;
 mod outline;
-mod proto;
+#[allow(missing_docs, reason = "ONNX's specification describes these messages")]
+pub mod proto;
 mod scope;
 mod tensor;
 #[cfg(test)]
@@ -25,8 +26,9 @@ mod undeclared;
 
 pub use error::{ImportError, Unsupported};
 pub use export::{ExportError, export};
+pub use external::LentWeights;
 pub use file::{is_exported, is_onnx};
-pub use import::{Imported, import};
+pub use import::{Imported, InMemory, import};
 pub use operators::{OPERATORS, OPSETS, Operator};
 pub use outline::{Outline, outline};
-pub use tensor::read_tensor;
+pub use tensor::{dtype_of, read_tensor};

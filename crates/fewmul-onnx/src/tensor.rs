@@ -1,11 +1,9 @@
 //! Decodes stored tensors, in the model or in files beside it.
 
-use std::path::Path;
-
 use fewmul_ir::{DType, Element, Tensor, Type, f16};
 use prost::{Message, bytes::Bytes};
 
-use crate::{ImportError, error::Refusal, external, proto};
+use crate::{ImportError, error::Refusal, external::External, proto};
 
 /// ONNX's element types, in the order of their codes.
 const TYPE_NAMES: &str = "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 \
@@ -19,6 +17,11 @@ pub fn element_type(code: i64) -> Result<DType, Refusal> {
     known.ok_or_else(|| Refusal::Unsupported(format!("element type {name}")))
 }
 
+/// The element type with this code of ONNX's, if inputs and outputs can have it.
+pub fn dtype_of(code: i32) -> Option<DType> {
+    element_type(code.into()).ok()
+}
+
 /// The inverse of [`element_type`].
 pub fn type_code(dtype: DType) -> i32 {
     TYPE_NAMES.split(' ').position(|name| name == dtype.name()).unwrap_or(0) as i32
@@ -30,7 +33,8 @@ pub fn read_tensor(bytes: Vec<u8>) -> Result<(String, Tensor), ImportError> {
         proto::Tensor::decode(Bytes::from(bytes)).ok().filter(|stored| stored.data_type != 0);
     let stored =
         stored.ok_or_else(|| ImportError::Invalid("it is not an ONNX tensor".to_owned()))?;
-    let tensor = decode(&stored, None).map_err(|refusal| refusal.about("the tensor".to_owned()))?;
+    let tensor = decode(&stored, External::Files(None))
+        .map_err(|refusal| refusal.about("the tensor".to_owned()))?;
     Ok((stored.name, tensor))
 }
 
@@ -84,9 +88,9 @@ pub fn held_bytes(stored: &proto::Tensor) -> usize {
     declared_type(stored).map_or(0, |ty| Type { dtype: widened(ty.dtype), ..ty }.bytes())
 }
 
-/// Decodes `stored` for the graph. `file` is the model's, if it came from one.
-pub fn weight(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
-    decode(stored, file).map(|value| value.cast(widened(value.dtype())))
+/// Decodes `stored` for the graph.
+pub fn weight(stored: &proto::Tensor, external: External) -> Result<Tensor, Refusal> {
+    decode(stored, external).map(|value| value.cast(widened(value.dtype())))
 }
 
 fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
@@ -100,7 +104,7 @@ fn declared_type(stored: &proto::Tensor) -> Result<Type, Refusal> {
     Type::new(dtype, shape).map_err(|fault| Refusal::Invalid(fault.to_string()))
 }
 
-fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal> {
+fn decode(stored: &proto::Tensor, external: External) -> Result<Tensor, Refusal> {
     let ty = declared_type(stored)?;
     let (code, count) = (i64::from(stored.data_type), ty.elements());
     let bytes = match Packed::of(code) {
@@ -108,7 +112,7 @@ fn decode(stored: &proto::Tensor, file: Option<&Path>) -> Result<Tensor, Refusal
         None if is_bfloat16(code) => 2 * count,
         None => ty.bytes(),
     };
-    let external = stored.is_external.then(|| external::read(stored, file, bytes)).transpose()?;
+    let external = stored.is_external.then(|| external.read(stored, bytes)).transpose()?;
     let (shape, raw) = (ty.shape, external.as_deref().unwrap_or(&stored.raw));
     if let Some(Packed { bits, dtype }) = Packed::of(code) {
         let packed =

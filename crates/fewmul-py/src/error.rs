@@ -85,9 +85,7 @@ pub fn without_gil_until<T: Send>(
     match outcome {
         Ok(outcome) => outcome.map_err(classified),
         Err(bug) => {
-            let text = bug.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(bug.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-            Err(error(format_args!("internal error: {text}")))
+            Err(error(format_args!("internal error: {}", fewmul::internal::panic_text(&*bug))))
         }
     }
 }

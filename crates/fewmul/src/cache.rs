@@ -9,7 +9,7 @@ use std::{
 };
 
 use fewmul_compiler::{CacheLock, Failure, Plan, StaticGraph};
-use fewmul_ir::{Fault, Tensor, TensorView, interrupt, ops::Operand};
+use fewmul_ir::{Fault, NodeId, Tensor, TensorView, Type, interrupt, ops::Operand};
 
 use crate::{
     choices::{self, Key, SavedChoices},
@@ -47,6 +47,8 @@ impl Eq for Hashed {}
 pub struct Entry {
     pub key: Key,
     pub plan: Plan,
+    /// The type of each result, unless the data decides its size.
+    pub outputs: Vec<Option<Type>>,
     pub is_tuned: bool,
     /// Whether it follows the model's file, if that is a compiled one.
     pub saved_choices: Option<SavedChoices>,
@@ -124,7 +126,9 @@ impl PlanCache {
             saved.map(|saved| saved.and_then(|s| choices::compare(s, &plan).map(|()| s)));
         let is_tuned = tunes || followed.iter().flatten().any(|saved| saved.tuned);
         let saved_choices = followed.map(|followed| SavedChoices::new(followed.err()));
-        Ok(Entry { key, plan, is_tuned, saved_choices })
+        let known = |id: NodeId| (!graph[id].op.is_sized_by_data()).then(|| graph.ty(id).clone());
+        let outputs = graph.outputs().iter().map(|output| known(output.node)).collect();
+        Ok(Entry { key, plan, outputs, is_tuned, saved_choices })
     }
 
     fn find(&self, key: &Hashed) -> Option<Arc<Entry>> {

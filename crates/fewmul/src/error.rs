@@ -1,6 +1,6 @@
 //! The one error type of the public API.
 
-use std::{io, path::PathBuf};
+use std::{any::Any, io, path::PathBuf};
 
 use fewmul_compiler::{DeviceError, Failure};
 use fewmul_format::FormatError;
@@ -96,6 +96,12 @@ pub enum Error {
         /// The size of the allocation.
         bytes: usize,
     },
+}
+
+/// What a caught panic has said.
+pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic")
 }
 
 fn prefix(path: &Option<PathBuf>) -> String {

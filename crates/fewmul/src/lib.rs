@@ -36,6 +36,7 @@ mod load;
 mod meaning;
 mod options;
 mod outline;
+mod parts;
 mod passes;
 mod planner;
 mod ports;

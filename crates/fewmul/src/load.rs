@@ -9,7 +9,7 @@ use std::{
 use fewmul_compiler::Failure;
 use fewmul_format::{Compiled, MAGIC, is_compiled};
 use fewmul_ir::Budget;
-use fewmul_onnx::{ImportError, Imported};
+use fewmul_onnx::{ImportError, Imported, InMemory};
 
 use crate::Error;
 
@@ -78,7 +78,15 @@ pub fn from_bytes(
 }
 
 fn onnx(bytes: Vec<u8>, path: Option<&Path>, budget: &mut Budget) -> Result<Source, Error> {
-    fewmul_onnx::import(bytes, path, budget).map(Source::Onnx).map_err(|cause| match cause {
+    imported(fewmul_onnx::import(bytes, path, budget), path)
+}
+
+pub fn from_memory(model: &InMemory, budget: &mut Budget) -> Result<Source, Error> {
+    imported(model.import(budget), None)
+}
+
+fn imported(outcome: Result<Imported, ImportError>, path: Option<&Path>) -> Result<Source, Error> {
+    outcome.map(Source::Onnx).map_err(|cause| match cause {
         ImportError::Interrupted => Error::Interrupted,
         ImportError::Memory(fault) => Failure::Plan(fault).into(),
         cause => Error::Model { path: path.map(Path::to_path_buf), cause },

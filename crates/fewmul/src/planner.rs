@@ -1,6 +1,6 @@
 //! A session's devices and settings, which together turn a typed graph into a plan.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, atomic::AtomicU64};
 
 use fewmul_compiler::{Decision, DeviceError, Failure, Goal, Grouping, Plan};
 use fewmul_ir::{Budget, Fault, Graph, TypedGraph};
@@ -13,7 +13,7 @@ use crate::{
 
 /// Everything that decides how graphs are compiled.
 pub struct Planner {
-    devices: Devices,
+    devices: Arc<Devices>,
     pub options: Options,
     pub budget: Budget,
     /// The choices of the model's file, if that is a compiled one.
@@ -25,9 +25,15 @@ pub struct Planner {
 impl Planner {
     /// Opens the options' device.
     pub fn new(options: &Options) -> Result<Self, Error> {
-        let devices = device::open(options)?;
+        let devices = Arc::new(device::open(options)?);
         let (budget, seeded) = (options.budget(), AtomicU64::new(0));
         Ok(Self { devices, options: options.clone(), budget, saved: None, seeded })
+    }
+
+    /// Another planner on the same devices, with what is left of this one's budget.
+    pub fn sibling(&self) -> Self {
+        let (devices, options) = (Arc::clone(&self.devices), self.options.clone());
+        Self { devices, options, budget: self.budget, saved: None, seeded: AtomicU64::new(0) }
     }
 
     /// The device that the user chose.

@@ -81,18 +81,27 @@ impl Session {
         read: impl FnOnce(&mut Budget) -> Result<Source, Error>,
     ) -> Result<Self, Error> {
         let mut planner = Planner::new(options)?;
-        let (mut model, mut is_rewritten, weight_files, denotations) =
-            match read(&mut planner.budget)? {
-                Source::Onnx(Imported { model, weight_files, denotations }) => {
-                    (model, false, weight_files, denotations)
-                }
-                Source::Compiled(Compiled { model, is_rewritten, choices }) => {
-                    let hardware = planner.device().hardware();
-                    planner.saved = Some(choices::adopt(choices, hardware, &mut planner.options));
-                    (model, is_rewritten, Vec::new(), Vec::new())
-                }
-            };
-        ports::fix_sizes(&mut model, &denotations, &options.sizes)?;
+        let source = read(&mut planner.budget)?;
+        Self::with_planner(planner, file, source)
+    }
+
+    /// The weights of `source` have been paid for from the planner's budget.
+    pub(crate) fn with_planner(
+        mut planner: Planner,
+        file: Option<PathBuf>,
+        source: Source,
+    ) -> Result<Self, Error> {
+        let (mut model, mut is_rewritten, weight_files, denotations) = match source {
+            Source::Onnx(Imported { model, weight_files, denotations }) => {
+                (model, false, weight_files, denotations)
+            }
+            Source::Compiled(Compiled { model, is_rewritten, choices }) => {
+                let hardware = planner.device().hardware();
+                planner.saved = Some(choices::adopt(choices, hardware, &mut planner.options));
+                (model, is_rewritten, Vec::new(), Vec::new())
+            }
+        };
+        ports::fix_sizes(&mut model, &denotations, &planner.options.sizes)?;
         planner.device().check_model(&model.graph, file.as_deref())?;
         let graph =
             if is_rewritten { model.graph.clone() } else { planner.rewrite(&model.graph)? };
@@ -161,6 +170,26 @@ impl Session {
             cache.plan_for_key(key, &self.planner)?;
         }
         Ok(())
+    }
+
+    /// Plans for `inputs`, and gives the type of each output that a run on them can write to a
+    /// [buffer](crate::RunOptions::output) without a copy. Those of later stages are not known yet.
+    #[doc(hidden)]
+    pub fn output_types(&self, inputs: &[(&str, Value)]) -> Result<Vec<Option<Type>>, Error> {
+        let mut types = vec![None; self.outputs().len()];
+        if let Some((Stage::Static(cache), fed_by)) = self.stages.first() {
+            let named = Vec::from_iter(inputs.iter().map(|(name, value)| (*name, value)));
+            let ordered = ports::in_order(self.inputs(), &named)?;
+            let views =
+                fed_by.into_iter().map(|at| ordered[at].view()).collect::<Result<Vec<_>, _>>()?;
+            let entry = cache.plan_for(&views, &self.planner)?;
+            for (at, ty) in self.stages.outputs_of_first().iter().zip(&entry.outputs) {
+                if let Some(at) = *at {
+                    types[at] = ty.clone();
+                }
+            }
+        }
+        Ok(types)
     }
 
     /// Repeatable sample data for each of [`Self::inputs`], with shapes as in [`Self::prepare`].

@@ -29,7 +29,7 @@ pub use self::{
     byte_source::ByteSource,
     frame::{Binding, Frame, Memory, Output, Region, Strip},
     memory::{Address, AlignedBuffer},
-    pool::{OpenMp, Pool, Team},
+    pool::{OpenMp, Pool, Team, with_borrowed_threads, without_threads},
     scratch::{ScratchParts, TAG_BYTES, TaggedScratch},
     subnormals::Subnormals,
     views::{NhwcView, assert_flat, matrix_offset},

@@ -140,7 +140,7 @@ pub(super) fn taps_of(axes: &[Axis], window: usize) -> Vec<(usize, usize)> {
 }
 
 pub(super) fn check_rank(rank: usize) -> Result<(), Fault> {
-    require!((1..=3).contains(&rank), Shape, "{rank} spatial axes; 1 to 3 are supported");
+    require!((1..=3).contains(&rank), Unsupported, "{rank} spatial axes; 1 to 3 are supported");
     Ok(())
 }
 

@@ -2,8 +2,6 @@
 
 mod control;
 
-use std::path::Path;
-
 use fewmul_ir::{Budget, Graph, Node, NodeId, Op, Tensor, interrupt};
 
 use self::control::Control;
@@ -11,6 +9,7 @@ use crate::{
     ImportError, OPSETS, Unsupported,
     attributes::Attributes,
     error::{Refusal, Result},
+    external::External,
     limits::{Functions, check_nodes},
     operators::{Notes, OPERATORS, QONNX_DOMAINS, Translation},
     order, proto,
@@ -28,7 +27,7 @@ pub struct Importer<'a> {
     pub graph: Graph,
     pub notes: Notes,
     functions: Functions<'a>,
-    file: Option<&'a Path>,
+    external: External<'a>,
     budget: &'a mut Budget,
     unsupported: Vec<Unsupported>,
     /// Weights that cannot be decoded. They matter only if something uses them.
@@ -39,12 +38,12 @@ pub struct Importer<'a> {
 }
 
 impl<'a> Importer<'a> {
-    pub fn new(functions: Functions<'a>, file: Option<&'a Path>, budget: &'a mut Budget) -> Self {
+    pub fn new(functions: Functions<'a>, external: External<'a>, budget: &'a mut Budget) -> Self {
         Self {
             graph: Graph::default(),
             notes: Notes::default(),
             functions,
-            file,
+            external,
             budget,
             unsupported: Vec::new(),
             unreadable: Vec::new(),
@@ -79,7 +78,7 @@ impl<'a> Importer<'a> {
         for stored in &from.initializers {
             let subject = format!("tensor '{}'", stored.name);
             self.budget.spend(tensor::held_bytes(stored)).map_err(ImportError::Memory)?;
-            let weight = tensor::weight(stored, self.file);
+            let weight = tensor::weight(stored, self.external);
             let node = match weight.map_err(|refusal| refusal.about(subject)) {
                 Ok(value) => {
                     // Only the outermost weights can be replaced by name.
@@ -174,7 +173,7 @@ impl<'a> Importer<'a> {
                     opset: scope.opset,
                     inputs,
                     attributes,
-                    file: self.file,
+                    external: self.external,
                     output_count: if is_split { node.outputs.len() } else { output_count },
                     further_outputs: Vec::new(),
                     notes: &mut self.notes,

@@ -21,7 +21,7 @@ mod signal;
 mod spatial;
 mod table;
 
-use std::{collections::HashMap, ops::RangeInclusive, path::Path};
+use std::{collections::HashMap, ops::RangeInclusive};
 
 use fewmul_ir::{DType, Element, Graph, Keys, NodeId, Op, Tensor};
 
@@ -33,6 +33,7 @@ pub use self::{
 use crate::{
     attributes::Attributes,
     error::Refusal,
+    external::External,
     tensor::{self, Packed},
 };
 
@@ -68,8 +69,7 @@ pub struct Translation<'a> {
     /// `None` where an optional input is left out.
     pub inputs: Vec<Option<NodeId>>,
     pub attributes: Attributes<'a>,
-    /// The model's file, if it has one.
-    pub file: Option<&'a Path>,
+    pub external: External<'a>,
     /// How many outputs the node lists.
     pub output_count: usize,
     /// What stands for the outputs after the first.

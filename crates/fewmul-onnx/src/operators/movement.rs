@@ -9,7 +9,7 @@ use super::{Added, Translation};
 use crate::{attributes, error::Refusal, modes::PAD_EDGES, tensor};
 
 fn stored_value(t: &mut Translation) -> Result<Option<Tensor>, Refusal> {
-    t.attributes.tensor("value")?.map(|stored| tensor::weight(stored, t.file)).transpose()
+    t.attributes.tensor("value")?.map(|stored| tensor::weight(stored, t.external)).transpose()
 }
 
 /// The code of the element type of the attribute `value`, or 0 without one.

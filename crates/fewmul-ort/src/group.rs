@@ -1,0 +1,76 @@
+//! Runs a group of nodes that ONNX Runtime has fused into one.
+
+use std::{collections::HashMap, sync::Arc};
+
+use fewmul::{Error, RunOptions, Session};
+
+use crate::{
+    error::Result,
+    ort::{Kernel, KernelContext, Node, Value, required},
+    threads::Threads,
+};
+
+pub struct Group {
+    /// Its outputs are the fused node's, in their order.
+    session: Session,
+    /// Where each of the session's inputs is among the fused node's.
+    positions: Vec<usize>,
+    threads: Arc<Threads>,
+}
+
+impl Group {
+    /// `inputs` are the session's. If their shapes are known, it is planned now.
+    pub fn new(
+        session: Session,
+        fused: Node,
+        inputs: &[Value],
+        threads: Arc<Threads>,
+    ) -> Result<Self> {
+        let names = fused.inputs()?.into_iter().map(|input| required(input)?.name());
+        let position_of: HashMap<_, _> =
+            names.collect::<Result<Vec<_>>>()?.into_iter().zip(0..).collect();
+        let positions =
+            session.inputs().iter().map(|port| required(position_of.get(&port.name).copied()));
+        let positions = positions.collect::<Result<_>>()?;
+
+        let shapes = inputs.iter().map(|input| Ok(input.tensor_type()?.and_then(|ty| ty.shape())));
+        if let Some(shapes) = shapes.collect::<Result<Option<Vec<_>>>>()? {
+            match session.prepare(&named(&session, shapes.iter().map(Vec::as_slice))) {
+                // A value of unknown rank looks like a scalar. If the fault is real, a run reports it.
+                Err(Error::Node(_)) => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(Self { session, positions, threads })
+    }
+
+    pub fn run(&self, context: KernelContext) -> Result<()> {
+        let mut kernel = Kernel::new(context, &self.positions)?;
+        self.threads.run(context, || self.compute(&mut kernel))
+    }
+
+    fn compute(&self, kernel: &mut Kernel) -> Result<()> {
+        let session = &self.session;
+        let types = session.output_types(&named(session, kernel.inputs()?))?;
+        let (inputs, buffers) = kernel.split(&types)?;
+        let mut options = RunOptions::default();
+        for (port, buffer) in session.outputs().iter().zip(buffers) {
+            if let Some(buffer) = buffer {
+                options = options.output(&port.name, buffer);
+            }
+        }
+        let outputs = session.run_with(&named(session, inputs), options)?;
+        // Those that have gone to a buffer are absent.
+        for (at, output) in outputs.into_iter().enumerate() {
+            if let Ok(tensor) = output.into_tensor() {
+                kernel.write(at, &tensor)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives each item the name of the session's input in its place.
+fn named<T>(session: &Session, items: impl IntoIterator<Item = T>) -> Vec<(&str, T)> {
+    session.inputs().iter().map(|port| port.name.as_str()).zip(items).collect()
+}
