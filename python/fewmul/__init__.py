@@ -30,6 +30,7 @@ from fewmul._options import (
     set_default_logger_verbosity,
     set_seed,
 )
+from fewmul._plugin import execution_provider_library
 from fewmul._quantize import Quantized, quantize
 from fewmul._session import InferenceSession
 from fewmul._training import PassReport, conv_backward_filter
@@ -65,6 +66,7 @@ __all__ = [
     "conv_backward_filter",
     "disable_telemetry_events",
     "enable_telemetry_events",
+    "execution_provider_library",
     "get_all_providers",
     "get_available_providers",
     "get_device",

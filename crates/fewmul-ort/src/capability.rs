@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::{
-    error::Result,
+    error::{Error, Result},
     ort::{Graph, Node, Value},
     partition::{self, Role, Vertex},
+    release::Release,
     translate::{Operands, Translator},
     trial,
 };
@@ -27,7 +28,7 @@ pub struct Capability<'g> {
 }
 
 impl<'g> Capability<'g> {
-    pub fn of(graph: Graph<'g>) -> Result<Self> {
+    pub fn of(graph: Graph<'g>, release: Release) -> Result<Self> {
         let (nodes, translator) = (graph.nodes()?, Translator::new(graph)?);
         let refusal = |&node: &Node| match node.provider()? {
             taker if !taker.is_empty() => Ok(Some(format!("{taker} has taken it"))),
@@ -35,21 +36,26 @@ impl<'g> Capability<'g> {
             _ => trial::refusal(&translator, node).or_else(|error| Ok(Some(error.to_string()))),
         };
         let mut reasons = nodes.iter().map(refusal).collect::<Result<Vec<_>>>()?;
-        if !nodes.is_empty()
-            && reasons.iter().all(Option::is_none)
-            && can_take_whole(graph, &nodes)?
-        {
-            return Ok(Self { groups: vec![nodes], refusals: Vec::new() });
+        let is_fed =
+            |group: &[Node]| Ok::<_, Error>(release.feeds_captures() || !needs_captures(group)?);
+        if !nodes.is_empty() && reasons.iter().all(Option::is_none) {
+            let ends = Operands::of(&nodes)?.fed.into_iter().chain(graph.outputs()?);
+            if are_tensors(ends)? && is_fed(&nodes)? {
+                return Ok(Self { groups: vec![nodes], refusals: Vec::new() });
+            }
         }
-        for (&node, reason) in nodes.iter().zip(&mut reasons).filter(|(_, reason)| reason.is_none())
-        {
-            *reason = refusal_in_part(node)?.map(str::to_owned);
+        // In a split graph, any of a node's values may have to pass to ONNX Runtime.
+        refuse(&nodes, &mut reasons, "only tensors can pass between providers", |node| {
+            let passed =
+                Operands::of(&[node])?.fed.into_iter().chain(node.outputs()?.into_iter().flatten());
+            Ok(!are_tensors(passed)?)
+        })?;
+        let mut groups = groups_of(&nodes, &reasons)?;
+        if groups.iter().map(|group| is_fed(group)).collect::<Result<Vec<_>>>()?.contains(&false) {
+            let reason = "this release of ONNX Runtime may not feed its branches or its body";
+            refuse(&nodes, &mut reasons, reason, |node| needs_captures(&[node]))?;
+            groups = groups_of(&nodes, &reasons)?;
         }
-        let groups = partition::groups(&vertices(&nodes, &reasons)?);
-        let groups = groups
-            .into_iter()
-            .map(|group| group.into_iter().map(|at| nodes[at]).collect())
-            .collect();
         let refusals = nodes
             .into_iter()
             .zip(reasons)
@@ -59,40 +65,35 @@ impl<'g> Capability<'g> {
     }
 }
 
-/// Whether a graph whose nodes are all supported can be one group.
-fn can_take_whole(graph: Graph, nodes: &[Node]) -> Result<bool> {
-    let Operands { fed, constant } = Operands::of(nodes)?;
-    // A branch or a body is offered before the graph around it. Unless it holds convolutions we leave it as it is,
-    // so that it can be taken as a part of that graph.
-    let mut is_nested = graph.parent()?.is_some();
-    for value in fed.iter().chain(&constant) {
-        is_nested |= value.is_from_outer_scope()?;
+/// Gives `reason` to the nodes that have none yet, and that it `applies` to.
+fn refuse(
+    nodes: &[Node],
+    reasons: &mut [Option<String>],
+    reason: &str,
+    applies: impl Fn(Node) -> Result<bool>,
+) -> Result<()> {
+    for (&node, own) in nodes.iter().zip(reasons).filter(|(_, own)| own.is_none()) {
+        *own = applies(node)?.then(|| reason.to_owned());
     }
-    if is_nested || !are_tensors(fed.iter().copied().chain(graph.outputs()?))? {
-        return Ok(false);
-    }
-    // Version 1.23 does not feed a fused node the values that only branches and bodies read.
+    Ok(())
+}
+
+fn groups_of<'g>(nodes: &[Node<'g>], reasons: &[Option<String>]) -> Result<Vec<Vec<Node<'g>>>> {
+    let groups = partition::groups(&vertices(nodes, reasons)?);
+    Ok(groups.into_iter().map(|group| group.into_iter().map(|at| nodes[at]).collect()).collect())
+}
+
+/// Whether a group has to be fed a value that only its branches and bodies read.
+fn needs_captures(group: &[Node]) -> Result<bool> {
     let mut read = HashSet::new();
-    for node in nodes {
+    for node in group {
         for value in node.inputs()?.into_iter().flatten() {
             read.insert(value.name()?);
         }
     }
-    let fed = fed.into_iter().map(Value::name).collect::<Result<HashSet<_>>>()?;
-    Ok(fed.is_subset(&read))
-}
-
-/// Why a supported node cannot be in a group, where any of its values may have to pass to ONNX Runtime.
-fn refusal_in_part(node: Node) -> Result<Option<&'static str>> {
-    let passed =
-        Operands::of(&[node])?.fed.into_iter().chain(node.outputs()?.into_iter().flatten());
-    Ok(if !node.subgraphs()?.is_empty() {
-        Some("a branch or a loop is taken only with the whole graph")
-    } else if !are_tensors(passed)? {
-        Some("only tensors can pass between providers")
-    } else {
-        None
-    })
+    let fed =
+        Operands::of(group)?.fed.into_iter().map(Value::name).collect::<Result<HashSet<_>>>()?;
+    Ok(!fed.is_subset(&read))
 }
 
 /// Whether all are tensors of our element types. The C interface lets a kernel make no other outputs.
@@ -125,19 +126,34 @@ fn vertices(nodes: &[Node], reasons: &[Option<String>]) -> Result<Vec<Vertex>> {
             is_fed,
             role,
             is_supported: reason.is_none(),
-            weights: weights(node)?,
+            convolutions: convolutions(node)?,
         });
     }
     Ok(vertices)
 }
 
-/// The number of a convolution's weights, or 0 for another node. Weights of an unknown shape count as many.
-fn weights(node: Node) -> Result<usize> {
+/// How many convolutions a node counts for, with those in its graphs. One with a window over many channels is worth a
+/// group by itself, since Winograd's algorithm saves more than the group costs.
+fn convolutions(node: Node) -> Result<usize> {
+    const MANY_CHANNELS: i64 = 32;
     let op_type = node.op_type()?;
     let Some(&(_, at)) = CONVOLUTIONS.iter().find(|(name, _)| *name == op_type) else {
-        return Ok(0);
+        let inner = node
+            .subgraphs()?
+            .into_iter()
+            .map(|(_, graph)| graph.nodes())
+            .collect::<Result<Vec<_>>>()?;
+        return inner.concat().into_iter().map(convolutions).sum();
     };
-    let Some(&Some(weights)) = node.inputs()?.get(at) else { return Ok(0) };
-    let shape = weights.tensor_type()?.and_then(|ty| ty.shape()).filter(|shape| !shape.is_empty());
-    Ok(shape.map_or(usize::MAX, |shape| shape.into_iter().fold(1, usize::saturating_mul)))
+    let weights = node.inputs()?.get(at).copied().flatten();
+    let dims = weights
+        .map(Value::tensor_type)
+        .transpose()?
+        .flatten()
+        .map(|ty| ty.dims)
+        .unwrap_or_default();
+    let is_heavy = dims.split_at_checked(2).is_some_and(|(channels, window)| {
+        channels.iter().all(|&count| count >= MANY_CHANNELS) && window.iter().any(|&taps| taps > 1)
+    });
+    Ok(if is_heavy { partition::FEWEST_CONVOLUTIONS } else { 1 })
 }

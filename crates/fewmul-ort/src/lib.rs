@@ -13,6 +13,7 @@ mod group;
 mod ort;
 mod partition;
 mod provider;
+mod release;
 mod settings;
 mod threads;
 mod translate;

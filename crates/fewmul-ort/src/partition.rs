@@ -1,8 +1,8 @@
 //! Groups the nodes that we take from a graph that has others too.
 
-/// The fewest weights in the convolutions of a group that is worth taking. Each group costs a change of layout on
-/// the way in and out, and keeps ONNX Runtime from fusing across it.
-const FEWEST_WEIGHTS: usize = 1024;
+/// The fewest convolutions in a group that is worth taking. Each group costs a change of layout on the way in and
+/// out, which up to three light layers did not repay.
+pub const FEWEST_CONVOLUTIONS: usize = 4;
 
 /// What a node does in a quantised layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,8 +23,8 @@ pub struct Vertex {
     pub is_fed: bool,
     pub role: Role,
     pub is_supported: bool,
-    /// The number of its weights, if it is a convolution.
-    pub weights: usize,
+    /// How many convolutions it counts for.
+    pub convolutions: usize,
 }
 
 /// The groups to take, from nodes in topological order. No path leaves a group and comes back to it, not even
@@ -55,10 +55,9 @@ pub fn groups(vertices: &[Vertex]) -> Vec<Vec<usize>> {
 
     let mut groups = vec![Vec::new(); levels.iter().max().map_or(0, |last| last + 1)];
     (0..vertices.len()).filter(|&at| is_taken[at]).for_each(|at| groups[levels[at]].push(at));
-    let weights = |group: &[usize]| {
-        group.iter().map(|&at| vertices[at].weights).fold(0, usize::saturating_add)
-    };
-    groups.retain(|group| weights(group) >= FEWEST_WEIGHTS);
+    let convolutions =
+        |group: &[usize]| group.iter().map(|&at| vertices[at].convolutions).sum::<usize>();
+    groups.retain(|group| convolutions(group) >= FEWEST_CONVOLUTIONS);
     groups
 }
 
@@ -96,17 +95,17 @@ fn taken(vertices: &[Vertex], consumers: &[Vec<usize>], prepares: &[bool]) -> Ve
 mod tests {
     use super::{Role::*, *};
 
-    const CONV: usize = FEWEST_WEIGHTS;
+    const CONV: usize = FEWEST_CONVOLUTIONS;
 
-    /// Each node is its producers, its role, and its weights or `None` if it is unsupported. The first is fed.
+    /// Each node is its producers, its role, and its convolutions or `None` if it is unsupported. The first is fed.
     fn graph(nodes: &[(&[usize], Role, Option<usize>)]) -> Vec<Vertex> {
         let vertex =
-            |(at, &(producers, role, weights)): (usize, &(&[usize], Role, Option<usize>))| Vertex {
+            |(at, &(producers, role, count)): (usize, &(&[usize], Role, Option<usize>))| Vertex {
                 producers: producers.to_vec(),
                 is_fed: at == 0,
                 role,
-                is_supported: weights.is_some(),
-                weights: weights.unwrap_or(0),
+                is_supported: count.is_some(),
+                convolutions: count.unwrap_or(0),
             };
         nodes.iter().enumerate().map(vertex).collect()
     }
@@ -156,7 +155,7 @@ mod tests {
                 is_fed: random.usize(0..3) == 0,
                 role: [Dequantize, Clamp, Quantize, Other, Other, Other][random.usize(0..6)],
                 is_supported: random.usize(0..8) > 0,
-                weights: CONV,
+                convolutions: CONV,
             };
             let vertices = Vec::from_iter((0..30).map(vertex));
             let groups = groups(&vertices);

@@ -12,33 +12,39 @@ use crate::{
     error::Result,
     group::Group,
     ort::{Graph, Logger, Node, SessionOptions, Support},
+    release::Release,
     settings::Settings,
     threads::Threads,
     translate::{Operands, Translator},
 };
 
-/// It puts copies between its own nodes and a plugin's, and then fails the session because it has no kernel for them.
-const RELEASE_WITHOUT_SPLITS: &str = "1.23.0";
-
 pub struct Provider<'session> {
     loader: PartLoader,
     logger: Logger<'session>,
     threads: Arc<Threads>,
-    can_split: bool,
+    release: Release,
 }
 
 impl<'session> Provider<'session> {
-    /// `release` is ONNX Runtime's.
-    pub fn new(options: SessionOptions, logger: Logger<'session>, release: &str) -> Result<Self> {
+    pub fn new(
+        options: SessionOptions,
+        logger: Logger<'session>,
+        release: Release,
+    ) -> Result<Self> {
         let Settings { options, threads } = Settings::parse(&options.entries()?)?;
         let loader = PartLoader::new(&options)?;
         let threads = Arc::new(Threads::new(loader.threads(), threads > 0));
-        Ok(Self { loader, logger, threads, can_split: release != RELEASE_WITHOUT_SPLITS })
+        Ok(Self { loader, logger, threads, release })
     }
 
     /// Tells ONNX Runtime which nodes of `graph` we run, and logs why we do not run the others.
     pub fn claim<'g>(&self, graph: Graph<'g>, support: Support<'g>) -> Result<()> {
-        let Capability { mut groups, refusals } = Capability::of(graph)?;
+        // A branch or a body is offered before the graph around it. We take it with its node or not at all, since
+        // ONNX Runtime may copy it later, which breaks a fused node.
+        if graph.is_nested()? {
+            return Ok(());
+        }
+        let Capability { mut groups, refusals } = Capability::of(graph, self.release)?;
         let log = |level, message: String| self.logger.log(level, "GetCapability", &message);
         for (node, reason) in refusals {
             log(
@@ -47,7 +53,7 @@ impl<'session> Provider<'session> {
             )?;
         }
         let all = graph.nodes()?.len();
-        if !self.can_split && groups.iter().any(|group| group.len() < all) {
+        if !self.release.can_split() && groups.iter().any(|group| group.len() < all) {
             groups.clear();
             log(
                 WARNING,

@@ -1,6 +1,6 @@
 //! Finds out whether fewmul runs a node. Once ONNX Runtime has fused it, a refusal would fail the session.
 
-use fewmul_ir::{Budget, Fault, Model, Op, Port, Tensor, Type, TypedGraph, ops::Operand};
+use fewmul_ir::{Budget, DType, Fault, Model, Op, Port, Tensor, Type, TypedGraph, ops::Operand};
 use fewmul_onnx::ImportError;
 
 use crate::{
@@ -75,8 +75,10 @@ fn planning_refusal(model: &Model, fed: &[Value]) -> Result<Option<String>> {
     let fault = TypedGraph::infer(graph, &Vec::from_iter(operands), Budget::UNLIMITED)
         .err()
         .map(|error| error.fault);
+    // A wrong guess can end the trial before a type is checked. Only float64 is one that some of our operators lack.
+    let is_suspect = !is_guessed || model.inputs.iter().any(|port| port.dtype == DType::F64);
     let counts = |fault: &Fault| {
-        !is_guessed || matches!(fault, Fault::ElementType { .. } | Fault::Unsupported(_))
+        is_suspect || matches!(fault, Fault::ElementType { .. } | Fault::Unsupported(_))
     };
     Ok(fault.filter(counts).map(|fault| fault.to_string()))
 }

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 
 use ort_sys::{OrtGraph, OrtNode, OrtStatusPtr};
 
-use super::{NAME, compute::ComputeInfo, guarded, release};
+use super::{NAME, compute::ComputeInfo, dispose, guarded};
 use crate::{
     error::Result,
     ort::{
@@ -94,7 +94,7 @@ unsafe extern "system" fn release_node_compute_infos(
 ) {
     for at in 0..count {
         // SAFETY: the array has `count` items. Each is released once, and is a box from `compile` unless that failed.
-        release(unsafe {
+        dispose(unsafe {
             (*infos.add(at)).cast::<ComputeInfo>().as_mut().map(|info| Box::from_raw(info))
         });
     }

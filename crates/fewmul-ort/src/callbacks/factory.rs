@@ -12,7 +12,7 @@ use ort_sys::{
     OrtSessionOptions, OrtStatusPtr,
 };
 
-use super::{NAME, ep::Ep, guarded, release};
+use super::{NAME, dispose, ep::Ep, guarded};
 use crate::{
     ort::{
         Api, Ref,
@@ -20,6 +20,7 @@ use crate::{
         required, text,
     },
     provider::Provider,
+    release::Release,
 };
 
 const VERSION: &CStr =
@@ -34,8 +35,7 @@ const VERSION: &CStr =
 struct Factory {
     table: OrtEpFactory,
     api: Api,
-    /// ONNX Runtime's, such as `1.23.2`.
-    release: String,
+    release: Release,
 }
 
 /// Called when the library is registered.
@@ -63,7 +63,7 @@ unsafe extern "system" fn CreateEpFactories(
         api
     };
     // SAFETY: it is a static C string.
-    let release = unsafe { text(((*base).GetVersionString)()) };
+    let release = Release::parse(&unsafe { text(((*base).GetVersionString)()) });
     let table = OrtEpFactory {
         version: API_VERSION,
         get_name,
@@ -98,7 +98,7 @@ unsafe extern "system" fn CreateEpFactories(
 #[unsafe(no_mangle)]
 unsafe extern "system" fn ReleaseEpFactory(this: *mut OrtEpFactory) -> OrtStatusPtr {
     // SAFETY: this is the count that `CreateEpFactories` has left.
-    release(unsafe { Arc::from_raw(this.cast::<Factory>()) });
+    dispose(unsafe { Arc::from_raw(this.cast::<Factory>()) });
     OrtStatusPtr::default()
 }
 
@@ -158,7 +158,7 @@ unsafe extern "system" fn create_ep(
         // SAFETY: the options live until we return, and the logger as long as its session, which owns the provider.
         let (options, logger) =
             unsafe { (required(Ref::new(api, options))?, required(Ref::new(api, logger))?) };
-        let ep = Ep::new(api, Provider::new(options, logger, release)?);
+        let ep = Ep::new(api, Provider::new(options, logger, *release)?);
         // SAFETY: the factory is in an `Arc`, and `created` has room for a pointer.
         unsafe {
             Arc::increment_strong_count(this.cast::<Factory>());
@@ -170,7 +170,7 @@ unsafe extern "system" fn create_ep(
 
 unsafe extern "system" fn release_ep(this: *mut OrtEpFactory, ep: *mut OrtEp) {
     // SAFETY: `create_ep` has made this box and this count, and each provider is released once.
-    release(unsafe { (Box::from_raw(ep.cast::<Ep>()), Arc::from_raw(this.cast::<Factory>())) });
+    dispose(unsafe { (Box::from_raw(ep.cast::<Ep>()), Arc::from_raw(this.cast::<Factory>())) });
 }
 
 /// We write no compiled models.

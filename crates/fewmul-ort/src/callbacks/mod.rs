@@ -37,7 +37,7 @@ fn guarded(api: Api, body: impl FnOnce() -> Result<()>) -> OrtStatusPtr {
 }
 
 /// Drops what a callback releases. It has no way to report a panic, but the panic's message has been printed.
-fn release<T>(object: T) {
+fn dispose<T>(object: T) {
     _ = panic::catch_unwind(AssertUnwindSafe(|| drop(object)));
 }
 

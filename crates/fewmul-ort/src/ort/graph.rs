@@ -1,11 +1,14 @@
 //! Graphs and their nodes.
 
-use std::{ffi::c_char, ptr};
+use std::{
+    ffi::c_char,
+    ptr::{self, NonNull},
+};
 
 use ort_sys::{OrtGraph, OrtNode};
 
 use super::{
-    Attribute, Ref, Value,
+    Attribute, Owned, Ref, Value,
     abi::{API_VERSION, OrtEpApi, OrtEpGraphSupportInfo, OrtNodeFusionOptions},
     check, required, text,
 };
@@ -38,9 +41,32 @@ impl<'g> Graph<'g> {
         all(self.parts(self.api.Graph_GetNumInitializers, self.api.Graph_GetInitializers))
     }
 
-    /// The node whose branch or body this is. Version 1.23 does not tell.
-    pub fn parent(self) -> Result<Option<Node<'g>>> {
-        self.part(self.api.Graph_GetParentNode)
+    /// Whether it is a branch or a body. Early releases give no parent, but such a graph seldom has the main one's name.
+    pub fn is_nested(self) -> Result<bool> {
+        Ok(self.part(self.api.Graph_GetParentNode)?.is_some()
+            || self.text(self.api.Graph_GetName)? != self.main_name()?)
+    }
+
+    /// The name of the model's main graph.
+    fn main_name(self) -> Result<String> {
+        let (api, mut metadata, mut allocator, mut name) =
+            (self.api, ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the graph is alive and is only read. The metadata is ours, and so is the name, a C string from `allocator`.
+        unsafe {
+            check(api, (api.Graph_GetModelMetadata)(self.raw(), &mut metadata))?;
+            let metadata = Owned {
+                api,
+                pointer: required(NonNull::new(metadata))?,
+                release: api.ReleaseModelMetadata,
+            };
+            check(api, (api.GetAllocatorWithDefaultOptions)(&mut allocator))?;
+            check(
+                api,
+                (api.ModelMetadataGetGraphName)(metadata.borrow().raw(), allocator, &mut name),
+            )?;
+            let copy = text(name);
+            check(api, (api.AllocatorFree)(allocator, name.cast())).map(|()| copy)
+        }
     }
 
     /// Each domain, and its version.

@@ -57,10 +57,6 @@ impl<'g> Value<'g> {
         self.get(self.api.ValueInfo_IsConstantInitializer)
     }
 
-    pub fn is_from_outer_scope(self) -> Result<bool> {
-        self.get(self.api.ValueInfo_IsFromOuterScope)
-    }
-
     /// An initializer's type and elements. ONNX Runtime maps them first if they are in a file of their own.
     pub fn contents(self) -> Result<(TensorType, &'g [u8])> {
         required(self.part(self.api.ValueInfo_GetInitializerValue)?)?.contents()
