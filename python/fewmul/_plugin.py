@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from fewmul._errors import NoSuchFile
+from fewmul._native import Error
 
 _NAMES = {"win32": "fewmul_ort.dll", "darwin": "libfewmul_ort.dylib"}
 
@@ -19,5 +19,5 @@ def execution_provider_library() -> str:
     """
     path = Path(__file__).absolute().with_name(_NAMES.get(sys.platform, "libfewmul_ort.so"))
     if not path.exists():
-        raise NoSuchFile(f"'{path}' is missing; build fewmul with pip or with `python -m build`")
+        raise Error(f"'{path}' is missing; build fewmul with pip or with `python -m build`")
     return str(path)

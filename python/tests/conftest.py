@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import warnings
 from pathlib import Path
 
 import pytest
+from onnx.backend.test.case.node import collect_testcases
 
 from builder import Net
 
@@ -38,6 +40,14 @@ def fake_gpu(tmp_path_factory):
     source = Path(__file__).with_name("fake_gpu.c")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", path], check=True)
     return path
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """ONNX's own operator tests."""
+    # Some cases overflow or divide by zero on purpose.
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases(None)
 
 
 @pytest.fixture

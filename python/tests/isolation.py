@@ -14,7 +14,8 @@ def started(function, *arguments):
     """Yields the process that runs a module's function, and ends it and its children after."""
     module = function.__module__
     script = f"import {module}; {module}.{function.__name__}(*{arguments!r})"
-    path = os.pathsep.join(str(ROOT / folder) for folder in ("python", "python/tests"))
+    folders = [str(ROOT / "python"), str(ROOT / "python/tests"), os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     with subprocess.Popen(
         [sys.executable, "-u", "-c", script],
         env=os.environ | {"PYTHONPATH": path},

@@ -9,10 +9,10 @@ from onnx.backend.test.runner import Runner
 
 import fewmul
 from builder import F32
+from onnx_cases import arrays
 from oracle import expected_outputs
 from qdq import checked
-from test_onnx_cases import arrays, draws
-from test_onnx_cases import cases as cases
+from test_onnx_cases import draws
 
 REFUSALS = "quantised already|NaN or infinite|a later opset has|only tensors can|kind of its value"
 

@@ -14,8 +14,8 @@ from command import call, refusal
 from compiled_file import reloaded, saved
 from oracle import assert_matches, assert_same, expected_outputs
 from pitfalls import CASES
+from small_networks import dilated_linknet, inception, mobilenet, resnet, vgg
 from test_binary import classifier, sign
-from test_networks import dilated_linknet, inception, mobilenet, resnet, vgg
 from test_pitfalls import expected
 
 EMULATOR = "gpu-emulator"

@@ -13,7 +13,7 @@ from command import call, refusal
 from compiled_file import reloaded, saved
 from int8_networks import by_fewmul
 from oracle import assert_matches, assert_same, expected_outputs
-from test_networks import dilated_linknet, inception, mobilenet, resnet, vgg
+from small_networks import dilated_linknet, inception, mobilenet, resnet, vgg
 
 
 def algorithms(session):

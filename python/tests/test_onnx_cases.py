@@ -1,18 +1,17 @@
 """ONNX's own operator tests. What is supported passes, and nothing gives a wrong answer."""
 
 import re
-import warnings
 
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+from onnx import helper
 from onnx.backend.test.runner import Runner
 
 import fewmul
 from compiled_file import reloaded
 from fewmul import _native
+from onnx_cases import arrays, flat
 from oracle import expected_outputs
 
 OPERATORS = set(_native.operators())
@@ -39,13 +38,6 @@ def is_misstated(case, device):
         "test_logsoftmax_small_log_probability_float(32|64).*_expanded.*", case.name
     )
     return case.name in MISSTATED or (loses_digits and device == "reference")
-
-
-@pytest.fixture(scope="module")
-def cases():
-    # Some cases overflow or divide by zero on purpose.
-    with warnings.catch_warnings(action="ignore"):
-        return collect_testcases(None)
 
 
 def is_supported_type(declared):
@@ -94,18 +86,6 @@ def is_random(case):
 def draws(case):
     """Whether the stored results are NumPy's random numbers, of which only the kind can match."""
     return any(node.op_type in ("Bernoulli", "RandomUniformLike") for node in case.model.graph.node)
-
-
-def flat(values):
-    """ONNX's comparison fails on a sequence's tensors that have no axes, so they get one."""
-    return [
-        [np.ravel(item) if item.ndim == 0 else item for item in v] if isinstance(v, list) else v
-        for v in values
-    ]
-
-
-def arrays(values):
-    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
 
 
 def run_case(case, device):

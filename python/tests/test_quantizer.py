@@ -12,7 +12,7 @@ from compiled_file import saved
 from oracle import expected_outputs
 from qdq import Wiring, assert_layout, checked, optimised_outputs, quantized, steps_apart
 from random_graphs import random_graph
-from test_networks import classify, dilated_linknet, inception, mobilenet, resnet, unit, vgg
+from small_networks import classify, dilated_linknet, inception, mobilenet, resnet, unit, vgg
 
 GRAPHS = int(os.environ.get("FEWMUL_TEST_GRAPHS", 200))
 

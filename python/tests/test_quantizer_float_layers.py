@@ -13,7 +13,7 @@ from builder import F32, Net, relative_error
 from command import call, refusal
 from oracle import expected_outputs
 from qdq import Wiring, checked
-from test_networks import unit
+from small_networks import unit
 
 
 class Case:

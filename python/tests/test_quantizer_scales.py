@@ -7,7 +7,7 @@ import fewmul
 from builder import F32, Net, relative_error
 from oracle import expected_outputs
 from qdq import assert_layout, checked, optimised_outputs
-from test_networks import halve, unit
+from small_networks import halve, unit
 
 SIDE = 12
 # A detector's four box channels in pixels, and its eight scores.

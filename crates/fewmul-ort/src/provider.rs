@@ -47,6 +47,9 @@ impl<'session> Provider<'session> {
         let Capability { mut groups, refusals } = Capability::of(graph, self.release)?;
         let log = |level, message: String| self.logger.log(level, "GetCapability", &message);
         for (node, reason) in refusals {
+            if !node.provider()?.is_empty() {
+                continue;
+            }
             log(
                 INFO,
                 format!("fewmul leaves node '{}' ({}): {reason}", node.name()?, node.op_type()?),
