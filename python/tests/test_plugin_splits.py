@@ -83,7 +83,8 @@ def test_a_branch_that_captures_its_operands(name, capfd):
     }}"""
     model = parsed(text, w=WIDE)
     session, groups, _ = split(model, capfd)
-    assert groups == (RELEASE >= (1, 27, 0))
+    # Release 1.23 does not tell a branch from the main graph if they have one name.
+    assert groups == (RELEASE >= (1, 27, 0)) or (name, RELEASE[1]) == ("main", 23)
     for wide in True, False:
         feeds = {"x": normal(1, 32, 6, 6), "wide": np.array(wide)}
         assert_same(session.run(None, feeds), expected_outputs(model, feeds))

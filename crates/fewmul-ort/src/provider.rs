@@ -23,6 +23,7 @@ pub struct Provider<'session> {
     logger: Logger<'session>,
     threads: Arc<Threads>,
     release: Release,
+    has_compiled: bool,
 }
 
 impl<'session> Provider<'session> {
@@ -34,7 +35,7 @@ impl<'session> Provider<'session> {
         let Settings { options, threads } = Settings::parse(&options.entries()?)?;
         let loader = PartLoader::new(&options)?;
         let threads = Arc::new(Threads::new(loader.threads(), threads > 0));
-        Ok(Self { loader, logger, threads, release })
+        Ok(Self { loader, logger, threads, release, has_compiled: false })
     }
 
     /// Tells ONNX Runtime which nodes of `graph` we run, and logs why we do not run the others.
@@ -42,6 +43,11 @@ impl<'session> Provider<'session> {
         // A branch or a body is offered before the graph around it. We take it with its node or not at all, since
         // ONNX Runtime may copy it later, which breaks a fused node.
         if graph.is_nested()? {
+            return Ok(());
+        }
+        // The graph is offered again after ONNX Runtime has inlined what nobody took. Early releases would give new
+        // groups the names of the old ones, and fail.
+        if self.has_compiled {
             return Ok(());
         }
         let Capability { mut groups, refusals } = Capability::of(graph, self.release)?;
@@ -72,6 +78,7 @@ impl<'session> Provider<'session> {
 
     /// Takes each group as a graph, with the node that it was fused into.
     pub fn compile(&mut self, fused: &[(Graph, Node)]) -> Result<Vec<Group>> {
+        self.has_compiled = true;
         let (mut models, mut inputs) = (Vec::new(), Vec::new());
         for &(graph, node) in fused {
             let nodes = graph.nodes()?;
