@@ -32,9 +32,9 @@ def add_plugin() -> None:
         [*command, "--message-format=json-render-diagnostics"],
         env=os.environ | {"PYO3_PYTHON": sys.executable},
     )
-    for message in map(json.loads, report.splitlines()):
-        if message["reason"] == "compiler-artifact" and message["target"]["name"] == "fewmul_ort":
-            shutil.copy(message["filenames"][0], "python/fewmul")
+    artifacts = (own for own in map(json.loads, report.splitlines()) if "filenames" in own)
+    (plugin,) = (own for own in artifacts if own["target"]["name"] == "fewmul_ort")
+    shutil.copy(plugin["filenames"][0], "python/fewmul")
 
 
 def build_wheel(

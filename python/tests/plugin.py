@@ -20,12 +20,14 @@ def register():
     onnxruntime.register_execution_provider_library("fewmul", fewmul.execution_provider_library())
 
 
-def open_session(model, whole=True, intra=2, log=FATAL, profiles=False, **options):
+def open_session(model, whole=True, intra=2, log=FATAL, profiles=False, entries=(), **options):
     """With `whole`, it fails unless fewmul takes every node. The keywords are the provider's."""
     own = onnxruntime.SessionOptions()
     own.intra_op_num_threads, own.log_severity_level = intra, log
     own.enable_profiling = profiles
     own.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(whole)))
+    for key, value in entries:
+        own.add_session_config_entry(key, value)
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == NAME]
     own.add_provider_for_devices(devices, {key: str(value) for key, value in options.items()})
     source = model if isinstance(model, str) else model.SerializeToString()
@@ -44,7 +46,7 @@ def split(model, capfd, **options):
     session = plugged(model, whole=False, log=INFO, **options)
     log = capfd.readouterr().err
     groups = re.findall(r"fewmul takes \d+ of \d+ nodes, in (\d+) group", log)[-1]
-    return session, int(groups), dict(re.findall(r"fewmul leaves node .* \((\w+)\): (.*)", log))
+    return session, int(groups), dict(re.findall(r"fewmul leaves node .*? \((\w+)\): (.*)", log))
 
 
 def lacking(net, x):

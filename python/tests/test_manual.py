@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 from builder import F32, Net
 from command import DENOISE, PROGRAM, ROOT
 from int8_networks import by_fewmul
+from oracle import onnxruntime
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, ROOT / "benches/README.md", *sorted(ROOT.glob("examples/*/README.md"))]
@@ -64,8 +66,22 @@ def test_the_commands_work(page, readers_files):
         assert done.returncode == bool(re.search("--device (cuda|fpga-rtl)", line)), done
 
 
+@pytest.fixture
+def stock_onnxruntime(monkeypatch):
+    """Undoes what a page does to ONNX Runtime: one replaces it, and one gives it the plugin."""
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    before, devices = sys.modules.copy(), len(onnxruntime.get_ep_devices())
+    yield
+    if sys.modules["onnxruntime"] is not onnxruntime:
+        for name in [own for own in {*before, *sys.modules} if own.startswith("onnxruntime")]:
+            sys.modules.pop(name, None)
+            sys.modules.update({name: before[name]} if name in before else {})
+    if len(onnxruntime.get_ep_devices()) > devices:
+        onnxruntime.unregister_execution_provider_library("fewmul")
+
+
 @for_each([page for page in MANUAL if blocks(page, "python")])
-def test_the_python_works(page, readers_files):
+def test_the_python_works(page, readers_files, stock_onnxruntime):
     maps = np.ones((1, 3, 32, 32), F32)
     is_for_torch = "fewmul.torch" in blocks(page, "python")[0]
     model = torch.nn.Conv2d(3, 8, 3) if is_for_torch else onnx.load("model.onnx")

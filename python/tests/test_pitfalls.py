@@ -9,6 +9,8 @@ from onnx.reference import ReferenceEvaluator
 
 import fewmul
 from builder import F32, Net, relative_error
+from int8_networks import by_fewmul
+from oracle import assert_matches
 from pitfalls import CASES, TWINS
 
 ALGORITHMS = "auto", "direct", "winograd", "winograd-f2", "winograd-f4", "winograd-f6"
@@ -62,3 +64,19 @@ def test_nan_survives_a_fused_relu(algorithm, pooled):
     wanted = np.isnan(fewmul.InferenceSession(path, device="reference").run(None, net.feeds)[0])
     actual = np.isnan(fewmul.InferenceSession(path, algorithm=algorithm).run(None, net.feeds)[0])
     assert wanted.any() and np.array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize("sides", [(1, 9), (8, 1), (1, 1), (2, 2)])
+@pytest.mark.parametrize(("kernel", "pad"), [(2, 0), (3, 0), (5, 1)])
+def test_a_map_that_is_a_little_smaller_than_its_pool_has_one_window(kind, sides, kernel, pad):
+    """Text recognisers meet this in narrow crops."""
+    net = Net()
+    x = net.op("Relu", net.same(net.input(1, 32, *sides), 32, 32))
+    window = {"kernel_shape": [kernel] * 2, "strides": [min(kernel, 3)] * 2, "pads": [pad] * 4}
+    model, feeds = net.done(net.same(net.op(kind, x, **window), 32, 8))
+    for options in {"device": "reference"}, {}, {"algorithm": "winograd"}:
+        assert_matches(model, feeds, **options)
+    int8 = by_fewmul(model, feeds).SerializeToString()
+    cpu, reference = (fewmul.InferenceSession(int8, device=own) for own in ("cpu", "reference"))
+    assert relative_error(cpu.run(None, feeds)[0], reference.run(None, feeds)[0]) < 0.02

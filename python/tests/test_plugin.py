@@ -1,7 +1,9 @@
 """Whole graphs through the plugin for ONNX Runtime: answers, options, buffers and errors."""
 
 import os
+import re
 import subprocess
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,6 +67,7 @@ def test_an_option_has_the_effect_that_it_has_in_our_own_sessions(option):
         ({"precision": "fp16"}, "fp16 needs a GPU"),
         ({"algorithm": "fft"}, "unknown algorithm 'fft'"),
         ({"memory_limit": "lots"}, "the option memory_limit is 'lots'; expected a size"),
+        ({"entries": [("ep.context_enable", "1")]}, "cannot write a compiled model"),
         ({"memory_limit": "100K"}, "over the memory limit of 100.0 KiB"),
     ],
 )
@@ -168,6 +171,11 @@ def test_a_wrong_annotation_of_an_output_does_no_harm():
     model = parsed("(float[N, 4] x) => (float[1, 4] y) { y = Relu(x) }")
     x = normal(3, 4)
     assert_same(plugged(model).run(None, {"x": x}), [np.maximum(x, 0)])
+
+
+def test_the_manual_quotes_the_example_in_cpp():
+    (quoted,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/plugin.md").read_text(), re.DOTALL)
+    assert textwrap.indent(quoted, "    ") in (ROOT / "examples/plugin/denoise.cpp").read_text()
 
 
 def test_the_example_in_cpp_runs_on_the_published_library():

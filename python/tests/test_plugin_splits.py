@@ -42,6 +42,30 @@ def test_a_few_light_layers_are_not_worth_a_group(layers, groups, capfd):
 
 
 @splits
+def test_layers_that_nothing_needs_make_no_group(capfd):
+    net = Net()
+    y = net.same(net.input(1, 32, 6, 6), 32, 32)
+    net.same(lacking(net, y), 32, 32)
+    for output, groups in (y, 1), ("x0", 0):
+        model, feeds = net.done(output)
+        session, found, _ = split(model, capfd)
+        assert found == groups
+        assert_same(session.run(None, feeds), expected_outputs(model, feeds))
+    unread = parsed("(float[2] x) => (float[2] x) { y = Relu(x) }")
+    assert split(unread, capfd)[1] == 0
+
+
+@splits
+def test_a_stale_annotation_does_not_count_against_the_memory_limit():
+    net = Net()
+    x = lacking(net, net.input(1, 32, 6, 6, dims=[1, 32, "height", "width"]))
+    model, feeds = net.done(net.same(x, 32, 32))
+    model.graph.value_info.append(helper.make_tensor_value_info(x, 1, [1, 32, 2000, 2000]))
+    session = plugged(model, whole=False, memory_limit="20M")
+    assert_same(session.run(None, feeds), expected_outputs(model, feeds))
+
+
+@splits
 def test_the_memory_limit_is_for_all_groups_together():
     net = Net()
     model, feeds = net.done(around_lacking(net, net.input(1, 256, 4, 4), 256))
@@ -118,12 +142,18 @@ def test_sequences_stay_with_onnx_runtime(capfd):
         ("Dropout<seed = 1>(x, , w)", normal(64), np.array(True), "it may drop at random"),
     ],
 )
-def test_what_only_planning_or_a_run_would_refuse_is_left(node, x, weights, reason, capfd):
-    kind, sizes = "double" if x.dtype == np.float64 else "float", ", ".join("?" * x.ndim)
-    model = parsed(f"({kind}[{sizes}] x) => ({kind}[{sizes}] y) {{ y = {node} }}", w=weights)
+@pytest.mark.parametrize("form", ["free sizes", "unknown rank", "in a branch"])
+def test_what_only_planning_or_a_run_would_refuse_is_left(node, x, weights, reason, form, capfd):
+    kind = "double" if x.dtype == np.float64 else "float"
+    kind += "[]" if form == "unknown rank" else f"[{', '.join('?' * x.ndim)}]"
+    if form == "in a branch":
+        branches = f"then_branch = a() => ({kind} t) {{ t = {node} }}"
+        node = f"If(go) <{branches}, else_branch = b() => ({kind} e) {{ e = Neg(x) }}>"
+    model = parsed(f"({kind} x, bool go) => ({kind} y) {{ y = {node} }}", w=weights)
     session, groups, reasons = split(model, capfd)
     assert groups == 0 and reason in reasons[re.match(r"\w+", node)[0]]
-    assert_same(session.run(None, {"x": x}), expected_outputs(model, {"x": x}))
+    feeds = {"x": x, "go": np.array(True)}
+    assert_same(session.run(None, feeds), expected_outputs(model, feeds))
 
 
 @splits

@@ -38,7 +38,13 @@ impl<'g> Capability<'g> {
         let mut reasons = nodes.iter().map(refusal).collect::<Result<Vec<_>>>()?;
         let is_fed =
             |group: &[Node]| Ok::<_, Error>(release.feeds_captures() || !needs_captures(group)?);
-        if !nodes.is_empty() && reasons.iter().all(Option::is_none) {
+        let outputs =
+            graph.outputs()?.into_iter().map(Value::name).collect::<Result<HashSet<_>>>()?;
+        let mut has_output = false;
+        for &node in &nodes {
+            has_output |= gives_any(node, &outputs)?;
+        }
+        if has_output && reasons.iter().all(Option::is_none) {
             let ends = Operands::of(&nodes)?.fed.into_iter().chain(graph.outputs()?);
             if are_tensors(ends)? && is_fed(&nodes)? {
                 return Ok(Self { groups: vec![nodes], refusals: Vec::new() });
@@ -50,11 +56,11 @@ impl<'g> Capability<'g> {
                 Operands::of(&[node])?.fed.into_iter().chain(node.outputs()?.into_iter().flatten());
             Ok(!are_tensors(passed)?)
         })?;
-        let mut groups = groups_of(&nodes, &reasons)?;
+        let mut groups = groups_of(&nodes, &reasons, &outputs)?;
         if groups.iter().map(|group| is_fed(group)).collect::<Result<Vec<_>>>()?.contains(&false) {
             let reason = "this release of ONNX Runtime may not feed its branches or its body";
             refuse(&nodes, &mut reasons, reason, |node| needs_captures(&[node]))?;
-            groups = groups_of(&nodes, &reasons)?;
+            groups = groups_of(&nodes, &reasons, &outputs)?;
         }
         let refusals = nodes
             .into_iter()
@@ -78,9 +84,20 @@ fn refuse(
     Ok(())
 }
 
-fn groups_of<'g>(nodes: &[Node<'g>], reasons: &[Option<String>]) -> Result<Vec<Vec<Node<'g>>>> {
-    let groups = partition::groups(&vertices(nodes, reasons)?);
+fn groups_of<'g>(
+    nodes: &[Node<'g>],
+    reasons: &[Option<String>],
+    outputs: &HashSet<String>,
+) -> Result<Vec<Vec<Node<'g>>>> {
+    let groups = partition::groups(&vertices(nodes, reasons, outputs)?);
     Ok(groups.into_iter().map(|group| group.into_iter().map(|at| nodes[at]).collect()).collect())
+}
+
+/// Whether one of a node's results has one of these names.
+fn gives_any(node: Node, names: &HashSet<String>) -> Result<bool> {
+    let results =
+        node.outputs()?.into_iter().flatten().map(Value::name).collect::<Result<Vec<_>>>()?;
+    Ok(results.iter().any(|name| names.contains(name)))
 }
 
 /// Whether a group has to be fed a value that only its branches and bodies read.
@@ -102,7 +119,11 @@ fn are_tensors<'g>(values: impl Iterator<Item = Value<'g>>) -> Result<bool> {
     Ok(dtypes.collect::<Result<Option<Vec<_>>>>()?.is_some())
 }
 
-fn vertices(nodes: &[Node], reasons: &[Option<String>]) -> Result<Vec<Vertex>> {
+fn vertices(
+    nodes: &[Node],
+    reasons: &[Option<String>],
+    outputs: &HashSet<String>,
+) -> Result<Vec<Vertex>> {
     let (mut producer_of, mut vertices) = (HashMap::new(), Vec::new());
     for (at, (&node, reason)) in nodes.iter().zip(reasons).enumerate() {
         let (mut producers, mut is_fed) = (Vec::new(), false);
@@ -124,6 +145,7 @@ fn vertices(nodes: &[Node], reasons: &[Option<String>]) -> Result<Vec<Vertex>> {
         vertices.push(Vertex {
             producers,
             is_fed,
+            is_output: gives_any(node, outputs)?,
             role,
             is_supported: reason.is_none(),
             convolutions: convolutions(node)?,

@@ -6,7 +6,7 @@ use fewmul::{Error, RunOptions, Session};
 
 use crate::{
     error::Result,
-    ort::{Kernel, KernelContext, Node, Value, required},
+    ort::{Kernel, Node, Value, required},
     threads::Threads,
 };
 
@@ -19,34 +19,31 @@ pub struct Group {
 }
 
 impl Group {
-    /// `inputs` are the session's. If their shapes are known, it is planned now.
-    pub fn new(
-        session: Session,
-        fused: Node,
-        inputs: &[Value],
-        threads: Arc<Threads>,
-    ) -> Result<Self> {
+    pub fn new(session: Session, fused: Node, threads: Arc<Threads>) -> Result<Self> {
         let names = fused.inputs()?.into_iter().map(|input| required(input)?.name());
         let position_of: HashMap<_, _> =
             names.collect::<Result<Vec<_>>>()?.into_iter().zip(0..).collect();
         let positions =
             session.inputs().iter().map(|port| required(position_of.get(&port.name).copied()));
         let positions = positions.collect::<Result<_>>()?;
-
-        let shapes = inputs.iter().map(|input| Ok(input.tensor_type()?.and_then(|ty| ty.shape())));
-        if let Some(shapes) = shapes.collect::<Result<Option<Vec<_>>>>()? {
-            match session.prepare(&named(&session, shapes.iter().map(Vec::as_slice))) {
-                // A value of unknown rank looks like a scalar. If the fault is real, a run reports it.
-                Err(Error::Node(_)) => {}
-                outcome => outcome?,
-            }
-        }
         Ok(Self { session, positions, threads })
     }
 
-    pub fn run(&self, context: KernelContext) -> Result<()> {
-        let mut kernel = Kernel::new(context, &self.positions)?;
-        self.threads.run(context, || self.compute(&mut kernel))
+    /// Plans now, if ONNX Runtime knows the shapes of `inputs`, which are its values for the session's.
+    pub fn prepare(&self, inputs: &[Value], is_whole_graph: bool) -> Result<()> {
+        let shapes = inputs.iter().map(|input| Ok(input.tensor_type()?.and_then(|ty| ty.shape())));
+        let Some(shapes) = shapes.collect::<Result<Option<Vec<_>>>>()? else { return Ok(()) };
+        // A value of unknown rank looks like a scalar, and the shapes inside a graph may be a file's stale annotations.
+        // If a fault is real, a run reports it.
+        match self.session.prepare(&named(&self.session, shapes.iter().map(Vec::as_slice))) {
+            Err(error @ Error::MemoryLimit { .. }) if is_whole_graph => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn run(&self, mut kernel: Kernel) -> Result<()> {
+        kernel.select_inputs(&self.positions)?;
+        self.threads.run(kernel.context(), || self.compute(&mut kernel))
     }
 
     fn compute(&self, kernel: &mut Kernel) -> Result<()> {

@@ -21,6 +21,8 @@ pub struct Vertex {
     pub producers: Vec<usize>,
     /// Whether it reads one of the graph's inputs.
     pub is_fed: bool,
+    /// Whether it gives one of the graph's outputs.
+    pub is_output: bool,
     pub role: Role,
     pub is_supported: bool,
     /// How many convolutions it counts for.
@@ -55,8 +57,19 @@ pub fn groups(vertices: &[Vertex]) -> Vec<Vec<usize>> {
 
     let mut groups = vec![Vec::new(); levels.iter().max().map_or(0, |last| last + 1)];
     (0..vertices.len()).filter(|&at| is_taken[at]).for_each(|at| groups[levels[at]].push(at));
-    let convolutions =
-        |group: &[usize]| group.iter().map(|&at| vertices[at].convolutions).sum::<usize>();
+    // ONNX Runtime keeps nodes that nothing needs. A group of only those would have no outputs.
+    let mut is_needed = vec![false; vertices.len()];
+    for at in (0..vertices.len()).rev() {
+        is_needed[at] =
+            vertices[at].is_output || consumers[at].iter().any(|&consumer| is_needed[consumer]);
+    }
+    let convolutions = |group: &[usize]| {
+        group
+            .iter()
+            .filter(|&&at| is_needed[at])
+            .map(|&at| vertices[at].convolutions)
+            .sum::<usize>()
+    };
     groups.retain(|group| convolutions(group) >= FEWEST_CONVOLUTIONS);
     groups
 }
@@ -97,12 +110,14 @@ mod tests {
 
     const CONV: usize = FEWEST_CONVOLUTIONS;
 
-    /// Each node is its producers, its role, and its convolutions or `None` if it is unsupported. The first is fed.
+    /// Each node is its producers, its role, and its convolutions or `None` if it is unsupported. The first is fed,
+    /// and the last is the output.
     fn graph(nodes: &[(&[usize], Role, Option<usize>)]) -> Vec<Vertex> {
         let vertex =
             |(at, &(producers, role, count)): (usize, &(&[usize], Role, Option<usize>))| Vertex {
                 producers: producers.to_vec(),
                 is_fed: at == 0,
+                is_output: at + 1 == nodes.len(),
                 role,
                 is_supported: count.is_some(),
                 convolutions: count.unwrap_or(0),
@@ -153,6 +168,7 @@ mod tests {
                     .map(|_| random.usize(at.saturating_sub(5)..at))
                     .collect(),
                 is_fed: random.usize(0..3) == 0,
+                is_output: random.bool(),
                 role: [Dequantize, Clamp, Quantize, Other, Other, Other][random.usize(0..6)],
                 is_supported: random.usize(0..8) > 0,
                 convolutions: CONV,

@@ -23,6 +23,8 @@ pub struct Provider<'session> {
     logger: Logger<'session>,
     threads: Arc<Threads>,
     release: Release,
+    /// Whether the last claim was for every node.
+    is_whole_graph: bool,
     has_compiled: bool,
 }
 
@@ -35,17 +37,17 @@ impl<'session> Provider<'session> {
         let Settings { options, threads } = Settings::parse(&options.entries()?)?;
         let loader = PartLoader::new(&options)?;
         let threads = Arc::new(Threads::new(loader.threads(), threads > 0));
-        Ok(Self { loader, logger, threads, release, has_compiled: false })
+        Ok(Self { loader, logger, threads, release, is_whole_graph: false, has_compiled: false })
     }
 
     /// Tells ONNX Runtime which nodes of `graph` we run, and logs why we do not run the others.
-    pub fn claim<'g>(&self, graph: Graph<'g>, support: Support<'g>) -> Result<()> {
+    pub fn claim<'g>(&mut self, graph: Graph<'g>, support: Support<'g>) -> Result<()> {
         // A branch or a body is offered before the graph around it. We take it with its node or not at all, since
         // ONNX Runtime may copy it later, which breaks a fused node.
         if graph.is_nested()? {
             return Ok(());
         }
-        // The graph is offered again after ONNX Runtime has inlined what nobody took. Early releases would give new
+        // The graph is offered again after ONNX Runtime has inlined what nobody took. Release 1.23 would give new
         // groups the names of the old ones, and fail.
         if self.has_compiled {
             return Ok(());
@@ -73,6 +75,7 @@ impl<'session> Provider<'session> {
         let (taken, noun) =
             (groups.concat().len(), if groups.len() == 1 { "group" } else { "groups" });
         log(INFO, format!("fewmul takes {taken} of {all} nodes, in {} {noun}", groups.len()))?;
+        self.is_whole_graph = taken == all;
         groups.iter().try_for_each(|group| support.fuse(group))
     }
 
@@ -92,7 +95,8 @@ impl<'session> Provider<'session> {
             let sessions = self.loader.load(&models)?.into_iter().zip(fused).zip(inputs);
             sessions
                 .map(|((session, &(_, node)), inputs)| {
-                    Group::new(session, node, &inputs, Arc::clone(&self.threads))
+                    let group = Group::new(session, node, Arc::clone(&self.threads))?;
+                    group.prepare(&inputs, self.is_whole_graph).map(|()| group)
                 })
                 .collect()
         })

@@ -24,6 +24,12 @@ impl Settings {
     pub fn parse(entries: &[(String, String)]) -> Result<Self, Error> {
         let Self { mut options, mut threads } = Self::default();
         for (key, value) in entries {
+            if (key.as_str(), value.as_str()) == ("ep.context_enable", "1") {
+                return Err(Error::Option(
+                    "ep.context_enable is set, but the plugin cannot write a compiled model"
+                        .to_owned(),
+                ));
+            }
             let Some(key) = key.strip_prefix(PREFIX) else { continue };
             let invalid =
                 |problem| Error::Option(format!("the option {key} is '{value}'; {problem}"));

@@ -17,6 +17,18 @@ const GUESSED_SIZE: usize = 1;
 
 /// Why fewmul does not run `node`, if it does not.
 pub fn refusal(translator: &Translator, node: Node) -> Result<Option<String>> {
+    // A branch or a body imports without any type being checked, so its nodes have trials of their own.
+    for (_, graph) in node.subgraphs()? {
+        for inner in graph.nodes()? {
+            if let Some(reason) = refusal(translator, inner)? {
+                return Ok(Some(format!(
+                    "its node '{}' ({}): {reason}",
+                    inner.name()?,
+                    inner.op_type()?
+                )));
+            }
+        }
+    }
     let operands = Operands::of(&[node])?;
     let mut light = Operands { fed: operands.fed.clone(), constant: Vec::new() };
     for &value in &operands.constant {
@@ -47,7 +59,7 @@ fn attempt<'g>(
 /// What planning would refuse in a model that has been imported. It is only then that element types are checked.
 fn planning_refusal(model: &Model, fed: &[Value]) -> Result<Option<String>> {
     let graph = &model.graph;
-    if graph.all_nodes().iter().any(|node| matches!(node.op, Op::Dropout(_))) {
+    if graph.nodes().any(|(_, node)| matches!(node.op, Op::Dropout(_))) {
         return Ok(Some("it may drop at random".to_owned()));
     }
     if !model.inputs.iter().all(Port::is_tensor)
@@ -56,9 +68,18 @@ fn planning_refusal(model: &Model, fed: &[Value]) -> Result<Option<String>> {
         return Ok(None);
     }
     let decides = graph.shape_deciders();
+    let declared =
+        fed.iter().map(|value| Ok(value.tensor_type()?.map(|ty| ty.dims).unwrap_or_default()));
+    let mut declared = declared.collect::<Result<Vec<_>>>()?;
+    // A first input without axes may have an unknown rank. That of a layer's input is the rank of its weights.
+    let constant_ranks =
+        graph.nodes().filter_map(|(id, _)| Some(graph.constant(id)?.shape().len()));
+    let rank = declared.iter().map(Vec::len).chain(constant_ranks).max().unwrap_or(0);
+    if let Some(first) = declared.first_mut().filter(|first| first.is_empty()) {
+        *first = vec![-1; rank];
+    }
     let (mut inputs, mut is_guessed) = (Vec::new(), false);
-    for ((port, value), id) in model.inputs.iter().zip(fed).zip(graph.inputs()) {
-        let dims = value.tensor_type()?.map(|ty| ty.dims).unwrap_or_default();
+    for ((port, dims), id) in model.inputs.iter().zip(declared).zip(graph.inputs()) {
         is_guessed |= dims.is_empty() || dims.iter().any(|&size| size < 0) || decides[id.index()];
         let shape =
             Vec::from_iter(dims.iter().map(|&size| size.try_into().unwrap_or(GUESSED_SIZE)));
@@ -75,7 +96,8 @@ fn planning_refusal(model: &Model, fed: &[Value]) -> Result<Option<String>> {
     let fault = TypedGraph::infer(graph, &Vec::from_iter(operands), Budget::UNLIMITED)
         .err()
         .map(|error| error.fault);
-    // A wrong guess can end the trial before a type is checked. Only float64 is one that some of our operators lack.
+    // A wrong guess can end the trial before a type is checked. Some of our operators lack float64, so with such
+    // an input every fault counts.
     let is_suspect = !is_guessed || model.inputs.iter().any(|port| port.dtype == DType::F64);
     let counts = |fault: &Fault| {
         is_suspect || matches!(fault, Fault::ElementType { .. } | Fault::Unsupported(_))

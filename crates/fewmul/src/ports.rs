@@ -146,11 +146,16 @@ pub fn types(ports: &[Port], shapes: &[(&str, &[usize])]) -> Result<Vec<Type>, E
     ports.iter().zip(by_port(ports, shapes)?).map(input_type).collect()
 }
 
+/// Where the first port of each name is.
+pub fn positions(ports: &[Port]) -> BTreeMap<&str, usize> {
+    ports.iter().enumerate().rev().map(|(at, port)| (port.name.as_str(), at)).collect()
+}
+
 /// Sorts named values into the order of `ports`.
 pub fn by_port<T: Copy>(ports: &[Port], named: &[(&str, T)]) -> Result<Vec<Option<T>>, Error> {
-    let mut sorted = vec![None; ports.len()];
+    let (mut sorted, positions) = (vec![None; ports.len()], positions(ports));
     for &(name, value) in named {
-        let Some(at) = ports.iter().position(|port| port.name == name) else {
+        let Some(&at) = positions.get(name) else {
             let known: Vec<_> = ports.iter().map(|port| format!("'{}'", port.name)).collect();
             let problem = format!("is not in the model, whose inputs are {}", known.join(", "));
             return Err(input_error(name, problem));

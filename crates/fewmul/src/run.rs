@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use fewmul_compiler::{Segment, StepEvent, StepReport, Targets};
 use fewmul_ir::{Port, Tensor, TensorView, TensorViewMut, Value};
 
-use crate::{Error, Session};
+use crate::{Error, Session, ports};
 
 type StepListener<'a> = &'a mut dyn FnMut(&StepReport, Duration);
 
@@ -58,8 +58,12 @@ impl Session {
     ) -> Result<Vec<Value<'static>>, Error> {
         let RunOptions { buffers, mut on_step } = options;
         let (mut targets, mut bound) = (Vec::new(), Vec::new());
+        let mut positions = None;
         for (name, buffer) in buffers {
-            let at = self.outputs().iter().position(|port| port.name == name);
+            let at = positions
+                .get_or_insert_with(|| ports::positions(self.outputs()))
+                .get(name)
+                .copied();
             let at = at.ok_or_else(|| output_error(name, "is not in the model"))?;
             targets.resize_with(self.outputs().len(), || None);
             if targets[at].replace(buffer).is_some() {

@@ -25,7 +25,7 @@ impl Conv {
     /// The geometry of each spatial axis.
     pub fn axes(&self, inputs: Operands) -> Result<Vec<Axis>, Fault> {
         let (x, w) = image_and_weights(inputs, self.groups)?;
-        self.window.slide(&x[2..], &w[2..], false)
+        self.window.slide(&x[2..], &w[2..], window::Overhang::None)
     }
 }
 

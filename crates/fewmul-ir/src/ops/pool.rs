@@ -24,7 +24,14 @@ impl Pool {
         let x = inputs.shape(0);
         require!(x.len() > 2, Shape, "an input of shape {x:?} has no spatial axes");
         Type::new(DType::F32, self.kernel.clone())?;
-        self.window.slide(&x[2..], &self.kernel, self.ceil)
+        // ONNX Runtime gives a map that is a little too small one window, and text recognisers rely on that for narrow
+        // crops. Its kernels disagree on the divisor of a mean that counts padding, so that stays an error.
+        let overhang = match (self.ceil, self.count_padding) {
+            (true, _) => window::Overhang::LastWindow,
+            (false, false) => window::Overhang::OnlyWindow,
+            (false, true) => window::Overhang::None,
+        };
+        self.window.slide(&x[2..], &self.kernel, overhang)
     }
 }
 

@@ -144,6 +144,15 @@ pub(super) fn check_rank(rank: usize) -> Result<(), Fault> {
     Ok(())
 }
 
+/// Which window of an axis may hang over the padded edge, by less than a stride.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Overhang {
+    None,
+    /// The first, if the axis is too short for it.
+    OnlyWindow,
+    LastWindow,
+}
+
 impl Window {
     /// One axis for each size of `kernel`, with only the attributes filled in.
     pub(super) fn attributes(&self, kernel: &[usize]) -> Result<Vec<Axis>, Fault> {
@@ -177,12 +186,12 @@ impl Window {
         if self.padding == Padding::SameUpper { [half, total - half] } else { [total - half, half] }
     }
 
-    /// Slides `kernel` over `sizes`. With `ceil`, a last window may hang over the padded edge.
+    /// Slides `kernel` over `sizes`.
     pub(super) fn slide(
         &self,
         sizes: &[usize],
         kernel: &[usize],
-        ceil: bool,
+        overhang: Overhang,
     ) -> Result<Vec<Axis>, Fault> {
         let fits = sizes.len() == kernel.len();
         require!(fits, Shape, "a kernel of {kernel:?} does not suit a map of {sizes:?}");
@@ -195,8 +204,10 @@ impl Window {
                 let needed = (size.div_ceil(axis.stride) - 1) * axis.stride + axis.span();
                 axis.pads = self.split(needed.saturating_sub(size) as isize);
             }
-            let overhang = if ceil { axis.stride - 1 } else { 0 };
-            let room = size + (axis.pads[0] + axis.pads[1]) as usize + overhang;
+            let padded = size + (axis.pads[0] + axis.pads[1]) as usize;
+            let ceil = overhang == Overhang::LastWindow
+                || overhang == Overhang::OnlyWindow && padded < axis.span();
+            let room = padded + if ceil { axis.stride - 1 } else { 0 };
             let fits = room >= axis.span();
             require!(fits, Shape, "the map {sizes:?} is too small for a kernel of {kernel:?}");
             axis.windows = (room - axis.span()) / axis.stride + 1;
@@ -216,7 +227,7 @@ mod tests {
     fn a_window_counts_the_taps_of_all_its_axes() {
         let window =
             Window { padding: Padding::Explicit(vec![[1, 0], [0, 2]]), ..Window::default() };
-        let axes = window.slide(&[2, 2], &[2, 2], false).unwrap();
+        let axes = window.slide(&[2, 2], &[2, 2], Overhang::None).unwrap();
         let counts = |padded| Vec::from_iter((0..6).map(|at| counted_taps_of(&axes, at, padded)));
         assert_eq!((counts(false), counts(true)), (vec![2, 1, 0, 4, 2, 0], vec![4; 6]));
         assert_eq!(Vec::from_iter(axes.iter().map(Axis::has_empty_window)), [false, true]);

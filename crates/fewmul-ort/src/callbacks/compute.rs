@@ -8,7 +8,7 @@ use super::guarded;
 use crate::{
     group::Group,
     ort::{
-        Api, Ref,
+        Api, Kernel, Ref,
         abi::{API_VERSION, OrtNodeComputeInfo},
         required,
     },
@@ -55,6 +55,8 @@ unsafe extern "system" fn compute(
     }
     // SAFETY: `this` is a `ComputeInfo`. Runs may overlap, so the group has to be `Sync`.
     let ComputeInfo { api, group, .. } = unsafe { &*this.cast::<ComputeInfo>() };
-    // SAFETY: the context lives until we return.
-    guarded(api, || shared(group).run(required(unsafe { Ref::new(api, context) })?))
+    guarded(api, || {
+        // SAFETY: the context lives until we return, and this is its one kernel.
+        shared(group).run(unsafe { Kernel::new(required(Ref::new(api, context))?) })
+    })
 }

@@ -49,7 +49,8 @@ unsafe extern "system" fn get_capability(
     support: *mut OrtEpGraphSupportInfo,
 ) -> OrtStatusPtr {
     // SAFETY: `this` is an `Ep`, which a session's loading uses from one thread.
-    let Ep { api, provider, .. } = unsafe { &*this.cast::<Ep>() };
+    let Ep { api, provider, .. } = unsafe { &mut *this.cast::<Ep>() };
+    let api = *api;
     guarded(api, || {
         // SAFETY: both live until we return.
         let (graph, support) = unsafe { (Ref::new(api, graph), Ref::new(api, support)) };

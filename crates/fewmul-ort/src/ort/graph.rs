@@ -41,7 +41,7 @@ impl<'g> Graph<'g> {
         all(self.parts(self.api.Graph_GetNumInitializers, self.api.Graph_GetInitializers))
     }
 
-    /// Whether it is a branch or a body. Early releases give no parent, but such a graph seldom has the main one's name.
+    /// Whether it is a branch or a body. Release 1.23 gives no parent, but such a graph seldom has the main one's name.
     pub fn is_nested(self) -> Result<bool> {
         Ok(self.part(self.api.Graph_GetParentNode)?.is_some()
             || self.text(self.api.Graph_GetName)? != self.main_name()?)

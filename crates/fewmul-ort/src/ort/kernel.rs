@@ -1,6 +1,6 @@
 //! The inputs and outputs of one run of a fused node.
 
-use std::{ffi::c_void, ptr, slice};
+use std::{ffi::c_void, ops::Range, ptr, slice};
 
 use fewmul_ir::{
     BoolBytes, DType, Element, Tensor, TensorView, TensorViewMut, Type, Value, with_element,
@@ -51,9 +51,8 @@ impl Buffer {
             && self.data.addr().is_multiple_of(dtype.bytes())
     }
 
-    fn overlaps(&self, other: &Self) -> bool {
-        let end = |own: &Self| own.data.addr() + own.ty.bytes();
-        self.data.addr() < end(other) && other.data.addr() < end(self)
+    fn addresses(&self) -> Range<usize> {
+        self.data.addr()..self.data.addr() + self.ty.bytes()
     }
 
     /// # Safety
@@ -75,10 +74,25 @@ impl Buffer {
     unsafe fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
         let (shape, count) = (&self.ty.shape[..], self.ty.elements());
         Ok(with_element!(self.ty.dtype, T => {
-            // SAFETY: it is aligned, any bytes are a `T`, and we have it to ourselves.
+            // SAFETY: it is aligned, and we have it to ourselves. It comes from C++, so to us it holds some bytes, and
+            // any bytes are a `T`.
             TensorViewMut::new(shape, unsafe { slice::from_raw_parts_mut(self.data.cast::<T>(), count) })?
         }))
     }
+}
+
+/// For each range, whether it shares an address with another.
+fn are_shared(ranges: &[Range<usize>]) -> Vec<bool> {
+    let mut order = Vec::from_iter((0..ranges.len()).filter(|&at| !ranges[at].is_empty()));
+    order.sort_by_key(|&at| ranges[at].start);
+    let (mut is_shared, mut furthest) = (vec![false; ranges.len()], None::<usize>);
+    for at in order {
+        if let Some(other) = furthest.filter(|&other| ranges[at].start < ranges[other].end) {
+            (is_shared[at], is_shared[other]) = (true, true);
+        }
+        furthest = furthest.filter(|&other| ranges[other].end > ranges[at].end).or(Some(at));
+    }
+    is_shared
 }
 
 /// The tensors of one run. Borrowing keeps what is read apart from what is written.
@@ -94,8 +108,19 @@ pub struct Kernel<'k> {
 unsafe impl Send for Kernel<'_> {}
 
 impl<'k> Kernel<'k> {
+    /// # Safety
+    /// No other kernel is made of `context`, since two could each lend one output.
+    pub unsafe fn new(context: KernelContext<'k>) -> Self {
+        Self { context, inputs: Vec::new(), lent: Vec::new() }
+    }
+
+    pub fn context(&self) -> KernelContext<'k> {
+        self.context
+    }
+
     /// Takes the node's inputs that are at these `positions`.
-    pub fn new(context: KernelContext<'k>, positions: &[usize]) -> Result<Self> {
+    pub fn select_inputs(&mut self, positions: &[usize]) -> Result<()> {
+        let context = self.context;
         let input = |&at: &usize| {
             let (api, mut value) = (context.api, ptr::null());
             // SAFETY: the context is alive, and owns its inputs.
@@ -104,11 +129,8 @@ impl<'k> Kernel<'k> {
                 Buffer::of(required(Ref::new(api, value))?)
             }
         };
-        Ok(Self {
-            context,
-            inputs: positions.iter().map(input).collect::<Result<_>>()?,
-            lent: Vec::new(),
-        })
+        self.inputs = positions.iter().map(input).collect::<Result<_>>()?;
+        Ok(())
     }
 
     pub fn inputs(&self) -> Result<Vec<Value<'_>>> {
@@ -122,15 +144,17 @@ impl<'k> Kernel<'k> {
         &mut self,
         types: &[Option<Type>],
     ) -> Result<(Vec<Value<'_>>, Vec<Option<TensorViewMut<'_>>>)> {
-        self.lent.clear();
-        for (at, ty) in types.iter().enumerate() {
-            let buffer = ty.as_ref().map(|ty| self.output(at, ty)).transpose()?;
-            let mut others = self.inputs.iter().chain(self.lent.iter().flatten());
-            let is_free = buffer
-                .as_ref()
-                .is_some_and(|own| own.is_slice() && !others.any(|other| own.overlaps(other)));
-            self.lent.push(buffer.filter(|_| is_free));
-        }
+        let output = |(at, ty): (usize, &Option<Type>)| {
+            ty.as_ref().map(|ty| self.output(at, ty)).transpose()
+        };
+        let outputs = types.iter().enumerate().map(output).collect::<Result<Vec<_>>>()?;
+        let written = outputs.iter().map(|own| own.as_ref().map_or(0..0, Buffer::addresses));
+        let is_shared =
+            are_shared(&Vec::from_iter(written.chain(self.inputs.iter().map(Buffer::addresses))));
+        let lent = |(own, is_shared): (Option<Buffer>, bool)| {
+            own.filter(|own| own.is_slice() && !is_shared)
+        };
+        self.lent = outputs.into_iter().zip(is_shared).map(lent).collect();
         // SAFETY: no buffer that is lent overlaps an input, and ONNX Runtime writes none during a run.
         let inputs = self.inputs.iter().map(|input| unsafe { input.value() });
         // SAFETY: each is a slice, and overlaps neither an input nor another of them.
@@ -169,6 +193,27 @@ impl<'k> Kernel<'k> {
             false => {
                 Err(Error::Ort(format!("output {at} is {ty}, but its buffer is {}", buffer.ty)))
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn shared_ranges_are_those_that_meet_another() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..2000 {
+            let range = |_| {
+                let start = random.usize(0..40);
+                start..start + random.usize(0..12)
+            };
+            let ranges = Vec::from_iter((0..6).map(range));
+            let meets = |at: usize| {
+                (0..6).any(|other| {
+                    other != at && ranges[at].clone().any(|byte| ranges[other].contains(&byte))
+                })
+            };
+            assert_eq!(super::are_shared(&ranges), Vec::from_iter((0..6).map(meets)), "{ranges:?}");
         }
     }
 }

@@ -110,19 +110,19 @@ impl<'a, T> Ref<'a, T> {
     }
 
     /// An object that `getter` makes for us.
-    fn make<U>(self, getter: Getter<T, *mut U>, release: Release<U>) -> Result<Owned<U>> {
+    fn make<U>(self, getter: Getter<T, *mut U>, release: Destructor<U>) -> Result<Owned<U>> {
         let pointer = required(NonNull::new(self.get(getter)?))?;
         Ok(Owned { api: self.api, pointer, release })
     }
 }
 
-type Release<T> = unsafe extern "system" fn(*mut T);
+type Destructor<T> = unsafe extern "system" fn(*mut T);
 
 /// An object of ONNX Runtime's that we have to release.
 struct Owned<T> {
     api: Api,
     pointer: NonNull<T>,
-    release: Release<T>,
+    release: Destructor<T>,
 }
 
 impl<T> Owned<T> {

@@ -30,7 +30,8 @@ fn on<T>(shared: &Shared, work: impl FnOnce() -> T) -> T {
     BORROWED.set(&Borrowed { shared, turn: RefCell::new(()) }, work)
 }
 
-/// Runs `work`, with up to `count` borrowed threads in place of any pool's own. No pool may have fewer.
+/// Runs `work`, with up to `count` borrowed threads in place of any pool's own. No pool may have fewer,
+/// since its plans have scratch memory for no more.
 ///
 /// `lend` is given `count`, and calls a function on that many threads if it can. The first to arrive runs `work`,
 /// and the others serve its jobs until it ends. So nothing waits for a thread that may never come.
@@ -50,7 +51,8 @@ pub fn with_borrowed_threads<T: Send>(
             shared.stop();
             *outcome.lock().expect("only this thread locks it") = Some(result);
         }
-        worker if worker < count => shared.serve(worker),
+        // SAFETY: each arrival has another number, and 0 is the first's.
+        worker if worker < count => unsafe { shared.serve(worker) },
         _ => {}
     };
     lend(count, &arrive);
@@ -70,12 +72,14 @@ pub fn has_threads() -> bool {
     BORROWED.is_set()
 }
 
-/// Runs a job that has scratch memory for `most_workers`.
+/// Runs a job that has scratch memory for `most_workers`. One within another stays on this thread.
 pub fn run(tasks: usize, job: Job, most_workers: usize) {
     BORROWED.with(|Borrowed { shared, turn }| {
-        let _turn = turn.borrow_mut();
         assert!(shared.count() <= most_workers, "more threads are borrowed than the pool has");
-        // SAFETY: only this thread starts jobs there, and its turn keeps it from starting one within another.
-        unsafe { shared.run(tasks, job, None) }
+        match turn.try_borrow_mut() {
+            // SAFETY: only this thread starts jobs there, and it has the turn.
+            Ok(_turn) => unsafe { shared.run(tasks, job, None) },
+            Err(_) => job.run_alone(tasks),
+        }
     })
 }

@@ -42,6 +42,17 @@ pub struct Job<'a> {
     pub subnormals: Subnormals,
 }
 
+impl Job<'_> {
+    /// Runs the tasks on this thread, as worker 0.
+    pub fn run_alone(self, tasks: usize) {
+        self.subnormals.during(|| {
+            (0..tasks)
+                .take_while(|_| !interrupt::requested())
+                .for_each(|index| (self.task)(index, 0))
+        })
+    }
+}
+
 /// The tasks that are left of one worker's share, on a cache line of its own. The first is in the
 /// low half of the word, and the end in the high half.
 #[derive(Default)]
@@ -181,8 +192,11 @@ impl Shared {
         }
     }
 
-    /// Joins each job until it is [stopped](Self::stop). No other thread may have the number `worker`, which is not 0.
-    pub fn serve(&self, worker: usize) {
+    /// Joins each job until it is [stopped](Self::stop).
+    ///
+    /// # Safety
+    /// No other thread has the number `worker`, and it is not 0. Tasks find their scratch memory by it.
+    pub unsafe fn serve(&self, worker: usize) {
         self.servers.lock().unwrap_or_else(PoisonError::into_inner).push(thread::current());
         let mut served = 0;
         let mut idle_since = Instant::now();

@@ -11,12 +11,11 @@ mod openmp;
 use std::{
     cell::Cell,
     mem, process,
-    sync::{Arc, MutexGuard, OnceLock},
+    sync::{Arc, MutexGuard},
     thread::{self, JoinHandle},
 };
 
 use fewmul_compiler::CacheLock;
-use fewmul_ir::interrupt;
 
 use self::jobs::{Job, Shared};
 pub use self::{
@@ -27,8 +26,7 @@ use super::Subnormals;
 
 struct Workers {
     shared: Arc<Shared>,
-    /// They start with the first job that has no other library's threads to run on.
-    threads: OnceLock<Vec<JoinHandle<()>>>,
+    threads: Vec<JoinHandle<()>>,
     /// If it is there, its threads work in place of ours.
     openmp: Option<OpenMp>,
     /// A forked child inherits this structure, but not the threads.
@@ -36,34 +34,17 @@ struct Workers {
 }
 
 impl Workers {
-    fn new(count: usize, openmp: Option<OpenMp>) -> Self {
-        Self {
-            shared: Arc::new(Shared::new(count)),
-            threads: OnceLock::new(),
-            openmp,
-            process: process::id(),
-        }
-    }
-
-    fn start(&self) {
+    fn spawn(count: usize, openmp: Option<OpenMp>) -> Self {
+        let shared = Arc::new(Shared::new(count));
         // If the system refuses a thread, the others take over its share.
         let spawn = |worker| {
-            let shared = Arc::clone(&self.shared);
+            let shared = Arc::clone(&shared);
             let builder = thread::Builder::new().name(format!("fewmul-{worker}"));
-            builder.spawn(move || shared.serve(worker)).ok()
+            // SAFETY: each thread has another number, from 1 on.
+            builder.spawn(move || unsafe { shared.serve(worker) }).ok()
         };
-        self.threads.get_or_init(|| (1..self.shared.count()).map_while(spawn).collect());
-    }
-
-    fn run(&self, tasks: usize, job: Job) {
-        if borrowed::has_threads() {
-            return borrowed::run(tasks, job, self.shared.count());
-        }
-        if self.openmp.is_none() {
-            self.start();
-        }
-        // SAFETY: only a `Team` calls this, which holds the workers' lock, and is neither shared nor re-entered.
-        unsafe { self.shared.run(tasks, job, self.openmp) }
+        let threads = (1..if openmp.is_some() { 1 } else { count }).map_while(spawn).collect();
+        Self { threads, openmp, shared, process: process::id() }
     }
 }
 
@@ -71,10 +52,10 @@ impl Drop for Workers {
     fn drop(&mut self) {
         if self.process != process::id() {
             // Even detaching a thread that this process never had can crash.
-            return mem::forget(self.threads.take());
+            return mem::forget(mem::take(&mut self.threads));
         }
         self.shared.stop();
-        for handle in self.threads.take().into_iter().flatten() {
+        for handle in self.threads.drain(..) {
             // Tasks' panics are caught and reported by `run`, so there is no error to pass on.
             let _ = handle.join();
         }
@@ -83,6 +64,7 @@ impl Drop for Workers {
 
 /// Threads that serve one caller at a time.
 pub struct Pool {
+    /// The worker threads, which start with the first job that has no borrowed ones.
     workers: CacheLock<Option<Workers>>,
     threads: usize,
     openmp: Option<OpenMp>,
@@ -103,19 +85,33 @@ impl Pool {
     /// Takes the workers. If another caller has them, the team is the caller alone: the cores are
     /// busy then, and waiting would gain nothing.
     pub fn team(&self) -> Team<'_> {
+        let subnormals = Cell::new(Subnormals::Flushed);
+        if borrowed::has_threads() {
+            return Team { members: Members::Borrowed { most: self.threads }, subnormals };
+        }
         let mut workers = self.workers.try_lock();
         if let Some(slot) = workers.as_deref_mut()
             && slot.as_ref().is_none_or(|workers| workers.process != process::id())
         {
-            *slot = Some(Workers::new(self.threads, self.openmp));
+            *slot = Some(Workers::spawn(self.threads, self.openmp));
         }
-        Team { workers, subnormals: Cell::new(Subnormals::Flushed) }
+        Team { members: workers.map_or(Members::None, Members::Own), subnormals }
     }
+}
+
+/// Who works beside the calling thread.
+enum Members<'a> {
+    None,
+    Own(MutexGuard<'a, Option<Workers>>),
+    /// The threads that the caller has borrowed. There is scratch memory for `most`.
+    Borrowed {
+        most: usize,
+    },
 }
 
 /// The calling thread and the workers that it holds.
 pub struct Team<'a> {
-    workers: Option<MutexGuard<'a, Option<Workers>>>,
+    members: Members<'a>,
     /// The cell also makes a team `!Sync`: no other thread, and no task, can start a job while one is open.
     subnormals: Cell<Subnormals>,
 }
@@ -123,7 +119,7 @@ pub struct Team<'a> {
 impl Team<'_> {
     /// The calling thread alone, for a job within a task and in that task's mode.
     pub fn alone() -> Self {
-        Self { workers: None, subnormals: Cell::new(Subnormals::current()) }
+        Self { members: Members::None, subnormals: Cell::new(Subnormals::current()) }
     }
 
     /// Sets the mode of later jobs. A pool's team starts out flushing.
@@ -135,14 +131,17 @@ impl Team<'_> {
     /// different workers. Only they run in the team's floating-point mode. An interrupt drops the tasks
     /// that are left, so the caller has to ask for one before it uses their results.
     pub fn run(&self, tasks: usize, task: impl Fn(usize, usize) + Sync) {
-        let subnormals = self.subnormals.get();
-        match self.workers.as_deref() {
-            Some(Some(workers)) if tasks > 1 && workers.shared.count() > 1 => {
-                workers.run(tasks, Job { task: &task, subnormals })
-            }
-            _ => subnormals.during(|| {
-                (0..tasks).take_while(|_| !interrupt::requested()).for_each(|index| task(index, 0))
-            }),
+        let job = Job { task: &task, subnormals: self.subnormals.get() };
+        match &self.members {
+            Members::Own(workers) if tasks > 1 => match &**workers {
+                // SAFETY: the team holds the workers' lock, and is neither shared nor re-entered.
+                Some(own) if !own.threads.is_empty() || own.openmp.is_some() => unsafe {
+                    own.shared.run(tasks, job, own.openmp)
+                },
+                _ => job.run_alone(tasks),
+            },
+            &Members::Borrowed { most } if tasks > 1 => borrowed::run(tasks, job, most),
+            _ => job.run_alone(tasks),
         }
     }
 }
@@ -154,6 +153,8 @@ mod tests {
         panic::{self, AssertUnwindSafe},
         sync::atomic::{AtomicUsize, Ordering::Relaxed},
     };
+
+    use fewmul_ir::interrupt;
 
     use super::{jobs::linger, *};
 
@@ -178,7 +179,7 @@ mod tests {
     #[test]
     fn sleeping_workers_wake_up() {
         let pool = Pool::new(2, None);
-        pool.team().run(2, |_, _| ());
+        drop(pool.team());
         thread::sleep(20 * linger());
         let both = std::sync::Barrier::new(2);
         let workers = AtomicUsize::new(0);
@@ -208,7 +209,13 @@ mod tests {
         });
         assert_eq!(workers, 0b111);
         without_threads(|| pool.team().run(3, |_, worker| assert_eq!(worker, 0)));
-        assert!(pool.workers.lock().as_ref().unwrap().threads.get().is_none());
+        assert!(pool.workers.lock().is_none());
+    }
+
+    #[test]
+    fn callers_that_overlap_each_have_the_threads_that_they_have_borrowed() {
+        let (pool, all) = (Pool::new(2, None), std::sync::Barrier::new(4));
+        lend(2, &|| with_borrowed_threads(2, lend, || pool.team().run(2, |_, _| _ = all.wait())));
     }
 
     #[test]
