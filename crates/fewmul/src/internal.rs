@@ -1,4 +1,5 @@
-//! What the command, the Python package and the plugin for ONNX Runtime need besides the public API. It may change in any release.
+//! What the command, the Python package and the plugin for ONNX Runtime need besides the public API. It
+//! may change in any release.
 
 pub use fewmul_cpu::{with_borrowed_threads, without_threads};
 pub use fewmul_ir::{size, with_element};

@@ -1,6 +1,6 @@
 //! Matches what a caller gives with the inputs and outputs that a model declares.
 
-use std::collections::BTreeMap;
+use std::{cell::LazyCell, collections::BTreeMap};
 
 use fewmul_ir::{
     Budget, DType, Dim, Fault, Graph, Kind, Model, Port, TensorList, Type, Value, ops::Operand,
@@ -146,16 +146,21 @@ pub fn types(ports: &[Port], shapes: &[(&str, &[usize])]) -> Result<Vec<Type>, E
     ports.iter().zip(by_port(ports, shapes)?).map(input_type).collect()
 }
 
-/// Where the first port of each name is.
-pub fn positions(ports: &[Port]) -> BTreeMap<&str, usize> {
-    ports.iter().enumerate().rev().map(|(at, port)| (port.name.as_str(), at)).collect()
+/// A function that tells where the first port of a name is.
+pub fn finder(ports: &[Port]) -> impl Fn(&str) -> Option<usize> {
+    // Searching thousands of ports for each name would take quadratic time. But an index allocates, on every
+    // run, so it is only made when the first few ports do not have a name.
+    const FEW: usize = 16;
+    let names = || ports.iter().map(|port| port.name.as_str());
+    let index = LazyCell::new(move || BTreeMap::from_iter(names().zip(0..ports.len()).rev()));
+    move |name| names().take(FEW).position(|own| own == name).or_else(|| index.get(name).copied())
 }
 
 /// Sorts named values into the order of `ports`.
 pub fn by_port<T: Copy>(ports: &[Port], named: &[(&str, T)]) -> Result<Vec<Option<T>>, Error> {
-    let (mut sorted, positions) = (vec![None; ports.len()], positions(ports));
+    let (mut sorted, find) = (vec![None; ports.len()], finder(ports));
     for &(name, value) in named {
-        let Some(&at) = positions.get(name) else {
+        let Some(at) = find(name) else {
             let known: Vec<_> = ports.iter().map(|port| format!("'{}'", port.name)).collect();
             let problem = format!("is not in the model, whose inputs are {}", known.join(", "));
             return Err(input_error(name, problem));

@@ -58,13 +58,9 @@ impl Session {
     ) -> Result<Vec<Value<'static>>, Error> {
         let RunOptions { buffers, mut on_step } = options;
         let (mut targets, mut bound) = (Vec::new(), Vec::new());
-        let mut positions = None;
+        let find = ports::finder(self.outputs());
         for (name, buffer) in buffers {
-            let at = positions
-                .get_or_insert_with(|| ports::positions(self.outputs()))
-                .get(name)
-                .copied();
-            let at = at.ok_or_else(|| output_error(name, "is not in the model"))?;
+            let at = find(name).ok_or_else(|| output_error(name, "is not in the model"))?;
             targets.resize_with(self.outputs().len(), || None);
             if targets[at].replace(buffer).is_some() {
                 return Err(output_error(name, "has two buffers"));
