@@ -12,7 +12,7 @@ use crate::view::{BufferId, Layout, View};
 
 /// A filter is ignored if it is this much smaller than the layer's largest weight. Training has driven it to
 /// zero, and the scraps that are left often have one sign or have underflowed.
-const DEAD: f32 = 1.0 / (1 << 20) as f32;
+pub const DEAD: f32 = 1.0 / (1 << 20) as f32;
 
 /// What a convolution's weights mean for the algorithms that round more than a direct sum in fp32.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -27,6 +27,8 @@ pub struct FilterTraits {
     pub counts: bool,
     /// Whether some filter has no two weights of opposite signs.
     has_one_sign: bool,
+    /// Whether zeros are so common that nearly every channel has one, as after pruning or quantisation.
+    is_sparse: bool,
 }
 
 impl FilterTraits {
@@ -61,7 +63,7 @@ impl FilterTraits {
             traits.has_masked_taps |=
                 (0..view.shape[2]).any(|channel| weights.masks_channel(group, channel));
         }
-        traits
+        Self { is_sparse: weights.is_sparse(largest), ..traits }
     }
 
     /// The traits of a convolution's weights `[K, C / groups, taps...]`, which must be fp32.
@@ -87,6 +89,16 @@ impl FilterTraits {
             _ if self.has_one_sign => "a filter's weights have one sign, which its sums could lose",
             _ => return None,
         })
+    }
+
+    /// Why the layer's products cannot be paired. An input is then added to a weight, and is not multiplied by 0
+    /// where a filter leaves it out.
+    pub fn pairing_decline_reason(&self) -> Option<&'static str> {
+        let has_zeros = self.is_sparse || self.has_masked_taps || self.has_masked_channels;
+        match has_zeros {
+            true => Some("its filters leave out inputs, whose values pairing would mix in"),
+            false => self.decline_reason(),
+        }
     }
 
     /// Why the layer has to stay in fp32. In 16 bits, inputs share a scale whether a filter reads them or not.
@@ -150,6 +162,20 @@ impl Weights<'_> {
         let channels = self.view.shape[2];
         let is_masked = |&tap| (0..channels).all(|c| self.at([group, filter, c], tap) == 0.0);
         self.taps.iter().any(is_masked)
+    }
+
+    /// Whether a sample of the first group's live filters has two zeros for each input that some filter reads.
+    fn is_sparse(&self, largest: f32) -> bool {
+        const FILTERS: usize = 8;
+        const CHANNELS: usize = 256;
+        let (filters, channels) = (self.view.shape[1], self.view.shape[2].min(CHANNELS));
+        let is_live = |&filter: &usize| self.of_filter(0, filter).any(|w| w.abs() > largest * DEAD);
+        let sample = Vec::from_iter((0..filters).filter(is_live).take(FILTERS));
+        let zeros = |channel: usize| {
+            let is_zero = |&&filter: &&usize| self.at([0, filter, channel], 0) == 0.0;
+            Some(sample.iter().filter(is_zero).count()).filter(|&count| count < sample.len())
+        };
+        (0..channels).filter_map(zeros).sum::<usize>() * filters > 2 * sample.len() * channels
     }
 
     fn reads(&self, group: usize, filter: usize, channel: usize) -> bool {

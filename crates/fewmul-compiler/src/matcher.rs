@@ -19,13 +19,14 @@ pub(crate) struct Match {
     pub template: &'static str,
     /// In the graph's order.
     pub nodes: Vec<NodeId>,
-    /// The last node of each chain, in the graph's order.
+    /// The last node of each chain, and any that is tapped, in the graph's order.
     pub results: Vec<NodeId>,
+    pub chains: usize,
 }
 
 impl Match {
     pub fn single(node: NodeId) -> Self {
-        Self { template: "", nodes: vec![node], results: vec![node] }
+        Self { template: "", nodes: vec![node], results: vec![node], chains: 1 }
     }
 }
 
@@ -76,7 +77,7 @@ impl<'a> Matcher<'a> {
             return Some(DeclineReason::Loses(id));
         }
         // Otherwise nothing leaves a single chain before its end.
-        let waits = |&&id: &&NodeId| results.len() > 1 && self.depends_on(id, results);
+        let waits = |&&id: &&NodeId| found.chains > 1 && self.depends_on(id, results);
         nodes.iter().find(waits).map(|&id| DeclineReason::Cycle(id))
     }
 
@@ -119,9 +120,10 @@ impl<'a> Matcher<'a> {
                     matches.extend(fusions.into_iter().map(|paths| {
                         let mut nodes = paths.concat();
                         let mut results = Vec::from_iter(paths.iter().map(|p| p[p.len() - 1]));
+                        results.extend(template.is_tapped.then(|| nodes[nodes.len() - 2]));
                         nodes.sort_unstable();
                         results.sort_unstable();
-                        Match { template: template.name(), nodes, results }
+                        Match { template: template.name(), nodes, results, chains: paths.len() }
                     }));
                 }
             }

@@ -10,6 +10,8 @@ pub type OpPredicate = fn(&Op) -> bool;
 pub struct Template {
     name: &'static str,
     vertices: Vec<Vertex>,
+    /// Whether the operand of its last operator leaves the step too.
+    pub(crate) is_tapped: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +24,7 @@ pub(crate) struct Vertex {
 impl Template {
     /// A pattern of one operator. `name` appears in reports.
     pub fn new(name: &'static str, head: OpPredicate) -> Self {
-        Self { name, vertices: Vec::new() }.beside(head)
+        Self { name, vertices: Vec::new(), is_tapped: false }.beside(head)
     }
 
     /// Adds an operator that takes the previous one's result, which then stays inside the step.
@@ -33,6 +35,11 @@ impl Template {
     /// As [`Self::then`], but a match may leave it out.
     pub fn maybe(self, accepts: OpPredicate) -> Self {
         self.with(Vertex { accepts, starts_chain: false, is_optional: true })
+    }
+
+    /// Ends a template of one chain with an operator that takes the previous one's result, which others may use too.
+    pub fn tap(self, accepts: OpPredicate) -> Self {
+        Self { is_tapped: true, ..self.then(accepts) }
     }
 
     /// Starts another chain, with an operator that has the same first operand as the head.

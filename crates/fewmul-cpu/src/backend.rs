@@ -8,12 +8,23 @@ use fewmul_ir::{Budget, NodeId, Op, TypedGraph, ops::QLinear};
 use crate::{
     Cpu,
     conv::{self, Layer, binary},
-    fusion::{depth_first, horizontal, templates},
+    cost::Machine,
+    fusion::{attention, depth_first, horizontal, prologue, shuffle, templates},
     glue, irregular,
     lower::lower,
     step::{Candidate, Candidates, Choice},
     support,
 };
+
+/// The one way to run a match that has no layer, unless its nodes do not fit one kernel.
+fn between_layers(machine: &Machine, request: Request) -> Option<Candidate> {
+    let alone = || glue::candidate(machine, request).filter(|_| request.nodes.len() == 1);
+    match request.graph[request.nodes[0]].op {
+        Op::Standardize(_) => prologue::normalization(machine, request).or_else(alone),
+        Op::Concat(_) => shuffle::candidate(machine, request).or_else(alone),
+        _ => glue::candidate(machine, request),
+    }
+}
 
 impl Backend for Cpu {
     type Choice = Choice;
@@ -41,12 +52,23 @@ impl Backend for Cpu {
             return binary::candidates(self, request);
         }
         let first = &graph[nodes[0]].op;
+        if nodes[1..].iter().any(|&id| matches!(graph[id].op, Op::Softmax(_))) {
+            return attention::candidate(&self.machine, request).into_iter().collect();
+        }
+        let mut all = Candidates::default();
+        if matches!(graph[request.last()].op, Op::Reduce(_)) && nodes.len() > 1 {
+            depth_first::add_candidates_with_mean(self, request, &mut all);
+            return all;
+        }
         if first.product().is_none()
             && !matches!(first, Op::Pool(_) | Op::QLinear(QLinear::Mean(_)))
         {
-            return glue::candidate(&self.machine, request).into_iter().collect();
+            match nodes.iter().position(|&id| graph[id].op.product().is_some()) {
+                Some(head) => prologue::add_candidates(self, request, head, &mut all),
+                None => all.viable.extend(between_layers(&self.machine, request)),
+            }
+            return all;
         }
-        let mut all = Candidates::default();
         if let Some(layers) = Layer::branches(graph, nodes) {
             horizontal::add_candidate(self, request, layers, &mut all);
             return all;

@@ -30,6 +30,8 @@ enum Glue {
     Reduction,
     Resample,
     Movement,
+    /// Reshapes and Transposes in a row.
+    Rearrangement,
     /// Element-wise operations on bytes.
     Bytes,
     ResampleBytes,
@@ -60,13 +62,19 @@ pub fn candidate(machine: &Machine, request: Request) -> Option<Candidate> {
         Op::Cast(_) if graph.ty(first.inputs[0]).dtype == DType::U8 && dtype != DType::U8 => {
             (Family::Copy, Glue::Widen)
         }
+        Op::Reshape(_) if nodes.len() > 1 => {
+            let is_chain =
+                nodes.array_windows().all(|&[previous, id]| graph[id].inputs[0] == previous);
+            is_chain.then_some((Family::View, Glue::Rearrangement))?
+        }
         // These copy only where their operands' producers or their users need another layout.
         _ => (Family::View, Glue::Movement),
     };
     let is_on_bytes = dtype == DType::U8 && !matches!(glue, Glue::Elementwise);
     let id = AlgorithmId::variant(family, if is_on_bytes { "int8" } else { "" });
     Some(match family {
-        Family::View => Candidate::new(id, 1, 0.0, Arc::new(glue)),
+        // Only lowering knows whether a view is copied. A token cost makes the search take a chain as one step.
+        Family::View => Candidate::new(id, 1, machine.cycle(), Arc::new(glue)),
         _ => memory_bound(machine, request, id, glue),
     })
 }
@@ -87,6 +95,7 @@ impl StepPlan for Glue {
                 ctx.builder.copy(&bytes, &result);
                 result
             }
+            Self::Rearrangement => ctx.rearrangement(nodes),
             Self::Movement => return Ok(vec![movement(ctx, nodes[0])]),
         })])
     }

@@ -9,6 +9,7 @@ mod elementwise;
 mod emit;
 mod epilogue;
 mod movement;
+mod rearrangement;
 mod reduction;
 mod signs;
 pub mod support;

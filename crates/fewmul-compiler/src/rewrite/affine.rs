@@ -49,14 +49,7 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     let shift =
         |(&bias, (factor, offset)): (&f32, &(f64, f64))| (f64::from(bias) * factor + offset) as f32;
     let bias: Vec<_> = bias.iter().zip(&affine).map(shift).collect();
-    // Folded values may overflow where the results would not, or put NaN where there was none.
-    if !scaled.iter().chain(&bias).all(|value| value.is_finite()) {
-        return None;
-    }
-    // Subnormal weights have few digits, which is harmless only in the dead channels of a live layer.
-    if scaled.iter().all(|w| w.abs() < LEAST_LIVE) && scaled != values {
-        return None;
-    }
+    is_faithful(values, &scaled, &bias).then_some(())?;
     // The integers of quantised weights stay as they are, and their scales take the factors.
     let factors = Vec::from_iter(affine.iter().map(|&(factor, _)| factor));
     let form = weights.quantized().and_then(|form| match scales {
@@ -66,6 +59,15 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     let weights = with_form(Tensor::new(shape, scaled).ok()?, form);
     let edit = Edit::new(conv.op.clone(), &conv.inputs[..1], &[node.inputs[side]]);
     Some(Edit { new_constants: vec![weights, Tensor::vector(bias)], ..edit })
+}
+
+/// Whether weights that were `values`, and a bias, can stand for the layer and its factors.
+pub(super) fn is_faithful(values: &[f32], scaled: &[f32], bias: &[f32]) -> bool {
+    // Folded values may overflow where the results would not, or put NaN where there was none.
+    let are_finite =
+        [scaled, bias].iter().all(|own| own.iter().fold(true, |all, x| all & x.is_finite()));
+    // Subnormal weights have few digits, which is harmless only in the dead channels of a live layer.
+    are_finite && (scaled.iter().any(|w| w.abs() >= LEAST_LIVE) || scaled == values)
 }
 
 /// The values of a constant that is a list of one float for each channel.

@@ -7,6 +7,7 @@ mod activation;
 mod affine;
 mod clamp;
 mod invariants;
+mod layer_scale;
 mod padding;
 mod signs;
 mod softmax;
@@ -20,13 +21,14 @@ use crate::inference::infer_changed;
 
 type Rule = fn(&Context, &Node) -> Option<Edit>;
 
-const RULES: [Rule; 9] = [
+const RULES: [Rule; 10] = [
     activation::from_product,
     activation::from_power,
     affine::fold_into_weights,
     clamp::from_choice,
     clamp::from_constant_bound,
     clamp::merge_neighbours,
+    layer_scale::fold_into_matrix,
     padding::fold_into_conv,
     signs::even_out_weights,
     softmax::from_parts,
@@ -57,9 +59,20 @@ impl Context<'_> {
 
     /// Adds the edit's constants, and gives the node that takes the place of `old`.
     fn apply(&mut self, edit: Edit, old: &Node) -> Node {
-        let absorbed = edit.absorbs.iter().flat_map(|&id| &self.graph[id].names);
-        let names = absorbed.chain(&old.names).cloned().collect();
+        let mut node = self.build(edit);
+        node.names.extend(old.names.iter().cloned());
+        node
+    }
+
+    /// Adds what the edit's node needs, and gives that node.
+    fn build(&mut self, edit: Edit) -> Node {
+        let names = edit.absorbs.iter().flat_map(|&id| &self.graph[id].names).cloned().collect();
         let mut inputs = edit.inputs;
+        if let Some(earlier) = edit.after {
+            let earlier = self.build(*earlier);
+            inputs.insert(0, self.graph.push(earlier));
+            self.uses.push(1);
+        }
         for tensor in edit.new_constants {
             inputs.push(self.graph.add_constant(tensor));
             self.uses.push(1);
@@ -71,6 +84,8 @@ impl Context<'_> {
 /// What to compute in place of a node.
 struct Edit {
     op: Op,
+    /// A further new node, whose result goes before `inputs`.
+    after: Option<Box<Edit>>,
     inputs: Vec<NodeId>,
     /// Further operands, which follow `inputs`.
     new_constants: Vec<Tensor>,
@@ -81,7 +96,7 @@ struct Edit {
 impl Edit {
     fn new(op: impl Into<Op>, inputs: &[NodeId], absorbs: &[NodeId]) -> Self {
         let (inputs, absorbs) = (inputs.to_vec(), absorbs.to_vec());
-        Self { op: op.into(), inputs, new_constants: Vec::new(), absorbs }
+        Self { op: op.into(), after: None, inputs, new_constants: Vec::new(), absorbs }
     }
 }
 

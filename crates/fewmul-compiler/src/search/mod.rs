@@ -95,7 +95,7 @@ fn smallest<B: Backend>(
 ) -> Result<Lowered, Failure> {
     let mut covers = Vec::from_iter(estimated);
     for each_step in [1.0, -1.0] {
-        let cost = |own: &Scored<B::Choice>| match space.fusions[own.fusion].found.results.len() {
+        let cost = |own: &Scored<B::Choice>| match space.fusions[own.fusion].found.chains {
             1 => own.candidate.weight_bytes as f64 + each_step,
             _ => f64::INFINITY,
         };

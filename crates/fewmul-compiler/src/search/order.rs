@@ -56,7 +56,7 @@ pub fn executable<B: Backend>(space: &Space<B>, chosen: &[usize]) -> Result<Cove
             ready.extend((waits[follower] == 0).then(|| entry(follower)));
         }
     }
-    let is_stuck = |&step: &usize| waits[step] > 0 && found(step).results.len() > 1;
+    let is_stuck = |&step: &usize| waits[step] > 0 && found(step).chains > 1;
     let mut stuck = Vec::from_iter((0..chosen.len()).filter(is_stuck));
     stuck.sort_by_key(|&step| found(step).results[0]);
     let fusions =

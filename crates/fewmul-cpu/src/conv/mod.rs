@@ -54,6 +54,7 @@ macro_rules! algorithms {
 algorithms! {
     depthwise,
     direct,
+    patch,
     stem,
     winograd,
 }
@@ -72,6 +73,8 @@ pub struct Conv<'a> {
     pub geometry: Geometry,
     /// The axes of its output tensor: 4 for a 2-D convolution, or for a product with two batch axes.
     pub rank: usize,
+    /// The floats in a vector.
+    pub lanes: usize,
     /// Scans the weights for NaN and infinity, or gives `None` if they are not constant. A kernel that
     /// leaves out the padding would hide that its zeros, times such a weight, are NaN.
     pub is_finite: &'a dyn Fn() -> Option<bool>,
@@ -123,6 +126,11 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
     /// Whether it multiplies in 16-bit fixed point.
     fn is_int16(&self) -> bool {
         false
+    }
+
+    /// Whether its kernel computes some outputs from the weights as the model has them.
+    fn needs_unpacked(&self) -> bool {
+        self.tile().is_some() || self.is_int16()
     }
 
     /// The relative L2 error that it adds to that of a direct sum in fp32.
@@ -220,7 +228,7 @@ pub struct Operands {
     pub input: View,
     /// Flat, in the algorithm's [`ConvAlgorithm::weight_layout`].
     pub weights: Option<View>,
-    /// For an algorithm with a tile or in 16 bits, the weights as the model has them.
+    /// For an algorithm that [needs them](ConvAlgorithm::needs_unpacked), the weights as the model has them.
     pub unpacked: Option<Unpacked>,
     /// The epilogue and the result.
     pub output: LayerOutput,

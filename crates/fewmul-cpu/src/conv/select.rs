@@ -11,7 +11,11 @@ use fewmul_ir::{
 };
 
 use super::{
-    Algorithm, Conv, Declined, candidates, depthwise::Pooling, direct, int8, layer::Layer,
+    Algorithm, Conv, Declined, candidates,
+    depthwise::Pooling,
+    direct::{self, Staged},
+    int8,
+    layer::Layer,
 };
 use crate::{
     Cpu,
@@ -21,6 +25,8 @@ use crate::{
 
 /// A further layout of a layer's weights has to pay for its packing within this many runs.
 const RUNS_TO_REPAY: f64 = 50.0;
+
+const DENSE_PAIRED: AlgorithmId = AlgorithmId::variant(Family::Dense, "paired");
 
 const SPOILS_ROUNDING: &str = "its error could change the signs or the rounding that follow";
 
@@ -90,6 +96,7 @@ pub fn viable(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Decline
 fn as_dense(mut id: AlgorithmId) -> AlgorithmId {
     match id {
         direct::ONE_BY_ONE => Family::Dense.into(),
+        direct::PAIRED => DENSE_PAIRED,
         direct::int16::ONE_BY_ONE => AlgorithmId::variant(Family::Dense, "int16"),
         _ => {
             id.family = Family::Dense;
@@ -104,8 +111,16 @@ fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined)
     declined.extend(BinaryLayer::declined(request, head, &cpu.facts));
     let is_finite = &|| Some(cpu.facts.is_finite(graph.constant(graph[head].inputs[1])?));
     let int16 = in_int16(cpu, graph, layer, declined);
-    let mut all =
-        candidates(&Conv { geometry, rank: graph.shape(head).len(), is_finite, int16 }, declined);
+    let mut all = candidates(
+        &Conv {
+            geometry,
+            rank: graph.shape(head).len(),
+            lanes: cpu.machine.registers.lanes,
+            is_finite,
+            int16,
+        },
+        declined,
+    );
 
     // Weights that are not constant are inspected on each run instead.
     let winograd_decline_reason =
@@ -119,7 +134,34 @@ fn accurate(cpu: &Cpu, request: Request, layer: &Layer, declined: &mut Declined)
         declined.push(Alternative::new(Family::Winograd, reason));
         all.retain(|own| own.tile().is_none());
     }
+    // Whoever asks for another algorithm gets every product of the definition where that one does not apply.
+    let may_pair = match request.preferred {
+        Some(wanted) => wanted == direct::PAIRED || wanted == DENSE_PAIRED,
+        None => cpu.machine.gains_by_pairing(),
+    };
+    if let Some(paired) = Staged::paired(&geometry).filter(|_| may_pair) {
+        match pairing_decline_reason(cpu, graph, layer) {
+            Some(reason) => declined.push(Alternative::new("paired", reason)),
+            None => all.push(Arc::new(paired)),
+        }
+    }
     all
+}
+
+/// Why the paired GEMM would spoil a layer, or find too many outliers in it.
+fn pairing_decline_reason(
+    cpu: &Cpu,
+    graph: &TypedGraph,
+    Layer { head, geometry, .. }: &Layer,
+) -> Option<&'static str> {
+    if graph.is_rounded_later(*head) {
+        return Some(SPOILS_ROUNDING);
+    }
+    let weights = graph.constant(graph[*head].inputs[1]);
+    let Some((weights, view)) = weights.zip(constant_filter_view(graph, *head, geometry)) else {
+        return Some("its weights would have to be balanced on every run");
+    };
+    cpu.facts.traits(weights, view).pairing_decline_reason()
 }
 
 /// What a layer needs to multiply in 16-bit fixed point, if the user has asked for that and it may.
@@ -171,12 +213,12 @@ fn held_layouts(cpu: &Cpu, graph: &TypedGraph, layer: &Layer) -> Option<Vec<AnyL
     Some(read_alike.map(|own| Arc::clone(&own.layout)).collect())
 }
 
-/// Keeps weights to two layouts, however many input sizes a session meets. One of the two is for a
-/// large tile, so that a few small inputs cannot leave the large ones with a slow algorithm.
+/// Keeps weights to two layouts, however many input sizes a session meets. One of the two is for
+/// large inputs, so that a few small ones cannot leave the large ones with a slow algorithm.
 fn may_add(held: &[AnyLayout], layout: &AnyLayout) -> bool {
     match held {
         [] => true,
-        [first] if first.is_large_tile() || layout.is_large_tile() => true,
+        [first] if first.is_for_large_inputs() || layout.is_for_large_inputs() => true,
         _ => held.contains(layout),
     }
 }

@@ -117,6 +117,14 @@ pub fn bias(ctx: &mut Lowering, head: NodeId) -> Option<View> {
 /// Gives a layer's result its memory. Returns that, and how the layer's kernel writes it.
 pub fn output(ctx: &mut Lowering, layer: &Layer) -> (View, LayerOutput) {
     let (graph, &Layer { head, last, .. }) = (ctx.graph, layer);
+    if let Some(order) = &layer.fused.transposition {
+        let stored = ctx.builder.allocate(graph.shape(head), Layout::Nchw, layer.dtypes[1]);
+        let output = LayerOutput {
+            epilogue: epilogue(ctx, layer),
+            result: as_nhwc(ctx, layer, stored.clone()),
+        };
+        return (stored.permute(order), output);
+    }
     let result = match MatMulShape::of(graph, head) {
         Some(product) if !product.batch.is_empty() => {
             let shape = [&product.batch[..], &[product.sizes[0], product.sizes[2]]].concat();
@@ -145,10 +153,18 @@ pub fn epilogue(ctx: &mut Lowering, layer: &Layer) -> Epilogue {
         }
         _ if layer.is_int8() => Epilogue::Bytes,
         _ => {
-            Epilogue::Floats { post_ops: ctx.epilogue(*head, &fused.nodes), bias: bias(ctx, *head) }
+            let added = fused.bias.map(|id| ctx.value_as(id, &[geometry.filters]));
+            let bias =
+                added.map(|view| ctx.builder.in_layout(&view, Layout::Nchw)).or(bias(ctx, *head));
+            Epilogue::Floats { post_ops: ctx.epilogue(fused.start, &fused.nodes), bias }
         }
     };
     if let Some(residual) = epilogue.residual() {
+        if let Some(order) = &fused.transposition {
+            let mut back = Vec::from_iter(0..order.len());
+            back.sort_by_key(|&axis| order[axis]);
+            *residual = residual.permute(&back);
+        }
         *residual = as_nhwc(ctx, layer, residual.clone());
     }
     epilogue
@@ -222,6 +238,5 @@ pub fn weights(
         _ => ctx.filters(layer.head, &layer.geometry),
     };
     let packed = ctx.builder.pack(&source, layout)?;
-    let may_recompute = algorithm.tile().is_some() || algorithm.is_int16();
-    Ok((Some(packed), may_recompute.then(|| Unpacked::new(&mut ctx.builder, source))))
+    Ok((Some(packed), algorithm.needs_unpacked().then(|| Unpacked::new(&mut ctx.builder, source))))
 }

@@ -29,13 +29,16 @@ pub struct Constants {
     /// Depthwise layers and pooling, for each vector: a tap in the row kernel, a tap in the general one,
     /// a tap of a mean, and storing the result.
     pub(crate) window_cycles: [f64; 4],
+    /// Narrow layers on patches: copying a vector, storing one that is spread from it, a row of taps besides its
+    /// products, and starting and storing a run.
+    pub(crate) patch_cycles: [f64; 4],
     /// The time to finish one vector of a stem convolution, without Winograd and with it.
     pub(crate) stem_cycles: [f64; 2],
 }
 
 impl Constants {
     /// How many numbers there are.
-    pub const COUNT: usize = 20;
+    pub const COUNT: usize = 24;
 
     /// A few cores around a fast shared cache, and a narrow path to memory.
     pub(super) const CLUSTER: Self = Self {
@@ -51,6 +54,7 @@ impl Constants {
         gemm_call_cycles: 30.0,
         transform_cycles: [2.6, 0.55, 6.0, 25.0],
         window_cycles: [0.9, 2.0, 1.5, 3.0],
+        patch_cycles: [3.0, 2.0, 1.5, 25.0],
         stem_cycles: [3.0, 8.0],
     };
     /// The processors of that kind with the widest vectors also have the newest memory.
@@ -72,7 +76,10 @@ impl Constants {
             [&mut self.from_memory, &mut self.from_memory_together, &mut self.memory_scaling];
         let all = times.into_iter().chain(caches).chain(memory).chain([&mut self.gemm_call_cycles]);
         let all = all.chain(&mut self.transform_cycles).chain(&mut self.window_cycles);
-        all.chain(&mut self.stem_cycles).zip(factors).for_each(|(own, factor)| *own *= factor);
+        all.chain(&mut self.patch_cycles)
+            .chain(&mut self.stem_cycles)
+            .zip(factors)
+            .for_each(|(own, factor)| *own *= factor);
         self
     }
 }

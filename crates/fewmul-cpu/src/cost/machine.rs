@@ -16,6 +16,8 @@ pub struct Machine {
     /// The class of processors that the constants are for.
     pub class: &'static str,
     pub constants: Constants,
+    /// The paired GEMM's time as a share of the plain one's.
+    pub paired_share: f64,
     /// If this is one core that works through strips, the bytes that each strip passes through.
     strip_bytes: Option<f64>,
 }
@@ -29,7 +31,20 @@ impl Machine {
             _ => ("cluster", Constants::CLUSTER),
         };
         let private_cache = private_cache().unwrap_or(512 << 10) as f64;
-        Self { registers, threads, private_cache, class, constants, strip_bytes: None }
+        let paired_share = if has_own_adders() && registers.lanes >= 8 { 0.86 } else { 1.3 };
+        Self {
+            registers,
+            threads,
+            private_cache,
+            class,
+            constants,
+            paired_share,
+            strip_bytes: None,
+        }
+    }
+
+    pub fn gains_by_pairing(&self) -> bool {
+        self.paired_share < 1.0
     }
 
     /// One of the cores, while it works through strips that each pass through `bytes`.
@@ -120,6 +135,19 @@ fn private_cache() -> Option<usize> {
 fn is_intel() -> bool {
     let vendor = raw_cpuid::CpuId::new().get_vendor_info();
     vendor.is_some_and(|vendor| vendor.as_str() == "GenuineIntel")
+}
+
+/// Whether vector additions run beside two multiply-adds in a cycle, as from Zen 3 on.
+fn has_own_adders() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        const ZEN_3: u8 = 0x19;
+        let cpuid = raw_cpuid::CpuId::new();
+        cpuid.get_vendor_info().is_some_and(|vendor| vendor.as_str() == "AuthenticAMD")
+            && cpuid.get_feature_info().is_some_and(|own| own.family_id() >= ZEN_3)
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn is_intel_server() -> bool {

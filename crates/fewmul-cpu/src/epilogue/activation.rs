@@ -1,17 +1,17 @@
 //! Activations on values that are in cache.
 
-use std::{
-    f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E},
-    ops::Range,
-};
+use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use fewmul_ir::ops::Activation;
 use fewmul_macros::simd;
 
-use super::elementary::{LARGEST_ANGLE, log, sine};
+use super::{
+    elementary::{LARGEST_ANGLE, log, sine},
+    exponential::{exp, exp_minus_one, exponentials, normal_tail, one_plus_exp2, polynomial},
+};
 use crate::isa::{Floats, Mask, Simd, Vector};
 
-/// The vectors that go through an exponential together.
+/// The vectors that go through a common activation together.
 const TOGETHER: usize = 4;
 
 /// Runs of floats that are evenly spaced, and do not overlap.
@@ -51,85 +51,73 @@ pub unsafe fn activate<S: Simd>(
 ) {
     let is_contiguous = runs.stride == runs.length || runs.count == 1;
     let runs = if is_contiguous { Runs::one(runs.count * runs.length) } else { runs };
-    let spans = (0..runs.count).map(|run| run * runs.stride..run * runs.stride + runs.length);
+    // One vector at a time, for the rarer activations, whose code would otherwise be large.
     macro_rules! each {
         (|$x:ident| $result:expr) => {
-            for Range { start: mut at, end } in spans {
-                while at < end {
-                    // SAFETY: `at..end` lies in one of the runs, for which `from` is readable.
-                    let $x = unsafe { simd.load_up_to(from.add(at), end - at) };
+            for start in (0..runs.count).map(|run| run * runs.stride) {
+                for at in (0..runs.length).step_by(S::LANES) {
+                    // SAFETY: the rest of this run is readable through `from`.
+                    let $x = unsafe { simd.load_up_to(from.add(start + at), runs.length - at) };
                     let result = $result;
-                    // SAFETY: `at..end` lies in one of the runs, for which `to` is writable.
-                    unsafe { simd.store_up_to(to.add(at), end - at, result) };
-                    at += S::LANES;
+                    // SAFETY: the rest of this run is writable through `to`.
+                    unsafe { simd.store_up_to(to.add(start + at), runs.length - at, result) };
                 }
             }
         };
     }
-    // An exponential is one long chain of instructions, so several vectors go through it in step.
-    macro_rules! with_exp {
-        (|$x:ident| $argument:expr, |$e:ident| $result:expr) => {{
-            let (mut at, mut end, total) = (0, runs.length, runs.count * runs.stride);
-            while at < total {
-                let (mut places, mut inputs) = ([(0, 0); TOGETHER], [simd.splat(0.0); TOGETHER]);
-                let mut arguments = inputs;
-                for i in 0..TOGETHER {
-                    if at < total {
-                        places[i] = (at, end - at);
-                        // SAFETY: `at..end` lies in one of the runs, for which `from` is readable.
-                        inputs[i] = unsafe { simd.load_up_to(from.add(at), end - at) };
-                        at += S::LANES;
-                        if at >= end {
-                            (at, end) = (end - runs.length + runs.stride, end + runs.stride);
-                        }
+    // `$result` of each input `$x`, and of the `$y` that `$function` makes of its `$argument`.
+    macro_rules! together {
+        (|$x:ident| $argument:expr => $function:expr => |$y:ident| $result:expr) => {{
+            // SAFETY: both pointers are valid for the runs.
+            unsafe {
+                map_runs(simd, from, to, runs, #[inline(always)] |inputs| {
+                    let mut values = inputs;
+                    for (value, $x) in values.iter_mut().zip(inputs) {
+                        *value = $argument;
                     }
-                }
-                for (argument, $x) in arguments.iter_mut().zip(inputs) {
-                    *argument = $argument;
-                }
-                let [mut results, _] = exponentials(simd, arguments);
-                for (result, $x) in results.iter_mut().zip(inputs) {
-                    let ($e, _) = (*result, $x);
-                    *result = $result;
-                }
-                for ((at, available), result) in places.into_iter().zip(results) {
-                    if available > 0 {
-                        // SAFETY: this is a place that was just read, and `to` has the same runs.
-                        unsafe { simd.store_up_to(to.add(at), available, result) };
+                    values = $function(simd, values);
+                    for (value, $x) in values.iter_mut().zip(inputs) {
+                        let ($y, _) = (*value, $x);
+                        *value = $result;
                     }
-                }
+                    values
+                })
             }
         }};
+        (|$x:ident| $result:expr) => {
+            together!(|$x| $result => unchanged => |y| y)
+        };
     }
     let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
     match activation {
         Activation::Clamp { low, high } => {
             each!(|x| simd.clamp(x, simd.splat(low), simd.splat(high)))
         }
-        Activation::LeakyRelu(slope) => each!(|x| x.simd_lt(0.0).select(x * slope, x)),
+        Activation::LeakyRelu(slope) => together!(|x| x.simd_lt(0.0).select(x * slope, x)),
         Activation::Elu { alpha, gain, width } => {
             each!(|x| x.simd_lt(0.0).select(exp_minus_one(simd, x / width) * alpha, x) * gain)
         }
         Activation::HardSigmoid { alpha, beta } => {
             each!(|x| simd.clamp(x.mul_add(alpha, beta), zero, one))
         }
-        Activation::HardSwish => each!(|x| x * simd.clamp((x + 3.0) * (1.0 / 6.0), zero, one)),
-        Activation::Sigmoid => with_exp!(|x| -x, |e| one / (e + 1.0)),
-        Activation::Swish(steepness) => with_exp!(|x| x * -steepness, |e| x / (e + 1.0)),
-        Activation::GeluTanh => {
-            with_exp!(|x| (x * x).mul_add(0.044715, 1.0) * x * (-2.0 * FRAC_2_PI.sqrt()), |e| x
-                / (e + 1.0))
+        Activation::HardSwish => together!(|x| hard_swish(simd, x)),
+        Activation::Sigmoid => together!(|x| x * -LOG2_E => one_plus_exp2 => |d| one / d),
+        Activation::Swish(steepness) => {
+            together!(|x| x * (-steepness * LOG2_E) => one_plus_exp2 => |d| x / d)
         }
-        Activation::Gelu => with_exp!(|x| x * x * -0.5, |e| {
-            let tail = scaled_erfc(simd, x.abs() * FRAC_1_SQRT_2) * (e * 0.5);
-            x * x.simd_lt(0.0).select(tail, one - tail)
-        }),
+        Activation::GeluTanh => {
+            let slope = -2.0 * FRAC_2_PI.sqrt() * LOG2_E;
+            together!(|x| (x * x).mul_add(0.044715 * slope, slope) * x => one_plus_exp2 => |d| x / d)
+        }
+        Activation::Gelu => {
+            together!(|x| x => normal_tail => |tail| x * x.simd_lt(0.0).select(tail, one - tail))
+        }
         Activation::Erf => each!(|x| {
             // Near zero, one minus the complement would cancel.
             let series = [-1.0 / 1320.0, 1.0 / 216.0, -1.0 / 42.0, 0.1, -1.0 / 3.0, 1.0];
-            let near = polynomial(simd, x * x, series) * x * FRAC_2_SQRT_PI;
-            let is_near = x.abs().simd_lt(0.5);
-            is_near.select(near, (one - scaled_erfc(simd, x.abs()) * exp(simd, -x * x)).copysign(x))
+            let near = polynomial(simd, [x * x], series)[0] * x * FRAC_2_SQRT_PI;
+            let far = normal_tail(simd, [x * SQRT_2])[0].mul_add(-2.0, 1.0);
+            x.abs().simd_lt(0.5).select(near, far.copysign(x))
         }),
         Activation::Tanh => each!(|x| {
             let grown = exp_minus_one(simd, simd.clamp(x.abs() * 2.0, zero, simd.splat(20.0)));
@@ -140,7 +128,7 @@ pub unsafe fn activate<S: Simd>(
             let e = exp(simd, simd.clamp(x, simd.splat(f32::NEG_INFINITY), simd.splat(20.0)));
             x * (e * (e + 2.0) / e.mul_add(e + 2.0, 2.0))
         }),
-        Activation::Exp => with_exp!(|x| x, |e| e),
+        Activation::Exp => together!(|x| x => exact_exp => |e| e),
         Activation::Log => each!(|x| lanewise::<S>(x, log)),
         Activation::Sin | Activation::Cos => {
             let shift = if activation == Activation::Cos { 0.5 } else { 0.0 };
@@ -162,12 +150,18 @@ pub unsafe fn activate<S: Simd>(
         Activation::Round => each!(|x| x.round_ties_even()),
         // The rest are rare on large tensors.
         _ => {
-            for at in spans.flatten() {
+            let starts = (0..runs.count).map(|run| run * runs.stride);
+            for at in starts.flat_map(|start| start..start + runs.length) {
                 // SAFETY: `at` lies in one of the runs, for which both pointers are valid.
                 unsafe { *to.add(at) = activation.apply((*from.add(at)).into()) as f32 };
             }
         }
     }
+}
+
+#[inline(always)]
+pub fn hard_swish<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
+    x * simd.clamp((x + 3.0) * (1.0 / 6.0), simd.splat(0.0), simd.splat(1.0))
 }
 
 #[inline(always)]
@@ -178,59 +172,75 @@ fn lanewise<S: Simd>(mut x: Vector<S>, function: impl Fn(f32) -> f32) -> Vector<
     x
 }
 
-/// Evaluates a polynomial by Horner's rule. The highest power's coefficient comes first.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(simd: S, x: Vector<S>, coefficients: [f32; N]) -> Vector<S> {
-    let mut sum = simd.splat(coefficients[0]);
-    for &coefficient in &coefficients[1..] {
-        sum = sum.mul_add(x, coefficient);
-    }
-    sum
-}
-
-/// `e^x`, to a few units in the last place.
-#[inline(always)]
-pub fn exp<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
-    exponentials(simd, [x])[0][0]
+fn unchanged<S: Simd>(_: S, x: [Vector<S>; TOGETHER]) -> [Vector<S>; TOGETHER] {
+    x
 }
 
 #[inline(always)]
-fn exp_minus_one<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
-    exponentials(simd, [x])[1][0]
+fn exact_exp<S: Simd>(simd: S, x: [Vector<S>; TOGETHER]) -> [Vector<S>; TOGETHER] {
+    exponentials(simd, x)[0]
 }
 
-/// `e^x` and `e^x - 1`, each to a few units in the last place.
+/// Takes `runs` through `function`, a few vectors at a time. Those are neighbours in a run while it has enough,
+/// and then lie at the same place in neighbouring runs. What is left over is gathered.
+///
+/// # Safety
+/// As for [`activate`].
 #[inline(always)]
-fn exponentials<S: Simd, const N: usize>(simd: S, x: [Vector<S>; N]) -> [[Vector<S>; N]; 2] {
-    // ln 2 in two parts. The first has few bits, so its product with `n` is exact.
-    const LN2_HIGH: f32 = 355.0 / 512.0;
-    const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
-    let (mut n, mut r, mut growth, mut power) = (x, x, x, x);
-    macro_rules! all {
-        ($i:ident => $($statement:expr;)*) => {$(for $i in 0..N { $statement; })*};
+unsafe fn map_runs<S: Simd>(
+    simd: S,
+    from: *const f32,
+    to: *mut f32,
+    Runs { count, length, stride }: Runs,
+    function: impl Fn([Vector<S>; TOGETHER]) -> [Vector<S>; TOGETHER],
+) {
+    let (zero, lot) = (simd.splat(0.0), TOGETHER * S::LANES);
+    let (along, whole, down) =
+        (length - length % lot, length - length % S::LANES, count - count % TOGETHER);
+    // Each is a number of lines and the distance between them, and then a line's start, its lots, the distance between
+    // those, and that between a lot's vectors.
+    let patterns = [
+        (count, stride, 0, along / lot, lot, S::LANES),
+        (down / TOGETHER, TOGETHER * stride, along, (whole - along) / S::LANES, S::LANES, stride),
+    ];
+    for (lines, distance, start, lots, advance, step) in
+        patterns.into_iter().filter(|own| own.3 > 0)
+    {
+        for line in 0..lines {
+            let mut first = start + line * distance;
+            for _ in 0..lots {
+                let mut values = [zero; TOGETHER];
+                for (i, value) in values.iter_mut().enumerate() {
+                    // SAFETY: that is a whole vector of one of the runs, for which `from` is readable.
+                    *value = unsafe { simd.load(from.add(first + i * step)) };
+                }
+                for (i, value) in function(values).into_iter().enumerate() {
+                    // SAFETY: that is a whole vector of one of the runs, for which `to` is writable.
+                    unsafe { simd.store(to.add(first + i * step), value) };
+                }
+                first = simd.opaque_index(first + advance);
+            }
+        }
     }
-    all! { i =>
-        // Beyond these the result is zero or infinite.
-        r[i] = simd.clamp(x[i], simd.splat(-104.0), simd.splat(89.0));
-        n[i] = (r[i] * LOG2_E).round_ties_even();
-        r[i] = n[i].mul_add(-LN2_HIGH, r[i]);
-        r[i] = n[i].mul_add(-LN2_LOW, r[i]);
-        growth[i] = r[i].mul_add(1.0 / 5040.0, 1.0 / 720.0);
-    }
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0] {
-        all! { i => growth[i] = growth[i].mul_add(r[i], coefficient); }
-    }
-    all! { i =>
-        power[i] = simd.scale(growth[i].mul_add(r[i], 1.0), n[i]);
-        growth[i] = n[i].simd_eq(0.0).select(growth[i] * r[i], power[i] - 1.0);
-    }
-    [power, growth]
-}
 
-/// `e^(x²)` times `1 - erf(x)`, for `x` that is not negative. The latter is within 2e-7: this is
-/// formula 7.1.26 of Abramowitz and Stegun.
-#[inline(always)]
-fn scaled_erfc<S: Simd>(simd: S, x: Vector<S>) -> Vector<S> {
-    let t = simd.splat(1.0) / x.mul_add(0.327_591_1, 1.0);
-    polynomial(simd, t, [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6]) * t
+    let rest_of = |run: usize| if run < down { whole } else { along };
+    let mut run = if whole == length { down } else { 0 };
+    let mut at = rest_of(run);
+    while run < count && along < length {
+        let (mut places, mut values, mut filled) = ([(0, 0); TOGETHER], [zero; TOGETHER], 0);
+        while filled < TOGETHER && run < count {
+            places[filled] = (run * stride + at, length - at);
+            // SAFETY: the rest of this run is readable through `from`.
+            values[filled] = unsafe { simd.load_up_to(from.add(run * stride + at), length - at) };
+            (filled, at) = (filled + 1, at + S::LANES);
+            if at >= length {
+                (run, at) = (run + 1, rest_of(run + 1));
+            }
+        }
+        for (&(place, left), &value) in places[..filled].iter().zip(&function(values)) {
+            // SAFETY: this is a place that was just read, and `to` has the same runs.
+            unsafe { simd.store_up_to(to.add(place), left, value) };
+        }
+    }
 }

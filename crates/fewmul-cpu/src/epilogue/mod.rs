@@ -6,6 +6,7 @@
 mod activation;
 mod bytes;
 mod elementary;
+mod exponential;
 mod fused;
 mod output;
 mod requantize;
@@ -13,8 +14,9 @@ mod requantize;
 use fewmul_compiler::{lowering::PostOp, view::View};
 
 pub use self::{
-    activation::{Runs, activate, activate_slice, exp},
+    activation::{Runs, activate, activate_slice},
     bytes::{ByteOp, Narrowing, RUN_BYTES, apply as apply_to_bytes, copy_bytes},
+    exponential::{decay, exp},
     fused::Fused,
     output::{OutputStage, OutputWriter},
     requantize::{

@@ -5,13 +5,13 @@ use std::ops::Range;
 use fewmul_compiler::{lowering::PostOp, view::View};
 use fewmul_ir::ops::{Activation, Binary};
 
-use super::activation::{Runs, activate};
+use super::activation::{Runs, activate, hard_swish};
 use crate::{
     isa::{LINE, Simd, Vector, prefetch},
     runtime::{Address, Frame, NhwcView, assert_flat},
 };
 
-/// Whether an activation is applied to stored values rather than in registers.
+/// Whether an activation is more than a clamp, and so may come after a kernel has pooled and stored its values.
 pub fn is_costly(activation: &Activation) -> bool {
     !matches!(activation, Activation::Clamp { .. })
 }
@@ -75,7 +75,8 @@ impl OutputStage {
             bias: self.bias.as_ref().map(|bias| frame.read(bias)),
             residual: self.residual.as_ref().map(|r| (frame.read(&r.view), r.stride)),
             bounds,
-            costly: self.costly_activation(),
+            is_hard_swish: self.activation == Some(Activation::HardSwish),
+            costly: self.costly_activation().filter(|&own| own != Activation::HardSwish),
             output: frame.write(&self.output.view),
             output_stride: self.output.stride,
             is_cached: frame.strip.is_some_and(|strip| strip.is_inner),
@@ -86,8 +87,8 @@ impl OutputStage {
 /// An [`OutputStage`] with addresses.
 ///
 /// A kernel starts each sum from [`Self::bias`], hands it to [`Self::emit`], and calls
-/// [`Self::activate_stored`] on what it has stored. A clamp is applied in registers. Other activations
-/// would bloat every kernel, which is why they run over the stored values.
+/// [`Self::activate_stored`] on what it has stored. A clamp and HardSwish are applied in registers. Other
+/// activations would bloat every kernel, which is why they run over the stored values.
 ///
 /// # Safety
 /// For every method, `pixel` and the `count` channels from `channel` must lie within the tensors.
@@ -97,6 +98,7 @@ pub struct OutputWriter {
     bias: Option<Address>,
     residual: Option<(Address, usize)>,
     bounds: [f32; 2],
+    is_hard_swish: bool,
     costly: Option<Activation>,
     output: Address,
     output_stride: usize,
@@ -108,7 +110,28 @@ impl OutputWriter {
     /// A writer that only adds the bias, and stores in a worker's own memory.
     pub fn in_scratch(bias: Option<Address>, output: Address, output_stride: usize) -> Self {
         let bounds = [f32::NEG_INFINITY, f32::INFINITY];
-        Self { bias, residual: None, bounds, costly: None, output, output_stride, is_cached: true }
+        Self {
+            bias,
+            residual: None,
+            bounds,
+            is_hard_swish: false,
+            costly: None,
+            output,
+            output_stride,
+            is_cached: true,
+        }
+    }
+
+    /// The writer whose pixel 0 and channel 0 are these.
+    #[inline(always)]
+    pub fn shifted(self, pixel: usize, channel: usize) -> Self {
+        let moved = |start: Address, stride: usize| Address(start.at(pixel * stride + channel));
+        Self {
+            bias: self.bias.map(|start| moved(start, 0)),
+            residual: self.residual.map(|(start, stride)| (moved(start, stride), stride)),
+            output: moved(self.output, self.output_stride),
+            ..self
+        }
     }
 
     #[inline(always)]
@@ -120,7 +143,7 @@ impl OutputWriter {
         }
     }
 
-    /// Adds the residual to a biased sum, and clamps it.
+    /// Adds the residual to a biased sum, and applies an activation that is cheap.
     #[inline(always)]
     pub unsafe fn finish<S: Simd>(
         &self,
@@ -133,6 +156,9 @@ impl OutputWriter {
         if let Some((residual, stride)) = self.residual {
             // SAFETY: the residual has this pixel, and `count` channels from `channel`.
             sum += unsafe { simd.load_up_to(residual.at(pixel * stride + channel), count) };
+        }
+        if self.is_hard_swish {
+            return hard_swish(simd, sum);
         }
         simd.clamp(sum, simd.splat(self.bounds[0]), simd.splat(self.bounds[1]))
     }
@@ -211,6 +237,10 @@ impl OutputWriter {
         } else if low > f32::NEG_INFINITY {
             for sum in accumulators.as_flattened_mut() {
                 *sum = simd.at_least(*sum, simd.splat(low));
+            }
+        } else if self.is_hard_swish {
+            for sum in accumulators.as_flattened_mut() {
+                *sum = hard_swish(simd, *sum);
             }
         }
         each!(|sum, place, lanes| in self.output, self.output_stride => simd.store_up_to(place, lanes, *sum));

@@ -5,13 +5,20 @@ use std::sync::OnceLock;
 use fewmul_compiler::{OpPredicate, Template};
 use fewmul_ir::{
     Op, TypedGraph,
-    ops::{Binary, Product, QLinear},
+    ops::{Activation, Binary, Product, QLinear},
 };
 
 use crate::conv::direct::MOST_BRANCHES;
 
 const CONV: OpPredicate = |op| matches!(op, Op::Conv(_));
 const ADD: OpPredicate = |op| *op == Op::Binary(Binary::Add);
+const MUL: OpPredicate = |op| *op == Op::Binary(Binary::Mul);
+const SCALE: OpPredicate = |op| matches!(op, Op::Binary(Binary::Mul | Binary::Div));
+const REDUCE: OpPredicate = |op| matches!(op, Op::Reduce(_));
+const RESHAPE: OpPredicate = |op| matches!(op, Op::Reshape(_));
+const MATMUL: OpPredicate = |op| matches!(op, Op::MatMul(_));
+const TRANSPOSE: OpPredicate = |op| matches!(op, Op::Transpose(_));
+const CLAMP: OpPredicate = |op| matches!(op, Op::Activation(Activation::Clamp { .. }));
 const ACTIVATION: OpPredicate = |op| matches!(op, Op::Activation(_));
 const POOL: OpPredicate = |op| matches!(op, Op::Pool(_));
 
@@ -36,15 +43,37 @@ fn for_floats() -> Vec<Template> {
     let conv = |name| Template::new(name, CONV);
     let finish = |template: Template| template.maybe(ADD).maybe(ACTIVATION).maybe(POOL);
     let follow = |template: Template| template.maybe(ACTIVATION).then(CONV);
+    let layer_norm =
+        |name| Template::new(name, |op| matches!(op, Op::Standardize(_))).maybe(MUL).maybe(ADD);
+    let consume = |template: Template| {
+        template.then(|op| CONV(op) || MATMUL(op)).maybe(ADD).maybe(ADD).maybe(ACTIVATION)
+    };
+    let attend = |template: Template| {
+        template.maybe(SCALE).maybe(ADD).then(|op| matches!(op, Op::Softmax(_))).then(MATMUL)
+    };
+    let rearrange = |template: Template| template.then(TRANSPOSE).then(RESHAPE);
     let mut templates = vec![
         conv("epilogue").maybe(ADD).maybe(ACTIVATION),
         Template::new("epilogue", other_layer).maybe(ADD).maybe(ACTIVATION),
+        Template::new("epilogue", MATMUL).then(ADD).then(ADD).maybe(ACTIVATION),
+        Template::new("epilogue", MATMUL).maybe(ADD).then(TRANSPOSE).then(ADD),
+        layer_norm("normalization"),
+        consume(layer_norm("prologue").maybe(TRANSPOSE)),
+        consume(Template::new("prologue", MUL).maybe(ADD).maybe(CLAMP)),
+        consume(Template::new("prologue", |op| matches!(op, Op::BatchNorm(_))).maybe(CLAMP)),
         Template::new("epilogue", POOL).then(ACTIVATION),
         up_to(Template::new("element-wise", STARTS_CHAIN), CHAINS, 4),
         finish(conv("pooling")),
         Template::new("two layers", POOL).then(CONV).maybe(ACTIVATION),
         finish(follow(conv("two layers"))),
         finish(follow(follow(conv("three layers")))),
+        conv("mean").maybe(ACTIVATION).tap(REDUCE),
+        follow(conv("mean")).maybe(ACTIVATION).tap(REDUCE),
+        attend(Template::new("attention", MATMUL)),
+        attend(Template::new("attention", SCALE).then(MATMUL)),
+        rearrange(Template::new("rearrangement", RESHAPE)),
+        rearrange(rearrange(Template::new("rearrangement", RESHAPE))),
+        rearrange(Template::new("channel shuffle", |op| matches!(op, Op::Concat(_))).then(RESHAPE)),
     ];
     let mut horizontal = conv("siblings").maybe(ACTIVATION);
     for _ in 1..MOST_BRANCHES {

@@ -2,7 +2,12 @@
 
 use fewmul_compiler::geometry::Geometry;
 
-use super::{integer::IntegerFormat, micro_kernel::MAX_MR, panels::Panels};
+use super::{
+    integer::IntegerFormat,
+    micro_kernel::MAX_MR,
+    paired::{PAIRED_MR, PairedPanels, QUAD},
+    panels::Panels,
+};
 use crate::cost::{FLOAT, Machine};
 
 /// Seconds for one core to multiply `m` rows by `k` rows of every panel, in calls of that K and in groups of
@@ -14,6 +19,20 @@ pub fn gemm_seconds(machine: &Machine, panels: Panels, m: f64, mc: usize, k: f64
     let slowdown = (10.0 / (mr * nr)).max(1.0);
     let call = (machine.constants.gemm_call_cycles + mr * nr) * machine.cycle();
     m * vectors * k * machine.multiply_add() * slowdown + m / mr * panels.count as f64 * call
+}
+
+/// As [`gemm_seconds`], for the paired GEMM.
+pub fn paired_seconds(machine: &Machine, layout: &PairedPanels, m: f64, mc: usize) -> f64 {
+    let PairedPanels { panels, slices } = layout;
+    let vectors = panels.padded() / machine.registers.lanes;
+    // A short last block takes as long as a whole one. A lone one also uses the weights faster than they arrive.
+    let rows = m * (mc as f64 + 1.5).max(3.0 * PAIRED_MR as f64) / mc as f64;
+    // A panel of one vector waits for its own sums, and takes nearly as long as one of two.
+    let slots =
+        (vectors as f64).max(1.8 * panels.count as f64) * slices.k.next_multiple_of(QUAD) as f64;
+    let calls = (panels.count * slices.count) as f64 / PAIRED_MR as f64;
+    let call = machine.constants.gemm_call_cycles * machine.cycle();
+    rows * (slots * machine.multiply_add() * machine.paired_share + calls * call)
 }
 
 /// The cycles for adding the dot products of one vector.

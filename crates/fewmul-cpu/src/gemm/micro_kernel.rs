@@ -115,6 +115,16 @@ pub fn row_blocks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + 
     (0..blocks).map(move |block| start(block)..start(block + 1))
 }
 
+/// Which of the [`row_blocks`] of `rows` has `row`, and its place there.
+#[inline(always)]
+pub fn block_of(rows: usize, row: usize) -> (usize, usize) {
+    let [(tall, count), (short, _)] = block_heights(rows);
+    match row.checked_sub(tall * count) {
+        None => (row / tall, row % tall),
+        Some(rest) => (count + rest / short, rest % short),
+    }
+}
+
 /// The blocks of [`row_blocks`] as two heights, each with its count, which may be 0. `rows` must not be.
 #[inline(always)]
 pub fn block_heights(rows: usize) -> [(usize, usize); 2] {
@@ -152,9 +162,9 @@ const fn prefetched_lines<M: MicroKernel>(lanes: usize) -> usize {
 /// At batch 1 they come from main memory, and would otherwise stall the first block.
 #[derive(Clone, Copy)]
 pub struct Lookahead {
-    weights: *const u8,
+    pub(super) weights: *const u8,
     /// Bytes for each round of prefetches.
-    step: usize,
+    pub(super) step: usize,
 }
 
 impl Lookahead {
@@ -166,6 +176,13 @@ impl Lookahead {
         let step = if left.is_empty() { 0 } else { round.div_ceil(blocks) };
         let span = kc / UNROLL * blocks * step + round;
         Self { weights: left.start.min(left.end.wrapping_byte_sub(span)).cast(), step }
+    }
+
+    /// A whole round of prefetches, of so many cache lines.
+    #[inline(always)]
+    pub fn fetch(&mut self, lines: usize) {
+        (0..lines).for_each(|line| prefetch(self.weights.wrapping_add(line * LINE_BYTES)));
+        self.weights = self.weights.wrapping_byte_add(self.step);
     }
 }
 

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod accumulate;
+mod affine_rows;
 mod bytes;
 mod conversion;
 mod dense;
@@ -23,6 +24,7 @@ use fewmul_compiler::view::View;
 
 pub use self::{
     accumulate::Accumulation,
+    affine_rows::{AffineRows, BoundRowAffine, RowAffine, transform_rows},
     bytes::ByteMap,
     dense::{Dense, DenseOp, Inputs, Output},
     elementwise::Elementwise,

@@ -16,8 +16,8 @@ pub trait WeightLayout: DynEq + Debug + Send + Sync {
     /// The source may have any strides, negative ones too.
     fn packer(&self, source: &View, target: &View) -> Box<dyn Kernel>;
 
-    /// Whether it is for a Winograd tile of more than four points.
-    fn is_large_tile(&self) -> bool {
+    /// Whether it pays only on large inputs, as a Winograd tile of more than four points or the paired GEMM does.
+    fn is_for_large_inputs(&self) -> bool {
         false
     }
 

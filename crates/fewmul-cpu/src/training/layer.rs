@@ -67,7 +67,13 @@ impl PassBuilder<'_> {
     ) {
         let (machine, conv) = (
             &self.cpu.machine,
-            Conv { geometry, rank: input.shape.len(), is_finite: &|| None, int16: None },
+            Conv {
+                geometry,
+                rank: input.shape.len(),
+                lanes: self.cpu.machine.registers.lanes,
+                is_finite: &|| None,
+                int16: None,
+            },
         );
         let mut algorithms = candidates(&conv, &mut Vec::new());
         algorithms.retain(|own| self.request.nesting != Nesting::Direct || own.tile().is_none());

@@ -8,6 +8,8 @@ use crate::{
     gemm::{
         MAX_MR, Panels, Split, exchange_seconds, gemm_seconds,
         int16::{self, Int16Panels},
+        paired::PairedPanels,
+        paired_seconds,
     },
     isa::IntegerIsa,
 };
@@ -24,6 +26,11 @@ const TASKS_PER_THREAD: usize = 4;
 /// What a row costs in 16 bits however short it is, besides its quantisation. With less, layers of 32 filters
 /// or channels would be taken from fp32 and run slower.
 const ROW_CYCLES: f64 = 24.0;
+
+/// The cycles that each pass of staging takes for a row, and for each vector of it.
+const GATHERING: [f64; 2] = [20.0, 1.5];
+const PROLOGUE: [f64; 2] = [10.0, 1.5];
+const BALANCING: [f64; 2] = [25.0, 3.5];
 
 /// What the number format decides of a layer's cost.
 struct Format<G> {
@@ -90,6 +97,34 @@ pub fn best_int16_split(
         loading: rows
             * (int16::quantizing_seconds(machine, [k, runs, blocks])
                 + ROW_CYCLES * machine.cycle()),
+    };
+    fastest(machine, geometry, &[panels], format)
+}
+
+/// As [`best_split`], on staged rows.
+pub fn best_staged_split(
+    machine: &Machine,
+    geometry: &Geometry,
+    is_paired: bool,
+    has_prologue: bool,
+) -> (Split, f64) {
+    let (k, rows) = (geometry.taps() * geometry.channels, all_rows(geometry));
+    let panels = Panels::new(geometry.filters, machine.registers);
+    let passes =
+        [(!geometry.is_pointwise(), GATHERING), (has_prologue, PROLOGUE), (is_paired, BALANCING)];
+    let vectors = k.div_ceil(machine.registers.lanes) as f64;
+    let cycles: f64 =
+        passes.iter().filter(|pass| pass.0).map(|(_, [row, vector])| row + vectors * vector).sum();
+    // Every panel passes over the staged rows, so they should stay in the core's cache.
+    let fitting = (0.5 * machine.private_cache / (FLOAT * k as f64)) as usize;
+    let format = Format {
+        group_pixels: fitting.clamp(LEAST_GROUP_PIXELS, GROUP_PIXELS),
+        weight_bytes: FLOAT * (k * panels.padded()) as f64,
+        products: |group_rows| match is_paired {
+            true => paired_seconds(machine, &PairedPanels::new(panels, k), rows, group_rows),
+            false => gemm_seconds(machine, panels, rows, group_rows, k as f64),
+        },
+        loading: rows * cycles * machine.cycle(),
     };
     fastest(machine, geometry, &[panels], format)
 }

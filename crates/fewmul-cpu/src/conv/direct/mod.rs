@@ -3,13 +3,17 @@
 pub mod cost;
 pub mod int16;
 mod kernel;
+mod staged;
 
 use std::sync::Arc;
 
 use fewmul_compiler::{AlgorithmId, Alternative, Family, geometry::Geometry};
 
 use self::int16::Int16Direct;
-pub use self::kernel::{Branch, DirectKernel, DirectPlan, MOST_BRANCHES, merges_taps};
+pub use self::{
+    kernel::{Branch, DirectKernel, DirectPlan, MOST_BRANCHES, merges_taps},
+    staged::{PAIRED, Staged},
+};
 use super::{
     Algorithm, Config, Conv, ConvAlgorithm, InputLayout, Operands, case::Case, depthwise,
     direct_products, stem,
@@ -52,11 +56,12 @@ pub fn candidates(conv: &Conv, _: &mut Vec<Alternative>) -> Vec<Algorithm> {
 /// 61 filters have whole and partial vectors, and the widest panel.
 pub fn self_check_cases() -> Vec<Case> {
     let case = |id, weights| Case::conv(&[id], [1, 18, 3, 7], weights, false);
-    vec![
+    let own = [
         case(INDIRECT, [61, 18, 1, 3]),
         case(INDIRECT, [2, 18, 5, 5]),
         case(ONE_BY_ONE, [61, 18, 1, 1]),
-    ]
+    ];
+    own.into_iter().chain(staged::self_check_cases()).collect()
 }
 
 impl Direct {

@@ -184,7 +184,7 @@ impl WeightLayout for Int8Layout {
         (DType::U8, self.matrices(shape).1)
     }
 
-    fn is_large_tile(&self) -> bool {
+    fn is_for_large_inputs(&self) -> bool {
         self.order == Order::Channels
     }
 

@@ -87,7 +87,7 @@ impl WeightLayout for Int16Points {
         Box::new(Pack { points: self.clone(), views: [source.clone(), target.clone()] })
     }
 
-    fn is_large_tile(&self) -> bool {
+    fn is_for_large_inputs(&self) -> bool {
         self.tile.is_large()
     }
 }

@@ -38,7 +38,7 @@ impl WeightLayout for TransformedPanels {
         Box::new(FilterTransform { pack, tile })
     }
 
-    fn is_large_tile(&self) -> bool {
+    fn is_for_large_inputs(&self) -> bool {
         self.tile.is_large()
     }
 }

@@ -5,7 +5,7 @@ use fewmul_compiler::geometry::Geometry;
 use super::rows::{LayerRows, Part, parts};
 use crate::{
     conv::{Algorithm, Config, Layer},
-    cost::{Machine, overlapped},
+    cost::{FLOAT, Machine, overlapped},
 };
 
 /// The heights to try, in the last layer's blocks, besides those that share the rows evenly.
@@ -111,6 +111,13 @@ impl<'a> Cut<'a> {
         // A kernel of its own could give work to the threads that have no strip.
         let idle = (machine.threads as f64 / self.count as f64).max(1.0);
         machine.join() + traffic + overlapped(layers.sum(), weights) * idle
+    }
+
+    /// What it adds to take the mean of each channel of the result.
+    pub fn mean_seconds(&self) -> f64 {
+        let vectors = self.chain[self.chain.len() - 1].0.output_bytes()
+            / (FLOAT * self.machine.registers.lanes as f64);
+        self.core.join() + vectors * self.machine.cycle() * self.busiest_share()
     }
 
     /// What one worker needs: the buffers between the layers, and the most that a kernel does.

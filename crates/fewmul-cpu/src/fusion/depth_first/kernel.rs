@@ -9,12 +9,18 @@
 
 use std::ops::Range;
 
-use fewmul_compiler::{geometry::Geometry, view::View};
+use fewmul_compiler::{
+    geometry::Geometry,
+    view::{Layout, View},
+};
 use fewmul_ir::DType;
 
-use super::rows::{LayerRows, Part, parts};
+use super::{
+    mean::sum_pixels,
+    rows::{LayerRows, Part, parts},
+};
 use crate::{
-    isa::LINE_BYTES,
+    isa::{LINE_BYTES, with_simd},
     runtime::{Address, Frame, Kernel, Region, Strip, TAG_BYTES, TaggedScratch, Team},
 };
 
@@ -39,6 +45,8 @@ pub struct DepthFirstKernel {
     input: View,
     residual: Option<View>,
     output: View,
+    /// Each strip's share of the mean of each channel of the output, as `[image, strip, channel]`.
+    shares: Option<View>,
 }
 
 impl DepthFirstKernel {
@@ -85,7 +93,24 @@ impl DepthFirstKernel {
             start..end
         };
         let buffers = (0..chain.len() - 1).map(buffer).collect();
-        Self { chain, strips, kernels, element_bytes, buffers, input, residual, output }
+        Self {
+            chain,
+            strips,
+            kernels,
+            element_bytes,
+            buffers,
+            input,
+            residual,
+            output,
+            shares: None,
+        }
+    }
+
+    /// Has each strip store its share of the output's mean in `shares`.
+    pub fn with_mean(self, shares: View) -> Self {
+        assert_eq!(shares.shape, [self.output.shape[0], self.strips.len(), self.output.shape[1]]);
+        assert!(shares.has(Layout::Nchw) && self.output.has(Layout::Nhwc));
+        Self { shares: Some(shares), ..self }
     }
 
     /// Where the kernels' own scratch memory starts.
@@ -118,7 +143,8 @@ fn held_rows(part: &Part, next: &Part) -> usize {
 
 impl Kernel for DepthFirstKernel {
     fn views(&self) -> Vec<&View> {
-        let maps = [Some(&self.input), self.residual.as_ref(), Some(&self.output)];
+        let maps =
+            [Some(&self.input), self.residual.as_ref(), Some(&self.output), self.shares.as_ref()];
         let inner = self.kernels.iter().flat_map(|kernel| kernel.views());
         inner.chain(maps.into_iter().flatten()).collect()
     }
@@ -136,6 +162,11 @@ impl Kernel for DepthFirstKernel {
         let (input, output) = (frame.locate(&self.input), frame.locate_writable(&self.output));
         let residual = self.residual.as_ref().map(|map| (map, frame.locate(map)));
         let (scratch, isa, memory) = (TaggedScratch::new(frame, self), frame.isa, frame.memory);
+        let stride = self.shares.as_ref().and_then(|_| self.output.pixel_stride());
+        let mean = self
+            .shares
+            .as_ref()
+            .map(|shares| (frame.read::<f32>(&self.output), frame.write::<f32>(shares)));
         frame.team.run(self.chain[0].geometry.batch * self.strips.len(), |index, worker| {
             // SAFETY: this task runs on that worker.
             let carries_on =
@@ -168,6 +199,15 @@ impl Kernel for DepthFirstKernel {
                     is_inner: layer + 1 < calls.len(),
                 });
                 self.kernels[*kernel].run(&Frame { isa, team: &team, threads: 1, memory, strip });
+            }
+            if let Some(((output, shares), stride)) = mean.zip(stride) {
+                let (&[_, channels, height, width], rows) = (&self.output.shape[..], &calls[calls.len() - 1].0.stored) else {
+                    unreachable!("the output has two spatial axes")
+                };
+                let from = (output.at((image * height + rows.start) * width * stride).cast_const(), stride);
+                let (factor, to) = (((height * width) as f32).recip(), shares.at(index * channels));
+                // SAFETY: this task has just stored those rows, and `with_mean` has asserted that it has a share.
+                with_simd!(isa, simd => unsafe { sum_pixels(simd, from, rows.len() * width, channels, factor, to) });
             }
         });
     }

@@ -3,6 +3,7 @@
 
 mod cost;
 mod kernel;
+mod mean;
 mod rows;
 
 use std::sync::Arc;
@@ -13,11 +14,12 @@ use fewmul_compiler::{
     lowering::{Emit, Value},
     view::{Layout, View},
 };
-use fewmul_ir::{NodeId, TypedGraph};
+use fewmul_ir::{NodeId, TypedGraph, ops::Statistic};
 
 use self::{
     cost::{Chain, Cut, weight_bytes},
     kernel::{DepthFirstKernel, INPUT, OUTPUT, RESIDUAL},
+    mean::is_global_mean,
     rows::LayerRows,
 };
 use crate::{
@@ -26,6 +28,7 @@ use crate::{
     conv::{Algorithm, Layer, Operands, Tile, Viable, step, viable},
     cost::Machine,
     epilogue::LayerOutput,
+    ops::{Reduction, ReductionOp},
     runtime::Binding,
     step::{Candidate, Candidates, StepPlan},
 };
@@ -40,10 +43,31 @@ struct DepthFirst {
     chain: Vec<(Layer, Algorithm)>,
     /// The rows of the last layer's output in a strip.
     height: usize,
+    /// Whether the step also gives the mean of each channel of that output.
+    has_mean: bool,
 }
 
 /// Adds a candidate for each limit on Winograd's tiles, so that the search can trade their weights for speed.
 pub fn add_candidates(cpu: &Cpu, request: Request, layers: &[Layer], all: &mut Candidates) {
+    add_chains(cpu, request, (layers, false), all);
+}
+
+/// As [`add_candidates`], for a match of one layer or more that ends with a Reduce.
+pub fn add_candidates_with_mean(cpu: &Cpu, request: Request, all: &mut Candidates) {
+    let (&mean, nodes) = request.nodes.split_last().expect("a match has nodes");
+    let is_mean = is_global_mean(request.graph, mean)
+        && request.graph[mean].inputs[0] == nodes[nodes.len() - 1];
+    if let Some(layers) = Layer::chain(request.graph, nodes, false).filter(|_| is_mean) {
+        add_chains(cpu, request, (&layers, true), all);
+    }
+}
+
+fn add_chains(
+    cpu: &Cpu,
+    request: Request,
+    (layers, has_mean): (&[Layer], bool),
+    all: &mut Candidates,
+) {
     if let Some(reason) = decline_reason(request.graph, layers) {
         return all.declined.push(Alternative::new("strips", reason));
     }
@@ -76,7 +100,8 @@ pub fn add_candidates(cpu: &Cpu, request: Request, layers: &[Layer], all: &mut C
         if is_accurate(&chain) && all.viable.iter().all(|known| known.algorithm != ids) {
             let (cut, seconds) = Cut::best(machine, &chain);
             let seconds = seconds + chosen.iter().map(|own| own.packing_seconds).sum::<f64>();
-            all.viable.push(Candidate { seconds, ..candidate(&cut) });
+            let seconds = seconds + if has_mean { cut.mean_seconds() } else { 0.0 };
+            all.viable.push(Candidate { seconds, ..candidate(&cut, has_mean) });
         }
     }
 }
@@ -101,7 +126,7 @@ fn is_accurate(chain: &Chain) -> bool {
 }
 
 /// The candidate for a chain that is cut so, apart from its time.
-fn candidate(cut: &Cut) -> Candidate {
+fn candidate(cut: &Cut, has_mean: bool) -> Candidate {
     let &Cut { machine, chain, height, .. } = cut;
     let multiplications = chain.iter().map(|(layer, own)| own.multiplications(&layer.geometry));
     Candidate {
@@ -112,12 +137,12 @@ fn candidate(cut: &Cut) -> Candidate {
         seconds: 0.0,
         workspace_bytes: cut.scratch_bytes().saturating_mul(machine.threads),
         weight_bytes: weight_bytes(machine, chain),
-        choice: Arc::new(DepthFirst { chain: chain.to_vec(), height }),
+        choice: Arc::new(DepthFirst { chain: chain.to_vec(), height, has_mean }),
     }
 }
 
 impl StepPlan for DepthFirst {
-    fn lower(&self, ctx: &mut Lowering, _: &[NodeId]) -> Result<Vec<Value>, Failure> {
+    fn lower(&self, ctx: &mut Lowering, nodes: &[NodeId]) -> Result<Vec<Value>, Failure> {
         let (chain, (first, first_algorithm)) = (&self.chain[..], &self.chain[0]);
         let (result, LayerOutput { epilogue: mut end, result: output }) =
             step::output(ctx, &chain[chain.len() - 1].0);
@@ -154,8 +179,20 @@ impl StepPlan for DepthFirst {
             chain[i].1.build(&config, Operands { input, weights, unpacked, output })
         };
         let maps = (input.clone(), residual, output.clone());
-        ctx.builder.emit(DepthFirstKernel::new(cut.rows.clone(), self.height, dtype, maps, build));
-        Ok(vec![Value::Strided(result)])
+        let kernel = DepthFirstKernel::new(cut.rows.clone(), self.height, dtype, maps, build);
+        if !self.has_mean {
+            ctx.builder.emit(kernel);
+            return Ok(vec![Value::Strided(result)]);
+        }
+        // Each strip stores its share of the mean, so that the order of the sum does not depend on the threads.
+        let (images, channels) = (output.shape[0], output.shape[1]);
+        let [shares, mean] = [cut.count / images, 1]
+            .map(|strips| ctx.builder.allocate(&[images, strips, channels], Layout::Nchw, dtype));
+        ctx.builder.emit(kernel.with_mean(shares.clone()));
+        let [from, to] = [&shares, &mean].map(|view| view.permute(&[0, 2, 1]));
+        ctx.builder.emit(Reduction::new(ReductionOp::Reduce(Statistic::Sum), from, to));
+        let mean = ctx.builder.reshape(&mean, ctx.graph.shape(nodes[nodes.len() - 1]));
+        Ok(vec![Value::Strided(result), Value::Strided(mean)])
     }
 
     fn neighbours(&self, machine: &Machine) -> Vec<Schedule> {
@@ -167,6 +204,6 @@ impl StepPlan for DepthFirst {
     fn reschedule(&self, machine: &Machine, schedule: Schedule) -> Option<Candidate> {
         let Schedule::DepthFirst { height: height @ 1.. } = schedule else { return None };
         let cut = Cut::new(machine, &self.chain, height);
-        (cut.height == height && cut.is_bounded()).then(|| candidate(&cut))
+        (cut.height == height && cut.is_bounded()).then(|| candidate(&cut, self.has_mean))
     }
 }

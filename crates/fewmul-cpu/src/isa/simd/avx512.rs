@@ -75,6 +75,13 @@ impl BaseIsa for Avx512 {
     fn scale(self, x: Sixteen, n: Sixteen) -> Sixteen {
         Sixteen(proven!(_mm512_scalef_ps(x.0, n.0)))
     }
+
+    #[inline(always)]
+    fn power_of_two(self, rounded: Sixteen) -> Sixteen {
+        Sixteen(proven!(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(
+            rounded.0
+        )))))
+    }
 }
 
 impl Simd for Avx512 {

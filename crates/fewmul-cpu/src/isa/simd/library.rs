@@ -101,4 +101,11 @@ impl<S: Simd<f32s: Floats>> BaseIsa for S {
         let (first, second) = (((n >> 1) + 127) << 23, (n - (n >> 1) + 127) << 23);
         x * first.bitcast::<S::f32s>() * second.bitcast::<S::f32s>()
     }
+
+    #[inline(always)]
+    fn power_of_two(self, rounded: S::f32s) -> S::f32s {
+        use fearless_simd::prelude::*;
+
+        (rounded.bitcast::<S::u32s>() << 23).bitcast()
+    }
 }

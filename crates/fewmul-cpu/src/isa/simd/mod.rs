@@ -55,6 +55,9 @@ pub use integers::{ByteTable, Integers, Ints};
 /// An ISA's widest vector of floats.
 pub type Vector<S> = <S as BaseIsa>::Vector;
 
+/// Adding this rounds a small number to a whole one, and leaves that in the lowest bits as a biased exponent.
+pub const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+
 /// An ISA value: it has no size, and proves that the machine has an ISA's instructions.
 pub trait BaseIsa: Copy {
     type Vector: Floats;
@@ -79,6 +82,9 @@ pub trait BaseIsa: Copy {
 
     /// `x` times 2 to the power `n`, a whole number of at most 250 either way.
     fn scale(self, x: Self::Vector, n: Self::Vector) -> Self::Vector;
+
+    /// 2 to the power `n`, from the sum of `n` and [`ROUNDER`]. An `n` of -127 gives 0, and 128 infinity.
+    fn power_of_two(self, rounded: Self::Vector) -> Self::Vector;
 }
 
 /// An ISA, as the kernels see it.
@@ -156,6 +162,16 @@ pub trait Simd: Integers {
                 self.store_partial(to, available, vector)
             }
         }
+    }
+
+    /// Lane `i` of the result is lane `source(i)` of `vector`. Constant indices make it one shuffle.
+    #[inline(always)]
+    fn shuffle(self, vector: Vector<Self>, source: impl Fn(usize) -> usize) -> Vector<Self> {
+        let mut result = vector;
+        for i in 0..Self::LANES {
+            result.as_mut_slice()[i] = vector.as_slice()[source(i)];
+        }
+        result
     }
 
     /// Emits no instruction, but makes the compiler finish `vector` before it starts any later load.

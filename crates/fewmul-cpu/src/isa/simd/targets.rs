@@ -62,8 +62,23 @@ impl Simd for fearless_simd::Avx2 {
 
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize, vector: Vector<Self>) {
-        // SAFETY: the ISA value proves AVX2, and masked lanes are not written.
-        unsafe { _mm256_maskstore_ps(to, first_lanes(self, count), vector.into()) };
+        // AMD's cores take some forty steps for a masked store.
+        // SAFETY: the ISA value proves AVX2, and the pieces add up to `count` floats.
+        unsafe {
+            let whole: __m256 = vector.into();
+            let mut rest = _mm256_castps256_ps128(whole);
+            if count & 4 != 0 {
+                _mm_storeu_ps(to, rest);
+                rest = _mm256_extractf128_ps::<1>(whole);
+            }
+            if count & 2 != 0 {
+                to.add(count & 4).cast::<f64>().write_unaligned(_mm_cvtsd_f64(_mm_castps_pd(rest)));
+                rest = _mm_movehl_ps(rest, rest);
+            }
+            if count & 1 != 0 {
+                _mm_store_ss(to.add(count - 1), rest);
+            }
+        }
     }
 }
 

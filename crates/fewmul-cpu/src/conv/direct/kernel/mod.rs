@@ -11,6 +11,7 @@ mod indirection;
 pub mod int16;
 mod phase;
 mod pointwise;
+pub mod staged;
 
 use std::ops::Range;
 
@@ -213,8 +214,9 @@ impl Kernel for DirectKernel {
                 Task { layer, phase, pixels, input, panels, weights, panel_rows, writer, scratch };
             let panel = panel - first;
             if plan.is_pointwise {
-                // SAFETY: the panel is this branch's.
-                return with_simd!(isa, simd => unsafe { pointwise::gemm(simd, &task, panel) });
+                let rows = (input.at(task.pixels.start * layer.input.stride).cast_const(), layer.input.stride);
+                // SAFETY: the panel is this branch's, and the input has the task's pixels.
+                return with_simd!(isa, simd => unsafe { pointwise::gemm(simd, &task, panel, rows) });
             }
             if !is_loaded {
                 task.fill_indirection();

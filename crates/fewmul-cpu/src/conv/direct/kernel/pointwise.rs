@@ -9,14 +9,19 @@ use crate::{
     isa::Simd,
 };
 
-/// Computes and stores one panel's channels of the task's pixels.
+/// Computes and stores one panel's channels of the task's pixels, whose inputs lie a `stride` apart.
 ///
 /// # Safety
-/// The layer must be pointwise, and the branch must have that panel.
+/// The layer must be pointwise, the branch must have that panel, and there must be `inputs` for each pixel.
 #[simd]
-pub(super) unsafe fn gemm<S: Simd>(simd: S, task: &Task, panel: usize) {
+pub(super) unsafe fn gemm<S: Simd>(
+    simd: S,
+    task: &Task,
+    panel: usize,
+    (inputs, stride): (*const f32, usize),
+) {
     // SAFETY: the branch has this panel.
-    let (columns, stride) = (&unsafe { task.columns(simd, panel) }, task.layer.input.stride);
+    let columns = &unsafe { task.columns(simd, panel) };
     let (pixels, slices, width) = (&task.pixels, &task.phase.slices, columns.width);
     let nr = width / S::LANES;
     let (blocks, heights) = (pixels.len().div_ceil(MAX_MR), block_heights(pixels.len()));
@@ -28,7 +33,7 @@ pub(super) unsafe fn gemm<S: Simd>(simd: S, task: &Task, panel: usize) {
             channels: &columns.channels,
             bias: columns.bias,
             pixel: pixels.start,
-            input: task.input.at(pixels.start * stride + columns.input_channel + run.start),
+            input: inputs.wrapping_add(columns.input_channel + run.start),
             stride,
             // Only rows without gaps can be fetched as one run. With one or two blocks, all that
             // lies so far ahead is past the task's inputs.
