@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import timm
 import torch
 import torchvision
 from arguments import check_names, new_parser
 from method import interleave
 from report import heading, table, write_json
 from torch import Tensor, nn
+from training_networks import UNet, Yolo
 
 import fewmul
 import fewmul.torch
@@ -30,10 +32,14 @@ SHAPES = [
     (16, 128, 28, 7),
     (16, 64, 32, 9),
 ]
-NETWORKS: dict[str, tuple[Callable[[], nn.Module], int]] = {
-    "vgg16": (lambda: torchvision.models.vgg16().features, 4),
-    "resnet18": (torchvision.models.resnet18, 16),
-    "mobilenet_v2": (torchvision.models.mobilenet_v2, 16),
+# Each with its batch, and the side of its pictures.
+NETWORKS: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
+    "vgg16": (lambda: torchvision.models.vgg16().features, 4, 224),
+    "resnet18": (torchvision.models.resnet18, 16, 224),
+    "mobilenet_v2": (torchvision.models.mobilenet_v2, 16, 224),
+    "unet": (UNet, 4, 256),
+    "bit": (partial(timm.create_model, "resnetv2_50x1_bit"), 8, 224),
+    "yolo11n": (Yolo, 4, 640),
 }
 FORMATS = {"plain": torch.contiguous_format, "channels-last": torch.channels_last}
 ENGINES = ["fewmul", "torch"]
@@ -82,8 +88,8 @@ def filter_runners(shape: tuple[int, int, int, int], threads: int) -> Runners:
 
 
 def step_runners(name: str) -> Runners:
-    build, batch = NETWORKS[name]
-    original, pictures = build(), torch.randn(batch, 3, 224, 224)
+    build, batch, side = NETWORKS[name]
+    original, pictures = build(), torch.randn(batch, 3, side, side)
 
     def step(model: nn.Module, optimiser: torch.optim.Optimizer, x: Tensor, _: object) -> None:
         optimiser.zero_grad()

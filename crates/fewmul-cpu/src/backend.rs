@@ -9,7 +9,7 @@ use crate::{
     Cpu,
     conv::{self, Layer, binary},
     cost::Machine,
-    fusion::{attention, depth_first, horizontal, prologue, shuffle, templates},
+    fusion::{attention, depth_first, group_norm, horizontal, prologue, shuffle, templates},
     glue, irregular,
     lower::lower,
     step::{Candidate, Candidates, Choice},
@@ -18,9 +18,13 @@ use crate::{
 
 /// The one way to run a match that has no layer, unless its nodes do not fit one kernel.
 fn between_layers(machine: &Machine, request: Request) -> Option<Candidate> {
+    let is_standardize = |&id: &NodeId| matches!(request.graph[id].op, Op::Standardize(_));
     let alone = || glue::candidate(machine, request).filter(|_| request.nodes.len() == 1);
     match request.graph[request.nodes[0]].op {
         Op::Standardize(_) => prologue::normalization(machine, request).or_else(alone),
+        Op::Reshape(_) if request.nodes.iter().any(is_standardize) => {
+            group_norm::candidate(machine, request)
+        }
         Op::Concat(_) => shuffle::candidate(machine, request).or_else(alone),
         _ => glue::candidate(machine, request),
     }

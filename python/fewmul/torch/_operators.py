@@ -34,13 +34,15 @@ def _gradient_pass(run: Pass, new_result: Pass) -> Pass:
 
 
 _backward_data = _gradient_pass(_passes.backward_data, _passes.new_gradient)
+_transposed_backward_data = _gradient_pass(_passes.transposed_backward_data, _passes.new_gradient)
 _backward_filter = _gradient_pass(_passes.backward_filter, _passes.new_gradient)
 _backward_bias = _gradient_pass(_passes.backward_bias, _passes.new_bias_gradient)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.attributes = inputs[3:]
+    ctx.attributes = inputs[3:7]
+    ctx.output_padding = inputs[7] if len(inputs) > 7 else None
 
 
 def needs_pytorch(dy: Tensor) -> bool:
@@ -57,10 +59,12 @@ def needs_pytorch(dy: Tensor) -> bool:
 
 def _pytorch_backward(context: Any, dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor | None]:
     stride, padding, dilation, groups = context.attributes
-    rank = len(stride)
+    rank, mask = len(stride), [*context.needs_input_grad[:2], False]
+    if context.output_padding is not None:
+        window = stride, padding[::2], dilation, True, context.output_padding, groups
+        return [*torch.ops.aten.convolution_backward(dy, x, weight, None, *window, mask)[:2]]
     ends = [end for axis in reversed(range(rank)) for end in padding[2 * axis : 2 * axis + 2]]
     padded, zeros = torch.nn.functional.pad(x, ends), [0] * rank
-    mask = [*context.needs_input_grad[:2], False]
     dx, dw, _ = torch.ops.aten.convolution_backward(
         dy, padded, weight, None, stride, zeros, dilation, False, zeros, groups, mask
     )
@@ -75,25 +79,33 @@ def _backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         # Each of the two passes would otherwise make this copy for itself.
         if needs[0] and needs[1] and dy.dim() in _passes.CHANNELS_LAST:
             dy = dy.contiguous(memory_format=_passes.CHANNELS_LAST[dy.dim()])
-        dx = _backward_data(dy, weight, x, *context.attributes) if needs[0] else None
-        dw = _backward_filter(dy, x, weight, *context.attributes) if needs[1] else None
+        is_transposed = context.output_padding is not None
+        to_input = _transposed_backward_data if is_transposed else _backward_data
+        maps = (x, dy) if is_transposed else (dy, x)
+        dx = to_input(dy, weight, x, *context.attributes) if needs[0] else None
+        dw = _backward_filter(*maps, weight, *context.attributes) if needs[1] else None
     db = None
     if len(needs) > 2 and needs[2]:
         db = dy.sum([0, *range(2, dy.dim())]) if on_pytorch else _backward_bias(dy)
-    return dx, dw, db, None, None, None, None
+    return dx, dw, db, *[None] * (4 if context.output_padding is None else 5)
 
 
 _conv = _register("conv", _passes.forward, _passes.new_output)
 _conv.register_autograd(_backward, setup_context=_save)
+_conv_transpose = _register(
+    "conv_transpose", _passes.transposed_forward, _passes.new_transposed_output
+)
+_conv_transpose.register_autograd(_backward, setup_context=_save)
 
 
 class _FewmulConv(torch.autograd.Function):
-    """What the operator `fewmul::conv` does, without the cost of PyTorch's dispatcher."""
+    """What those two operators do, without the cost of PyTorch's dispatcher."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         _save(ctx, arguments, None)
-        return _passes.forward(*arguments)
+        run: Pass = _passes.forward if ctx.output_padding is None else _passes.transposed_forward
+        return run(*arguments)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
@@ -103,4 +115,10 @@ class _FewmulConv(torch.autograd.Function):
 def conv(*arguments: object) -> Tensor:
     """`_passes.forward`, with its gradients."""
     run: Pass = _FewmulConv.apply if _is_unobserved(arguments) else _conv
+    return run(*arguments)
+
+
+def conv_transpose(*arguments: object) -> Tensor:
+    """`_passes.transposed_forward`, with its gradients."""
+    run: Pass = _FewmulConv.apply if _is_unobserved(arguments) else _conv_transpose
     return run(*arguments)

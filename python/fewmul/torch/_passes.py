@@ -135,3 +135,51 @@ def backward_filter(
 
 def backward_bias(dy: Tensor) -> Tensor:
     return _run("backward_bias", [dy], new_bias_gradient(dy))
+
+
+def new_transposed_output(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    output_padding: list[int],
+) -> Tensor:
+    def size(axis: int) -> int:
+        span = (weight.size(axis + 2) - 1) * dilation[axis] + 1
+        whole = (x.size(axis + 2) - 1) * stride[axis] + span + output_padding[axis]
+        return whole - padding[2 * axis] - padding[2 * axis + 1]
+
+    shape = [x.size(0), weight.size(1) * groups, *map(size, range(x.dim() - 2))]
+    return _empty(x, shape, is_channels_last(x) or is_channels_last(weight))
+
+
+def transposed_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    output_padding: list[int],
+) -> Tensor:
+    """A transposed layer is the input's gradient of the convolution with the same weights."""
+    y = new_transposed_output(x, weight, bias, stride, padding, dilation, groups, output_padding)
+    _run("backward_data", [x, weight], y, stride, padding, dilation, groups)
+    return y if bias is None else y.add_(bias.detach().view(-1, *[1] * len(stride)))
+
+
+def transposed_backward_data(
+    dy: Tensor,
+    weight: Tensor,
+    x: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    dx = new_gradient(dy, weight, x)
+    return _run("forward", [dy, weight], dx, stride, padding, dilation, groups)

@@ -181,8 +181,12 @@ impl dyn ConvAlgorithm {
     pub fn packing_seconds(&self, machine: &Machine, geometry: &Geometry) -> f64 {
         let elements =
             self.layout_on(machine, geometry).map_or(0, |own| own.size(geometry.filter_shape()).1);
-        // An element in 16 bits has two weights, which are scaled too.
-        let cycles = if self.is_int16() { 8.0 } else { 2.0 };
+        // An element in 16 bits has two weights, which are scaled too. Paired weights take further passes.
+        let cycles = match self.is_int16() {
+            true => 8.0,
+            false if self.needs_unpacked() && self.tile().is_none() => 4.0,
+            false => 2.0,
+        };
         elements as f64 * machine.cycle() * cycles / machine.threads as f64
     }
 

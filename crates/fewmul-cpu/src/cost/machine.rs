@@ -31,7 +31,7 @@ impl Machine {
             _ => ("cluster", Constants::CLUSTER),
         };
         let private_cache = private_cache().unwrap_or(512 << 10) as f64;
-        let paired_share = if has_own_adders() && registers.lanes >= 8 { 0.86 } else { 1.3 };
+        let paired_share = if has_own_adders() && registers.lanes >= 8 { 0.87 } else { 1.3 };
         Self {
             registers,
             threads,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fewmul_compiler::{lowering::PostOp, view::View};
 use fewmul_ir::ops::{Activation, Binary};
+use fewmul_macros::simd;
 
 use super::activation::{Runs, activate, hard_swish};
 use crate::{
@@ -205,21 +206,32 @@ impl OutputWriter {
         pixel: impl Fn(usize) -> usize,
         channels: &Range<usize>,
     ) {
-        let last = channels.len() - (NR - 1) * S::LANES;
-        macro_rules! each {
-            (|$sum:ident, $place:ident, $lanes:ident| in $start:expr, $stride:expr => $action:expr) => {
-                if last == S::LANES { each!(@ $sum, $place, $lanes, $start, $stride, $action, S::LANES) }
-                else { each!(@ $sum, $place, $lanes, $start, $stride, $action, last.min(S::LANES - 1)) }
+        if channels.len() < NR * S::LANES {
+            // Inlined, this would keep LLVM from unrolling the loops below, and the accumulators would live in memory.
+            let (sums, mut pixels) = (*accumulators, [0; MR]);
+            for (row, own) in pixels.iter_mut().enumerate() {
+                *own = if row < rows { pixel(row) } else { 0 };
+            }
+            // SAFETY: the tensors have `channels` of the first `rows` pixels.
+            return unsafe {
+                emit_ragged(
+                    simd,
+                    *self,
+                    sums.as_flattened(),
+                    NR,
+                    &pixels[..rows.min(MR)],
+                    channels.clone(),
+                )
             };
-            (@ $sum:ident, $place:ident, $lanes:ident, $start:expr, $stride:expr, $action:expr, $last:expr) => {
+        }
+        macro_rules! each {
+            (|$sum:ident, $place:ident| in $start:expr, $stride:expr => $action:expr) => {
                 for row in 0..MR {
                     if row < rows {
                         let first = $start.at(pixel(row) * $stride + channels.start);
                         for v in 0..NR {
                             let ($sum, $place) = (&mut accumulators[row][v], first.wrapping_add(v * S::LANES));
-                            let $lanes = if v + 1 < NR { S::LANES } else { $last };
-                            // SAFETY: the tensors have `channels` of the first `rows` pixels, and no lane is
-                            // past them.
+                            // SAFETY: the tensors have `channels` of the first `rows` pixels, which are whole vectors.
                             unsafe { $action };
                         }
                     }
@@ -227,7 +239,7 @@ impl OutputWriter {
             };
         }
         if let Some((residual, stride)) = self.residual {
-            each!(|sum, place, lanes| in residual, stride => *sum += simd.load_up_to(place, lanes));
+            each!(|sum, place| in residual, stride => *sum += simd.load(place));
         }
         let [low, high] = self.bounds;
         if high < f32::INFINITY {
@@ -243,7 +255,7 @@ impl OutputWriter {
                 *sum = hard_swish(simd, *sum);
             }
         }
-        each!(|sum, place, lanes| in self.output, self.output_stride => simd.store_up_to(place, lanes, *sum));
+        each!(|sum, place| in self.output, self.output_stride => simd.store(place, *sum));
     }
 
     /// Whether stored values still need [`Self::activate_stored`].
@@ -299,6 +311,30 @@ impl OutputWriter {
         prefetch(self.output.at(pixel * self.output_stride + channel));
         if let Some((residual, stride)) = self.residual {
             prefetch(residual.at(pixel * stride + channel));
+        }
+    }
+}
+
+/// [`OutputWriter::emit_block`] for rows of `nr` vectors, the last of which is partial.
+///
+/// # Safety
+/// The tensors must have `channels` of these pixels.
+#[simd]
+#[inline(never)]
+unsafe fn emit_ragged<S: Simd>(
+    simd: S,
+    writer: OutputWriter,
+    sums: &[Vector<S>],
+    nr: usize,
+    pixels: &[usize],
+    channels: Range<usize>,
+) {
+    for (v, channel) in channels.clone().step_by(S::LANES).enumerate() {
+        for (row, &pixel) in pixels.iter().enumerate() {
+            // SAFETY: the tensors have the rest of the channels at this pixel.
+            unsafe {
+                writer.emit(simd, sums[row * nr + v], pixel, channel, channels.end - channel)
+            };
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod depth_first;
+pub mod group_norm;
 pub mod horizontal;
 pub mod prologue;
 pub mod shuffle;

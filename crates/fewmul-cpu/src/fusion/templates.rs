@@ -16,6 +16,8 @@ const MUL: OpPredicate = |op| *op == Op::Binary(Binary::Mul);
 const SCALE: OpPredicate = |op| matches!(op, Op::Binary(Binary::Mul | Binary::Div));
 const REDUCE: OpPredicate = |op| matches!(op, Op::Reduce(_));
 const RESHAPE: OpPredicate = |op| matches!(op, Op::Reshape(_));
+const STANDARDIZE: OpPredicate = |op| matches!(op, Op::Standardize(_));
+const BATCH_NORM: OpPredicate = |op| matches!(op, Op::BatchNorm(_));
 const MATMUL: OpPredicate = |op| matches!(op, Op::MatMul(_));
 const TRANSPOSE: OpPredicate = |op| matches!(op, Op::Transpose(_));
 const CLAMP: OpPredicate = |op| matches!(op, Op::Activation(Activation::Clamp { .. }));
@@ -43,8 +45,7 @@ fn for_floats() -> Vec<Template> {
     let conv = |name| Template::new(name, CONV);
     let finish = |template: Template| template.maybe(ADD).maybe(ACTIVATION).maybe(POOL);
     let follow = |template: Template| template.maybe(ACTIVATION).then(CONV);
-    let layer_norm =
-        |name| Template::new(name, |op| matches!(op, Op::Standardize(_))).maybe(MUL).maybe(ADD);
+    let layer_norm = |name| Template::new(name, STANDARDIZE).maybe(MUL).maybe(ADD);
     let consume = |template: Template| {
         template.then(|op| CONV(op) || MATMUL(op)).maybe(ADD).maybe(ADD).maybe(ACTIVATION)
     };
@@ -60,7 +61,7 @@ fn for_floats() -> Vec<Template> {
         layer_norm("normalization"),
         consume(layer_norm("prologue").maybe(TRANSPOSE)),
         consume(Template::new("prologue", MUL).maybe(ADD).maybe(CLAMP)),
-        consume(Template::new("prologue", |op| matches!(op, Op::BatchNorm(_))).maybe(CLAMP)),
+        consume(Template::new("prologue", BATCH_NORM).maybe(CLAMP)),
         Template::new("epilogue", POOL).then(ACTIVATION),
         up_to(Template::new("element-wise", STARTS_CHAIN), CHAINS, 4),
         finish(conv("pooling")),
@@ -71,6 +72,7 @@ fn for_floats() -> Vec<Template> {
         follow(conv("mean")).maybe(ACTIVATION).tap(REDUCE),
         attend(Template::new("attention", MATMUL)),
         attend(Template::new("attention", SCALE).then(MATMUL)),
+        Template::new("normalization", RESHAPE).then(STANDARDIZE).maybe(BATCH_NORM).then(RESHAPE),
         rearrange(Template::new("rearrangement", RESHAPE)),
         rearrange(rearrange(Template::new("rearrangement", RESHAPE))),
         rearrange(Template::new("channel shuffle", |op| matches!(op, Op::Concat(_))).then(RESHAPE)),

@@ -25,13 +25,13 @@ pub fn gemm_seconds(machine: &Machine, panels: Panels, m: f64, mc: usize, k: f64
 pub fn paired_seconds(machine: &Machine, layout: &PairedPanels, m: f64, mc: usize) -> f64 {
     let PairedPanels { panels, slices } = layout;
     let vectors = panels.padded() / machine.registers.lanes;
-    // A short last block takes as long as a whole one. A lone one also uses the weights faster than they arrive.
+    // A short last block takes longer than its share. With few blocks, they also use the weights faster than they arrive.
     let rows = m * (mc as f64 + 1.5).max(3.0 * PAIRED_MR as f64) / mc as f64;
     // A panel of one vector waits for its own sums, and takes nearly as long as one of two.
     let slots =
         (vectors as f64).max(1.8 * panels.count as f64) * slices.k.next_multiple_of(QUAD) as f64;
     let calls = (panels.count * slices.count) as f64 / PAIRED_MR as f64;
-    let call = machine.constants.gemm_call_cycles * machine.cycle();
+    let call = 2.0 * machine.constants.gemm_call_cycles * machine.cycle();
     rows * (slots * machine.multiply_add() * machine.paired_share + calls * call)
 }
 

@@ -1,5 +1,7 @@
 //! Copies between views whose innermost axes differ, such as into and out of NHWC.
 
+use std::slice;
+
 use fewmul_compiler::view::{View, simplify};
 use fewmul_macros::simd;
 
@@ -80,6 +82,20 @@ pub unsafe fn transpose<S: Simd>(
 ) {
     let ([source, target], [source_stride, target_stride], [rows, columns]) = (ends, strides, size);
     // The three channels of an RGB image would leave the vectors mostly empty.
+    if (columns, target_stride) == (3, 3) {
+        // SAFETY: the source has three runs of `rows`, and the target's rows are one run, which no other task touches.
+        let (planes, pixels) = unsafe {
+            let plane = |i: isize| slice::from_raw_parts(source.at_signed(i * source_stride), rows);
+            (
+                [plane(0), plane(1), plane(2)],
+                slice::from_raw_parts_mut(target.at(0).cast::<[f32; 3]>(), rows),
+            )
+        };
+        return pixels
+            .iter_mut()
+            .enumerate()
+            .for_each(|(i, pixel)| *pixel = [planes[0][i], planes[1][i], planes[2][i]]);
+    }
     if rows.min(columns) <= S::LANES / 4 {
         // SAFETY: `copy` gets only rows and columns within `size`, which both ends have.
         let copy = |row: usize, column: usize| unsafe {

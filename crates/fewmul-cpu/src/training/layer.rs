@@ -1,15 +1,24 @@
 //! The forward pass and the input's gradient, on the kernels that run networks.
 
+use std::sync::Arc;
+
 use fewmul_compiler::{
+    filters::FilterTraits,
     geometry::Geometry,
     lowering::Emit,
     view::{Layout, View},
 };
-use fewmul_ir::ops::{Axis, Span};
+use fewmul_ir::{
+    Tensor,
+    ops::{Axis, Span},
+};
 
-use super::{Nesting, PassBuilder, kernels::DepthwiseInputGradient};
+use super::{DeclineReason, Nesting, PassBuilder, kernels::DepthwiseInputGradient};
 use crate::{
-    conv::{Config, Conv, InputLayout, Operands, Unpacked, candidates, depthwise::TapMajor},
+    conv::{
+        Config, Conv, InputLayout, Operands, Unpacked, candidates, depthwise::TapMajor,
+        direct::Staged,
+    },
     epilogue::{Epilogue, LayerOutput},
     runtime::{NhwcView, WeightLayout},
 };
@@ -42,6 +51,22 @@ impl PassBuilder<'_> {
             let reversed = weights
                 .slice(3, Span { start: forward.taps() - 1, step: -1, count: forward.taps() });
             self.layer(turned, gradient, &reversed, None, result);
+        } else if forward.axes.iter().all(|axis| axis.kernel == 1 && axis.pads == [0; 2]) {
+            // Most of the input's pixels were never read, so it is cheaper to spread a pointwise layer's result.
+            let axes = forward.axes.map(|axis| Axis { size: axis.windows, stride: 1, ..axis });
+            let shape = [&result.shape[..2], &gradient.shape[2..]].concat();
+            let (dense, zero) =
+                (self.room_for_copy(&shape), self.builder.constant(Tensor::scalar(0f32)));
+            self.layer(Geometry { axes, ..turned }, gradient, &weights, None, &dense);
+            let read =
+                self.request.axes.iter().zip(2..).fold(result.clone(), |view, (axis, at)| {
+                    view.slice(
+                        at,
+                        Span { start: 0, step: axis.stride as isize, count: axis.windows },
+                    )
+                });
+            self.builder.copy(&zero.broadcast(&result.shape), result);
+            self.builder.copy(&dense, &read);
         } else if forward.is_depthwise() {
             let packed = self.pack(&weights, &TapMajor);
             let (gradient, output) = (self.in_nhwc(gradient, false), self.output_for(result));
@@ -76,7 +101,9 @@ impl PassBuilder<'_> {
             },
         );
         let mut algorithms = candidates(&conv, &mut Vec::new());
-        algorithms.retain(|own| self.request.nesting != Nesting::Direct || own.tile().is_none());
+        let paired = Staged::paired(&geometry).filter(|_| machine.gains_by_pairing());
+        algorithms.extend(paired.map(|own| Arc::new(own) as _));
+        algorithms.retain(|own| self.request.nesting != Nesting::Direct || !own.needs_unpacked());
         let priced = algorithms.into_iter().map(|algorithm| {
             let (split, seconds) = algorithm.estimate(machine, &geometry);
             (seconds + algorithm.packing_seconds(machine, &geometry), algorithm, split)
@@ -95,8 +122,11 @@ impl PassBuilder<'_> {
             epilogue: Epilogue::Floats { bias, post_ops: Vec::new() },
             result: stored.clone(),
         };
-        let unpacked = algorithm.tile().map(|_| Unpacked::inspected(weights));
-        self.has_tile = unpacked.is_some();
+        let unpacked = algorithm.needs_unpacked().then(|| Unpacked::inspected(weights));
+        self.decline_reason = unpacked.as_ref().map(|_| match algorithm.tile() {
+            Some(_) => FilterTraits::decline_reason as DeclineReason,
+            None => FilterTraits::pairing_decline_reason,
+        });
         let operands = Operands { input, weights: Some(packed), unpacked, output };
         self.builder.push(algorithm.build(&config, operands));
         self.builder.copy(&stored, result);

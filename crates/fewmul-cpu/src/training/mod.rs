@@ -113,10 +113,12 @@ pub struct Pass {
     program: Program,
     /// What it does, if the weights suit that.
     pub report: PassReport,
-    /// For a Winograd layer: its weights as `[group, filter, channel, taps...]`, and the direct pass that
-    /// runs when they do not suit it.
-    fallback: Option<(View, Box<Pass>)>,
+    /// For a Winograd or a paired layer: its weights as `[group, filter, channel, taps...]`, what tells whether they
+    /// suit it, and the direct pass that runs when they do not.
+    fallback: Option<(View, DeclineReason, Box<Pass>)>,
 }
+
+type DeclineReason = fn(&FilterTraits) -> Option<&'static str>;
 
 impl Pass {
     /// Plans `request`.
@@ -135,20 +137,25 @@ impl Pass {
         let layout = if request.channels_last { Layout::Nhwc } else { Layout::Nchw };
         let buffer = builder.external(Binding::Output(0), request.shape, DType::F32).buffer;
         let result = View::dense(buffer, request.shape, layout);
-        let mut lowering =
-            PassBuilder { cpu, request, builder, report: PassReport::default(), has_tile: false };
+        let mut lowering = PassBuilder {
+            cpu,
+            request,
+            builder,
+            report: PassReport::default(),
+            decline_reason: None,
+        };
         match request.task {
             Task::Forward => lowering.forward(&operands, &result),
             Task::BackwardData => lowering.backward_data(&operands[0], &operands[1], &result),
             Task::BackwardFilter => lowering.backward_filter(&operands[0], &operands[1], &result),
             Task::BackwardBias => lowering.backward_bias(&operands[0], &result),
         }
-        let PassBuilder { mut builder, mut report, has_tile, .. } = lowering;
+        let PassBuilder { mut builder, mut report, decline_reason, .. } = lowering;
         builder.code.end_step(Vec::new());
         let program =
             Program::new(&cpu.runtime, builder.code, vec![Subnormals::Flushed], Vec::new());
         report.workspace_bytes += program.scratch_bytes * cpu.machine.threads;
-        let fallback = has_tile.then(|| {
+        let fallback = decline_reason.map(|decline_reason| {
             let (whole, groups) = (&operands[1], request.groups);
             let grouped = [&[groups, whole.shape[0] / groups], &whole.shape[1..]].concat();
             let mut weights = whole.reshape(&grouped).expect("any axis can be split");
@@ -156,15 +163,19 @@ impl Pass {
                 weights.shape.swap(1, 2);
                 weights.strides.swap(1, 2);
             }
-            (weights, Box::new(Self::new(cpu, &Request { nesting: Nesting::Direct, ..*request })))
+            (
+                weights,
+                decline_reason,
+                Box::new(Self::new(cpu, &Request { nesting: Nesting::Direct, ..*request })),
+            )
         });
         Self { program, report, fallback }
     }
 
-    /// The pass that is right for the weights among `operands`: this one, or one without Winograd.
+    /// The pass that is right for the weights among `operands`: this one, or one that forms every product.
     fn for_weights(&self, operands: &[&[f32]]) -> &Self {
-        let Some((weights, direct)) = &self.fallback else { return self };
-        let is_declined = FilterTraits::of(operands[1], weights).decline_reason().is_some();
+        let Some((weights, decline_reason, direct)) = &self.fallback else { return self };
+        let is_declined = decline_reason(&FilterTraits::of(operands[1], weights)).is_some();
         if is_declined { direct } else { self }
     }
 
@@ -193,8 +204,8 @@ struct PassBuilder<'a> {
     request: &'a Request<'a>,
     builder: Builder<'a>,
     report: PassReport,
-    /// Whether the forward pass or the input's gradient has got a Winograd kernel.
-    has_tile: bool,
+    /// Set if the forward pass or the input's gradient has got a kernel that does not suit all weights.
+    decline_reason: Option<DeclineReason>,
 }
 
 impl PassBuilder<'_> {

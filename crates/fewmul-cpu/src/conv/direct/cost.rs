@@ -30,7 +30,7 @@ const ROW_CYCLES: f64 = 24.0;
 /// The cycles that each pass of staging takes for a row, and for each vector of it.
 const GATHERING: [f64; 2] = [20.0, 1.5];
 const PROLOGUE: [f64; 2] = [10.0, 1.5];
-const BALANCING: [f64; 2] = [25.0, 3.5];
+const BALANCING: [f64; 2] = [50.0, 4.5];
 
 /// What the number format decides of a layer's cost.
 struct Format<G> {

@@ -23,7 +23,7 @@ use crate::{
 pub const PAIRED: AlgorithmId = AlgorithmId::variant(Family::Direct, "paired");
 
 /// With fewer filters, or a shorter K, balancing the rows costs more than pairing saves.
-const FEWEST_TO_PAIR: usize = 32;
+const FEWEST_TO_PAIR: usize = 48;
 
 const FLOATS: Direct = Direct { skips_padding: false };
 

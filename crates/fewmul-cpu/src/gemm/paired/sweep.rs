@@ -172,6 +172,9 @@ unsafe fn accumulate<S: Simd, const MR: usize, const NR: usize>(
     lookahead: &mut Lookahead,
 ) {
     let (mut ahead, width) = (*lookahead, NR * S::LANES);
+    // A block of few sums would wait for them, so each step of a quad then has its own.
+    let (mut others, is_small) =
+        ([[[simd.splat(0.0); NR]; MR]; 2], const { MR < PAIRED_MR && MR * NR <= 4 });
     macro_rules! quads {
         ($($i:expr),*) => {$(
             ahead.fetch((QUAD * width).div_ceil(PAIRED_MR * LINE));
@@ -180,8 +183,10 @@ unsafe fn accumulate<S: Simd, const MR: usize, const NR: usize>(
                 let rows = std::array::from_fn(|row| inputs.add(row * LINE));
                 let (k, weights) = ($i * QUAD, weights.add($i * QUAD * width));
                 pair(simd, sums, rows, k, weights);
-                step::<Fp32, S, MR, NR>(simd, sums, rows, k + 2, weights.add(2 * width));
-                step::<Fp32, S, MR, NR>(simd, sums, rows, k + 3, weights.add(3 * width));
+                for (i, own) in (2..QUAD).zip(&mut others) {
+                    let sums = if is_small { own } else { &mut *sums };
+                    step::<Fp32, S, MR, NR>(simd, sums, rows, k + i, weights.add(i * width));
+                }
             }
         )*};
     }
@@ -205,6 +210,9 @@ unsafe fn accumulate<S: Simd, const MR: usize, const NR: usize>(
     }
     for i in 0..kc % LINE / QUAD {
         quads!(i);
+    }
+    for (i, sum) in sums.as_flattened_mut().iter_mut().enumerate().filter(|_| is_small) {
+        *sum += others[0].as_flattened()[i] + others[1].as_flattened()[i];
     }
     *lookahead = ahead;
 }

@@ -1,0 +1,173 @@
+"""Reaches the convolutions that a module calls as functions, as BiT's and StyleGAN's layers do."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fewmul.torch._choice import Attributes, is_exporting
+from fewmul.torch._layers import Converted, try_fewmul
+
+Call = tuple[Tensor, Tensor, Tensor | None, Attributes]
+
+
+def _read_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: object = 1,
+    padding: object = 0,
+    dilation: object = 1,
+    groups: object = 1,
+) -> Call:
+    return input, weight, bias, Attributes(stride, padding, dilation, groups)
+
+
+def _read_conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: object = 1,
+    padding: object = 0,
+    output_padding: object = 0,
+    groups: object = 1,
+    dilation: object = 1,
+) -> Call:
+    return (
+        input,
+        weight,
+        bias,
+        Attributes(stride, padding, dilation, groups, "zeros", output_padding),
+    )
+
+
+# For each function, its spatial axes and what names its arguments.
+_FUNCTIONS: dict[object, tuple[int, Callable[..., Call]]] = {
+    getattr(torch, f"{name}{rank}d"): (rank, read)
+    for name, read in (("conv", _read_conv), ("conv_transpose", _read_conv_transpose))
+    for rank in (1, 2, 3)
+}
+# How many calls away from a module's methods a convolution is looked for.
+_MOST_CALLS = 3
+
+
+class _Convolutions(TorchFunctionMode):
+    def __init__(self, module: Converted) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self.module = module
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FUNCTIONS and getattr(_running, "module", None) is self.module:
+            rank, read = _FUNCTIONS[func]
+            call = read(*args, **kwargs)
+            # PyTorch has the message for weights of another rank.
+            if call[1].dim() == rank + 2 and (y := try_fewmul(self.module, *call)) is not None:
+                return y
+        return func(*args, **kwargs)
+
+
+# The innermost of a thread's modules that intercept. A call that it leaves to PyTorch passes through the others.
+_running = threading.local()
+
+
+class Intercepting(Converted):
+    """Goes before a module's own class, and takes the convolutions that its methods call."""
+
+    _fewmul_original: type[nn.Module]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The combined class has no name that pickle could look up.
+        _, _, *state = super().__reduce_ex__(max(protocol, 2))
+        return new_module, (self._fewmul_original,), *state
+
+
+def new_module(original: type[nn.Module]) -> nn.Module:
+    """Checkpoints of whole models hold this function's name."""
+    combined = intercepting(original)
+    return combined.__new__(combined)
+
+
+@functools.cache
+def intercepting(original: type[nn.Module]) -> type[nn.Module]:
+    """The subclass of `original` that `convert` gives its instances."""
+
+    @functools.wraps(original.forward)
+    def forward(self: Converted, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_exporting():
+            return original.forward(self, *args, **kwargs)
+        outer, _running.module = getattr(_running, "module", None), self
+        try:
+            with _Convolutions(self):
+                return original.forward(self, *args, **kwargs)
+        finally:
+            _running.module = outer
+
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {"forward": forward, "_fewmul_original": original, **names}
+    return type(original.__name__, (Intercepting, original), members)
+
+
+def calls_convolutions(module: nn.Module) -> bool:
+    """Whether its own code names one of PyTorch's convolutions, or a function that does."""
+    return _class_calls_convolutions(type(module)) or _lead_to_convolutions(
+        list(vars(module).values())
+    )
+
+
+@functools.cache
+def _class_calls_convolutions(kind: type) -> bool:
+    members = [
+        member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()
+    ]
+    return _lead_to_convolutions(members)
+
+
+def _lead_to_convolutions(values: list[object]) -> bool:
+    seen: set[object] = set()
+    for _ in range(_MOST_CALLS + 2):
+        values = [_plain(value) for value in values]
+        if any(inspect.isbuiltin(value) and value in _FUNCTIONS for value in values):
+            return True
+        functions = {value for value in values if inspect.isfunction(value)} - seen
+        seen |= functions
+        values = [value for function in functions for value in _named_by(function)]
+    return False
+
+
+def _plain(value: object) -> object:
+    """The function within a static method, a bound one or a partial call."""
+    if isinstance(value, functools.partial):
+        return value.func
+    return value.__func__ if isinstance(value, staticmethod | classmethod | MethodType) else value
+
+
+def _named_by(function: Any) -> Iterator[object]:
+    """What a function's code may refer to: globals, members of modules, and what a decorator has wrapped."""
+    names = set(_names(function.__code__))
+    found = [value for name, value in function.__globals__.items() if name in names]
+    for value in found:
+        if isinstance(value, ModuleType):
+            members = [vars(value)[name] for name in names if name in vars(value)]
+            found += [own for own in members if not any(own is known for known in found)]
+    yield from found
+    yield getattr(function, "__wrapped__", None)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
