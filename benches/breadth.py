@@ -1,9 +1,10 @@
-"""Time fewmul beside ONNX Runtime on the architectures of the sweep, and on any ONNX files."""
+"""Time fewmul beside ONNX Runtime and OpenVINO, on the sweep's architectures or any ONNX files."""
 
 import argparse
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ import breadth_int16
 import onnx
 from any_model import Unsuitable, has_quantised_layers, sample, worst_error
 from arguments import new_parser, positive
-from cases import BENCHES
-from engines import onnxruntime_session
-from method import FEWMUL_TOLERANCE, interleave
+from cases import BENCHES, Array
+from engines import onnxruntime_session, openvino_request
+from method import FEWMUL_TOLERANCE, PEER_TOLERANCE, interleave
 from report import (
     Result,
     Results,
@@ -32,7 +33,7 @@ from report import (
 import fewmul
 from qdq import quantize_missing
 
-ENGINES = ("fewmul", "onnxruntime")
+ENGINES = ("fewmul", "onnxruntime", "openvino")
 
 
 def export_architectures(names: list[str], batch: int) -> list[Path]:
@@ -69,13 +70,25 @@ def measure(model: Path, args: argparse.Namespace) -> dict[str, Result]:
         return breadth_int16.measure(model, feeds, expected, args)
 
     session = fewmul.InferenceSession(model, threads=args.threads)
-    error = worst_error(session.run(None, feeds), expected)
-    runners = {"fewmul": partial(session.run, None), "onnxruntime": partial(peer.run, None)}
-    times = interleave(runners, feeds, args.rounds, args.calls)
-    return {
-        "fewmul": Result(error=error, times_ms=times["fewmul"]),
-        "onnxruntime": Result(times_ms=times["onnxruntime"]),
+    results = {engine: Result() for engine in ENGINES}
+    results["fewmul"].error = worst_error(session.run(None, feeds), expected)
+    runners: dict[str, Callable[[dict[str, Array]], object]] = {
+        "fewmul": partial(session.run, None),
+        "onnxruntime": partial(peer.run, None),
     }
+    try:
+        request = openvino_request(model, args.threads)
+        run = partial(request.infer, share_inputs=True, share_outputs=True)
+        error = results["openvino"].error = worst_error(list(run(feeds).to_tuple()), expected)
+        if error <= PEER_TOLERANCE:
+            runners["openvino"] = run
+        else:
+            results["openvino"].left_out = f"its error is over {PEER_TOLERANCE:.0e}"
+    except Exception as failure:  # It has exception types of its own.
+        results["openvino"].left_out = one_line(failure)
+    for engine, times in interleave(runners, feeds, args.rounds, args.calls).items():
+        results[engine].times_ms = times
+    return results
 
 
 def ratios_of(results: Results) -> dict[str, float]:
@@ -83,7 +96,7 @@ def ratios_of(results: Results) -> dict[str, float]:
 
 
 def as_markdown(results: Results, left_out: dict[str, str], args: argparse.Namespace) -> str:
-    parts = [heading(ENGINES, args.threads, args.batch, args.precision)]
+    parts = [heading(args.engines, args.threads, args.batch, args.precision)]
     if args.int8:
         parts += breadth_int8.as_markdown(results)
     elif args.int16:
@@ -100,10 +113,15 @@ def as_markdown(results: Results, left_out: dict[str, str], args: argparse.Names
         ]
         parts += [
             "Median milliseconds, from the lowest ratio up:",
-            table(["model", *ENGINES, "onnxruntime / fewmul", "error"], rows),
+            table(["model", *ENGINES, "faster peer / fewmul", "error"], rows),
             f"Over {len(ratios)} models, the ratio's geometric mean is "
             f"{statistics.geometric_mean(ratios.values()):.2f}, "
             f"and its minimum is {min(ratios.values()):.2f} ({rows[0][0]}).",
+            "\n".join(
+                f"- OpenVINO is left out of {name}: {why}"
+                for name, row in results.items()
+                if (why := row["openvino"].left_out)
+            ),
         ]
     parts.append("\n".join(f"- {name} is left out: {why}" for name, why in left_out.items()))
     return "\n\n".join(filter(None, parts))
@@ -130,6 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     formats.add_argument("--int16", action="store_true", help="compare int16 with fp32 and bf16")
     args = parser.parse_args()
     args.precision = "int8" if args.int8 else "int16" if args.int16 else "fp32"
+    args.engines = ENGINES if args.precision == "fp32" else ENGINES[:2]
     args.files = [Path(name) for name in args.models if name.endswith(".onnx")]
     args.architectures = [name for name in args.models if not name.endswith(".onnx")]
     if missing := [str(path) for path in args.files if not path.is_file()]:
@@ -164,7 +183,9 @@ def main() -> None:
         print(as_markdown(results, left_out, args), file=output)
     by_precision = {"int8": breadth_int8.as_figures, "int16": breadth_int16.as_figures}
     figures = by_precision.get(args.precision, as_figures)(results)
-    write_json(args.json, ENGINES, args.threads, batch=args.batch, **figures, left_out=left_out)
+    write_json(
+        args.json, args.engines, args.threads, batch=args.batch, **figures, left_out=left_out
+    )
     if failed:
         sys.exit(f"fewmul failed its check on {', '.join(failed)}")
 

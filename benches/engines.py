@@ -56,13 +56,9 @@ def load_onnxruntime(
     return lambda array: cast(Array, session.run(None, {INPUT_NAME: array})[0])
 
 
-def load_openvino(
-    model: Path,
-    shape: Shape,
-    threads: int,
-    settings: Mapping[str, str] | None = None,
-    in_f32: bool = True,
-) -> Runner:
+def openvino_request(
+    model: Path, threads: int, settings: Mapping[str, str] | None = None, in_f32: bool = True
+) -> Any:
     import openvino
 
     config = {
@@ -72,7 +68,17 @@ def load_openvino(
         "INFERENCE_NUM_THREADS": threads,
         **(settings or {}),
     }
-    request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
+    return openvino.Core().compile_model(model, "CPU", config).create_infer_request()
+
+
+def load_openvino(
+    model: Path,
+    shape: Shape,
+    threads: int,
+    settings: Mapping[str, str] | None = None,
+    in_f32: bool = True,
+) -> Runner:
+    request = openvino_request(model, threads, settings, in_f32)
     return lambda array: cast(Array, request.infer(array, share_inputs=True, share_outputs=True)[0])
 
 

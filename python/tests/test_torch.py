@@ -62,6 +62,21 @@ LAYERS = {
     "groups": (lambda: nn.Conv2d(48, 60, 3, groups=3), (2, 48, 45, 47)),
     "depthwise": (lambda: nn.Conv2d(72, 72, 5, 2, 2, groups=72), (4, 72, 75, 77)),
     "1-D": (lambda: nn.Conv1d(32, 40, 9, padding=4), (4, 32, 900)),
+    "strided 1x1": (lambda: nn.Conv2d(100, 300, 1, (2, 3)), (4, 100, 41, 43)),
+    "wide 1x1": (lambda: nn.Conv2d(400, 384, 1), (4, 400, 41, 43)),
+    "transposed": (lambda: nn.ConvTranspose2d(64, 40, 2, 2), (2, 64, 41, 43)),
+    "transposed, padded": (
+        lambda: nn.ConvTranspose2d(64, 48, (3, 4), (2, 3), (1, 2), (1, 2), 2, dilation=(2, 1)),
+        (2, 64, 41, 43),
+    ),
+    "transposed, stride 1": (lambda: nn.ConvTranspose2d(32, 40, 3, bias=False), (32, 60, 61)),
+    "transposed 1x1": (lambda: nn.ConvTranspose2d(99, 80, 1, 2, 0, 1), (2, 99, 41, 43)),
+    "transposed, depthwise": (
+        lambda: nn.ConvTranspose2d(72, 72, 4, 2, 1, groups=72),
+        (2, 72, 41, 43),
+    ),
+    "transposed 1-D": (lambda: nn.ConvTranspose1d(32, 40, 16, 8, 4), (4, 32, 300)),
+    "transposed 3-D": (lambda: nn.ConvTranspose3d(32, 24, 2, 2), (2, 32, 9, 14, 15)),
     "3-D": (lambda: nn.Conv3d(16, 24, 3, padding=1), (2, 16, 9, 14, 15)),
 }
 
@@ -115,6 +130,7 @@ def test_parameters_keys_and_copies_are_kept():
         (fewmul.torch.Conv2d(32, 32, 3, groups=8), torch.float32, "groups"),
         (fewmul.torch.Conv2d(32, 2, 3), torch.float32, "small"),
         (nn.ConvTranspose2d(32, 2, 3), torch.float32, "not converted"),
+        (fewmul.torch.ConvTranspose2d(32, 48, 3, 1, 0, 1, dilation=2), torch.float32, "unusual"),
     ],
 )
 def test_the_report_says_why_pytorch_ran_a_layer(layer, dtype, words):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, MethodType, ModuleType
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fewmul.torch._choice import Attributes, is_exporting
-from fewmul.torch._layers import Converted, try_fewmul
+from fewmul.torch._layers import Converted, run_as, running_module, try_fewmul
 
 Call = tuple[Tensor, Tensor, Tensor | None, Attributes]
 
@@ -70,17 +69,13 @@ class _Convolutions(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _FUNCTIONS and getattr(_running, "module", None) is self.module:
+        if func in _FUNCTIONS and running_module() is self.module:
             rank, read = _FUNCTIONS[func]
             call = read(*args, **kwargs)
             # PyTorch has the message for weights of another rank.
             if call[1].dim() == rank + 2 and (y := try_fewmul(self.module, *call)) is not None:
                 return y
         return func(*args, **kwargs)
-
-
-# The innermost of a thread's modules that intercept. A call that it leaves to PyTorch passes through the others.
-_running = threading.local()
 
 
 class Intercepting(Converted):
@@ -108,12 +103,8 @@ def intercepting(original: type[nn.Module]) -> type[nn.Module]:
     def forward(self: Converted, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_exporting():
             return original.forward(self, *args, **kwargs)
-        outer, _running.module = getattr(_running, "module", None), self
-        try:
-            with _Convolutions(self):
-                return original.forward(self, *args, **kwargs)
-        finally:
-            _running.module = outer
+        with _Convolutions(self):
+            return run_as(self, original.forward, self, *args, **kwargs)
 
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members = {"forward": forward, "_fewmul_original": original, **names}

@@ -1,6 +1,8 @@
 """Layers that take fewmul's passes where those are faster, and PyTorch's otherwise."""
 
+import threading
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,25 @@ class Converted(nn.Module):
     # Class attributes, because `convert` does not construct the modules anew.
     _fewmul_objection: str = NOT_RUN
     _fewmul_gpu: bool = False
+
+
+_thread = threading.local()
+
+
+def running_module() -> Converted | None:
+    """The innermost converted module on this thread. What it leaves to PyTorch, no outer one takes."""
+    return getattr(_thread, "module", None)
+
+
+def run_as(module: Converted, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` with `module` as the running one."""
+    if torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    outer, _thread.module = running_module(), module
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.module = outer
 
 
 def try_fewmul(
@@ -37,8 +58,9 @@ class _Conv(Converted, nn.modules.conv._ConvNd):
         attributes = Attributes(
             self.stride, self.padding, self.dilation, self.groups, self.padding_mode
         )
-        y = try_fewmul(self, input, weight, bias, attributes)
-        return super()._conv_forward(input, weight, bias) if y is None else y
+        if (y := try_fewmul(self, input, weight, bias, attributes)) is not None:
+            return y
+        return cast(Tensor, run_as(self, super()._conv_forward, input, weight, bias))
 
 
 class _ConvTranspose(Converted, nn.modules.conv._ConvTransposeNd):
@@ -57,10 +79,9 @@ class _ConvTranspose(Converted, nn.modules.conv._ConvTransposeNd):
         weight, bias = self.weight, self.bias
         if (y := try_fewmul(self, input, weight, bias, attributes)) is not None:
             return y
-        run: Callable[..., Tensor] = getattr(nn.functional, f"conv_transpose{rank}d")
-        return run(
-            input, weight, bias, self.stride, self.padding, extras, self.groups, self.dilation
-        )
+        run = getattr(nn.functional, f"conv_transpose{rank}d")
+        window = self.stride, self.padding, extras, self.groups, self.dilation
+        return cast(Tensor, run_as(self, run, input, weight, bias, *window))
 
 
 class Conv1d(_Conv, nn.Conv1d):

@@ -3,7 +3,10 @@
 use fewmul_compiler::{Failure, Goal, Grouping, Plan, integer::recognise_qlinear};
 use fewmul_ir::{
     Budget, Graph, Tensor, TypedGraph, index,
-    ops::{Activation, Axis, Binary, Edge, Operand, Pad, Reduce, ReduceAxes, Softmax, Statistic},
+    ops::{
+        Activation, Axis, Binary, Edge, MatMul, Operand, Pad, Reduce, ReduceAxes, Reshape, Softmax,
+        Standardize, Statistic,
+    },
     reference,
 };
 
@@ -15,7 +18,10 @@ use crate::{
 
 /// The largest error of any case, under any of its algorithms.
 pub fn worst_error(isa: Isa) -> Result<f64, Failure> {
-    worst_error_of(Cpu::new(isa, 1), conv::self_check_cases().into_iter().chain([between_layers()]))
+    worst_error_of(
+        Cpu::new(isa, 1),
+        conv::self_check_cases().into_iter().chain([between_layers(), transformer_block()]),
+    )
 }
 
 /// As [`worst_error`], for the int8 kernels. They have to give 0.
@@ -134,6 +140,30 @@ fn between_layers() -> Case {
     Case { algorithms: Vec::new(), graph, input: Case::sample(&[1, 18, 5, 7], 0) }
 }
 
+/// Layer normalisation in a dense layer's prologue, attention, and group normalisation.
+fn transformer_block() -> Case {
+    let mut graph = Graph::default();
+    let x = graph.add_input("x");
+    let (product, norm) =
+        (MatMul { transposed: [false; 2] }, Standardize { axis: -1, groups: 1, epsilon: 1e-5 });
+    let mut y = x;
+    for (i, shape) in [[1, 3, 18 * 19 / 3].as_slice(), &[1, 18, 1, 19]].into_iter().enumerate() {
+        let sizes =
+            graph.add_constant(Tensor::vector(shape.iter().map(|&size| size as i64).collect()));
+        y = graph.add("reshape", Reshape::To { zero_copies: false }, &[y, sizes]);
+        y = if i == 0 { graph.add("group_norm", norm, &[y]) } else { y };
+    }
+    y = graph.add("layer_norm", norm, &[y]);
+    let [weights, keys, values] =
+        [[19, 5], [5, 37], [37, 18]].map(|shape| graph.add_constant(Case::sample(&shape, 1)));
+    y = graph.add("queries", product, &[y, weights]);
+    y = graph.add("scores", product, &[y, keys]);
+    y = graph.add("shares", Softmax { axis: -1, through_last: false, log: false }, &[y]);
+    y = graph.add("sums", product, &[y, values]);
+    graph.add_output("y", y);
+    Case { algorithms: Vec::new(), graph, input: Case::sample(&[1, 18, 1, 19], 0) }
+}
+
 #[cfg(test)]
 mod tests {
     use fewmul_ir::{Op, Rewriter};
@@ -143,21 +173,24 @@ mod tests {
     /// The cases have a ReLU, which a kernel applies even if it leaves out the pass over stored values.
     #[test]
     fn every_algorithm_applies_an_activation_that_is_no_clamp() {
-        let with_gelu = |case: Case| {
+        let with = |activation: Activation, case: Case| {
             let mut graph = Rewriter::new(&case.graph);
             for (id, node) in case.graph.nodes() {
                 let mut node = graph.remap(node);
                 if let Op::Activation(clamp @ Activation::Clamp { .. }) = &mut node.op {
-                    *clamp = Activation::Gelu;
+                    *clamp = activation;
                 }
                 graph.replace(id, node);
             }
             Case { graph: graph.finish(), ..case }
         };
-        for isa in Isa::available() {
+        let activations = [Activation::Gelu, Activation::HardSwish];
+        for (isa, activation) in
+            Isa::available().into_iter().flat_map(|isa| activations.map(|own| (isa, own)))
+        {
             let error = worst_error_of(
                 Cpu::new(isa, 1),
-                conv::self_check_cases().into_iter().map(with_gelu),
+                conv::self_check_cases().into_iter().map(|case| with(activation, case)),
             );
             assert!(error.as_ref().is_ok_and(|&error| error < 2e-5), "{}: {error:?}", isa.name());
         }

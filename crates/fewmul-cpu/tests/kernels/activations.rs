@@ -100,3 +100,33 @@ fn logarithms_and_sines_are_right_at_every_magnitude() {
         });
     }
 }
+
+/// Gelu is held to its input's size too, since its formula's own rounding in fp32 is that large.
+#[test]
+fn smooth_ones_are_right_over_their_whole_range() {
+    let points = Vec::from_iter((-80_000..80_000).map(|i| i as f32 / 1000.0));
+    for (activation, of_input) in [
+        (Sigmoid, 0.0),
+        (Swish(1.0), 0.0),
+        (Swish(-0.7), 0.0),
+        (Gelu, 5e-8),
+        (GeluTanh, 5e-8),
+        (Erf, 0.0),
+    ] {
+        let mut net = Net::default();
+        let x = net.feed(Tensor::vector(points.clone()));
+        let y = net.op(activation, &[x]);
+        net.output(y);
+        net.run_each(&[None], 1, fewmul_compiler::Grouping::Cheapest, |found, context| {
+            for (&x, y) in points.iter().zip(found[0].view().floats()) {
+                let (expected, size) = (activation.apply(x.into()), f64::from(x.abs()));
+                // An exponential magnifies the rounding of its argument.
+                let limit = (1e-6 + 1.5e-7 * size) * expected.abs() + of_input * size;
+                assert!(
+                    (y - expected).abs() <= limit,
+                    "{context}: {activation:?} of {x} is {expected:e}, not {y:e}"
+                );
+            }
+        });
+    }
+}

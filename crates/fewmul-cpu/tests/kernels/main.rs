@@ -4,6 +4,7 @@
 mod activations;
 mod axes;
 mod binary;
+mod blocks;
 mod convolution;
 mod extremes;
 mod fusions;
@@ -14,7 +15,9 @@ mod int8;
 mod int8_harness;
 mod irregular;
 mod misuse;
+mod narrow;
 mod own_windows;
+mod paired;
 mod planning;
 mod pooling;
 mod resampling;

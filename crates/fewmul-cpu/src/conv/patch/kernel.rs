@@ -234,7 +234,7 @@ unsafe fn slide<S: Simd, const K: usize, const STRIDE: usize, const BROADCASTS: 
                 let bias = writer.bias(simd, filter, own.len());
                 for x in task.columns.clone().step_by(run) {
                     let (mut sums, left) = (
-                        [[bias]; RUN],
+                        [[simd.splat(0.0)]; RUN],
                         top.wrapping_add((x - task.columns.start) * STRIDE * S::LANES),
                     );
                     for channel in 0..channels {
@@ -254,6 +254,10 @@ unsafe fn slide<S: Simd, const K: usize, const STRIDE: usize, const BROADCASTS: 
                                 weights.add(K * S::LANES),
                             );
                         }
+                    }
+                    // A bias that came first would round each of the products of a quiet window.
+                    for [sum] in &mut sums {
+                        *sum += bias;
                     }
                     let (count, writer) =
                         (run.min(task.columns.end - x), writer.shifted(first_pixel + x, filter));
