@@ -7,13 +7,13 @@ import pickle
 import onnx
 import pytest
 import torch
-from test_torch import assert_like_float64, distance, engines, gradients, pictures
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import fewmul.torch
+from test_torch import assert_like_float64, distance, engines, gradients, pictures
 
 
 @pytest.fixture(autouse=True)
@@ -162,3 +162,40 @@ def test_a_layer_within_such_a_module_has_its_own_report():
     model = fewmul.torch.convert(Outer())
     model(pictures())
     assert engines(model) == ["fewmul", "pytorch"]
+
+
+def test_a_converted_subclass_can_still_be_traced_symbolically():
+    model, x = fewmul.torch.convert(nn.Sequential(Causal(32, 40, 3))), pictures()
+    assert distance(torch.fx.symbolic_trace(model)(x), model(x).double()) < 2e-5
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_checkpoint_within_such_a_module():
+    class Checkpointed(nn.Conv2d):
+        def forward(self, x):
+            return checkpoint(convolve, x, self.weight, use_reentrant=False)
+
+    assert_like_float64(Checkpointed(32, 40, 4, bias=False), pictures())
+
+
+def test_classes_that_notice_a_subclass_keep_working():
+    registered = []
+
+    class Registering(nn.Conv2d):
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    class AsksItsClass(nn.Conv2d):
+        def forward(self, x):
+            return super(self.__class__, self).forward(x)
+
+    class Static(nn.Module):
+        @staticmethod
+        def forward(x):
+            return convolve(x, torch.linspace(-1, 1, 11520, dtype=x.dtype).sin().view(40, 32, 3, 3))
+
+    x = pictures()
+    for module in (Registering(32, 40, 3), AsksItsClass(32, 40, 3), Static()):
+        expected = module(x).double()
+        assert distance(fewmul.torch.convert(module)(x), expected) < 2e-5
+    assert not registered

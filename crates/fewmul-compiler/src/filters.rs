@@ -166,16 +166,19 @@ impl Weights<'_> {
 
     /// Whether a sample of the first group's live filters has two zeros for each input that some filter reads.
     fn is_sparse(&self, largest: f32) -> bool {
-        const FILTERS: usize = 8;
-        const CHANNELS: usize = 256;
-        let (filters, channels) = (self.view.shape[1], self.view.shape[2].min(CHANNELS));
+        const FILTERS: usize = 16;
+        const CHANNELS: usize = 128;
+        let (filters, all) = (self.view.shape[1], self.view.shape[2]);
+        let channels = (0..all).step_by(all.div_ceil(CHANNELS) | 1);
         let is_live = |&filter: &usize| self.of_filter(0, filter).any(|w| w.abs() > largest * DEAD);
-        let sample = Vec::from_iter((0..filters).filter(is_live).take(FILTERS));
+        let sample =
+            Vec::from_iter((0..filters).step_by(filters.div_ceil(FILTERS) | 1).filter(is_live));
         let zeros = |channel: usize| {
             let is_zero = |&&filter: &&usize| self.at([0, filter, channel], 0) == 0.0;
             Some(sample.iter().filter(is_zero).count()).filter(|&count| count < sample.len())
         };
-        (0..channels).filter_map(zeros).sum::<usize>() * filters > 2 * sample.len() * channels
+        let sampled = sample.len() * channels.len();
+        channels.filter_map(zeros).sum::<usize>() * filters > 2 * sampled
     }
 
     fn reads(&self, group: usize, filter: usize, channel: usize) -> bool {

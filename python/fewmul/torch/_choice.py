@@ -22,7 +22,7 @@ _MOST_PHASES = 1 << 14
 
 
 class Attributes(NamedTuple):
-    """As the caller gave them. They are read on each call, since people set them on a finished model."""
+    """As the caller gave them. They are read on each call, since people set them later too."""
 
     stride: object
     padding: object
@@ -145,17 +145,24 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, window: _Window) -> N
         )
     if bias is not None and bias.shape != (filters,):
         raise Mismatch(f"the bias {list(bias.shape)} does not suit {filters} filters")
-    for axis, step in enumerate(window.dilation):
-        size, reach = x.size(axis - rank), (weight.size(axis + 2) - 1) * step
+    if extras is None and min(_rooms(x, weight, window)) <= 0:
+        raise Mismatch(
+            f"the input {list(x.shape)} is too small for the weights {list(weight.shape)}"
+        )
+
+
+def _rooms(x: Tensor, weight: Tensor, window: _Window) -> list[int]:
+    """For each axis, a number that is positive if there is an output along it."""
+    rank, extras = weight.dim() - 2, window.output_padding
+
+    def room(axis: int) -> int:
+        size, reach = x.size(axis - rank), (weight.size(axis + 2) - 1) * window.dilation[axis]
         padding = window.padding[2 * axis] + window.padding[2 * axis + 1]
         if extras is None:
-            room = size + padding - reach
-        else:
-            room = (size - 1) * window.stride[axis] + reach + 1 + extras[axis] - padding
-        if room <= 0:
-            raise Mismatch(
-                f"the input {list(x.shape)} is too small for the weights {list(weight.shape)}"
-            )
+            return size + padding - reach
+        return (size - 1) * window.stride[axis] + reach + 1 + extras[axis] - padding
+
+    return [room(axis) for axis in range(rank)]
 
 
 def _objection(x: Tensor, weight: Tensor, window: _Window) -> str:
@@ -164,7 +171,7 @@ def _objection(x: Tensor, weight: Tensor, window: _Window) -> str:
         return f"it has {weight.dtype}"
     if window.mode != "zeros":
         return f"it pads by '{window.mode}'"
-    # A transposed layer's passes are those of the convolution with the same weights, in other roles.
+    # A transposed layer has the passes of the convolution with the same weights, in other roles.
     groups, step, is_transposed = (
         window.groups,
         math.prod(window.stride),
@@ -173,6 +180,8 @@ def _objection(x: Tensor, weight: Tensor, window: _Window) -> str:
     filters, channels = weight.size(0) // groups, weight.size(1)
     if step > _MOST_PHASES:
         return f"the product of its strides is over {_MOST_PHASES}"
+    if min(_rooms(x, weight, window)) <= 0:
+        return "its output is empty"
     is_depthwise = groups > 1 and filters == channels == 1
     if groups > 1 and (groups if is_depthwise else min(filters, channels)) < _LANES:
         return "its groups have too few channels to gain"

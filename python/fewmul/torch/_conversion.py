@@ -1,7 +1,7 @@
 """Converts a model's modules in place, and reports on them."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from torch.fx import GraphModule
@@ -10,7 +10,12 @@ from torch.nn.utils import parametrize
 
 from fewmul._native import Error
 from fewmul.torch import _layers
-from fewmul.torch._interception import Intercepting, calls_convolutions, intercepting
+from fewmul.torch._interception import (
+    Intercepting,
+    calls_convolutions,
+    can_be_subclassed,
+    intercepting,
+)
 from fewmul.torch._layers import NOT_RUN, Converted
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,15 +40,15 @@ class LayerReport:
 def _converted_class(module: nn.Module) -> type[nn.Module]:
     kind = type(module)
     # A parametrization gives a module a class of its own, and later goes back to that class's base.
-    original = kind.__bases__[0] if parametrize.is_parametrized(module) else kind
-    # A lazy layer changes its class when it first runs. The others run code that is generated for their class.
+    original: type = kind.__bases__[0] if parametrize.is_parametrized(module) else kind
+    # A lazy layer changes its class when it first runs. The others' code is generated for theirs.
     is_fixed = isinstance(module, nn.modules.lazy.LazyModuleMixin | ScriptModule | GraphModule)
     if is_fixed or original in _REPLACEMENTS.values() or issubclass(original, Intercepting):
         return kind
     if original in _REPLACEMENTS:
         converted = _REPLACEMENTS[original]
-    elif calls_convolutions(module):
-        converted = intercepting(original)
+    elif calls_convolutions(module) and can_be_subclassed(original):
+        converted = intercepting(cast(Any, original))
     else:
         return kind
     return converted if original is kind else type(kind.__name__, (converted,), dict(vars(kind)))

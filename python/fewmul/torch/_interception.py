@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,10 +57,14 @@ _FUNCTIONS: dict[object, tuple[int, Callable[..., Call]]] = {
 _MOST_CALLS = 3
 
 
+def _saving_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 class _Convolutions(TorchFunctionMode):
     def __init__(self, module: Converted) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.module = module
+        self.module, self.hooks = module, _saving_hooks()
 
     def __torch_function__(
         self,
@@ -72,8 +77,12 @@ class _Convolutions(TorchFunctionMode):
         if func in _FUNCTIONS and running_module() is self.module:
             rank, read = _FUNCTIONS[func]
             call = read(*args, **kwargs)
+            # A checkpoint that began within this call repeats its part outside it, on PyTorch, and
+            # expects the same tensors to be saved.
+            is_repeated = _saving_hooks() != self.hooks
             # PyTorch has the message for weights of another rank.
-            if call[1].dim() == rank + 2 and (y := try_fewmul(self.module, *call)) is not None:
+            is_ours = not is_repeated and isinstance(call[1], Tensor) and call[1].dim() == rank + 2
+            if is_ours and (y := try_fewmul(self.module, *call)) is not None:
                 return y
         return func(*args, **kwargs)
 
@@ -83,13 +92,16 @@ class Intercepting(Converted):
 
     _fewmul_original: type[nn.Module]
 
+    def __init_subclass__(cls) -> None:
+        """Keeps the original's own hook from registering the combined class in its place."""
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The combined class has no name that pickle could look up.
-        _, _, *state = super().__reduce_ex__(max(protocol, 2))
+        _, _, *state = cast(tuple[Any, ...], super().__reduce_ex__(max(protocol, 2)))
         return new_module, (self._fewmul_original,), *state
 
 
-def new_module(original: type[nn.Module]) -> nn.Module:
+def new_module(original: type) -> nn.Module:
     """Checkpoints of whole models hold this function's name."""
     combined = intercepting(original)
     return combined.__new__(combined)
@@ -100,29 +112,41 @@ def intercepting(original: type[nn.Module]) -> type[nn.Module]:
     """The subclass of `original` that `convert` gives its instances."""
 
     @functools.wraps(original.forward)
-    def forward(self: Converted, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Intercepting, *args: Any, **kwargs: Any) -> Any:
+        run = super(Intercepting, self).forward
         if torch.compiler.is_compiling() or is_exporting():
-            return original.forward(self, *args, **kwargs)
+            return run(*args, **kwargs)
         with _Convolutions(self):
-            return run_as(self, original.forward, self, *args, **kwargs)
+            return run_as(self, run, *args, **kwargs)
 
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members = {"forward": forward, "_fewmul_original": original, **names}
     return type(original.__name__, (Intercepting, original), members)
 
 
+def can_be_subclassed(kind: type) -> bool:
+    """Not if a metaclass would notice, or if `super(type(self), self)` would then never end."""
+    members = [
+        own for base in _own_bases(kind) for name, own in vars(base).items() if name != "__init__"
+    ]
+    names = [set(own.__code__.co_names) for own in members if inspect.isfunction(own)]
+    asks_its_class = any("super" in own and own & {"type", "__class__"} for own in names)
+    return type(kind) in (type, ABCMeta) and not asks_its_class
+
+
+def _own_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base is not nn.Module]
+
+
 def calls_convolutions(module: nn.Module) -> bool:
     """Whether its own code names one of PyTorch's convolutions, or a function that does."""
-    return _class_calls_convolutions(type(module)) or _lead_to_convolutions(
-        list(vars(module).values())
-    )
+    kind: type = type(module)
+    return _class_calls_convolutions(kind) or _lead_to_convolutions(list(vars(module).values()))
 
 
 @functools.cache
 def _class_calls_convolutions(kind: type) -> bool:
-    members = [
-        member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()
-    ]
+    members = [member for base in _own_bases(kind) for member in vars(base).values()]
     return _lead_to_convolutions(members)
 
 
@@ -146,7 +170,7 @@ def _plain(value: object) -> object:
 
 
 def _named_by(function: Any) -> Iterator[object]:
-    """What a function's code may refer to: globals, members of modules, and what a decorator has wrapped."""
+    """What a function may refer to: globals, members of modules, and what it has wrapped."""
     names = set(_names(function.__code__))
     found = [value for name, value in function.__globals__.items() if name in names]
     for value in found:

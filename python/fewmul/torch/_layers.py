@@ -24,7 +24,7 @@ _thread = threading.local()
 
 
 def running_module() -> Converted | None:
-    """The innermost converted module on this thread. What it leaves to PyTorch, no outer one takes."""
+    """This thread's innermost converted module. No outer one takes what it leaves to PyTorch."""
     return getattr(_thread, "module", None)
 
 

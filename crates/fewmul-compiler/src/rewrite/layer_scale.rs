@@ -30,6 +30,8 @@ fn fold(context: &Context, node: &Node, side: usize) -> Option<Edit> {
     let Node { op: Op::MatMul(product), inputs, .. } = context.private(running)? else {
         return None;
     };
+    // Weights that other nodes share would be copied for each.
+    context.private(inputs[1])?;
     // Quantised and binary weights have kernels that need them as they are.
     let (weights, axis) = (graph.constant(inputs[1])?, product.filter_axis());
     (weights.shape().len() == 2

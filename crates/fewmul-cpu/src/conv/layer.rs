@@ -31,6 +31,13 @@ impl Layer {
         })
     }
 
+    /// Whether its input is `input`, and it reads nothing else that `nodes` compute.
+    pub fn takes_only(&self, graph: &TypedGraph, input: NodeId, nodes: &[NodeId]) -> bool {
+        let (operands, Fused { bias, residual, .. }) = (&graph[self.head].inputs, &self.fused);
+        let mut others = operands[1..].iter().chain(bias).chain(residual);
+        operands[0] == input && !others.any(|other| nodes.contains(other))
+    }
+
     /// Whether it reads bytes.
     pub fn is_int8(&self) -> bool {
         self.dtypes[0] == DType::U8
@@ -46,11 +53,7 @@ impl Layer {
         let layers = nodes.chunk_by(|_, &next| !starts(next)).map(|nodes| Self::of(graph, nodes));
         let layers = layers.collect::<Option<Vec<_>>>()?;
         // A layer's result could also be a later one's weights or residual.
-        let feeds = |[a, b]: &[Self; 2]| {
-            let operands = &graph[b.head].inputs;
-            let mut others = operands[1..].iter().chain(&b.fused.residual);
-            operands[0] == a.last && !others.any(|other| nodes.contains(other))
-        };
+        let feeds = |[a, b]: &[Self; 2]| b.takes_only(graph, a.last, nodes);
         layers.array_windows().all(feeds).then_some(layers)
     }
 

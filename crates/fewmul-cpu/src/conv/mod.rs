@@ -128,6 +128,12 @@ pub trait ConvAlgorithm: Debug + Send + Sync {
         false
     }
 
+    /// The cycles to pack one element of its weights.
+    fn packing_cycles(&self) -> f64 {
+        // An element in 16 bits has two weights, which are scaled too.
+        if self.is_int16() { 8.0 } else { 2.0 }
+    }
+
     /// Whether its kernel computes some outputs from the weights as the model has them.
     fn needs_unpacked(&self) -> bool {
         self.tile().is_some() || self.is_int16()
@@ -181,13 +187,7 @@ impl dyn ConvAlgorithm {
     pub fn packing_seconds(&self, machine: &Machine, geometry: &Geometry) -> f64 {
         let elements =
             self.layout_on(machine, geometry).map_or(0, |own| own.size(geometry.filter_shape()).1);
-        // An element in 16 bits has two weights, which are scaled too. Paired weights take further passes.
-        let cycles = match self.is_int16() {
-            true => 8.0,
-            false if self.needs_unpacked() && self.tile().is_none() => 4.0,
-            false => 2.0,
-        };
-        elements as f64 * machine.cycle() * cycles / machine.threads as f64
+        elements as f64 * machine.cycle() * self.packing_cycles() / machine.threads as f64
     }
 
     /// The tasks that the threads share.

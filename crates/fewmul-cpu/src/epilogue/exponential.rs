@@ -66,6 +66,7 @@ pub fn exponentials<S: Simd, const N: usize>(simd: S, x: [Vector<S>; N]) -> [[Ve
 #[inline(always)]
 fn exp2_plus<S: Simd, const N: usize>(simd: S, t: [Vector<S>; N], addend: f32) -> [Vector<S>; N] {
     /// A minimax fit of the relative error from -1/2 to 1/2.
+    #[expect(clippy::approx_constant, reason = "the fit moves its slope away from ln 2")]
     const FIT: [f32; 6] =
         [0.001_326_473_9, 0.009_671_517, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
     let (mut rounded, mut fraction) = (t, t);

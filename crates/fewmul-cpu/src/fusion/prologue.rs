@@ -193,10 +193,9 @@ pub fn add_candidates(cpu: &Cpu, request: Request, head: usize, all: &mut Candid
 
 fn read(Request { graph, nodes, .. }: Request, head: usize) -> Option<(Prologue, Layer)> {
     let (before, layer) = (&nodes[..head], Layer::of(graph, &nodes[head..])?);
-    let (operands, input) = (&graph[layer.head].inputs, nodes[head - 1]);
-    let mut others = operands[1..].iter().chain(&layer.fused.residual);
-    let is_plain = layer.geometry.groups == 1 && layer.geometry.is_pointwise();
-    (is_plain && operands[0] == input && !others.any(|id| nodes.contains(id))).then_some(())?;
+    let (input, geometry) = (nodes[head - 1], &layer.geometry);
+    (geometry.groups == 1 && geometry.is_pointwise() && layer.takes_only(graph, input, nodes))
+        .then_some(())?;
     let rank = graph.shape(input).len();
     let axis = match &graph[layer.head].op {
         Op::Conv(_) => 1,
@@ -297,6 +296,7 @@ impl GatedWeights {
             algorithm: GATED.into(),
             seconds,
             schedule,
+            workspace_bytes: alone.workspace_bytes + 2 * alone.weight_bytes,
             choice: Arc::new(Self { prologue, layer }),
             ..alone
         })

@@ -2,7 +2,7 @@
 
 use fewmul_compiler::{Grouping, StepReport};
 use fewmul_ir::{
-    DType, NodeId, Tensor,
+    Budget, DType, NodeId, Tensor,
     ops::{
         Activation, BatchNorm, Binary, Concat, Conv, MatMul, Padding, Reduce, ReduceAxes, Reshape,
         Softmax, Standardize, Statistic, Transpose, Window,
@@ -264,4 +264,49 @@ fn a_scale_is_not_folded_into_weights_that_count() {
     let y = net.with(Binary::Mul, y, 0.1);
     net.output(y);
     net.check_within(0.0, &[None], 1, Grouping::Cheapest);
+}
+
+#[test]
+fn attention_does_not_overflow_where_its_result_is_finite() {
+    let mut net = Net::default();
+    let [q, k] = [[9, 5], [5, 1000]].map(|shape| net.input(&shape));
+    let v = net.feed(Tensor::new([1000, 3], vec![1e38f32; 3000]).unwrap());
+    let scores = net.op(PRODUCT, &[q, k]);
+    let shares = net.op(SOFTMAX, &[scores]);
+    let y = net.op(PRODUCT, &[shares, v]);
+    net.output(y);
+    assert_fused(&net, &[None], 1, "MatMul+Softmax+MatMul");
+}
+
+/// With one row, such a residual has the shape of a bias.
+#[test]
+fn a_layer_may_add_its_own_normalised_input() {
+    for (rows, grouping) in
+        [1, 3].into_iter().flat_map(|rows| [(rows, Grouping::Greedy), (rows, Grouping::Cheapest)])
+    {
+        let mut net = Net::default();
+        let x = net.input(&[rows, 50]);
+        let (x, weights) = (net.op(LAYER_NORM, &[x]), net.weights(&[50, 50], true));
+        let y = net.op(PRODUCT, &[x, weights]);
+        let y = net.op(Binary::Add, &[y, x]);
+        net.output(y);
+        net.check_grouped(&[None], 1, grouping);
+    }
+}
+
+#[test]
+fn a_scale_is_not_folded_into_weights_that_are_shared() {
+    let mut net = Net::default();
+    let (mut y, weights) = (net.input(&[4, 30]), net.weights(&[30, 30], true));
+    for _ in 0..3 {
+        y = net.op(PRODUCT, &[y, weights]);
+        y = net.with(Binary::Mul, y, 0.3);
+    }
+    net.output(y);
+    let graph = fewmul_compiler::rewrite(&net.graph, &mut { Budget::UNLIMITED }).unwrap();
+    let matrices = graph
+        .nodes()
+        .filter_map(|(id, _)| graph.constant(id))
+        .filter(|own| own.shape() == [30, 30]);
+    assert_eq!(matrices.count(), 1);
 }

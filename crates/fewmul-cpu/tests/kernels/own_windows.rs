@@ -155,7 +155,7 @@ fn a_declined_filter_gives_the_reason() {
         let (mut net, y) = on_a_mask(32, true, weight);
         net.output(y);
         for steps in net.run_each(&[None], 1, Grouping::Cheapest, |_, _| ()) {
-            assert_eq!(steps[0].algorithm, "direct");
+            assert!(matches!(&*steps[0].algorithm, "direct" | "direct-patch"), "{steps:?}");
             assert!(
                 steps[0].declined.iter().any(|other| other.reason.contains(reason)),
                 "{steps:?}"

@@ -112,14 +112,15 @@ fn rows_channels_and_filters_may_each_have_any_scale() {
 
 #[test]
 fn a_loud_channel_does_not_reach_the_filters_that_leave_it_out() {
-    let loud = |row: usize, k: usize, x: f32| if k == 9 && row % 3 > 0 { x * 1e8 } else { x };
+    let loud = |row: usize, k: usize, x: f32| {
+        if matches!(k, 9 | 10) && !row.is_multiple_of(3) { x * 1e8 } else { x }
+    };
     for small in [0.0, 1e-12] {
-        assert_each_output_is_right(
-            loud,
-            |k, column, w| if (k, column) == (9, 41) { small } else { w },
-        );
+        assert_each_output_is_right(loud, |k, column, w| {
+            if matches!((k, column), (9 | 10, 41)) { small } else { w }
+        });
     }
-    assert_each_output_is_right(loud, |k, _, w| if k == 9 { 0.0 } else { w });
+    assert_each_output_is_right(loud, |k, _, w| if matches!(k, 9 | 10) { 0.0 } else { w });
 }
 
 #[test]
@@ -144,7 +145,11 @@ fn rows_and_filters_of_zeros_give_exactly_the_bias() {
 #[test]
 fn weights_that_pairing_would_spoil_are_declined_with_the_reason() {
     type Weight = fn(usize, usize, f32) -> f32;
-    let cases: [(Weight, &str); 4] = [
+    let cases: [(Weight, &str); 5] = [
+        (
+            |k, column, w| if column > 20 && (k + column) % 5 == 0 { 0.0 } else { w },
+            "leave out inputs",
+        ),
         (|k, column, w| if (k + 3 * column) % 11 == 0 { 0.0 } else { w }, "leave out inputs"),
         (|k, column, w| if k % 2 == column % 2 { 0.0 } else { w }, "leave out inputs"),
         (|_, _, w| (w * 20.0).floor() * 2.0 + 1.0, "small integers"),
@@ -173,4 +178,11 @@ fn asking_for_the_direct_algorithm_forms_every_product() {
     for steps in net.check(&[Some("direct")], 1) {
         assert_eq!(steps[0].multiplications, 512 * 256 * 14 * 14);
     }
+}
+
+#[test]
+fn one_hot_rows_give_their_weights_exactly() {
+    let (mut net, y, _) = dense(|row, k, _| f32::from(k == 7 * row), |_, _, w| w);
+    net.output(y);
+    net.check_within(0.0, &[Some("dense-paired")], 2, Grouping::Cheapest);
 }

@@ -110,6 +110,11 @@ impl ConvAlgorithm for Staged {
         FLOATS.input_layout(geometry)
     }
 
+    /// Balancing takes further passes.
+    fn packing_cycles(&self) -> f64 {
+        FLOATS.packing_cycles() * if self.paired_k.is_some() { 2.0 } else { 1.0 }
+    }
+
     fn needs_unpacked(&self) -> bool {
         self.paired_k.is_some()
     }

@@ -253,14 +253,13 @@ unsafe fn attend<S: Simd>(
         (rows.len(), plan.keys.filters, AttentionPlan::score_stride(plan.keys));
     let (columns, padded, slices) =
         (plan.values.filters, plan.values.padded(), length.div_ceil(SLICE));
-    let mut totals = [0.0; MOST_ROWS];
     // SAFETY: the operands have these rows, and the scratch memory room for them.
     unsafe {
         let inputs = (queries.row(rows.start).cast_const(), queries.strides[0] as usize, count);
         multiply(simd, inputs, (keys, plan.keys, plan.depth), 0..plan.depth, (scores, stride));
-        for (i, total) in totals[..count].iter_mut().enumerate() {
+        for i in 0..count {
             let mask = mask.map(|mask| mask.row(rows.start + i).cast_const());
-            *total = exponentiate(simd, scores.add(i * stride), length, *scale, mask);
+            softmax(simd, scores.add(i * stride), length, *scale, mask);
         }
         for slice in 0..slices {
             let (part, sums) =
@@ -273,34 +272,30 @@ unsafe fn attend<S: Simd>(
                 (sums, padded),
             );
         }
-        for (i, total) in totals[..count].iter().enumerate() {
+        for i in 0..count {
             for column in (0..columns).step_by(S::LANES) {
                 let mut sum = simd.splat(0.0);
                 for slice in 0..slices {
                     sum += simd.load(sums.add((slice * count + i) * padded + column));
                 }
-                simd.store_up_to(
-                    output.row(rows.start + i).add(column),
-                    columns - column,
-                    sum * total.recip(),
-                );
+                simd.store_up_to(output.row(rows.start + i).add(column), columns - column, sum);
             }
         }
     }
 }
 
-/// Turns a row of scores into the numerators of its softmax, and gives their sum.
+/// Turns a row of scores into its softmax.
 ///
 /// # Safety
 /// The row must have `length` scores in whole vectors, and the mask `length` floats.
 #[inline(always)]
-unsafe fn exponentiate<S: Simd>(
+unsafe fn softmax<S: Simd>(
     simd: S,
     row: *mut f32,
     length: usize,
     scale: f32,
     mask: Option<*const f32>,
-) -> f32 {
+) {
     let (lowest, whole, vectors) =
         (simd.splat(f32::NEG_INFINITY), length / S::LANES, length.div_ceil(S::LANES));
     // SAFETY: the row has these vectors, and the mask is read up to its length.
@@ -348,6 +343,10 @@ unsafe fn exponentiate<S: Simd>(
         for vector in vectors - vectors % TOGETHER..vectors {
             exponentiate!(vector, 1);
         }
-        total.reduce_sum()
+        // Dividing the second product's sums would be cheaper, but they could overflow.
+        let factor = total.reduce_sum().recip();
+        for place in (0..vectors).map(|vector| row.add(vector * S::LANES)) {
+            simd.store(place, simd.load(place) * factor);
+        }
     }
 }

@@ -11,12 +11,13 @@
 //! An input is added to a weight, so they must be of one size or the smaller loses its digits. Powers of two
 //! see to that, and round nothing. Each channel's *gain* moves from its weights to its inputs, and then each
 //! filter and each row is scaled to a root mean square near 1. The error is then relative to the row's and the
-//! filter's norms, and no longer to the products themselves. Two kinds of row are *outliers*, which the caller
+//! filter's norms, and no longer to the products themselves. Three kinds of row are *outliers*, which the caller
 //! multiplies directly:
 //!
 //! - Those that are not finite, or whose squares leave fp32's range.
 //! - Those that have nearly all their size in channels that some filter leaves out, since that filter's result
 //!   would be lost among them.
+//! - Those that have nearly all of it in one channel. A one-hot row picks out weights, and should give them exactly.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;

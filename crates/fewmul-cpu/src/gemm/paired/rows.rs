@@ -12,6 +12,9 @@ const IN_RANGE: RangeInclusive<f32> = 1e-24..=1e24;
 /// The least part of a row's squares that has to lie in the channels which every filter reads.
 const LEAST_READ: f32 = 1.0 / 1024.0;
 
+/// The most that may lie in one channel.
+const MOST_IN_ONE: f32 = 1.0 - 1.0 / 1024.0;
+
 /// Stores the balanced form of `sources` as the block of `target` from row `first` on.
 ///
 /// # Safety
@@ -42,13 +45,14 @@ pub unsafe fn balance_rows<S: Simd>(
     }
     // SAFETY: sources are read up to K. The lists and the target have whole vectors.
     unsafe {
-        let (mut all, mut read) = ([zero; PAIRED_MR], [zero; PAIRED_MR]);
+        let [mut all, mut read, mut loudest] = [[zero; PAIRED_MR]; 3];
         vectors!(0..k, |at, lanes| {
             let (gain, is_read) = (simd.load(gains.add(at)), simd.load(are_read.add(at)));
             for row in 0..PAIRED_MR {
                 let x = simd.load_up_to(sources[row].add(at), lanes) * gain;
                 let square = x * x;
                 (all[row], read[row]) = (all[row] + square, square.mul_add(is_read, read[row]));
+                loudest[row] = loudest[row].max(square);
             }
         });
 
@@ -56,7 +60,9 @@ pub unsafe fn balance_rows<S: Simd>(
         for row in 0..PAIRED_MR {
             let (all, read) = (all[row].reduce_sum(), read[row].reduce_sum());
             let mean = all * (1.0 / k as f32);
-            let [scale, factor] = if IN_RANGE.contains(&mean) && read >= all * LEAST_READ {
+            let is_spread =
+                read >= all * LEAST_READ && !loudest[row].simd_gt(all * MOST_IN_ONE).any_true();
+            let [scale, factor] = if IN_RANGE.contains(&mean) && is_spread {
                 root_and_reciprocal(mean)
             } else if is_zero(slice::from_raw_parts(sources[row], k)) {
                 // The scale 0 gives exactly the bias.
