@@ -8,7 +8,7 @@ use fewmul_macros::simd;
 
 use super::activation::{Runs, activate, hard_swish};
 use crate::{
-    isa::{LINE, Simd, Vector, prefetch},
+    isa::{LINE, Simd, Vector, prefetch, prefetch_for_write},
     runtime::{Address, Frame, NhwcView, assert_flat},
 };
 
@@ -290,18 +290,19 @@ impl OutputWriter {
         channel: usize,
     ) {
         // An iterator over the two feature maps would be built on the stack for every block.
-        let fetch = |start: Address, stride: usize| {
+        let fetch = |start: Address, stride: usize, is_written: bool| {
             for row in 0..MR {
                 for line in 0..const { (NR * S::LANES).div_ceil(LINE) } {
-                    prefetch(start.at(pixel(row) * stride + channel + line * LINE));
+                    let place = start.at(pixel(row) * stride + channel + line * LINE);
+                    if is_written { prefetch_for_write(place) } else { prefetch(place) }
                 }
             }
         };
         if !self.is_cached {
-            fetch(self.output, self.output_stride);
+            fetch(self.output, self.output_stride, true);
         }
         if let Some((residual, stride)) = self.residual {
-            fetch(residual, stride);
+            fetch(residual, stride, false);
         }
     }
 

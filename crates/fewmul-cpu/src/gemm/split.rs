@@ -12,6 +12,9 @@ use fewmul_compiler::Schedule;
 use super::micro_kernel::MAX_MR;
 use crate::runtime::{Address, Frame, Kernel, TaggedScratch, share};
 
+/// Groups of fewer blocks of rows than this are cut at any row.
+const FEW_BLOCKS: usize = 4;
+
 /// How the rows and the panels are cut.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Split {
@@ -37,8 +40,12 @@ impl Split {
             .then_some(Self { groups, parts })
     }
 
-    /// One group of `rows`. It is cut at multiples of [`MAX_MR`], so only the last has short blocks.
+    /// One group of `rows`. It is cut at multiples of [`MAX_MR`], so only the last has short blocks, unless groups
+    /// are so small that one block more would leave the threads' shares uneven.
     pub fn group(&self, rows: usize, index: usize) -> Range<usize> {
+        if rows < self.groups * FEW_BLOCKS * MAX_MR {
+            return share(rows, self.groups, index);
+        }
         let blocks = share(rows.div_ceil(MAX_MR), self.groups, index);
         blocks.start * MAX_MR..rows.min(blocks.end * MAX_MR)
     }

@@ -241,3 +241,20 @@ pub fn prefetch<T>(address: *const T) {
     }
     let _ = address;
 }
+
+/// As [`prefetch`], for a line that is about to be written. A plain prefetch would leave another core's copy in place,
+/// and the store would then wait for that core to give it up.
+#[inline(always)]
+pub fn prefetch_for_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults. The x86-64 processors that lack this one take it for a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
