@@ -28,7 +28,8 @@ pub struct Split {
 impl Split {
     /// The most groups and parts that a GEMM of so many rows and panels can have.
     pub fn finest(rows: usize, panels: usize, threads: usize) -> Self {
-        Self { groups: rows.div_ceil(MAX_MR).max(1), parts: threads.min(panels) }
+        let groups = rows.div_ceil(MAX_MR).next_multiple_of(threads).min(rows);
+        Self { groups: groups.max(1), parts: threads.min(panels) }
     }
 
     /// The split that `schedule` describes, unless it is empty or finer than `finest`.

@@ -16,13 +16,13 @@ pub fn best_split(machine: &Machine, geometry: &Geometry, algorithm: &Winograd) 
     let panels = Panels::new(geometry.filters, machine.registers);
     let tiles = algorithm.tile.count(geometry);
     let blocks = tiles.div_ceil(MAX_MR);
+    let finest = Split::finest(tiles, geometry.groups * panels.count, machine.threads);
     let split = |size: usize, parts: usize| {
         // Together, the parts and the groups should go evenly into the threads.
         let groups = blocks.div_ceil(size).next_multiple_of(machine.threads.div_ceil(parts));
-        Split { groups: groups.min(blocks), parts }
+        Split { groups: groups.min(finest.groups), parts }
     };
-    let most_parts = machine.threads.min(geometry.groups * panels.count);
-    let parts = (1..most_parts).filter(|parts| parts.is_power_of_two()).chain([most_parts]);
+    let parts = (1..finest.parts).filter(|parts| parts.is_power_of_two()).chain([finest.parts]);
     let useful = GROUP_BLOCKS.partition_point(|&size| size < blocks) + 1;
     let sizes = &GROUP_BLOCKS[..GROUP_BLOCKS.len().min(useful)];
     let splits = parts.flat_map(|parts| sizes.iter().map(move |&size| split(size, parts)));
@@ -81,8 +81,8 @@ fn seconds(
 
     let share = machine.busiest_share(groups * geometry.groups * panels.count);
     let lost = machine.spilled(weight_bytes / parts as f64 + scratch_bytes);
-    // One block of rows in 16 bits uses its weights faster than the shared cache sends them.
-    let starved = if int16.is_some() && rows <= MAX_MR { 3.0 } else { 1.0 };
+    // One block of rows uses its weights faster than the shared cache sends them.
+    let starved = if rows <= MAX_MR { 4.0 } else { 1.0 };
     let rereads = (groups - 1) as f64 * weight_bytes * lost * starved;
     let traffic = machine.first_read(weight_bytes, parts)
         + machine.warm_read(rereads, weight_bytes + all_scratch);

@@ -8,7 +8,7 @@ use crate::{
         Config, Tile,
         winograd::{Coefficients, int16::Int16Products},
     },
-    gemm::{Lane, MAX_MR, Panels, Split},
+    gemm::{Lane, Panels, Split},
     isa::LINE,
     runtime::{Address, TAG_BYTES},
 };
@@ -145,7 +145,7 @@ impl WinogradPlan {
             tilings,
             tile_counts,
         };
-        assert!(split.groups <= plan.tiles().div_ceil(MAX_MR), "no group may be empty");
+        assert!(split.groups <= plan.tiles(), "no group may be empty");
         plan
     }
 
