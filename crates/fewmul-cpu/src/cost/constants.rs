@@ -54,7 +54,7 @@ impl Constants {
         gemm_call_cycles: 30.0,
         transform_cycles: [2.6, 0.55, 6.0, 25.0],
         window_cycles: [0.9, 2.0, 1.5, 3.0],
-        patch_cycles: [3.0, 2.0, 1.5, 25.0],
+        patch_cycles: [5.0, 2.0, 1.5, 25.0],
         stem_cycles: [3.0, 8.0],
     };
     /// The processors of that kind with the widest vectors also have the newest memory.
