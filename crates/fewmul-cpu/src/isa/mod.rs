@@ -10,7 +10,9 @@ use fearless_simd::Fallback;
 pub use self::dot_products::IntegerIsa;
 #[cfg(target_arch = "x86_64")]
 pub use self::simd::Avx512;
-pub use self::simd::{BaseIsa, ByteTable, Floats, Ints, Mask, ROUNDER, Simd, Vector, prefetch, prefetch_for_write};
+pub use self::simd::{
+    BaseIsa, ByteTable, Floats, Ints, Mask, ROUNDER, Simd, Vector, prefetch, prefetch_for_write,
+};
 
 /// The bytes of a cache line, which is also the widest vector.
 pub const LINE_BYTES: usize = 64;

@@ -63,11 +63,16 @@ fn seconds(
         + per_spill * spilled
         + per_eviction * machine.evicted(all_scratch);
     // A group that lies between two threads' shares is transformed by both, and they share out its filters.
-    let straddled = if parts == 1 && groups % machine.threads != 0 { ((machine.threads - 1) as f64 / groups as f64).min(1.0) } else { 0.0 };
+    let straddled = if parts == 1 && groups % machine.threads != 0 {
+        ((machine.threads - 1) as f64 / groups as f64).min(1.0)
+    } else {
+        0.0
+    };
     let vectors = points * tiles as f64 / lanes as f64;
     let addresses = 4.0 * points * (tiles * tile.subfilters() * parts) as f64;
-    let mut transforms =
-        (vectors * cycles * (channels * (parts as f64 + straddled) + filters) + addresses) * machine.cycle();
+    let mut transforms = (vectors * cycles * (channels * (parts as f64 + straddled) + filters)
+        + addresses)
+        * machine.cycle();
     let all_rows = (tiles * geometry.groups) as f64 * points;
     let products = match int16 {
         None => gemm_seconds(machine, panels, all_rows, rows, k),
@@ -86,6 +91,7 @@ fn seconds(
     let rereads = (groups - 1) as f64 * weight_bytes * lost * starved;
     let traffic = machine.first_read(weight_bytes, parts)
         + machine.warm_read(rereads, weight_bytes + all_scratch);
-    let exchange = exchange_seconds(machine, geometry, filters, parts) + straddled * exchange_seconds(machine, geometry, filters, 2);
+    let exchange = exchange_seconds(machine, geometry, filters, parts)
+        + straddled * exchange_seconds(machine, geometry, filters, 2);
     machine.join() + exchange + transforms * share + overlapped(products * share, traffic)
 }
