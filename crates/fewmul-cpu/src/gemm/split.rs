@@ -26,7 +26,8 @@ pub struct Split {
 }
 
 impl Split {
-    /// The most groups and parts that a GEMM of so many rows and panels can have.
+    /// The most groups and parts that a GEMM of so many rows and panels can have: a group for each block of rows,
+    /// rounded up so that every thread gets as many.
     pub fn finest(rows: usize, panels: usize, threads: usize) -> Self {
         let groups = rows.div_ceil(MAX_MR).next_multiple_of(threads).min(rows);
         Self { groups: groups.max(1), parts: threads.min(panels) }
@@ -81,5 +82,34 @@ impl Split {
 impl From<Split> for Schedule {
     fn from(Split { groups, parts }: Split) -> Self {
         Self::Split { row_groups: groups, filter_parts: parts }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_cover_the_rows_and_fit_their_room() {
+        for (rows, threads) in
+            (1..200).flat_map(|rows| [1, 2, 3, 64].map(|threads| (rows, threads)))
+        {
+            for groups in 1..=Split::finest(rows, 1, threads).groups {
+                let (split, mut next) = (Split { groups, parts: 1 }, 0);
+                for group in (0..groups).map(|index| split.group(rows, index)) {
+                    assert_eq!(group.start, next, "{rows} rows in {groups} groups");
+                    assert!((1..=split.most_rows(rows)).contains(&group.len()));
+                    next = group.end;
+                }
+                assert_eq!(next, rows);
+            }
+        }
+    }
+
+    #[test]
+    fn two_threads_get_even_shares_of_few_rows() {
+        let split = Split { groups: 2, parts: 1 };
+        assert_eq!([0, 1].map(|index| split.group(16, index).len()), [8, 8]);
+        assert_eq!(Split::finest(16, 1, 2).groups % 2, 0);
     }
 }
