@@ -176,6 +176,11 @@ def test_a_checkpoint_within_such_a_module():
             return checkpoint(convolve, x, self.weight, use_reentrant=False)
 
     assert_like_float64(Checkpointed(32, 40, 4, bias=False), pictures())
+    model = fewmul.torch.convert(Checkpointed(32, 40, 4, bias=False))
+    model(pictures())
+    [layer] = fewmul.torch.report(model)
+    assert layer.engine == "pytorch"
+    assert "checkpoint" in layer.reason
 
 
 def test_classes_that_notice_a_subclass_keep_working():
@@ -199,3 +204,58 @@ def test_classes_that_notice_a_subclass_keep_working():
         expected = module(x).double()
         assert distance(fewmul.torch.convert(module)(x), expected) < 2e-5
     assert not registered
+
+
+class Decorated(nn.Conv2d):
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)
+
+
+class InComprehension(nn.Conv2d):
+    def forward(self, x):
+        return torch.cat([super(self.__class__, self).forward(part) for part in x.chunk(2)])
+
+
+class InConstructor(nn.Conv2d):
+    def __init__(self, *sizes):
+        super(type(self), self).__init__(*sizes)
+
+
+class ThroughVariable(nn.Conv2d):
+    def forward(self, x):
+        kind = type(self)
+        return super(kind, self).forward(x)
+
+
+@pytest.mark.parametrize("kind", [Decorated, InComprehension, InConstructor, ThroughVariable])
+def test_a_class_that_passes_its_instances_class_to_super_is_left_with_the_reason(kind):
+    model = fewmul.torch.convert(kind(32, 40, 3))
+    assert type(model) is kind
+    assert "super(type(self), self)" in fewmul.torch.report(model)[0].reason
+
+
+def test_other_uses_of_super_and_type_do_not_keep_a_class_on_pytorch():
+    class Casting(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x.type(self.weight.dtype))
+
+        def extra_repr(self):
+            return super(Casting, self).extra_repr() + self.__class__.__name__  # noqa: UP008
+
+    model = fewmul.torch.convert(Casting(32, 40, 3))
+    model(pictures())
+    assert engines(model) == ["fewmul"]
+
+
+@pytest.mark.parametrize("method", [staticmethod, classmethod])
+def test_a_forward_without_self_can_be_exported(method):
+    weight = torch.randn(40, 32, 3, 3)
+    forwards = {
+        staticmethod: lambda x: functional.conv2d(x, weight),
+        classmethod: lambda cls, x: functional.conv2d(x, weight),
+    }
+    kind = type("Fixed", (nn.Module,), {"forward": method(forwards[method])})
+    model, x = fewmul.torch.convert(kind()), pictures()
+    assert type(model) is not kind
+    assert distance(torch.export.export(model, (x,)).module()(x), model(x).double()) < 2e-5

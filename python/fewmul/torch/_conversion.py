@@ -13,8 +13,8 @@ from fewmul.torch import _layers
 from fewmul.torch._interception import (
     Intercepting,
     calls_convolutions,
-    can_be_subclassed,
     intercepting,
+    obstacle_to_intercepting,
 )
 from fewmul.torch._layers import NOT_RUN, Converted
 
@@ -47,7 +47,7 @@ def _converted_class(module: nn.Module) -> type[nn.Module]:
         return kind
     if original in _REPLACEMENTS:
         converted = _REPLACEMENTS[original]
-    elif calls_convolutions(module) and can_be_subclassed(original):
+    elif calls_convolutions(module) and not obstacle_to_intercepting(original):
         converted = intercepting(cast(Any, original))
     else:
         return kind
@@ -84,9 +84,10 @@ def report(model: nn.Module) -> list[LayerReport]:
 
     def describe(name: str, module: nn.Module) -> LayerReport:
         if not isinstance(module, Converted):
-            return LayerReport(
-                name, "pytorch", f"it is a {type(module).__qualname__}, and not converted"
-            )
+            kind: type = type(module)
+            reason = f"it is a {kind.__qualname__}, and not converted"
+            obstacle = "" if kind in _REPLACEMENTS else obstacle_to_intercepting(kind)
+            return LayerReport(name, "pytorch", f"{reason}: {obstacle}" if obstacle else reason)
         reason = module._fewmul_objection
         return LayerReport(
             name, None if reason == NOT_RUN else "pytorch" if reason else "fewmul", reason

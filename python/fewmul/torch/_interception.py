@@ -1,5 +1,6 @@
 """Reaches the convolutions that a module calls as functions, as BiT's and StyleGAN's layers do."""
 
+import dis
 import functools
 import inspect
 from abc import ABCMeta
@@ -55,6 +56,7 @@ _FUNCTIONS: dict[object, tuple[int, Callable[..., Call]]] = {
 }
 # How many calls away from a module's methods a convolution is looked for.
 _MOST_CALLS = 3
+_WITHIN_HOOKS = "it runs in a checkpoint, or under saved-tensor hooks, that its module begins"
 
 
 def _saving_hooks() -> object:
@@ -80,6 +82,8 @@ class _Convolutions(TorchFunctionMode):
             # A checkpoint that began within this call repeats its part outside it, on PyTorch, and
             # expects the same tensors to be saved.
             is_repeated = _saving_hooks() != self.hooks
+            if is_repeated:
+                vars(self.module)["_fewmul_objection"] = _WITHIN_HOOKS
             # PyTorch has the message for weights of another rank.
             is_ours = not is_repeated and isinstance(call[1], Tensor) and call[1].dim() == rank + 2
             if is_ours and (y := try_fewmul(self.module, *call)) is not None:
@@ -111,7 +115,6 @@ def new_module(original: type) -> nn.Module:
 def intercepting(original: type[nn.Module]) -> type[nn.Module]:
     """The subclass of `original` that `convert` gives its instances."""
 
-    @functools.wraps(original.forward)
     def forward(self: Intercepting, *args: Any, **kwargs: Any) -> Any:
         run = super(Intercepting, self).forward
         if torch.compiler.is_compiling() or is_exporting():
@@ -119,19 +122,40 @@ def intercepting(original: type[nn.Module]) -> type[nn.Module]:
         with _Convolutions(self):
             return run_as(self, run, *args, **kwargs)
 
+    # Exporting reads the signature. That of a static or class method has no `self`.
+    if inspect.isfunction(inspect.getattr_static(original, "forward")):
+        functools.update_wrapper(forward, original.forward)
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members = {"forward": forward, "_fewmul_original": original, **names}
     return type(original.__name__, (Intercepting, original), members)
 
 
-def can_be_subclassed(kind: type) -> bool:
-    """Not if a metaclass would notice, or if `super(type(self), self)` would then never end."""
-    members = [
-        own for base in _own_bases(kind) for name, own in vars(base).items() if name != "__init__"
-    ]
-    names = [set(own.__code__.co_names) for own in members if inspect.isfunction(own)]
-    asks_its_class = any("super" in own and own & {"type", "__class__"} for own in names)
-    return type(kind) in (type, ABCMeta) and not asks_its_class
+def obstacle_to_intercepting(kind: type) -> str:
+    """Why instances of the class have to keep it, or nothing."""
+    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return "this PyTorch is too old to tell when a checkpoint begins"
+    if type(kind) not in (type, ABCMeta):
+        return "its metaclass would notice a subclass"
+    members = [_plain(own) for base in _own_bases(kind) for own in vars(base).values()]
+    functions = [inspect.unwrap(own) for own in members if inspect.isfunction(own)]
+    codes = [code for own in functions if inspect.isfunction(own) for code in _codes(own.__code__)]
+    if any(map(_passes_own_class_to_super, codes)):
+        return "`super(type(self), self)` would never end in a subclass"
+    return ""
+
+
+def _passes_own_class_to_super(code: CodeType) -> bool:
+    """Whether `super` gets `type(self)`, `self.__class__` or a local variable."""
+    if "super" not in code.co_names:
+        return False
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+    return any(
+        first.opname.startswith("LOAD_FAST")
+        or first.argval == "type"
+        or (second.opname, second.argval) == ("LOAD_ATTR", "__class__")
+        for called, first, second in zip(steps, steps[1:], steps[2:], strict=False)
+        if (called.opname, called.argval) == ("LOAD_GLOBAL", "super")
+    )
 
 
 def _own_bases(kind: type) -> list[type]:
@@ -171,7 +195,7 @@ def _plain(value: object) -> object:
 
 def _named_by(function: Any) -> Iterator[object]:
     """What a function may refer to: globals, members of modules, and what it has wrapped."""
-    names = set(_names(function.__code__))
+    names = {name for code in _codes(function.__code__) for name in code.co_names}
     found = [value for name, value in function.__globals__.items() if name in names]
     for value in found:
         if isinstance(value, ModuleType):
@@ -181,8 +205,9 @@ def _named_by(function: Any) -> Iterator[object]:
     yield getattr(function, "__wrapped__", None)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of the functions and comprehensions within it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _codes(constant)
