@@ -171,8 +171,8 @@ impl Weights<'_> {
         let (filters, all) = (self.view.shape[1], self.view.shape[2]);
         let channels = (0..all).step_by(all.div_ceil(CHANNELS) | 1);
         let is_live = |&filter: &usize| self.of_filter(0, filter).any(|w| w.abs() > largest * DEAD);
-        let sample =
-            Vec::from_iter((0..filters).step_by(filters.div_ceil(FILTERS) | 1).filter(is_live));
+        let live = Vec::from_iter((0..filters).filter(is_live));
+        let sample = Vec::from_iter(live.iter().copied().step_by(live.len().div_ceil(FILTERS) | 1));
         let zeros = |channel: usize| {
             let is_zero = |&&filter: &&usize| self.at([0, filter, channel], 0) == 0.0;
             Some(sample.iter().filter(is_zero).count()).filter(|&count| count < sample.len())

@@ -43,7 +43,8 @@ impl Split {
     }
 
     /// One group of `rows`. It is cut at multiples of [`MAX_MR`], so only the last has short blocks, unless groups
-    /// are so small that one block more would leave the threads' shares uneven.
+    /// are so small that one block more would leave the threads' shares uneven. It may be empty if there are fewer
+    /// rows than groups, as in a short phase of a transposed layer.
     pub fn group(&self, rows: usize, index: usize) -> Range<usize> {
         if rows < self.groups * FEW_BLOCKS * MAX_MR {
             return share(rows, self.groups, index);

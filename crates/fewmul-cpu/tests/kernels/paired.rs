@@ -145,7 +145,12 @@ fn rows_and_filters_of_zeros_give_exactly_the_bias() {
 #[test]
 fn weights_that_pairing_would_spoil_are_declined_with_the_reason() {
     type Weight = fn(usize, usize, f32) -> f32;
-    let cases: [(Weight, &str); 5] = [
+    let cases: [(Weight, &str); 6] = [
+        // Few filters live, and those are pruned.
+        (
+            |k, column, w| if column % 35 != 2 || (k + column / 35) % 3 == 0 { 0.0 } else { w },
+            "leave out inputs",
+        ),
         (
             |k, column, w| if column > 20 && (k + column) % 5 == 0 { 0.0 } else { w },
             "leave out inputs",

@@ -150,6 +150,7 @@ fn fastest(
         let wanted = tasks.div_ceil(phases * all_panels);
         let shallow_pixels = GROUP_INPUTS / (geometry.taps() * geometry.channels).max(16);
         let groups = pixels.div_ceil(format.group_pixels.max(shallow_pixels)).max(wanted);
+        // A group of less than a block would read all the weights for very few rows.
         let groups =
             groups.next_multiple_of(machine.threads.div_ceil(parts)).min(pixels.div_ceil(MAX_MR));
 

@@ -29,7 +29,7 @@ use crate::{
     conv::{Algorithm, Config, ConvAlgorithm, InputLayout, Operands, direct_products},
     cost::{Machine, overlapped},
     epilogue::BLOCK_FILTERS,
-    gemm::{IntegerFormat, MAX_MR, Panels, Split},
+    gemm::{IntegerFormat, Panels, Split},
     runtime::{AnyLayout, Kernel},
 };
 
@@ -112,7 +112,7 @@ impl Direct {
             KC_BYTES / (4 * registers.lanes * registers.max_nr),
         );
         let phase_cycles = |&[all_rows, depth]: &[usize; 2]| {
-            let groups = split.groups.min(all_rows.div_ceil(MAX_MR));
+            let groups = split.groups.min(all_rows);
             let rows = all_rows.div_ceil(groups);
             let widening = if format.is_quads() { 0.0 } else { (depth * vectors) as f64 };
             let misses = 1.0 + 0.1 * machine.spilled((8 * rows * depth) as f64);
