@@ -180,7 +180,8 @@ def _objection(x: Tensor, weight: Tensor, window: _Window) -> str:
     filters, channels = weight.size(0) // groups, weight.size(1)
     if step > _MOST_PHASES:
         return f"the product of its strides is over {_MOST_PHASES}"
-    if min(_rooms(x, weight, window)) <= 0:
+    # An ordinary layer without an output has already failed `_check`.
+    if is_transposed and min(_rooms(x, weight, window)) <= 0:
         return "its output is empty"
     is_depthwise = groups > 1 and filters == channels == 1
     if groups > 1 and (groups if is_depthwise else min(filters, channels)) < _LANES:
