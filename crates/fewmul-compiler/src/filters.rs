@@ -169,6 +169,7 @@ impl Weights<'_> {
         const FILTERS: usize = 16;
         const CHANNELS: usize = 128;
         let (filters, all) = (self.view.shape[1], self.view.shape[2]);
+        // Odd strides do not fall into step with patterns such as 2:4 pruning.
         let channels = (0..all).step_by(all.div_ceil(CHANNELS) | 1);
         let is_live = |&filter: &usize| self.of_filter(0, filter).any(|w| w.abs() > largest * DEAD);
         let live = Vec::from_iter((0..filters).filter(is_live));
