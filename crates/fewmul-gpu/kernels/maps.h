@@ -32,8 +32,16 @@ template <class T, Index WIDTH, int ALIGNED, Index OFFSET, Index N, Index GROUP,
 struct Map {
     T* buffer;
 
-    static DEVICE Index index(At at) {
-        return OFFSET + at.n * N + at.group * GROUP + at.z * Z + at.y * Y + at.x * X + at.channel * CHANNEL;
+    static constexpr bool IS_CHANNELS_LAST = CHANNEL == 1;
+
+    // Whether it can be copied a chunk at a time, as elements of type U.
+    template <class U> static constexpr bool HAS_CHUNKS = sizeof(T) == sizeof(U) && ALIGNED * sizeof(T) == 16;
+
+    static DEVICE Index index(At at) { return OFFSET + distance(at); }
+
+    // How far the index moves when the coordinates do by these amounts.
+    static DEVICE Index distance(At by) {
+        return by.n * N + by.group * GROUP + by.z * Z + by.y * Y + by.x * X + by.channel * CHANNEL;
     }
 
     // COUNT elements from a multiple of COUNT on, with zeros past the end or unless `is_there`.
@@ -53,6 +61,25 @@ struct Map {
             at.channel += EACH_TIME;
         }
         return all;
+    }
+
+    // As `read`, but packed as elements of type U, for a loop that keeps its own indices. The one at `first`
+    // is of this `channel`, which has to be a multiple of COUNT before the end if it `is_there`.
+    template <class U, int COUNT> DEVICE Bits<COUNT * sizeof(U)> read_packed(WideIndex first, Index channel, bool is_there) const {
+        constexpr int EACH_TIME = smaller(ALIGNED, COUNT), BYTES = EACH_TIME * sizeof(T);
+        Bits<COUNT * sizeof(T)> all{};
+        EACH(part, COUNT / EACH_TIME) {
+            const int skipped = part * EACH_TIME;
+            if (skipped >= WIDTH) break;
+            const bool is_inside = WIDTH % COUNT == 0 || WIDTH < COUNT || channel + skipped < WIDTH;
+            const Bits<BYTES> some = load_or_zeros<BYTES>(buffer, first + skipped * CHANNEL, is_there & is_inside);
+            EACH(i, (BYTES + 3) / 4) all[part * BYTES / 4 + i] |= some[i] << part * BYTES % 4 * 8;
+        }
+        if constexpr (sizeof(T) == sizeof(U)) {
+            return all;
+        } else {
+            return narrow<U, COUNT>(widen<T, COUNT>(all));
+        }
     }
 
     // Stores COUNT elements from a multiple of COUNT on, leaving out those past the end.

@@ -6,8 +6,8 @@ constexpr Form FORM = Form(FORM_NUMBER);
 
 struct Sizes {
     Index groups, filters, channels, taps[3];
-    // The filters and K as they are padded.
-    Index rows, depth;
+    // The filters, K and the channels of a tap, as they are padded.
+    Index rows, depth, tap_depth;
     Index offset, group_stride, filter_stride, channel_stride, tap_strides[3];
     float scale;
 };
@@ -18,13 +18,18 @@ DEVICE Sizes read_sizes(const Word* table) {
         return Index((unsigned long long)words[1] << 32 | words[0]);
     };
     return {field(0), field(1), field(2), {field(3), field(4), field(5)}, field(6), field(7), field(8), field(9),
-        field(10), field(11), {field(12), field(13), field(14)}, as_float(field(15))};
+        field(10), field(11), field(12), {field(13), field(14), field(15)}, as_float(field(16))};
 }
 
 // [64 filters][8 channels][row][4 channels][filter][column][channel], as `winograd_lanes.cu` copies it.
 DEVICE Index lanes_place(const Sizes& s, int row, int column, Index filter, Index k) {
     const Index step = filter / 64 * (s.depth / 8) + k / 8;
     return ((((step * 4 + row) * 2 + k / 4 % 2) * 64 + filter % 64) * 4 + column) * 4 + k % 4;
+}
+
+// The tensor cores would cut off the last 13 bits, and with them all that tells some NaNs from infinity.
+DEVICE float nearest_tf32(float value) {
+    return as_float(value != value ? 0x7fc00000 : (as_word(value) + 0x1000) & ~0x1fffu);
 }
 
 DEVICE void pack(const Arguments& a, const Sizes& s, Index group, Index filter, Index k) {
@@ -34,10 +39,12 @@ DEVICE void pack(const Arguments& a, const Sizes& s, Index group, Index filter, 
         EACH(axis, 3) at += take(tap, s.taps[2 - axis]) * s.tap_strides[2 - axis];
         return tap > 0 ? 0.0f : s.scale * widen<Source, 1>(load<sizeof(Source)>(a.source, at))[0];
     };
-    const auto put = [&](Index at, float value) { store<sizeof(Operand)>(a.packed, at, narrow<Operand, 1>({{value}})); };
+    const auto put = [&](Index at, float value) {
+        store<sizeof(Operand)>(a.packed, at, narrow<Operand, 1>({{IS_TF32 ? nearest_tf32(value) : value}}));
+    };
 
     if constexpr (FORM == DIRECT) {
-        put(patch_place(s.rows, s.depth, group, filter, k), weight(k % s.channels, k / s.channels));
+        put(patch_place(s.rows, s.depth, group, filter, k), weight(k % s.tap_depth, k / s.tap_depth));
     } else if constexpr (FORM == DEPTHWISE) {
         put(k * s.groups + group, weight(0, k));
     } else {

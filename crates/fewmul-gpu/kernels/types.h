@@ -15,7 +15,7 @@
 
 using Word = unsigned;
 
-// Only names a format in memory. All arithmetic outside the matrix instructions is on floats.
+// Only names a format in memory. Arithmetic is on floats, or on the pairs of halves in words.
 struct Half {
     unsigned short bits;
 };
@@ -34,6 +34,11 @@ using Chunk = Bits<16>;
 
 template <class T> constexpr T smaller(T a, T b) { return a < b ? a : b; }
 constexpr Index blocks_for(Index count, Index each) { return (count + each - 1) / each; }
+
+// An index `distance` further on. Summed in 64 bits, a constant distance becomes the access's immediate offset,
+// so several accesses share one address.
+using WideIndex = long long;
+DEVICE WideIndex beyond(Index at, Index distance) { return WideIndex(at) + distance; }
 
 // Takes the fastest coordinate off a flat index.
 DEVICE Index take(Index& rest, Index size) {

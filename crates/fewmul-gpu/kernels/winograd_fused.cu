@@ -1,58 +1,77 @@
 // Fused Winograd on the matrix units: no transformed activation reaches global memory.
 //
-// Each row of points has WAVES_ACROSS waves, one for each patch of filters (see `matrix/patch.h`).
-// In a step they transform that row of the block's tiles into shared memory, and multiply it. No two waves
-// need the same weights, so those go straight from global memory to registers. If the input can be copied
-// asynchronously, the next step's tiles arrive in a second buffer during the GEMM.
+// Each row of points has WAVES_ACROSS waves, one for each patch of filters (see `matrix/patch.h`). In a step
+// they transform that row of the block's tiles into shared memory, then the column with the same number where
+// it lies, and then multiply their row. No two waves need the same weights, so those go straight from global
+// memory to registers. The next step's inputs arrive meanwhile: in a second buffer if they can be copied
+// asynchronously, and else in registers.
 
 constexpr int BLOCK_TILES = PATCHES_DOWN * PATCH_PIXELS;
 constexpr Index STEPS = blocks_for(CHANNELS, STEP_DEPTH), FILTER_PATCHES = blocks_for(FILTERS, PATCH_FILTERS);
-constexpr bool IS_STAGED = COPIES_ASYNC && READS_CHUNKS;
 
-// Shared memory has [point][tile] rows, and after them the inputs in the same form.
-constexpr int POINT_BYTES = BLOCK_TILES * ROW_BYTES, INPUTS = POINTS * POINTS * POINT_BYTES;
-static_assert((IS_STAGED ? 2 : 1) * INPUTS == SHARED_BYTES && THREADS == POINTS * WAVES_ACROSS * WAVE, "");
+// A buffer has [point][tile] rows.
+constexpr int POINT_BYTES = BLOCK_TILES * ROW_BYTES, BUFFER_BYTES = POINTS * POINTS * POINT_BYTES;
+static_assert((COPIES_ASYNC ? 2 : 1) * BUFFER_BYTES == SHARED_BYTES && THREADS == POINTS * WAVES_ACROSS * WAVE, "");
 
-// The waves of a row share out its tiles' bytes: in chunks to copy them, and in items to transform
-// them. Beside the accumulators of the larger tile, there are only the registers for half a chunk.
-constexpr int ROW_THREADS = WAVES_ACROSS * WAVE, ITEM_BYTES = TILE == 4 ? 8 : 16, PER_ITEM = ITEM_BYTES / sizeof(Operand);
-static_assert(POINT_BYTES % (ROW_THREADS * (IS_STAGED ? 16 : ITEM_BYTES)) == 0, "");
+// The waves of a row share out its tiles' bytes in items.
+constexpr int ROW_THREADS = WAVES_ACROSS * WAVE, ITEM_BYTES = smaller(16, POINT_BYTES / ROW_THREADS);
+constexpr int PASS_BYTES = ROW_THREADS * ITEM_BYTES, PASSES = POINT_BYTES / PASS_BYTES;
+using Item = Bits<ITEM_BYTES>;
+using Input = decltype(Arguments::input);
+static_assert(Input::HAS_CHUNKS<Operand> && (ITEM_BYTES == 16 || !COPIES_ASYNC), "");
 
-// One thread's part of a tile.
-struct Part {
-    At origin;
-    Index channel;
-    int within_point;
+// One thread's items of a row of inputs, with all that does not change from step to step.
+struct Share {
+    int row, within_point;
+    Index channel, starts[PASSES];
+    // A bit for each column that is an input rather than padding.
+    Word columns[PASSES];
+    Array<Item, POINTS> held[PASSES];
 
-    // Tiles past the end repeat the last one, and their accumulators are dropped.
-    DEVICE Part(Index first_tile, Index step, unsigned byte)
-        : origin(tile_origin(smaller(first_tile + int(byte / ROW_BYTES), TILES - 1))),
-          channel(step * STEP_DEPTH + byte % ROW_BYTES / int(sizeof(Operand))),
-          within_point(chunk_offset(byte / ROW_BYTES, byte / 16 % 4) + byte % 16) {}
-
-    DEVICE int offset(int row, int column) const { return (row * POINTS + column) * POINT_BYTES + within_point; }
-
-    DEVICE void fetch(const Arguments& a, int row) const {
-        EACH(column, POINTS) {
-            At at;
-            const bool is_there = locate(origin, row, column, channel, at);
-            copy_async(INPUTS + offset(row, column), a.input.buffer, is_there ? a.input.index(at) : 0, is_there);
+    DEVICE Share(Index first_tile, int row, int byte)
+        : row(row), within_point(chunk_offset(byte / ROW_BYTES, byte / 16 % 4) + byte % 16),
+          channel(byte % ROW_BYTES / int(sizeof(Operand))) {
+        EACH(pass, PASSES) {
+            // Tiles past the end repeat the last one, and their accumulators are dropped.
+            const At origin = tile_origin(smaller(first_tile + (pass * PASS_BYTES + byte) / ROW_BYTES, TILES - 1));
+            columns[pass] = 0;
+            EACH(column, POINTS) {
+                At at;
+                columns[pass] |= locate(origin, row, column, channel, at) << column;
+                if (column == 0) starts[pass] = Input::index(at);
+            }
         }
     }
 
-    DEVICE void transform(const Arguments& a, int point_row) const {
-        const auto read = [&](int row, int column) {
-            if constexpr (IS_STAGED) {
-                return widen<Operand, PER_ITEM>(load_shared<ITEM_BYTES>(INPUTS + offset(row, column)));
-            } else {
-                At at;
-                const bool is_there = locate(origin, row, column, channel, at);
-                return a.input.read<PER_ITEM>(at, is_there);
+    // Where its item of the point `first + further` lies.
+    DEVICE int offset(int buffer, int pass, int first, int further) const {
+        return buffer + whole(first * POINT_BYTES + within_point) + further * POINT_BYTES + pass * PASS_BYTES;
+    }
+
+    // The step after the last is zeros.
+    DEVICE void fetch(const Arguments& a, Index step, int buffer) {
+        EACH(pass, PASSES) {
+            const Word there = step * STEP_DEPTH + channel < CHANNELS ? columns[pass] : 0;
+            EACH(column, POINTS) {
+                const WideIndex at = beyond(starts[pass] + step * STEP_DEPTH, Input::distance({0, 0, 0, 0, column * Across::DILATION, 0}));
+                if constexpr (COPIES_ASYNC) {
+                    copy_async(offset(buffer, pass, row * POINTS, column), a.input.buffer, at, there & 1 << column);
+                } else {
+                    held[pass][column] = load_or_zeros<ITEM_BYTES>(a.input.buffer, at, there & 1 << column);
+                }
             }
-        };
-        transform_row<PER_ITEM>(point_row, read, [&](int column, const Floats<PER_ITEM>& values) {
-            store_shared(offset(point_row, column), narrow<Operand, PER_ITEM>(values));
-        });
+        }
+        commit_copies();
+    }
+
+    // Transforms the points that are `stride` apart from `first` on. No other thread has these items.
+    template <bool IS_HELD> DEVICE void transform_line(int buffer, int first, int stride) const {
+        EACH(pass, PASSES) {
+            Array<Item, POINTS> line;
+            EACH(i, POINTS) line[i] = IS_HELD ? held[pass][i] : load_shared<ITEM_BYTES>(offset(buffer, pass, first, i * stride));
+            line = transform(line, [](int point, int i) { return input_matrix(point, i); });
+            EACH(i, POINTS) store_shared(offset(buffer, pass, first, i * stride), line[i]);
+        }
     }
 };
 
@@ -102,40 +121,48 @@ KERNEL void KERNEL_NAME(Arguments a) {
     const Index first_patch = take(rest, blocks_for(FILTER_PATCHES, WAVES_ACROSS)) * WAVES_ACROSS;
     const Index first_tile = rest * BLOCK_TILES;
     const int lane = lane_index(), row = wave_index() / WAVES_ACROSS, own_patch = wave_index() % WAVES_ACROSS;
-    const unsigned in_row = own_patch * WAVE + lane;
     // A wave past the last filter repeats the patch before it, and its accumulators are dropped.
     const Index patch = smaller(first_patch + own_patch, FILTER_PATCHES - 1);
 
-    const auto fetch = [&](Index step) {
-        if constexpr (IS_STAGED) {
-            if (step < STEPS) EACH(pass, POINT_BYTES / 16 / ROW_THREADS) {
-                Part(first_tile, step, (pass * ROW_THREADS + afresh(in_row)) * 16).fetch(a, row);
-            }
-            commit_copies();
+    const int lane_weight = whole(lane % PIECE_CHUNKS * PER_CHUNK);
+    const auto load_filters = [&](Index step, int column, int slice) {
+        const Index start = ((row * POINTS * STEPS + step) * FILTER_PATCHES + patch) * PATCH_WEIGHTS + lane_weight;
+        Filters filters;
+        EACH(piece, PIECES) {
+            const int in_patch = piece_offset(slice, piece) / int(sizeof(Operand));
+            filters[piece] = load<16>(a.weights, beyond(start, column * STEPS * FILTER_PATCHES * PATCH_WEIGHTS + in_patch));
         }
+        return filters;
     };
 
+    Share share(first_tile, row, (own_patch * WAVE + lane) * ITEM_BYTES);
     Patch patches[POINTS][PATCHES_DOWN] = {};
-    fetch(0);
+    int buffer = 0;
+    share.fetch(a, 0, buffer);
     ROLLED for (Index step = 0; step < STEPS; ++step) {
+        // A thread starts on the items that it has fetched itself, so a second buffer saves a barrier.
         await_copies<0>();
+        if (!COPIES_ASYNC) barrier();
+        share.transform_line<!COPIES_ASYNC>(buffer, row * POINTS, 1);
         barrier();
-        ROLLED for (int pass = 0; pass < POINT_BYTES / ITEM_BYTES / ROW_THREADS; ++pass) {
-            Part(first_tile, step, (pass * ROW_THREADS + afresh(in_row)) * ITEM_BYTES).transform(a, row);
-        }
+        const int other = SHARED_BYTES - BUFFER_BYTES - buffer;
+        Filters filters = load_filters(step, 0, 0);
+        share.fetch(a, step + 1, other);
+        share.transform_line<false>(buffer, row, POINTS);
         barrier();
-        fetch(step + 1);
 
         EACH(column, POINTS) EACH(slice, SLICES) {
-            const int point = row * POINTS + column;
-            const Index start = ((point * STEPS + step) * FILTER_PATCHES + patch) * PATCH_WEIGHTS;
-            Array<Chunk, PIECES> filters;
-            EACH(piece, PIECES) filters[piece] = load<16>(a.weights, start + piece_offset(slice, piece, lane) / int(sizeof(Operand)));
+            const int after = column * SLICES + slice + 1;
+            const Filters next = after < POINTS * SLICES ? load_filters(step, after / SLICES, after % SLICES) : filters;
             EACH(i, PATCHES_DOWN) {
-                const int rows = point * POINT_BYTES + i * PATCH_PIXELS * ROW_BYTES;
+                const int rows = buffer + whole(row * POINTS * POINT_BYTES) + column * POINT_BYTES + i * PATCH_PIXELS * ROW_BYTES;
                 multiply(patches[column][i], load_pixels(rows, slice, lane), filters);
             }
+            filters = next;
+            end_slice();
         }
+        buffer = other;
     }
+    await_copies<0>();
     finish(a, patches, first_tile, first_patch);
 }

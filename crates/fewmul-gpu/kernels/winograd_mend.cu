@@ -41,7 +41,7 @@ DEVICE float direct_sum(const Arguments& a, const Output& output, Index filter) 
         ROLLED for (; at.channel < CHANNELS; at.channel += PER_CHUNK) {
             const Floats<PER_CHUNK> inputs = a.input.read<PER_CHUNK>(at);
             EACH(i, PER_CHUNK) if (at.channel + i < CHANNELS) {
-                const Index place = patch_place(PADDED_FILTERS, PADDED_DEPTH, 0, filter, tap * CHANNELS + at.channel + i);
+                const Index place = patch_place(PADDED_FILTERS, PADDED_DEPTH, 0, filter, tap * TAP_DEPTH + at.channel + i);
                 sum += inputs[i] * widen<Operand, 1>(load<sizeof(Operand)>(a.weights, place))[0];
             }
         }

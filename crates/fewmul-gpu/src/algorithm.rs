@@ -4,7 +4,7 @@ use fewmul_compiler::{AlgorithmId, Family, Schedule, geometry::Geometry};
 use fewmul_ir::ops::{Axis, Span};
 use fewmul_winograd::Tiling;
 
-use crate::{Format, Matrix, Target, Vendor};
+use crate::{Format, Target};
 
 /// A patch is the tile of accumulators that a wave's MMA instructions update together: this many pixels
 /// (M) by [`PATCH_FILTERS`] (N). A CUTLASS warp tile is a few of them. See `kernels/matrix/patch.h`.
@@ -34,7 +34,7 @@ pub enum Algorithm {
 pub enum WinogradVariant {
     /// An input transform, a batched GEMM and an output transform.
     Unfused(BlockShape),
-    /// One kernel, in fp16 on the matrix units.
+    /// One kernel, on the matrix units.
     Fused,
     /// One kernel, in fp32. A quad, which is four neighbouring lanes, shares each tile.
     Quads(Exchange),
@@ -72,25 +72,28 @@ pub struct BlockShape {
 }
 
 impl BlockShape {
-    /// From 128×128 down to 16×128, which is for dense layers.
-    pub fn shapes(target: &Target, format: Format) -> [Self; 6] {
-        let has_small_operands = format == Format::Fp16 && target.matrix != Some(Matrix::Wmma);
+    /// From 128×128 down to 16×128, which is for dense layers. Then 256×128 and 256×64, where the registers
+    /// hold a wave's 64×64 accumulators and two slices of its operands.
+    pub fn shapes(target: &Target, format: Format) -> Vec<Self> {
+        let has_small_fragments = target.has_small_fragments(format);
         let shape = |waves, patches| Self { waves, patches, splits: 1 };
-        [
-            if has_small_operands { shape([2, 2], [4, 2]) } else { shape([2, 4], [4, 1]) },
+        let mut shapes = vec![
+            if has_small_fragments { shape([2, 2], [4, 2]) } else { shape([2, 4], [4, 1]) },
             shape([2, 2], [4, 1]),
             shape([4, 1], [2, 1]),
             shape([2, 2], [2, 1]),
             shape([2, 2], [1, 1]),
             shape([1, 4], [1, 1]),
-        ]
+        ];
+        if has_small_fragments {
+            shapes.extend([shape([4, 2], [4, 2]), shape([4, 1], [4, 2])]);
+        }
+        shapes
     }
 
-    /// The shape of fused Winograd, for each row of points. Its accumulators fill up to half the registers.
-    pub fn fused(tile: usize, target: &Target) -> Self {
-        // Twelve warps would have 168 registers each, which NVIDIA's compiler overruns.
-        let across = if tile == 4 && target.vendor == Vendor::Nvidia { 1 } else { 2 };
-        Self { waves: [1, across], patches: [4 / tile, 1], splits: 1 }
+    /// The shape of fused Winograd, for each row of points. Its accumulators fill half the registers.
+    pub fn fused(tile: usize) -> Self {
+        Self { waves: [1, 2], patches: [4 / tile, 1], splits: 1 }
     }
 
     /// The stages of a GEMM's pipeline: the steps held in shared memory. A copy through registers has
@@ -226,6 +229,14 @@ pub fn phases(layer: &Geometry) -> Vec<[ConvAxis; 3]> {
     fewmul_ir::index::map_indices(&counts, |at| {
         std::array::from_fn(|i| ConvAxis::phase(layer.axes[i], at[i]))
     })
+}
+
+/// `layer` as its implicit GEMM sees it. Zeros pad its channels to whole vectors, so that a stem is copied by
+/// 16 bytes too, unless that would more than triple its products.
+pub fn with_whole_vectors(layer: &Geometry, format: Format) -> Geometry {
+    let padded = layer.channels.next_multiple_of(format.vector_width());
+    let channels = if padded <= 3 * layer.channels { padded } else { layer.channels };
+    Geometry { channels, ..*layer }
 }
 
 impl GemmSize {

@@ -68,9 +68,14 @@ impl Gpu {
         is_limited: bool,
     ) -> Outcome<Self> {
         let (name, target) = (&device.hardware.name, &device.hardware.target);
-        if format == Format::Fp16 && target.matrix.is_none() {
+        if !target.formats().contains(&format) {
+            let units = match format {
+                Format::Tf32 => "tensor cores of NVIDIA's sm_80 or later",
+                _ => "matrix units of sm_75 or later, CDNA or RDNA 3",
+            };
             return Err(DeviceError::Unavailable(format!(
-                "fp16 needs the matrix units of sm_75 or later, CDNA or RDNA 3, and the {name} is {}",
+                "{} needs the {units}, and the {name} is {}",
+                format.name(),
                 target.name
             )));
         }
@@ -92,8 +97,8 @@ impl Gpu {
         &self.device.hardware.target
     }
 
-    /// The format of the step that starts at `head`. Rounding to fp16 would change the signs that
-    /// follow a layer.
+    /// The format of the step that starts at `head`. Fewer digits would change the signs that follow a
+    /// layer.
     pub(crate) fn format_of(&self, graph: &TypedGraph, head: NodeId) -> Format {
         if graph.is_rounded_later(head) { Format::Fp32 } else { self.format }
     }

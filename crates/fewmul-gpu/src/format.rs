@@ -2,11 +2,13 @@
 
 use fewmul_ir::DType;
 
-/// The format of a GEMM's operands. Transforms and accumulators are in fp32 either way.
+/// The format of a GEMM's operands. Its accumulators are always in fp32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     /// On the ordinary units.
     Fp32,
+    /// On NVIDIA's tensor cores, with fp32's range and fp16's digits. Tensors are stored in fp32.
+    Tf32,
     /// On the matrix units. Tensors that layers read are stored so too.
     Fp16,
 }
@@ -16,6 +18,7 @@ impl Format {
     pub fn name(self) -> &'static str {
         match self {
             Self::Fp32 => "fp32",
+            Self::Tf32 => "tf32",
             Self::Fp16 => "fp16",
         }
     }
@@ -24,13 +27,17 @@ impl Format {
     pub fn tolerance(self) -> f64 {
         match self {
             Self::Fp32 => 2e-5,
-            Self::Fp16 => 5e-3,
+            Self::Tf32 | Self::Fp16 => 5e-3,
         }
+    }
+
+    pub(crate) fn uses_matrix_units(self) -> bool {
+        self != Self::Fp32
     }
 
     pub(crate) fn dtype(self) -> DType {
         match self {
-            Self::Fp32 => DType::F32,
+            Self::Fp32 | Self::Tf32 => DType::F32,
             Self::Fp16 => DType::F16,
         }
     }

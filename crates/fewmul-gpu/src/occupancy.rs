@@ -45,7 +45,7 @@ fn accumulators(patches: usize, target: &Target) -> usize {
 /// The registers of a thread whose wave has this many patches. The operands of a step come to about
 /// half the accumulators, and the rest does not grow with them.
 fn registers(patches: usize, target: &Target, format: Format) -> usize {
-    let rest = if format == Format::Fp16 { 44 } else { 64 };
+    let rest = if format.uses_matrix_units() { 44 } else { 64 };
     (accumulators(patches, target) * 3 / 2 + rest).min(MOST_REGISTERS)
 }
 
@@ -60,10 +60,10 @@ impl Footprint {
         }
     }
 
-    /// `winograd_fused.cu`. Vectorisable inputs get a second buffer, where they are copied asynchronously.
-    pub(crate) fn fused(tile: usize, target: &Target, is_vectorisable: bool) -> Self {
-        let (blocks, side) = (BlockShape::fused(tile, target), tile + 2);
-        let buffers = 1 + usize::from(is_vectorisable && target.copies_async);
+    /// `winograd_fused.cu`. Inputs that are copied asynchronously have a second buffer.
+    pub(crate) fn fused(tile: usize, target: &Target) -> Self {
+        let (blocks, side) = (BlockShape::fused(tile), tile + 2);
+        let buffers = 1 + usize::from(target.copies_async);
         Self {
             threads: side * blocks.waves[1] * target.wave,
             registers: registers(side * blocks.patches[0], target, Format::Fp16),
@@ -88,13 +88,13 @@ impl Footprint {
         }
     }
 
-    /// `winrs.cu`, with a wave for each point. It transforms in fp32 in either format.
-    pub(crate) fn winrs(points: usize, patches: [usize; 2], target: &Target) -> Self {
-        let rows = patches[0] * PATCH_PIXELS + patches[1] * PATCH_FILTERS;
+    /// `winrs.cu`, where each point has the waves of `blocks`.
+    pub(crate) fn winrs(points: usize, blocks: BlockShape, stages: usize, target: &Target) -> Self {
+        let [rows, filters] = blocks.size();
         Self {
-            threads: points * target.wave,
-            registers: registers(patches[0] * patches[1], target, Format::Fp32),
-            shared_bytes: points * rows * ROW_BYTES,
+            threads: points * blocks.waves[0] * blocks.waves[1] * target.wave,
+            registers: registers(blocks.patches[0] * blocks.patches[1], target, Format::Fp32),
+            shared_bytes: stages * points * (rows + filters) * ROW_BYTES,
         }
     }
 }

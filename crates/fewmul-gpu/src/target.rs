@@ -1,5 +1,7 @@
 //! What kernels and costs need to know about a GPU.
 
+use crate::Format;
+
 /// Whose GPU it is, and so which driver and compiler it takes. The drivers' tables of function names
 /// have their columns in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,7 +47,7 @@ pub struct Target {
     pub wave: usize,
     /// Its matrix instruction, if there are kernels for that.
     pub matrix: Option<Matrix>,
-    /// Whether it has `cp.async`. All those that do give a block 99 KiB of shared memory, and the
+    /// Whether it has `cp.async`. All those that do give a block at least 99 KiB of shared memory, and the
     /// others 64.
     pub copies_async: bool,
 }
@@ -71,6 +73,26 @@ impl Target {
             _ => (32, None),
         };
         Some(Self { name: name.to_owned(), vendor: Vendor::Amd, wave, matrix, copies_async: false })
+    }
+
+    /// The formats that its layers can multiply in.
+    pub fn formats(&self) -> Vec<Format> {
+        match self.matrix {
+            None => vec![Format::Fp32],
+            Some(Matrix::Mma { k: 16 }) => vec![Format::Fp32, Format::Tf32, Format::Fp16],
+            Some(_) => vec![Format::Fp32, Format::Fp16],
+        }
+    }
+
+    /// The matrix instruction that multiplies `format`, unless the ordinary units do.
+    pub(crate) fn matrix_for(&self, format: Format) -> Option<Matrix> {
+        self.matrix.filter(|_| format.uses_matrix_units())
+    }
+
+    /// Whether each operand of a product in `format` lies in only one lane's registers. WMMA holds it in
+    /// two, and the ordinary units in more.
+    pub(crate) fn has_small_fragments(&self, format: Format) -> bool {
+        self.matrix_for(format).is_some_and(|matrix| matrix != Matrix::Wmma)
     }
 
     /// NVIDIA's compute capability, such as 90 for `sm_90`.

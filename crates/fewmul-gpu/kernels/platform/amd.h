@@ -20,8 +20,27 @@ DEVICE Word narrow_pair(float low, float high) {
     return __builtin_bit_cast(Word, Vector<_Float16, 2>{_Float16(low), _Float16(high)});
 }
 
-// Otherwise the compiler starts all the loads of a step at once, and they take all the registers.
-#define SLICE_BY_SLICE ROLLED
+// a * b + c for both halves of the words.
+DEVICE Word fma_halves(Word a, Word b, Word c) {
+    using Halves = Vector<_Float16, 2>;
+    const auto halves = [](Word pair) { return __builtin_bit_cast(Halves, pair); };
+    return __builtin_bit_cast(Word, __builtin_elementwise_fma(halves(a), halves(b), halves(c)));
+}
+
+// The low halves of two words, or their high ones.
+DEVICE Word pick_halves(Word first, Word second, bool high) {
+    return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+}
+
+// Keeps a sum whole, so that constants added to it become immediate offsets rather than further registers.
+DEVICE int whole(int value) {
+    asm("" : "+v"(value));
+    return value;
+}
+
+// The compiler moves nothing past it. Otherwise it starts all the loads of a step at once, and they take all
+// the registers.
+DEVICE void end_slice() { __builtin_amdgcn_sched_barrier(0); }
 
 // Hides that a value never changes, so that what follows from it is not kept in registers through a loop.
 DEVICE int afresh(int value) {
@@ -36,8 +55,15 @@ template <int SOURCES> DEVICE float permute_quad(float value) {
 
 DEVICE unsigned long long wave_ballot(bool vote) { return __ballot(vote); }
 
+__device__ uint4 zeros_in_memory;
+
+// Unless `is_there`, `at` may be anything. Choosing an address takes far fewer instructions than masking lanes.
+template <int BYTES, class T> DEVICE Bits<BYTES> load_or_zeros(const T* buffer, WideIndex at, bool is_there) {
+    return load<BYTES>(is_there ? buffer + at : (const T*)&zeros_in_memory, 0);
+}
+
 // Copies go through registers here, and so there is nothing to wait for.
-template <class T> DEVICE void copy_async(int offset, const T* buffer, Index at, bool is_there) { __builtin_trap(); }
+template <class T> DEVICE void copy_async(int offset, const T* buffer, WideIndex at, bool is_there) { __builtin_trap(); }
 DEVICE void commit_copies() {}
 template <int LEFT> DEVICE void await_copies() {}
 

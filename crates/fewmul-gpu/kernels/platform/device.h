@@ -12,16 +12,18 @@ DEVICE int count_ones(Word bits) { return __popc(bits); }
 DEVICE float as_float(Word bits) { return __uint_as_float(bits); }
 DEVICE Word as_word(float value) { return __float_as_uint(value); }
 
-// Offsets into shared memory are in bytes. An access has 8 or 16, and is aligned to that.
+// Offsets into shared memory are in bytes. A store has 8 or 16 and a load may have 4, and each is aligned to that.
 DEVICE char* shared_at(int offset) { return (char*)shared_memory + offset; }
 
 template <int BYTES = 16> DEVICE Bits<BYTES> load_shared(int offset) {
     if constexpr (BYTES == 16) {
         const uint4 v = *(uint4*)shared_at(offset);
         return {{v.x, v.y, v.z, v.w}};
-    } else {
+    } else if constexpr (BYTES == 8) {
         const uint2 v = *(uint2*)shared_at(offset);
         return {{v.x, v.y}};
+    } else {
+        return {{*(Word*)shared_at(offset)}};
     }
 }
 
@@ -40,7 +42,7 @@ template <class T> DEVICE T read_only(const void* address) {
 #endif
 }
 
-template <int BYTES, class T> DEVICE Bits<BYTES> load(const T* buffer, Index at) {
+template <int BYTES, class T> DEVICE Bits<BYTES> load(const T* buffer, WideIndex at) {
     if constexpr (BYTES == 16) {
         const uint4 v = read_only<uint4>(buffer + at);
         return {{v.x, v.y, v.z, v.w}};

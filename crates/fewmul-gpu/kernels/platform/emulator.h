@@ -1,7 +1,6 @@
 // The primitives on the host. Each calls the emulator, which checks it; see `src/emulator/calls.rs`.
 
 #define KERNEL static
-#define SLICE_BY_SLICE
 
 struct Calls {
     int (*thread_index)();
@@ -16,9 +15,13 @@ struct Calls {
     void (*together)(int instruction, int parameter, void* registers);
     void (*widen)(Word pair, float* values);
     Word (*narrow)(float low, float high);
+    Word (*fma_halves)(Word a, Word b, Word c);
 };
 
-enum { PERMUTE_QUAD, LDMATRIX_X4, MMA_M16N8K8, MMA_M16N8K16, MFMA_16X16X16, WMMA_16X16X16, BALLOT, BMMA_XOR, BMMA_AND };
+enum {
+    PERMUTE_QUAD, LDMATRIX_X4, LDMATRIX_X4_TRANS, MMA_M16N8K8, MMA_M16N8K16, MMA_TF32, MFMA_16X16X16, WMMA_16X16X16,
+    BALLOT, BMMA_XOR, BMMA_AND,
+};
 
 static const Calls* calls;
 
@@ -40,6 +43,8 @@ DEVICE int thread_index() { return calls->thread_index(); }
 DEVICE int wave_index() { return thread_index() / WAVE; }
 DEVICE Index block_index() { return FIRST_BLOCK + calls->block_index(); }
 DEVICE int afresh(int value) { return value; }
+DEVICE int whole(int value) { return value; }
+DEVICE void end_slice() {}
 DEVICE float times(float a, float b) { return a * b; }
 DEVICE void barrier() { calls->barrier(); }
 
@@ -61,8 +66,12 @@ template <int WORDS> DEVICE void store_shared(int offset, Array<Word, WORDS> v, 
     __builtin_memcpy(calls->shared(offset, sizeof v, true, line), &v, sizeof v);
 }
 
-template <int BYTES, class T> DEVICE Bits<BYTES> load(const T* buffer, Index at) {
+template <int BYTES, class T> DEVICE Bits<BYTES> load(const T* buffer, WideIndex at) {
     return read_as<Bits<BYTES>>(calls->global(buffer, at * (long long)sizeof(T), BYTES, false), BYTES);
+}
+
+template <int BYTES, class T> DEVICE Bits<BYTES> load_or_zeros(const T* buffer, WideIndex at, bool is_there) {
+    return is_there ? load<BYTES>(buffer, at) : Bits<BYTES>{};
 }
 
 DEVICE float reload(const float* buffer, Index at) { return *calls->reload(buffer, at * 4ll); }
@@ -72,7 +81,7 @@ template <int BYTES, class T> DEVICE void store(T* buffer, Index at, Bits<BYTES>
 }
 
 template <class T>
-DEVICE void copy_async(int offset, const T* buffer, Index at, bool is_there, int line = __builtin_LINE()) {
+DEVICE void copy_async(int offset, const T* buffer, WideIndex at, bool is_there, int line = __builtin_LINE()) {
     calls->copy_async(offset, buffer, at * (long long)sizeof(T), is_there, line);
 }
 
@@ -86,6 +95,12 @@ DEVICE Floats<2> widen_pair(Word pair) {
 }
 
 DEVICE Word narrow_pair(float low, float high) { return calls->narrow(low, high); }
+
+DEVICE Word fma_halves(Word a, Word b, Word c) { return calls->fma_halves(a, b, c); }
+
+DEVICE Word pick_halves(Word first, Word second, bool high) {
+    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+}
 
 template <int SOURCES> DEVICE float permute_quad(float value) {
     calls->together(PERMUTE_QUAD, SOURCES, &value);
@@ -110,6 +125,12 @@ DEVICE Chunk ldmatrix_x4(int offset, int line = __builtin_LINE()) {
     return row;
 }
 
+DEVICE Chunk ldmatrix_x4_trans(int offset, int line = __builtin_LINE()) {
+    Chunk row = load_shared(offset, line);
+    calls->together(LDMATRIX_X4_TRANS, 0, &row);
+    return row;
+}
+
 template <int N> using Sums = Floats<N>;
 
 DEVICE void fma_x4(Sums<4>& c, float a, Chunk b) { EACH(i, 4) c[i] += a * as_float(b[i]); }
@@ -122,6 +143,7 @@ template <class C, class A, class B> DEVICE void multiply_together(int instructi
 
 DEVICE void mma_m16n8k8(Floats<4>& c, Bits<8> a, Bits<4> b) { multiply_together(MMA_M16N8K8, c, a, b); }
 DEVICE void mma_m16n8k16(Floats<4>& c, Bits<16> a, Bits<8> b) { multiply_together(MMA_M16N8K16, c, a, b); }
+DEVICE void mma_tf32_m16n8k8(Floats<4>& c, Bits<16> a, Bits<8> b) { multiply_together(MMA_TF32, c, a, b); }
 DEVICE void mfma_16x16x16(Sums<4>& c, Bits<8> a, Bits<8> b) { multiply_together(MFMA_16X16X16, c, a, b); }
 DEVICE void wmma_16x16x16(Sums<8>& c, Bits<32> a, Bits<32> b) { multiply_together(WMMA_16X16X16, c, a, b); }
 DEVICE void bmma_xor_m8n8k128(Array<int, 2>& c, Bits<4> a, Bits<4> b) { multiply_together(BMMA_XOR, c, a, b); }

@@ -15,7 +15,10 @@ use fewmul_ir::{
 
 use crate::{
     Format, Gpu,
-    algorithm::{Algorithm, BlockShape, Exchange, GemmSize, WeightLayout, WinogradVariant, phases},
+    algorithm::{
+        Algorithm, BlockShape, Exchange, GemmSize, WeightLayout, WinogradVariant, phases,
+        with_whole_vectors,
+    },
     choice::Choice,
     cost::{self, Constants, Demand, Roofline},
     source::STREAMING_THREADS,
@@ -218,7 +221,7 @@ impl Pricing<'_> {
         let best_split = |shape| {
             splits.iter().map(|&splits| with(BlockShape { splits, ..shape })).min_by(by_time)
         };
-        let mut best = Vec::from_iter(shapes.into_iter().filter_map(best_split));
+        let mut best = Vec::from_iter(shapes.iter().copied().filter_map(best_split));
         best.sort_by(by_time);
         best.truncate(SHAPES_KEPT);
         let whole = shapes.into_iter().map(&with).min_by(by_time);
@@ -234,19 +237,23 @@ impl Pricing<'_> {
             Op::ConvTranspose(_) => AlgorithmId::variant(Family::Direct, "transposed"),
             _ => Family::Direct.into(),
         };
-        let gemms =
-            Vec::from_iter(phases(layer).iter().map(|axes| GemmSize::of_phase(layer, axes)));
+        let of_phases = |layer| {
+            Vec::from_iter(phases(layer).iter().map(|axes| GemmSize::of_phase(layer, axes)))
+        };
+        let padded = with_whole_vectors(layer, format);
+        let gemms = of_phases(&padded);
+        let multiplications =
+            of_phases(layer).iter().map(GemmSize::multiplications).fold(0, u64::saturating_add);
         let traffic = self.traffic() / gemms.len();
         let with = |blocks: BlockShape| {
             let (mut demands, mut tasks, mut splits) = (Vec::new(), 0, 1);
-            let (mut multiplications, mut workspace_bytes, mut weight_bytes) = (0u64, 0, 0);
+            let (mut workspace_bytes, mut weight_bytes) = (0, 0);
             for gemm in &gemms {
                 let fitted = blocks.fitted(gemm, format);
                 let weights = WeightLayout::Direct.bytes(gemm, format);
                 demands.extend(self.roofline().gemm(gemm, fitted, traffic + weights));
                 tasks += fitted.count(gemm);
                 splits = fitted.splits.max(splits);
-                multiplications = multiplications.saturating_add(gemm.multiplications());
                 workspace_bytes = cost::partial_bytes(gemm, fitted).max(workspace_bytes);
                 weight_bytes += weights;
             }
@@ -260,7 +267,9 @@ impl Pricing<'_> {
     fn winograd(&self, layer: &Geometry) -> Vec<Candidate<Choice>> {
         let quads = |exchange| (2, WinogradVariant::Quads(exchange));
         let fused = match self.format() {
-            Format::Fp16 => vec![(2, WinogradVariant::Fused), (4, WinogradVariant::Fused)],
+            Format::Tf32 | Format::Fp16 => {
+                vec![(2, WinogradVariant::Fused), (4, WinogradVariant::Fused)]
+            }
             Format::Fp32 => {
                 [Exchange::Lanes, Exchange::Shared, Exchange::Private].map(quads).to_vec()
             }
@@ -279,7 +288,7 @@ impl Pricing<'_> {
         let bytes = self.traffic() + weight_bytes;
         let (mut demands, tasks, workspace_bytes, schedule) = match variant {
             WinogradVariant::Fused => {
-                let blocks = BlockShape::fused(tile, &roofline.hardware.target);
+                let blocks = BlockShape::fused(tile);
                 let tasks = blocks.count(&gemm) / gemm.groups;
                 (vec![roofline.fused(&gemm, tile, bytes)], tasks, 0, blocks.schedule())
             }
@@ -305,7 +314,8 @@ impl Pricing<'_> {
             multiplications: gemm.multiplications(),
             workspace_bytes: workspace_bytes.max(energies),
             weight_bytes: weight_bytes
-                + WeightLayout::Direct.bytes(&GemmSize::direct(layer), format),
+                + WeightLayout::Direct
+                    .bytes(&GemmSize::direct(&with_whole_vectors(layer, format)), format),
             ..self.candidate(variant.id(tile), Algorithm::Winograd(tile, variant), demands, tasks)
         }
     }

@@ -4,7 +4,7 @@ use fewmul_compiler::geometry::Geometry;
 
 use super::{Demand, Work};
 use crate::{
-    Footprint, Format, Hardware, Matrix,
+    Footprint, Format, Hardware,
     algorithm::{
         BitBlockShape, BitPath, BlockShape, Exchange, GemmSize, PATCH_FILTERS, PATCH_PIXELS,
         QUAD_BLOCK, QUAD_STEP, ROW_BYTES,
@@ -50,8 +50,12 @@ impl Roofline<'_> {
 
     /// What the lanes of a wave read from shared memory for its patches, as a multiple of their size.
     fn repeats(self) -> usize {
-        let is_wmma = self.hardware.target.matrix == Some(Matrix::Wmma);
-        if self.format == Format::Fp16 && !is_wmma { 1 } else { 2 }
+        if self.hardware.target.has_small_fragments(self.format) { 1 } else { 2 }
+    }
+
+    /// The products in fp16 that take the matrix units as long as these. TF32 has half the rate.
+    fn on_matrix_units(self, products: usize) -> usize {
+        products * self.format.bytes() / Format::Fp16.bytes()
     }
 
     /// `product.cu`, and the kernel that reduces split-K. `bytes` are those of its operands and result.
@@ -61,10 +65,13 @@ impl Roofline<'_> {
         let read =
             (pixels * blocks.waves[1] + filters * blocks.waves[0]) * ROW_BYTES * self.repeats();
         let products = pixels * filters * k;
-        let on_matrix_units = if self.format == Format::Fp16 { products } else { 0 };
+        let (matrix_products, plain_products) = match self.format.uses_matrix_units() {
+            true => (self.on_matrix_units(products), 0),
+            false => (0, products),
+        };
         let work = Work {
-            matrix_products: on_matrix_units,
-            arithmetic: products - on_matrix_units + copied / 2,
+            matrix_products,
+            arithmetic: plain_products + copied / 2,
             shared_bytes: copied + read,
             cache_bytes: copied,
         };
@@ -77,18 +84,18 @@ impl Roofline<'_> {
 
     /// `winograd_fused.cu`. Each block reads the weights of all the points, which is what bounds it.
     pub fn fused(self, gemm: &GemmSize, tile: usize, bytes: usize) -> Demand {
-        let (blocks, k) = (BlockShape::fused(tile, &self.hardware.target), self.format.step_k());
+        let (blocks, k) = (BlockShape::fused(tile), self.format.step_k());
         let ([tiles, filters], points) = (blocks.size(), gemm.groups);
-        // A row of points draws on about `tile` rows of inputs.
-        let inputs = points * tiles * tile;
+        let [inputs, weights] = [tiles, filters].map(|rows| points * rows * ROW_BYTES);
         let work = Work {
-            matrix_products: points * tiles * filters * k,
-            arithmetic: 3 * inputs * k,
-            shared_bytes: (inputs + points * (tiles * (2 + blocks.waves[1]) + filters)) * ROW_BYTES,
-            cache_bytes: points * (tiles + filters) * ROW_BYTES,
+            matrix_products: self.on_matrix_units(points * tiles * filters * k),
+            // Each of the two passes takes up to three instructions for a word.
+            arithmetic: 2 * 3 * inputs / 4,
+            // The inputs arrive, each pass reads and writes them, and the waves read their points.
+            shared_bytes: inputs * (5 + blocks.waves[1] * self.repeats()) + weights,
+            cache_bytes: inputs + weights,
         };
-        let is_vectorisable = gemm.k.is_multiple_of(self.format.vector_width());
-        let each = Footprint::fused(tile, &self.hardware.target, is_vectorisable);
+        let each = Footprint::fused(tile, &self.hardware.target);
         self.kernel(blocks.count(gemm) / points, each, gemm.k.div_ceil(k), work, bytes)
     }
 

@@ -4,12 +4,12 @@ use std::mem;
 
 use super::{
     Counts,
-    shared::{Cell, Checked, Shared, Site},
+    shared::{Checked, Shared, Site},
 };
 use crate::driver::{Address, Argument, Role};
 
 /// The 16 bytes that an asynchronous copy brings, which is the widest access.
-pub type Chunk = [Cell; 2];
+pub type Chunk = [u32; 4];
 
 /// An asynchronous copy. It lands as late as it may: when its thread waits for it.
 #[derive(Clone)]
@@ -76,23 +76,10 @@ impl Block {
         self.locate(buffer, offset, size_of::<f32>(), true)
     }
 
-    pub fn shared(&mut self, offset: u32, site: Site) -> Checked<&mut [Cell]> {
+    pub fn shared(&mut self, offset: u32, site: Site) -> Checked<&mut [u32]> {
         self.counts.shared_bytes += site.bytes as u64;
         self.shared.note(self.thread, offset, site);
         self.shared.access(self.thread, offset, site)
-    }
-
-    /// Where to read a copy's data. One that brings zeros still needs an address that is valid.
-    pub fn copy_source(
-        &mut self,
-        buffer: Address,
-        offset: i64,
-        is_there: bool,
-    ) -> Checked<Option<Address>> {
-        match is_there {
-            true => self.global(buffer, offset, size_of::<Chunk>(), false).map(Some),
-            false => self.locate(buffer, offset, size_of::<Chunk>(), false).map(|_| None),
-        }
     }
 
     pub fn start_copy(&mut self, offset: u32, chunk: Chunk, line: i32) -> Checked<()> {

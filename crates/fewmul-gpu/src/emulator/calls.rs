@@ -58,6 +58,7 @@ pub struct Calls {
     together: extern "C" fn(c_int, c_int, *mut u32),
     widen: extern "C" fn(u32, &mut [f32; 2]),
     narrow: extern "C" fn(f32, f32) -> u32,
+    fma_halves: extern "C" fn(u32, u32, u32) -> u32,
 }
 
 pub static CALLS: Calls = Calls {
@@ -73,6 +74,7 @@ pub static CALLS: Calls = Calls {
     together,
     widen,
     narrow,
+    fma_halves,
 };
 
 extern "C" fn thread_index() -> c_int {
@@ -94,13 +96,14 @@ extern "C" fn reload(buffer: usize, offset: i64) -> *const f32 {
 
 extern "C" fn shared(offset: c_int, bytes: c_int, writes: bool, line: c_int) -> *mut c_void {
     let site = Site { line, bytes: bytes as usize, writes };
-    checked(|block| block.shared(offset as u32, site).map(|cells| cells.as_mut_ptr().cast()))
+    checked(|block| block.shared(offset as u32, site).map(|words| words.as_mut_ptr().cast()))
 }
 
 extern "C" fn copy_async(offset: c_int, buffer: usize, from: i64, is_there: bool, line: c_int) {
     checked(|block| {
-        let source = block.copy_source(buffer as u64, from, is_there)?;
-        // SAFETY: `copy_source` has checked that the chunk is aligned and inside an argument, which the
+        let read = || block.global(buffer as u64, from, size_of::<Chunk>(), false);
+        let source = is_there.then(read).transpose()?;
+        // SAFETY: `global` has checked that the chunk is aligned and inside an argument, which the
         // caller of `Scheduler::run` keeps allocated.
         let chunk = source.map(|at| unsafe { *ptr::with_exposed_provenance::<Chunk>(at as usize) });
         block.start_copy(offset as u32, chunk.unwrap_or_default(), line)
@@ -130,4 +133,13 @@ extern "C" fn widen(pair: u32, values: &mut [f32; 2]) {
 extern "C" fn narrow(low: f32, high: f32) -> u32 {
     let [low, high] = [low, high].map(|value| u32::from(f16::from_f32(value).to_bits()));
     high << 16 | low
+}
+
+extern "C" fn fma_halves(a: u32, b: u32, c: u32) -> u32 {
+    let [low, high] = [0, 16].map(|shift| {
+        let [a, b, c] = [a, b, c].map(|pair| f16::from_bits((pair >> shift) as u16).to_f32());
+        // The product of two halves is exact in fp32.
+        a * b + c
+    });
+    narrow(low, high)
 }

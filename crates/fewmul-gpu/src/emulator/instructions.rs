@@ -14,8 +14,10 @@ use crate::Target;
 pub enum Instruction {
     PermuteQuad,
     Ldmatrix,
+    LdmatrixTransposed,
     MmaK8,
     MmaK16,
+    MmaTf32,
     Mfma,
     Wmma,
     Ballot,
@@ -28,7 +30,19 @@ type Lanes<'a, 'b> = &'a mut [&'b mut [u32]];
 
 impl Instruction {
     pub fn numbered(number: i32) -> Option<Self> {
-        let all = [PermuteQuad, Ldmatrix, MmaK8, MmaK16, Mfma, Wmma, Ballot, BmmaXor, BmmaAnd];
+        let all = [
+            PermuteQuad,
+            Ldmatrix,
+            LdmatrixTransposed,
+            MmaK8,
+            MmaK16,
+            MmaTf32,
+            Mfma,
+            Wmma,
+            Ballot,
+            BmmaXor,
+            BmmaAnd,
+        ];
         all.get(number as usize).copied()
     }
 
@@ -36,9 +50,9 @@ impl Instruction {
     pub fn registers(self) -> usize {
         match self {
             PermuteQuad => 1,
-            Ldmatrix => 4,
+            Ldmatrix | LdmatrixTransposed => 4,
             MmaK8 => 4 + 2 + 1,
-            MmaK16 => 4 + 4 + 2,
+            MmaK16 | MmaTf32 => 4 + 4 + 2,
             Mfma => 4 + 2 + 2,
             Wmma => 8 + 8 + 8,
             Ballot => 2,
@@ -58,16 +72,27 @@ impl Instruction {
         match (self, lanes.len()) {
             (PermuteQuad, _) => permute_quads(parameter, lanes),
             (Ldmatrix, 32) => spread_matrices(lanes),
+            (LdmatrixTransposed, 32) => spread_transposed(lanes),
             // A lane is in group `lane / 4`, at place `lane % 4`.
             (MmaK8 | MmaK16, 32) => multiply(
                 lanes,
+                half,
                 if self == MmaK8 { [4, 4, 2] } else { [4, 8, 4] },
                 |lane, i| [lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2],
                 |lane, i| [lane / 4 + i / 2 % 2 * 8, lane % 4 * 2 + i % 2 + i / 4 * 8],
                 |lane, i| [lane % 4 * 2 + i % 2 + i / 2 * 8, lane / 4],
             ),
+            (MmaTf32, 32) => multiply(
+                lanes,
+                tf32,
+                [4, 4, 2],
+                |lane, i| [lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2],
+                |lane, i| [lane / 4 + i % 2 * 8, lane % 4 + i / 2 * 4],
+                |lane, i| [lane % 4 + i * 4, lane / 4],
+            ),
             (Mfma, 64) => multiply(
                 lanes,
+                half,
                 [4, 4, 4],
                 |lane, i| [lane / 16 * 4 + i, lane % 16],
                 |lane, i| [lane % 16, lane / 16 * 4 + i],
@@ -78,6 +103,7 @@ impl Instruction {
             }
             (Wmma, 32) => multiply(
                 lanes,
+                half,
                 [8, 16, 16],
                 |lane, i| [2 * i + lane / 16, lane % 16],
                 |lane, i| [lane % 16, i],
@@ -112,9 +138,32 @@ fn spread_matrices(lanes: Lanes) {
     }
 }
 
+/// As [`spread_matrices`], but lane `4c + i` ends with rows `2i` and `2i + 1` of column `c` of each.
+fn spread_transposed(lanes: Lanes) {
+    let rows: [[u32; 4]; 32] = array::from_fn(|lane| array::from_fn(|i| lanes[lane][i]));
+    for (lane, registers) in lanes.iter_mut().enumerate() {
+        let (column, first_row) = (lane / 4, lane % 4 * 2);
+        for (matrix, register) in registers.iter_mut().enumerate() {
+            let of = |row: usize| rows[8 * matrix + row][column / 2] >> (column % 2 * 16) & 0xffff;
+            *register = of(first_row + 1) << 16 | of(first_row);
+        }
+    }
+}
+
+/// Element `i` of registers that hold pairs of halves.
+fn half(registers: &[u32], i: usize) -> f32 {
+    f16::from_bits((registers[i / 2] >> (i % 2 * 16)) as u16).to_f32()
+}
+
+/// Element `i` of registers that hold floats, of which the tensor cores ignore the last 13 bits.
+fn tf32(registers: &[u32], i: usize) -> f32 {
+    f32::from_bits(registers[i] & !0x1fff)
+}
+
 /// C += A·B. A lane has `counts` elements of C, A and B, and the functions give their rows and columns.
 fn multiply(
     lanes: Lanes,
+    element: impl Fn(&[u32], usize) -> f32,
     [in_c, in_a, in_b]: [usize; 3],
     c_at: impl Fn(usize, usize) -> [usize; 2],
     a_at: impl Fn(usize, usize) -> [usize; 2],
@@ -122,15 +171,14 @@ fn multiply(
 ) {
     let [mut a, mut b, mut product] = [[[0f32; 16]; 16]; 3];
     for (lane, registers) in lanes.iter().enumerate() {
-        let half =
-            |i: usize| f16::from_bits((registers[in_c + i / 2] >> (i % 2 * 16)) as u16).to_f32();
+        let operand = |i: usize| element(&registers[in_c..], i);
         for i in 0..in_a {
             let [row, k] = a_at(lane, i);
-            a[row][k] = half(i);
+            a[row][k] = operand(i);
         }
         for i in 0..in_b {
             let [k, column] = b_at(lane, i);
-            b[k][column] = half(in_a + i);
+            b[k][column] = operand(in_a + i);
         }
     }
     for (sums, factors) in product.iter_mut().zip(a) {

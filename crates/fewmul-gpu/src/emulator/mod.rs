@@ -26,7 +26,7 @@ use serde::Serialize;
 
 use self::{calls::Calls, schedule::Scheduler};
 use crate::{
-    Driver, Hardware, Outcome, Target,
+    Capacity, Driver, Hardware, Outcome, Target,
     driver::{Address, Handle, Launch, Role},
     library::describe,
     toolchain::Image,
@@ -152,7 +152,8 @@ impl Driver for Emulator {
     }
 
     fn load(&self, image: &Arc<Image>, shared_bytes: usize) -> Outcome<Handle> {
-        let most = if self.target.copies_async { 99 << 10 } else { 64 << 10 };
+        let Capacity { shared_bytes: all, reserved_bytes, .. } = Capacity::of(&self.target);
+        let most = if self.target.copies_async { all - reserved_bytes } else { 64 << 10 };
         if shared_bytes > most {
             return Err(failed(format!("{shared_bytes} bytes of shared memory are over {most}")));
         }

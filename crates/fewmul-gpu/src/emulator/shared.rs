@@ -5,9 +5,9 @@ use std::{collections::HashMap, ops::Range};
 /// Says what a thread has done wrong.
 pub type Checked<T> = Result<T, String>;
 
-/// The narrowest access that kernels make.
-pub type Cell = [u32; 2];
-const CELL: usize = size_of::<Cell>();
+/// Races are found by cells of this many bytes, which is the narrowest store that kernels make.
+const CELL: usize = 8;
+const WORD: usize = size_of::<u32>();
 
 /// What the 32 banks give in a cycle.
 const LINE: usize = 128;
@@ -37,7 +37,7 @@ pub struct Site {
 
 #[derive(Default)]
 pub struct Shared {
-    cells: Vec<Cell>,
+    words: Vec<u32>,
     histories: Vec<History>,
     /// It starts at 1, so 0 means never.
     interval: u32,
@@ -46,14 +46,13 @@ pub struct Shared {
 }
 
 fn cells_of(offset: u32, site: Site) -> Range<usize> {
-    offset as usize / CELL..(offset as usize + site.bytes) / CELL
+    offset as usize / CELL..(offset as usize + site.bytes).div_ceil(CELL)
 }
 
 impl Shared {
     pub fn new(bytes: usize, logged_threads: usize) -> Self {
-        let (cells, histories) =
-            (vec![Cell::default(); bytes / CELL], vec![History::default(); bytes / CELL]);
-        Self { cells, histories, interval: 1, logs: vec![Vec::new(); logged_threads] }
+        let (words, histories) = (vec![0; bytes / WORD], vec![History::default(); bytes / CELL]);
+        Self { words, histories, interval: 1, logs: vec![Vec::new(); logged_threads] }
     }
 
     pub fn clear(&mut self) {
@@ -63,14 +62,15 @@ impl Shared {
 
     /// Between two barriers, a cell that one thread writes is no other's. Not even the lanes of a
     /// wave may count on moving in step.
-    pub fn access(&mut self, thread: usize, offset: u32, site: Site) -> Checked<&mut [Cell]> {
+    pub fn access(&mut self, thread: usize, offset: u32, site: Site) -> Checked<&mut [u32]> {
         let (own, writes) =
             (Touch { interval: self.interval, thread: Some(thread as u16) }, site.writes);
         let is_foreign =
             |touch: Touch| touch.interval == own.interval && touch.thread != own.thread;
         let verb = if writes { "writes" } else { "reads" };
         let fault = |problem| Err(format!("{verb} shared memory at {offset}, {problem}"));
-        if site.bytes < CELL || offset as usize & (site.bytes - 1) != 0 {
+        if site.bytes < if writes { CELL } else { WORD } || offset as usize & (site.bytes - 1) != 0
+        {
             return fault("which is not aligned");
         }
         let Some(histories) = self.histories.get_mut(cells_of(offset, site)) else {
@@ -90,7 +90,7 @@ impl Shared {
                     Touch { thread: own.thread.filter(|_| !is_foreign(history.read)), ..own };
             }
         }
-        Ok(&mut self.cells[cells_of(offset, site)])
+        Ok(&mut self.words[offset as usize / WORD..][..site.bytes / WORD])
     }
 
     /// Marks whether an asynchronous copy is under way to cells that [`Self::access`] has accepted.

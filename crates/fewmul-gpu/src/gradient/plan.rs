@@ -12,19 +12,23 @@ use super::{
     waves::{self, Partition},
 };
 use crate::{
-    Footprint, Format, Gpu,
-    algorithm::{PATCH_FILTERS, PATCH_PIXELS},
+    Capacity, Footprint, Format, Gpu,
+    algorithm::{BlockShape, GemmSize, PATCH_FILTERS, PATCH_PIXELS},
     lower::{Builder, Lowered, in_groups},
     source::body,
 };
 
-/// The neighbouring outputs that the waves of a block take without Winograd.
-const DIRECT_POINTS: usize = 4;
-/// The error that the accumulators may reach before they are added to a bucket.
+/// The waves that a block should have. With 64×64 accumulators each, they fill a multiprocessor's registers.
+const WAVES: usize = 8;
+/// The most neighbouring outputs that the waves of a block take without Winograd.
+const MOST_DIRECT_POINTS: usize = 4;
+/// The error that fp32's accumulators may reach before they are added to a bucket.
 const ERROR_BUDGET: f64 = 4e-6;
+/// The steps after which they are added in any case. The operands of the other formats have more error than that.
+const MOST_STEPS: usize = 512;
 
-/// The most patches of the inputs' rows in a block. Where the first leaves a wave part empty, the second
-/// may fill it without a bucket.
+/// The most patches of the inputs' rows for each wave of a block. Where the first leaves the device part
+/// empty, the second may fill it without a bucket.
 const HEIGHTS: [usize; 2] = [4, 3];
 
 /// The launch for one stretch of columns.
@@ -33,8 +37,8 @@ struct Part {
     points: usize,
     /// The units in a row of the stretch.
     units: usize,
-    /// The patches of a block, for the inputs' rows and the filters.
-    patches: [usize; 2],
+    /// What a block has of each point. Its pixels are the inputs' rows.
+    shape: BlockShape,
     /// The thread blocks of one segment.
     blocks: usize,
     steps: usize,
@@ -43,27 +47,57 @@ struct Part {
 impl Part {
     fn new(gpu: &Gpu, layer: &Geometry, stretch: &Stretch, height: usize) -> Self {
         let [deep, down, _] = layer.axes;
+        let channels = layer.channels.next_multiple_of(gpu.format.vector_width());
+        let rows = deep.kernel * down.kernel * stretch.pieces * channels;
+        let counts = [rows.div_ceil(PATCH_PIXELS), layer.filters.div_ceil(PATCH_FILTERS)];
+        // Fewer points leave more waves for each, so that a transformed row is used for more products. Twelve
+        // waves have the registers for only three patches down.
+        let (most_waves, height) = match stretch.unit.points {
+            1 => ([4, 2], height),
+            4 => ([2, 1], height),
+            6 => ([2, 1], height.min(3)),
+            _ => ([1, 1], height),
+        };
+        let most_patches = [height, 2];
+        let waves = [0, 1].map(|i| counts[i].div_ceil(most_patches[i]).min(most_waves[i]));
+        let patches = [0, 1].map(|i| counts[i].div_ceil(waves[i]).min(most_patches[i]));
+        let shape = BlockShape { waves, patches, splits: 1 };
+
         let (points, units) = match stretch.unit {
-            Unit::DIRECT => (DIRECT_POINTS, stretch.outputs.len().div_ceil(DIRECT_POINTS)),
+            Unit::DIRECT => {
+                let points = (WAVES / waves[0] / waves[1]).min(MOST_DIRECT_POINTS);
+                (points, stretch.outputs.len().div_ceil(points))
+            }
             unit => (unit.points, stretch.tiling.count()),
         };
-        let rows = deep.kernel * down.kernel * stretch.pieces * layer.channels;
-        let counts = [rows.div_ceil(PATCH_PIXELS), layer.filters.div_ceil(PATCH_FILTERS)];
-        let patches = [counts[0].min(height), counts[1].min(2)];
-        let blocks = layer.groups * counts[0].div_ceil(patches[0]) * counts[1].div_ceil(patches[1]);
-        let steps =
-            (layer.batch * deep.windows * down.windows * units).div_ceil(gpu.format.step_k());
-        Self { stretch: stretch.clone(), points, units, patches, blocks, steps }
+        let k = layer.batch * deep.windows * down.windows * units;
+        let blocks = shape.count(&GemmSize {
+            groups: layer.groups,
+            pixels: rows,
+            k,
+            filters: layer.filters,
+        });
+        let steps = k.div_ceil(gpu.format.step_k());
+        Self { stretch: stretch.clone(), points, units, shape, blocks, steps }
     }
 
     /// For each point of each unit, a block transforms its rows and multiplies them.
     fn cost(&self) -> f64 {
-        let [rows, filters] = [self.patches[0] * PATCH_PIXELS, self.patches[1] * PATCH_FILTERS];
-        (self.blocks * self.units * self.points * (rows + filters + rows * filters / 32)) as f64
+        let [rows, filters] = self.shape.size();
+        // The lanes that three patches leave idle in a transform take their time all the same.
+        let transformed = rows.next_multiple_of(2 * PATCH_PIXELS) + filters;
+        (self.blocks * self.units * self.points * (transformed + rows * filters / 32)) as f64
+    }
+
+    /// Two if the next step can be copied asynchronously, and shared memory has room for it.
+    fn stages(&self, gpu: &Gpu) -> usize {
+        let Capacity { shared_bytes, reserved_bytes, .. } = gpu.device.hardware.capacity;
+        let needed = Footprint::winrs(self.points, self.shape, 2, gpu.target()).shared_bytes;
+        if gpu.target().copies_async && needed + reserved_bytes <= shared_bytes { 2 } else { 1 }
     }
 
     fn footprint(&self, gpu: &Gpu) -> Footprint {
-        Footprint::winrs(self.points, self.patches, gpu.target())
+        Footprint::winrs(self.points, self.shape, self.stages(gpu), gpu.target())
     }
 
     fn partition(&self, gpu: &Gpu) -> Partition {
@@ -90,7 +124,7 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
     let part = |region: &Region, height| Part::new(gpu, layer, &region.sides[1], height);
     // Most taps of a filter that is wider than its input see only padding. Their gradient is 0, and
     // they would still get a share of the transforms' rounding.
-    let is_drowned = gpu.format == Format::Fp16 && layer.axes[2].span() > layer.axes[2].size;
+    let is_drowned = gpu.format.uses_matrix_units() && layer.axes[2].span() > layer.axes[2].size;
     let nesting =
         if request.may_transform && !is_drowned { Nesting::Rows } else { Nesting::Direct };
     let regions = winrs::regions(extents, nesting, |region| part(region, HEIGHTS[0]).cost());
@@ -121,11 +155,13 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
         if segments > 1 { builder.lent(3, DType::F32, bucket_elements) } else { result.buffer };
 
     for (i, part) in parts.iter().enumerate() {
-        let Part { stretch, points, patches, .. } = part;
+        let Part { stretch, points, shape, .. } = part;
         let is_accurate = |steps: &usize| {
-            expected_error(stretch.unit.growth(), steps * gpu.format.step_k()) <= ERROR_BUDGET
+            gpu.format.uses_matrix_units()
+                || expected_error(stretch.unit.growth(), steps * gpu.format.step_k())
+                    <= ERROR_BUDGET
         };
-        let accurate_steps = [512, 128, 32].into_iter().find(is_accurate).unwrap_or(8);
+        let accurate_steps = [MOST_STEPS, 128, 32].into_iter().find(is_accurate).unwrap_or(8);
         let most_steps = if gpu.overrides.segments.is_some() { 2 } else { accurate_steps };
         let Footprint { threads, shared_bytes, .. } = part.footprint(gpu);
         let kernel = (builder.writer().matrix(gpu.format).layer(layer))
@@ -138,8 +174,9 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
             .size("BUCKET_SIZE", size)
             .size("MOST_STEPS", most_steps)
             .number("ADDS", i > 0)
-            .number("PATCHES_DOWN", patches[0])
-            .number("PATCHES_ACROSS", patches[1])
+            .block_shape(*shape)
+            .number("STAGES", part.stages(gpu))
+            .number("HAS_SPARE_REGISTERS", gpu.target().has_small_fragments(gpu.format))
             .reads("input", &input)
             .reads("gradient", &gradient)
             .flat("buckets", buckets, true)

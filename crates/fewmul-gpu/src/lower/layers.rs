@@ -16,8 +16,8 @@ use super::{
     weights::{packed, unscaling},
 };
 use crate::{
-    Footprint,
-    algorithm::{BlockShape, ConvAxis, GemmSize, WeightLayout, phases},
+    Footprint, Vendor,
+    algorithm::{BlockShape, ConvAxis, GemmSize, WeightLayout, phases, with_whole_vectors},
     source::{AXES, aligned_run, body},
 };
 
@@ -102,7 +102,8 @@ pub fn direct(ctx: &mut Lowering, nodes: &[NodeId], blocks: BlockShape) -> View 
         None => feature_map_operands(ctx, nodes, nodes[nodes.len() - 1], layer.groups),
     };
     epilogue.splice(..0, unscaling(ctx, head, WeightLayout::Direct, &result.shape));
-    let input = ctx.builder.vectorised(input);
+    let padded = with_whole_vectors(&layer, ctx.builder.format);
+    let input = ctx.builder.vectorised(input, padded.channels);
     for axes in phases(&layer) {
         let own_part =
             |view: &View| (0..3).fold(view.clone(), |view, i| view.slice(2 + i, axes[i].outputs));
@@ -114,7 +115,7 @@ pub fn direct(ctx: &mut Lowering, nodes: &[NodeId], blocks: BlockShape) -> View 
         } else {
             let weights = packed(ctx, head, &layer, &axes, WeightLayout::Direct);
             let operands = Operands { input: input.clone(), epilogue, result };
-            ctx.builder.gemm(&layer, &axes, blocks, weights, operands);
+            ctx.builder.gemm(&padded, &axes, blocks, weights, operands);
         }
     }
     tensor
@@ -158,18 +159,21 @@ pub fn window(ctx: &mut Lowering, nodes: &[NodeId]) -> View {
 }
 
 impl Builder<'_> {
-    /// Whether a GEMM can copy `input` by aligned accesses of 16 bytes.
-    pub(super) fn is_vectorisable(&self, input: &View) -> bool {
-        let dtype = self.format.dtype();
-        self.dtype(input) == dtype && aligned_run(input, dtype) == self.format.vector_width()
-    }
-
-    /// `input`, or a copy if only that is vectorisable. If neither is, the kernel gathers single values.
-    pub(super) fn vectorised(&mut self, input: View) -> View {
-        let fills_vectors = input.shape[AXES - 1].is_multiple_of(self.format.vector_width());
-        match self.is_vectorisable(&input) || !fills_vectors {
+    /// `input` with this many channels, of which any new ones are zeros. If they fill whole vectors, a GEMM
+    /// can copy it by aligned accesses of 16 bytes. Otherwise it gathers single values.
+    pub(super) fn vectorised(&mut self, input: View, channels: usize) -> View {
+        let (dtype, width) = (self.format.dtype(), self.format.vector_width());
+        if channels > input.shape[AXES - 1] {
+            let shape = [&input.shape[..AXES - 1], &[channels]].concat();
+            let padded = self.allocate_in_order(&shape, &PIXEL_ORDER, dtype);
+            // A read past the last channel gives zeros.
+            self.sum(&input, &[], &padded);
+            return padded;
+        }
+        let is_vectorisable = self.dtype(&input) == dtype && aligned_run(&input, dtype) == width;
+        match is_vectorisable || !channels.is_multiple_of(width) {
             true => input,
-            false => self.compact_as(&input, &PIXEL_ORDER, self.format.dtype()),
+            false => self.compact_as(&input, &PIXEL_ORDER, dtype),
         }
     }
 
@@ -198,13 +202,11 @@ impl Builder<'_> {
         });
         let Footprint { threads, shared_bytes, .. } = Footprint::gemm(blocks, target, format);
         let kernel = (self.writer().matrix(format).phase(layer, axes))
-            .number("WAVES_DOWN", blocks.waves[0])
-            .number("WAVES_ACROSS", blocks.waves[1])
-            .number("PATCHES_DOWN", blocks.patches[0])
-            .number("PATCHES_ACROSS", blocks.patches[1])
+            .block_shape(blocks)
             .number("SPLITS", blocks.splits)
+            // AMD's compiler would copy fragments between registers from one step to the next.
+            .number("LOADS_AHEAD", target.vendor == Vendor::Nvidia)
             .number("STAGES", BlockShape::stages(target))
-            .number("READS_CHUNKS", self.is_vectorisable(&input))
             .reads("input", &input)
             .flat("weights", weights, false)
             .epilogue(if parts.is_some() { &[] } else { &epilogue })

@@ -10,7 +10,7 @@ use fewmul_ir::{NodeId, Tensor, ops::Binary};
 use super::builder::Lowering;
 use crate::{
     Format,
-    algorithm::{ConvAxis, GemmSize, WeightLayout},
+    algorithm::{ConvAxis, GemmSize, WeightLayout, with_whole_vectors},
     context::Binding,
     source::{Scaled, body},
 };
@@ -62,10 +62,16 @@ pub fn packed(
 
     let format = if layout == WeightLayout::Depthwise { Format::Fp32 } else { ctx.builder.format };
     let winograd = layout.tile().map(|tile| GemmSize::winograd(layer, tile));
-    let gemm = winograd.unwrap_or_else(|| GemmSize::of_phase(layer, axes));
+    let padded =
+        if layout == WeightLayout::Direct { with_whole_vectors(layer, format) } else { *layer };
+    let gemm = winograd.unwrap_or_else(|| GemmSize::of_phase(&padded, axes));
     let ([rows, k], elements) = (layout.padded(&gemm, format), layout.elements(&gemm, format));
     // `Sizes` in `pack.cu`.
-    let sizes = view.shape.iter().chain([&rows, &k, &view.offset]).map(|&size| size as i64);
+    let sizes = view
+        .shape
+        .iter()
+        .chain([&rows, &k, &padded.channels, &view.offset])
+        .map(|&size| size as i64);
     let strides = view.strides.iter().map(|&stride| stride as i64);
     let table =
         Vec::from_iter(sizes.chain(strides).chain([scale(ctx, head, layout).to_bits().into()]));

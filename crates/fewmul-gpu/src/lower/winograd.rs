@@ -20,7 +20,9 @@ use super::{
 };
 use crate::{
     Footprint, Format,
-    algorithm::{BlockShape, ConvAxis, Exchange, GemmSize, WeightLayout, WinogradVariant},
+    algorithm::{
+        BlockShape, ConvAxis, Exchange, GemmSize, WeightLayout, WinogradVariant, with_whole_vectors,
+    },
     cost::quad_blocks,
     source::{KernelWriter, STREAMING_THREADS, body},
     templates::before_pooling,
@@ -65,7 +67,11 @@ pub fn winograd(
     let (geometry, (chain, pools)) =
         (geometry(ctx.graph, head).expect(CHECKED), before_pooling(ctx.graph, nodes));
     let (mut operands, tensor) = feature_map_operands(ctx, chain, nodes[nodes.len() - 1], 1);
-    operands.input = ctx.builder.vectorised(operands.input);
+    // The fused kernel reads only whole vectors. The others can gather single values.
+    let width =
+        if variant == WinogradVariant::Fused { ctx.builder.format.vector_width() } else { 1 };
+    operands.input =
+        ctx.builder.vectorised(operands.input, geometry.channels.next_multiple_of(width));
     // In fp16 each layout has a scale of its own, which the epilogue takes out again.
     let [layer, direct] = [WeightLayout::of(tile, variant), WeightLayout::Direct].map(|layout| {
         let (mut operands, sums) = (operands.clone(), outputs_of(&geometry, geometry.filters));
@@ -112,7 +118,8 @@ impl Builder<'_> {
     /// `winograd_mend.cu`. `layer` has its weights in the direct layout.
     fn recompute_spoiled(&mut self, layer: &Layer, energies: &View) {
         let (geometry, tile) = (&layer.geometry, layer.tile);
-        let [filters, k] = WeightLayout::Direct.padded(&GemmSize::direct(geometry), layer.format);
+        let padded = with_whole_vectors(geometry, layer.format);
+        let [filters, k] = WeightLayout::Direct.padded(&GemmSize::direct(&padded), layer.format);
         // The error of fp32 in either format, since fp16 promises nothing about a single window's error.
         let growth = Transform::new(tile, 3).expect("it has 4 or 6 points").growth();
         let error = expected_error(growth * growth, geometry.channels);
@@ -120,6 +127,7 @@ impl Builder<'_> {
         let kernel = (layer.whole(self.writer().matrix(layer.format).reads("energies", energies)))
             .size("PADDED_FILTERS", filters)
             .size("PADDED_DEPTH", k)
+            .size("TAP_DEPTH", padded.channels)
             .float("LEAST_SHARE", least_share(geometry.taps(), layer.gemm.groups, error))
             .float("LEAST_ENERGY", *SOUND_ENERGIES.start())
             .float("MOST_ENERGY", *SOUND_ENERGIES.end())
@@ -158,16 +166,12 @@ impl Builder<'_> {
     }
 
     fn fused(&mut self, layer: &Layer) {
-        let target = self.gpu.target();
-        let blocks = BlockShape::fused(layer.tile, target);
+        let blocks = BlockShape::fused(layer.tile);
         let count = blocks.count(&layer.gemm) / layer.gemm.groups;
-        let is_vectorisable = self.is_vectorisable(&layer.operands.input);
         let Footprint { threads, shared_bytes, .. } =
-            Footprint::fused(layer.tile, target, is_vectorisable);
-        let kernel = (layer.whole(self.writer().matrix(self.format)))
-            .number("WAVES_ACROSS", blocks.waves[1])
-            .number("PATCHES_DOWN", blocks.patches[0])
-            .number("READS_CHUNKS", is_vectorisable)
+            Footprint::fused(layer.tile, self.gpu.target());
+        let kernel = (layer.whole(self.writer().matrix(self.format)).packed_transform())
+            .block_shape(blocks)
             .finish(body!("winograd_fused"), count, threads, shared_bytes);
         self.emit(kernel);
     }

@@ -22,7 +22,10 @@ use self::{
     gradient::Layer,
     net::{Net, sample, window},
 };
-use crate::{Device, Format, Gpu, Overrides, Target, algorithm::BitPath};
+use crate::{
+    Device, Format, Gpu, Overrides, Target,
+    algorithm::{BitPath, BlockShape},
+};
 
 /// A small graph that takes one algorithm.
 pub struct Case {
@@ -49,7 +52,7 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     };
     let usual = Overrides::default();
     let shape = |number| Overrides { blocks: Some(number), ..usual };
-    for number in 0..6 {
+    for number in 0..BlockShape::shapes(target, format).len() {
         let net = Net::conv(1, [136, 24, 3], 1, 1);
         add("direct", &format!("3x3, block shape {number}"), shape(number), Job::Graph(net));
     }
@@ -81,7 +84,7 @@ fn nets(target: &Target, format: Format) -> Vec<(&'static str, &'static str, Net
         ("dense", "3 rows", Net::new(&[3, 520]).then(matmul, vec![weights])),
     ];
     let fused: &[_] = match format {
-        Format::Fp16 => &["winograd-f2-fused", "winograd-f4-fused"],
+        Format::Tf32 | Format::Fp16 => &["winograd-f2-fused", "winograd-f4-fused"],
         Format::Fp32 => &["winograd-f2-lanes", "winograd-f2-shared", "winograd-f2-private"],
     };
     let quiet = |sizes, dilation| Net::conv(1, sizes, 1, dilation).with_quiet_rows();

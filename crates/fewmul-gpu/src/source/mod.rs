@@ -15,7 +15,7 @@ use fewmul_ir::DType;
 pub use self::winograd::Scaled;
 use crate::{
     Format, Gpu, Matrix, Target,
-    algorithm::{BitPath, ConvAxis},
+    algorithm::{BitPath, BlockShape, ConvAxis},
     context::Binding,
     kernel::{Kernel, entry_point, first_block},
 };
@@ -111,6 +111,13 @@ impl<'a> KernelWriter<'a> {
         self.declare(format!("using {name} = {};", type_name(dtype)))
     }
 
+    pub fn block_shape(self, BlockShape { waves, patches, .. }: BlockShape) -> Self {
+        self.number("WAVES_DOWN", waves[0])
+            .number("WAVES_ACROSS", waves[1])
+            .number("PATCHES_DOWN", patches[0])
+            .number("PATCHES_ACROSS", patches[1])
+    }
+
     pub fn conv_axes(self, axes: &[ConvAxis; 3]) -> Self {
         ["Deep", "Down", "Across"].iter().zip(axes).fold(self, |mut writer, (name, axis)| {
             let ConvAxis { size, outputs, taps, stride, dilation, start } = *axis;
@@ -183,8 +190,9 @@ impl<'a> KernelWriter<'a> {
 
     /// Includes the device's micro-kernel for a patch, in `format`.
     pub fn matrix(self, format: Format) -> Self {
-        let mut writer = self.element("Operand", format.dtype());
-        let instruction = match writer.gpu.target().matrix.filter(|_| format == Format::Fp16) {
+        let mut writer =
+            self.element("Operand", format.dtype()).number("IS_TF32", format == Format::Tf32);
+        let instruction = match writer.gpu.target().matrix_for(format) {
             Some(Matrix::Mma { k }) => {
                 writer = writer.number("MMA_DEPTH", k);
                 include_str!("../../kernels/matrix/mma.h")

@@ -57,7 +57,12 @@ impl Scaled {
         }
         let mut own = Self::exact(unit.taps, unit.length());
         for point in 0..points {
-            let factor = normalise(&mut own.input[point]) * normalise(&mut own.filter[point]);
+            // Without their common divisor, the entries are powers of the point, which fp16 holds exactly.
+            let first = own.filter[point].iter().copied().find(|&entry| entry != 0.0);
+            let divisor = first.expect("no row is zeros").abs();
+            own.filter[point].iter_mut().for_each(|entry| *entry /= divisor);
+            let factor =
+                divisor * normalise(&mut own.input[point]) * normalise(&mut own.filter[point]);
             own.output.iter_mut().for_each(|row| row[point] *= factor);
         }
         own
@@ -109,10 +114,17 @@ impl KernelWriter<'_> {
         let matrices =
             [("input_matrix", &input), ("gradient_matrix", &filter), ("output_matrix", &output)];
         self.functions.extend(matrices.map(|(name, matrix)| function("float", name, matrix)));
-        self.number("POINTS", points)
+        self.packed_transform()
+            .number("POINTS", points)
             .number("TAPS", unit.taps)
             .number("LENGTH", filter[0].len())
             .number("IS_WINOGRAD", unit != Unit::DIRECT)
+    }
+
+    /// `packed_transform.h`, which follows the micro-kernel and the number of points.
+    pub fn packed_transform(mut self) -> Self {
+        self.functions.push(include_str!("../../kernels/packed_transform.h").to_owned());
+        self
     }
 
     /// `winograd.h`, which follows the epilogue.
@@ -146,5 +158,27 @@ impl KernelWriter<'_> {
             .size("CHANNELS", layer.channels)
             .size("FILTERS", layer.filters)
             .conv_axes(axes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fewmul_ir::f16;
+
+    use super::*;
+
+    #[test]
+    fn the_matrices_of_packed_transforms_are_exact_in_fp16_and_enlarge_nothing() {
+        let units = [4, 6, 8].into_iter().flat_map(|points| {
+            (2..points).map(move |taps| Scaled::of_unit(Unit { points, taps }, points))
+        });
+        let tiles = [2, 4].map(|tile| Scaled::new(tile, Format::Fp16).input);
+        for row in units.flat_map(|unit| [unit.input, unit.filter]).chain(tiles).flatten() {
+            assert!(magnitude(&row) <= 1.0 + 1e-12, "{row:?}");
+            for entry in row.iter().map(|&entry| entry as f32).filter(|&entry| entry != 0.0) {
+                let half = f16::from_f32(entry);
+                assert!(half.is_normal() && half.to_f32() == entry, "{row:?}");
+            }
+        }
     }
 }

@@ -5,7 +5,7 @@ use fewmul_compiler::{
     view::{BufferId, Layout, View},
 };
 use fewmul_gpu::{
-    Format, Gpu, Overrides,
+    Format, Overrides,
     gradient::{Gradient, Operand, Report, Request},
 };
 use fewmul_ir::{DType, Tensor, index, ops::Axis, reference::relative_error};
@@ -87,7 +87,7 @@ pub fn expected(
 
 fn check(request: &Request, target: &str, setup: Setup) -> Report {
     let (device, emulator) = open(target);
-    let gpu = Gpu::new(device, setup.format, false).unwrap().with_overrides(setup.overrides);
+    let gpu = setup.gpu(device);
     let tensors = [0, 1]
         .map(|i| Tensor::sample(DType::F32, &request.operands[i].view.shape, i as u64).unwrap());
     let (operands, gradient) = (
@@ -100,7 +100,7 @@ fn check(request: &Request, target: &str, setup: Setup) -> Report {
     let [found, expected] = [found, expected(request, operands)].map(Tensor::vector);
     let error = relative_error(found.view(), expected.view());
     assert!(
-        error <= if setup.format == Format::Fp16 { 3e-3 } else { 2e-5 },
+        error <= if setup.format == Format::Fp32 { 2e-5 } else { 3e-3 },
         "{error:e} by {:?}",
         gradient.report
     );

@@ -55,13 +55,10 @@ pub fn chosen_or(targets: &[&'static str]) -> Vec<&'static str> {
     chosen().map_or_else(|| targets.to_vec(), |name| vec![name])
 }
 
-/// The formats of the chosen device. Every target that the tests name has both.
+/// The formats of the chosen device, or else all.
 pub fn formats() -> Vec<Format> {
-    let lacks_fp16 = |name| open(name).0.hardware.target.matrix.is_none();
-    match chosen().is_some_and(lacks_fp16) {
-        true => vec![Format::Fp32],
-        false => vec![Format::Fp32, Format::Fp16],
-    }
+    let all = || vec![Format::Fp32, Format::Tf32, Format::Fp16];
+    chosen().map_or_else(all, |name| open(name).0.hardware.target.formats())
 }
 
 /// Runs `work`, with the emulator's counts. A real GPU has none.
@@ -84,9 +81,18 @@ impl From<Format> for Setup {
     }
 }
 
+impl Setup {
+    /// A target that lacks TF32 takes fp16, which has the same limits.
+    pub fn gpu(self, device: Arc<Device>) -> Gpu {
+        let is_there = device.hardware.target.formats().contains(&self.format);
+        let format = if is_there { self.format } else { Format::Fp16 };
+        Gpu::new(device, format, false).unwrap().with_overrides(self.overrides)
+    }
+}
+
 pub fn setup() -> impl Strategy<Value = Setup> {
     let format = prop::sample::select(formats());
-    (format, prop::option::weighted(0.8, 0..6usize), prop::bool::weighted(0.2)).prop_map(
+    (format, prop::option::weighted(0.8, 0..8usize), prop::bool::weighted(0.2)).prop_map(
         |(format, blocks, wide_indices)| Setup {
             format,
             overrides: Overrides { blocks, wide_indices, ..Overrides::default() },
@@ -126,8 +132,8 @@ pub fn check(
     setup: impl Into<Setup>,
     preferred: Option<&str>,
 ) -> (Vec<StepReport>, Counts) {
-    let (Setup { format, overrides }, (device, emulator)) = (setup.into(), open(target));
-    let gpu = Gpu::new(device, format, false).unwrap().with_overrides(overrides);
+    let (setup, (device, emulator)): (Setup, _) = (setup.into(), open(target));
+    let gpu = setup.gpu(device);
     let plan = plan(
         net,
         &gpu,
@@ -137,7 +143,7 @@ pub fn check(
     .unwrap();
     let steps = Vec::from_iter(plan.steps().cloned());
     assert!(steps.iter().all(|step| step.device == gpu.device.name), "{steps:?}");
-    let compare = || assert_matches(net, &run(net, &plan).unwrap(), format.tolerance());
+    let compare = || assert_matches(net, &run(net, &plan).unwrap(), setup.format.tolerance());
     (steps, counted(emulator, compare))
 }
 

@@ -108,11 +108,12 @@ proptest! {
     }
 
     #[test]
-    fn fused_winograd_in_fp16(
+    fn fused_winograd_on_matrix_units(
         targets in targets(), setup in setup(), sizes in sizes(), sides in dilated(), setting in setting(),
         algorithm in prop::sample::select(vec!["winograd-f2-fused", "winograd-f4-fused"]),
     ) {
-        check_winograd(algorithm, Setup { format: Format::Fp16, ..setup }, targets, sizes, &sides, &setting);
+        let format = if setup.format == Format::Fp32 { Format::Fp16 } else { setup.format };
+        check_winograd(algorithm, Setup { format, ..setup }, targets, sizes, &sides, &setting);
     }
 
     #[test]

@@ -21,7 +21,10 @@ use crate::{
 fn the_self_test_passes_on_every_target_without_a_bank_conflict() {
     for target in TARGETS {
         let (device, emulator) = emulated(target);
-        for case in [Format::Fp32, Format::Fp16]
+        for case in device
+            .hardware
+            .target
+            .formats()
             .into_iter()
             .flat_map(|format| self_test::cases(&device.hardware.target, format))
         {
