@@ -106,13 +106,21 @@ struct Copier {
         return stage + whole(chunk_offset(thread / 4, thread % 4)) + 16 * THREADS * pass;
     }
 
-    DEVICE void fetch(const Arguments& a, Index step, int stage) {
+    // The steps from `step` on that differ only in their channels, and so share their taps and their padding.
+    DEVICE Index run_from(Index step) const {
+        if (!Input::HAS_CHUNKS<Operand> || CHANNELS % STEP_DEPTH != 0) return 1;
+        constexpr Index TAP_STEPS = blocks_for(CHANNELS, STEP_DEPTH);
+        return step < end_step ? smaller(TAP_STEPS - step % TAP_STEPS, end_step - step) : end_step + STAGES - step;
+    }
+
+    // Fetches the step that is `further` into the run from `step` on.
+    DEVICE void fetch(const Arguments& a, Index step, Index further, int stage) {
         const Index k = step * STEP_DEPTH + thread % 4 * PER_CHUNK, end = smaller(end_step * STEP_DEPTH, DEPTH);
         EACH(pass, PIXEL_PASSES) if (has(pass, PIXEL_CHUNKS)) {
             const Window& window = windows[pass];
             if constexpr (Input::HAS_CHUNKS<Operand>) {
                 const Element element(k, end);
-                const Index at = window.start + element.distance;
+                const Index at = window.start + element.distance + further * STEP_DEPTH;
                 if constexpr (COPIES_ASYNC) {
                     copy_async(pixel_offset(stage, pass), a.input.buffer, at, window.has(element));
                 } else {
@@ -129,7 +137,7 @@ struct Copier {
         }
         EACH(pass, FILTER_PASSES) if (has(pass, FILTER_CHUNKS)) {
             const bool is_there = step < end_step && (FILTER_PATCHES % BLOCK_PATCHES == 0 || item(pass) < chunks_left);
-            const WideIndex at = beyond(first_weight + step * STEP_WEIGHTS, pass * THREADS * PER_CHUNK);
+            const WideIndex at = beyond(first_weight + (step + further) * STEP_WEIGHTS, pass * THREADS * PER_CHUNK);
             if constexpr (COPIES_ASYNC) {
                 copy_async(filter_offset(stage, pass), a.weights, at, is_there);
             } else {
@@ -178,7 +186,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
     Copier copier(group, first_pixel, first_patch, end_step);
     EACH(stage, STAGES) {
         if (stage > 0) copier.deposit((stage - 1) * STAGE_BYTES);
-        copier.fetch(a, first_step + stage, stage * STAGE_BYTES);
+        copier.fetch(a, first_step + stage, 0, stage * STAGE_BYTES);
     }
     await_copies<STAGES - 1>();
     barrier();
@@ -188,20 +196,29 @@ KERNEL void KERNEL_NAME(Arguments a) {
     const auto load_fragments = [&](int stage, int slice) { return Fragments(stage, slice, wave_row, wave_patch, lane); };
     Fragments next = load_fragments(0, 0);
     int stage = 0, filling = (STAGES - 1) * STAGE_BYTES;
-    ROLLED for (Index step = first_step; step < end_step; ++step) EACH(slice, SLICES) {
-        const Fragments own = LOADS_AHEAD ? next : load_fragments(stage, slice);
-        if (slice == SLICES - 1) {
-            // After the barrier, the next step has arrived, and every wave has all of this one in registers.
-            copier.deposit(filling);
-            await_copies<STAGES - 2>();
-            barrier();
-            filling = stage;
-            stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+    const auto advance = [&](Index ahead, Index further) {
+        EACH(slice, SLICES) {
+            const Fragments own = LOADS_AHEAD ? next : load_fragments(stage, slice);
+            if (slice == SLICES - 1) {
+                // After the barrier, the next step has arrived, and every wave has all of this one in registers.
+                copier.deposit(filling);
+                await_copies<STAGES - 2>();
+                barrier();
+                filling = stage;
+                stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+            }
+            if (LOADS_AHEAD) next = load_fragments(stage, (slice + 1) % SLICES);
+            if (slice == SLICES - 1) copier.fetch(a, ahead, further, filling);
+            EACH(i, PATCHES_DOWN) EACH(j, PATCHES_ACROSS) multiply(patches[i][j], own.pixels[i], own.filters[j]);
+            keep_order();
         }
-        if (LOADS_AHEAD) next = load_fragments(stage, (slice + 1) % SLICES);
-        if (slice == SLICES - 1) copier.fetch(a, step + STAGES, filling);
-        EACH(i, PATCHES_DOWN) EACH(j, PATCHES_ACROSS) multiply(patches[i][j], own.pixels[i], own.filters[j]);
-        end_slice();
+    };
+    // The loops go by the step that is fetched, so that the inner one has no taps to work out.
+    ROLLED for (Index ahead = first_step + STAGES; ahead < end_step + STAGES;) {
+        const Index run = copier.run_from(ahead);
+        Index further = 0;
+        ROLLED do advance(ahead, further); while (++further < run);
+        ahead += run;
     }
     await_copies<0>();
 

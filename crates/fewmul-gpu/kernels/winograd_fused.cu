@@ -48,10 +48,9 @@ struct Share {
         return buffer + whole(first * POINT_BYTES + within_point) + further * POINT_BYTES + pass * PASS_BYTES;
     }
 
-    // The step after the last is zeros.
     DEVICE void fetch(const Arguments& a, Index step, int buffer) {
         EACH(pass, PASSES) {
-            const Word there = step * STEP_DEPTH + channel < CHANNELS ? columns[pass] : 0;
+            const Word there = CHANNELS % STEP_DEPTH == 0 || step * STEP_DEPTH + channel < CHANNELS ? columns[pass] : 0;
             EACH(column, POINTS) {
                 const WideIndex at = beyond(starts[pass] + step * STEP_DEPTH, Input::distance({0, 0, 0, 0, column * Across::DILATION, 0}));
                 if constexpr (COPIES_ASYNC) {
@@ -146,23 +145,22 @@ KERNEL void KERNEL_NAME(Arguments a) {
         share.transform_line<!COPIES_ASYNC>(buffer, row * POINTS, 1);
         barrier();
         const int other = SHARED_BYTES - BUFFER_BYTES - buffer;
-        Filters filters = load_filters(step, 0, 0);
-        share.fetch(a, step + 1, other);
+        if (step + 1 < STEPS) share.fetch(a, step + 1, other);
         share.transform_line<false>(buffer, row, POINTS);
+        Filters filters = load_filters(step, 0, 0);
         barrier();
 
         EACH(column, POINTS) EACH(slice, SLICES) {
             const int after = column * SLICES + slice + 1;
             const Filters next = after < POINTS * SLICES ? load_filters(step, after / SLICES, after % SLICES) : filters;
+            keep_order();
             EACH(i, PATCHES_DOWN) {
                 const int rows = buffer + whole(row * POINTS * POINT_BYTES) + column * POINT_BYTES + i * PATCH_PIXELS * ROW_BYTES;
                 multiply(patches[column][i], load_pixels(rows, slice, lane), filters);
             }
             filters = next;
-            end_slice();
         }
         buffer = other;
     }
-    await_copies<0>();
     finish(a, patches, first_tile, first_patch);
 }

@@ -227,15 +227,17 @@ KERNEL void KERNEL_NAME(Arguments a) {
     const int wave_filter = wave_index() % WAVES_ACROSS * PATCHES_ACROSS * PATCH_FILTERS;
 
     const auto multiply_slice = [&](Patches& patches, int stage, int slice, int lane) {
-        const int panel = stage + own_point;
+        // The swizzle repeats every 8 chunks, so the patches that are that far apart share their addresses.
+        const auto panel = [&](int rows) { return stage + own_point + rows / PER_CHUNK / 8 * 8 * STEP_DEPTH * 16; };
+        const auto chunk = [&](int first, int rows) { return first / PER_CHUNK + rows / PER_CHUNK % 8; };
         Pixels pixels[PATCHES_DOWN];
-        EACH(i, PATCHES_DOWN) pixels[i] = load_panel_pixels(panel, (wave_row + i * PATCH_PIXELS) / PER_CHUNK, slice, lane);
+        EACH(i, PATCHES_DOWN) pixels[i] = load_panel_pixels(panel(i * PATCH_PIXELS), chunk(wave_row, i * PATCH_PIXELS), slice, lane);
         EACH(j, PATCHES_ACROSS) {
-            const int chunk = (wave_filter + j * PATCH_FILTERS) / PER_CHUNK;
-            const Filters filters = load_panel_filters(panel + GradientRows::PANEL, chunk, slice, lane);
+            const int rows = j * PATCH_FILTERS;
+            const Filters filters = load_panel_filters(GradientRows::PANEL + panel(rows), chunk(wave_filter, rows), slice, lane);
             EACH(i, PATCHES_DOWN) multiply(patches[i][j], pixels[i], filters);
         }
-        end_slice();
+        keep_order();
     };
 
     // A sum's error grows with its length, so each MOST_STEPS go to the bucket. An empty segment clears it.

@@ -4,7 +4,7 @@ use fewmul_compiler::{AlgorithmId, Family, Schedule, geometry::Geometry};
 use fewmul_ir::ops::{Axis, Span};
 use fewmul_winograd::Tiling;
 
-use crate::{Format, Target};
+use crate::{Capacity, Format, Target};
 
 /// A patch is the tile of accumulators that a wave's MMA instructions update together: this many pixels
 /// (M) by [`PATCH_FILTERS`] (N). A CUTLASS warp tile is a few of them. See `kernels/matrix/patch.h`.
@@ -85,9 +85,13 @@ impl BlockShape {
             shape([2, 2], [1, 1]),
             shape([1, 4], [1, 1]),
         ];
-        if has_small_fragments {
-            shapes.extend([shape([4, 2], [4, 2]), shape([4, 1], [4, 2])]);
-        }
+        shapes.extend(has_small_fragments.then(|| shape([4, 2], [4, 2])));
+        // Its four waves are too few unless shared memory holds two such blocks.
+        let tall = shape([4, 1], [4, 2]);
+        let [pixels, filters] = tall.size();
+        let fits_twice = 2 * Self::stages(target) * (pixels + filters) * ROW_BYTES
+            < Capacity::of(target).shared_bytes;
+        shapes.extend((has_small_fragments && fits_twice).then_some(tall));
         shapes
     }
 

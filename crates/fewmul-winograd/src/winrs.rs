@@ -29,6 +29,8 @@ pub struct Extent {
     pub stride: usize,
     /// The distance between taps.
     pub dilation: usize,
+    /// The most outputs that one unit may cover.
+    pub longest_unit: usize,
 }
 
 /// F(`taps`, length) on one axis.
@@ -71,7 +73,9 @@ impl Unit {
         let is_even = |unit: &Self| extent.kernel.div_ceil(unit.pieces(extent.kernel)) == unit.taps;
         let with_points = |points| (2..points).map(move |taps| Self { points, taps });
         let sizes = [4, 6, 8].into_iter().flat_map(with_points);
-        let suited = sizes.filter(|unit| extent.stride == 1 && is_even(unit));
+        let suited = sizes.filter(|unit| {
+            extent.stride == 1 && is_even(unit) && unit.length() <= extent.longest_unit
+        });
         [Self::DIRECT].into_iter().chain(suited).collect()
     }
 }
@@ -238,7 +242,8 @@ mod tests {
             (1..70).flat_map(|outputs| (1..14).map(move |kernel| (outputs, kernel)))
         {
             for dilation in [1, 2, 5] {
-                let extent = Extent { outputs, kernel, stride: 1, dilation };
+                let extent =
+                    Extent { outputs, kernel, stride: 1, dilation, longest_unit: usize::MAX };
                 let plan = regions([extent; 2], Nesting::Rows, products);
                 let covered =
                     |Region { sides: [_, row] }: &Region| row.tiling.count() * row.unit.length();
@@ -253,7 +258,8 @@ mod tests {
 
     #[test]
     fn nesting_multiplies_the_gain() {
-        let extent = Extent { outputs: 24, kernel: 3, stride: 1, dilation: 1 };
+        let extent =
+            Extent { outputs: 24, kernel: 3, stride: 1, dilation: 1, longest_unit: usize::MAX };
         let total =
             |nesting| regions([extent; 2], nesting, products).iter().map(products).sum::<f64>();
         assert_eq!(total(Nesting::Direct) / total(Nesting::Rows), 2.25);

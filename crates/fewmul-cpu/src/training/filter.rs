@@ -108,6 +108,7 @@ impl PassBuilder<'_> {
             kernel: axis.kernel,
             stride: axis.stride,
             dilation: axis.dilation,
+            longest_unit: usize::MAX,
         });
         let key = (geometry.batch * geometry.axes[0].windows, extents);
         let at = chosen.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {

@@ -32,15 +32,12 @@ DEVICE Word pick_halves(Word first, Word second, bool high) {
     return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
 }
 
-// Keeps a sum whole, so that constants added to it become immediate offsets rather than further registers.
-DEVICE int whole(int value) {
-    asm("" : "+v"(value));
-    return value;
-}
+// See `nvidia.h`. This compiler finds the immediate offsets by itself.
+DEVICE int whole(int value) { return value; }
 
 // The compiler moves nothing past it. Otherwise it starts all the loads of a step at once, and they take all
 // the registers.
-DEVICE void end_slice() { __builtin_amdgcn_sched_barrier(0); }
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // Hides that a value never changes, so that what follows from it is not kept in registers through a loop.
 DEVICE int afresh(int value) {

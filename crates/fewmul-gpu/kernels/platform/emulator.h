@@ -44,7 +44,7 @@ DEVICE int wave_index() { return thread_index() / WAVE; }
 DEVICE Index block_index() { return FIRST_BLOCK + calls->block_index(); }
 DEVICE int afresh(int value) { return value; }
 DEVICE int whole(int value) { return value; }
-DEVICE void end_slice() {}
+DEVICE void keep_order() {}
 DEVICE float times(float a, float b) { return a * b; }
 DEVICE void barrier() { calls->barrier(); }
 

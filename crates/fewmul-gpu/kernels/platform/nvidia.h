@@ -2,7 +2,7 @@
 
 DEVICE int wave_index() { return threadIdx.x / WAVE; }
 
-DEVICE void end_slice() {}
+DEVICE void keep_order() {}
 
 // Keeps a sum whole, so that constants added to it become immediate offsets rather than further registers.
 DEVICE int whole(int value) {

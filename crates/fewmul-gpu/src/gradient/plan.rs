@@ -22,6 +22,9 @@ use crate::{
 const WAVES: usize = 8;
 /// The most neighbouring outputs that the waves of a block take without Winograd.
 const MOST_DIRECT_POINTS: usize = 4;
+/// The most columns in a unit on the matrix units. fp16 rounds each term of a transform, so a longer one would
+/// pass its error limit on gradients of 1e-4. It would gain little, since shared memory bounds these kernels.
+const LONGEST_UNIT: usize = 4;
 /// The error that fp32's accumulators may reach before they are added to a bucket.
 const ERROR_BUDGET: f64 = 4e-6;
 /// The steps after which they are added in any case. The operands of the other formats have more error than that.
@@ -51,11 +54,12 @@ impl Part {
         let rows = deep.kernel * down.kernel * stretch.pieces * channels;
         let counts = [rows.div_ceil(PATCH_PIXELS), layer.filters.div_ceil(PATCH_FILTERS)];
         // Fewer points leave more waves for each, so that a transformed row is used for more products. Twelve
-        // waves have the registers for only three patches down.
+        // waves have the registers for only three patches down, and eight transforms feed no fewer than four.
         let (most_waves, height) = match stretch.unit.points {
             1 => ([4, 2], height),
             4 => ([2, 1], height),
             6 => ([2, 1], height.min(3)),
+            _ if gpu.format.uses_matrix_units() => ([1, 1], HEIGHTS[0]),
             _ => ([1, 1], height),
         };
         let most_patches = [height, 2];
@@ -84,9 +88,7 @@ impl Part {
     /// For each point of each unit, a block transforms its rows and multiplies them.
     fn cost(&self) -> f64 {
         let [rows, filters] = self.shape.size();
-        // The lanes that three patches leave idle in a transform take their time all the same.
-        let transformed = rows.next_multiple_of(2 * PATCH_PIXELS) + filters;
-        (self.blocks * self.units * self.points * (transformed + rows * filters / 32)) as f64
+        (self.blocks * self.units * self.points * (rows + filters + rows * filters / 32)) as f64
     }
 
     /// Two if the next step can be copied asynchronously, and shared memory has room for it.
@@ -119,7 +121,8 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
     let Request { layer, .. } = request;
     let extents = [1, 2].map(|i| {
         let Axis { windows: outputs, kernel, stride, dilation, .. } = layer.axes[i];
-        Extent { outputs, kernel, stride, dilation }
+        let longest_unit = if gpu.format.uses_matrix_units() { LONGEST_UNIT } else { usize::MAX };
+        Extent { outputs, kernel, stride, dilation, longest_unit }
     });
     let part = |region: &Region, height| Part::new(gpu, layer, &region.sides[1], height);
     // Most taps of a filter that is wider than its input see only padding. Their gradient is 0, and
