@@ -1,6 +1,6 @@
 //! The GPU as a back end of the compiler.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use fewmul_compiler::{
     Backend, Built, Candidate, Candidates, Family, Request, Schedule, Step, Template,
@@ -8,8 +8,9 @@ use fewmul_compiler::{
 use fewmul_ir::{Budget, NodeId, TypedGraph};
 
 use crate::{
-    Device, Format, Gpu, Outcome, candidates::Pricing, choice::Choice, lower::lower,
-    program::Program, self_test::before_first_use, support, templates,
+    Device, Format, Gpu, Outcome, candidates::Pricing, choice::Choice,
+    graph_check::before_first_graph, lower::lower, program::Program, self_test::before_first_use,
+    support, templates,
 };
 
 impl Gpu {
@@ -17,8 +18,9 @@ impl Gpu {
     /// memory too.
     pub fn new(device: Arc<Device>, format: Format, is_limited: bool) -> Outcome<Self> {
         let mut gpu = Self::unchecked(device, format, is_limited)?;
-        if gpu.device.is_real() {
+        if gpu.device.is_real() && !gpu.device.waives_checks.load(Relaxed) {
             gpu.check_first_use = before_first_use;
+            gpu.checks_graphs = true;
         }
         Ok(gpu)
     }
@@ -62,6 +64,9 @@ impl Backend for Gpu {
             // Any step may need a copy.
             let algorithms = [candidate.algorithm.0[0], Family::Copy.into()];
             (self.check_first_use)(&self.device, self.format_of(graph, nodes[0]), &algorithms)?;
+        }
+        if self.checks_graphs {
+            before_first_graph(&self.device)?;
         }
         Ok(Box::new(Program::new(self, lower(self, graph, steps)?, budget)?))
     }

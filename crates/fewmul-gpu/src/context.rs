@@ -10,7 +10,10 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{NodeId, Tensor, TypedGraph};
 
-use crate::{Device, Format, Hardware, Outcome, Target, algorithm::Recipe, device::Allocation};
+use crate::{
+    Device, Format, Hardware, Outcome, Target, algorithm::Recipe, device::Allocation,
+    staging::Staging,
+};
 
 /// Lets small tests reach the code that only large layers would get.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,6 +44,9 @@ pub type FirstUseCheck = fn(&Arc<Device>, Format, &[AlgorithmId]) -> Result<(), 
 /// The device memory that a session's runs work in. They take turns, so there is one block of it.
 pub type SharedArena = Arc<CacheLock<Arena<Allocation>>>;
 
+/// The host memory that they stage their inputs and outputs in. A block is `None` if it was refused.
+pub type SharedStaging = Arc<Arena<Option<Staging>>>;
+
 /// A session's use of a device: its weights there, and its arena.
 pub struct Gpu {
     /// The device.
@@ -51,6 +57,8 @@ pub struct Gpu {
     pub(crate) overrides: Overrides,
     /// It does nothing in the checks themselves, and on the emulator.
     pub(crate) check_first_use: FirstUseCheck,
+    /// Whether the device's graphs are checked likewise.
+    pub(crate) checks_graphs: bool,
     pub(crate) weights: WeightCache<Option<Recipe>, Allocation>,
     pub(crate) facts: WeightFacts,
     /// The largest finite magnitude among a layer's weights.
@@ -58,6 +66,7 @@ pub struct Gpu {
     /// A binary layer's weights as bits and their sums, which the host packs. The key is how it reads them.
     pub(crate) signs: ScanCache<View, [Tensor; 2]>,
     pub(crate) arena: SharedArena,
+    pub(crate) staging: SharedStaging,
 }
 
 impl Gpu {
@@ -85,11 +94,13 @@ impl Gpu {
             is_limited,
             overrides: Overrides::default(),
             check_first_use: |_, _, _| Ok(()),
+            checks_graphs: false,
             weights: WeightCache::default(),
             facts: WeightFacts::default(),
             largest: ScanCache::default(),
             signs: ScanCache::default(),
             arena: Arc::default(),
+            staging: Arc::default(),
         })
     }
 

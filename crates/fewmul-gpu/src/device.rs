@@ -7,7 +7,7 @@ use std::{
     process,
     sync::{
         Arc, LazyLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     thread,
 };
@@ -17,7 +17,7 @@ use fewmul_ir::{Fault, interrupt};
 
 use crate::{
     Driver, Emulator, Format, Hardware, Libraries, Outcome, Target, Toolchain, Vendor,
-    driver::{self, Address, Handle},
+    driver::{self, Address, Handle, Stream},
     kernel::{Kernel, entry_point},
     toolchain::{Cache, Host, Image},
 };
@@ -35,6 +35,10 @@ pub struct Device {
     cache: Cache,
     /// The algorithms that have passed their check here.
     pub(crate) trusted: CacheLock<HashSet<(AlgorithmId, Format)>>,
+    /// Whether a graph has passed its check here.
+    pub(crate) trusts_graphs: AtomicBool,
+    /// Whether later sessions go without those checks.
+    pub(crate) waives_checks: AtomicBool,
     /// Why something could not be given back. A destructor has nobody to tell, so the next run does.
     late_failure: CacheLock<Option<DeviceError>>,
 }
@@ -50,9 +54,20 @@ impl Device {
         toolchain: Box<dyn Toolchain>,
         cache: Cache,
     ) -> Arc<Self> {
-        let (trusted, late_failure) = Default::default();
+        let (trusted, trusts_graphs, waives_checks, late_failure) = Default::default();
         let owner = process::id();
-        Arc::new(Self { name, hardware, driver, owner, toolchain, cache, trusted, late_failure })
+        Arc::new(Self {
+            name,
+            hardware,
+            driver,
+            owner,
+            toolchain,
+            cache,
+            trusted,
+            trusts_graphs,
+            waives_checks,
+            late_failure,
+        })
     }
 
     /// A vendor's devices, or for each why it cannot be used. This opens none of them.
@@ -103,14 +118,30 @@ impl Device {
         self.name != Emulator::NAME
     }
 
+    /// Lets later sessions use it unchecked. It is for tests with a driver that runs no kernel.
+    pub fn waive_checks(&self) {
+        self.waives_checks.store(true, Relaxed);
+    }
+
+    /// The stream that all its work goes to. The emulator has none.
+    pub fn stream(&self) -> Outcome<Option<Stream>> {
+        Ok(self.driver()?.stream())
+    }
+
+    /// Waits for all that any library has given it to do.
+    pub fn synchronize(&self) -> Outcome<()> {
+        self.driver()?.wait_for_device()
+    }
+
     /// Its driver, unless this is a forked child.
     pub(crate) fn driver(&self) -> Outcome<&dyn Driver> {
         driver::refuse_forked(self.owner).map(|()| &*self.driver)
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize) -> Outcome<Allocation> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
         let address = self.driver()?.allocate(bytes.max(1))?;
-        Ok(Allocation { device: Arc::clone(self), address })
+        Ok(Allocation { device: Arc::clone(self), address, serial: COUNT.fetch_add(1, Relaxed) })
     }
 
     fn image_of(&self, kernel: &Kernel) -> Outcome<Arc<Image>> {
@@ -162,7 +193,7 @@ impl Device {
         self.late_failure.lock().take().map_or(Ok(()), Err)
     }
 
-    fn give_back(&self, call: impl FnOnce(&dyn Driver) -> Outcome<()>) {
+    pub(crate) fn give_back(&self, call: impl FnOnce(&dyn Driver) -> Outcome<()>) {
         if let Err(error) = self.driver().and_then(call) {
             self.late_failure.lock().get_or_insert(error);
         }
@@ -173,6 +204,8 @@ impl Device {
 pub(crate) struct Allocation {
     device: Arc<Device>,
     pub address: Address,
+    /// Tells it from an earlier allocation at the same address.
+    pub serial: u64,
 }
 
 impl Drop for Allocation {

@@ -54,8 +54,7 @@ pub fn bit_stride(gpu: &Gpu, stride: usize, blocks: usize) -> Result<Vec<Measure
             .finish(body!("bit_stride"), groups, THREADS, 0);
         builder.emit(kernel);
         let program = Program::new(gpu, builder.into(), &mut { Budget::UNLIMITED })?;
-        let mut launch = |stream| program.launch_on(&[bits.address, result.address], stream);
-        let times = device.driver()?.time_replays(&mut launch, 5)?;
+        let times = program.graph_on(&[bits.address, result.address])?.time(5)?;
         let time = times.into_iter().min().unwrap_or_default();
         let mut totals = vec![0u32; groups * THREADS];
         device.driver()?.download(result.address, bytemuck::cast_slice_mut(&mut totals))?;

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{c_char, c_int, c_uint},
+    ffi::{c_char, c_int, c_uint, c_void},
     ptr,
 };
 
@@ -11,7 +11,7 @@ use fewmul_compiler::DeviceError;
 
 use super::{
     Driver, Platform,
-    native::{Common, Context, NO_DEVICE, Native, Opaque},
+    native::{Common, Context, NO_DEVICE, Native, Opaque, graph::RawLaunch},
 };
 use crate::{
     Capacity, Hardware, Libraries, Outcome, Target, Toolchain, Vendor,
@@ -46,6 +46,18 @@ functions!(Own {
     pop_context = "cuCtxPopCurrent_v2"(*mut Opaque);
     set_function_attribute = "cuFuncSetAttribute"(Opaque, c_int, c_int);
 });
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`
+#[repr(C)]
+pub struct KernelNode {
+    function: Opaque,
+    grid: [c_uint; 3],
+    block: [c_uint; 3],
+    shared_bytes: c_uint,
+    parameters: *mut *mut c_void,
+    /// `extra`, `kern` and `ctx`, which are other ways to give the parameters and the function.
+    unused: [usize; 3],
+}
 
 pub struct Cuda {
     common: Common,
@@ -132,11 +144,18 @@ impl Platform for Cuda {
         // SAFETY: the only pointer is to the local `context`. The driver checks the device.
         unsafe { checked!(self, self.own.retain_context, &mut context, device) }?;
         self.context = context;
-        Ok(Box::new(Native::new(*self)?))
+        Ok(Box::new(Native::new(*self, ordinal)?))
     }
 }
 
 impl Context for Cuda {
+    type KernelNode = KernelNode;
+
+    fn kernel_node(launch: RawLaunch) -> KernelNode {
+        let RawLaunch { function, grid, block, shared_bytes, parameters } = launch;
+        KernelNode { function, grid, block, shared_bytes, parameters, unused: [0; 3] }
+    }
+
     fn common(&self) -> &Common {
         &self.common
     }

@@ -2,13 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use fewmul_compiler::DeviceError;
 
 use super::{
     Driver, Platform,
-    native::{Common, Context, NO_DEVICE, Native, Opaque},
+    native::{Common, Context, NO_DEVICE, Native, Opaque, graph::RawLaunch},
 };
 use crate::{
     Hardware, Libraries, Outcome, Target, Toolchain, Vendor,
@@ -46,6 +46,18 @@ functions!(Own {
     get_device = "hipGetDevice"(*mut c_int);
     set_device = "hipSetDevice"(c_int);
 });
+
+/// `hipKernelNodeParams`
+#[repr(C)]
+pub struct KernelNode {
+    block: [c_uint; 3],
+    /// Another way to give the parameters.
+    extra: usize,
+    function: Opaque,
+    grid: [c_uint; 3],
+    parameters: *mut *mut c_void,
+    shared_bytes: c_uint,
+}
 
 pub struct Hip {
     common: Common,
@@ -103,11 +115,18 @@ impl Platform for Hip {
     }
 
     fn open(self: Box<Self>, ordinal: usize) -> Outcome<Box<dyn Driver>> {
-        Ok(Box::new(Native::new(Self { device: ordinal as c_int, ..*self })?))
+        Ok(Box::new(Native::new(Self { device: ordinal as c_int, ..*self }, ordinal)?))
     }
 }
 
 impl Context for Hip {
+    type KernelNode = KernelNode;
+
+    fn kernel_node(launch: RawLaunch) -> KernelNode {
+        let RawLaunch { function, grid, block, shared_bytes, parameters } = launch;
+        KernelNode { block, extra: 0, function, grid, parameters, shared_bytes }
+    }
+
     fn common(&self) -> &Common {
         &self.common
     }

@@ -30,6 +30,44 @@ pub struct Handle {
     pub(crate) function: usize,
 }
 
+/// A graph of kernels that a driver has built.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GraphHandle(pub(crate) usize);
+
+/// One side of a [`Transfer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// The host's memory.
+    Host(Address),
+    /// The device's, from this driver's [`Driver::allocate`].
+    Own(Address),
+    /// The device's, whoever has allocated it.
+    Shared(Address),
+}
+
+impl Location {
+    pub(crate) fn of<T>(values: &[T]) -> Self {
+        Self::Host(values.as_ptr().expose_provenance() as Address)
+    }
+
+    pub(crate) fn of_mut<T>(values: &mut [T]) -> Self {
+        Self::Host(values.as_mut_ptr().expose_provenance() as Address)
+    }
+}
+
+/// A copy, of which at least one side is on the device. Only this crate can make one. It keeps both sides
+/// alive, and leaves them alone, until it has [waited](Driver::wait).
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// What is read.
+    pub from: Location,
+    /// What is written.
+    pub to: Location,
+    /// The size of each.
+    pub bytes: usize,
+}
+
 /// What a kernel does with a buffer. Only the emulator holds it to that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -93,14 +131,37 @@ pub trait Driver: Send + Sync {
     fn launch(&self, launch: &Launch) -> Outcome<()>;
     /// Waits for the launches that `work` makes, and tells how long they took by the device's clock.
     fn time(&self, work: &mut dyn FnMut() -> Outcome<()>) -> Outcome<Duration>;
-    /// The times of `count` runs of the launches that `work` makes on the stream that it is given. A
-    /// GPU captures them as a graph and replays that, so the host's part in a launch does not count.
-    fn time_replays(
-        &self,
-        work: &mut dyn FnMut(Option<Stream>) -> Outcome<()>,
-        count: usize,
-    ) -> Outcome<Vec<Duration>> {
-        (0..count).map(|_| self.time(&mut || work(None))).collect()
+    /// Page-locked memory of the host's, whose copies do not hold the host up.
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Address>;
+    /// Frees what [`Self::allocate_pinned`] has given.
+    fn free_pinned(&self, address: Address) -> Outcome<()>;
+    /// Starts a copy.
+    fn copy(&self, transfer: &Transfer) -> Outcome<()>;
+    /// Waits for all that has been started.
+    fn wait(&self) -> Outcome<()>;
+    /// Makes a graph that runs `launches` in order. It runs nothing yet.
+    fn build_graph(&self, launches: &[Launch]) -> Outcome<GraphHandle>;
+    /// Starts a graph, whose kernels and memory its maker has kept.
+    fn launch_graph(&self, graph: GraphHandle) -> Outcome<()>;
+    /// Frees what [`Self::build_graph`] has given.
+    fn destroy_graph(&self, graph: GraphHandle) -> Outcome<()>;
+
+    /// The stream that its work goes to, if the device has streams. The defaults that follow are for one
+    /// without, which no other library can give work to.
+    fn stream(&self) -> Option<Stream> {
+        None
+    }
+    /// Holds its later work back until the device's default stream has done what it has now.
+    fn follow_default_stream(&self) -> Outcome<()> {
+        Ok(())
+    }
+    /// Waits for the work of every stream, whichever library's it is.
+    fn wait_for_device(&self) -> Outcome<()> {
+        self.wait()
+    }
+    /// Whether `_address` is in the device's memory, as far as the driver can tell.
+    fn holds(&self, _address: Address) -> Outcome<bool> {
+        Ok(true)
     }
 }
 

@@ -8,6 +8,7 @@
 mod block;
 mod calls;
 mod instructions;
+mod queue;
 mod schedule;
 mod shared;
 #[cfg(test)]
@@ -22,12 +23,17 @@ use std::{
 };
 
 use fewmul_compiler::{CacheLock, DeviceError};
+use fewmul_ir::interrupt;
 use serde::Serialize;
 
-use self::{calls::Calls, schedule::Scheduler};
+use self::{
+    calls::Calls,
+    queue::{InFlight, Node},
+    schedule::Scheduler,
+};
 use crate::{
     Capacity, Driver, Hardware, Outcome, Target,
-    driver::{Address, Handle, Launch, Role},
+    driver::{Address, GraphHandle, Handle, Launch, Role, Transfer},
     library::describe,
     toolchain::Image,
 };
@@ -77,7 +83,10 @@ struct State {
     /// By their aligned addresses. Each has room for aligning.
     memory: BTreeMap<Address, Vec<u8>>,
     modules: HashMap<usize, libloading::Library>,
-    /// Numbers the modules and seeds the launches, so that a fault repeats.
+    pinned: HashMap<Address, Vec<u8>>,
+    in_flight: Vec<InFlight>,
+    graphs: HashMap<usize, Arc<[Node]>>,
+    /// Numbers the modules and the graphs, and seeds the launches, so that a fault repeats.
     calls: usize,
     counts: Option<Counts>,
     scheduler: Scheduler,
@@ -206,5 +215,49 @@ impl Driver for Emulator {
     fn time(&self, work: &mut dyn FnMut() -> Outcome<()>) -> Outcome<Duration> {
         let start = Instant::now();
         work().map(|()| start.elapsed())
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Address> {
+        let mut memory = Vec::new();
+        let refusal = |_| DeviceError::OutOfMemory { bytes: Some(bytes) };
+        memory.try_reserve_exact(bytes).map_err(refusal)?;
+        memory.resize(bytes, POISON);
+        let address = memory.as_mut_ptr().expose_provenance() as Address;
+        self.state.lock().pinned.insert(address, memory);
+        Ok(address)
+    }
+
+    fn free_pinned(&self, address: Address) -> Outcome<()> {
+        let memory = self.state.lock().pinned.remove(&address);
+        memory.map(drop).ok_or_else(|| failed(format!("{address:#x} is not page-locked")))
+    }
+
+    fn copy(&self, transfer: &Transfer) -> Outcome<()> {
+        self.state.lock().copy(transfer)
+    }
+
+    fn wait(&self) -> Outcome<()> {
+        self.state.lock().land_copies();
+        Ok(())
+    }
+
+    fn build_graph(&self, launches: &[Launch]) -> Outcome<GraphHandle> {
+        let state = &mut *self.state.lock();
+        state.calls += 1;
+        state.graphs.insert(state.calls, launches.iter().map(Node::of).collect());
+        Ok(GraphHandle(state.calls))
+    }
+
+    /// A graph may take minutes here, so an interrupt ends it early. Its caller then sees that too.
+    fn launch_graph(&self, graph: GraphHandle) -> Outcome<()> {
+        let nodes = self.state.lock().graphs.get(&graph.0).cloned();
+        let nodes = nodes.ok_or_else(|| failed("the graph is not built"))?;
+        let mut until_stopped = nodes.iter().take_while(|_| !interrupt::requested());
+        until_stopped.try_for_each(|node| self.launch(&node.launch()))
+    }
+
+    fn destroy_graph(&self, graph: GraphHandle) -> Outcome<()> {
+        let nodes = self.state.lock().graphs.remove(&graph.0);
+        nodes.map(drop).ok_or_else(|| failed("the graph is not built"))
     }
 }

@@ -18,6 +18,7 @@ use crate::{
     driver::Role,
     kernel::Kernel,
     lower::Lowered,
+    staging,
 };
 
 const ALIGNMENT: usize = 256;
@@ -33,7 +34,7 @@ struct Construction<'a> {
 }
 
 impl Program {
-    pub fn new(gpu: &Gpu, lowered: Lowered, budget: &mut Budget) -> Result<Self, Failure> {
+    pub(crate) fn new(gpu: &Gpu, lowered: Lowered, budget: &mut Budget) -> Result<Self, Failure> {
         let (lowered, code) = (&lowered, &lowered.code);
         let lifetimes =
             code.lifetimes(|kernel| kernel.arguments.iter().map(|(id, _)| *id).collect());
@@ -60,7 +61,7 @@ impl Program {
 
         let is_missing = |packer: &&Kernel| parts.places[packed_by(packer).0].is_none();
         let packers = Vec::from_iter(lowered.packers.iter().filter(is_missing));
-        parts.check_memory(&packers, placement.size, budget)?;
+        let staging_bytes = parts.check_memory(&packers, placement.size, budget)?;
         parts.load(code.kernels().chain(packers.iter().copied()))?;
         for i in parts.missing() {
             parts.places[i] = Some(parts.make_resident(BufferId(i))?);
@@ -68,7 +69,7 @@ impl Program {
         for packer in packers {
             parts.pack(packer)?;
         }
-        Ok(parts.finish(placement.size))
+        Ok(parts.finish(placement.size, staging_bytes))
     }
 }
 
@@ -90,13 +91,14 @@ impl<'a> Construction<'a> {
     }
 
     /// The session's other plans keep their weights, and they all share one arena. A constant is on the
-    /// device as it is only while it is being packed.
+    /// device as it is only while it is being packed. Returns the size that a staging buffer may have: runs
+    /// can do without one, so it gets only what the plan leaves of the limit.
     fn check_memory(
         &self,
         packers: &[&Kernel],
         arena: usize,
         budget: &mut Budget,
-    ) -> Result<(), Failure> {
+    ) -> Result<usize, Failure> {
         let (gpu, buffers) = (self.gpu, &self.lowered.code.buffers);
         let (held, [claimed, allocated]) =
             (gpu.weights.blocks().values().sum::<usize>(), gpu.arena.lock().trim());
@@ -111,8 +113,13 @@ impl<'a> Construction<'a> {
             budget.allow(needed)?;
         }
         Budget::new(gpu.device.driver()?.free_bytes()? + held + allocated).allow(needed)?;
-        let outputs = self.lowered.code.outputs.iter();
-        Ok(budget.spend(outputs.map(|output| buffers[output.buffer.0].bytes).sum())?)
+        let bytes = |views: &[View]| views.iter().map(|view| buffers[view.buffer.0].bytes).sum();
+        let [inputs, outputs]: [usize; 2] =
+            [bytes(&self.lowered.code.inputs), bytes(&self.lowered.code.outputs)];
+        budget.spend(outputs)?;
+        let (staged, [staged_by_others, _]) = (inputs.max(outputs), gpu.staging.trim());
+        let total = staged.max(staged_by_others) + if gpu.is_limited { needed } else { 0 };
+        Ok(if staged <= staging::MOST_BYTES && budget.allow(total).is_ok() { staged } else { 0 })
     }
 
     fn load(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Failure> {
@@ -163,7 +170,7 @@ impl<'a> Construction<'a> {
         Call { family, module, blocks, threads, shared_bytes, arguments }
     }
 
-    fn finish(self, arena_bytes: usize) -> Program {
+    fn finish(self, arena_bytes: usize, staging_bytes: usize) -> Program {
         let (gpu, lowered) = (self.gpu, self.lowered);
         let place = |id: BufferId| self.places[id.0].clone().expect("a run uses it");
         let stored = |(value, ty): &(Value, Type)| {
@@ -187,9 +194,13 @@ impl<'a> Construction<'a> {
         };
         let output = |view: &View| (place(view.buffer), view.shape.clone());
         Program {
+            graph: Default::default(),
+            has_run: false.into(),
             device: Arc::clone(&gpu.device),
             arena: Arc::clone(&gpu.arena),
             arena_bytes: gpu.arena.lock().claim(arena_bytes),
+            staging: Arc::clone(&gpu.staging),
+            staging_bytes: gpu.staging.claim(staging_bytes),
             inputs: lowered.code.inputs.iter().map(|view| place(view.buffer)).collect(),
             outputs: lowered.code.outputs.iter().map(output).collect(),
             steps: lowered.code.steps.iter().map(step).collect(),

@@ -1,18 +1,27 @@
-//! Runs a lowered segment: its inputs go up, its kernels are launched, and its outputs come down.
+//! A lowered segment with its code and its memory, ready to run.
 
 mod build;
+mod graph;
 pub mod replay;
+mod run;
 
-use std::{cell::RefCell, collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicBool},
+};
 
-use fewmul_compiler::{Executable, Failure, Observer, StepEvent, lowering::Value, view::BufferId};
-use fewmul_ir::{DType, Fault, Tensor, TensorView, f16, index, interrupt};
+use fewmul_compiler::{
+    CacheLock, Executable, Failure, Observer, Targets, lowering::Value, view::BufferId,
+};
+use fewmul_ir::{DType, Tensor, TensorView, f16, index};
 
+use self::graph::{ArenaGraph, Graph};
+pub use self::run::Source;
 use crate::{
     Device, Outcome,
-    context::{Resident, SharedArena},
+    context::{Resident, SharedArena, SharedStaging},
     cost::Demand,
-    device::Module,
+    device::{Allocation, Module},
     driver::{Address, Argument, Launch, Role, Stream},
     lower::decode,
 };
@@ -35,17 +44,30 @@ struct Frame<'a> {
     stream: Option<Stream>,
 }
 
+impl Frame<'_> {
+    fn of(arena: &Allocation) -> Self {
+        Self { arena: arena.address, ..Self::default() }
+    }
+}
+
 impl Place {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Arena { bytes, .. } | Self::Lent { bytes, .. } => *bytes,
+            Self::Resident(own) => own.bytes,
+        }
+    }
+
     fn argument(&self, frame: Frame, role: Role) -> Argument {
-        let (address, bytes) = match self {
-            Self::Arena { buffer, offset, bytes } => {
+        let address = match self {
+            Self::Arena { buffer, offset, .. } => {
                 let moved = frame.moved.iter().find(|(own, _)| own == buffer);
-                (moved.map_or(frame.arena + *offset as Address, |(_, address)| *address), *bytes)
+                moved.map_or(frame.arena + *offset as Address, |(_, address)| *address)
             }
-            Self::Resident(own) => (own.memory.address, own.bytes),
-            Self::Lent { index, bytes } => (frame.lent[*index], *bytes),
+            Self::Resident(own) => own.memory.address,
+            Self::Lent { index, .. } => frame.lent[*index],
         };
-        Argument { address, bytes, role }
+        Argument { address, bytes: self.bytes(), role }
     }
 }
 
@@ -60,13 +82,18 @@ struct Call {
 }
 
 impl Call {
-    fn launch(&self, device: &Device, frame: Frame) -> Outcome<()> {
+    fn arguments_in(&self, frame: Frame) -> Vec<Argument> {
+        self.arguments.iter().map(|(place, role)| place.argument(frame, *role)).collect()
+    }
+
+    fn with<'a>(&self, arguments: &'a [Argument], stream: Option<Stream>) -> Launch<'a> {
         let Self { family, blocks, threads, shared_bytes, .. } = *self;
-        let arguments = self.arguments.iter().map(|(place, role)| place.argument(frame, *role));
-        let (arguments, handle, stream) =
-            (&Vec::from_iter(arguments), self.module.handle, frame.stream);
-        let launch = Launch { family, handle, blocks, threads, shared_bytes, arguments, stream };
-        device.driver()?.launch(&launch)
+        let handle = self.module.handle;
+        Launch { family, handle, blocks, threads, shared_bytes, arguments, stream }
+    }
+
+    fn launch(&self, device: &Device, frame: Frame) -> Outcome<()> {
+        device.driver()?.launch(&self.with(&self.arguments_in(frame), frame.stream))
     }
 }
 
@@ -78,10 +105,17 @@ struct Stored {
     shape: Vec<usize>,
 }
 
+/// The [`Executable`] of a GPU's segment.
 pub struct Program {
+    /// It comes first so that it is dropped before the kernels that it names.
+    graph: CacheLock<Option<ArenaGraph>>,
+    has_run: AtomicBool,
     device: Arc<Device>,
     arena: SharedArena,
     arena_bytes: Arc<usize>,
+    staging: SharedStaging,
+    /// The most that a run may stage.
+    staging_bytes: Arc<usize>,
     inputs: Vec<Place>,
     /// Each fills its buffer, in fp32.
     outputs: Vec<(Place, Vec<usize>)>,
@@ -96,13 +130,16 @@ impl Program {
     }
 
     /// Gives `work` the session's arena to itself.
-    fn in_arena<T>(&self, work: impl FnOnce(Address) -> Result<T, Failure>) -> Result<T, Failure> {
+    fn in_arena<T>(
+        &self,
+        work: impl FnOnce(&Allocation) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let allocate = |bytes| Ok(self.device.allocate(bytes)?);
-        self.arena.lock().lend(*self.arena_bytes, allocate, |memory| work(memory.address))
+        self.arena.lock().lend(*self.arena_bytes, allocate, work)
     }
 
     /// Whether lent buffers of these sizes suffice.
-    pub fn fits_in(&self, sizes: &[usize]) -> bool {
+    pub(crate) fn fits_in(&self, sizes: &[usize]) -> bool {
         let mut places = self.calls().flat_map(|call| &call.arguments);
         places.all(
             |(place, _)| !matches!(place, Place::Lent { index, bytes } if *bytes > sizes[*index]),
@@ -110,24 +147,14 @@ impl Program {
     }
 
     /// Starts a program that has no arena.
-    pub fn launch_on(&self, lent: &[Address], stream: Option<Stream>) -> Outcome<()> {
+    pub(crate) fn launch_on(&self, lent: &[Address], stream: Option<Stream>) -> Outcome<()> {
         let frame = Frame { lent, stream, ..Frame::default() };
         self.calls().try_for_each(|call| call.launch(&self.device, frame))
     }
 
-    fn upload_inputs(&self, inputs: &[TensorView], frame: Frame) -> Result<(), Failure> {
-        for (place, input) in self.inputs.iter().zip(inputs) {
-            let address = place.argument(frame, Role::Writes).address;
-            self.device.driver()?.upload(address, bytemuck::cast_slice(input.values::<f32>()?))?;
-        }
-        Ok(())
-    }
-
-    fn download_outputs(&self, frame: Frame) -> Result<Vec<Tensor>, Failure> {
-        let output = |(place, shape): &(Place, Vec<usize>)| {
-            Ok(Tensor::new::<f32>(&**shape, self.download(place, frame)?)?)
-        };
-        self.outputs.iter().map(output).collect()
+    /// A program that has no arena, as a graph. The caller keeps both the program and `lent` while that runs.
+    pub(crate) fn graph_on(&self, lent: &[Address]) -> Outcome<Graph> {
+        Graph::new(&self.device, self.calls(), Frame { lent, ..Frame::default() })
     }
 
     fn download<T: bytemuck::Pod>(&self, place: &Place, frame: Frame) -> Result<Vec<T>, Failure> {
@@ -158,31 +185,18 @@ impl Program {
 }
 
 impl Executable for Program {
-    fn run(&self, inputs: &[TensorView], mut observer: Observer) -> Result<Vec<Tensor>, Failure> {
-        let device = &self.device;
-        device.take_late_failure()?;
-        self.in_arena(|arena| {
-            let frame = Frame { arena, ..Frame::default() };
-            self.upload_inputs(inputs, frame)?;
-            for (index, (calls, results)) in self.steps.iter().enumerate() {
-                let mut launch = || calls.iter().try_for_each(|call| call.launch(device, frame));
-                if let Some(observer) = &mut observer {
-                    let (elapsed, failure) =
-                        (device.driver()?.time(&mut launch)?, RefCell::new(None));
-                    let fetch =
-                        |own| self.fetch(own, frame).map_err(|cause| failure.replace(Some(cause)));
-                    let results = &|| results.iter().flat_map(fetch).collect();
-                    observer(StepEvent { index, elapsed, results });
-                    failure.into_inner().map_or(Ok(()), Err)?;
-                } else {
-                    launch()?;
-                }
-                if interrupt::requested() {
-                    return Err(Fault::Interrupted.into());
-                }
-            }
-            self.download_outputs(frame)
-        })
+    fn run(&self, inputs: &[TensorView], observer: Observer) -> Result<Vec<Tensor>, Failure> {
+        self.run_into(inputs, &mut [], observer)
+    }
+
+    fn run_into(
+        &self,
+        inputs: &[TensorView],
+        targets: Targets,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>, Failure> {
+        let inputs = Vec::from_iter(inputs.iter().copied().map(Source::Host));
+        self.run_on(&inputs, &[], targets, observer)
     }
 
     fn arena_bytes(&self) -> usize {

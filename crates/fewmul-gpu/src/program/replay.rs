@@ -3,9 +3,9 @@
 use std::{any::Any, collections::HashSet, ops::Range, time::Duration};
 
 use fewmul_compiler::{DeviceError, Executable, Failure, view::BufferId};
-use fewmul_ir::{Tensor, TensorView};
+use fewmul_ir::{Fault, Tensor, TensorView, interrupt};
 
-use super::{Call, Frame, Place, Program};
+use super::{Call, Frame, Graph, Place, Program};
 use crate::{Outcome, cost::Demand, driver::Role};
 
 /// What to time.
@@ -55,13 +55,14 @@ impl Replay {
         let moved = &Vec::from_iter(operands.iter().map(|(buffer, own)| (*buffer, own.address)));
 
         program.in_arena(|arena| {
-            let frame = Frame { arena, moved, ..Frame::default() };
+            let frame = Frame { moved, ..Frame::of(arena) };
             program.upload_inputs(inputs, frame)?;
             launch(0..steps.start, frame)?;
-            let mut work = |stream| {
-                (0..calls).try_for_each(|_| launch(steps.clone(), Frame { stream, ..frame }))
-            };
-            let times = device.driver()?.time_replays(&mut work, replays)?;
+            let repeated = (0..calls).flat_map(|_| calls_in(steps.clone()));
+            let times = Graph::new(device, repeated, frame)?.time(replays)?;
+            if interrupt::requested() {
+                return Err(Fault::Interrupted.into());
+            }
             launch(steps.end..program.steps.len(), frame)?;
             Ok(Replayed {
                 times: times.into_iter().map(|time| time.div_f64(calls as f64)).collect(),
@@ -69,6 +70,23 @@ impl Replay {
                 demands: program.demands[steps.clone()].concat(),
             })
         })
+    }
+}
+
+impl Program {
+    fn upload_inputs(&self, inputs: &[TensorView], frame: Frame) -> Result<(), Failure> {
+        for (place, input) in self.inputs.iter().zip(inputs) {
+            let address = place.argument(frame, Role::Writes).address;
+            self.device.driver()?.upload(address, bytemuck::cast_slice(input.values::<f32>()?))?;
+        }
+        Ok(())
+    }
+
+    fn download_outputs(&self, frame: Frame) -> Result<Vec<Tensor>, Failure> {
+        let output = |(place, shape): &(Place, Vec<usize>)| {
+            Ok(Tensor::new::<f32>(&**shape, self.download(place, frame)?)?)
+        };
+        self.outputs.iter().map(output).collect()
     }
 }
 

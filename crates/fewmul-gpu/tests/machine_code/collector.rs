@@ -8,7 +8,7 @@ use std::{
 
 use fewmul_gpu::{
     Device, Driver, Emulator, Hardware, Libraries, Outcome, Target, Vendor,
-    driver::{Address, Handle, Launch},
+    driver::{Address, GraphHandle, Handle, Launch, Transfer},
     toolchain::{Cache, Image, Rtc},
 };
 
@@ -58,6 +58,34 @@ impl Driver for Collector {
 
     fn time(&self, work: &mut dyn FnMut() -> Outcome<()>) -> Outcome<Duration> {
         work().map(|()| Duration::ZERO)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Address> {
+        Err(fewmul_compiler::DeviceError::OutOfMemory { bytes: Some(bytes) })
+    }
+
+    fn free_pinned(&self, _: Address) -> Outcome<()> {
+        Ok(())
+    }
+
+    fn copy(&self, _: &Transfer) -> Outcome<()> {
+        Ok(())
+    }
+
+    fn wait(&self) -> Outcome<()> {
+        Ok(())
+    }
+
+    fn build_graph(&self, launches: &[Launch]) -> Outcome<GraphHandle> {
+        launches.iter().try_for_each(|launch| self.launch(launch)).map(|()| GraphHandle::default())
+    }
+
+    fn launch_graph(&self, _: GraphHandle) -> Outcome<()> {
+        Ok(())
+    }
+
+    fn destroy_graph(&self, _: GraphHandle) -> Outcome<()> {
+        Ok(())
     }
 }
 

@@ -14,8 +14,8 @@ use std::{
 
 use fewmul_compiler::{CacheLock, DeviceError};
 
-use self::graph::Graph;
-use super::{Address, Driver, Handle, Launch, Stream};
+use self::graph::RawLaunch;
+use super::{Address, Driver, GraphHandle, Handle, Launch, Location, Stream, Transfer};
 use crate::{
     Outcome,
     library::{Function, checked, functions},
@@ -26,9 +26,14 @@ use crate::{
 pub type Opaque = usize;
 
 /// These have the same values in CUDA and HIP.
+const INVALID_VALUE: c_int = 1;
 const OUT_OF_MEMORY: c_int = 2;
 pub const NO_DEVICE: c_int = 100;
-pub const STREAM_NON_BLOCKING: c_uint = 1;
+const STREAM_NON_BLOCKING: c_uint = 1;
+const DEFAULT_STREAM: Opaque = 0;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+const POINTER_DEVICE_ORDINAL: c_int = 9;
 
 functions!(Common {
     memory_info = "cuMemGetInfo_v2" | "hipMemGetInfo"(*mut usize, *mut usize);
@@ -36,6 +41,10 @@ functions!(Common {
     free = "cuMemFree_v2" | "hipFree"(Address);
     upload = "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync"(Address, *const u8, usize, Opaque);
     download = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync"(*mut u8, Address, usize, Opaque);
+    copy = "cuMemcpyDtoDAsync_v2" | "hipMemcpyDtoDAsync"(Address, Address, usize, Opaque);
+    allocate_pinned = "cuMemHostAlloc" | "hipHostMalloc"(*mut Address, usize, c_uint);
+    free_pinned = "cuMemFreeHost" | "hipHostFree"(Address);
+    pointer_attribute = "cuPointerGetAttribute" | "hipPointerGetAttribute"(*mut c_int, c_int, Address);
     load_module = "cuModuleLoadData" | "hipModuleLoadData"(*mut Opaque, *const u8);
     unload_module = "cuModuleUnload" | "hipModuleUnload"(Opaque);
     get_function = "cuModuleGetFunction" | "hipModuleGetFunction"(*mut Opaque, Opaque, *const c_char);
@@ -46,9 +55,11 @@ functions!(Common {
     create_event = "cuEventCreate" | "hipEventCreateWithFlags"(*mut Opaque, c_uint);
     record_event = "cuEventRecord" | "hipEventRecord"(Opaque, Opaque);
     elapsed = "cuEventElapsedTime" | "hipEventElapsedTime"(*mut f32, Opaque, Opaque);
-    begin_capture = "cuStreamBeginCapture_v2" | "hipStreamBeginCapture"(Opaque, c_int);
-    end_capture = "cuStreamEndCapture" | "hipStreamEndCapture"(Opaque, *mut Opaque);
-    destroy_stream = "cuStreamDestroy_v2" | "hipStreamDestroy"(Opaque);
+    await_event = "cuStreamWaitEvent" | "hipStreamWaitEvent"(Opaque, Opaque, c_uint);
+    await_device = "cuCtxSynchronize" | "hipDeviceSynchronize"();
+    swap_capture_mode = "cuThreadExchangeStreamCaptureMode" | "hipThreadExchangeStreamCaptureMode"(*mut c_int);
+    create_graph = "cuGraphCreate" | "hipGraphCreate"(*mut Opaque, c_uint);
+    add_kernel = "cuGraphAddKernelNode_v2" | "hipGraphAddKernelNode"(*mut Opaque, Opaque, *const Opaque, usize, *const c_void);
     instantiate = "cuGraphInstantiateWithFlags" | "hipGraphInstantiateWithFlags"(*mut Opaque, Opaque, c_ulonglong);
     destroy_graph = "cuGraphDestroy" | "hipGraphDestroy"(Opaque);
     launch_graph = "cuGraphLaunch" | "hipGraphLaunch"(Opaque, Opaque);
@@ -57,6 +68,11 @@ functions!(Common {
 
 /// What CUDA and HIP do differently.
 pub trait Context: Send + Sync {
+    /// The struct that describes a kernel in a graph.
+    type KernelNode;
+
+    fn kernel_node(launch: RawLaunch) -> Self::KernelNode;
+
     fn common(&self) -> &Common;
 
     /// The driver's words for a status.
@@ -82,28 +98,41 @@ pub trait Context: Send + Sync {
 /// destroyed.
 pub struct Native<C> {
     context: C,
+    ordinal: usize,
     stream: Opaque,
     events: [Opaque; 2],
-    /// Held while the events are in use.
+    /// Marks a point on the default stream. Threads can share it, since a later mark covers an earlier one.
+    mark: Opaque,
+    /// Held while `events` are in use.
     timing: CacheLock<()>,
     /// The image of each loaded module. HIP does not copy it, and reads it as late as the first launch.
     images: CacheLock<HashMap<Opaque, Arc<Image>>>,
 }
 
 impl<C: Context> Native<C> {
-    pub fn new(context: C) -> Outcome<Self> {
-        let (mut stream, mut events, api) = (0, [0; 2], context.common());
+    pub fn new(context: C, ordinal: usize) -> Outcome<Self> {
+        let (mut stream, mut events, mut mark, api) = (0, [0; 2], 0, context.common());
         // SAFETY: `within` makes the device current, and each call writes one handle to a local.
         context.within(|| unsafe {
             checked!(context, api.create_stream, &mut stream, STREAM_NON_BLOCKING)?;
+            checked!(context, api.create_event, &mut mark, EVENT_DISABLE_TIMING)?;
             events.iter_mut().try_for_each(|event| checked!(context, api.create_event, event, 0))
         })?;
         let (timing, images) = Default::default();
-        Ok(Self { context, stream, events, timing, images })
+        Ok(Self { context, ordinal, stream, events, mark, timing, images })
     }
 
+    /// Does `work` with the device current, and with this thread in the relaxed mode of capture. In the
+    /// usual mode, an allocation or a wait would fail while any thread captures a graph, and spoil that graph.
     fn with<T>(&self, work: impl FnOnce(&C, &Common) -> Outcome<T>) -> Outcome<T> {
-        self.context.within(|| work(&self.context, self.context.common()))
+        let (own, api, mut mode) = (&self.context, self.context.common(), CAPTURE_MODE_RELAXED);
+        // SAFETY: the only pointer is to the local `mode`.
+        let mut swap = || unsafe { checked!(own, api.swap_capture_mode, &mut mode) };
+        own.within(|| {
+            swap()?;
+            let (outcome, restored) = (work(own, api), swap());
+            outcome.and_then(|value| restored.map(|()| value))
+        })
     }
 }
 
@@ -180,21 +209,28 @@ impl<C: Context> Driver for Native<C> {
     }
 
     fn launch(&self, launch: &Launch) -> Outcome<()> {
-        let too_large = |_| DeviceError::Failed(format!("{} blocks are too many", launch.blocks));
-        let blocks = c_uint::try_from(launch.blocks).map_err(too_large)?;
-        let (threads, shared) = (launch.threads as c_uint, launch.shared_bytes as c_uint);
-        let mut addresses =
-            Vec::from_iter(launch.arguments.iter().map(|argument| argument.address));
-        let mut parameters = [addresses.as_mut_ptr().cast::<c_void>()];
-        let (function, parameters) = (launch.handle.function, parameters.as_mut_ptr());
         let (stream, none) = (launch.stream.unwrap_or(self.stream), ptr::null_mut());
-        self.with(|own, Common { launch: Function { name, call }, .. }| {
-            // SAFETY: the kernel's one parameter is a struct of as many addresses, which the call copies.
-            // This crate makes a `Launch` only with buffers of the sizes that its kernel was generated for.
-            let status = unsafe {
-                call(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, none)
-            };
-            own.check(name, status)
+        RawLaunch::with(launch, |RawLaunch { function, grid, block, shared_bytes, parameters }| {
+            self.with(|own, Common { launch: Function { name, call }, .. }| {
+                // SAFETY: the kernel's one parameter is a struct of as many addresses, which the call copies.
+                // This crate makes a `Launch` only with buffers of the sizes that its kernel was generated for.
+                let status = unsafe {
+                    call(
+                        function,
+                        grid[0],
+                        1,
+                        1,
+                        block[0],
+                        1,
+                        1,
+                        shared_bytes,
+                        stream,
+                        parameters,
+                        none,
+                    )
+                };
+                own.check(name, status)
+            })
         })
     }
 
@@ -211,20 +247,85 @@ impl<C: Context> Driver for Native<C> {
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
-    fn time_replays(
-        &self,
-        work: &mut dyn FnMut(Option<Stream>) -> Outcome<()>,
-        count: usize,
-    ) -> Outcome<Vec<Duration>> {
-        self.with(|own, _| {
-            Graph::with_captured(own, work, |graph| {
-                let timed = |_| {
-                    // This keeps the device busy while the host queues the events and the timed replay.
-                    graph.launch(self.stream)?;
-                    self.time(&mut || graph.launch(self.stream))
-                };
-                (0..count).map(timed).collect()
-            })
+    fn allocate_pinned(&self, bytes: usize) -> Outcome<Address> {
+        let mut address = 0;
+        // SAFETY: `with` makes the device current, and the only pointer is to the local `address`.
+        self.with(|own, api| unsafe {
+            checked!(own, api.allocate_pinned, &mut address, bytes, 0)
+        })?;
+        Ok(address)
+    }
+
+    fn free_pinned(&self, address: Address) -> Outcome<()> {
+        // SAFETY: the driver refuses an address that is not its own, and every copy has been waited for.
+        self.with(|own, api| unsafe { checked!(own, api.free_pinned, address) })
+    }
+
+    fn copy(&self, &Transfer { from, to, bytes }: &Transfer) -> Outcome<()> {
+        use Location::{Host, Own, Shared};
+        let host = |address| ptr::with_exposed_provenance_mut::<u8>(address as usize);
+        // SAFETY: this crate makes a `Transfer` only of memory that it keeps until it has waited.
+        self.with(|own, api| unsafe {
+            match (from, to) {
+                (Host(from), Own(to) | Shared(to)) => {
+                    checked!(own, api.upload, to, host(from), bytes, self.stream)
+                }
+                (Own(from) | Shared(from), Host(to)) => {
+                    checked!(own, api.download, host(to), from, bytes, self.stream)
+                }
+                (Own(from) | Shared(from), Own(to) | Shared(to)) => {
+                    checked!(own, api.copy, to, from, bytes, self.stream)
+                }
+                (Host(_), Host(_)) => unreachable!("one side of a transfer is on the device"),
+            }
+        })
+    }
+
+    fn wait(&self) -> Outcome<()> {
+        // SAFETY: the stream from `new` is never destroyed.
+        self.with(|own, api| unsafe { checked!(own, api.await_stream, self.stream) })
+    }
+
+    fn build_graph(&self, launches: &[Launch]) -> Outcome<GraphHandle> {
+        self.with(|own, _| graph::build(own, launches)).map(GraphHandle)
+    }
+
+    fn launch_graph(&self, graph: GraphHandle) -> Outcome<()> {
+        // SAFETY: the handle is from `build_graph`, or is null and refused. This crate launches a graph only
+        // while it holds the kernels and the memory that are built into it.
+        self.with(|own, api| unsafe { checked!(own, api.launch_graph, graph.0, self.stream) })
+    }
+
+    fn destroy_graph(&self, graph: GraphHandle) -> Outcome<()> {
+        // SAFETY: the handle is from `build_graph`, and its one owner uses it no more.
+        self.with(|own, api| unsafe { checked!(own, api.destroy_executable, graph.0) })
+    }
+
+    fn stream(&self) -> Option<Stream> {
+        Some(self.stream)
+    }
+
+    fn follow_default_stream(&self) -> Outcome<()> {
+        // SAFETY: the event and the stream from `new` are never destroyed.
+        self.with(|own, api| unsafe {
+            checked!(own, api.record_event, self.mark, DEFAULT_STREAM)?;
+            checked!(own, api.await_event, self.stream, self.mark, 0)
+        })
+    }
+
+    fn wait_for_device(&self) -> Outcome<()> {
+        // SAFETY: the call has no arguments, and `with` makes the device current.
+        self.with(|own, api| unsafe { checked!(own, api.await_device,) })
+    }
+
+    fn holds(&self, address: Address) -> Outcome<bool> {
+        let mut ordinal = -1;
+        self.with(|own, Common { pointer_attribute: Function { name, call }, .. }| {
+            // SAFETY: this attribute is one `int`, and the driver only looks the address up.
+            match unsafe { call(&mut ordinal, POINTER_DEVICE_ORDINAL, address) } {
+                INVALID_VALUE => Ok(false),
+                status => own.check(name, status).map(|()| ordinal == self.ordinal as c_int),
+            }
         })
     }
 }

@@ -4,3 +4,5 @@
 mod fork;
 mod planning;
 mod targets;
+mod warm_runs;
+mod watched;

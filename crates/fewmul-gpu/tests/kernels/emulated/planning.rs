@@ -1,103 +1,13 @@
 //! Memory, traffic, tuning, and the check on first use.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::Arc;
 
 use fewmul_compiler::{DeviceError, Failure, Goal};
-use fewmul_gpu::{
-    Device, Driver, Emulator, Format, Gpu, Hardware, Outcome, Target,
-    driver::{Address, Handle, Launch},
-    toolchain::{Host, Image},
-};
+use fewmul_gpu::{Driver, Emulator, Format, Gpu};
 use fewmul_ir::{Budget, Fault, ops::Activation};
 
+use super::watched::{PLENTY, watched};
 use crate::harness::*;
-
-/// The emulator, passing for a real device, with a log of the calls.
-struct Watched {
-    emulator: Emulator,
-    log: Mutex<Vec<&'static str>>,
-    /// After each launch of this family, its result is off by a little.
-    faulty: &'static str,
-    /// By its clock, a launch of this family takes a second, and any other no time.
-    slowest: &'static str,
-}
-
-impl Watched {
-    fn note(&self, call: &'static str) -> &Emulator {
-        self.log.lock().unwrap().push(call);
-        &self.emulator
-    }
-
-    fn take_log(&self) -> Vec<&'static str> {
-        std::mem::take(&mut self.log.lock().unwrap())
-    }
-}
-
-impl Driver for Watched {
-    fn free_bytes(&self) -> Outcome<usize> {
-        self.emulator.free_bytes()
-    }
-
-    fn allocate(&self, bytes: usize) -> Outcome<Address> {
-        self.note("allocate").allocate(bytes)
-    }
-
-    fn free(&self, address: Address) -> Outcome<()> {
-        self.note("free").free(address)
-    }
-
-    fn upload(&self, to: Address, bytes: &[u8]) -> Outcome<()> {
-        self.note("upload").upload(to, bytes)
-    }
-
-    fn download(&self, from: Address, bytes: &mut [u8]) -> Outcome<()> {
-        self.note("download").download(from, bytes)
-    }
-
-    fn load(&self, image: &Arc<Image>, shared_bytes: usize) -> Outcome<Handle> {
-        self.note("load").load(image, shared_bytes)
-    }
-
-    fn unload(&self, handle: Handle) -> Outcome<()> {
-        self.note("unload").unload(handle)
-    }
-
-    fn launch(&self, launch: &Launch) -> Outcome<()> {
-        self.note(launch.family).launch(launch)?;
-        match launch.arguments.last().filter(|_| launch.family == self.faulty) {
-            Some(result) => self.emulator.upload(result.address, &[0; 16]),
-            None => Ok(()),
-        }
-    }
-
-    fn time(&self, work: &mut dyn FnMut() -> Outcome<()>) -> Outcome<Duration> {
-        let before = self.log.lock().unwrap().len();
-        work()?;
-        let slow =
-            self.log.lock().unwrap()[before..].iter().filter(|&&call| call == self.slowest).count();
-        Ok(Duration::from_secs(slow as u64) + Duration::from_micros(1))
-    }
-}
-
-fn watched(
-    name: &'static str,
-    memory_bytes: usize,
-    faulty: &'static str,
-) -> (Arc<Device>, Arc<Watched>) {
-    let hardware = Hardware { memory_bytes, ..Hardware::typical(Target::named("sm_90").unwrap()) };
-    let driver = Arc::new(Watched {
-        emulator: Emulator::new(&hardware),
-        log: Mutex::default(),
-        faulty,
-        slowest: "winograd_lanes",
-    });
-    (Device::new(name, hardware, driver.clone(), Box::new(Host::find().unwrap()), cache()), driver)
-}
-
-const PLENTY: usize = 1 << 30;
 
 fn layers(count: usize, channels: usize, side: usize) -> Net {
     let mut net = Net::default();
@@ -115,17 +25,16 @@ fn preferring(algorithm: &str) -> Goal<'_> {
 }
 
 #[test]
-fn a_warm_run_is_launches_between_one_copy_each_way_and_all_is_given_back() {
+fn a_first_run_is_launches_between_one_copy_each_way_and_all_is_given_back() {
     let ((device, driver), net) = (watched(Emulator::NAME, PLENTY, ""), layers(3, 16, 8));
     let gpu = Gpu::new(device, Format::Fp16, false).unwrap();
     let first = plan(&net, &gpu, preferring("winograd-f2-fused"), Budget::UNLIMITED).unwrap();
-    run(&net, &first).unwrap();
     driver.take_log();
     assert_matches(&net, &run(&net, &first).unwrap(), 5e-3);
     let launches = ["winograd_fused", "winograd_energy", "winograd_mend"].repeat(3);
     assert_eq!(
         driver.take_log(),
-        [&["upload", "elementwise"], &launches[..], &["download"]].concat()
+        [&["allocate", "copy up", "elementwise"], &launches[..], &["copy down", "wait"]].concat()
     );
 
     let second = plan(&net, &gpu, preferring("winograd-f2-unfused"), Budget::UNLIMITED).unwrap();
