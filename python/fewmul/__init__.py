@@ -11,7 +11,7 @@ from types import ModuleType
 
 from fewmul import backend
 from fewmul._alias import install_as_onnxruntime
-from fewmul._binding import IOBinding, OrtValue
+from fewmul._binding import IOBinding
 from fewmul._declarations import ModelMetadata, NodeArg
 from fewmul._native import VERSION, Error
 from fewmul._options import (
@@ -34,6 +34,7 @@ from fewmul._plugin import execution_provider_library
 from fewmul._quantize import Quantized, quantize
 from fewmul._session import InferenceSession
 from fewmul._training import PassReport, conv_backward_filter
+from fewmul._values import OrtValue
 
 __version__ = VERSION
 

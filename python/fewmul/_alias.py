@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from fewmul import _allocators, _errors, _options, backend
-from fewmul._binding import IOBinding, OrtValue
+from fewmul._binding import IOBinding
 from fewmul._declarations import ModelMetadata, NodeArg
 from fewmul._errors import InvalidValue
 from fewmul._native import VERSION
 from fewmul._session import InferenceSession
 from fewmul._types import CODES, onnx_name
+from fewmul._values import OrtValue
 
 _NAME = "onnxruntime"
 
@@ -63,7 +64,7 @@ def _interface() -> dict[str, Any]:
         "SessionIOBinding": IOBinding,
         "get_build_info": lambda: f"fewmul {VERSION}",
         "get_version_string": lambda: _VERSION,
-        # A package that sees a GPU's provider binds its memory, which `IOBinding` refuses.
+        # A package that sees a GPU's provider moves there, which nobody has asked for.
         "get_available_providers": lambda: [_options.CPU_PROVIDER],
         "get_device": lambda: "CPU",
     }

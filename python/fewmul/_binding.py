@@ -1,163 +1,20 @@
-"""`OrtValue` and `IOBinding`, which let a run read and write the caller's own memory."""
+"""`IOBinding`, which lets a run read and write the caller's own memory, on the CPU or a GPU."""
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import math
-import operator
-from collections.abc import Sequence
-from numbers import Integral
-from types import SimpleNamespace
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fewmul import _errors
+from fewmul import _native
 from fewmul._declarations import NodeArg
+from fewmul._engine import Placement
 from fewmul._errors import Fail, InvalidType, InvalidValue
-from fewmul._types import CODES, numpy_type, onnx_name
-
-
-def _check_device(device_type: str) -> None:
-    if str(device_type).lower() != "cpu":
-        problem = f"arrays on the device '{device_type}' cannot be bound; use the CPU's memory"
-        raise _errors.NotImplemented(problem)
-
-
-def _sizes(shape: Sequence[int] | None) -> tuple[int, ...]:
-    problem = InvalidValue(f"a shape must be a list of sizes, not {shape!r}")
-    try:
-        sizes = tuple(map(operator.index, shape))  # type: ignore[arg-type]
-    except TypeError:
-        raise problem from None
-    if any(size < 0 for size in sizes):
-        raise problem
-    return sizes
-
-
-class OrtValue:
-    """A tensor in the CPU's memory, or any other result of a run."""
-
-    def __init__(self, content: Any, *, is_copy: bool = False) -> None:
-        self._content, self._is_copy = content, is_copy
-
-    @staticmethod
-    def ortvalue_from_numpy(
-        numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
-    ) -> OrtValue:
-        """Shares the array's memory if that is aligned and C-contiguous, and copies it if not.
-
-        A copy cannot be bound to an output, since the result would never reach the array.
-        """
-        _check_device(device_type)
-        if not isinstance(numpy_obj, np.ndarray):
-            raise InvalidType(f"an OrtValue is made from an array, not {type(numpy_obj).__name__}")
-        dtype = numpy_type(numpy_obj.dtype.newbyteorder("="))
-        dense = np.require(numpy_obj, dtype, ["C", "A"])
-        return OrtValue(dense, is_copy=dense.size > 0 and not np.may_share_memory(dense, numpy_obj))
-
-    @staticmethod
-    def ortvalue_from_shape_and_type(
-        shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
-    ) -> OrtValue:
-        """Zeros. `element_type` is a NumPy type, or ONNX's code for one."""
-        _check_device(device_type)
-        return OrtValue(np.zeros(_sizes(shape), numpy_type(element_type)))
-
-    @staticmethod
-    def from_dlpack(data: Any) -> OrtValue:
-        """As `ortvalue_from_numpy`, for another library's tensor or for a DLPack capsule."""
-        if not hasattr(data, "__dlpack__"):
-            capsule = data
-            data = SimpleNamespace(__dlpack__=lambda **_: capsule)
-        try:
-            array = np.from_dlpack(data)
-        except (BufferError, RuntimeError, TypeError, ValueError) as cause:
-            raise InvalidValue(f"no tensor in the CPU's memory was given: {cause}") from cause
-        return OrtValue.ortvalue_from_numpy(array)
-
-    def numpy(self) -> NDArray[Any]:
-        """The tensor, without a copy."""
-        if not isinstance(self._content, np.ndarray):
-            raise Fail("the value is no tensor")
-        return self._content
-
-    def shape(self) -> list[int]:
-        """The size of each axis."""
-        return list(self.numpy().shape)
-
-    def data_type(self) -> str:
-        """The type in ONNX Runtime's spelling, such as `tensor(float)`."""
-        return f"tensor({onnx_name(self.numpy().dtype.name)})"
-
-    def element_type(self) -> int:
-        """ONNX's code for the element type."""
-        return CODES[self.numpy().dtype.name]
-
-    def data_ptr(self) -> int:
-        """The address of the first element."""
-        return self.numpy().ctypes.data
-
-    def tensor_size_in_bytes(self) -> int:
-        """The size of all the elements."""
-        return self.numpy().nbytes
-
-    def device_name(self) -> str:
-        """Always "cpu"."""
-        return "cpu"
-
-    def has_value(self) -> bool:
-        """False for an optional output without content."""
-        return self._content is not None
-
-    def is_tensor(self) -> bool:
-        """Whether `numpy` has something to give."""
-        return isinstance(self._content, np.ndarray)
-
-    def is_tensor_sequence(self) -> bool:
-        """Whether it is a sequence."""
-        return isinstance(self._content, list)
-
-    def is_sparse_tensor(self) -> bool:
-        """Always false."""
-        return False
-
-    def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
-        """Copies in as many values of the same type."""
-        own, new = self.numpy(), np.asarray(data)
-        if (new.dtype, new.size) != (own.dtype, own.size) or not own.flags.writeable:
-            raise InvalidValue(f"{new.dtype}{list(new.shape)} cannot be written to {self!r}")
-        own[...] = new.reshape(own.shape)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
-
-    def __dlpack__(self, **keywords: Any) -> Any:
-        return self.numpy().__dlpack__(**keywords)
-
-    def __dlpack_device__(self) -> Any:
-        return self.numpy().__dlpack_device__()
-
-    def __repr__(self) -> str:
-        return f"OrtValue({self.data_type()}, {self.shape()})" if self.is_tensor() else "OrtValue"
-
-
-def content_of(value: Any) -> Any:
-    """What an `OrtValue` holds. Anything else stands for itself."""
-    return value._content if isinstance(value, OrtValue) else value
-
-
-def _array_at(address: int, element_type: Any, shape: Sequence[int] | None) -> NDArray[Any]:
-    """The caller's memory as an array. The caller vouches that it is there, as in ONNX Runtime."""
-    dtype, sizes = numpy_type(element_type), _sizes(shape)
-    if math.prod(sizes) == 0:
-        return np.empty(sizes, dtype)
-    if not isinstance(address, Integral) or address <= 0 or address % dtype.alignment:
-        raise InvalidValue(f"{address!r} is no address of {dtype} values")
-    memory = (ctypes.c_char * (math.prod(sizes) * dtype.itemsize)).from_address(int(address))
-    return np.frombuffer(memory, dtype).reshape(sizes)
+from fewmul._native import DeviceTensor
+from fewmul._values import OrtValue, content_of, gpu_named, value_at
 
 
 class _Session(Protocol):
@@ -181,6 +38,8 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         # None stands for an output that a run allocates.
         self._outputs: dict[str, OrtValue | None] = {}
+        # The GPU that such an output is allocated on, if it is.
+        self._gpus: dict[str, str | None] = {}
         self._results: dict[str, OrtValue] = {}
 
     def _known(self, role: str, name: str) -> str:
@@ -207,8 +66,8 @@ class IOBinding:
         buffer_ptr: int,
     ) -> None:
         """Has each run read the row-major tensor at an address."""
-        _check_device(device_type)
-        self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
+        gpu = gpu_named(device_type, device_id)
+        self.bind_ortvalue_input(name, value_at(gpu, buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Has each run write an output into this value, which must have its type and shape."""
@@ -231,11 +90,9 @@ class IOBinding:
 
         Later runs write to the same memory, until the shape changes or this is called again.
         """
-        _check_device(device_type)
-        buffer = (
-            None if buffer_ptr is None else OrtValue(_array_at(buffer_ptr, element_type, shape))
-        )
-        self._outputs[self._known("output", name)] = buffer
+        gpu = gpu_named(device_type, device_id)
+        buffer = None if buffer_ptr is None else value_at(gpu, buffer_ptr, element_type, shape)
+        self._outputs[self._known("output", name)], self._gpus[name] = buffer, gpu
         self._results.pop(name, None)
 
     def get_outputs(self) -> list[OrtValue]:
@@ -249,8 +106,7 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of the outputs, which no later run changes."""
-        contents = map(content_of, self.get_outputs())
-        return [own.copy() if isinstance(own, np.ndarray) else own for own in contents]
+        return [_copy_on_cpu(content_of(own)) for own in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         """Forgets the inputs."""
@@ -258,19 +114,41 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         """Forgets the outputs."""
-        self._outputs, self._results = {}, {}
+        self._outputs, self._gpus, self._results = {}, {}, {}
 
     def synchronize_inputs(self) -> None:
-        """Does nothing: a run reads its inputs only once it is called."""
+        """Waits for all the work of the GPUs that inputs lie on, on whichever stream.
+
+        A run waits by itself only for the default stream, and for a DLPack producer's.
+        """
+        _synchronize(self._inputs.values())
 
     def synchronize_outputs(self) -> None:
-        """Does nothing: a run has written its outputs when it returns."""
+        """Does the same for the outputs. A run's own work is over when it returns."""
+        _synchronize(map(content_of, [*self._outputs.values(), *self._results.values()]))
+
+    def _placements(self) -> list[Placement]:
+        """The outputs that go to a GPU."""
+        placements: list[Placement] = []
+        for name, value in self._outputs.items():
+            if isinstance(bound := content_of(value), DeviceTensor):
+                placements.append((name, bound, None))
+            elif value is None and self._gpus[name] is not None:
+                last = content_of(self._results.get(name))
+                placements.append(
+                    (name, last if isinstance(last, DeviceTensor) else None, self._gpus[name])
+                )
+        return placements
 
     def _arguments(self) -> tuple[list[str], dict[str, Any], dict[str, NDArray[Any]]]:
-        """The outputs' names, the feed and the buffers for one run."""
+        """The outputs' names, the feed and the CPU's buffers for one run."""
         if not self._outputs:
             raise Fail("no output is bound")
-        bound = {name: own.numpy() for name, own in self._outputs.items() if own is not None}
+        bound = {
+            name: own.numpy()
+            for name, own in self._outputs.items()
+            if own is not None and own.device_name() == "cpu"
+        }
         # An empty array needs no memory, and would be taken to overlap whatever it was cut from.
         buffers = {name: own if own.size else own.copy() for name, own in bound.items()}
         for (first, a), (second, b) in itertools.combinations(buffers.items(), 2):
@@ -279,7 +157,9 @@ class IOBinding:
 
         def apart(value: Any) -> Any:
             """A recurrent state may be bound as an input and as an output at once."""
-            is_array = not isinstance(value, list | tuple | None)
+            if not buffers:
+                return value
+            is_array = not isinstance(value, list | tuple | None) and not _native.is_on_gpu(value)
             overlaps = is_array and any(np.may_share_memory(value, own) for own in buffers.values())
             return np.asarray(value).copy() if overlaps else value
 
@@ -298,3 +178,14 @@ class IOBinding:
                 old[...] = new
             else:
                 self._results[name] = OrtValue(new)
+
+
+def _copy_on_cpu(content: Any) -> Any:
+    if isinstance(content, DeviceTensor):
+        return content.numpy()
+    return content.copy() if isinstance(content, np.ndarray) else content
+
+
+def _synchronize(contents: Iterable[Any]) -> None:
+    for gpu in {own.device for own in contents if isinstance(own, DeviceTensor)}:
+        _native.synchronize(gpu)

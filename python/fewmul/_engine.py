@@ -16,6 +16,10 @@ from fewmul._trace import Trace
 # Each run at a time has activations of its own. With two, one runs while the other calls back.
 _ASYNC_RUNS = 2
 
+# An output's name and its tensor on a GPU. With that GPU's name too, a run allocates the tensor if
+# there is none yet, or if the output has another shape.
+Placement = tuple[str, _native.DeviceTensor | None, str | None]
+
 
 class Engine:
     """A native session, and what it takes to load the model again on another device."""
@@ -43,12 +47,13 @@ class Engine:
         feed: Mapping[str, Any],
         options: RunOptions | None,
         buffers: Sequence[tuple[str, NDArray[Any]]] = (),
+        placements: Sequence[Placement] = (),
     ) -> list[Any]:
         trace = self.trace
         if trace is None:
-            return self.native.run(names, feed, options, buffers, 0)[0]
+            return self.native.run(names, feed, options, buffers, placements, 0)[0]
         start = trace.now()
-        outputs, steps = self.native.run(names, feed, options, buffers, trace.room())
+        outputs, steps = self.native.run(names, feed, options, buffers, placements, trace.room())
         trace.add_span("model_run", start, steps)
         return outputs
 

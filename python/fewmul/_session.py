@@ -14,7 +14,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from fewmul import _native
-from fewmul._binding import IOBinding, OrtValue, content_of
+from fewmul._binding import IOBinding
 from fewmul._declarations import ModelMetadata, NodeArg, node_arg
 from fewmul._engine import Engine
 from fewmul._errors import Fail, InvalidType, InvalidValue
@@ -33,6 +33,7 @@ from fewmul._session_options import (
     profile_prefix,
 )
 from fewmul._trace import Trace
+from fewmul._values import OrtValue, content_of
 
 # A change to the pickled state, or to the keys of its settings, raises this and reads the old too.
 _PICKLE_VERSION = 1
@@ -177,6 +178,7 @@ class InferenceSession:
         """Runs the model, and returns the named outputs, or all of them for None.
 
         A tensor is an array, a sequence is a list, and an optional without content is None.
+        An input may also lie on a GPU, as an `OrtValue` or any DLPack producer.
 
         Other Python threads run meanwhile, and must not write to the input arrays. One that sets
         `run_options.terminate` ends the run with an error.
@@ -231,7 +233,8 @@ class InferenceSession:
         if not isinstance(iobinding, IOBinding):
             raise InvalidType(f"iobinding must be an IOBinding, not {iobinding!r}")
         names, feed, buffers = iobinding._arguments()
-        iobinding._keep(names, self._fewmul.run(names, feed, run_options, list(buffers.items())))
+        targets = list(buffers.items()), iobinding._placements()
+        iobinding._keep(names, self._fewmul.run(names, feed, run_options, *targets))
 
     def end_profiling(self) -> str:
         """Writes the Chrome trace that `enable_profiling` asks for, and returns its path, or ""."""

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import fake_gpu_runs
 from command import ROOT, call, refusal
+from isolation import isolated
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GPUs are only found on Linux")
 
@@ -77,7 +79,7 @@ def test_selftest_reports_each_case(kind):
 def test_every_return_code_is_checked(kind, conv_model, monkeypatch):
     _, calls = attempt(kind, conv_model[0])
     assert len(set(calls)) >= 25
-    for name in set(calls):
+    for name in set(calls) - {"pageable"}:
         shutil.rmtree("cache", ignore_errors=True)
         monkeypatch.setenv("FAKE_FAIL", f"{name}:700")
         if "Free" in name or "Unload" in name:
@@ -141,25 +143,20 @@ def replay(kind):
     return done.stderr, Path("log").read_text().split()
 
 
-def test_a_graph_is_captured_on_its_own_stream_and_replayed_between_events(kind):
+def test_a_graph_is_replayed_between_events(kind):
     error, calls = replay(kind)
     assert error == ""
-    words = "Capture|Graph|Launch|Record|StreamDestroy"
-    found = [re.sub("^cu|^hip|Module|_v2", "", own) for own in calls if re.search(words, own)]
-    one = ["StreamBeginCapture", "LaunchKernel", "StreamEndCapture", "GraphInstantiateWithFlags"]
-    one += ["GraphLaunch", "EventRecord", "GraphLaunch", "EventRecord"] * 5
-    one += ["GraphExecDestroy", "GraphDestroy", "StreamDestroy"]
+    found = [
+        own for own in fake_gpu_runs.common_names(calls) if re.search("Graph|Launch|Record", own)
+    ]
+    one = ["GraphCreate", "GraphAddKernelNode", "GraphInstantiateWithFlags", "GraphDestroy"]
+    one += ["GraphLaunch", "EventRecord", "GraphLaunch", "EventRecord"] * 5 + ["GraphExecDestroy"]
     assert found and found == one * (len(found) // len(one))
 
 
-def test_a_failed_replay_is_reported_and_ends_its_capture(kind, monkeypatch):
-    _, calls = replay(kind)
-    for name in {own for own in calls if re.search("Capture|Graph|Launch|StreamDestroy", own)}:
-        monkeypatch.setenv("FAKE_FAIL", f"{name}:700")
-        error, made = replay(kind)
-        assert f"{name}: a fake fault" in error
-        assert "Begin" in name or any("EndCapture" in own for own in made)
-        assert any("StreamDestroy" in own for own in made)
+@pytest.mark.parametrize("scenario", fake_gpu_runs.SCENARIOS)
+def test_runs(scenario, kind, conv_model):
+    isolated(scenario, kind, str(conv_model[0]))
 
 
 def only(name):

@@ -49,7 +49,7 @@ pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;
 pub use schedule::Schedule;
 pub use segment::{BuildError, Compiler, Segment, SegmentRequest};
-pub use sequence::Sequence;
+pub use sequence::{Carried, Sequence};
 pub use single_node::SingleNode;
 pub use stage::{Stage, StaticGraph, stages};
 pub use template::{OpPredicate, Template};

@@ -6,6 +6,23 @@ use fewmul_ir::{Graph, NodeId, Subgraph, Tensor, TensorView, Value};
 
 use crate::Targets;
 
+/// What passes between the parts of a [`Sequence`].
+pub trait Carried: Clone + From<Tensor> {
+    /// What is left of one that has been handed to its last reader.
+    const ABSENT: Self;
+
+    /// The host's memory that it holds, and that the caller does not.
+    fn bytes(&self) -> usize;
+}
+
+impl Carried for Value<'_> {
+    const ABSENT: Self = Self::Absent;
+
+    fn bytes(&self) -> usize {
+        Value::bytes(self)
+    }
+}
+
 /// Where a part's input, or an output of the whole, comes from.
 #[derive(Debug)]
 enum Source {
@@ -85,22 +102,26 @@ impl<P> Sequence<P> {
         self.parts.first().map_or(&[], |first| &first.outputs)
     }
 
+    /// Whether it has one part, whose results are the outputs of the whole, each once.
+    pub fn is_one_part(&self) -> bool {
+        self.parts.len() == 1
+            && self.outputs_of_first().iter().flatten().count() == self.outputs.len()
+    }
+
     /// Feeds each part through `run_part`, and returns the outputs of the whole. The last part to read a
     /// value is handed it, and a part gets the `targets` of those of its results that nothing else reads. It
     /// is also told how many bytes of earlier results are held meanwhile.
-    pub fn run<'a, E>(
+    pub fn run<V: Carried, T, E>(
         &self,
-        inputs: Vec<Value<'a>>,
-        targets: Targets,
-        mut run_part: impl FnMut(&P, Vec<Value<'a>>, Targets, usize) -> Result<Vec<Value<'a>>, E>,
-    ) -> Result<Vec<Value<'a>>, E> {
+        inputs: Vec<V>,
+        targets: &mut [Option<T>],
+        mut run_part: impl FnMut(&P, Vec<V>, &mut [Option<T>], usize) -> Result<Vec<V>, E>,
+    ) -> Result<Vec<V>, E> {
         let (fed, mut slots, mut held) = (inputs.len(), inputs, 0);
-        let fetch = |sources: &[Source], slots: &mut [Value<'a>]| {
+        let fetch = |sources: &[Source], slots: &mut [V]| {
             Vec::from_iter(sources.iter().map(|source| match *source {
                 Source::Constant(ref tensor) => tensor.clone().into(),
-                Source::Slot { at, is_last_use: true } => {
-                    mem::replace(&mut slots[at], Value::Absent)
-                }
+                Source::Slot { at, is_last_use: true } => mem::replace(&mut slots[at], V::ABSENT),
                 Source::Slot { at, .. } => slots[at].clone(),
             }))
         };
@@ -115,7 +136,7 @@ impl<P> Sequence<P> {
                 }
             }
             let produced = run_part(part, fetch(inputs, &mut slots), &mut own, held)?;
-            held += produced.iter().map(Value::bytes).sum::<usize>();
+            held += produced.iter().map(V::bytes).sum::<usize>();
             slots.extend(produced);
             for (unwritten, at) in own.into_iter().zip(outputs) {
                 if let (Some(target), &Some(at)) = (unwritten, at) {
@@ -134,7 +155,7 @@ impl<P> Sequence<P> {
         mut run_part: impl FnMut(&P, &[TensorView], Targets) -> Result<Vec<Tensor>, E>,
     ) -> Result<Vec<Tensor>, E> {
         const TENSOR: &str = "only tensors go in, and the parts give only tensors";
-        let inputs = inputs.iter().map(|&input| input.into()).collect();
+        let inputs = Vec::from_iter(inputs.iter().map(|&input| Value::from(input)));
         let outputs = self.run(inputs, targets, |part, inputs, targets, _| {
             let views = Vec::from_iter(inputs.iter().map(|input| input.view().expect(TENSOR)));
             Ok(run_part(part, &views, targets)?.into_iter().map(Value::from).collect())

@@ -1,8 +1,10 @@
 //! Between NumPy's arrays and tensors, with no copy where the memory allows it.
 
+use std::cell::OnceCell;
+
 use fewmul::{
     DType, Keys, Kind, Port, Tensor, TensorList, TensorView, TensorViewMut, Value,
-    internal::with_element,
+    internal::{DeviceTensor, Located, with_element},
 };
 use numpy::{
     PyArray1, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArray,
@@ -13,7 +15,10 @@ use pyo3::{
     types::{PyDict, PyList, PyTuple},
 };
 
-use crate::error::{classified, error};
+use crate::{
+    dlpack,
+    error::{EPFail, classified, error},
+};
 
 /// An input that stays alive and in place while the model runs.
 pub trait Input {
@@ -21,6 +26,25 @@ pub trait Input {
 
     fn value(&self) -> PyResult<Value<'_>> {
         self.view().map(Value::from)
+    }
+
+    fn located(&self) -> PyResult<Located<'_>> {
+        self.value().map(Located::Host)
+    }
+}
+
+/// A tensor on a GPU, and its copy on the host if a call has needed that.
+impl Input for (DeviceTensor, OnceCell<Tensor>) {
+    fn view(&self) -> PyResult<TensorView<'_>> {
+        if let Some(copy) = self.1.get() {
+            return Ok(copy.view());
+        }
+        let copy = self.0.download().map_err(classified)?;
+        Ok(self.1.get_or_init(|| copy).view())
+    }
+
+    fn located(&self) -> PyResult<Located<'_>> {
+        Ok(Located::Device(self.0.clone()))
     }
 }
 
@@ -99,7 +123,7 @@ pub fn input<'py>(port: &Port, value: &Bound<'py, PyAny>) -> PyResult<Box<dyn In
     Ok(Box::new(Value::Sequence(TensorList::new(items).map_err(error)?)))
 }
 
-/// Borrows `value` if it is dense, and copies it otherwise. The element type never changes.
+/// Borrows `value` if it is dense or on a GPU, and copies it otherwise. The element type never changes.
 fn tensor<'py>(port: &Port, value: &Bound<'py, PyAny>) -> PyResult<Box<dyn Input + 'py>> {
     if let Some(input) = borrow(port.dtype, value) {
         return Ok(input);
@@ -108,16 +132,32 @@ fn tensor<'py>(port: &Port, value: &Bound<'py, PyAny>) -> PyResult<Box<dyn Input
         let problem = format!("must be {port}, but {problem}");
         classified(fewmul::Error::Input { name: port.name.clone(), problem })
     };
+    let on_gpu = dlpack::import(value).map_err(|cause| {
+        match cause.is_instance_of::<EPFail>(value.py()) {
+            true => cause,
+            false => refuse(format!("cannot be shared: {}", cause.value(value.py()))),
+        }
+    })?;
+    if let Some(tensor) = on_gpu {
+        return Ok(Box::new((tensor, OnceCell::new())));
+    }
     let array = densify(port, value).map_err(|cause| refuse(format!("is no array: {cause}")))?;
+    dense(port.dtype, &array)?
+        .ok_or_else(|| refuse(format!("is {}{:?}", array.dtype(), array.shape())))
+}
+
+/// A dense array as an input, if it has the type `dtype` or holds bools.
+pub fn dense<'py>(
+    dtype: DType,
+    array: &Bound<'py, PyUntypedArray>,
+) -> PyResult<Option<Box<dyn Input + 'py>>> {
     if array.cast::<PyArrayDyn<bool>>().is_ok() {
         let bytes: PyReadonlyArrayDyn<u8> = array.call_method1("view", ("u1",))?.extract()?;
         let values = bytes.as_slice().map_err(error)?.iter().map(|&byte| byte != 0).collect();
-        return Ok(Box::new(Value::from(
-            Tensor::new::<bool>(array.shape(), values).map_err(error)?,
-        )));
+        let tensor = Tensor::new::<bool>(array.shape(), values).map_err(error)?;
+        return Ok(Some(Box::new(Value::from(tensor))));
     }
-    borrow(port.dtype, &array)
-        .ok_or_else(|| refuse(format!("is {}{:?}", array.dtype(), array.shape())))
+    Ok(borrow(dtype, array))
 }
 
 fn borrow<'py>(dtype: DType, value: &Bound<'py, PyAny>) -> Option<Box<dyn Input + 'py>> {

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use fewmul::Options;
+use fewmul::{Device, Options, internal::GpuMemory};
 use pyo3::prelude::*;
 
-use crate::error::{error, without_gil};
+use crate::error::{classified, error, without_gil};
 
 /// The default options, which also look for a GPU's libraries along `sys.path`.
 pub fn options(py: Python) -> PyResult<Options> {
@@ -28,4 +28,28 @@ pub fn device_problem(py: Python, kind: &str) -> PyResult<Option<String>> {
     let devices = without_gil(py, || Ok(fewmul::internal::devices_like(kind, &options)))?;
     let is_missing = !devices.iter().any(|device| device.available);
     Ok(devices.into_iter().next().filter(|_| is_missing).map(|device| device.description))
+}
+
+/// Opens a GPU's memory, unless this process has.
+pub fn memory(py: Python, device: Device) -> PyResult<GpuMemory> {
+    let options = options(py)?.device(device);
+    without_gil(py, || GpuMemory::open(&options))
+}
+
+/// As [`memory`], by a name such as `cuda:1`.
+pub fn memory_named(py: Python, device: &str) -> PyResult<GpuMemory> {
+    memory(py, device.parse().map_err(classified)?)
+}
+
+/// Waits for all that any library has given a GPU to do.
+#[pyfunction]
+pub fn synchronize(py: Python, device: &str) -> PyResult<()> {
+    let memory = memory_named(py, device)?;
+    without_gil(py, || memory.synchronize())
+}
+
+/// Lets later sessions use a GPU unchecked. It is for tests with a driver that runs no kernel.
+#[pyfunction]
+pub fn waive_checks(py: Python, device: &str) -> PyResult<()> {
+    memory_named(py, device).map(|memory| memory.waive_checks())
 }

@@ -4,7 +4,9 @@
 
 mod arrays;
 mod command;
+mod device_tensor;
 mod devices;
+mod dlpack;
 mod error;
 mod gpu_measure;
 mod quantize;
@@ -18,7 +20,9 @@ mod _native {
     #[pymodule_export]
     use crate::{
         command::command,
-        devices::{architecture_toml, device_problem},
+        device_tensor::PyDeviceTensor,
+        devices::{architecture_toml, device_problem, synchronize, waive_checks},
+        dlpack::is_on_gpu,
         error::Error,
         gpu_measure::{bit_rates_json, fit_costs_json, replay_json},
         quantize::quantize,

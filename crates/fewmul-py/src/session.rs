@@ -8,7 +8,9 @@ use std::{
 };
 
 use fewmul::{
-    Dim, Keys, Kind, Options, Port, RunOptions, StepReport, TensorView, fpga::Architecture,
+    Dim, Keys, Kind, Options, Port, RunOptions, StepReport, TensorView,
+    fpga::Architecture,
+    internal::{Located, Placement},
 };
 use numpy::PyUntypedArray;
 use pyo3::{
@@ -19,6 +21,7 @@ use pyo3::{
 
 use crate::{
     arrays::{self, Input},
+    device_tensor::PyDeviceTensor,
     devices,
     error::{classified, error, without_gil, without_gil_until, wrong_type},
     run_options::Terminate,
@@ -33,6 +36,9 @@ type TimedStep = (Vec<String>, Vec<String>, String, String, u128, u128);
 
 /// Each input's name, and its array.
 type Feed<'a, 'py> = Vec<(&'a str, Box<dyn Input + 'py>)>;
+
+/// An output's name and its tensor on a GPU. With a GPU's name, the run replaces a tensor that does not suit.
+type Placed<'py> = (PyBackedStr, Option<Bound<'py, PyDeviceTensor>>, Option<PyBackedStr>);
 
 #[derive(IntoPyObject)]
 enum Axis {
@@ -118,6 +124,7 @@ impl Session {
         feed: &Bound<'py, PyAny>,
         run_options: &Bound<'py, PyAny>,
         buffers: Vec<(PyBackedStr, Bound<'py, PyUntypedArray>)>,
+        placed: Vec<Placed<'py>>,
         most_steps: usize,
     ) -> PyResult<(Vec<Bound<'py, PyAny>>, Vec<TimedStep>)> {
         let (start, terminate) = (Instant::now(), Terminate::of(run_options)?);
@@ -125,8 +132,10 @@ impl Session {
         let inputs = self.read_feed(feed, "input_feed")?;
         let values = inputs
             .iter()
-            .map(|(name, input)| Ok((*name, input.value()?)))
+            .map(|(name, input)| Ok((*name, input.located()?)))
             .collect::<PyResult<Vec<_>>>()?;
+        let placements =
+            placed.iter().map(|own| placement(feed.py(), own)).collect::<PyResult<_>>()?;
         let borrowed =
             buffers.iter().map(|(name, array)| Ok((&**name, arrays::buffer(name, array)?)));
         let mut borrowed = borrowed.collect::<PyResult<Vec<_>>>()?;
@@ -154,18 +163,20 @@ impl Session {
             let options = targets
                 .into_iter()
                 .fold(RunOptions::default(), |own, (name, view)| own.output(name, view));
-            self.0.run_with(
-                &values,
-                if most_steps > 0 { options.on_step(&mut record) } else { options },
-            )
+            let options = if most_steps > 0 { options.on_step(&mut record) } else { options };
+            self.0.run_located(&values, placements, options)
         };
         let all = without_gil_until(feed.py(), || terminate.check(), run)?;
         let outputs =
             Vec::from_iter(wanted.into_iter().map(|at| (&self.0.outputs()[at], all[at].clone())));
         // This leaves each clone the only owner of its memory.
         drop(all);
-        let outputs =
-            outputs.into_iter().map(|(port, value)| arrays::output(feed.py(), port, value));
+        let outputs = outputs.into_iter().map(|(port, output)| match output {
+            Located::Host(value) => arrays::output(feed.py(), port, value),
+            Located::Device(tensor) => {
+                Ok(Bound::new(feed.py(), PyDeviceTensor(tensor))?.into_any())
+            }
+        });
         Ok((outputs.collect::<PyResult<_>>()?, steps))
     }
 
@@ -238,6 +249,16 @@ impl Session {
         };
         mapping.items()?.iter().map(read).collect()
     }
+}
+
+fn placement<'a>(py: Python, (name, tensor, device): &'a Placed) -> PyResult<(&'a str, Placement)> {
+    let placement = match (tensor.as_ref().map(|own| own.get().0.clone()), device) {
+        (Some(earlier), Some(_)) => Placement::On(earlier.memory().clone(), Some(earlier)),
+        (None, Some(device)) => Placement::On(devices::memory_named(py, device)?, None),
+        (Some(tensor), None) => Placement::Into(tensor),
+        (None, None) => return Err(error(format_args!("output '{name}' is placed nowhere"))),
+    };
+    Ok((name, placement))
 }
 
 /// Parses the name of an option's value, if one is given.

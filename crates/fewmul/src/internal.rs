@@ -8,7 +8,9 @@ pub use fewmul_onnx::{OPERATORS, OPSETS, Outline};
 #[cfg(feature = "gpu")]
 pub use crate::gpu::{
     in_place::{DeviceArray, DevicePass},
+    located::{Located, Placement},
     measure,
+    tensor::{DeviceTensor, Foreign, GpuMemory},
 };
 pub use crate::{
     device::{devices_like, self_test_where},

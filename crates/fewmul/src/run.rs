@@ -2,18 +2,18 @@
 
 use std::{fmt, time::Duration};
 
-use fewmul_compiler::{Segment, StepEvent, StepReport, Targets};
+use fewmul_compiler::{Observer, Segment, StepEvent, StepReport, Targets};
 use fewmul_ir::{Port, Tensor, TensorView, TensorViewMut, Value};
 
 use crate::{Error, Session, ports};
 
-type StepListener<'a> = &'a mut dyn FnMut(&StepReport, Duration);
+pub type StepListener<'a> = &'a mut dyn FnMut(&StepReport, Duration);
 
 /// What one [run](Session::run_with) does besides computing its outputs.
 #[derive(Default)]
 pub struct RunOptions<'a> {
-    buffers: Vec<(&'a str, TensorViewMut<'a>)>,
-    on_step: Option<StepListener<'a>>,
+    pub(crate) buffers: Vec<(&'a str, TensorViewMut<'a>)>,
+    pub(crate) on_step: Option<StepListener<'a>>,
 }
 
 impl<'a> RunOptions<'a> {
@@ -57,39 +57,58 @@ impl Session {
         options: RunOptions,
     ) -> Result<Vec<Value<'static>>, Error> {
         let RunOptions { buffers, mut on_step } = options;
-        let (mut targets, mut bound) = (Vec::new(), Vec::new());
-        let find = ports::finder(self.outputs());
-        for (name, buffer) in buffers {
-            let at = find(name).ok_or_else(|| output_error(name, "is not in the model"))?;
-            targets.resize_with(self.outputs().len(), || None);
-            if targets[at].replace(buffer).is_some() {
-                return Err(output_error(name, "has two buffers"));
-            }
-            bound.push(at);
-        }
+        let mut targets = self.targets(buffers)?;
+        let bound = Vec::from_iter((0..targets.len()).filter(|&at| targets[at].is_some()));
         let run_segment = &mut |segment: &Segment, inputs: &[TensorView], targets: Targets| {
-            let Some(on_step) = &mut on_step else {
-                return segment.executable.run_into(inputs, targets, None);
-            };
-            let mut observer =
-                |event: StepEvent| on_step(&segment.steps[event.index].1, event.elapsed);
-            segment.executable.run_into(inputs, targets, Some(&mut observer))
+            observed(segment, &mut on_step, |observer| {
+                segment.executable.run_into(inputs, targets, observer)
+            })
         };
         let mut outputs = self.run_values(inputs, &mut targets, run_segment)?;
         for at in bound {
             // A buffer is still here if no kernel has taken it.
             if let Some(buffer) = &mut targets[at] {
-                let copied = outputs[at].view().and_then(|view| buffer.copy_from(view));
-                copied
-                    .map_err(|fault| output_error(&self.outputs()[at].name, fault.to_string()))?;
+                fill(&self.outputs()[at], buffer, &outputs[at])?;
             }
             outputs[at] = Value::Absent;
         }
         Ok(outputs)
     }
+
+    /// Sorts the caller's memory into the outputs' order. With none, the list is empty.
+    pub(crate) fn targets<'a, T>(
+        &self,
+        named: impl IntoIterator<Item = (&'a str, T)>,
+    ) -> Result<Vec<Option<T>>, Error> {
+        let (mut targets, find) = (Vec::new(), ports::finder(self.outputs()));
+        for (name, target) in named {
+            let at = find(name).ok_or_else(|| output_error(name, "is not in the model"))?;
+            targets.resize_with(self.outputs().len(), || None);
+            if targets[at].replace(target).is_some() {
+                return Err(output_error(name, "has two buffers"));
+            }
+        }
+        Ok(targets)
+    }
 }
 
-fn output_error(name: &str, problem: impl Into<String>) -> Error {
+/// Gives `run` an observer that tells `on_step` of the segment's steps, if there is one to tell.
+pub fn observed<T>(
+    segment: &Segment,
+    on_step: &mut Option<StepListener>,
+    run: impl FnOnce(Observer) -> T,
+) -> T {
+    let Some(on_step) = on_step else { return run(None) };
+    run(Some(&mut |event: StepEvent| on_step(&segment.steps[event.index].1, event.elapsed)))
+}
+
+/// Copies the value of the output `port` to the caller's buffer.
+pub fn fill(port: &Port, buffer: &mut TensorViewMut, value: &Value) -> Result<(), Error> {
+    let copied = value.view().and_then(|view| buffer.copy_from(view));
+    copied.map_err(|fault| output_error(&port.name, fault.to_string()))
+}
+
+pub fn output_error(name: &str, problem: impl Into<String>) -> Error {
     Error::Output { name: name.to_owned(), problem: problem.into() }
 }
 

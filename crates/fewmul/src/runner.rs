@@ -46,7 +46,8 @@ impl Runner<'_, '_> {
         outputs
     }
 
-    fn run_stage<'v>(
+    /// Runs one stage within the budget as it stands.
+    pub fn run_stage<'v>(
         &mut self,
         stage: &Stage<PlanCache>,
         mut inputs: Vec<Value<'v>>,

@@ -209,28 +209,37 @@ impl Session {
         targets: Targets,
         run_segment: &mut RunSegment,
     ) -> Result<Vec<Value<'static>>, Error> {
-        let is_weight = |name: &str| self.model.overridable.iter().any(|port| port.name == name);
         let (weights, inputs): (Vec<_>, Vec<_>) = inputs
             .iter()
             .map(|(name, value)| (*name, value))
-            .partition(|(name, _)| is_weight(name));
+            .partition(|(name, _)| self.is_weight(name));
         let mut ordered = ports::in_order(self.inputs(), &inputs)?;
-        let overriding = match weights.is_empty() {
-            true => None,
-            false => {
-                let mut weights = ports::weights(self.overridable_inputs(), &weights)?;
-                let overriding = self.overriding(weights.keys().cloned().collect())?;
-                let used = overriding.inputs[ordered.len()..].iter();
-                ordered.extend(used.filter_map(|name| weights.remove(name)));
-                Some(overriding)
-            }
-        };
-        self.is_overridden.store(overriding.is_some(), Relaxed);
-        let stages = overriding.as_ref().map_or(&self.stages, |overriding| &overriding.stages);
+        let (stages, weights) = self.stages_for(&weights)?;
+        ordered.extend(weights);
         let mut runner =
             Runner { planner: &self.planner, budget: self.planner.budget, run_segment };
-        let outputs = self.outputs().iter().zip(runner.run(stages, ordered, targets)?);
+        let outputs = self.outputs().iter().zip(runner.run(&stages, ordered, targets)?);
         outputs.map(|(port, value)| ports::output(port, value)).collect()
+    }
+
+    pub(crate) fn is_weight(&self, name: &str) -> bool {
+        self.model.overridable.iter().any(|port| port.name == name)
+    }
+
+    /// The stages for a run that replaces `weights`, and the values that follow the model's own inputs.
+    pub(crate) fn stages_for<'a>(
+        &self,
+        weights: &[(&str, &Value<'a>)],
+    ) -> Result<(Arc<Stages>, Vec<Value<'a>>), Error> {
+        if weights.is_empty() {
+            self.is_overridden.store(false, Relaxed);
+            return Ok((Arc::clone(&self.stages), Vec::new()));
+        }
+        let mut weights = ports::weights(self.overridable_inputs(), weights)?;
+        let overriding = self.overriding(weights.keys().cloned().collect())?;
+        self.is_overridden.store(true, Relaxed);
+        let used = overriding.inputs[self.inputs().len()..].iter();
+        Ok((Arc::clone(&overriding.stages), used.filter_map(|name| weights.remove(name)).collect()))
     }
 
     fn overriding(&self, weights: BTreeSet<String>) -> Result<Arc<Overriding>, Failure> {

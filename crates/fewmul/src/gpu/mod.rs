@@ -1,7 +1,9 @@
 //! The part of the API that only a GPU has.
 
 pub mod in_place;
+pub mod located;
 pub mod measure;
+pub mod tensor;
 
 use std::{any::Any, path::PathBuf};
 
