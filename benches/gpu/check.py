@@ -1,6 +1,7 @@
-"""The stage that compares every kernel with the reference, each family in a process of its own."""
+"""The stage that checks every kernel and every way to run, each in a process of its own."""
 
 import functools
+import importlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,6 +11,15 @@ from gpu.settings import COMMAND, KERNEL_TESTS, Settings
 
 # Overruns of an allocation and misalignment, and races in shared memory.
 SANITIZERS = ("memcheck", "racecheck")
+# The module of each function that runs a model in one way. The other checks need no package, so
+# these are imported late.
+WAYS_TO_RUN = {
+    "graph": "gpu.runs",
+    "io_binding": "gpu.runs",
+    "dlpack": "gpu.runs",
+    "torch_feeds": "gpu.torch_runs",
+    "torch_pointers": "gpu.torch_runs",
+}
 
 
 def _listed(settings: Settings, *line: str) -> list[str]:
@@ -42,6 +52,23 @@ def kernel_test(settings: Settings, name: str) -> Record:
     return failed(done.problem) if done.problem else {"status": OK}
 
 
+def _check_runs(settings: Settings, way: str) -> Record:
+    try:
+        runs, module = map(importlib.import_module, ("gpu.runs", WAYS_TO_RUN[way]))
+    except ModuleNotFoundError as missing:
+        return skipped(f"{missing.name} is not installed")
+    if module is not runs and (settings.gpu.is_emulated or not module.torch.cuda.is_available()):
+        return skipped("PyTorch has no tensors on this device")
+    record: Record = runs.check(getattr(module, way), settings.gpu)
+    return record
+
+
+def way_to_run(settings: Settings, way: str) -> Record:
+    return processes.record_of(
+        functools.partial(_check_runs, settings, way), settings.short_patience
+    )
+
+
 def sanitize(settings: Settings, tool: str, algorithm: str) -> Record:
     if not settings.gpu.is_nvidia:
         return skipped("compute-sanitizer needs an NVIDIA GPU")
@@ -65,6 +92,8 @@ def _jobs(settings: Settings) -> dict[str, Callable[[], Record]]:
         jobs[f"selftest/{algorithm}"] = functools.partial(self_test, settings, algorithm)
     for name in (line.removesuffix(": test") for line in tests):
         jobs[f"kernels/{name}"] = functools.partial(kernel_test, settings, name)
+    for way in WAYS_TO_RUN:
+        jobs[f"runs/{way}"] = functools.partial(way_to_run, settings, way)
     # These come last, when their kernels have been compiled.
     for tool, algorithm in ((tool, own) for tool in SANITIZERS for own in algorithms):
         jobs[f"{tool}/{algorithm}"] = functools.partial(sanitize, settings, tool, algorithm)

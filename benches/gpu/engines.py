@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from cases import INPUT_NAME, Array
 from method import NETWORK_TOLERANCES
@@ -14,6 +15,7 @@ from fewmul import _native
 from gpu.comparison import Mode
 from gpu.models import Model
 from gpu.results import Record
+from gpu.runs import on_device
 from gpu.settings import Settings
 from gpu.timing import Repeats, Replayer, by_host_clock, peak_megabytes, torch_device
 
@@ -53,6 +55,18 @@ class Fewmul:
         if model.is_layer and set(variant.algorithm.split("-")) - {"auto", *taken.split("-")}:
             raise ValueError(f"the layer takes {taken} instead")
         self.host_times: list[float] = []
+        self.call_times: list[float] = []
+        self.binding = self.session.io_binding()
+        self.is_bound = not (model.is_layer or model.is_binary)
+        if self.is_bound:
+            self.binding.bind_ortvalue_input(INPUT_NAME, on_device(inputs, settings.gpu))
+            self.binding.bind_output(self.session.get_outputs()[0].name, *settings.gpu.place)
+        # The first run launches each kernel, and the second builds the graph and locks its pages.
+        for _ in range(0 if settings.gpu.is_emulated or model.is_layer else 2):
+            self.session.run(None, self.feed)
+
+    def _bound_call(self) -> None:
+        self.session.run_with_iobinding(self.binding)
 
     def turn(self) -> list[float]:
         calls, replays = self.repeats.calls, self.repeats.replays
@@ -63,9 +77,13 @@ class Fewmul:
         self.replayed = json.loads(text)
         for _ in range(0 if self.model.is_layer else replays):
             self.host_times.append(by_host_clock(lambda: self.session.run(None, self.feed)))
+            if self.is_bound:
+                self.call_times.append(by_host_clock(self._bound_call))
         return [1e3 * seconds for seconds in self.replayed["seconds"]]
 
     def result(self) -> Array:
+        if self.is_bound and not np.array_equal(self.binding.copy_outputs_to_cpu()[0], self.output):
+            raise ValueError("run_with_iobinding gives another result than the timed graph")
         return self.output
 
     def figures(self) -> Record:
@@ -75,6 +93,7 @@ class Fewmul:
             step = {key: self.steps[0][key] for key in keys}
             return estimate | step | {"demands": self.replayed["demands"]}
         return estimate | {
+            "call_ms": statistics.median(self.call_times) if self.is_bound else None,
             "algorithms": Counter(step["algorithm"] for step in self.steps if step["macs"]),
             "host_ms": statistics.median(self.host_times),
             "megabytes": (self.plan["weight_bytes"] + self.plan["arena_bytes"]) / 1e6,
@@ -118,14 +137,23 @@ class Torch:
             self.megabytes = peak_megabytes(lambda: self.run(inputs), self.gpu)
         self.mode.apply()
         self.replayer = Replayer(lambda: part(operand), self.gpu, repeats)
-        self.inputs = inputs
+        self.inputs, self.operand = inputs, operand
         self.host_times: list[float] = []
+        self.call_times: list[float] = []
         return self
+
+    def _call_on_device(self) -> None:
+        """It waits for its result, as a run of fewmul's does."""
+        self.mode.apply()
+        self.module(self.operand)
+        if not self.gpu.is_emulated:
+            torch.cuda.synchronize()
 
     def turn(self) -> list[float]:
         times = self.replayer.turn()
         for _ in range(0 if self.model.is_layer else len(times)):
             self.host_times.append(by_host_clock(lambda: self.run(self.inputs)))
+            self.call_times.append(by_host_clock(self._call_on_device))
         return times
 
     def result(self) -> Array:
@@ -137,4 +165,5 @@ class Torch:
             return {}
         weights = sum(own.nbytes for own in self.module.state_dict().values()) / 1e6
         megabytes = self.megabytes and self.megabytes + weights
-        return {"host_ms": statistics.median(self.host_times), "megabytes": megabytes}
+        host, call = statistics.median(self.host_times), statistics.median(self.call_times)
+        return {"host_ms": host, "call_ms": call, "megabytes": megabytes}

@@ -30,6 +30,12 @@ class Gpu:
         return self.device == EMULATOR
 
     @property
+    def place(self) -> tuple[str, int]:
+        """Its type and number, as `OrtValue` and `IOBinding` take them."""
+        kind, _, number = self.device.partition(":")
+        return kind, int(number or 0)
+
+    @property
     def is_nvidia(self) -> bool:
         return self.device.startswith("cuda")
 

@@ -24,7 +24,8 @@ def _right(record: Record) -> dict[str, Record]:
 def _peer_time(record: Record, precision: str, key: str = "ms") -> float | None:
     """In the faster of PyTorch's layouts."""
     engines = _right(record).items()
-    return min((own[key] for name, own in engines if f"torch {precision}" in name), default=None)
+    peers = (own for name, own in engines if f"torch {precision}" in name)
+    return min((own[key] for own in peers if key in own), default=None)
 
 
 def _speedup(record: Record, engine: str, key: str = "ms") -> float | None:
@@ -95,12 +96,20 @@ def networks(records: Sequence[Record]) -> Iterator[str]:
             *_label(record),
             name,
             *(f"{own['ms']:.3f}", cell(_speedup(record, name), ".2f")),
+            *(cell(own.get("call_ms"), ".3f"), cell(_speedup(record, name, "call_ms"), ".2f")),
             *(f"{own['host_ms']:.3f}", cell(_speedup(record, name, "host_ms"), ".2f")),
             *(f"{own['error']:.1e}", cell(own["megabytes"], ".0f")),
         ]
         for record, name, own in _each_engine(records)
     ]
-    times = ["on the device, ms", "ratio", "host to host, ms", "ratio"]
+    times = [
+        "on the device, ms",
+        "ratio",
+        "a call on its tensors, ms",
+        "ratio",
+        "host to host, ms",
+        "ratio",
+    ]
     yield table(["network", "sizes", "engine", *times, "error", "MB"], rows)
     batches = [
         [

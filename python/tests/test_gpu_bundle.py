@@ -18,8 +18,9 @@ from command import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GPUs are only found on Linux")
 
 EMULATOR = ["--device", "gpu-emulator"]
+RUNS = ["runs/graph", "runs/io_binding", "runs/dlpack", "runs/torch_feeds"]
 SHORT_FORM = {
-    "check": ["selftest/winrs-direct", "kernels/launches::each_replayed*", "memcheck/pool"],
+    "check": ["selftest/winrs-direct", "kernels/launches::each_replayed*", "memcheck/pool", *RUNS],
     "layers": ["csrnet_64", "dlinknet_d4"],
     "networks": ["csrnet"],
     "gradients": ["gradient_512x14_3x3"],
@@ -69,7 +70,7 @@ def test_every_stage_passes_and_marks_its_figures(results):
         found = records(results, stage)
         assert len(found) == len(cases) and all(own["method"] == "emulated" for own in found)
         skipped = [own["case"] for own in found if own["status"] != "ok"]
-        assert set(skipped) <= {"memcheck/pool", "winrs/fp16"}
+        assert set(skipped) <= {"memcheck/pool", "runs/torch_feeds", "winrs/fp16"}
 
 
 def test_each_algorithm_is_timed_beside_each_mode_of_the_peer(results):
@@ -85,6 +86,8 @@ def test_the_tables_and_the_fit_come_from_the_files(bundle, results):
     assert all(f"### {stage}, emulated" in tables for stage in SHORT_FORM)
     time_of_peer = records(results, "networks")[0]["engines"]["torch tf32"]["ms"]
     assert f"| torch tf32 | {time_of_peer:.3f} |" in tables
+    for own in records(results, "networks")[0]["engines"].values():
+        assert f"| {own['call_ms']:.3f} |" in tables
 
     # As if a GPU had taken three times as long as the model says.
     layers = records(results, "layers")
