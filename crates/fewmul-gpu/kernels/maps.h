@@ -68,12 +68,17 @@ struct Map {
     template <class U, int COUNT> DEVICE Bits<COUNT * sizeof(U)> read_packed(WideIndex first, Index channel, bool is_there) const {
         constexpr int EACH_TIME = smaller(ALIGNED, COUNT), BYTES = EACH_TIME * sizeof(T);
         Bits<COUNT * sizeof(T)> all{};
-        EACH(part, COUNT / EACH_TIME) {
-            const int skipped = part * EACH_TIME;
-            if (skipped >= WIDTH) break;
-            const bool is_inside = WIDTH % COUNT == 0 || WIDTH < COUNT || channel + skipped < WIDTH;
-            const Bits<BYTES> some = load_or_zeros<BYTES>(buffer, first + skipped * CHANNEL, is_there & is_inside);
-            EACH(i, (BYTES + 3) / 4) all[part * BYTES / 4 + i] |= some[i] << part * BYTES % 4 * 8;
+        if constexpr (EACH_TIME == COUNT) {
+            all = load_or_zeros<BYTES>(buffer, first, is_there);
+        } else {
+            // It is cheaper to read some other pixel and clear the packed words than to skip each load.
+            const WideIndex start = is_there ? Index(first) : OFFSET;
+            EACH(part, smaller(Index(COUNT), WIDTH) / EACH_TIME) {
+                const bool is_inside = WIDTH % COUNT == 0 || WIDTH < COUNT || channel + part * EACH_TIME < WIDTH;
+                const Bits<BYTES> some = load_or_zeros<BYTES>(buffer, start + part * EACH_TIME * CHANNEL, is_inside);
+                EACH(i, (BYTES + 3) / 4) all[part * BYTES / 4 + i] |= some[i] << part * BYTES % 4 * 8;
+            }
+            EACH(i, COUNT * int(sizeof(T)) / 4) all[i] = is_there ? all[i] : 0;
         }
         if constexpr (sizeof(T) == sizeof(U)) {
             return all;

@@ -48,15 +48,17 @@ struct Share {
         return buffer + whole(first * POINT_BYTES + within_point) + further * POINT_BYTES + pass * PASS_BYTES;
     }
 
+    // The step after the last is zeros.
     DEVICE void fetch(const Arguments& a, Index step, int buffer) {
         EACH(pass, PASSES) {
-            const Word there = CHANNELS % STEP_DEPTH == 0 || step * STEP_DEPTH + channel < CHANNELS ? columns[pass] : 0;
+            const bool has_channels = step * STEP_DEPTH + (CHANNELS % STEP_DEPTH == 0 ? 0 : channel) < CHANNELS;
             EACH(column, POINTS) {
                 const WideIndex at = beyond(starts[pass] + step * STEP_DEPTH, Input::distance({0, 0, 0, 0, column * Across::DILATION, 0}));
+                const bool is_there = has_channels & bool(columns[pass] & 1 << column);
                 if constexpr (COPIES_ASYNC) {
-                    copy_async(offset(buffer, pass, row * POINTS, column), a.input.buffer, at, there & 1 << column);
+                    copy_async(offset(buffer, pass, row * POINTS, column), a.input.buffer, at, is_there);
                 } else {
-                    held[pass][column] = load_or_zeros<ITEM_BYTES>(a.input.buffer, at, there & 1 << column);
+                    held[pass][column] = load_or_zeros<ITEM_BYTES>(a.input.buffer, at, is_there);
                 }
             }
         }
@@ -115,6 +117,10 @@ DEVICE void finish(const Arguments& a, const Patch (&patches)[POINTS][PATCHES_DO
     }
 }
 
+// The slices of a wave's row of points in one step, and how far ahead their weights are asked for. Inputs that
+// wait in registers follow the last weights, when there is room for them.
+constexpr int ROW_SLICES = POINTS * SLICES, SLICES_AHEAD = SLICES == 1 || PIECES > 2 ? 1 : 2;
+
 KERNEL void KERNEL_NAME(Arguments a) {
     Index rest = block_index();
     const Index first_patch = take(rest, blocks_for(FILTER_PATCHES, WAVES_ACROSS)) * WAVES_ACROSS;
@@ -124,7 +130,8 @@ KERNEL void KERNEL_NAME(Arguments a) {
     const Index patch = smaller(first_patch + own_patch, FILTER_PATCHES - 1);
 
     const int lane_weight = whole(lane % PIECE_CHUNKS * PER_CHUNK);
-    const auto load_filters = [&](Index step, int column, int slice) {
+    const auto load_filters = [&](Index step, int own) {
+        const int column = own / SLICES, slice = own % SLICES;
         const Index start = ((row * POINTS * STEPS + step) * FILTER_PATCHES + patch) * PATCH_WEIGHTS + lane_weight;
         Filters filters;
         EACH(piece, PIECES) {
@@ -132,6 +139,13 @@ KERNEL void KERNEL_NAME(Arguments a) {
             filters[piece] = load<16>(a.weights, beyond(start, column * STEPS * FILTER_PATCHES * PATCH_WEIGHTS + in_patch));
         }
         return filters;
+    };
+
+    const auto load_points = [&](int buffer, int own) {
+        const int rows = buffer + whole(row * POINTS * POINT_BYTES) + own / SLICES * POINT_BYTES;
+        Array<Pixels, PATCHES_DOWN> points;
+        EACH(i, PATCHES_DOWN) points[i] = load_pixels(rows + i * PATCH_PIXELS * ROW_BYTES, own % SLICES, lane);
+        return points;
     };
 
     Share share(first_tile, row, (own_patch * WAVE + lane) * ITEM_BYTES);
@@ -145,22 +159,23 @@ KERNEL void KERNEL_NAME(Arguments a) {
         share.transform_line<!COPIES_ASYNC>(buffer, row * POINTS, 1);
         barrier();
         const int other = SHARED_BYTES - BUFFER_BYTES - buffer;
-        if (step + 1 < STEPS) share.fetch(a, step + 1, other);
         share.transform_line<false>(buffer, row, POINTS);
-        Filters filters = load_filters(step, 0, 0);
+        Filters filters[ROW_SLICES];
+        EACH(own, SLICES_AHEAD) filters[own] = load_filters(step, own);
+        if (COPIES_ASYNC) share.fetch(a, step + 1, other);
         barrier();
 
-        EACH(column, POINTS) EACH(slice, SLICES) {
-            const int after = column * SLICES + slice + 1;
-            const Filters next = after < POINTS * SLICES ? load_filters(step, after / SLICES, after % SLICES) : filters;
+        Array<Pixels, PATCHES_DOWN> points = load_points(buffer, 0), next;
+        EACH(own, ROW_SLICES) {
+            if (own + SLICES_AHEAD < ROW_SLICES) filters[own + SLICES_AHEAD] = load_filters(step, own + SLICES_AHEAD);
+            if (own + 1 < ROW_SLICES) next = load_points(buffer, own + 1);
+            if (!COPIES_ASYNC && own + SLICES_AHEAD == ROW_SLICES - 1) share.fetch(a, step + 1, other);
             keep_order();
-            EACH(i, PATCHES_DOWN) {
-                const int rows = buffer + whole(row * POINTS * POINT_BYTES) + column * POINT_BYTES + i * PATCH_PIXELS * ROW_BYTES;
-                multiply(patches[column][i], load_pixels(rows, slice, lane), filters);
-            }
-            filters = next;
+            EACH(i, PATCHES_DOWN) multiply(patches[own / SLICES][i], points[i], filters[own]);
+            points = next;
         }
         buffer = other;
     }
+    await_copies<0>();
     finish(a, patches, first_tile, first_patch);
 }

@@ -266,11 +266,12 @@ KERNEL void KERNEL_NAME(Arguments a) {
             barrier();
             const int other = SHARED_BYTES - STAGE_BYTES - stage;
             fetch(step + 1, other);
-            // Without spare registers, the fragments' addresses are worked out again in each step.
             if constexpr (SLICES <= 2) {
+                // Without spare registers, the fragments' addresses are worked out again in each step.
                 const int lane = HAS_SPARE_REGISTERS ? lane_index() : afresh(lane_index());
                 EACH(slice, SLICES) multiply_slice(patches, stage, slice, lane);
             } else {
+                // The registers hold only one slice of the ordinary units' fragments.
                 ROLLED for (int slice = 0; slice < SLICES; ++slice) multiply_slice(patches, stage, slice, afresh(lane_index()));
             }
             stage = other;

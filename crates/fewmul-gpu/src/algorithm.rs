@@ -4,7 +4,7 @@ use fewmul_compiler::{AlgorithmId, Family, Schedule, geometry::Geometry};
 use fewmul_ir::ops::{Axis, Span};
 use fewmul_winograd::Tiling;
 
-use crate::{Capacity, Format, Target};
+use crate::{Format, Target};
 
 /// A patch is the tile of accumulators that a wave's MMA instructions update together: this many pixels
 /// (M) by [`PATCH_FILTERS`] (N). A CUTLASS warp tile is a few of them. See `kernels/matrix/patch.h`.
@@ -72,7 +72,7 @@ pub struct BlockShape {
 }
 
 impl BlockShape {
-    /// From 128×128 down to 16×128, which is for dense layers. Then 256×128 and 256×64, where the registers
+    /// From 128×128 down to 16×128, which is for dense layers. Then 256×128, where the registers
     /// hold a wave's 64×64 accumulators and two slices of its operands.
     pub fn shapes(target: &Target, format: Format) -> Vec<Self> {
         let has_small_fragments = target.has_small_fragments(format);
@@ -86,12 +86,6 @@ impl BlockShape {
             shape([1, 4], [1, 1]),
         ];
         shapes.extend(has_small_fragments.then(|| shape([4, 2], [4, 2])));
-        // Its four waves are too few unless shared memory holds two such blocks.
-        let tall = shape([4, 1], [4, 2]);
-        let [pixels, filters] = tall.size();
-        let fits_twice = 2 * Self::stages(target) * (pixels + filters) * ROW_BYTES
-            < Capacity::of(target).shared_bytes;
-        shapes.extend((has_small_fragments && fits_twice).then_some(tall));
         shapes
     }
 

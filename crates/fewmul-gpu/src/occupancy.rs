@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A multiprocessor's registers are divided among this many schedulers, each with waves of its own.
-const SCHEDULERS: usize = 4;
+pub(crate) const SCHEDULERS: usize = 4;
 /// A thread's registers are allocated in multiples of this.
 const REGISTER_GRANULE: usize = 8;
 const MOST_REGISTERS: usize = 255;

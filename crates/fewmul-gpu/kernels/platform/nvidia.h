@@ -2,6 +2,7 @@
 
 DEVICE int wave_index() { return threadIdx.x / WAVE; }
 
+// See `amd.h`. This compiler has no such fence.
 DEVICE void keep_order() {}
 
 // Keeps a sum whole, so that constants added to it become immediate offsets rather than further registers.

@@ -1,5 +1,6 @@
 //! The gradient of a convolution's filter, by WinRS.
 
+mod part;
 mod plan;
 mod waves;
 

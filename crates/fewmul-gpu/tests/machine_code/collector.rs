@@ -1,16 +1,19 @@
 //! A device that has a vendor's compiler, and runs nothing.
 
 use std::{
+    mem,
     process::Command,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use fewmul_gpu::{
-    Device, Driver, Emulator, Hardware, Libraries, Outcome, Target, Vendor,
+    Device, Driver, Emulator, Footprint, Hardware, Libraries, Outcome, Target, Vendor,
     driver::{Address, GraphHandle, Handle, Launch, Transfer},
     toolchain::{Cache, Image, Rtc},
 };
+
+use crate::listing::Listing;
 
 /// A driver that only keeps the code that it is given, and notes the launches.
 #[derive(Default)]
@@ -19,6 +22,23 @@ pub struct Collector {
     pub images: Mutex<Vec<(Vec<u8>, usize)>>,
     /// The family, the blocks and the threads of each launch.
     pub launches: Mutex<Vec<(&'static str, usize, usize)>>,
+}
+
+impl Collector {
+    /// The largest kernel of `family` that has been loaded and launched since the last call.
+    pub fn take(&self, device: &Device, family: &str) -> (Listing, Footprint) {
+        let images = mem::take(&mut *self.images.lock().unwrap());
+        let launches = mem::take(&mut *self.launches.lock().unwrap());
+        let name = format!("fewmul_{family}\0").into_bytes();
+        let own =
+            images.iter().filter(|(code, _)| code.windows(name.len()).any(|text| text == name));
+        let (code, shared_bytes) = own.max_by_key(|(_, shared_bytes)| shared_bytes).unwrap();
+        let threads = launches.iter().find(|launch| launch.0 == family).unwrap().2;
+        let listing = Listing::of(device.hardware.target.vendor, code);
+        let block =
+            Footprint { threads, registers: listing.registers, shared_bytes: *shared_bytes };
+        (listing, block)
+    }
 }
 
 impl Driver for Collector {
@@ -89,10 +109,10 @@ impl Driver for Collector {
     }
 }
 
-pub fn output_of(program: &str, flag: &str, image: &[u8]) -> String {
+pub fn output_of(program: &str, flags: &[&str], image: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, image).unwrap();
-    let output = Command::new(program).arg(flag).arg(file.path()).output().expect(program);
+    let output = Command::new(program).args(flags).arg(file.path()).output().expect(program);
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }

@@ -14,47 +14,24 @@ macro_rules! targets {
 }
 
 mod collector;
+mod layers;
 mod limits;
+mod listing;
+mod main_loops;
 mod registers;
 
 use std::{mem, sync::Arc};
 
-use fewmul_compiler::{
-    Goal, Plan,
-    geometry::Geometry,
-    view::{BufferId, Layout, View},
-};
-use fewmul_gpu::{
-    Format, Gpu, Matrix, Target, Vendor,
-    gradient::{Gradient, Operand, Request},
-    probe, self_test,
-};
-use fewmul_ir::{
-    Budget,
-    ops::{Activation, Axis, Binary, Conv, Padding, Window},
-};
-use fewmul_testing::{Net, infer};
+use fewmul_compiler::{Goal, Plan};
+use fewmul_gpu::{Format, Gpu, Matrix, Target, Vendor, gradient::Gradient, probe, self_test};
+use fewmul_ir::Budget;
+use fewmul_testing::infer;
 
-use self::collector::{compiling_for, output_of};
-
-/// A kernel's instructions, and whether it keeps anything in private memory.
-fn disassemble(vendor: Vendor, image: &[u8]) -> (String, bool) {
-    match vendor {
-        Vendor::Nvidia => {
-            let code = output_of("nvdisasm", "-c", image);
-            let spills = code.contains(" STL") || code.contains(" LDL");
-            (code, spills)
-        }
-        Vendor::Amd => {
-            let notes = output_of("llvm-readelf", "--notes", image);
-            let is_zero = |field: &str| {
-                notes.split_once(field).unwrap().1.split_whitespace().next() == Some("0")
-            };
-            let spills = !is_zero(".vgpr_spill_count:") || !is_zero(".private_segment_fixed_size:");
-            (output_of("llvm-objdump", "-d", image), spills)
-        }
-    }
-}
+use self::{
+    collector::compiling_for,
+    layers::{large_gradient, large_layer},
+    listing::Listing,
+};
 
 /// The instructions that an algorithm's kernels have to have, and those that they must not.
 fn intended(
@@ -68,18 +45,24 @@ fn intended(
         target.vendor == Vendor::Nvidia,
     );
     let (matrix, exchange) = match target.matrix.unwrap() {
+        Matrix::Mma { .. } if format == Format::Tf32 => ("HMMA.1688.F32.TF32", "SHFL"),
         Matrix::Mma { k: 8 } => ("HMMA.1688.F32", "SHFL"),
         Matrix::Mma { .. } => ("HMMA.16816.F32", "SHFL"),
         Matrix::Mfma => ("v_mfma_f32_16x16x16", "quad_perm:"),
         Matrix::Wmma => ("v_wmma_f32_16x16x16_f16", "quad_perm:"),
     };
-    let on_matrix_units = multiplies && format == Format::Fp16;
+    let on_matrix_units = multiplies && format != Format::Fp32;
     let (mut present, mut absent) = (Vec::new(), vec!["ds_bpermute"]);
     let trades = algorithm.ends_with("lanes") || algorithm == "binary-and";
     for (instruction, is_meant) in [(matrix, on_matrix_units), (exchange, trades)] {
         if is_meant { &mut present } else { &mut absent }.push(instruction);
     }
-    present.extend((on_matrix_units && is_nvidia).then_some("LDSM.16.M88.4"));
+    let fragments = match (algorithm.starts_with("winrs"), format) {
+        (false, _) => "LDSM.16.M88.4",
+        (true, Format::Fp16) => "LDSM.16.MT88.4",
+        (true, _) => "LDS.64",
+    };
+    present.extend((on_matrix_units && is_nvidia).then_some(fragments));
     let bits = [("binary-xor", "BMMA.88128.XOR.POPC"), ("binary-and", "BMMA.168256.AND.POPC")];
     present.extend(
         bits.iter().filter(|(name, _)| *name == algorithm).map(|(_, instruction)| instruction),
@@ -91,42 +74,13 @@ fn intended(
     // WinRS and layers of odd channels gather their operands one by one.
     if multiplies && !algorithm.starts_with("winrs") && !case.contains("odd channels") {
         present.extend(match (target.vendor, target.wave) {
-            _ if target.copies_async => ["LDGSTS.E.BYPASS.128", "LDS.128"],
+            _ if target.copies_async => ["LDGSTS.E.BYPASS", "LDS.128"],
             (Vendor::Nvidia, _) => ["LDG.E.128", "STS.128"],
             (Vendor::Amd, 64) => ["global_load_dwordx4", "ds_read_b128"],
             (Vendor::Amd, _) => ["global_load_b128", "ds_load_b128"],
         });
     }
     [present, absent]
-}
-
-/// A dilated layer of a real size, with a shortcut. Its loops are long, and so its registers are under
-/// more pressure than those of the self-test's cases.
-fn large_layer() -> Net {
-    let mut net = Net::default();
-    let operands =
-        [net.input(&[2, 256, 60, 76]), net.weights(&[256, 256, 3, 3], true), net.constant(&[256])];
-    let window = Window { dilations: vec![2; 2], padding: Padding::SameUpper, ..Window::default() };
-    let y = net.op(Conv { window, groups: 1 }, &operands);
-    let y = net.op(Binary::Add, &[y, operands[0]]);
-    let y = net.op(Activation::RELU, &[y]);
-    net.output(y);
-    net
-}
-
-/// A layer of VGG-16, on feature maps that are in the format already.
-fn large_gradient(format: Format) -> Request {
-    let (map, side) =
-        ([64, 256, 56, 56], Axis { size: 56, windows: 56, kernel: 3, pads: [1; 2], ..Axis::UNIT });
-    let [view, result] =
-        [map, [256, 256, 3, 3]].map(|shape| View::dense(BufferId(0), &shape, Layout::Nhwc));
-    let operands = [view.clone(), view].map(|view| Operand { view, format });
-    Request {
-        layer: Geometry::new(&map, &map, 1, &[side; 2]),
-        operands,
-        result,
-        may_transform: true,
-    }
 }
 
 fn check(name: &str) {
@@ -138,8 +92,8 @@ fn check(name: &str) {
             |text: &str| faults.push(format!("{algorithm} in {format:?}, {case}: {text}"));
         let mut all = String::new();
         for (image, _) in mem::take(&mut *collector.images.lock().unwrap()) {
-            let (code, spills) =
-                seen.entry(image).or_insert_with_key(|image| disassemble(target.vendor, image));
+            let Listing { code, spills, .. } =
+                seen.entry(image).or_insert_with_key(|image| Listing::of(target.vendor, image));
             spills.then(|| fault("a kernel spills"));
             all += code;
         }
@@ -155,7 +109,7 @@ fn check(name: &str) {
     // each format that it has, and those that are short of registers on the large layer.
     let (is_sweep, net) = (std::env::var_os("FEWMUL_TEST_SWEEP").is_some(), large_layer());
     let graph = infer(&net.graph, &net.inputs).unwrap();
-    for format in [Format::Fp32, Format::Fp16] {
+    for format in target.formats() {
         let mut previous = "";
         for case in self_test::cases(&target, format) {
             let (algorithm, is_first) =
@@ -181,10 +135,10 @@ fn check(name: &str) {
             }
         }
     }
-    for format in [Format::Fp32, Format::Fp16] {
+    for format in target.formats() {
         Gradient::new(
             &Gpu::new(Arc::clone(&device), format, false).unwrap(),
-            &large_gradient(format),
+            &large_gradient(format, 3, 56),
         )
         .unwrap();
         read("winrs", format, "a large layer");
