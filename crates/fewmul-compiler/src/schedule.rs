@@ -21,14 +21,15 @@ pub enum Schedule {
         /// The rows of the last layer's output in one strip.
         height: usize,
     },
-    /// A GEMM on a GPU.
+    /// A GEMM on a GPU, of floats or of bits.
     Blocks {
         /// The pixels (M) and the filters (N) of a thread block.
         size: [usize; 2],
         /// The parts of split-K.
         k_splits: usize,
     },
-    /// A binary layer on a GPU.
+    /// A binary layer on a GPU, in the compiled files of earlier releases. No candidate has it, so such a
+    /// step is planned again.
     Waves {
         /// The pixels that one wave computes.
         pixels: usize,

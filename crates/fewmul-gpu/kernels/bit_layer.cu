@@ -1,122 +1,160 @@
-// A convolution or a MatMul on bits, as in BTC-BNN. Pixels are the rows, so one image fills the
-// patches (MMA tiles of 16 pixels by 32 filters). Operands come straight from global memory, in whole lines.
+// A convolution or a MatMul on bits, as in BTC-BNN: an implicit GEMM whose rows are the pixels, so that one
+// image fills the tiles. A block has WAVES_DOWN × WAVES_ACROSS waves, and each has PATCHES_DOWN × PATCHES_ACROSS
+// patches of 16 pixels by 32 filters.
 //
-// With a for a plane's bits and W for the weights as ±1, a sum is 2·Σ a·W − Σ W, and the plane of zeros
-// adds its own Σ a·W once. A tap in the padding is read as no bits, and its Σ W is left out.
+// With a for a plane's bits, w for a filter's, and W for those as ±1, a sum is 2·Σ a·W − Σ W, and the plane of zeros
+// adds its own Σ a·W once. A tap in the padding is read as no bits, and is left out of Σ W. By what a path counts,
 //
-// A wave has PATCHES patches of pixels for one patch of filters. With POOLS those are the four corners of the
-// same 2×2 blocks, so a lane takes their maximum by itself.
+//   Σ a·W  =  2·|a and w| − |a|  =  |w| − |a xor w|
+//
+// The terms without a are the accumulators' first values, from the table that `lower/bits/totals.rs` describes.
+// A count is worth 2^WEIGHT_BITS, so a first value is stored rotated right by that much, and is rotated back at the end.
 
-using Input = decltype(Arguments::input);
-constexpr Index TAPS = Deep::TAPS * Down::TAPS * Across::TAPS, BLOCKS = TAPS * Input::BLOCKS;
-constexpr Index STEPS = blocks_for(BLOCKS, STEP_BLOCKS), FILTER_PATCHES = blocks_for(FILTERS, 32);
-constexpr Index HEIGHT = Down::OUTPUTS >> POOLS, WIDTH = Across::OUTPUTS >> POOLS, PIXELS = BATCH * Deep::OUTPUTS * HEIGHT * WIDTH;
-constexpr int WAVE_PIXELS = POOLS ? 16 : 16 * PATCHES;
-constexpr bool IS_PADDED = Deep::IS_PADDED || Down::IS_PADDED || Across::IS_PADDED;
-static_assert(!POOLS || PATCHES == 4, "");
+constexpr Index PADDED_FILTERS = 8 * blocks_for(FILTERS, 8);
+constexpr int ROWS = 16 * PATCHES_DOWN / QUADS, WAVES = WAVES_DOWN * WAVES_ACROSS;
+// How many of a lane's rows the epilogue takes together. They share no loads that have to be tested against the end.
+constexpr int GROUP_ROWS = POOLS ? 4 : smaller(ROWS, FILTERS == PADDED_FILTERS ? 4 : 1);
+constexpr int WEIGHT_BITS = PATH == AND ? 2 : 1;
+// Each wave's vote on the zeros follows the stages.
+constexpr int VOTES = STAGES * STAGE_BYTES;
+static_assert(VOTES + 8 * WAVES == SHARED_BYTES && (!POOLS || ROWS % 4 == 0), "");
 
-// Pixels past the end repeat the last one, and are dropped.
-DEVICE At stored_at(Index pixel) {
-    pixel = smaller(pixel, PIXELS - 1);
-    const Index x = take(pixel, WIDTH), y = take(pixel, HEIGHT), z = take(pixel, Deep::OUTPUTS);
-    return {pixel, 0, z, y, x, 0};
-}
+struct Accumulators {
+    Counts<ROWS> counts[PATCHES_ACROSS];
+    Array<int, ROWS> ones;
+};
 
-// Finds the input pixel of a tap, and tells whether it is one rather than padding.
-DEVICE bool locate(At output, Index tap, Index& pixel) {
-    const Index x = Across::position(output.x, take(tap, Across::TAPS)), y = Down::position(output.y, take(tap, Down::TAPS));
-    const Index z = Deep::position(output.z, tap);
-    const bool is_inside = Deep::has_tap(z) && Down::has_tap(y) && Across::has_tap(x);
-    pixel = is_inside ? ((output.n * Deep::SIZE + z) * Down::SIZE + y) * Across::SIZE + x : 0;
-    return is_inside;
-}
-
-DEVICE Pixels load_pixels(const Arguments& a, const At (&outputs)[RUNS], int plane, Index step, int lane) {
-    Pixels pixels{};
-    EACH(run, RUNS) EACH(i, STEP_BLOCKS) {
-        Index tap = step * STEP_BLOCKS + i, pixel;
-        const Index block = take(tap, Input::BLOCKS);
-        if (tap < TAPS && locate(outputs[run], tap, pixel)) {
-            pixels[run][i] = load<PART_BYTES>(a.input.buffer, Input::index(plane, pixel, 4 * block) + part_start(lane));
+DEVICE void start_plane(const Arguments& a, Copier& copier, int plane) {
+    EACH(step, STAGES - 1) {
+        if (step < STEPS) {
+            copier.fetch(a, plane, step, step * STAGE_BYTES);
+            copier.deposit(step * STAGE_BYTES);
         }
+        commit_copies();
     }
-    return pixels;
 }
 
-DEVICE Filters load_filters(const Arguments& a, Index patch, Index step, int lane) {
-    Filters filters{};
-    EACH(row, FILTER_ROWS) EACH(i, STEP_BLOCKS) {
-        const Index block = step * STEP_BLOCKS + i, start = block_start<BLOCKS>(32 * patch + filter_row(row, lane), block);
-        if (BLOCKS % STEP_BLOCKS == 0 || block < BLOCKS) filters[row][i] = load<PART_BYTES>(a.weights, start + part_start(lane));
+// The main loop. `row` and `filter` are the wave's first in its block.
+DEVICE void count_plane(const Arguments& a, Copier& copier, int plane, int row, int filter, Accumulators& own) {
+    const int lane = lane_index(), pixel_start = kept(16 * row + slice_start<false>(PIXEL_PITCH, lane));
+    const int filter_start = kept(PIXEL_BYTES + 16 * filter + slice_start<true>(FILTER_PITCH, lane));
+    // Knowing the steps, Turing's assembler unrolls the loop against the pragma, and spills. The weights are never null.
+    const Index steps = STEPS + (PATH == XOR && !a.weights);
+    ROLLED for (Index step = 0; step < steps; ++step) {
+        // After the barrier, this step has arrived and the last one's stage is free.
+        await_copies<STAGES - 2>();
+        barrier();
+        const Index next = step + STAGES - 1;
+        const int stage = unsigned(step) % STAGES * STAGE_BYTES, free_stage = unsigned(next) % STAGES * STAGE_BYTES;
+        if constexpr (!COPIES_ASYNC) copier.fetch(a, plane, smaller(next, STEPS - 1), free_stage);
+
+        EACH(slice, STEP_BLOCKS / SLICE_BLOCKS) {
+            const int block = slice * SLICE_BLOCKS;
+            const auto pixels = load_slice<ROWS, false>(stage + pixel_start + block * PIXEL_PITCH);
+            Slice<FILTER_ROWS> filters[PATCHES_ACROSS];
+            EACH(j, PATCHES_ACROSS) filters[j] = load_slice<FILTER_ROWS, true>(stage + filter_start + block * FILTER_PITCH + 16 * 32 * j);
+            count_own(own.ones, pixels, lane);
+            EACH(j, PATCHES_ACROSS) count<smaller<Index>(blocks_for(CHANNELS, 32), 4)>(own.counts[j], pixels, filters[j]);
+        }
+
+        // An asynchronous copy has several steps to arrive, so the products do not wait for its addresses.
+        if (COPIES_ASYNC && next < STEPS) copier.fetch(a, plane, next, free_stage);
+        copier.deposit(free_stage);
+        commit_copies();
     }
-    return filters;
+}
+
+// Which row of `a.totals` an axis chooses: the taps of the window that lie past the end, less those before the start.
+template <class Axis> DEVICE Index padding_case(Index output) {
+    Index difference = 0;
+    if constexpr (Axis::IS_PADDED) EACH(tap, Axis::TAPS) {
+        const Index position = Axis::position(output, tap);
+        difference += (position >= Axis::SIZE) - (position < 0);
+    }
+    return difference;
+}
+
+// Eight filters of a row of `a.totals`. Those past the end repeat the last.
+DEVICE Array<int, 8> totals_at(const Arguments& a, Index row, Index filter) {
+    Array<int, 8> totals;
+    EACH(half, 2) {
+        const Chunk words = load<16>(a.totals, row * PADDED_FILTERS + smaller(filter, PADDED_FILTERS - 8) + 4 * half);
+        EACH(i, 4) totals[4 * half + i] = words[i];
+    }
+    return totals;
+}
+
+// The sum that an accumulator stands for, after it has been rotated back. Its bias is the float 1.5 · 2²³, whose last
+// bit is worth 1. That saves a conversion, which has a quarter of an addition's rate on some GPUs.
+DEVICE float sum_of(Word biased, int ones) {
+    constexpr Word BIAS = 0x4b400000;
+    if constexpr (3 * TAPS * CHANNELS >= 1 << 22) return PATH == AND ? int(biased - BIAS) - ones : int(BIAS - biased);
+    return PATH == AND ? as_float(biased) - as_float(BIAS + ones) : as_float(BIAS) - as_float(biased);
 }
 
 KERNEL void KERNEL_NAME(Arguments a) {
-    // The waves of a block share their pixels, which then come from the cache.
-    Index rest = block_index() * (THREADS / WAVE) + wave_index();
-    const Index patch = take(rest, FILTER_PATCHES), first_pixel = rest * WAVE_PIXELS;
-    if (first_pixel >= PIXELS) return;
-    const int lane = lane_index();
-    const auto pixel_of = [&](int i, int run) { return first_pixel + (POOLS ? 0 : 16 * i) + run_pixel(run, lane); };
-    At outputs[PATCHES][RUNS];
-    EACH(i, PATCHES) EACH(run, RUNS) {
-        At& at = outputs[i][run] = stored_at(pixel_of(i, run));
-        if (POOLS) at.y = 2 * at.y + i / 2, at.x = 2 * at.x + i % 2;
-    }
+    // Neighbouring blocks share their pixels, which then come from the cache.
+    Index rest = block_index();
+    const Index first_filter = take(rest, blocks_for(FILTERS, BLOCK_FILTERS)) * BLOCK_FILTERS, first_row = rest * BLOCK_PIXELS;
+    const int lane = lane_index(), wave = wave_index();
+    const int wave_row = unsigned(wave) / WAVES_ACROSS * PATCHES_DOWN * 16;
+    const int wave_filter = unsigned(wave) % WAVES_ACROSS * PATCHES_ACROSS * 32;
+    const auto row_of = [&](int i) { return first_row + wave_row + pixel_row(i, lane); };
+    const auto filter_of = [&](int j) { return first_filter + wave_filter + 32 * j + lane % 4 * 8; };
 
-    // Both counts end as twice those of the first plane, plus those of the zeros.
-    Counts counts[PATCHES] = {};
-    int ones[PATCHES][RUNS] = {};
-    ROLLED for (Index step = 0; step < STEPS; ++step) {
-        const Filters filters = load_filters(a, patch, step, lane);
-        EACH(i, PATCHES) {
-            const Pixels pixels = load_pixels(a, outputs[i], 0, step, lane);
-            count(counts[i], pixels, filters);
-            if (PATH != XOR) EACH(run, RUNS) ones[i][run] += ones_in(pixels[run]);
-        }
+    Copier copier(first_row, first_filter);
+    start_plane(a, copier, 0);
+    if constexpr (Input::PLANES > 1) {
+        const Word vote = wave_ballot(copier.finds_zero(a)) != 0;
+        if (lane == 0) store_shared(VOTES + 8 * wave, Bits<8>{{vote}});
     }
-    EACH(i, PATCHES) EACH(run, RUNS) {
-        ones[i][run] *= 2;
-        EACH(filter, 8) counts[i][run][filter] *= 2;
+    Accumulators own{};
+    EACH(i, ROWS) {
+        const At output = output_of(row_of(i));
+        const Index row = INSIDE_ROW + padding_case<Deep>(output.z) * CASE_STRIDE_0
+            + padding_case<Down>(output.y) * CASE_STRIDE_1 + padding_case<Across>(output.x) * CASE_STRIDE_2;
+        EACH(j, PATCHES_ACROSS) own.counts[j][i] = totals_at(a, row, filter_of(j));
     }
+    count_plane(a, copier, 0, wave_row, wave_filter, own);
 
-    // Zeros are rare, so only the patches and steps that have one are multiplied again.
-    if constexpr (Input::PLANES > 1) ROLLED for (Index step = 0; step < STEPS; ++step) EACH(i, PATCHES) {
-        const Pixels zeros = load_pixels(a, outputs[i], 1, step, lane);
-        int own[RUNS], any = 0;
-        EACH(run, RUNS) any |= own[run] = ones_in(zeros[run]);
-        if (!wave_ballot(any)) continue;
-        const Filters filters = load_filters(a, patch, step, lane);
-        count(counts[i], zeros, filters);
-        if constexpr (PATH == XOR) {
-            // -Σ a·W is a xor w less the ones of w, and those are 128 less its xor with all ones.
-            Pixels all;
-            EACH(run, RUNS) all[run][0][0] = ~0u, own[run] = 128;
-            count(counts[i], all, filters);
-        }
-        EACH(run, RUNS) ones[i][run] += own[run];
-    }
-
-    // `a.totals` has Σ W of each tap, and after them that of the whole filter.
-    const Index filter = 32 * patch + lane % 4 * 8;
-    const auto total = [&](Index tap) { return a.totals.read<8>({0, 0, 0, 0, tap, filter}); };
-    EACH(run, RUNS) {
-        Floats<8> largest;
-        EACH(i, PATCHES) {
-            At at = outputs[i][run];
-            at.channel = filter;
-            Floats<8> sums = PATH == XOR ? filled<8>(0) : total(TAPS);
-            const int base = PATH == XOR ? int(TAPS * CHANNELS) + ones[i][run] : -of_row(ones[i][run]);
-            EACH(f, 8) sums[f] = base + (PATH == XOR ? -1 : 2) * counts[i][run][f] - sums[f];
-            if constexpr (IS_PADDED) ROLLED for (Index tap = 0, pixel; tap < TAPS; ++tap) {
-                if (!locate(at, tap, pixel)) add_scaled(sums, 1.0f, total(tap));
+    // Zeros are rare, so only a block that has one multiplies their plane. Its counts are worth half as much.
+    int weight_bits = WEIGHT_BITS;
+    if constexpr (Input::PLANES > 1) {
+        Word has_zero = 0;
+        EACH(i, WAVES) has_zero |= load_shared<8>(VOTES + 8 * i)[0];
+        if (has_zero) {
+            barrier();
+            start_plane(a, copier, 1);
+            EACH(j, PATCHES_ACROSS) {
+                const Array<int, 8> ones = PATH == AND ? Array<int, 8>{} : totals_at(a, ONES_ROW, filter_of(j));
+                EACH(i, ROWS) EACH(f, 8) own.counts[j][i][f] = rotate_left(own.counts[j][i][f], 1) - ones[f];
             }
-            const Floats<8> values = epilogue<8>(a, at, sums);
-            EACH(f, 8) largest[f] = POOLS && i > 0 ? maximum(largest[f], values[f]) : values[f];
-            if (POOLS && i < 3) continue;
-            at.y >>= POOLS, at.x >>= POOLS;
-            put(a.result, at, pixel_of(i, run), pixel_of(i, run) < PIXELS, after_pooling<8>(a, at, largest));
+            EACH(i, ROWS) own.ones[i] *= 2;
+            count_plane(a, copier, 1, wave_row, wave_filter, own);
+            weight_bits -= 1;
+        }
+    }
+
+    // A group is stored only when all of it is known, so that its rows share the loads of each filter's operands.
+    // The branch keeps a compiler from starting the loads of all the groups at once, for which it would spill.
+    EACH(j, PATCHES_ACROSS) EACH(group, ROWS / GROUP_ROWS) {
+        const int first = GROUP_ROWS * group;
+        if (!wave_ballot(pixel_of(row_of(first)) < PIXELS)) continue;
+        At places[GROUP_ROWS];
+        Floats<8> values[GROUP_ROWS];
+        EACH(i, GROUP_ROWS) {
+            At& at = places[i] = output_of(row_of(first + i));
+            at.channel = smaller(filter_of(j), PADDED_FILTERS - 8);
+            assume(at.channel >= 0 && at.channel <= PADDED_FILTERS - 8);
+            const int ones = own.ones[first + i] << weight_bits >> 1;
+            EACH(f, 8) values[i][f] = sum_of(rotate_left(own.counts[j][first + i][f], weight_bits), ones);
+            values[i] = epilogue<8>(a, at, values[i]);
+            if (POOLS && i > 0) EACH(f, 8) values[0][f] = maximum(values[0][f], values[i][f]);
+        }
+        EACH(i, POOLS ? 1 : GROUP_ROWS) {
+            const Index pixel = pixel_of(row_of(first + i));
+            places[i].y >>= POOLS, places[i].x >>= POOLS, places[i].channel = filter_of(j);
+            put(a.result, places[i], pixel, pixel < PIXELS, after_pooling<8>(a, places[i], values[i]));
         }
     }
 }

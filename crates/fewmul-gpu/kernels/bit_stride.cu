@@ -11,17 +11,16 @@ KERNEL void KERNEL_NAME(Arguments a) {
         const Index tile = (row / 8 * (WIDTH / STRIDE) + block / STRIDE) * 8 * STRIDE;
         return load<PART_BYTES>(a.bits, 4 * (tile + row % 8 * STRIDE + block % STRIDE) + part_start(lane));
     };
-    Counts counts[2] = {};
-    ROLLED for (Index block = 0; block < BLOCKS; block += STEP_BLOCKS) {
-        Filters filters;
-        EACH(row, FILTER_ROWS) EACH(i, STEP_BLOCKS) filters[row][i] = part(32 + filter_row(row, lane), block + i);
-        EACH(patch, 2) {
-            Pixels pixels;
-            EACH(run, RUNS) EACH(i, STEP_BLOCKS) pixels[run][i] = part(16 * patch + run_pixel(run, lane), block + i);
-            count(counts[patch], pixels, filters);
-        }
+    constexpr int ROWS = 32 / QUADS;
+    Counts<ROWS> counts{};
+    ROLLED for (Index block = 0; block < BLOCKS; block += SLICE_BLOCKS) {
+        Slice<FILTER_ROWS> filters;
+        EACH(row, FILTER_ROWS) EACH(i, SLICE_BLOCKS) filters[row][i] = part(32 + filter_row(row, lane), block + i);
+        Slice<ROWS> pixels;
+        EACH(row, ROWS) EACH(i, SLICE_BLOCKS) pixels[row][i] = part(pixel_row(row, lane), block + i);
+        count(counts, pixels, filters);
     }
     int total = 0;
-    EACH(patch, 2) EACH(run, RUNS) EACH(filter, 8) total += counts[patch][run][filter];
+    EACH(row, ROWS) EACH(filter, 8) total += counts[row][filter];
     store<4>(a.result, item_index(), {{Word(total)}});
 }

@@ -4,7 +4,7 @@ use fewmul_compiler::{AlgorithmId, Family, Schedule, geometry::Geometry};
 use fewmul_ir::ops::{Axis, Span};
 use fewmul_winograd::Tiling;
 
-use crate::{Format, Target};
+use crate::{Format, Target, Vendor};
 
 /// A patch is the tile of accumulators that a wave's MMA instructions update together: this many pixels
 /// (M) by [`PATCH_FILTERS`] (N). A CUTLASS warp tile is a few of them. See `kernels/matrix/patch.h`.
@@ -147,23 +147,77 @@ impl BitPath {
     }
 }
 
-/// The work of a binary layer's waves.
+/// The thread block tile of a binary layer. The pairs are for the pixels (M) and the filters (N).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BitBlockShape {
     pub path: BitPath,
-    /// The patches of a wave, which all have the same filters.
-    pub patches: usize,
+    pub waves: [usize; 2],
+    /// The patches of each wave.
+    pub patches: [usize; 2],
 }
 
 impl BitBlockShape {
-    pub const WAVES: usize = 4;
+    /// How many shapes each path has.
+    pub const COUNT: usize = 5;
 
+    /// From the largest down. A bit MMA needs large tiles to keep its loads few. The ordinary units
+    /// need registers for their operands instead, so there a lane has at most 32 accumulators.
+    pub fn shapes(path: BitPath, target: &Target) -> [Self; Self::COUNT] {
+        let [square, tall] = [[2, 2], [4, 1]];
+        let [first, second, third, last] = match (path, target.wave) {
+            (BitPath::Popcount, 32) => {
+                [([4, 2], [2, 1]), ([8, 1], [2, 1]), (tall, [2, 1]), ([1, 4], [1, 1])]
+            }
+            (BitPath::Popcount, _) => {
+                [(square, [4, 1]), (tall, [4, 1]), (tall, [2, 1]), ([1, 4], [1, 1])]
+            }
+            _ => [(square, [4, 2]), (tall, [4, 2]), (tall, [2, 2]), ([1, 4], [2, 1])],
+        };
+        [first, second, third, (square, [2, 1]), last].map(|(waves, patches)| Self {
+            path,
+            waves,
+            patches,
+        })
+    }
+
+    /// The stages of the pipeline. A copy through registers has only the time of one step to arrive.
+    pub fn stages(target: &Target) -> usize {
+        if target.copies_async { 4 } else { 2 }
+    }
+
+    /// The pixels and the filters of one block.
+    pub fn size(self) -> [usize; 2] {
+        let [down, across] = [0, 1].map(|i| self.waves[i] * self.patches[i]);
+        [down * PATCH_PIXELS, across * PATCH_FILTERS]
+    }
+
+    /// Whether a lane has the rows for all four corners of a 2×2 block.
+    pub fn can_pool(self, target: &Target) -> bool {
+        self.patches[0] * PATCH_PIXELS >= target.wave
+    }
+
+    /// The steps of the main loop, and the blocks of 128 bits in each. Small tiles take longer steps
+    /// where that pads K little, since a step's addresses and barrier cost the same for any length.
+    pub fn steps(self, layer: &Geometry, target: &Target) -> [usize; 2] {
+        let blocks = layer.taps() * layer.channels.div_ceil(128);
+        let patches = self.patches[0] * self.patches[1];
+        let each = match self.path {
+            // The slow population count hides all else there, and a longer step would spill.
+            BitPath::Popcount if target.vendor == Vendor::Nvidia => 1,
+            BitPath::Popcount => 2 - blocks % 2,
+            _ if patches < 8 && blocks.is_multiple_of(4) || patches < 4 && blocks > 12 => 4,
+            BitPath::Xor if blocks % 2 == 1 => 1,
+            _ => 2,
+        };
+        [blocks.div_ceil(each), each]
+    }
+
+    /// The blocks in a launch.
     pub fn count(self, layer: &Geometry, pools: bool) -> usize {
-        let [deep, down, across] = layer.output_sizes();
+        let ([deep, down, across], [m, n]) = (layer.output_sizes(), self.size());
         let pooled_pixels = layer.batch * deep * (down / 2) * (across / 2) * 4;
         let pixels = if pools { pooled_pixels } else { layer.output_pixels() };
-        let rows = pixels.div_ceil(self.patches * PATCH_PIXELS);
-        (rows * layer.filters.div_ceil(PATCH_FILTERS)).div_ceil(Self::WAVES)
+        pixels.div_ceil(m) * layer.filters.div_ceil(n)
     }
 }
 

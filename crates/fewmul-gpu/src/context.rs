@@ -18,7 +18,7 @@ use crate::{
 /// Lets small tests reach the code that only large layers would get.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Overrides {
-    /// Every GEMM takes the block shape with this number, and split-K if that is odd.
+    /// Every GEMM takes the block shape with this number, and split-K if that is odd and it is on floats.
     pub blocks: Option<usize>,
     /// Indices have 64 bits, as they do from 2²⁹ elements on.
     pub wide_indices: bool,

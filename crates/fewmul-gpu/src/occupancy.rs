@@ -4,8 +4,10 @@
 //! machine code hold them to the compilers' counts.
 
 use crate::{
-    Format, Hardware, Target,
-    algorithm::{BitBlockShape, BlockShape, Exchange, PATCH_FILTERS, PATCH_PIXELS, ROW_BYTES},
+    Format, Hardware, Target, Vendor,
+    algorithm::{
+        BitBlockShape, BitPath, BlockShape, Exchange, PATCH_FILTERS, PATCH_PIXELS, ROW_BYTES,
+    },
 };
 
 /// A multiprocessor's registers are divided among this many schedulers, each with waves of its own.
@@ -79,12 +81,22 @@ impl Footprint {
         Self { threads: 256, registers: MOST_REGISTERS, shared_bytes: kibibytes << 10 }
     }
 
-    /// `bit_layer.cu`, which keeps its operands in registers and none in shared memory.
-    pub(crate) fn binary(blocks: BitBlockShape, target: &Target) -> Self {
+    /// `bit_layer.cu`, with this many blocks of 128 bits in a step. Each wave's vote follows the stages.
+    pub(crate) fn binary(blocks: BitBlockShape, step_blocks: usize, target: &Target) -> Self {
+        let ([pixels, filters], waves) = (blocks.size(), blocks.waves[0] * blocks.waves[1]);
+        let accumulators = accumulators(blocks.patches[0] * blocks.patches[1], target);
+        // A population count has whole blocks of its operands in each lane, and NVIDIA's compiler
+        // works far ahead of that slow instruction.
+        let rest = match (blocks.path, target.vendor) {
+            (BitPath::Popcount, Vendor::Nvidia) => 144,
+            (BitPath::Popcount, Vendor::Amd) => 96,
+            _ => 64,
+        };
         Self {
-            threads: BitBlockShape::WAVES * target.wave,
-            registers: 2 * accumulators(blocks.patches, target) + 32,
-            shared_bytes: 0,
+            threads: waves * target.wave,
+            registers: (accumulators * 3 / 2 + rest).min(MOST_REGISTERS),
+            shared_bytes: BitBlockShape::stages(target) * (pixels + filters) * 16 * step_blocks
+                + 8 * waves,
         }
     }
 

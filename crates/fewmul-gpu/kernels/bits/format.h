@@ -6,8 +6,7 @@
 
 // The word at which 128 bits of a row start, in a matrix that is BLOCKS times that wide.
 template <Index BLOCKS> DEVICE Index block_start(Index row, Index block) {
-    const Index within = take(row, 8);
-    return (row * BLOCKS + block) * 32 + within * 4;
+    return 4 * (row + (row & ~7) * (BLOCKS - 1) + 8 * block);
 }
 
 // A feature map of signs. Its first plane has a 1 for each +1. If there is a second, that has one for each 0.
@@ -33,11 +32,11 @@ template <Index PIXELS, Index CHANNELS, int Planes> struct Signs {
     DEVICE void write(Index pixel, Index channel, const Floats<8>& values) const {
         const int lane = lane_index();
         EACH(plane, PLANES) {
+            bool bits[8], any = false;
+            EACH(i, 8) any |= bits[i] = channel + i < CHANNELS && (plane == 0 ? values[i] > 0 : values[i] == 0);
             Word word = 0;
-            EACH(i, 8) {
-                const bool bit = channel + i < CHANNELS && (plane == 0 ? values[i] > 0 : values[i] == 0);
-                word |= Word(wave_ballot(bit) >> lane / 4 * 4 & 15) << 4 * i;
-            }
+            // Zeros are rare, so one ballot usually settles their plane.
+            if (plane == 0 || wave_ballot(any)) EACH(i, 8) word = shift_in(word, wave_ballot(bits[i]) >> lane / 4 * 4, 4);
             if (lane % 4 != 0 || pixel >= PIXELS || channel >= CHANNELS) continue;
             store<4>(buffer, index(plane, pixel, channel / 32), {{word}});
             if (channel + 32 < CHANNELS) continue;

@@ -61,6 +61,7 @@ template <int BYTES, class T> DEVICE Bits<BYTES> load_or_zeros(const T* buffer, 
 
 // Copies go through registers here, and so there is nothing to wait for.
 template <class T> DEVICE void copy_async(int offset, const T* buffer, WideIndex at, bool is_there) { __builtin_trap(); }
+template <class T> DEVICE void copy_async_cached(int offset, const T* buffer, WideIndex at, bool is_there) { __builtin_trap(); }
 DEVICE void commit_copies() {}
 template <int LEFT> DEVICE void await_copies() {}
 

@@ -8,7 +8,10 @@ extern __shared__ uint4 shared_memory[];
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE Index block_index() { return FIRST_BLOCK + blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
-DEVICE int count_ones(Word bits) { return __popc(bits); }
+DEVICE void add_ones(int& count, Word bits) { count += __popc(bits); }
+DEVICE Word rotate_left(Word bits, int count) { return __funnelshift_l(bits, bits, count); }
+DEVICE Word shift_in(Word bits, Word above, int count) { return __funnelshift_r(bits, above, count); }
+DEVICE void assume(bool fact) { __builtin_assume(fact); }
 DEVICE float as_float(Word bits) { return __uint_as_float(bits); }
 DEVICE Word as_word(float value) { return __float_as_uint(value); }
 

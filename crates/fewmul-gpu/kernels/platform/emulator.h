@@ -107,10 +107,22 @@ template <int SOURCES> DEVICE float permute_quad(float value) {
     return value;
 }
 
-DEVICE int count_ones(Word bits) {
-    int count = 0;
-    for (; bits; bits &= bits - 1) ++count;
-    return count;
+DEVICE void add_ones(int& count, Word bits) {
+    bits -= bits >> 1 & 0x55555555;
+    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333);
+    count += ((bits + (bits >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 24;
+}
+
+DEVICE Word rotate_left(Word bits, int count) { return bits << count | bits >> (32 - count) % 32; }
+DEVICE Word shift_in(Word bits, Word above, int count) { return ((unsigned long long)above << 32 | bits) >> count; }
+
+DEVICE void assume(bool fact) {
+    if (!fact) __builtin_trap();
+}
+
+template <class T>
+DEVICE void copy_async_cached(int offset, const T* buffer, WideIndex at, bool is_there, int line = __builtin_LINE()) {
+    copy_async(offset, buffer, at, is_there, line);
 }
 
 DEVICE unsigned long long wave_ballot(bool vote) {

@@ -66,6 +66,14 @@ template <class T> DEVICE void copy_async(int offset, const T* buffer, WideIndex
 #endif
 }
 
+// The same through the first-level cache, for a chunk that the block will ask for again.
+template <class T> DEVICE void copy_async_cached(int offset, const T* buffer, WideIndex at, bool is_there) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("{.reg .pred ignores; setp.eq.b32 ignores, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, ignores;}"
+        :: "r"(shared_address(offset)), "l"(__cvta_generic_to_global(buffer + at)), "r"(int(is_there)) : "memory");
+#endif
+}
+
 // Closes a group of this thread's copies.
 DEVICE void commit_copies() {
     if constexpr (COPIES_ASYNC) asm volatile("cp.async.commit_group;" ::: "memory");

@@ -10,7 +10,7 @@ use fewmul_ir::{NodeId, Op};
 
 use super::Pricing;
 use crate::{
-    algorithm::{Algorithm, BitBlockShape, BitPath, GemmSize, PATCH_PIXELS},
+    algorithm::{Algorithm, BitBlockShape, BitPath, GemmSize},
     choice::Choice,
     lower::{Chain, packed_bytes},
     source::STREAMING_THREADS,
@@ -57,19 +57,18 @@ impl Pricing<'_> {
         let bytes = weight_bytes + self.traffic() / if chain.threshold.is_some() { 16 } else { 2 };
         let multiplications = GemmSize::direct(&layer).multiplications();
         let with = |blocks: BitBlockShape| {
-            let schedule = Schedule::Waves { pixels: PATCH_PIXELS * blocks.patches };
+            let schedule = Schedule::Blocks { size: blocks.size(), k_splits: 1 };
             let demands = vec![self.roofline().binary(&layer, blocks, pools, bytes)];
             let tasks = blocks.count(&layer, pools);
             let base = self.candidate(blocks.path.id(), Algorithm::Binary(blocks), demands, tasks);
             Candidate { schedule, multiplications, weight_bytes, ..base }
         };
-        let sizes = match self.gpu.overrides.blocks {
-            _ if pools => &[4],
-            Some(number) => &[1, 2, 4][number % 3..][..1],
-            None => &[1, 2, 4],
+        let shapes = |path| {
+            let mut all = BitBlockShape::shapes(path, self.gpu.target()).to_vec();
+            all.retain(|own| !pools || own.can_pool(self.gpu.target()));
+            self.gpu.overrides.blocks.map(|number| vec![all[number % all.len()]]).unwrap_or(all)
         };
         let paths = BitPath::all(self.gpu.target()).into_iter();
-        let shapes = |path| sizes.iter().map(move |&patches| BitBlockShape { path, patches });
         let mut all = Candidates::from_iter(paths.flat_map(shapes).map(with));
         self.keep_preferred(&mut all);
         Some(all)

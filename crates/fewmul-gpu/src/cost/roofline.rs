@@ -4,10 +4,9 @@ use fewmul_compiler::geometry::Geometry;
 
 use super::{Demand, Work};
 use crate::{
-    Footprint, Format, Hardware,
+    Footprint, Format, Hardware, Vendor,
     algorithm::{
-        BitBlockShape, BitPath, BlockShape, Exchange, GemmSize, PATCH_FILTERS, PATCH_PIXELS,
-        QUAD_BLOCK, QUAD_STEP, ROW_BYTES,
+        BitBlockShape, BitPath, BlockShape, Exchange, GemmSize, QUAD_BLOCK, QUAD_STEP, ROW_BYTES,
     },
 };
 
@@ -99,7 +98,7 @@ impl Roofline<'_> {
         self.kernel(blocks.count(gemm) / points, each, gemm.k.div_ceil(k), work, bytes)
     }
 
-    /// `bit_layer.cu`, whose step here is 128 bits. Its loads go through the memory that is also shared.
+    /// `bit_layer.cu`, for inputs without a zero.
     pub fn binary(
         self,
         layer: &Geometry,
@@ -107,18 +106,31 @@ impl Roofline<'_> {
         pools: bool,
         bytes: usize,
     ) -> Demand {
-        let (pixels, filters) =
-            (blocks.patches * PATCH_PIXELS, BitBlockShape::WAVES * PATCH_FILTERS);
-        // A population count runs at a quarter of the rate, and bit MMAs at 16 times that of fp16.
-        let counting = pixels * filters * if blocks.path == BitPath::Popcount { 4 * 6 } else { 1 };
-        let work = Work {
-            matrix_products: 0,
-            arithmetic: counting + 32 * pixels * BitBlockShape::WAVES,
-            shared_bytes: 32 * (BitBlockShape::WAVES * pixels + filters),
-            cache_bytes: 16 * (pixels + filters),
+        let ([pixels, filters], [steps, step_blocks]) =
+            (blocks.size(), blocks.steps(layer, &self.hardware.target));
+        let (row_bytes, [down, across]) = (16 * step_blocks, blocks.waves);
+        let (copied, read) = (pixels + filters, pixels * across + filters * down);
+        // A bit MMA has 16 times the rate of fp16's, and AND takes 8 more columns for each wave's own ones.
+        // NVIDIA's population count has a quarter of the rate of other instructions.
+        let word_cost = if self.hardware.target.vendor == Vendor::Nvidia { 6 } else { 2 };
+        let words = layer.channels.div_ceil(32).min(4);
+        let (columns, counting, repeats) = match blocks.path {
+            BitPath::Xor => (filters, 0, 1),
+            BitPath::And => (filters + 8 * across, 0, 1),
+            BitPath::Popcount => (0, words * word_cost, 4),
         };
-        let each = Footprint::binary(blocks, &self.hardware.target);
-        let steps = layer.taps() * layer.channels.div_ceil(128);
+        let each = Footprint::binary(blocks, step_blocks, &self.hardware.target);
+        // The epilogue takes about 16 instructions for each sum, which is more than a short main loop.
+        let ending = 16 * pixels * filters / steps;
+        let work = Work {
+            matrix_products: pixels * columns * 8 * step_blocks,
+            arithmetic: pixels * filters * counting * step_blocks
+                + 48 * each.threads
+                + 8 * copied * step_blocks
+                + ending,
+            shared_bytes: (copied + repeats * read) * row_bytes,
+            cache_bytes: copied * row_bytes,
+        };
         self.kernel(blocks.count(layer, pools), each, steps, work, bytes)
     }
 

@@ -24,7 +24,7 @@ use self::{
 };
 use crate::{
     Device, Format, Gpu, Overrides, Target,
-    algorithm::{BitPath, BlockShape},
+    algorithm::{BitBlockShape, BitPath, BlockShape},
 };
 
 /// A small graph that takes one algorithm.
@@ -60,8 +60,15 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     add("direct", "7x7 on a picture, stride 2", shape(2), Job::Graph(stem));
     let wide = Overrides { wide_indices: true, ..usual };
     add("direct", "groups, 64-bit indices", wide, Job::Graph(grouped));
-    for (algorithm, description, net) in nets(target, format) {
+    for (algorithm, description, net) in nets(format) {
         add(algorithm, description, usual, Job::Graph(net));
+    }
+    for path in BitPath::all(target) {
+        let name = ["binary-xor", "binary-and", "binary-popcount"][path as usize];
+        for number in 0..BitBlockShape::COUNT {
+            let description = format!("zeros, padding, pooling, block shape {number}");
+            add(name, &description, shape(number), Job::Graph(Net::binary()));
+        }
     }
     for (algorithm, description, layer) in [
         ("winrs", "3x3, two kernels", Layer { kernel: 3, stride: 1, outputs: 14 }),
@@ -74,7 +81,7 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
 }
 
 /// The algorithm, the description and the graph of each case that needs no overrides.
-fn nets(target: &Target, format: Format) -> Vec<(&'static str, &'static str, Net)> {
+fn nets(format: Format) -> Vec<(&'static str, &'static str, Net)> {
     let (output_padding, output_sizes) = (vec![1, 0], Vec::new());
     let transposed =
         ConvTranspose { window: window(2, 1), groups: 1, output_padding, output_sizes };
@@ -107,10 +114,6 @@ fn nets(target: &Target, format: Format) -> Vec<(&'static str, &'static str, Net
         ("normalize", "groups", map().unary(Standardize { axis: 1, groups: 4, epsilon: 1e-5 })),
         ("elementwise", "a product and Gelu", scaled.unary(Activation::Gelu)),
     ]);
-    for path in BitPath::all(target) {
-        let name = ["binary-xor", "binary-and", "binary-popcount"][path as usize];
-        nets.push((name, "zeros, padding, pooling", Net::binary()));
-    }
     nets
 }
 

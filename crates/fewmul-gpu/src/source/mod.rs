@@ -182,6 +182,12 @@ impl<'a> KernelWriter<'a> {
         self.declare(format!("#define PATH_NUMBER {}", path as usize))
     }
 
+    /// Includes a header that needs the constants and the arguments.
+    pub fn including(mut self, text: &str) -> Self {
+        self.functions.push(text.to_owned());
+        self
+    }
+
     /// A buffer whose order is the kernel's own business.
     pub fn flat(self, name: &str, buffer: BufferId, writes: bool) -> Self {
         let member = format!("{}* {name};", type_name(self.buffers[buffer.0].dtype));

@@ -1,10 +1,12 @@
 //! Binary layers, which have to be exact on every path.
 
+use std::collections::HashSet;
+
 use fewmul_compiler::{Goal, Grouping, StepReport};
 use fewmul_gpu::{Format, Gpu, Overrides, probe, self_test};
 use fewmul_ir::{
-    Budget,
-    ops::{Binary, Concat, Edge, Pad, Padding, Window},
+    Budget, Tensor,
+    ops::{Binary, Concat, Edge, MatMul, Pad, Padding, Window},
 };
 use proptest::prelude::*;
 
@@ -23,7 +25,9 @@ fn paths() -> Vec<(&'static str, &'static str)> {
     let Some(name) = chosen() else { return PATHS.to_vec() };
     let cases = self_test::cases(&open(name).0.hardware.target, Format::Fp32).into_iter();
     let paths = cases.map(|case| case.algorithm).filter(|own| own.starts_with("binary"));
-    paths.map(|path| (name, path)).collect()
+    let mut paths = Vec::from_iter(paths.map(|path| (name, path)));
+    paths.dedup();
+    paths
 }
 
 /// Gives the steps on the last path.
@@ -100,6 +104,79 @@ proptest! {
         let scores = net.dense(y, [depth, 10], transposed);
         net.output(scores);
         check_exactly(&net, setup.overrides, if is_fused { Grouping::Cheapest } else { Grouping::Separate }, 2);
+    }
+}
+
+/// Each shape has several blocks down and across with ragged last ones. The first layer has long
+/// steps and pools, and the second has an odd number of blocks along K.
+#[test]
+fn every_block_shape_is_exact() {
+    let mut net = Net::default();
+    let x = net.coarse_input(&[1, 136, 18, 17]);
+    let x = net.sign(x, SignPattern::Sign);
+    let mut y = net.binary_conv(x, &[40, 136, 3, 3], same());
+    y = net.sign(y, SignPattern::Sign);
+    y = net.max_pool(y, 2);
+    y = net.binary_conv(y, &[133, 40, 3, 3], same());
+    net.output(y);
+    let mut schedules = HashSet::new();
+    for shape in 0..5 {
+        let overrides = Overrides { blocks: Some(shape), ..Overrides::default() };
+        let steps = check_exactly(&net, overrides, Grouping::Greedy, 2);
+        schedules.insert(steps.last().unwrap().schedule.clone());
+    }
+    assert_eq!(schedules.len(), 5, "{schedules:?}");
+}
+
+/// The window has too many taps for a mask of one word, and some outputs see only padding.
+#[test]
+fn a_large_window_is_exact() {
+    let mut net = Net::default();
+    let x = net.coarse_input(&[1, 16, 5, 9]);
+    let x = net.sign(x, SignPattern::Sign);
+    let padding = Padding::Explicit(vec![[8, 3], [2, 12]]);
+    let window = Window { padding, strides: vec![1, 2], dilations: vec![1, 2] };
+    let y = net.binary_conv(x, &[8, 16, 7, 5], window);
+    net.output(y);
+    check_exactly(&net, Overrides::default(), Grouping::Cheapest, 1);
+}
+
+/// Sums of this many signs do not fit beside the bias that otherwise makes floats of them.
+#[test]
+fn a_very_deep_layer_is_exact() {
+    let (mut net, depth) = (Net::default(), 11 << 17);
+    let x = net.feed(Tensor::new([1, depth], vec![1f32; depth]).unwrap());
+    let x = net.sign(x, SignPattern::AtLeast);
+    let weights = net.pick(&[depth, 1], &[1.0]);
+    let y = net.op(MatMul { transposed: [false; 2] }, &[x, weights]);
+    net.output(y);
+    check_exactly(
+        &net,
+        Overrides { blocks: Some(4), ..Overrides::default() },
+        Grouping::Cheapest,
+        1,
+    );
+}
+
+#[test]
+fn only_a_block_with_a_zero_multiplies_that_plane_and_no_bank_conflicts() {
+    for (target, path) in PATHS.into_iter().filter(|_| chosen().is_none()) {
+        let counts = |zeros: usize, shape| {
+            let (mut net, sizes) = (Net::default(), [1, 64, 20, 20]);
+            let values =
+                (0..64 * 400).rev().map(|i| if i < zeros { 0.0 } else { (i % 3) as f32 - 0.5 });
+            let x = net.feed(Tensor::new(sizes, values.collect()).unwrap());
+            let x = net.sign(x, SignPattern::Sign);
+            let y = net.binary_conv(x, &[32, 64, 3, 3], same());
+            net.output(y);
+            let overrides = Overrides { blocks: Some(shape), ..Overrides::default() };
+            check(&net, target, Setup { format: Format::Fp32, overrides }, Some(path)).1
+        };
+        let [none, one, all] = [0, 1, 400].map(|zeros| counts(zeros, 3).shared_bytes);
+        assert!(none < one && one - none < (all - none) / 2, "{target}: {none}, {one}, {all}");
+        for shape in 0..5 {
+            assert_eq!(counts(1, shape).bank_conflicts, 0, "{target}, shape {shape}");
+        }
     }
 }
 

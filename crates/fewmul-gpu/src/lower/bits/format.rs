@@ -34,18 +34,23 @@ pub fn decode(bits: &Bits, stored: &[u32]) -> Vec<f32> {
     (0..bits.pixels() * channels).map(value).collect()
 }
 
-/// The bytes of [`pack`]'s two tensors.
+/// The blocks in a filter's row. The longest step of a kernel takes four.
+fn filter_blocks(channels: usize, taps: usize) -> usize {
+    (taps * channels.div_ceil(128)).next_multiple_of(4)
+}
+
+/// The bytes of the packed weights, and of their totals if the padding keeps the size of a feature map.
 pub fn packed_bytes(filters: usize, channels: usize, taps: usize) -> usize {
-    4 * (words(filters.next_multiple_of(32), taps * channels.div_ceil(128)) + (taps + 1) * filters)
+    4 * (words(filters.next_multiple_of(32), filter_blocks(channels, taps)) + (taps + 1) * filters)
 }
 
 /// The signs of weights `[1, filter, channel, tap]`, with each tap in whole blocks, and their sums as
-/// `[tap, filter]`, followed by those of the whole filters.
+/// `[tap, filter]`.
 pub fn pack(values: &[f32], view: &View) -> [Tensor; 2] {
     let [_, filters, channels, taps] = view.shape[..] else { unreachable!("it has four axes") };
-    let blocks = taps * channels.div_ceil(128);
+    let blocks = filter_blocks(channels, taps);
     let (mut bits, mut totals) =
-        (vec![0u32; words(filters.next_multiple_of(32), blocks)], vec![0f32; (taps + 1) * filters]);
+        (vec![0u32; words(filters.next_multiple_of(32), blocks)], vec![0f32; taps * filters]);
     for (filter, channel) in (0..filters * channels).map(|i| (i / channels, i % channels)) {
         // See `filter_row` in `count.h`.
         let row = filter / 32 * 32 + filter % 8 / 2 * 8 + filter / 8 % 4 * 2 + filter % 2;
@@ -53,8 +58,8 @@ pub fn pack(values: &[f32], view: &View) -> [Tensor; 2] {
             let sign = 1f32.copysign(values[view.position(&[0, filter, channel, tap])]);
             let (word, mask) = place(blocks, row, tap * channels.next_multiple_of(128) + channel);
             bits[word] |= if sign > 0.0 { mask } else { 0 };
-            [tap, taps].iter().for_each(|row| totals[row * filters + filter] += sign);
+            totals[tap * filters + filter] += sign;
         }
     }
-    [Tensor::vector(bits), Tensor::new([taps + 1, filters], totals).expect("it has that size")]
+    [Tensor::vector(bits), Tensor::new([taps, filters], totals).expect("it has that size")]
 }

@@ -5,15 +5,16 @@ use fewmul_compiler::{
     binary::{self, BinaryLayer, on_products},
     geometry::{Geometry, constant_filter_view},
     lowering::{Emit, PostOp, Value, change_operands},
-    view::{Layout, View},
+    view::Layout,
 };
-use fewmul_ir::{NodeId, Op, TypedGraph, ops::Threshold};
+use fewmul_ir::{NodeId, Op, Tensor, TypedGraph, ops::Threshold};
 
-use super::{format, threshold_of};
+use super::{format, threshold_of, totals::Totals};
 use crate::{
-    algorithm::BitBlockShape,
+    Footprint,
+    algorithm::{BitBlockShape, BlockShape},
     lower::{
-        builder::{Lowering, lifted},
+        builder::Lowering,
         layers::{in_groups, outputs_of},
     },
     source::body,
@@ -44,12 +45,11 @@ impl<'a> Chain<'a> {
     }
 }
 
-fn bit_weights(ctx: &mut Lowering, head: NodeId, layer: &Geometry) -> [View; 2] {
+fn bit_weights(ctx: &Lowering, head: NodeId, layer: &Geometry) -> [Tensor; 2] {
     let weights = ctx.graph.constant(ctx.graph[head].inputs[1]).expect(CHECKED);
     let view = constant_filter_view(ctx.graph, head, layer).expect("a matrix's axes can be split");
     let pack = || format::pack(weights.values().expect(CHECKED), &view);
-    let packed = ctx.builder.gpu.signs.get(weights, view.clone(), pack);
-    packed.map(|tensor| ctx.builder.constant(tensor))
+    ctx.builder.gpu.signs.get(weights, view.clone(), pack)
 }
 
 pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlockShape) -> Value {
@@ -58,8 +58,11 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlockShape) ->
     let binary = BinaryLayer::of(graph, head, &ctx.builder.gpu.facts, None).and_then(Result::ok);
     let affine = binary.expect(CHECKED).affine(graph, head);
     let (input, layer) = ctx.binary_input(head, FEWEST_CHANNELS);
-    let ([weights, totals], sums) =
+    let ([weights, by_tap], sums) =
         (bit_weights(ctx, head, &layer), outputs_of(&layer, layer.filters));
+    let Totals { table, inside_row, strides } =
+        Totals::new(&layer, by_tap.values().expect("they are floats"), blocks.path);
+    let [weights, totals] = [weights, table].map(|tensor| ctx.builder.constant(tensor));
     let is_conv = matches!(graph[head].op, Op::Conv(_));
     let map_shape =
         |id| if is_conv { graph.shape(id).to_vec() } else { vec![layer.batch, layer.filters] };
@@ -102,18 +105,26 @@ pub fn bit_layer(ctx: &mut Lowering, nodes: &[NodeId], blocks: BitBlockShape) ->
             (Value::Strided(output), Value::Strided(tensor))
         }
     };
-    let threads = BitBlockShape::WAVES * ctx.builder.gpu.target().wave;
+    let target = ctx.builder.gpu.target();
+    let [_, step_blocks] = blocks.steps(&layer, target);
+    let Footprint { threads, shared_bytes, .. } = Footprint::binary(blocks, step_blocks, target);
     let kernel = (ctx.builder.writer().layer(&layer))
         .counting(blocks.path)
-        .number("PATCHES", blocks.patches)
+        .including(include_str!("../../../kernels/bits/copier.h"))
+        .block_shape(BlockShape { waves: blocks.waves, patches: blocks.patches, splits: 1 })
+        .number("STEP_BLOCKS", step_blocks)
+        .number("STAGES", BitBlockShape::stages(target))
+        .size("INSIDE_ROW", inside_row)
+        .size("ONES_ROW", totals.shape[0] - 1)
+        .sizes("CASE_STRIDE", &strides)
         .number("POOLS", pooling.is_some())
         .holds("input", &Value::Bits(input), false)
         .flat("weights", weights.buffer, false)
-        .reads("totals", &lifted(&totals))
+        .flat("totals", totals.buffer, false)
         .epilogue(&epilogue)
         .named_epilogue("after_pooling", &after_pooling)
         .holds("result", &result, true)
-        .finish(body!("bit_layer"), blocks.count(&layer, pooling.is_some()), threads, 0);
+        .finish(body!("bit_layer"), blocks.count(&layer, pooling.is_some()), threads, shared_bytes);
     ctx.builder.emit(kernel);
     stored
 }

@@ -2,6 +2,7 @@
 
 mod format;
 mod layer;
+mod totals;
 
 use fewmul_compiler::{
     binary::{self, as_feature_map, on_products, pad_value},
