@@ -28,6 +28,13 @@ pub enum Schedule {
         /// The parts of split-K.
         k_splits: usize,
     },
+    /// Unfused Winograd on a GPU, whose tiles take turns in a workspace that stays in the cache.
+    Chunks {
+        /// The tiles (M) and the filters (N) of a thread block.
+        size: [usize; 2],
+        /// The parts that the tiles are cut into.
+        count: usize,
+    },
     /// A binary layer on a GPU, in the compiled files of earlier releases. No candidate has it, so such a
     /// step is planned again.
     Waves {
@@ -58,6 +65,9 @@ impl fmt::Display for Schedule {
             Self::Blocks { size: [m, n], k_splits } => {
                 write!(f, "blocks of {m}x{n}, the depth in {k_splits} parts")
             }
+            Self::Chunks { size: [m, n], count } => {
+                write!(f, "blocks of {m}x{n}, the tiles in {count} chunks")
+            }
             Self::Waves { pixels } => write!(f, "{pixels} pixels to a wave"),
             Self::Tiles { count, size: [rows, columns], filter_blocks: blocks } => {
                 write!(f, "{count} × {rows}x{columns} pixels")?;
@@ -79,6 +89,7 @@ impl FromStr for Schedule {
             Self::Split { row_groups: a, filter_parts: b },
             Self::DepthFirst { height: a },
             Self::Blocks { size: [a, b], k_splits: c },
+            Self::Chunks { size: [a, b], count: c },
             Self::Waves { pixels: a },
             Self::Tiles { count: a, size: [b, c], filter_blocks: d },
         ];

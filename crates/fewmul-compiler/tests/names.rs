@@ -51,6 +51,7 @@ fn a_schedule_reads_back_from_its_text() {
             "blocks of 16x128, the depth in 4 parts",
             Schedule::Blocks { size: [16, 128], k_splits: 4 },
         ),
+        ("blocks of 128x64, the tiles in 6 chunks", Schedule::Chunks { size: [128, 64], count: 6 }),
         ("32 pixels to a wave", Schedule::Waves { pixels: 32 }),
         ("7 × 4x28 pixels", Schedule::Tiles { count: 7, size: [4, 28], filter_blocks: 1 }),
         (

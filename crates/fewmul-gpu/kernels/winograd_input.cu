@@ -1,14 +1,15 @@
-// Unfused Winograd's input transform, which stores the transformed tiles as [point][tile][channel].
+// Unfused Winograd's input transform, which stores the transformed tiles of one chunk as [point][tile][channel].
 // Each wave of a block takes one row of the same tiles, so all but the first read finds them in the cache.
 
-constexpr Index CHUNKS = blocks_for(CHANNELS, PER_CHUNK);
+constexpr Index VECTORS = blocks_for(CHANNELS, PER_CHUNK);
 static_assert(THREADS == POINTS * WAVE, "");
 
 KERNEL void KERNEL_NAME(Arguments a) {
     Index tile = block_index() * WAVE + lane_index();
-    const Index channel = take(tile, CHUNKS) * PER_CHUNK;
-    if (tile >= TILES) return;
-    const At origin = tile_origin(tile);
+    const Index channel = take(tile, VECTORS) * PER_CHUNK;
+    const Index first = CHUNK_TILES < TILES ? CHUNK_TILES * load<4>(a.chunk, 0)[0] : 0;
+    if (tile >= CHUNK_TILES || first + tile >= TILES) return;
+    const At origin = tile_origin(first + tile);
     const int point_row = wave_index();
     const auto read = [&](int row, int column) {
         At at;

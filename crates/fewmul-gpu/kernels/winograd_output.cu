@@ -1,9 +1,11 @@
-// Unfused Winograd's output transform. A thread takes one tile's results of the GEMM, for four filters.
+// Unfused Winograd's output transform for one chunk of tiles. A thread takes one tile's results of the GEMM,
+// for four filters.
 
 KERNEL void KERNEL_NAME(Arguments a) {
     Index tile = item_index();
     const Index filter = take(tile, blocks_for(FILTERS, 4)) * 4;
-    if (tile >= TILES) return;
+    const Index first = CHUNK_TILES < TILES ? CHUNK_TILES * load<4>(a.chunk, 0)[0] : 0;
+    if (tile >= CHUNK_TILES || first + tile >= TILES) return;
 
     Floats<4> rows[POINTS][TILE];
     EACH(row, POINTS) {
@@ -12,7 +14,7 @@ KERNEL void KERNEL_NAME(Arguments a) {
         EACH(x, TILE) rows[row][x] = transform_back<4>(x, [&](int point) { return sums[point]; });
     }
 
-    Scatter<4> scatter{tile_origin(tile)};
+    Scatter<4> scatter{tile_origin(first + tile)};
     scatter.origin.channel = filter;
     EACH(x, TILE) {
         Array<Floats<4>, TILE> column;

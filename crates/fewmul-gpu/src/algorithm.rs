@@ -33,7 +33,7 @@ pub enum Algorithm {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WinogradVariant {
     /// An input transform, a batched GEMM and an output transform.
-    Unfused(BlockShape),
+    Unfused(Chunked),
     /// One kernel, on the matrix units.
     Fused,
     /// One kernel, in fp32. A quad, which is four neighbouring lanes, shares each tile.
@@ -120,6 +120,49 @@ impl BlockShape {
 
     pub fn schedule(self) -> Schedule {
         Schedule::Blocks { size: self.size(), k_splits: self.splits }
+    }
+}
+
+/// How unfused Winograd cuts its tiles into chunks, which take turns in one workspace.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Chunked {
+    pub blocks: BlockShape,
+    /// The tiles of each chunk. The last may have fewer.
+    pub tiles: usize,
+}
+
+impl Chunked {
+    /// At most `count` chunks of whole blocks.
+    pub fn evenly(blocks: BlockShape, all: &GemmSize, count: usize) -> Self {
+        let tiles = all.pixels.div_ceil(count).next_multiple_of(blocks.size()[0]);
+        Self { blocks, tiles: tiles.min(all.pixels) }
+    }
+
+    /// The channels and the filters in the workspace, padded so that every access has 16 bytes.
+    pub fn widths(all: &GemmSize, format: Format) -> [usize; 2] {
+        [all.k.next_multiple_of(format.vector_width()), all.filters.next_multiple_of(4)]
+    }
+
+    /// The workspace for one tile's transformed inputs, and for its sums.
+    pub fn tile_bytes(all: &GemmSize, format: Format) -> [usize; 2] {
+        let [channels, filters] = Self::widths(all, format);
+        [channels * format.bytes(), filters * size_of::<f32>()].map(|point| all.groups * point)
+    }
+
+    pub fn count(self, all: &GemmSize) -> usize {
+        all.pixels.div_ceil(self.tiles)
+    }
+
+    /// The GEMM of one chunk.
+    pub fn gemm(self, all: &GemmSize) -> GemmSize {
+        GemmSize { pixels: self.tiles, ..*all }
+    }
+
+    pub fn schedule(self, all: &GemmSize) -> Schedule {
+        match self.count(all) {
+            1 => self.blocks.schedule(),
+            count => Schedule::Chunks { size: self.blocks.size(), count },
+        }
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Overrides {
     pub wide_indices: bool,
     /// A filter's gradient has this many segments, and adds to their buckets every other step.
     pub segments: Option<usize>,
+    /// Unfused Winograd takes its tiles in chunks of this many, which is at least 1.
+    pub chunk_tiles: Option<usize>,
     /// A kernel with more blocks is split into several launches.
     pub most_blocks: Option<usize>,
 }

@@ -131,6 +131,8 @@ pub struct Hardware {
     pub bytes_per_second: f64,
     /// The size of its memory.
     pub memory_bytes: usize,
+    /// The size of the last cache before that: NVIDIA's L2, or AMD's Infinity Cache where there is one.
+    pub cache_bytes: usize,
     /// Whether it is newer than the NVRTC, so that its driver has to finish compiling each kernel from PTX.
     pub takes_ptx: bool,
 }
@@ -146,6 +148,14 @@ impl Hardware {
             "gfx90a" => (104, 1.7, 1640.0, 64),
             _ => (64, 2.4, 900.0, 24),
         };
+        let cache_mebibytes = match &*target.name {
+            "sm_90" => 50,
+            "sm_80" => 40,
+            "gfx942" | "gfx950" => 256,
+            "gfx90a" | "gfx908" => 8,
+            "gfx1100" => 96,
+            _ => 4,
+        };
         Self {
             name: format!("emulated {}", target.name),
             capacity: Capacity::of(&target),
@@ -154,6 +164,7 @@ impl Hardware {
             clock: gigahertz * 1e9,
             bytes_per_second: gigabytes_per_second * 1e9,
             memory_bytes: (1usize << 30).saturating_mul(gibibytes),
+            cache_bytes: cache_mebibytes << 20,
             takes_ptx: false,
         }
     }

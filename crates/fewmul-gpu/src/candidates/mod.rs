@@ -1,6 +1,7 @@
 //! The candidates for a match.
 
 mod bits;
+mod unfused;
 
 use fewmul_compiler::{
     AlgorithmId, Algorithms, Alternative, Candidate, Candidates, Family, Request, Schedule,
@@ -274,11 +275,8 @@ impl Pricing<'_> {
                 [Exchange::Lanes, Exchange::Shared, Exchange::Private].map(quads).to_vec()
             }
         };
-        let unfused = |tile| {
-            self.schedules(|blocks| self.tiled(layer, tile, WinogradVariant::Unfused(blocks)), &[1])
-        };
         let fused = fused.into_iter().map(|(tile, variant)| self.tiled(layer, tile, variant));
-        fused.chain([2, 4].into_iter().flat_map(unfused)).collect()
+        fused.chain([2, 4].into_iter().flat_map(|tile| self.unfused(layer, tile))).collect()
     }
 
     fn tiled(&self, layer: &Geometry, tile: usize, variant: WinogradVariant) -> Candidate<Choice> {
@@ -296,13 +294,10 @@ impl Pricing<'_> {
                 let tasks = cost::quad_blocks(&gemm);
                 (vec![roofline.quads(&gemm, exchange, bytes)], tasks, 0, Schedule::Fixed)
             }
-            WinogradVariant::Unfused(blocks) => {
-                let rows = gemm.groups * gemm.pixels;
-                let inputs = rows * gemm.k.next_multiple_of(format.vector_width()) * format.bytes();
-                let sums = rows * gemm.filters.next_multiple_of(4) * size_of::<f32>();
-                let mut demands = roofline.gemm(&gemm, blocks, inputs + weight_bytes + sums);
-                demands.extend([inputs + self.traffic(), sums].map(|bytes| roofline.stream(bytes)));
-                (demands, blocks.count(&gemm), inputs + sums, blocks.schedule())
+            WinogradVariant::Unfused(cut) => {
+                let (demands, workspace_bytes) = self.chunk_demands(&gemm, cut);
+                let tasks = cut.count(&gemm) * cut.blocks.count(&cut.gemm(&gemm));
+                (demands, tasks, workspace_bytes, cut.schedule(&gemm))
             }
         };
         // Recomputing spoiled outputs reads the input again, and keeps the direct layout of the weights too.

@@ -13,6 +13,9 @@ pub use self::fit::{Sample, fit};
 pub(crate) use self::roofline::{Roofline, partial_bytes, quad_blocks};
 use crate::Target;
 
+/// The bytes that a multiprocessor gets from the second-level cache in a cycle.
+const CACHE_RATE: f64 = 32.0;
+
 /// What one block does in one step of its main loop.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct Work {
@@ -62,7 +65,7 @@ impl Constants {
         Self {
             launch_seconds: 3e-6,
             streaming_share: 0.8,
-            cache_rate: 32.0,
+            cache_rate: CACHE_RATE,
             shared_rate: 128.0,
             fp32_rate: match &*target.name {
                 "sm_70" | "sm_75" | "sm_80" => 64.0,

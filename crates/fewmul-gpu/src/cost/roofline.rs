@@ -2,7 +2,7 @@
 
 use fewmul_compiler::geometry::Geometry;
 
-use super::{Demand, Work};
+use super::{CACHE_RATE, Demand, Work};
 use crate::{
     Footprint, Format, Hardware, Vendor,
     algorithm::{
@@ -28,6 +28,13 @@ impl Roofline<'_> {
             steps: 0,
             work: Work::default(),
         }
+    }
+
+    /// As [`Self::stream`], for a kernel that also moves `cached` bytes that stay in the last cache.
+    pub fn stream_and_cache(self, bytes: usize, cached: usize) -> Demand {
+        let (own, Hardware { multiprocessors, clock, .. }) = (self.stream(bytes), self.hardware);
+        let seconds = (bytes + cached) as f64 / (CACHE_RATE * *multiprocessors as f64 * clock);
+        Demand { memory_seconds: own.memory_seconds.max(seconds), ..own }
     }
 
     fn kernel(

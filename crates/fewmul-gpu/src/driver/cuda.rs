@@ -24,6 +24,7 @@ const CLOCK_RATE: c_int = 13;
 const MULTIPROCESSOR_COUNT: c_int = 16;
 const MEMORY_CLOCK_RATE: c_int = 36;
 const GLOBAL_MEMORY_BUS_WIDTH: c_int = 37;
+const L2_CACHE_SIZE: c_int = 38;
 const MAX_THREADS_PER_MULTIPROCESSOR: c_int = 39;
 const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const COMPUTE_CAPABILITY_MINOR: c_int = 76;
@@ -109,7 +110,9 @@ impl Cuda {
             shared_bytes: count(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
             ..typical.capacity
         };
-        let hardware = Hardware { name, multiprocessors, capacity, memory_bytes, ..typical };
+        let cache_bytes = count(L2_CACHE_SIZE)?;
+        let hardware =
+            Hardware { name, multiprocessors, capacity, memory_bytes, cache_bytes, ..typical };
         let [clock, memory_clock, bus] =
             [CLOCK_RATE, MEMORY_CLOCK_RATE, GLOBAL_MEMORY_BUS_WIDTH].map(attribute);
         Ok(hardware.with_clocks(clock?, memory_clock?, bus?))

@@ -28,6 +28,8 @@ pub struct Builder<'a> {
     pub packers: Vec<Kernel>,
     /// By a constant's address, so that each packed copy of it has one buffer.
     pub(super) packed: HashMap<(usize, Recipe), BufferId>,
+    /// The constants 0, 1, 2 and so on, which tell unfused Winograd's kernels their chunk.
+    pub(super) chunk_numbers: Vec<BufferId>,
 }
 
 /// `view` with leading axes of one element, up to the [`AXES`] that kernels have.
@@ -37,8 +39,8 @@ pub fn lifted(view: &View) -> View {
 
 impl<'a> Builder<'a> {
     pub fn new(gpu: &'a Gpu) -> Self {
-        let (code, packers, packed) = Default::default();
-        Self { gpu, format: gpu.format, code, packers, packed }
+        let (code, packers, packed, chunk_numbers) = Default::default();
+        Self { gpu, format: gpu.format, code, packers, packed, chunk_numbers }
     }
 
     pub fn writer(&self) -> KernelWriter<'_> {

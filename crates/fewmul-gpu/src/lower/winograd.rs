@@ -21,7 +21,8 @@ use super::{
 use crate::{
     Footprint, Format,
     algorithm::{
-        BlockShape, ConvAxis, Exchange, GemmSize, WeightLayout, WinogradVariant, with_whole_vectors,
+        BlockShape, Chunked, ConvAxis, Exchange, GemmSize, WeightLayout, WinogradVariant,
+        with_whole_vectors,
     },
     cost::quad_blocks,
     source::{KernelWriter, STREAMING_THREADS, body},
@@ -81,7 +82,7 @@ pub fn winograd(
         Layer { geometry, tile, format, pools, gemm, operands, weights }
     });
     match variant {
-        WinogradVariant::Unfused(blocks) => ctx.builder.unfused(&layer, blocks),
+        WinogradVariant::Unfused(cut) => ctx.builder.unfused(&layer, cut),
         WinogradVariant::Fused => ctx.builder.fused(&layer),
         WinogradVariant::Quads(exchange) => ctx.builder.quads(&layer, exchange),
     }
@@ -135,34 +136,48 @@ impl Builder<'_> {
         self.emit(kernel);
     }
 
-    fn unfused(&mut self, layer: &Layer, blocks: BlockShape) {
-        let (format, wave) = (self.format, self.gpu.target().wave);
-        let GemmSize { groups: points, pixels: tiles, k, filters } = layer.gemm;
-        // Both are padded so that every access to them has 16 bytes.
-        let (channels, padded_filters) =
-            (k.next_multiple_of(format.vector_width()), filters.next_multiple_of(4));
+    /// Every chunk has the same three kernels, since the transforms read its number from memory. The
+    /// GEMM of a shorter last chunk also multiplies what the one before has left, which nothing reads.
+    fn unfused(&mut self, layer: &Layer, cut: Chunked) {
+        let (format, wave, points) = (self.format, self.gpu.target().wave, layer.gemm.groups);
+        let (tiles, [channels, filters]) = (cut.tiles, Chunked::widths(&layer.gemm, format));
         let mut by_points = |width, element| {
             self.allocate_in_order(&[tiles, points, 1, 1, 1, width], &[1, 0, 2, 3, 4, 5], element)
         };
         let (transformed, sums) =
-            (by_points(channels, format.dtype()), by_points(padded_filters, DType::F32));
-
-        let input_blocks = (tiles * channels / format.vector_width()).div_ceil(wave);
-        let kernel = (self.writer().matrix(format))
-            .reads("input", &layer.operands.input)
-            .epilogue(&[])
-            .result(&transformed)
-            .tiles(&layer.geometry, layer.tile, format, false)
-            .finish(body!("winograd_input"), input_blocks, (layer.tile + 2) * wave, 0);
-        self.emit(kernel);
-
-        let [inputs, outputs] = [channels, padded_filters].map(|width| [tiles, points * width]);
+            (by_points(channels, format.dtype()), by_points(filters, DType::F32));
+        let [inputs, outputs] = [channels, filters].map(|width| [tiles, points * width]);
         let products = Geometry::new(&inputs, &outputs, points, &[]);
-        let operands = Operands { input: transformed, epilogue: Vec::new(), result: sums.clone() };
-        self.gemm(&products, &ConvAxis::all(&products), blocks, layer.weights, operands);
+        let input_blocks = (tiles * channels / format.vector_width()).div_ceil(wave);
 
-        let writer = layer.ending(self.writer().reads("input", &sums));
-        self.emit(writer.streaming(body!("winograd_output"), tiles * padded_filters / 4));
+        for chunk in 0..cut.count(&layer.gemm) {
+            let number = self.chunk_number(chunk);
+            let kernel = (self.writer().matrix(format).size("CHUNK_TILES", tiles))
+                .flat("chunk", number, false)
+                .reads("input", &layer.operands.input)
+                .epilogue(&[])
+                .result(&transformed)
+                .tiles(&layer.geometry, layer.tile, format, false)
+                .finish(body!("winograd_input"), input_blocks, (layer.tile + 2) * wave, 0);
+            self.emit(kernel);
+
+            let (input, result) = (transformed.clone(), sums.clone());
+            let operands = Operands { input, epilogue: Vec::new(), result };
+            self.gemm(&products, &ConvAxis::all(&products), cut.blocks, layer.weights, operands);
+
+            let writer = self.writer().size("CHUNK_TILES", tiles).flat("chunk", number, false);
+            let writer = layer.ending(writer.reads("input", &sums));
+            self.emit(writer.streaming(body!("winograd_output"), tiles * filters / 4));
+        }
+    }
+
+    /// A buffer that holds `chunk`, which the segment's layers share. Chunks are asked for in order.
+    fn chunk_number(&mut self, chunk: usize) -> BufferId {
+        if chunk == self.chunk_numbers.len() {
+            let view = self.constant(Tensor::vector(vec![chunk as u32]));
+            self.chunk_numbers.push(view.buffer);
+        }
+        self.chunk_numbers[chunk]
     }
 
     fn fused(&mut self, layer: &Layer) {

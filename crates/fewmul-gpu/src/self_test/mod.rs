@@ -61,7 +61,8 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     let wide = Overrides { wide_indices: true, ..usual };
     add("direct", "groups, 64-bit indices", wide, Job::Graph(grouped));
     for (algorithm, description, net) in nets(format) {
-        add(algorithm, description, usual, Job::Graph(net));
+        let chunk_tiles = description.ends_with("in chunks").then_some(7);
+        add(algorithm, description, Overrides { chunk_tiles, ..usual }, Job::Graph(net));
     }
     for path in BitPath::all(target) {
         let name = ["binary-xor", "binary-and", "binary-popcount"][path as usize];
@@ -80,7 +81,7 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     cases
 }
 
-/// The algorithm, the description and the graph of each case that needs no overrides.
+/// The algorithm, the description and the graph of each case that needs no block shape.
 fn nets(format: Format) -> Vec<(&'static str, &'static str, Net)> {
     let (output_padding, output_sizes) = (vec![1, 0], Vec::new());
     let transposed =
@@ -99,6 +100,7 @@ fn nets(format: Format) -> Vec<(&'static str, &'static str, Net)> {
         nets.push((algorithm, "dilation 2", quiet([72, 72, 3], 2)));
         nets.push((algorithm, "odd channels, pooling", quiet([35, 11, 3], 1).halved()));
     }
+    nets.push(("winograd-f4-unfused", "dilation 2, in chunks", quiet([40, 24, 3], 2)));
     let map = || Net::new(&[2, 24, 9, 11]);
     let pads = Tensor::vector(vec![0i64, 0, 2, 1, 0, 0, 1, 3]);
     let mean =

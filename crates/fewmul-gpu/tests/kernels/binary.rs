@@ -181,6 +181,23 @@ fn only_a_block_with_a_zero_multiplies_that_plane_and_no_bank_conflicts() {
 }
 
 #[test]
+fn a_layer_with_the_schedule_of_an_earlier_release_is_planned_again() {
+    let mut net = Net::default();
+    let x = net.coarse_input(&[1, 64, 8, 8]);
+    let x = net.sign(x, SignPattern::Sign);
+    let y = net.binary_conv(x, &[16, 64, 3, 3], same());
+    net.output(y);
+    let gpu = Gpu::new(open(one("sm_90")).0, Format::Fp32, false).unwrap();
+    let fresh = plan(&net, &gpu, Goal::default(), Budget::UNLIMITED).unwrap().decisions();
+    let mut earlier = fresh.clone();
+    earlier[0].last_mut().unwrap().schedule = "32 pixels to a wave".parse().unwrap();
+    let goal = Goal { earlier: &earlier, ..Goal::default() };
+    let again = plan(&net, &gpu, goal, Budget::UNLIMITED).unwrap();
+    assert_eq!(again.decisions(), fresh);
+    assert_matches(&net, &run(&net, &again).unwrap(), 0.0);
+}
+
+#[test]
 fn threshold_pooling_and_shortcuts_are_fused_and_signs_stay_packed() {
     let mut net = Net::default();
     let x = net.coarse_input(&[1, 64, 8, 8]);

@@ -42,6 +42,29 @@ fn each_replayed_call_has_the_real_operands() {
     }
 }
 
+/// The 9 or 36 tiles of each layer leave a shorter last chunk.
+#[test]
+fn winograd_in_chunks_computes_the_same() {
+    let (mut net, overrides) =
+        (layers_with_a_shortcut(), Overrides { chunk_tiles: Some(5), ..Overrides::default() });
+    let x = net.input(&[1, 16, 12, 12]);
+    let y = net.conv(x, 16, 16, 3);
+    let y = net.max_pool(y, 2);
+    net.output(y);
+    for (target, format, algorithm, count) in [
+        ("sm_90", Format::Fp32, "winograd-f2-unfused", 8),
+        ("gfx942", Format::Fp32, "winograd-f4-unfused", 2),
+    ] {
+        let (steps, _) = check(&net, one(target), Setup { format, overrides }, Some(algorithm));
+        let ending = format!("the tiles in {count} chunks");
+        assert_eq!(
+            steps.iter().filter(|step| step.schedule.ends_with(&ending)).count(),
+            4,
+            "{steps:?}"
+        );
+    }
+}
+
 #[test]
 fn a_grid_that_is_split_computes_the_same() {
     let (net, overrides) =

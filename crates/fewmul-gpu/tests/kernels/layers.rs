@@ -1,6 +1,6 @@
 //! Convolutions, matrix products and pooling.
 
-use fewmul_gpu::Format;
+use fewmul_gpu::{Format, Overrides};
 use fewmul_ir::{
     NodeId, Op, Tensor,
     ops::{Binary, Conv, ConvTranspose, MatMul, Pool, Statistic, Window},
@@ -103,7 +103,9 @@ proptest! {
     fn unfused_winograd(
         targets in targets(), setup in setup(), sizes in sizes(), sides in dilated(), setting in setting(),
         algorithm in prop::sample::select(vec!["winograd-f2-unfused", "winograd-f4-unfused"]),
+        chunk_tiles in prop::option::of(2..9usize),
     ) {
+        let setup = Setup { overrides: Overrides { chunk_tiles, ..setup.overrides }, ..setup };
         check_winograd(algorithm, setup, targets, sizes, &sides, &setting);
     }
 

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use fewmul_compiler::{DeviceError, Failure, Goal};
-use fewmul_gpu::{Driver, Emulator, Format, Gpu};
+use fewmul_compiler::{DeviceError, Failure, Goal, Plan};
+use fewmul_gpu::{Driver, Emulator, Format, Gpu, Hardware, Target};
 use fewmul_ir::{Budget, Fault, ops::Activation};
 
-use super::watched::{PLENTY, watched};
+use super::watched::{PLENTY, watched, watching};
 use crate::harness::*;
 
 fn layers(count: usize, channels: usize, side: usize) -> Net {
@@ -166,6 +166,42 @@ fn tuning_goes_by_the_clock_of_the_device() {
     assert!(["lanes", "shared", "private"].iter().any(|by| untuned.ends_with(by)), "{untuned}");
     let tuned = chosen(Goal { tuning: Some(&|_| {}), ..preferring("winograd") });
     assert!(tuned.ends_with("unfused"), "{tuned}");
+}
+
+#[test]
+fn unfused_winograd_takes_chunks_only_where_they_pay_and_compiles_them_once() {
+    let (net, goal) = (layers(1, 16, 64), || preferring("winograd-f2-unfused"));
+    // One multiprocessor with slow memory, for which this layer is large.
+    let with_cache = |cache_bytes| {
+        let typical = Hardware::typical(Target::named("sm_90").unwrap());
+        let hardware =
+            Hardware { cache_bytes, multiprocessors: 1, bytes_per_second: 5e9, ..typical };
+        watching(Emulator::NAME, hardware, "")
+    };
+    let planned = |cache_bytes| {
+        let (device, driver) = with_cache(cache_bytes);
+        let gpu = Gpu::new(device, Format::Fp32, false).unwrap();
+        let plan = plan(&net, &gpu, goal(), Budget::UNLIMITED).unwrap();
+        let loads = driver.take_log().iter().filter(|&&call| call == "load").count();
+        let schedule = plan.steps().next().unwrap().schedule.clone();
+        (plan, schedule, loads)
+    };
+    let ((_, roomy, _), (whole, tiny, whole_loads)) = (planned(64 << 20), planned(16 << 10));
+    assert!(!roomy.contains("chunks") && !tiny.contains("chunks"), "{roomy}, {tiny}");
+    let (chunked, schedule, loads) = planned(1 << 20);
+    assert!(schedule.contains("chunks"), "{schedule}");
+    assert_eq!(loads, whole_loads);
+    assert_matches(&net, &run(&net, &chunked).unwrap(), 2e-5);
+    let arena = |plan: &Plan| plan.segments.parts().next().unwrap().executable.arena_bytes();
+    assert!(2 * arena(&chunked) < arena(&whole));
+
+    // A stored choice is followed either way.
+    for (stored, cache_bytes) in [(&chunked, 64 << 20), (&whole, 1 << 20)] {
+        let earlier = stored.decisions();
+        let gpu = Gpu::new(with_cache(cache_bytes).0, Format::Fp32, false).unwrap();
+        let followed = plan(&net, &gpu, Goal { earlier: &earlier, ..goal() }, Budget::UNLIMITED);
+        assert_eq!(followed.unwrap().decisions(), earlier);
+    }
 }
 
 #[test]

@@ -129,6 +129,14 @@ pub fn watched(
     faulty: &'static str,
 ) -> (Arc<Device>, Arc<Watched>) {
     let hardware = Hardware { memory_bytes, ..Hardware::typical(Target::named("sm_90").unwrap()) };
+    watching(name, hardware, faulty)
+}
+
+pub fn watching(
+    name: &'static str,
+    hardware: Hardware,
+    faulty: &'static str,
+) -> (Arc<Device>, Arc<Watched>) {
     let driver = Arc::new(Watched {
         emulator: Emulator::new(&hardware),
         log: Mutex::default(),
