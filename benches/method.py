@@ -14,7 +14,7 @@ from report import Result, one_line
 Input = TypeVar("Input")
 
 FEWMUL_TOLERANCE = 1e-4
-NETWORK_TOLERANCES = {"fp32": FEWMUL_TOLERANCE, "fp16": 1e-2, "int16": 1e-2}
+NETWORK_TOLERANCES = {"fp32": FEWMUL_TOLERANCE, "tf32": 1e-2, "fp16": 1e-2, "int16": 1e-2}
 # Peers may trade accuracy for speed. Only a plainly wrong one loses its place.
 PEER_TOLERANCE = 1e-2
 TOLERANCES = dict.fromkeys(PEERS, PEER_TOLERANCE) | {

@@ -39,6 +39,8 @@ RUNS = [
     ("fp32", "auto"),
     ("fp32", "winograd-f2-lanes"),
     ("fp32", "winograd-f4-unfused"),
+    ("tf32", "auto"),
+    ("tf32", "winograd-f4-fused"),
     ("fp16", "auto"),
     ("fp16", "winograd-f2-fused"),
     ("fp16", "winograd-f4-fused"),

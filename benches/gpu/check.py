@@ -41,8 +41,9 @@ def self_test(settings: Settings, algorithm: str) -> Record:
 
 def kernel_test(settings: Settings, name: str) -> Record:
     gpu = settings.gpu
-    if "fp16" in name and "fp16" not in gpu.precisions:
-        return skipped("this GPU has no fp16")
+    for precision in "tf32", "fp16":
+        if precision in name and precision not in gpu.precisions:
+            return skipped(f"this GPU has no {precision}")
     variables = {
         "FEWMUL_TEST_DEVICE": gpu.target if gpu.is_emulated else gpu.device,
         # Each smaller case would be compiled, and after a fault every one of them fails.

@@ -19,7 +19,7 @@ from gpu.runs import on_device
 from gpu.settings import Settings
 from gpu.timing import Repeats, Replayer, by_host_clock, peak_megabytes, torch_device
 
-LAYER_TOLERANCES = {"fp32": 2e-5, "fp16": 5e-3}
+LAYER_TOLERANCES = {"fp32": 2e-5, "tf32": 5e-3, "fp16": 5e-3}
 
 
 class Variant(NamedTuple):

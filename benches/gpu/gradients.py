@@ -15,7 +15,7 @@ from gpu.results import Record
 from gpu.settings import Gpu, Settings
 from gpu.timing import Repeats, Replayer, peak_megabytes, torch_device
 
-TOLERANCES = {"fp32": 2e-5, "fp16": 3e-3}
+TOLERANCES = {"fp32": 2e-5, "tf32": 3e-3, "fp16": 3e-3}
 BATCH = 64
 
 Maps = Callable[[torch.dtype, torch.memory_format], list[torch.Tensor]]
@@ -86,12 +86,13 @@ class Gradient:
 class WinRS(Gradient):
     def __init__(self, layer: Layer, maps: Maps, gpu: Gpu, precision: str) -> None:
         super().__init__(layer, maps, gpu, MODES[f"torch {precision}"])
-        self.tolerance = TOLERANCES[precision]
+        self.precision, self.tolerance = precision, TOLERANCES[precision]
 
     def call(self) -> torch.Tensor:
         result = torch.empty_like(self.weights, dtype=torch.float32)
         place = (self.gpu.device, 0) if self.gpu.is_emulated else _gpu.place_of(self.dy)
-        self.report = _gpu.launch(self.dy, self.x, result, ([1, 1], self.padding, [1, 1], 1), place)
+        attributes = [1, 1], self.padding, [1, 1], 1
+        self.report = _gpu.launch(self.dy, self.x, result, attributes, place, self.precision)
         return result
 
     def figures(self) -> Record:

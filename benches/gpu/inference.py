@@ -132,10 +132,10 @@ class Bench:
 
 def variants_of(settings: Settings, algorithms: Sequence[str]) -> list[Variant]:
     """Each algorithm in each precision that both it and the GPU have."""
-    only = {"fused": "fp16", "lanes": "fp32", "shared": "fp32", "private": "fp32"}
+    only = {"fused": ["tf32", "fp16"], "lanes": ["fp32"], "shared": ["fp32"], "private": ["fp32"]}
     return [
         Variant(precision, algorithm)
         for precision in settings.gpu.precisions
         for algorithm in algorithms
-        if only.get(algorithm.rpartition("-")[2], precision) == precision
+        if precision in only.get(algorithm.rpartition("-")[2], [precision])
     ]

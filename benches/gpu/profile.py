@@ -15,9 +15,12 @@ _DILATED = LAYERS["csrnet_512"]
 # By a family and a precision: a model, its batch, and the algorithm to ask for.
 MODELS: dict[str, tuple[Builder, int, str]] = {
     "direct/fp32": (_DILATED, 16, "direct"),
+    "direct/tf32": (_DILATED, 16, "direct"),
     "direct/fp16": (_DILATED, 16, "direct"),
+    "winograd-f4-unfused/tf32": (_DILATED, 16, "winograd-f4-unfused"),
     "winograd-f4-unfused/fp16": (_DILATED, 16, "winograd-f4-unfused"),
     "winograd-f2-fused/fp16": (_DILATED, 16, "winograd-f2-fused"),
+    "winograd-f4-fused/tf32": (_DILATED, 16, "winograd-f4-fused"),
     "winograd-f4-fused/fp16": (_DILATED, 16, "winograd-f4-fused"),
     "winograd-f2-lanes/fp32": (_DILATED, 16, "winograd-f2-lanes"),
     "binary/fp32": (BINARY_NETWORKS["cnv"], 512, "auto"),
@@ -61,7 +64,7 @@ def _profile(settings: Settings, line: Sequence[str], first: processes.Finished)
 
 
 def cases(settings: Settings) -> list[str]:
-    names = [*MODELS, "winrs/fp32", "winrs/fp16"]
+    names = [*MODELS, "winrs/fp32", "winrs/tf32", "winrs/fp16"]
     return [name for name in names if name.endswith(tuple(settings.gpu.precisions))]
 
 

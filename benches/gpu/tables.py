@@ -59,7 +59,9 @@ def check(records: Sequence[Record]) -> Iterator[str]:
 
 def _layers_in(records: Sequence[Record], precision: str) -> str:
     ours = [name for name in _engines(records) if name.startswith(f"fewmul {precision}")]
-    peers = ["fp32", "tf32", "default"] if precision == "fp32" else ["fp16"]
+    peers = {"fp32": ["fp32", "tf32", "default"], "tf32": ["tf32", "default"]}.get(
+        precision, ["fp16"]
+    )
     rows = []
     for record in records:
         choice = _right(record).get(f"fewmul {precision} auto", {}).get("algorithm", "-")
@@ -81,7 +83,8 @@ def _layers_in(records: Sequence[Record], precision: str) -> str:
 
 
 def layers(records: Sequence[Record]) -> Iterator[str]:
-    yield from (_layers_in(records, precision) for precision in ("fp32", "fp16"))
+    has_tf32 = any(name.startswith("fewmul tf32") for name in _engines(records))
+    yield from (_layers_in(records, own) for own in ("fp32", *["tf32"] * has_tf32, "fp16"))
     errors: dict[str, list[float]] = {}
     for _, name, own in _each_engine(records):
         errors.setdefault(name, []).append(own["error"])

@@ -26,20 +26,36 @@ class Engine:
 
     native: _native.Session
     device: str
+    precision: str | None
 
-    def __init__(self, settings: dict[str, Any], preferences: list[tuple[str, str]]) -> None:
-        self.settings, self.preferences = settings, preferences
+    def __init__(
+        self, settings: dict[str, Any], preferences: list[tuple[str, str]], allows_tf32: bool
+    ) -> None:
+        self.settings, self.preferences, self.allows_tf32 = settings, preferences, allows_tf32
         self.trace: Trace | None = None
         self.write_trace: Callable[[], str | None] | None = None
         # By process, since a forked child has none of its parent's threads.
         self._workers: dict[int, ThreadPoolExecutor] = {}
 
+    def precision_on(self, device: str, allows_tf32: bool) -> str | None:
+        """The `precision` keyword, or else TF32 if the providers allow it and it can be had."""
+        precision: str | None = self.settings["precision"]
+        if precision is not None or not allows_tf32 or not device.startswith("cuda"):
+            return precision
+        needs_fp32 = (self.settings["algorithm"] or "").endswith(("lanes", "shared", "private"))
+        return "tf32" if not needs_fp32 and "tf32" in _native.gpu_precisions(device) else None
+
     def load(
-        self, model: str | PathLike[str] | bytes, device: str, options: SessionOptions | None = None
+        self,
+        model: str | PathLike[str] | bytes,
+        device: str,
+        precision: str | None,
+        options: SessionOptions | None = None,
     ) -> None:
         keywords: dict[str, Any] = self.settings | fixed_sizes(options)
-        keywords["device"] = device
-        self.native, self.device = _native.Session(model, **keywords, seed=current_seed()), device
+        keywords |= {"device": device, "precision": precision}
+        self.native = _native.Session(model, **keywords, seed=current_seed())
+        self.device, self.precision = device, precision
 
     def run(
         self,

@@ -204,10 +204,10 @@ def provider_of(device: str) -> str:
     return next((name for name, own in _GPU_PROVIDERS.items() if own == kind), CPU_PROVIDER)
 
 
-def preferences(
+def _with_options(
     providers: Sequence[Provider] | None, provider_options: Sequence[Mapping[str, Any]] | None
-) -> list[tuple[str, str]]:
-    """The name and the `device_id` of each provider."""
+) -> list[tuple[str, dict[str, Any]]]:
+    """The name and the options of each provider."""
     problem = f"providers must be a list of names or of (name, options) pairs, not {providers!r}"
     # ONNX Runtime gets by with one name or a set, so programs pass them.
     if isinstance(providers, str):
@@ -231,8 +231,25 @@ def preferences(
             if not isinstance(own, Mapping | None):
                 raise InvalidValue(f"the options of provider '{name}' must be a dict, not {own!r}")
             options.update(own or {})
-        found.append((name, str(options.get("device_id", 0))))
+        found.append((name, options))
     return found
+
+
+def preferences(
+    providers: Sequence[Provider] | None, provider_options: Sequence[Mapping[str, Any]] | None
+) -> list[tuple[str, str]]:
+    """The name and the `device_id` of each provider."""
+    found = _with_options(providers, provider_options)
+    return [(name, str(options.get("device_id", 0))) for name, options in found]
+
+
+def allows_tf32(
+    providers: Sequence[Provider] | None, provider_options: Sequence[Mapping[str, Any]] | None
+) -> bool:
+    """Whether the CUDA provider is given `use_tf32`. Unlike in ONNX Runtime, no is the default."""
+    found = _with_options(providers, provider_options)
+    cuda = next((options for name, options in found if _GPU_PROVIDERS.get(name) == "cuda"), {})
+    return str(cuda.get("use_tf32")) in ("1", "True", "true")
 
 
 def choose_device(preferred: Sequence[tuple[str, str]]) -> str:

@@ -23,6 +23,7 @@ from fewmul._options import (
     Provider,
     RunOptions,
     SessionOptions,
+    allows_tf32,
     choose_device,
     preferences,
     provider_of,
@@ -36,7 +37,7 @@ from fewmul._trace import Trace
 from fewmul._values import OrtValue, content_of
 
 # A change to the pickled state, or to the keys of its settings, raises this and reads the old too.
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 
 # The attributes that a pickle holds in another form, or not at all.
 _UNPICKLED = "_fewmul", "_sess_options", "_providers", "_provider_options"
@@ -56,11 +57,12 @@ class InferenceSession:
             graph is written to its `optimized_model_filepath`. It may fix free sizes, and ask for a
             profile.
         providers: An order of preference. One that is not available gives a warning.
-        provider_options: Only a GPU's `device_id` has an effect.
+        provider_options: Only a GPU's `device_id` and CUDA's `use_tf32` have an effect. That is 0
+            unless it is given, and `precision` overrides it.
         device: "cpu", "reference", "cuda[:N]", "rocm[:N]", "gpu-emulator", "fpga-sim",
             "fpga-rtl" or "fpga". A demand, which overrides `providers`.
         threads: The number of threads. The default, or 0, is one for each core.
-        precision: "fp32", on the CPU "int16", or on a GPU "fp16".
+        precision: "fp32", on the CPU "int16", or on a GPU "tf32" or "fp16".
         algorithm: The convolution algorithm, such as "direct" or "winograd". The default, "auto",
             lets the cost model choose for each layer. A compiled file has its own default.
         fusion: How nodes are grouped into steps: "search", the default, "greedy" or "none". A
@@ -125,7 +127,8 @@ class InferenceSession:
         check_requests(sess_options)
         optimized = optimized_model_path(sess_options)
         prefix = profile_prefix(sess_options)
-        engine = self._fewmul = Engine(settings, preferred)
+        use_tf32 = device is None and allows_tf32(providers, provider_options)
+        engine = self._fewmul = Engine(settings, preferred, use_tf32)
         engine.trace = None if prefix is None else Trace(prefix)
         self._sess_options = sess_options
         self.__open(path_or_bytes)
@@ -144,7 +147,9 @@ class InferenceSession:
         engine = self._fewmul
         demanded = engine.settings["device"]
         device = choose_device(engine.preferences) if demanded is None else demanded
-        engine.load(model, device, self._sess_options)
+        engine.load(
+            model, device, engine.precision_on(device, engine.allows_tf32), self._sess_options
+        )
         self.__publish_providers()
 
     def __publish_providers(self) -> None:
@@ -158,6 +163,7 @@ class InferenceSession:
             "version": _PICKLE_VERSION,
             "model": self._fewmul.native.to_bytes(),
             "preferences": self._fewmul.preferences,
+            "allows_tf32": self._fewmul.allows_tf32,
             "settings": self._fewmul.settings,
             "attributes": attributes,
         }
@@ -166,7 +172,9 @@ class InferenceSession:
         if state["version"] > _PICKLE_VERSION:
             raise Fail("the session was pickled by a later release; upgrade fewmul")
         vars(self).update(state["attributes"])
-        self._fewmul = Engine(state["settings"], state["preferences"])
+        self._fewmul = Engine(
+            state["settings"], state["preferences"], state.get("allows_tf32", False)
+        )
         self.__open(state["model"])
 
     def run(
@@ -269,10 +277,12 @@ class InferenceSession:
         return [provider_of(self._fewmul.device)]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """The options that are in effect for that provider: a GPU's `device_id`, or none."""
+        """The options that are in effect for that provider: a GPU's `device_id` and `use_tf32`."""
         kind, _, number = self._fewmul.device.partition(":")
-        is_gpu = kind in ("cuda", "rocm")
-        return {provider_of(self._fewmul.device): {"device_id": number or "0"} if is_gpu else {}}
+        options = {"device_id": number or "0"} if kind in ("cuda", "rocm") else {}
+        if kind == "cuda" and self._fewmul.precision == "tf32":
+            options["use_tf32"] = "1"
+        return {provider_of(self._fewmul.device): options}
 
     def set_providers(
         self,
@@ -283,10 +293,13 @@ class InferenceSession:
         preferred = preferences(providers, provider_options)
         device = choose_device(preferred)
         engine = self._fewmul
-        if device != engine.device:
-            engine.load(engine.native.to_bytes(), device)
+        use_tf32 = allows_tf32(providers, provider_options)
+        precision = engine.precision_on(device, use_tf32)
+        if (device, precision) != (engine.device, engine.precision):
+            engine.load(engine.native.to_bytes(), device, precision)
             self.__publish_providers()
         engine.preferences, engine.settings = preferred, engine.settings | {"device": None}
+        engine.allows_tf32 = use_tf32
 
     def disable_fallback(self) -> None:
         """Does nothing: a run that fails is never repeated on another provider."""

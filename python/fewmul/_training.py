@@ -66,7 +66,7 @@ def conv_backward_filter(
         groups: How many independent parts the channels form.
         device: "cpu", "cuda[:N]", "rocm[:N]" or "gpu-emulator".
         threads: The number of threads. The default, or 0, is one for each core.
-        precision: "fp32", or on a GPU "fp16", which rounds the transformed operands.
+        precision: "fp32", or on a GPU "tf32" or "fp16", which round the transformed operands.
         algorithm: "auto", "winrs" to transform only along the rows, or "direct".
         on_report: A function that is told the algorithm and the workspace.
     """

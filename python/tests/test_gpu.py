@@ -19,7 +19,7 @@ from test_binary import classifier, sign
 from test_pitfalls import expected
 
 EMULATOR = "gpu-emulator"
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
 ALGORITHMS = {
     "fp32": ["direct", *(f"winograd-f2-{by}" for by in ("lanes", "shared", "private"))],
     "fp16": ["direct", "winograd-f2-fused", "winograd-f4-fused"],
@@ -54,6 +54,7 @@ def test_dilated_layers_under_each_algorithm(precision, algorithm):
 @pytest.mark.parametrize(
     ("build", "target", "precision", "algorithm"),
     [
+        (resnet, "sm_80", "tf32", "winograd-fused"),
         (vgg, "sm_90", "fp16", "winograd-f4-fused"),
         (vgg, "gfx942", "fp32", "winograd-f2-lanes"),
         (resnet, "gfx942", "fp16", "winograd-unfused"),
@@ -166,12 +167,29 @@ def test_selftest_of_one_algorithm(device):
     assert others[0] in refusal("selftest", name, "no-such", "--device", device, status=2)
 
 
+def test_tf32_has_the_range_of_fp32_and_limits_of_its_own(conv_model):
+    path, _ = conv_model
+    feeds = {"x0": np.random.default_rng(0).standard_normal((1, 8, 12, 12), np.float32) * 1e20}
+    full, reduced = (
+        fewmul.InferenceSession(path, device=EMULATOR, precision=own).run(None, feeds)[0] / 1e20
+        for own in (None, "tf32")
+    )
+    assert 2e-5 < relative_error(reduced, full) <= 5e-3
+    flags = "--device", EMULATOR, "--precision", "tf32", "--shape", "1,8,12,12"
+    assert "5e-3" in call("check", path, *flags).stdout
+
+
 def test_what_cannot_be_had_is_refused(conv_model, monkeypatch):
     path, _ = conv_model
     assert "needs a GPU" in refusal("explain", path, "--precision", "fp16", status=2)
+    assert "tf32 needs a GPU" in refusal("explain", path, "--precision", "tf32", status=2)
     assert "unknown device 'cuda:x'" in refusal("explain", path, "--device", "cuda:x", status=2)
     flags = "explain", path, "--device", EMULATOR
     assert "needs the precision fp16" in refusal(*flags, "--algorithm", "winograd-fused", status=2)
+    lanes = "--algorithm", "winograd-f2-lanes"
+    assert "needs the precision fp32" in refusal(*flags, *lanes, "--precision", "tf32", status=2)
+    monkeypatch.setenv("FEWMUL_EMULATED_GPU", "sm_75")
+    assert "tf32 needs the tensor cores" in refusal(*flags, "--precision", "tf32")
     monkeypatch.setenv("FEWMUL_EMULATED_GPU", "gfx1030")
     assert "fp16 needs the matrix units" in refusal(*flags, "--precision", "fp16")
     monkeypatch.setenv("FEWMUL_EMULATED_GPU", "h100")

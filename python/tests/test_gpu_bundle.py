@@ -78,7 +78,7 @@ def test_each_algorithm_is_timed_beside_each_mode_of_the_peer(results):
     assert {"torch fp32", "torch tf32", "torch fp16", "torch default"} < engines.keys()
     assert all(own["ms"] > 0 and 0 < own["error"] < 5e-3 for own in engines.values())
     ours = {name: own["algorithm"] for name, own in engines.items() if "algorithm" in own}
-    assert len(ours) == 13 and all(name.endswith((own, "auto")) for name, own in ours.items())
+    assert len(ours) == 19 and all(name.endswith((own, "auto")) for name, own in ours.items())
 
 
 def test_the_tables_and_the_fit_come_from_the_files(bundle, results):

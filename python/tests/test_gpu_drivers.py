@@ -104,8 +104,10 @@ def test_devices_are_listed_with_what_is_wrong(kind, conv_model, monkeypatch):
     old, new = listed(kind).values()
     target = {"cuda": "sm_86", "rocm": "gfx942"}[kind]
     assert new["available"] and not old["available"] and "or later" in old["description"]
-    assert (new["target"], new["precisions"], old["target"]) == (target, ["fp32", "fp16"], None)
-    assert new["description"] == f"Fake 1: {target}, 82 multiprocessors, 24 GiB, fp32 and fp16"
+    others = {"cuda": ["fp32", "tf32"], "rocm": ["fp32"]}[kind]
+    assert (new["target"], new["precisions"], old["target"]) == (target, [*others, "fp16"], None)
+    precisions = f"{', '.join(others)} and fp16"
+    assert new["description"] == f"Fake 1: {target}, 82 multiprocessors, 24 GiB, {precisions}"
     assert f"the last is {kind}:1" in refusal("explain", conv_model[0], "--device", f"{kind}:2")
     monkeypatch.setenv("FAKE_COUNT", "0")
     assert "finds no GPU" in listed(kind)[kind]["description"]
@@ -134,6 +136,31 @@ assert session.get_providers() == [{provider!r}]
 session.explain({{"x0": [1, 8, 12, 12]}})
 """
     assert "kernel gives wrong results in fp32 on the Fake 1" in in_python(code).stderr
+
+
+def test_use_tf32_is_followed_only_where_it_is_given_and_can_be_had(kind, conv_model):
+    provider = {"cuda": "CUDAExecutionProvider", "rocm": "ROCMExecutionProvider"}[kind]
+    code = f"""
+import pickle, fewmul
+def providers(**options):
+    return [({provider!r}, {{"device_id": 1, **options}})]
+def open_with(providers, **keywords):
+    return fewmul.InferenceSession({str(conv_model[0])!r}, providers=providers, **keywords)
+def is_tf32(session):
+    return session.get_provider_options()[{provider!r}].get("use_tf32") == "1"
+session = open_with(providers(use_tf32=1))
+assert is_tf32(session) == is_tf32(pickle.loads(pickle.dumps(session))) == {kind == "cuda"}
+assert not is_tf32(open_with(providers())) and not is_tf32(open_with(providers(use_tf32="0")))
+assert not is_tf32(open_with(providers(use_tf32=1), precision="fp32"))
+assert not is_tf32(open_with(providers(use_tf32=1), algorithm="winograd-f2-lanes"))
+session.set_providers(providers())
+assert not is_tf32(session)
+session.set_providers(["CPUExecutionProvider"])
+session.set_providers(providers(use_tf32="1"))
+session.explain({{"x0": [1, 8, 12, 12]}})
+"""
+    precision = {"cuda": "tf32", "rocm": "fp32"}[kind]
+    assert f"kernel gives wrong results in {precision} on the Fake 1" in in_python(code).stderr
 
 
 def replay(kind):

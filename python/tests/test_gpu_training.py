@@ -10,12 +10,15 @@ from torch import nn
 import fewmul
 import fewmul.torch
 from builder import relative_error
+from fewmul import _training
 from fewmul.torch import _gpu
 
 EMULATOR = "gpu-emulator"
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 3e-3)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 2e-5), ("tf32", 3e-3), ("fp16", 3e-3)]
+)
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
 def test_numpy_arrays_with_any_strides(precision, tolerance, algorithm):
     random, reports = np.random.default_rng(0), []
@@ -47,6 +50,7 @@ def cpu_as_gpu(monkeypatch):
     """The emulator reads PyTorch's CPU tensors in place, as a GPU does its own."""
     monkeypatch.setattr(_gpu, "has_gpu", lambda tensor: tensor.is_cpu)
     monkeypatch.setattr(_gpu, "place_of", lambda tensor: (EMULATOR, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def network():
@@ -79,6 +83,39 @@ def test_converted_layers_take_the_gpu_when_asked(way, cpu_as_gpu):
     if way != "compiled":
         engines = [layer.engine for layer in fewmul.torch.report(model)]
         assert engines == ["fewmul", "fewmul", "pytorch", "pytorch"]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_fp32_gradients_follow_pytorchs_tf32_setting_at_each_call(is_compiled, cpu_as_gpu):
+    layer, x, cudnn = network()[0], torch.randn(2, 3, 18, 26), torch.backends.cudnn
+    expected = gradients(copy.deepcopy(layer).double(), x.double())[1].numpy()
+    fewmul.torch.convert(layer, gpu=True)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
+
+    def takes_tf32():
+        layer.zero_grad()
+        error = relative_error(gradients(run, x)[1].numpy(), expected)
+        assert error <= 3e-3
+        return error > 2e-5
+
+    for is_allowed in False, True, False:
+        cudnn.allow_tf32 = is_allowed
+        assert takes_tf32() == is_allowed
+    for setting in "tf32", "ieee":
+        cudnn.conv.fp32_precision = setting
+        assert takes_tf32() == (setting == "tf32")
+
+
+@pytest.mark.parametrize("target", ["sm_75", "gfx90a"])
+def test_a_gpu_without_tf32_refuses_it_only_where_it_is_demanded(target, cpu_as_gpu, monkeypatch):
+    monkeypatch.setenv("FEWMUL_EMULATED_GPU", target)
+    # Both remember the emulator by its name, which stands for another GPU here.
+    monkeypatch.setattr(_training, "trainer", _training.trainer.__wrapped__)
+    monkeypatch.setattr(_gpu, "_has_tf32", _gpu._has_tf32.__wrapped__)
+    torch.backends.cudnn.allow_tf32, x = True, torch.ones(1, 3, 8, 8)
+    assert _gpu.precision_of(x, EMULATOR) == "fp32"
+    with pytest.raises(fewmul.Error, match=f"tf32 needs the tensor cores .* {target}"):
+        fewmul.conv_backward_filter(x, x, 3, padding=1, device=EMULATOR, precision="tf32")
 
 
 def test_a_gradient_of_a_gradient_goes_to_pytorch(cpu_as_gpu):

@@ -83,7 +83,7 @@ def test_a_pickle_of_the_first_release_opens():
 
 
 def test_a_pickle_of_a_later_release_is_refused(conv_model):
-    state = fewmul.InferenceSession(conv_model[0]).__getstate__() | {"version": 2}
+    state = fewmul.InferenceSession(conv_model[0]).__getstate__() | {"version": 3}
     with pytest.raises(fewmul.Error, match="later release"):
         object.__new__(fewmul.InferenceSession).__setstate__(state)
 

@@ -34,7 +34,7 @@ pub struct ModelArguments {
     /// An input's shape. NAME is optional if the model has one input; repeat the flag for several
     #[arg(long = "shape", value_name = "NAME=1,3,224,224", value_parser = parse_shape)]
     shapes: Vec<GivenShape>,
-    /// The number format that layers multiply in. int16 needs the cpu, and fp16 a GPU
+    /// The number format that layers multiply in. int16 needs the cpu, and fp16 and tf32 a GPU
     #[arg(long, default_value_t, value_parser = one_of::<Precision>(Precision::NAMES))]
     pub precision: Precision,
     /// The convolution algorithm, for the layers that it applies to [default: auto, or as compiled]

@@ -21,6 +21,17 @@ pub fn architecture_toml(arch: PathBuf) -> PyResult<String> {
     Ok(fewmul::fpga::architecture(arch).map_err(error)?.to_toml())
 }
 
+/// The precisions of a GPU such as `cuda:1`. There are none if it cannot be used.
+#[pyfunction]
+pub fn gpu_precisions(py: Python, name: &str) -> PyResult<Vec<&'static str>> {
+    let (device, options) = (name.parse().map_err(error)?, options(py)?);
+    let reports = without_gil(py, || Ok(fewmul::internal::devices_like(device, &options)))?;
+    let own = reports
+        .into_iter()
+        .find(|own| own.name.parse().is_ok_and(|own: fewmul::Device| own == device));
+    Ok(own.map(|own| own.precisions).unwrap_or_default())
+}
+
 /// Why no device of this kind can be used, or `None` if one can.
 #[pyfunction]
 pub fn device_problem(py: Python, kind: &str) -> PyResult<Option<String>> {

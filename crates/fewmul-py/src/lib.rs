@@ -21,7 +21,7 @@ mod _native {
     use crate::{
         command::command,
         device_tensor::PyDeviceTensor,
-        devices::{architecture_toml, device_problem, synchronize, waive_checks},
+        devices::{architecture_toml, device_problem, gpu_precisions, synchronize, waive_checks},
         dlpack::is_on_gpu,
         error::Error,
         gpu_measure::{bit_rates_json, fit_costs_json, replay_json},

@@ -9,7 +9,7 @@ const DENOISER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/deno
 
 #[test]
 fn the_names_are_those_of_the_manual() {
-    assert_eq!(Precision::NAMES, ["fp32", "fp16", "int16"]);
+    assert_eq!(Precision::NAMES, ["fp32", "fp16", "int16", "tf32"]);
     assert_eq!(Fusion::NAMES, ["search", "greedy", "none"]);
     assert_eq!(
         Algorithm::NAMES.join(" "),
@@ -32,6 +32,7 @@ fn the_names_are_those_of_the_manual() {
 #[test]
 fn a_layer_has_the_tolerance_that_the_gpu_checks_itself_with() {
     assert_eq!(Precision::Fp32.layer_tolerance(), fewmul_gpu::Format::Fp32.tolerance());
+    assert_eq!(Precision::Tf32.layer_tolerance(), fewmul_gpu::Format::Tf32.tolerance());
     assert_eq!(Precision::Fp16.layer_tolerance(), fewmul_gpu::Format::Fp16.tolerance());
 }
 

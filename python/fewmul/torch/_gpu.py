@@ -1,11 +1,12 @@
 """A convolution on a GPU, whose weights' gradient is fewmul's. The other passes are PyTorch's."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fewmul._native import Error
+from fewmul._native import Error, gpu_precisions
 from fewmul._training import PassReport, trainer
 from fewmul.torch._operators import needs_pytorch
 from fewmul.torch._passes import CHANNELS_LAST, is_channels_last
@@ -23,6 +24,26 @@ def has_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+@functools.cache
+def _has_tf32(device: str) -> bool:
+    return "tf32" in gpu_precisions(device)
+
+
+def _allows_tf32() -> bool:
+    """PyTorch's setting for cuDNN's convolutions."""
+    cudnn: Any = torch.backends.cudnn
+    # The older flag sets the newer one too, but cannot be read once the two differ.
+    if hasattr(cudnn, "conv"):
+        return bool(cudnn.conv.fp32_precision == "tf32")
+    return bool(cudnn.allow_tf32)
+
+
+def precision_of(dy: Tensor, device: str) -> str:
+    """What a gradient multiplies in now. Each precision has a trainer, and so plans, of its own."""
+    is_tf32 = dy.dtype == torch.float32 and _allows_tf32() and _has_tf32(device)
+    return "tf32" if is_tf32 else PRECISIONS[dy.dtype]
+
+
 def _new_gradient(dy: Tensor, x: Tensor, weight: Tensor, *_: object) -> Tensor:
     layout = CHANNELS_LAST[weight.dim()] if is_channels_last(weight) else torch.contiguous_format
     return torch.empty(weight.shape, dtype=torch.float32, device=dy.device, memory_format=layout)
@@ -34,6 +55,7 @@ def launch(
     dw: Tensor,
     attributes: tuple[list[int], list[int], list[int], int],
     place: tuple[str, int],
+    precision: str,
 ) -> PassReport:
     """Starts to fill `dw`, which is dense and in fp32, on the device and the stream of `place`."""
     (stride, padding, dilation, groups), (device, stream) = attributes, place
@@ -45,7 +67,7 @@ def launch(
         return workspace[0].data_ptr()
 
     maps = [tensor.resolve_neg() for tensor in (x, dy)]
-    report = trainer(device, 1, PRECISIONS[dy.dtype], "auto", None).launch_backward_filter(
+    report = trainer(device, 1, precision, "auto", None).launch_backward_filter(
         (stride, [(pad, pad) for pad in padding], dilation, groups),
         [(own.data_ptr(), own.dtype == torch.float16, own.shape, own.stride()) for own in maps],
         (dw.data_ptr(), is_channels_last(dw), dw.shape),
@@ -69,8 +91,8 @@ def backward_filter(
     if x.dtype not in PRECISIONS or dy.dtype not in PRECISIONS or x.device != dy.device:
         found = " and ".join(f"{own.dtype} on {own.device}" for own in (x, dy))
         raise Error(f"the maps must be float32 or float16 on one device, but are {found}")
-    dw = _new_gradient(dy, x, weight)
-    launch(dy, x, dw, (stride, padding, dilation, groups), place_of(dy))
+    dw, place = _new_gradient(dy, x, weight), place_of(dy)
+    launch(dy, x, dw, (stride, padding, dilation, groups), place, precision_of(dy, place[0]))
     return dw
 
 

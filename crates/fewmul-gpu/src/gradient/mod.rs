@@ -62,7 +62,7 @@ impl Gpu {
     /// A use of `device` for gradients. Theirs are often small enough to be subnormal in fp16, so a
     /// device that would take those for zeros multiplies in fp32.
     pub fn for_gradients(device: Arc<Device>, format: Format) -> Outcome<Self> {
-        let flushes = device.hardware.target.flushes_subnormals();
+        let flushes = format == Format::Fp16 && device.hardware.target.flushes_subnormals();
         Self::new(device, if flushes { Format::Fp32 } else { format }, false)
     }
 }

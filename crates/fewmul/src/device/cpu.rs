@@ -87,7 +87,9 @@ fn integer_form(isa: Isa) -> Result<IntegerIsa, Error> {
 fn check_options(options: &Options) -> Result<(), Error> {
     use Algorithm::*;
     let problem = match (options.precision, options.algorithm.unwrap_or_default()) {
-        (Precision::Fp16, _) => "fp16 needs a GPU; the cpu computes in fp32 or int16".to_owned(),
+        (precision @ (Precision::Fp16 | Precision::Tf32), _) => {
+            format!("{precision} needs a GPU; the cpu computes in fp32 or int16")
+        }
         (_, Auto | Direct | Winograd | WinogradF2 | WinogradF4 | WinogradF6) => return Ok(()),
         (_, algorithm) => format!("{algorithm} runs only on a GPU"),
     };

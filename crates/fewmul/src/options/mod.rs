@@ -87,7 +87,7 @@ impl Options {
         Self { listener: Some(Listener(Arc::new(listener))), ..self }
     }
 
-    /// Sets the precision. The default is fp32. The CPU also has int16, and GPUs have fp16.
+    /// Sets the precision. The default is fp32. The CPU also has int16, and GPUs may have fp16 and tf32.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }

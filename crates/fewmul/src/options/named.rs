@@ -44,6 +44,9 @@ pub enum Precision {
     /// The CPU multiplies in 16-bit fixed point wherever that is faster, with a scale for each block of a row or
     /// a filter. Tensors, transforms and the sums of blocks stay in single precision.
     Int16,
+    /// NVIDIA's tensor cores multiply TF32, which has single precision's range and half precision's digits.
+    /// Tensors and sums stay in single precision.
+    Tf32,
 }
 
 /// The convolution algorithm. A layer that the choice does not apply to picks its own.
@@ -66,7 +69,7 @@ pub enum Algorithm {
     WinogradF4,
     /// Winograd with six outputs on a side of a tile.
     WinogradF6,
-    /// On a GPU in fp16: one kernel, which stores no transformed activations.
+    /// On a GPU in fp16 or tf32: one kernel, which stores no transformed activations.
     WinogradFused,
     /// Fused Winograd with two outputs on a side.
     WinogradF2Fused,
@@ -101,7 +104,7 @@ impl Precision {
     pub fn layer_tolerance(self) -> f64 {
         match self {
             Self::Fp32 => 2e-5,
-            Self::Fp16 => 5e-3,
+            Self::Fp16 | Self::Tf32 => 5e-3,
             Self::Int16 => 1e-3,
         }
     }
@@ -110,7 +113,7 @@ impl Precision {
     pub fn network_tolerance(self) -> f64 {
         match self {
             Self::Fp32 => 1e-4,
-            Self::Fp16 | Self::Int16 => 1e-2,
+            Self::Fp16 | Self::Int16 | Self::Tf32 => 1e-2,
         }
     }
 }

@@ -103,11 +103,12 @@ fn check_options(options: &Options) -> Result<(), Error> {
     let problem = match (algorithm, options.precision) {
         (WinogradF6, _) => "runs only on the cpu",
         (WinogradFused | WinogradF2Fused | WinogradF4Fused, Precision::Fp32) => {
-            "needs the precision fp16"
+            "needs the precision fp16 or tf32"
         }
-        (WinogradF2Lanes | WinogradF2Shared | WinogradF2Private, Precision::Fp16) => {
-            "needs the precision fp32"
-        }
+        (
+            WinogradF2Lanes | WinogradF2Shared | WinogradF2Private,
+            Precision::Fp16 | Precision::Tf32,
+        ) => "needs the precision fp32",
         _ => return Ok(()),
     };
     Err(Error::Option(format!("{algorithm} {problem}")))
@@ -116,16 +117,21 @@ fn check_options(options: &Options) -> Result<(), Error> {
 pub fn format_of(precision: Precision) -> Result<Format, Error> {
     match precision {
         Precision::Fp32 => Ok(Format::Fp32),
+        Precision::Tf32 => Ok(Format::Tf32),
         Precision::Fp16 => Ok(Format::Fp16),
-        Precision::Int16 => {
-            Err(Error::Option("int16 needs the cpu; a GPU computes in fp32 or fp16".to_owned()))
-        }
+        Precision::Int16 => Err(Error::Option(
+            "int16 needs the cpu; a GPU computes in fp32, tf32 or fp16".to_owned(),
+        )),
     }
 }
 
-/// The precisions that a GPU has. Half precision needs matrix units.
+/// The precisions that a GPU has.
 fn precisions(target: &Target) -> impl Iterator<Item = Precision> {
-    [Precision::Fp32].into_iter().chain(target.matrix.map(|_| Precision::Fp16))
+    target.formats().into_iter().map(|format| match format {
+        Format::Fp32 => Precision::Fp32,
+        Format::Tf32 => Precision::Tf32,
+        Format::Fp16 => Precision::Fp16,
+    })
 }
 
 fn report(name: String, description: String, target: &Target) -> DeviceReport {
@@ -139,7 +145,11 @@ fn report(name: String, description: String, target: &Target) -> DeviceReport {
 fn describe(gpu: &Hardware) -> String {
     let (name, target, count) = (&gpu.name, &gpu.target.name, gpu.multiprocessors);
     let gibibytes = gpu.memory_bytes as f64 / f64::from(1 << 30);
-    let precisions = Vec::from_iter(precisions(&gpu.target).map(Precision::name)).join(" and ");
+    let names = Vec::from_iter(precisions(&gpu.target).map(Precision::name));
+    let precisions = match &names[..] {
+        [others @ .., last] if !others.is_empty() => format!("{} and {last}", others.join(", ")),
+        _ => names.concat(),
+    };
     let code = if gpu.takes_ptx { ", through PTX since it is newer than the NVRTC" } else { "" };
     format!("{name}: {target}, {count} multiprocessors, {gibibytes:.0} GiB, {precisions}{code}")
 }
