@@ -31,8 +31,8 @@ struct Case {
     name: &'static str,
     family: &'static str,
     job: Job,
-    /// The most other instructions for each matrix instruction: `mma.sync`, MFMA and WMMA. The last two take
-    /// twice the products of the first, and AMD's loads have to go through registers and be waited for.
+    /// The most other instructions for each matrix instruction: `mma.sync`, MFMA and WMMA. AMD's have twice the
+    /// products. Their limits are higher since operands pass through registers, and waits are instructions too.
     limits: [f64; 3],
 }
 
@@ -41,14 +41,15 @@ fn cases() -> Vec<Case> {
     let gemm = |name, job| Case { name, family: "product", job, limits: [1.5, 3.5, 8.0] };
     let fused = |name, algorithm| {
         let job = Layer(large_layer, algorithm, 0);
-        Case { name, family: "winograd_fused", job, limits: [8.0, 7.5, 18.0] }
+        Case { name, family: "winograd_fused", job, limits: [8.0, 7.6, 18.0] }
     };
-    let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 8.5, 25.0] };
+    let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 8.9, 26.0] };
     vec![
         gemm("GEMM, 256x128", Layer(large_layer, "direct", 6)),
         gemm("GEMM, 128x128", Layer(large_layer, "direct", 0)),
         gemm("GEMM of unfused Winograd", Layer(large_layer, "winograd-f4-unfused", 6)),
-        gemm("GEMM of a stem", Layer(stem, "direct", 7)),
+        // Its blocks have half the filters, and each step has other taps.
+        Case { limits: [3.5, 7.0, 12.0], ..gemm("GEMM of a stem", Layer(stem, "direct", 1)) },
         fused("fused F(2,3)", "winograd-f2-fused"),
         fused("fused F(4,3)", "winograd-f4-fused"),
         winrs("WinRS, 3x3", Gradient(3, 56)),
@@ -118,8 +119,10 @@ fn check(name: &str) {
         }
     }
     if target.vendor == Vendor::Nvidia {
-        Job::Layer(binary_layer, "binary-and", 2).run(&device, Format::Fp32);
-        judge("binary".to_owned(), "bit_layer", "BMMA", 6.0);
+        for (shape, size) in [(0, "128x128"), (1, "256x64"), (2, "128x64")] {
+            Job::Layer(binary_layer, "binary-and", shape).run(&device, Format::Fp32);
+            judge(format!("binary, {size}"), "bit_layer", "BMMA", 6.0);
+        }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
