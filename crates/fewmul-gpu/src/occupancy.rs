@@ -100,13 +100,12 @@ impl Footprint {
         }
     }
 
-    /// `winrs.cu`, where each point has the waves of `blocks`.
-    pub(crate) fn winrs(points: usize, blocks: BlockShape, stages: usize, target: &Target) -> Self {
-        let [rows, filters] = blocks.size();
+    /// `winrs.cu`, where each point has the waves of `blocks`, and panels of so many `rows` in all.
+    pub(crate) fn winrs(points: usize, blocks: BlockShape, rows: usize, target: &Target) -> Self {
         Self {
             threads: points * blocks.waves[0] * blocks.waves[1] * target.wave,
             registers: registers(blocks.patches[0] * blocks.patches[1], target, Format::Fp32),
-            shared_bytes: stages * points * (rows + filters) * ROW_BYTES,
+            shared_bytes: points * rows * ROW_BYTES,
         }
     }
 }

@@ -13,7 +13,7 @@ use std::{
 };
 
 use fewmul_compiler::{AlgorithmId, DeviceError, Failure, Family, geometry::Geometry, view::View};
-use fewmul_ir::Budget;
+use fewmul_ir::{Budget, f16};
 
 use crate::{
     Device, Format, Gpu, Outcome,
@@ -28,6 +28,20 @@ pub struct Operand {
     pub view: View,
     /// The type of its elements.
     pub format: Format,
+}
+
+impl Operand {
+    /// Memory for [`Gradient::run`] that holds `values` in its format. Two halves share a float's place.
+    pub fn stored(&self, values: &[f32]) -> Vec<f32> {
+        if self.format != Format::Fp16 {
+            return values.to_vec();
+        }
+        let pair = |pair: &[f32]| {
+            let halves = pair.iter().rev().map(|&value| u32::from(f16::from_f32(value).to_bits()));
+            f32::from_bits(halves.fold(0, |bits, half| bits << 16 | half))
+        };
+        values.chunks(2).map(pair).collect()
+    }
 }
 
 /// A gradient of tensors that suit each other, none of which is empty.
@@ -54,6 +68,8 @@ pub struct Report {
     pub resident: usize,
     /// The parts that the sum is cut into.
     pub segments: usize,
+    /// Whether a kernel slides down the image, so that the vertical taps share the input's transform.
+    pub slides: bool,
     /// A bucket for each segment but the first.
     pub workspace_bytes: usize,
 }

@@ -4,8 +4,8 @@ use fewmul_winograd::winrs::{Stretch, Unit};
 
 use super::{Operand, Request, waves::Partition};
 use crate::{
-    Capacity, Footprint, Gpu, Vendor,
-    algorithm::{BlockShape, GemmSize, PATCH_FILTERS, PATCH_PIXELS},
+    Capacity, Footprint, Format, Gpu, Vendor,
+    algorithm::{BlockShape, PATCH_FILTERS, PATCH_PIXELS},
     lower::in_groups,
     occupancy::SCHEDULERS,
     source::aligned_run,
@@ -27,6 +27,9 @@ pub struct Part {
     pub units: usize,
     /// What a block has of each point. Its pixels are the inputs' rows.
     pub shape: BlockShape,
+    /// If the steps slide down the image, the vertical taps after the first, which need no transform of their
+    /// own. See `kernels/winrs/units.h`.
+    pub lead: usize,
     /// The steps that shared memory holds.
     pub stages: usize,
     /// The thread blocks of one segment.
@@ -34,50 +37,66 @@ pub struct Part {
     steps: usize,
 }
 
-/// Two if the next step can be copied asynchronously, and shared memory has room for it.
-fn stages(gpu: &Gpu, points: usize, shape: BlockShape) -> usize {
-    let Capacity { shared_bytes, reserved_bytes, .. } = gpu.device.hardware.capacity;
-    let needed = Footprint::winrs(points, shape, 2, gpu.target()).shared_bytes;
-    if gpu.target().copies_async && needed + reserved_bytes <= shared_bytes { 2 } else { 1 }
-}
-
-/// The largest block for units of so many points. Fewer points leave more waves for each, so that a
-/// transformed row is used for more products.
-fn largest_shape(gpu: &Gpu, request: &Request, points: usize, height: usize) -> BlockShape {
-    let (format, target) = (gpu.format, gpu.target());
-    // On Turing and RDNA the operands pass through the registers, which leaves no room for a fourth patch.
-    let is_cramped = format.uses_matrix_units() && !target.copies_async && target.wave == 32;
-    let tallest = HEIGHTS[usize::from(is_cramped)];
-    let shape =
-        |waves, height: usize| BlockShape { waves, patches: [height.min(tallest), 2], splits: 1 };
-    let twelve_waves = shape([2, 1], 3);
-    let has_vectors = |Operand { view, format: own }: &Operand| {
+/// Whether both operands can be fetched by whole vectors.
+fn has_vectors(request: &Request, format: Format) -> bool {
+    request.operands.iter().all(|Operand { view, format: own }| {
         let run = aligned_run(&in_groups(view, request.layer.groups), own.dtype());
         own.dtype() == format.dtype() && run == format.vector_width()
-    };
-    // NVIDIA gives twelve waves 168 registers each, which suffice only if no operand has to wait in them.
-    let is_copied = request.operands.iter().all(has_vectors) && stages(gpu, 6, twelve_waves) == 2;
-    match points {
-        1 => shape([4, 2], height),
-        4 => shape([2, 1], height),
-        6 if is_copied || target.vendor == Vendor::Amd => twelve_waves,
-        // Fewer rows would leave the matrix units waiting for the transform of the filters' side.
-        _ if format.uses_matrix_units() => shape([1, 1], tallest),
-        _ => shape([1, 1], height),
-    }
+    })
 }
 
 impl Part {
+    /// The cheapest launch whose waves are at most `height` patches high.
     pub fn new(gpu: &Gpu, request: &Request, stretch: &Stretch, height: usize) -> Self {
-        let (layer, [deep, down, _]) = (&request.layer, request.layer.axes);
+        let (format, target, down) = (gpu.format, gpu.target(), request.layer.axes[1]);
+        // On Turing and RDNA the operands pass through the registers, which leaves no room for a fourth patch.
+        let is_cramped = format.uses_matrix_units() && !target.copies_async && target.wave == 32;
+        let tallest = HEIGHTS[usize::from(is_cramped)];
+        // Fewer points leave more waves for each, so that a transformed row is used for more products.
+        let (waves, height) = match stretch.unit.points {
+            1 => ([4, 2], height.min(tallest)),
+            4 => ([2, 1], height.min(tallest)),
+            6 => ([2, 1], 3),
+            // Fewer rows would leave the matrix units waiting for the transform of the filters' side.
+            _ => ([1, 1], if format.uses_matrix_units() { tallest } else { height }),
+        };
+        let within = |waves, height, lead| Self::within(gpu, request, stretch, waves, height, lead);
+        let can_slide = format.uses_matrix_units()
+            && stretch.unit.points < 8
+            && (2..=3).contains(&down.kernel)
+            && down.stride == 1
+            && down.windows.is_multiple_of(down.dilation);
+        let sliding = can_slide.then(|| within(waves, down.kernel, down.kernel - 1));
+        let narrow = (stretch.unit.points == 6).then(|| within([1, 1], tallest, 0));
+        let all = [within(waves, height, 0)].into_iter().chain(sliding).chain(narrow);
+        // NVIDIA gives twelve waves 168 registers each. Those suffice if the operands do not wait in them, or if
+        // a thread gathers only one.
+        let fits = |part: &Self| {
+            let is_light = part.stages == 2 && (part.lead > 0 || has_vectors(request, format));
+            part.waves() <= WAVES || target.vendor == Vendor::Amd || is_light
+        };
+        let cheapest = all.filter(fits).min_by(|a, b| a.cost().total_cmp(&b.cost()));
+        cheapest.expect("only six points can have twelve waves, and those can be narrow")
+    }
+
+    /// With as many of `most_waves` for each point, and of `height` patches for each wave, as the layer fills.
+    fn within(
+        gpu: &Gpu,
+        Request { layer, .. }: &Request,
+        stretch: &Stretch,
+        most_waves: [usize; 2],
+        height: usize,
+        lead: usize,
+    ) -> Self {
+        let [deep, down, _] = layer.axes;
         let channels = layer.channels.next_multiple_of(gpu.format.vector_width());
-        let (rows, filters) =
-            (deep.kernel * down.kernel * stretch.pieces * channels, layer.filters);
-        let counts = [rows.div_ceil(PATCH_PIXELS), filters.div_ceil(PATCH_FILTERS)];
-        let most = largest_shape(gpu, request, stretch.unit.points, height);
-        let waves = [0, 1].map(|i| counts[i].div_ceil(most.patches[i]).min(most.waves[i]));
-        let patches = [0, 1].map(|i| counts[i].div_ceil(waves[i]).min(most.patches[i]));
-        let shape = BlockShape { waves, patches, ..most };
+        let rows = deep.kernel * (down.kernel - lead) * stretch.pieces * channels;
+        let counts = [rows.div_ceil(PATCH_PIXELS), layer.filters.div_ceil(PATCH_FILTERS)];
+        let most_patches = [height - lead, 2];
+        let waves = [0, 1].map(|i| counts[i].div_ceil(most_patches[i]).min(most_waves[i]));
+        let patches = [0, 1].map(|i| counts[i].div_ceil(waves[i]).min(most_patches[i]));
+        let [blocks_down, blocks_across] =
+            [0, 1].map(|i| counts[i].div_ceil(waves[i] * patches[i]));
 
         let (points, units) = match stretch.unit {
             Unit::DIRECT => {
@@ -86,29 +105,44 @@ impl Part {
             }
             unit => (unit.points, stretch.tiling.count()),
         };
-        let k = layer.batch * deep.windows * down.windows * units;
-        Self {
+        let phases = if lead > 0 { down.dilation } else { down.windows };
+        let strips = (layer.batch * deep.windows * phases * units).div_ceil(gpu.format.step_k());
+        let staged = Self {
             stretch: stretch.clone(),
             points,
             units,
-            shape,
-            stages: stages(gpu, points, shape),
-            blocks: shape.count(&GemmSize { groups: layer.groups, pixels: rows, k, filters }),
-            steps: k.div_ceil(gpu.format.step_k()),
-        }
+            shape: BlockShape { waves, patches: [patches[0] + lead, patches[1]], splits: 1 },
+            lead,
+            stages: 2,
+            blocks: layer.groups * blocks_down * blocks_across,
+            steps: strips * (down.windows / phases + lead),
+        };
+        let Capacity { shared_bytes, reserved_bytes, .. } = gpu.device.hardware.capacity;
+        let has_room = staged.footprint(gpu).shared_bytes + reserved_bytes <= shared_bytes;
+        Self { stages: if gpu.target().copies_async && has_room { 2 } else { 1 }, ..staged }
     }
 
-    /// For each point of each unit, a block transforms its rows and multiplies them. Six waves take as
+    fn waves(&self) -> usize {
+        self.points * self.shape.waves[0] * self.shape.waves[1]
+    }
+
+    /// The rows of the input that a block fetches and transforms in a step.
+    fn new_rows(&self) -> usize {
+        self.shape.waves[0] * (self.shape.patches[0] - self.lead) * PATCH_PIXELS
+    }
+
+    /// For each point of each step, a block transforms its new rows and multiplies all. Six waves take as
     /// long as eight, since two of the schedulers have two.
     pub fn cost(&self) -> f64 {
-        let [rows, filters] = self.shape.size();
-        let waves = self.points * self.shape.waves[0] * self.shape.waves[1];
-        let work = self.blocks * self.units * self.points * (rows + filters + rows * filters / 32);
-        work as f64 * waves.next_multiple_of(SCHEDULERS) as f64 / waves as f64
+        let ([rows, filters], waves) = (self.shape.size(), self.waves());
+        let each = self.points * (self.new_rows() + filters + rows * filters / 32);
+        let idling = waves.next_multiple_of(SCHEDULERS) as f64 / waves as f64;
+        self.blocks as f64 * self.steps as f64 * each as f64 * idling
     }
 
     pub fn footprint(&self, gpu: &Gpu) -> Footprint {
-        Footprint::winrs(self.points, self.shape, self.stages, gpu.target())
+        let rows = (self.stages + self.lead) * self.new_rows() + self.stages * self.shape.size()[1];
+        Footprint::winrs(self.points, self.shape, rows, gpu.target())
     }
 
     pub fn partition(&self, gpu: &Gpu) -> Partition {

@@ -88,6 +88,7 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
             .size("MOST_STEPS", most_steps)
             .number("ADDS", i > 0)
             .block_shape(*shape)
+            .number("SLIDES", part.lead > 0)
             .number("STAGES", *stages)
             .number("HAS_SPARE_REGISTERS", gpu.target().has_small_fragments(gpu.format))
             .reads("input", &input)
@@ -109,6 +110,7 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
         blocks: segments * partitions[choice].blocks,
         resident: partitions[choice].resident,
         segments,
+        slides: parts.iter().any(|part| part.lead > 0),
         workspace_bytes: bucket_elements * size_of::<f32>(),
     };
     (builder.into(), report)

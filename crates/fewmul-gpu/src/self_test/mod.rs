@@ -8,7 +8,9 @@ mod net;
 
 use std::sync::Arc;
 
-use fewmul_compiler::{AlgorithmId, DeviceError, Failure, Family, Goal, Grouping, Plan};
+use fewmul_compiler::{
+    AlgorithmId, DeviceError, Failure, Family, Goal, Grouping, Plan, view::Layout,
+};
 use fewmul_ir::{
     Budget, Graph, Tensor, TypedGraph,
     ops::{
@@ -58,6 +60,8 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     }
     let (stem, grouped) = (Net::conv(1, [40, 3, 7], 2, 1), Net::conv(3, [8, 8, 1], 1, 1));
     add("direct", "7x7 on a picture, stride 2", shape(2), Job::Graph(stem));
+    let deep = Net::conv(1, [40, 64, 3], 1, 1);
+    add("direct", "several steps to a tap, split-K", shape(3), Job::Graph(deep));
     let wide = Overrides { wide_indices: true, ..usual };
     add("direct", "groups, 64-bit indices", wide, Job::Graph(grouped));
     for (algorithm, description, net) in nets(format) {
@@ -71,10 +75,13 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
             add(name, &description, shape(number), Job::Graph(Net::binary()));
         }
     }
+    let layer = |kernel, stride, outputs, layout| Layer { kernel, stride, outputs, layout };
     for (algorithm, description, layer) in [
-        ("winrs", "3x3, two kernels", Layer { kernel: 3, stride: 1, outputs: 14 }),
-        ("winrs", "3x5", Layer { kernel: 5, stride: 1, outputs: 12 }),
-        ("winrs-direct", "3x3, stride 2", Layer { kernel: 3, stride: 2, outputs: 7 }),
+        ("winrs", "3x3, two kernels, NHWC", layer(3, 1, 66, Layout::Nhwc)),
+        ("winrs", "3x3, NCHW", layer(3, 1, 12, Layout::Nchw)),
+        ("winrs", "3x5, NHWC", layer(5, 1, 12, Layout::Nhwc)),
+        ("winrs-direct", "3x3, stride 2, NCHW", layer(3, 2, 7, Layout::Nchw)),
+        ("winrs-direct", "3x3, stride 2, NHWC", layer(3, 2, 7, Layout::Nhwc)),
     ] {
         add(algorithm, description, Overrides { segments: Some(3), ..usual }, Job::Gradient(layer));
     }

@@ -114,8 +114,13 @@ impl KernelWriter<'_> {
         let matrices =
             [("input_matrix", &input), ("gradient_matrix", &filter), ("output_matrix", &output)];
         self.functions.extend(matrices.map(|(name, matrix)| function("float", name, matrix)));
-        self.packed_transform()
-            .number("POINTS", points)
+        self = self.packed_transform();
+        let parts = [
+            include_str!("../../kernels/winrs/units.h"),
+            include_str!("../../kernels/winrs/share.h"),
+        ];
+        self.functions.extend(parts.map(str::to_owned));
+        self.number("POINTS", points)
             .number("TAPS", unit.taps)
             .number("LENGTH", filter[0].len())
             .number("IS_WINOGRAD", unit != Unit::DIRECT)

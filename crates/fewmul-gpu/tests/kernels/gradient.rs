@@ -8,7 +8,7 @@ use fewmul_gpu::{
     Format, Overrides,
     gradient::{Gradient, Operand, Report, Request},
 };
-use fewmul_ir::{DType, Tensor, index, ops::Axis, reference::relative_error};
+use fewmul_ir::{DType, Tensor, f16, index, ops::Axis, reference::relative_error};
 use proptest::prelude::*;
 
 use crate::harness::*;
@@ -86,16 +86,26 @@ pub fn expected(
 }
 
 fn check(request: &Request, target: &str, setup: Setup) -> Report {
+    check_scaled(request, target, setup, [1.0; 2])
+}
+
+/// `scales` are the sizes of the input and of the output's gradient.
+fn check_scaled(request: &Request, target: &str, setup: Setup, scales: [f32; 2]) -> Report {
     let (device, emulator) = open(target);
     let gpu = setup.gpu(device);
-    let tensors = [0, 1]
-        .map(|i| Tensor::sample(DType::F32, &request.operands[i].view.shape, i as u64).unwrap());
-    let (operands, gradient) = (
-        tensors.each_ref().map(|own| own.values().unwrap()),
-        Gradient::new(&gpu, request).unwrap(),
-    );
+    let values = [0, 1].map(|i| {
+        let Operand { view, format } = &request.operands[i];
+        let sample = Tensor::sample(DType::F32, &view.shape, i as u64).unwrap();
+        let scaled = sample.view().floats().map(|x| x as f32 * scales[i]);
+        Vec::from_iter(
+            scaled.map(|x| if *format == Format::Fp16 { f16::from_f32(x).to_f32() } else { x }),
+        )
+    });
+    let [x, dy] = [0, 1].map(|i| request.operands[i].stored(&values[i]));
+    let (operands, gradient) =
+        ([&values[0][..], &values[1]], Gradient::new(&gpu, request).unwrap());
     let mut found = vec![0.0; request.result.elements()];
-    let counts = counted(emulator, || gradient.run(operands, &mut found).unwrap());
+    let counts = counted(emulator, || gradient.run([&x, &dy], &mut found).unwrap());
     assert_eq!(counts.bank_conflicts, 0);
     let [found, expected] = [found, expected(request, operands)].map(Tensor::vector);
     let error = relative_error(found.view(), expected.view());
@@ -105,6 +115,11 @@ fn check(request: &Request, target: &str, setup: Setup) -> Report {
         gradient.report
     );
     gradient.report
+}
+
+fn in_halves(mut request: Request) -> Request {
+    request.operands.iter_mut().for_each(|operand| operand.format = Format::Fp16);
+    request
 }
 
 fn axes() -> impl Strategy<Value = Vec<Axis>> {
@@ -126,12 +141,14 @@ proptest! {
     #[test]
     fn random_shapes_layouts_and_segments(
         targets in targets(), setup in setup(), segments in prop::option::weighted(0.8, 1..7usize), axes in axes(),
-        batch in 1..4usize, groups in prop_oneof![4 => Just(1), 1 => Just(2)], channels in 3..40usize, filters in 8..80usize,
-        turned: [bool; 3],
+        batch in 1..4usize, groups in prop_oneof![4 => Just(1), 1 => Just(2)], turned: [bool; 3], are_halves: bool,
+        channels in prop_oneof![3..40usize, (1..6usize).prop_map(|chunks| 8 * chunks)],
+        filters in prop_oneof![8..80usize, (1..12usize).prop_map(|chunks| 8 * chunks)],
     ) {
         let layouts = turned.map(|turned| if turned { Layout::Nhwc } else { Layout::Nchw });
         let setup = Setup { overrides: Overrides { segments, ..setup.overrides }, ..setup };
         let request = request(batch, groups, [channels, filters], &axes, layouts);
+        let request = if are_halves { in_halves(request) } else { request };
         targets.iter().for_each(|target| _ = check(&request, target, setup));
     }
 }
@@ -161,5 +178,58 @@ fn blocks_of_three_patches() {
     for (target, format) in TARGETS.map(one).into_iter().zip(formats().into_iter().cycle()) {
         let report = check(&request, target, format.into());
         assert_eq!(report.blocks, 2 * report.segments);
+    }
+}
+
+/// The transforms work on halves, whose sums lose digits among the subnormals and must not overflow.
+#[test]
+fn fp16_keeps_its_limit_from_small_gradients_to_the_largest_operands() {
+    if !formats().contains(&Format::Fp16) || open(one("sm_90")).0.hardware.target.name == "gfx90a" {
+        return;
+    }
+    for kernel in [2, 3, 4, 5, 7] {
+        let axes = [axis(6, 3, 1, 1, 1), axis(60, kernel, 1, 1, 1)];
+        let request = in_halves(request(2, 1, [32, 32], &axes, [Layout::Nhwc; 3]));
+        for scales in [[1.0, 1e-4], [37_000.0; 2]] {
+            let report = check_scaled(&request, one("sm_90"), Format::Fp16.into(), scales);
+            assert!(report.algorithm.starts_with("winograd"), "{report:?}");
+        }
+    }
+}
+
+/// Each point has several waves where the layer is large enough, and small shared memory holds one step.
+#[test]
+fn the_largest_blocks_of_each_unit() {
+    let units = [(1, 9, [264, 136]), (3, 2, [48, 72]), (3, 8, [40, 72]), (5, 8, [24, 72])];
+    for (kernel, outputs, widths) in units {
+        let axes = [axis(5, kernel.min(3), 1, 1, 1), axis(outputs, kernel, 1, 1, 0)];
+        let request = in_halves(request(3, 1, widths, &axes, [Layout::Nhwc; 3]));
+        for target in chosen_or(&["sm_90", "sm_86", "gfx942", "gfx1100"]) {
+            check(&request, target, (*formats().last().unwrap()).into());
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(8))]
+
+    /// The units fill nearly whole strips, and the segments start anywhere in them.
+    #[test]
+    fn sliding_down_the_image(
+        targets in targets(), setup in setup(), segments in 1..7usize, lines in 12..16usize, taps in 2..4usize,
+        dilation in 1..3usize, pad in 0..4usize, outputs in 57..65usize, turned: bool, channels in 30..33usize,
+    ) {
+        let axes = [axis(lines * dilation, taps, 1, dilation, pad), axis(outputs, 3, 1, 1, pad)];
+        let layout = if turned { Layout::Nhwc } else { Layout::Nchw };
+        let request = request(2, 1, [2 * channels, 40], &axes, [layout; 3]);
+        let (format, request) = match setup.format {
+            Format::Tf32 => (Format::Tf32, request),
+            _ => (Format::Fp16, in_halves(request)),
+        };
+        let setup = Setup { format, overrides: Overrides { segments: Some(segments), ..setup.overrides } };
+        for target in targets {
+            let report = check(&request, target, setup);
+            println!("TEMP {target} {report:?}");
+        }
     }
 }

@@ -1,9 +1,11 @@
 //! Convolutions, matrix products and pooling.
 
-use fewmul_gpu::{Format, Overrides};
+use fewmul_compiler::Goal;
+use fewmul_gpu::{Format, Gpu, Overrides};
 use fewmul_ir::{
-    NodeId, Op, Tensor,
-    ops::{Binary, Conv, ConvTranspose, MatMul, Pool, Statistic, Window},
+    Budget, NodeId, Op, Tensor,
+    ops::{Binary, Conv, ConvTranspose, MatMul, Padding, Pool, Statistic, Window},
+    reference,
 };
 use proptest::prelude::*;
 
@@ -217,4 +219,54 @@ fn fp16_keeps_large_inputs_and_any_weights_in_range() {
             assert!(has(&check(&net, one("sm_90"), Format::Fp16, Some(algorithm)).0, algorithm));
         }
     }
+}
+
+/// A mask has bits for 31 padded taps. More than those take another path.
+#[test]
+fn windows_on_both_sides_of_the_longest_mask() {
+    for (kernel, format) in
+        [[1, 31], [1, 32], [16, 17]].into_iter().zip(formats().into_iter().cycle())
+    {
+        let mut net = Net::default();
+        let operands =
+            [net.input(&[1, 8, 5, 20]), net.weights(&[8, 8, kernel[0], kernel[1]], true)];
+        let window = Window { padding: Padding::SameUpper, ..Window::default() };
+        let y = net.op(Conv { window, groups: 1 }, &operands);
+        net.output(y);
+        check(&net, one("sm_90"), format, Some("direct"));
+    }
+}
+
+/// The results of a dense layer in TF32, and the exact ones.
+fn in_tf32(inputs: Tensor, weights: Tensor) -> Option<[Vec<f64>; 2]> {
+    let mut net = Net::default();
+    let operands = [net.feed(inputs), net.graph.add_constant(weights)];
+    let y = net.op(MatMul { transposed: [false; 2] }, &operands);
+    net.output(y);
+    let gpu = Gpu::new(open(one("sm_90")).0, Format::Tf32, false).ok()?;
+    let found = run(&net, &plan(&net, &gpu, Goal::default(), Budget::UNLIMITED).unwrap()).unwrap();
+    let expected = reference::run(&net.graph, &[net.inputs[0].view()]).unwrap();
+    Some([found, expected].map(|outputs| outputs[0].view().floats().collect()))
+}
+
+/// The tensor cores truncate. Left so, each layer would shrink its result by 3.5e-4, and 30 would miss the limit.
+#[test]
+fn tf32_rounds_without_a_bias() {
+    let Some([found, expected]) = in_tf32(scaled(&[64, 256], 1, 1.0), scaled(&[256, 64], 2, 1.0))
+    else {
+        return;
+    };
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let gain = dot(&found, &expected) / dot(&expected, &expected);
+    assert!((gain - 1.0).abs() < 1e-4, "{gain}");
+}
+
+#[test]
+fn tf32_keeps_its_own_values_infinities_and_every_nan() {
+    let nans = [0x7fff_ffff, 0x7f80_0001].map(f32::from_bits);
+    let values = [2047.0, -1024.0, 3.0, 2f32.powi(100), f32::INFINITY, nans[0], nans[1], 0.0];
+    let [column, row] = [[8, 1], [1, 8]].map(|shape| Tensor::new(shape, values.to_vec()).unwrap());
+    let Some([found, expected]) = in_tf32(column, row) else { return };
+    let is_same = |(a, b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan();
+    assert!(found.iter().zip(&expected).all(is_same), "{found:?}");
 }

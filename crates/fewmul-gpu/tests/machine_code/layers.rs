@@ -48,16 +48,22 @@ pub fn binary_layer() -> Net {
     net
 }
 
-/// A filter with `taps` on a side, on square feature maps that are in the format already. With 3 and 56 it is
-/// a layer of VGG-16.
-pub fn large_gradient(format: Format, taps: usize, side: usize) -> Request {
-    let (map, pads) = ([64, 256, side, side], [taps as isize / 2; 2]);
-    let axis = Axis { size: side, windows: side, kernel: taps, pads, ..Axis::UNIT };
-    let [view, result] =
-        [map, [256, 256, taps, taps]].map(|shape| View::dense(BufferId(0), &shape, Layout::Nhwc));
+/// A filter of `taps` on square feature maps that are in the format already. With 3×3 and 56 it is a layer of
+/// VGG-16.
+pub fn large_gradient(format: Format, taps: [usize; 2], side: usize) -> Request {
+    let map = [64, 256, side, side];
+    let axis = |kernel| Axis {
+        size: side,
+        windows: side,
+        kernel,
+        pads: [kernel as isize / 2; 2],
+        ..Axis::UNIT
+    };
+    let [view, result] = [map, [256, 256, taps[0], taps[1]]]
+        .map(|shape| View::dense(BufferId(0), &shape, Layout::Nhwc));
     let operands = [view.clone(), view].map(|view| Operand { view, format });
     Request {
-        layer: Geometry::new(&map, &map, 1, &[axis; 2]),
+        layer: Geometry::new(&map, &map, 1, &taps.map(axis)),
         operands,
         result,
         may_transform: true,

@@ -1,5 +1,10 @@
 //! Reads a kernel's machine code: its instructions, its main loop, its registers and its spills.
 
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+};
+
 use fewmul_gpu::Vendor;
 
 use crate::collector::output_of;
@@ -12,10 +17,23 @@ pub struct Listing {
     pub spills: bool,
 }
 
-/// A line of a listing that matters to its loops.
-enum Line<'a> {
-    Label(&'a str),
-    Instruction { opcode: &'a str, operands: &'a str },
+struct Instruction<'a> {
+    opcode: &'a str,
+    /// The instruction that it may branch to.
+    target: Option<usize>,
+    falls_through: bool,
+}
+
+/// Whether a path leads from `from` to `to` within a loop's `body`, without starting it again.
+fn reaches(code: &[Instruction], body: &Range<usize>, from: usize, to: usize) -> bool {
+    let (mut seen, mut pending) = (HashSet::new(), vec![from]);
+    while let Some(at) = pending.pop() {
+        if at > body.start && at < body.end && seen.insert(at) {
+            pending.extend(code[at].target);
+            pending.extend(code[at].falls_through.then_some(at + 1));
+        }
+    }
+    seen.contains(&to)
 }
 
 impl Listing {
@@ -45,42 +63,48 @@ impl Listing {
 
     /// nvdisasm writes `.L_x_1:` and `/*00a0*/ @P0 BRA `(.L_x_1) ;`. llvm-objdump writes `<L1>:` and
     /// `s_branch L1 // 00A0: ...`.
-    fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        self.code.lines().map(str::trim).filter_map(|line| {
+    fn instructions(&self) -> Vec<Instruction<'_>> {
+        let (mut texts, mut labels) = (Vec::new(), HashMap::new());
+        for line in self.code.lines().map(str::trim) {
             if let Some(label) = line.strip_suffix(':') {
-                return label.trim_end_matches('>').rsplit('<').next().map(Line::Label);
+                labels.insert(label.trim_end_matches('>').rsplit('<').next().unwrap(), texts.len());
             }
             let text = match line.strip_prefix("/*") {
-                Some(rest) => rest.split_once("*/")?.1.trim(),
-                None => line.split_once("//")?.0.trim(),
+                Some(rest) => rest.split_once("*/").map(|(_, text)| text),
+                None => line.split_once("//").map(|(text, _)| text),
             };
-            let text = if text.starts_with('@') { text.split_once(' ')?.1.trim() } else { text };
-            let (opcode, operands) = text.split_once(' ').unwrap_or((text, ""));
-            (!opcode.is_empty()).then_some(Line::Instruction { opcode, operands })
-        })
+            texts.extend(text.map(str::trim).filter(|text| !text.is_empty()));
+        }
+        let parse = |text| {
+            let mut words = str::split(text, [' ', '(', ')']).filter(|word| !word.is_empty());
+            let is_predicated = text.starts_with('@');
+            let opcode = words.nth(is_predicated.into()).unwrap();
+            let target = words.find_map(|word| labels.get(word).copied());
+            let is_branch = opcode.starts_with("BRA") || opcode.contains("branch");
+            let always =
+                !is_predicated && ["BRA", "s_branch"].contains(&opcode) && !text.contains(',');
+            Instruction { opcode, target: target.filter(|_| is_branch), falls_through: !always }
+        };
+        texts.into_iter().map(parse).collect()
     }
 
-    /// The opcodes of the loop that has the most instructions which start with `useful`, among the loops
-    /// that have no other inside them. So no instruction in it runs twice in one trip.
+    /// The opcodes of the innermost loop around the most instructions that start with `useful`. It must have no
+    /// loop inside, so a trip runs each of them at most once.
     pub fn main_loop(&self, useful: &str) -> Vec<&str> {
-        let (mut opcodes, mut labels, mut loops) = (Vec::new(), Vec::new(), Vec::new());
-        for line in self.lines() {
-            match line {
-                Line::Label(name) => labels.push((name, opcodes.len())),
-                Line::Instruction { opcode, operands } => {
-                    opcodes.push(opcode);
-                    let words = || operands.split([' ', '(', ')']);
-                    let target = labels.iter().find(|(name, _)| words().any(|word| word == *name));
-                    loops.extend(target.map(|&(_, start)| start..opcodes.len()));
-                }
-            }
-        }
-        let is_innermost = |outer: &&std::ops::Range<usize>| {
-            loops.iter().all(|inner| inner.start <= outer.start || inner.end > outer.end)
-        };
-        let bodies = loops.iter().filter(is_innermost).map(|range| &opcodes[range.clone()]);
-        let count = |body: &[&str]| body.iter().filter(|own| own.starts_with(useful)).count();
+        let code = self.instructions();
+        let backward = |at: usize| Some((code[at].target.filter(|&start| start <= at)?, at + 1));
         // Of several branches back to one label, the last closes the loop.
-        bodies.max_by_key(|body| (count(body), body.len())).unwrap_or_default().to_vec()
+        let loops: HashMap<_, _> = (0..code.len()).filter_map(backward).collect();
+        let count = |body: &Range<usize>| {
+            code[body.clone()].iter().filter(|own| own.opcode.starts_with(useful)).count()
+        };
+        let bodies = loops.iter().map(|(&start, &end)| start..end);
+        let body = bodies.min_by_key(|body| (usize::MAX - count(body), body.len())).unwrap();
+        let repeats = |(start, end)| reaches(&code, &body, start, end - 1);
+        assert!(
+            !body.clone().filter_map(backward).any(repeats),
+            "the main loop has another inside"
+        );
+        code[body].iter().map(|own| own.opcode).collect()
     }
 }

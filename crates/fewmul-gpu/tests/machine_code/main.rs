@@ -53,7 +53,7 @@ fn intended(
     };
     let on_matrix_units = multiplies && format != Format::Fp32;
     let (mut present, mut absent) = (Vec::new(), vec!["ds_bpermute"]);
-    let trades = algorithm.ends_with("lanes") || algorithm == "binary-and";
+    let trades = algorithm.ends_with("lanes");
     for (instruction, is_meant) in [(matrix, on_matrix_units), (exchange, trades)] {
         if is_meant { &mut present } else { &mut absent }.push(instruction);
     }
@@ -71,13 +71,15 @@ fn intended(
         present.push(if is_nvidia { "POPC" } else { "v_bcnt_u32_b32" });
         absent.push("BMMA");
     }
-    // WinRS and layers of odd channels gather their operands one by one.
-    if multiplies && !algorithm.starts_with("winrs") && !case.contains("odd channels") {
+    // These gather their operands one by one.
+    let gathers = case.contains("NCHW") || case.contains("odd channels") && format == Format::Fp32;
+    // On wide waves WinRS takes half vectors.
+    if multiplies && !gathers && !(algorithm.starts_with("winrs") && target.wave == 64) {
         present.extend(match (target.vendor, target.wave) {
-            _ if target.copies_async => ["LDGSTS.E.BYPASS", "LDS.128"],
+            _ if target.copies_async => ["LDGSTS.E.BYPASS", "LDGDEPBAR"],
             (Vendor::Nvidia, _) => ["LDG.E.128", "STS.128"],
             (Vendor::Amd, 64) => ["global_load_dwordx4", "ds_read_b128"],
-            (Vendor::Amd, _) => ["global_load_b128", "ds_load_b128"],
+            (Vendor::Amd, _) => ["global_load_b128", "ds_store_b128"],
         });
     }
     [present, absent]
@@ -138,7 +140,7 @@ fn check(name: &str) {
     for format in target.formats() {
         Gradient::new(
             &Gpu::new(Arc::clone(&device), format, false).unwrap(),
-            &large_gradient(format, 3, 56),
+            &large_gradient(format, [3; 2], 56),
         )
         .unwrap();
         read("winrs", format, "a large layer");

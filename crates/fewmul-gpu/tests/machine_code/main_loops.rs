@@ -23,8 +23,8 @@ const FEWEST_RESIDENT_WAVES: usize = 8;
 enum Job {
     /// A graph, an algorithm, and the number of a block shape.
     Layer(fn() -> Net, &'static str, usize),
-    /// A filter's gradient with this many taps on a side, and this many outputs.
-    Gradient(usize, usize),
+    /// A filter's gradient with these taps, and this many outputs on a side.
+    Gradient([usize; 2], usize),
 }
 
 struct Case {
@@ -52,9 +52,11 @@ fn cases() -> Vec<Case> {
         Case { limits: [3.5, 7.0, 12.0], ..gemm("GEMM of a stem", Layer(stem, "direct", 1)) },
         fused("fused F(2,3)", "winograd-f2-fused"),
         fused("fused F(4,3)", "winograd-f4-fused"),
-        winrs("WinRS, 3x3", Gradient(3, 56)),
-        winrs("WinRS, 5x5", Gradient(5, 28)),
-        winrs("WinRS, 1x1", Gradient(1, 56)),
+        // Its loop has both operands' transforms, of which each wave runs one.
+        Case { limits: [8.0, 12.0, 27.0], ..winrs("WinRS, 3x3", Gradient([3, 3], 56)) },
+        winrs("WinRS, 1x3", Gradient([1, 3], 56)),
+        winrs("WinRS, 5x5", Gradient([5, 5], 28)),
+        winrs("WinRS, 1x1", Gradient([1, 1], 56)),
     ]
 }
 
