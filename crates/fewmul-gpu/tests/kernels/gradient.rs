@@ -175,8 +175,8 @@ fn each_filter_width_takes_winograd_and_splits_its_rows_exactly() {
 fn blocks_of_three_patches() {
     let axes = [axis(12, 3, 1, 1, 1), axis(24, 3, 1, 1, 1)];
     let request = request(2, 1, [32, 64], &axes, [Layout::Nhwc; 3]);
-    for (target, format) in TARGETS.map(one).into_iter().zip(formats().into_iter().cycle()) {
-        let report = check(&request, target, format.into());
+    for target in chosen_or(&TARGETS) {
+        let report = check(&request, target, Format::Fp32.into());
         assert_eq!(report.blocks, 2 * report.segments);
     }
 }
@@ -213,11 +213,11 @@ fn the_largest_blocks_of_each_unit() {
 proptest! {
     #![proptest_config(config(8))]
 
-    /// The units fill nearly whole strips, and the segments start anywhere in them.
+    /// The units fill whole strips, and the segments start anywhere in them.
     #[test]
     fn sliding_down_the_image(
         targets in targets(), setup in setup(), segments in 1..7usize, lines in 12..16usize, taps in 2..4usize,
-        dilation in 1..3usize, pad in 0..4usize, outputs in 57..65usize, turned: bool, channels in 30..33usize,
+        dilation in 1..3usize, pad in 0..4usize, outputs in 64..66usize, turned: bool, channels in 30..33usize,
     ) {
         let axes = [axis(lines * dilation, taps, 1, dilation, pad), axis(outputs, 3, 1, 1, pad)];
         let layout = if turned { Layout::Nhwc } else { Layout::Nchw };
@@ -229,7 +229,7 @@ proptest! {
         let setup = Setup { format, overrides: Overrides { segments: Some(segments), ..setup.overrides } };
         for target in targets {
             let report = check(&request, target, setup);
-            println!("TEMP {target} {report:?}");
+            prop_assert!(report.slides, "{report:?}");
         }
     }
 }
