@@ -4,7 +4,7 @@ use fewmul_winograd::winrs::{Stretch, Unit};
 
 use super::{Operand, Request, waves::Partition};
 use crate::{
-    Capacity, Footprint, Format, Gpu, Vendor,
+    Capacity, Footprint, Format, Gpu, Matrix, Vendor,
     algorithm::{BlockShape, PATCH_FILTERS, PATCH_PIXELS},
     lower::in_groups,
     occupancy::SCHEDULERS,
@@ -58,6 +58,7 @@ impl Part {
             4 => ([2, 1], height.min(tallest)),
             6 => ([2, 1], 3),
             // Fewer rows would leave the matrix units waiting for the transform of the filters' side.
+            _ if target.matrix_for(format) == Some(Matrix::Wmma) => ([1, 1], HEIGHTS[0]),
             _ => ([1, 1], if format.uses_matrix_units() { tallest } else { height }),
         };
         let within = |waves, height, lead| Self::within(gpu, request, stretch, waves, height, lead);
@@ -69,10 +70,11 @@ impl Part {
         let sliding = can_slide.then(|| within(waves, down.kernel, down.kernel - 1));
         let narrow = (stretch.unit.points == 6).then(|| within([1, 1], tallest, 0));
         let all = [within(waves, height, 0)].into_iter().chain(sliding).chain(narrow);
-        // NVIDIA gives twelve waves 168 registers each. Those suffice if the operands do not wait in them, or if
-        // a thread gathers only one.
+        // NVIDIA gives twelve waves 168 registers each. Those suffice if a thread has only one operand, as when
+        // they slide, or if both are halves that do not wait in registers.
         let fits = |part: &Self| {
-            let is_light = part.stages == 2 && (part.lead > 0 || has_vectors(request, format));
+            let is_light = part.stages == 2
+                && (part.lead > 0 || format == Format::Fp16 && has_vectors(request, format));
             part.waves() <= WAVES || target.vendor == Vendor::Amd || is_light
         };
         let cheapest = all.filter(fits).min_by(|a, b| a.cost().total_cmp(&b.cost()));
@@ -143,6 +145,13 @@ impl Part {
     pub fn footprint(&self, gpu: &Gpu) -> Footprint {
         let rows = (self.stages + self.lead) * self.new_rows() + self.stages * self.shape.size()[1];
         Footprint::winrs(self.points, self.shape, rows, gpu.target())
+    }
+
+    /// Whether a thread can keep its fragments' addresses, and a step's operands if there is one stage. TF32 has
+    /// more addresses than fp16.
+    pub fn has_spare_registers(&self, gpu: &Gpu) -> bool {
+        let is_full = gpu.format == Format::Tf32 && self.stages == 1 && self.shape.patches[0] == 4;
+        gpu.target().has_small_fragments(gpu.format) && !is_full
     }
 
     pub fn partition(&self, gpu: &Gpu) -> Partition {

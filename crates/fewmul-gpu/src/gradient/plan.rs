@@ -90,7 +90,7 @@ pub fn plan(gpu: &Gpu, request: &Request) -> (Lowered, Report) {
             .block_shape(*shape)
             .number("SLIDES", part.lead > 0)
             .number("STAGES", *stages)
-            .number("HAS_SPARE_REGISTERS", gpu.target().has_small_fragments(gpu.format))
+            .number("HAS_SPARE_REGISTERS", part.has_spare_registers(gpu))
             .reads("input", &input)
             .reads("gradient", &gradient)
             .flat("buckets", buckets, true)

@@ -43,7 +43,7 @@ fn cases() -> Vec<Case> {
         let job = Layer(large_layer, algorithm, 0);
         Case { name, family: "winograd_fused", job, limits: [8.0, 7.6, 18.0] }
     };
-    let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 8.9, 26.0] };
+    let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 12.0, 27.0] };
     vec![
         gemm("GEMM, 256x128", Layer(large_layer, "direct", 6)),
         gemm("GEMM, 128x128", Layer(large_layer, "direct", 0)),
@@ -52,8 +52,7 @@ fn cases() -> Vec<Case> {
         Case { limits: [3.5, 7.0, 12.0], ..gemm("GEMM of a stem", Layer(stem, "direct", 1)) },
         fused("fused F(2,3)", "winograd-f2-fused"),
         fused("fused F(4,3)", "winograd-f4-fused"),
-        // Its loop has both operands' transforms, of which each wave runs one.
-        Case { limits: [8.0, 12.0, 27.0], ..winrs("WinRS, 3x3", Gradient([3, 3], 56)) },
+        winrs("WinRS, 3x3", Gradient([3, 3], 56)),
         winrs("WinRS, 1x3", Gradient([1, 3], 56)),
         winrs("WinRS, 5x5", Gradient([5, 5], 28)),
         winrs("WinRS, 1x1", Gradient([1, 1], 56)),
