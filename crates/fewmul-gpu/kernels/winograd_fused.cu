@@ -66,11 +66,12 @@ struct Share {
     }
 
     // Transforms the points that are `stride` apart from `first` on. No other thread has these items.
-    template <bool IS_HELD> DEVICE void transform_line(int buffer, int first, int stride) const {
+    template <bool IS_HELD, bool WIDENS> DEVICE void transform_line(int buffer, int first, int stride) const {
         EACH(pass, PASSES) {
             Array<Item, POINTS> line;
             EACH(i, POINTS) line[i] = IS_HELD ? held[pass][i] : load_shared<ITEM_BYTES>(offset(buffer, pass, first, i * stride));
-            line = transform(line, [](int point, int i) { return input_matrix(point, i); });
+            const auto matrix = [](int point, int i) { return input_matrix(point, i); };
+            line = WIDENS ? transform_widened(line, matrix) : transform<Operand, true>(line, matrix);
             EACH(i, POINTS) store_shared(offset(buffer, pass, first, i * stride), line[i]);
         }
     }
@@ -156,10 +157,11 @@ KERNEL void KERNEL_NAME(Arguments a) {
         // A thread starts on the items that it has fetched itself, so a second buffer saves a barrier.
         await_copies<0>();
         if (!COPIES_ASYNC) barrier();
-        share.transform_line<!COPIES_ASYNC>(buffer, row * POINTS, 1);
+        share.transform_line<!COPIES_ASYNC, false>(buffer, row * POINTS, 1);
         barrier();
         const int other = SHARED_BYTES - BUFFER_BYTES - buffer;
-        share.transform_line<false>(buffer, row, POINTS);
+        // The output transform enlarges this pass's roundings along both axes, by too much for F(4,3) on halves.
+        share.transform_line<false, TILE == 4 && sizeof(Operand) == 2>(buffer, row, POINTS);
         Filters filters[ROW_SLICES];
         EACH(own, SLICES_AHEAD) filters[own] = load_filters(step, own);
         if (COPIES_ASYNC) share.fetch(a, step + 1, other);

@@ -34,7 +34,7 @@ template <class Rows> struct Share {
 
     DEVICE Share(Index first_row) {
         // A sliding input has few rows, and takes the threads that the gradient leaves idle.
-        Index rest = SLIDES && Rows::START == 0 ? THREADS - 1 - thread_index() : thread_index();
+        Index rest = SLIDES && Rows::IS_INPUT ? THREADS - 1 - thread_index() : thread_index();
         within_chunk = take(rest, CHUNK_ITEMS) * ITEM_BYTES, first_chunk = take(rest, TOGETHER), unit = take(rest, STEP_DEPTH);
         first_chunk += rest * TOGETHER;
         EACH(pass, PASSES) rows[pass] = Rows::from(first_row + chunk(pass) * PER_CHUNK + within_chunk / int(sizeof(Operand)));
@@ -79,7 +79,7 @@ template <class Rows> struct Share {
                 line = IS_HELD ? held[pass] : read(a, Unit(group, strip, step, unit), pass);
             }
             if constexpr (IS_WINOGRAD) {
-                const auto points = transform(line, Rows::matrix);
+                const auto points = transform<Operand, Rows::IS_INPUT>(line, Rows::matrix);
                 EACH(point, POINTS) store_shared(offset(step, pass, point), points[point]);
             } else {
                 EACH(point, POINTS) store_shared(offset(step, pass, point), line[point]);

@@ -55,6 +55,7 @@ DEVICE At row_place(Index row) {
 // panels of them from START on, which the steps take in turn.
 struct InputRows {
     using Source = decltype(Arguments::input);
+    static constexpr bool IS_INPUT = true;
     static constexpr int COLUMNS = POINTS, PANEL_ROWS = BLOCK_ROWS, PANELS = STAGES + LEAD, START = 0;
     static DEVICE Source source(const Arguments& a) { return a.input; }
     static DEVICE float matrix(int point, int i) { return input_matrix(point, i); }
@@ -86,6 +87,7 @@ struct InputRows {
 // Likewise for the output's gradient, whose rows are the filters.
 struct GradientRows {
     using Source = decltype(Arguments::gradient);
+    static constexpr bool IS_INPUT = false;
     static constexpr int COLUMNS = LENGTH, PANEL_ROWS = BLOCK_FILTERS, PANELS = STAGES;
     static constexpr int START = InputRows::PANELS * BLOCK_ROWS * ROW_BYTES;
     static DEVICE Source source(const Arguments& a) { return a.gradient; }

@@ -41,7 +41,7 @@ fn cases() -> Vec<Case> {
     let gemm = |name, job| Case { name, family: "product", job, limits: [1.5, 3.5, 8.0] };
     let fused = |name, algorithm| {
         let job = Layer(large_layer, algorithm, 0);
-        Case { name, family: "winograd_fused", job, limits: [8.0, 7.6, 18.0] }
+        Case { name, family: "winograd_fused", job, limits: [8.0, 9.0, 18.0] }
     };
     let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 12.0, 27.0] };
     vec![
