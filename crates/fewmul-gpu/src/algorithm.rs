@@ -72,8 +72,8 @@ pub struct BlockShape {
 }
 
 impl BlockShape {
-    /// From 128×128 down to 16×128, which is for dense layers. Then 256×128, where the registers
-    /// hold a wave's 64×64 accumulators and two slices of its operands.
+    /// From 128×128 down to 16×128, which is for dense layers. Then 256×128 and 256×64, unless the fragments
+    /// would take too many registers.
     pub fn shapes(target: &Target, format: Format) -> Vec<Self> {
         let has_small_fragments = target.has_small_fragments(format);
         let shape = |waves, patches| Self { waves, patches, splits: 1 };
@@ -85,7 +85,9 @@ impl BlockShape {
             shape([2, 2], [1, 1]),
             shape([1, 4], [1, 1]),
         ];
-        shapes.extend(has_small_fragments.then(|| shape([4, 2], [4, 2])));
+        if has_small_fragments {
+            shapes.extend([shape([4, 2], [4, 2]), shape([8, 1], [2, 2])]);
+        }
         shapes
     }
 

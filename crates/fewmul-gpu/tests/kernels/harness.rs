@@ -92,7 +92,7 @@ impl Setup {
 
 pub fn setup() -> impl Strategy<Value = Setup> {
     let format = prop::sample::select(formats());
-    (format, prop::option::weighted(0.8, 0..7usize), prop::bool::weighted(0.2)).prop_map(
+    (format, prop::option::weighted(0.8, 0..8usize), prop::bool::weighted(0.2)).prop_map(
         |(format, blocks, wide_indices)| Setup {
             format,
             overrides: Overrides { blocks, wide_indices, ..Overrides::default() },

@@ -46,10 +46,12 @@ fn cases() -> Vec<Case> {
     let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 12.0, 27.0] };
     vec![
         gemm("GEMM, 256x128", Layer(large_layer, "direct", 6)),
+        // Its waves have half the products. RDNA has neither block of 256 pixels, and takes one of 128 instead.
+        Case { limits: [2.25, 4.0, 8.0], ..gemm("GEMM, 256x64", Layer(large_layer, "direct", 7)) },
         gemm("GEMM, 128x128", Layer(large_layer, "direct", 0)),
         gemm("GEMM of unfused Winograd", Layer(large_layer, "winograd-f4-unfused", 6)),
-        // Its blocks have half the filters, and each step has other taps.
-        Case { limits: [3.5, 7.0, 12.0], ..gemm("GEMM of a stem", Layer(stem, "direct", 1)) },
+        // Its waves have half the products too, and each step has other taps.
+        Case { limits: [3.0, 5.5, 9.5], ..gemm("GEMM of a stem", Layer(stem, "direct", 7)) },
         fused("fused F(2,3)", "winograd-f2-fused"),
         fused("fused F(4,3)", "winograd-f4-fused"),
         winrs("WinRS, 3x3", Gradient([3, 3], 56)),
