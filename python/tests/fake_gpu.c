@@ -165,6 +165,7 @@ CALL(cuFuncSetAttribute, (long function, int which, unsigned bytes),
      NEED(which == 8 && bytes <= 99 << 10); if (bytes > allowed_shared) allowed_shared = bytes)
 int cuGetErrorString(int status, const char** text) { *text = "a fake fault"; return 0; }
 
+int hipGetLastError(void) { return note("hipGetLastError"); }
 CALL(hipInit, (unsigned flags))
 CALL(hipGetDeviceCount, (int* count), if (!(*count = setting("FAKE_COUNT", 2))) return NO_DEVICE)
 CALL(hipGetDevicePropertiesR0600, (char* all, int device),

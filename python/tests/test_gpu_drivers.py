@@ -93,7 +93,10 @@ def test_every_return_code_is_checked(kind, conv_model, monkeypatch):
 
 def test_running_out_of_device_memory_is_a_clean_error(kind, conv_model, monkeypatch):
     monkeypatch.setenv("FAKE_FAIL", {"cuda": "cuMemAlloc_v2:2", "rocm": "hipMalloc:2"}[kind])
-    assert attempt(kind, conv_model[0])[0].startswith("out of device memory: ")
+    message, calls = attempt(kind, conv_model[0])
+    assert message.startswith("out of device memory: ")
+    # HIP would otherwise report it to the next library that asks.
+    assert kind == "cuda" or calls[calls.index("hipMalloc") + 1] == "hipGetLastError"
     monkeypatch.setenv("FAKE_FREE", "1000")
     message, calls = attempt(kind, conv_model[0])
     assert message.startswith("out of device memory: ")

@@ -183,6 +183,12 @@ def test_a_producer_is_fed_whatever_its_strides_and_is_then_let_go():
     assert is_alive() is None
 
 
+def test_a_broadcast_producer_that_no_memory_holds_is_refused():
+    endless = np.broadcast_to(X[0], (1 << 44, 4))
+    with pytest.raises(fewmul.Error, match="memory"):
+        opened().run(None, {"x": Producer(endless)})
+
+
 def test_capsules_share_or_copy_as_they_are_asked_to():
     value = on_gpu(X)
     for keywords in (

@@ -34,8 +34,9 @@ DEVICE Array<Array<Word, WORDS>, POINTS> transform(const Array<Array<Word, WORDS
             const int i = FROM_LAST ? N - 1 - turn : turn;
             const float entry = matrix(point, i);
             if (is_paired && entry != matrix(point + 1, i)) {
-                // The first entry's significand, which is at least 1, so that dividing by it enlarges nothing.
-                if (common == 0) common = as_float((as_word(entry) & 0x007fffff) | as_word(1.0f));
+                // The first entry over the next power of two. Dividing by it keeps more digits among the subnormals.
+                const Word fraction = as_word(entry) & 0x007fffff;
+                if (common == 0) common = fraction == 0 ? 1 : as_float(fraction | as_word(0.5f));
                 opposite = opposite.plus(entry / common, values[i][word]);
             } else if (entry != 0) {
                 alike = alike.plus(entry, values[i][word]);
@@ -47,8 +48,8 @@ DEVICE Array<Array<Word, WORDS>, POINTS> transform(const Array<Array<Word, WORDS
     return points;
 }
 
-// As `transform` on an input's halves, but the paired points are summed in fp32 and rounded once. They have three
-// quarters of the error, and need only the inner values.
+// As `transform` on an input's halves, but the paired points are summed in fp32 and rounded once. They have most
+// of the error, and need only the inner values.
 template <int WORDS, class Matrix>
 DEVICE Array<Array<Word, WORDS>, POINTS> transform_widened(const Array<Array<Word, WORDS>, POINTS>& line, Matrix matrix) {
     auto points = transform<Half, true>(line, matrix);

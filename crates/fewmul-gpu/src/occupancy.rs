@@ -62,7 +62,7 @@ impl Footprint {
         }
     }
 
-    /// `winograd_fused.cu`. Inputs that are copied asynchronously have a second buffer.
+    /// `winograd_fused.cu`, which needs the same registers in TF32 as in fp16. Inputs that are copied asynchronously have a second buffer.
     pub(crate) fn fused(tile: usize, target: &Target) -> Self {
         let (blocks, side) = (BlockShape::fused(tile), tile + 2);
         let buffers = 1 + usize::from(target.copies_async);
@@ -100,7 +100,8 @@ impl Footprint {
         }
     }
 
-    /// `winrs.cu`, where each point has the waves of `blocks`, and panels of so many `rows` in all.
+    /// `winrs.cu`, where each point has the waves of `blocks`, and panels of so many `rows` in all. Its
+    /// transforms take as many registers in any format as fp32's fragments do.
     pub(crate) fn winrs(points: usize, blocks: BlockShape, rows: usize, target: &Target) -> Self {
         Self {
             threads: points * blocks.waves[0] * blocks.waves[1] * target.wave,

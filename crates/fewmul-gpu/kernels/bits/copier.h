@@ -10,7 +10,7 @@ constexpr Index HEIGHT = Down::OUTPUTS >> POOLS, WIDTH = Across::OUTPUTS >> POOL
 constexpr int PIXEL_PITCH = 16 * BLOCK_PIXELS, FILTER_PITCH = 16 * BLOCK_FILTERS;
 constexpr int PIXEL_BYTES = STEP_BLOCKS * PIXEL_PITCH, STAGE_BYTES = PIXEL_BYTES + STEP_BLOCKS * FILTER_PITCH;
 
-// Has the compiler hold a value in a register, rather than work it out again in each step.
+// Hides how a value was worked out before the loop, so that the compiler has to hold it in a register.
 template <class T> DEVICE T kept(T value) {
     if constexpr (sizeof(T) == 4) return afresh(value);
     return value;

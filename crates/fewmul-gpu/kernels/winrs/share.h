@@ -79,7 +79,11 @@ template <class Rows> struct Share {
                 line = IS_HELD ? held[pass] : read(a, Unit(group, strip, step, unit), pass);
             }
             if constexpr (IS_WINOGRAD) {
-                const auto points = transform<Operand, Rows::IS_INPUT>(line, Rows::matrix);
+                const auto points = [&] {
+                    // Eight points on halves alone would pass the error limit on small inputs.
+                    if constexpr (Rows::IS_INPUT && POINTS == 8 && sizeof(Operand) == 2) return transform_widened(line, Rows::matrix);
+                    else return transform<Operand, Rows::IS_INPUT>(line, Rows::matrix);
+                }();
                 EACH(point, POINTS) store_shared(offset(step, pass, point), points[point]);
             } else {
                 EACH(point, POINTS) store_shared(offset(step, pass, point), line[point]);

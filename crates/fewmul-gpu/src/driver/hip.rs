@@ -45,6 +45,7 @@ functions!(Own {
     properties = "hipGetDevicePropertiesR0600"(*mut Properties, c_int);
     get_device = "hipGetDevice"(*mut c_int);
     set_device = "hipSetDevice"(c_int);
+    take_error = "hipGetLastError"();
 });
 
 /// `hipKernelNodeParams`
@@ -148,6 +149,12 @@ impl Context for Hip {
         switch(self.device)?;
         let (outcome, restored) = (work(), switch(before));
         outcome.and_then(|value| restored.map(|()| value))
+    }
+
+    /// From ROCm 7 on, a thread keeps its last error until it is asked for, as PyTorch does after each launch.
+    fn forget_error(&self) {
+        // SAFETY: the call has no arguments.
+        unsafe { (self.own.take_error.call)() };
     }
 
     /// HIP gives a block all 64 KiB without being asked.

@@ -121,7 +121,7 @@ impl Builder<'_> {
         let (geometry, tile) = (&layer.geometry, layer.tile);
         let padded = with_whole_vectors(geometry, layer.format);
         let [filters, k] = WeightLayout::Direct.padded(&GemmSize::direct(&padded), layer.format);
-        // The error of fp32 in either format, since fp16 promises nothing about a single window's error.
+        // The error of fp32 in any format, since the others promise nothing about a single window's error.
         let growth = Transform::new(tile, 3).expect("it has 4 or 6 points").growth();
         let error = expected_error(growth * growth, geometry.channels);
         let stored = layer.gemm.pixels * (tile >> u8::from(layer.pools)).pow(2);

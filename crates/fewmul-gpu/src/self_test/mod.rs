@@ -65,9 +65,16 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     let wide = Overrides { wide_indices: true, ..usual };
     add("direct", "groups, 64-bit indices", wide, Job::Graph(grouped));
     for (algorithm, description, net) in nets(format) {
-        let chunk_tiles = description.ends_with("in chunks").then_some(7);
-        add(algorithm, description, Overrides { chunk_tiles, ..usual }, Job::Graph(net));
+        add(algorithm, description, usual, Job::Graph(net));
     }
+    let (chunks, dilated) =
+        (Overrides { chunk_tiles: Some(7), ..usual }, Net::conv(1, [40, 24, 3], 1, 2));
+    add(
+        "winograd-f4-unfused",
+        "dilation 2, in chunks",
+        chunks,
+        Job::Graph(dilated.with_quiet_rows()),
+    );
     for path in BitPath::all(target) {
         let name = ["binary-xor", "binary-and", "binary-popcount"][path as usize];
         for number in 0..BitBlockShape::COUNT {
@@ -85,6 +92,8 @@ pub fn cases(target: &Target, format: Format) -> Vec<Case> {
     ] {
         add(algorithm, description, Overrides { segments: Some(3), ..usual }, Job::Gradient(layer));
     }
+    let order = Vec::from_iter(cases.iter().map(|case| case.algorithm));
+    cases.sort_by_key(|case| order.iter().position(|&first| first == case.algorithm));
     cases
 }
 
@@ -107,7 +116,6 @@ fn nets(format: Format) -> Vec<(&'static str, &'static str, Net)> {
         nets.push((algorithm, "dilation 2", quiet([72, 72, 3], 2)));
         nets.push((algorithm, "odd channels, pooling", quiet([35, 11, 3], 1).halved()));
     }
-    nets.push(("winograd-f4-unfused", "dilation 2, in chunks", quiet([40, 24, 3], 2)));
     let map = || Net::new(&[2, 24, 9, 11]);
     let pads = Tensor::vector(vec![0i64, 0, 2, 1, 0, 0, 1, 3]);
     let mean =

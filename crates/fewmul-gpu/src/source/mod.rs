@@ -54,6 +54,9 @@ pub struct KernelWriter<'a> {
     functions: Vec<String>,
     arguments: Vec<(BufferId, bool)>,
     largest: usize,
+    /// How far a window's positions go on each spatial axis, padding included, and the largest stride there.
+    reaches: [usize; 3],
+    strides: [usize; 3],
 }
 
 /// What `kernels/types.h` calls an element type.
@@ -78,8 +81,9 @@ pub fn aligned_run(view: &View, dtype: DType) -> usize {
 
 impl<'a> KernelWriter<'a> {
     pub fn new(gpu: &'a Gpu, buffers: &'a [Buffer<Binding>]) -> Self {
-        let (constants, members, functions, arguments, largest) = Default::default();
-        Self { gpu, buffers, constants, members, functions, arguments, largest }
+        let (constants, members, functions, arguments) = Default::default();
+        let (largest, reaches, strides) = Default::default();
+        Self { gpu, buffers, constants, members, functions, arguments, largest, reaches, strides }
     }
 
     fn declare(mut self, text: String) -> Self {
@@ -118,16 +122,22 @@ impl<'a> KernelWriter<'a> {
             .number("PATCHES_ACROSS", patches[1])
     }
 
-    pub fn conv_axes(self, axes: &[ConvAxis; 3]) -> Self {
-        ["Deep", "Down", "Across"].iter().zip(axes).fold(self, |mut writer, (name, axis)| {
-            let ConvAxis { size, outputs, taps, stride, dilation, start } = *axis;
+    pub fn conv_axes(mut self, axes: &[ConvAxis; 3]) -> Self {
+        // Kernels on bits count in pixels.
+        self.note_strides([axes[1].size * axes[2].size, axes[2].size, 1]);
+        ["Deep", "Down", "Across"].iter().enumerate().fold(self, |mut writer, (i, name)| {
+            let ConvAxis { size, outputs, taps, stride, dilation, start } = axes[i];
             let (outputs, taps) = (outputs.count, taps.count);
-            let reach = outputs * stride + taps * dilation.unsigned_abs() + start.unsigned_abs();
-            writer.largest = writer.largest.max(reach);
+            writer.reaches[i] =
+                outputs * stride + taps * dilation.unsigned_abs() + start.unsigned_abs();
             writer.declare(format!(
                 "using {name} = Walk<{size}, {outputs}, {taps}, {stride}, {dilation}, {start}>;"
             ))
         })
+    }
+
+    fn note_strides(&mut self, strides: [usize; 3]) {
+        self.strides = [0, 1, 2].map(|i| self.strides[i].max(strides[i]));
     }
 
     fn argument(mut self, member: String, buffer: BufferId, writes: bool) -> Self {
@@ -144,6 +154,7 @@ impl<'a> KernelWriter<'a> {
         let dtype = self.buffers[view.buffer.0].dtype;
         // Broadcasting zeroes the strides of axes that have one element, so that more kernels are equal.
         let strides = view.broadcast(&view.shape).strides;
+        self.note_strides([2, 3, 4].map(|axis| strides[axis].unsigned_abs()));
         let strides = Vec::from_iter(strides.iter().map(isize::to_string)).join(", ");
         let (width, run, offset) = (view.shape[AXES - 1], aligned_run(view, dtype), view.offset);
         let member =
@@ -218,7 +229,10 @@ impl<'a> KernelWriter<'a> {
     }
 
     pub fn finish(self, body: Body, blocks: usize, threads: usize, shared_bytes: usize) -> Kernel {
-        let (device, largest) = (&self.gpu.device, self.largest.max(blocks * threads));
+        // A window's start is an index even where it lies in the padding.
+        let furthest = (0..3).map(|i| self.reaches[i].saturating_mul(self.strides[i]));
+        let (device, largest) =
+            (&self.gpu.device, furthest.fold(self.largest.max(blocks * threads), usize::max));
         let Target { wave, copies_async, .. } = device.hardware.target;
         let is_wide = largest >= NARROW_INDICES || self.gpu.overrides.wide_indices;
         let index = if is_wide { "long long" } else { "int" };

@@ -114,22 +114,18 @@ impl KernelWriter<'_> {
         let matrices =
             [("input_matrix", &input), ("gradient_matrix", &filter), ("output_matrix", &output)];
         self.functions.extend(matrices.map(|(name, matrix)| function("float", name, matrix)));
-        self = self.packed_transform();
-        let parts = [
-            include_str!("../../kernels/winrs/units.h"),
-            include_str!("../../kernels/winrs/share.h"),
-        ];
-        self.functions.extend(parts.map(str::to_owned));
-        self.number("POINTS", points)
+        self.packed_transform()
+            .including(include_str!("../../kernels/winrs/units.h"))
+            .including(include_str!("../../kernels/winrs/share.h"))
+            .number("POINTS", points)
             .number("TAPS", unit.taps)
             .number("LENGTH", filter[0].len())
             .number("IS_WINOGRAD", unit != Unit::DIRECT)
     }
 
     /// `packed_transform.h`, which follows the micro-kernel and the number of points.
-    pub fn packed_transform(mut self) -> Self {
-        self.functions.push(include_str!("../../kernels/packed_transform.h").to_owned());
-        self
+    pub fn packed_transform(self) -> Self {
+        self.including(include_str!("../../kernels/packed_transform.h"))
     }
 
     /// `winograd.h`, which follows the epilogue.
@@ -180,6 +176,11 @@ mod tests {
         let tiles = [2, 4].map(|tile| Scaled::new(tile, Format::Fp16).input);
         for row in units.flat_map(|unit| [unit.input, unit.filter]).chain(tiles).flatten() {
             assert!(magnitude(&row) <= 1.0 + 1e-12, "{row:?}");
+            // A pair's terms of opposite signs are every other one, and are summed over a factor of 3/4 or 1.
+            let is_pair = row.windows(2).any(|both| both[0] * both[1] != 0.0);
+            let half =
+                |first| magnitude(&Vec::from_iter(row.iter().copied().skip(first).step_by(2)));
+            assert!(!is_pair || half(0).max(half(1)) <= 0.75, "{row:?}");
             for entry in row.iter().map(|&entry| entry as f32).filter(|&entry| entry != 0.0) {
                 let half = f16::from_f32(entry);
                 assert!(half.is_normal() && half.to_f32() == entry, "{row:?}");

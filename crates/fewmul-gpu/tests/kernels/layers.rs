@@ -270,3 +270,19 @@ fn tf32_keeps_its_own_values_infinities_and_every_nan() {
     let is_same = |(a, b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan();
     assert!(found.iter().zip(&expected).all(is_same), "{found:?}");
 }
+
+/// A window starts 2³¹ elements before the input, which 32 bits cannot count.
+#[test]
+fn a_dilation_and_padding_far_beyond_the_input() {
+    let mut net = Net::default();
+    let operands = [net.input(&[1, 128, 3, 3]), net.weights(&[8, 128, 3, 3], true)];
+    let (dilations, padding) = (vec![1, 1 << 24], Padding::SameUpper);
+    let y = net.op(
+        Conv { window: Window { dilations, padding, ..Window::default() }, groups: 1 },
+        &operands,
+    );
+    net.output(y);
+    for algorithm in ["direct", "winograd-f2-fused"] {
+        check(&net, one("sm_90"), *formats().last().unwrap(), Some(algorithm));
+    }
+}

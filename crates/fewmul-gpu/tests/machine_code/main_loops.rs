@@ -43,7 +43,7 @@ fn cases() -> Vec<Case> {
         let job = Layer(large_layer, algorithm, 0);
         Case { name, family: "winograd_fused", job, limits: [8.0, 9.0, 18.0] }
     };
-    let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 12.0, 27.0] };
+    let winrs = |name, job| Case { name, family: "winrs", job, limits: [8.0, 12.0, 30.0] };
     vec![
         gemm("GEMM, 256x128", Layer(large_layer, "direct", 6)),
         // Its waves have half the products. RDNA has neither block of 256 pixels, and takes one of 128 instead.

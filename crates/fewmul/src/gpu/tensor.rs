@@ -187,7 +187,11 @@ impl DeviceTensor {
         let Some(view) = &self.strided else { return Ok(whole.reshape(self.shape())?) };
         with_element!(self.dtype(), T => {
             let values = whole.values::<T>()?;
-            let picked = index::map_indices(self.shape(), |at| values[view.position(at)]);
+            // A broadcast view may be far larger than its memory.
+            let (mut picked, count) = (Vec::new(), view.elements());
+            let bytes = count.saturating_mul(size_of::<T>());
+            picked.try_reserve_exact(count).map_err(|_| Failure::OutOfMemory(bytes))?;
+            index::map_indices(self.shape(), |at| picked.push(values[view.position(at)]));
             Ok(Tensor::new(self.shape(), picked)?)
         })
     }

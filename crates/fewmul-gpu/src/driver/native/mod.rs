@@ -85,7 +85,13 @@ pub trait Context: Send + Sync {
     /// Lets a function be launched with this much shared memory.
     fn allow_shared(&self, function: Opaque, bytes: usize) -> Outcome<()>;
 
+    /// Follows a call that has failed, so that no other library takes the error for its own.
+    fn forget_error(&self) {}
+
     fn check(&self, call: &'static str, status: c_int) -> Outcome<()> {
+        if status != 0 {
+            self.forget_error();
+        }
         match status {
             0 => Ok(()),
             OUT_OF_MEMORY => Err(DeviceError::OutOfMemory { bytes: None }),
@@ -323,7 +329,10 @@ impl<C: Context> Driver for Native<C> {
         self.with(|own, Common { pointer_attribute: Function { name, call }, .. }| {
             // SAFETY: this attribute is one `int`, and the driver only looks the address up.
             match unsafe { call(&mut ordinal, POINTER_DEVICE_ORDINAL, address) } {
-                INVALID_VALUE => Ok(false),
+                INVALID_VALUE => {
+                    own.forget_error();
+                    Ok(false)
+                }
                 status => own.check(name, status).map(|()| ordinal == self.ordinal as c_int),
             }
         })
