@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import resource
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +17,7 @@ from builder import F32
 from fewmul import OrtValue
 from fewmul._types import CODES
 from graphs import normal, parsed
+from isolation import isolated
 
 GPU = "gpu-emulator"
 X = normal(3, 4)
@@ -183,10 +186,17 @@ def test_a_producer_is_fed_whatever_its_strides_and_is_then_let_go():
     assert is_alive() is None
 
 
-def test_a_broadcast_producer_that_no_memory_holds_is_refused():
-    endless = np.broadcast_to(X[0], (1 << 44, 4))
+def feed_16_gib_with_room_for_one():
+    session, endless = opened(), np.broadcast_to(X[0], ((1 << 30) - 1, 4))
+    taken = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (taken + (1 << 30),) * 2)
     with pytest.raises(fewmul.Error, match="memory"):
-        opened().run(None, {"x": Producer(endless)})
+        session.run(None, {"x": Producer(endless)})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the address space")
+def test_a_broadcast_producer_that_no_memory_holds_is_refused():
+    isolated(feed_16_gib_with_room_for_one)
 
 
 def test_capsules_share_or_copy_as_they_are_asked_to():
