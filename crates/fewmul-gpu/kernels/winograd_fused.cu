@@ -153,7 +153,9 @@ KERNEL void KERNEL_NAME(Arguments a) {
     Patch patches[POINTS][PATCHES_DOWN] = {};
     int buffer = 0;
     share.fetch(a, 0, buffer);
-    ROLLED for (Index step = 0; step < STEPS; ++step) {
+    // Knowing that the steps are few, the assembler merges them with the epilogue, and spills. The weights are never null.
+    const Index steps = STEPS + !a.weights;
+    ROLLED for (Index step = 0; step < steps; ++step) {
         // A thread starts on the items that it has fetched itself, so a second buffer saves a barrier.
         await_copies<0>();
         if (!COPIES_ASYNC) barrier();
