@@ -192,13 +192,11 @@ impl BitPath {
     }
 }
 
-/// The thread block tile of a binary layer. The pairs are for the pixels (M) and the filters (N).
+/// The thread block tile of a binary layer, and the instruction that counts its bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BitBlockShape {
     pub path: BitPath,
-    pub waves: [usize; 2],
-    /// The patches of each wave.
-    pub patches: [usize; 2],
+    pub tile: BlockShape,
 }
 
 impl BitBlockShape {
@@ -218,34 +216,20 @@ impl BitBlockShape {
             }
             _ => [(square, [4, 2]), (tall, [4, 2]), (tall, [2, 2]), ([1, 4], [2, 1])],
         };
-        [first, second, third, (square, [2, 1]), last].map(|(waves, patches)| Self {
-            path,
-            waves,
-            patches,
-        })
-    }
-
-    /// The stages of the pipeline. A copy through registers has only the time of one step to arrive.
-    pub fn stages(target: &Target) -> usize {
-        if target.copies_async { 4 } else { 2 }
-    }
-
-    /// The pixels and the filters of one block.
-    pub fn size(self) -> [usize; 2] {
-        let [down, across] = [0, 1].map(|i| self.waves[i] * self.patches[i]);
-        [down * PATCH_PIXELS, across * PATCH_FILTERS]
+        [first, second, third, (square, [2, 1]), last]
+            .map(|(waves, patches)| Self { path, tile: BlockShape { waves, patches, splits: 1 } })
     }
 
     /// Whether a lane has the rows for all four corners of a 2×2 block.
     pub fn can_pool(self, target: &Target) -> bool {
-        self.patches[0] * PATCH_PIXELS >= target.wave
+        self.tile.patches[0] * PATCH_PIXELS >= target.wave
     }
 
     /// The steps of the main loop, and the blocks of 128 bits in each. Small tiles take longer steps
     /// where that pads K little, since a step's addresses and barrier cost the same for any length.
     pub fn steps(self, layer: &Geometry, target: &Target) -> [usize; 2] {
         let blocks = layer.taps() * layer.channels.div_ceil(128);
-        let patches = self.patches[0] * self.patches[1];
+        let patches = self.tile.patches[0] * self.tile.patches[1];
         let each = match self.path {
             // The slow population count hides all else there, and a longer step would spill.
             BitPath::Popcount if target.vendor == Vendor::Nvidia => 1,
@@ -259,7 +243,7 @@ impl BitBlockShape {
 
     /// The blocks in a launch.
     pub fn count(self, layer: &Geometry, pools: bool) -> usize {
-        let ([deep, down, across], [m, n]) = (layer.output_sizes(), self.size());
+        let ([deep, down, across], [m, n]) = (layer.output_sizes(), self.tile.size());
         let pooled_pixels = layer.batch * deep * (down / 2) * (across / 2) * 4;
         let pixels = if pools { pooled_pixels } else { layer.output_pixels() };
         pixels.div_ceil(m) * layer.filters.div_ceil(n)

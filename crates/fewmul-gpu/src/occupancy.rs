@@ -62,7 +62,8 @@ impl Footprint {
         }
     }
 
-    /// `winograd_fused.cu`, which needs the same registers in TF32 as in fp16. Inputs that are copied asynchronously have a second buffer.
+    /// `winograd_fused.cu`, which needs the same registers in TF32 as in fp16. Inputs that are copied
+    /// asynchronously have a second buffer.
     pub(crate) fn fused(tile: usize, target: &Target) -> Self {
         let (blocks, side) = (BlockShape::fused(tile), tile + 2);
         let buffers = 1 + usize::from(target.copies_async);
@@ -82,12 +83,16 @@ impl Footprint {
     }
 
     /// `bit_layer.cu`, with this many blocks of 128 bits in a step. Each wave's vote follows the stages.
-    pub(crate) fn binary(blocks: BitBlockShape, step_blocks: usize, target: &Target) -> Self {
+    pub(crate) fn binary(
+        BitBlockShape { path, tile: blocks }: BitBlockShape,
+        step_blocks: usize,
+        target: &Target,
+    ) -> Self {
         let ([pixels, filters], waves) = (blocks.size(), blocks.waves[0] * blocks.waves[1]);
         let accumulators = accumulators(blocks.patches[0] * blocks.patches[1], target);
         // A population count has whole blocks of its operands in each lane, and NVIDIA's compiler
         // works far ahead of that slow instruction.
-        let rest = match (blocks.path, target.vendor) {
+        let rest = match (path, target.vendor) {
             (BitPath::Popcount, Vendor::Nvidia) => 144,
             (BitPath::Popcount, Vendor::Amd) => 96,
             _ => 64,
@@ -95,7 +100,7 @@ impl Footprint {
         Self {
             threads: waves * target.wave,
             registers: (accumulators * 3 / 2 + rest).min(MOST_REGISTERS),
-            shared_bytes: BitBlockShape::stages(target) * (pixels + filters) * 16 * step_blocks
+            shared_bytes: BlockShape::stages(target) * (pixels + filters) * 16 * step_blocks
                 + 8 * waves,
         }
     }

@@ -1,7 +1,7 @@
 //! The candidates for a match that reads or writes bits.
 
 use fewmul_compiler::{
-    AlgorithmId, Candidate, Candidates, Family, Schedule,
+    AlgorithmId, Candidate, Candidates, Family,
     binary::{BinaryLayer, windows},
     geometry::geometry,
     lowering::support::{halves_by_maximum, is_one_pass},
@@ -57,7 +57,7 @@ impl Pricing<'_> {
         let bytes = weight_bytes + self.traffic() / if chain.threshold.is_some() { 16 } else { 2 };
         let multiplications = GemmSize::direct(&layer).multiplications();
         let with = |blocks: BitBlockShape| {
-            let schedule = Schedule::Blocks { size: blocks.size(), k_splits: 1 };
+            let schedule = blocks.tile.schedule();
             let demands = vec![self.roofline().binary(&layer, blocks, pools, bytes)];
             let tasks = blocks.count(&layer, pools);
             let base = self.candidate(blocks.path.id(), Algorithm::Binary(blocks), demands, tasks);

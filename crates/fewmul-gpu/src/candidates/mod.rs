@@ -238,13 +238,12 @@ impl Pricing<'_> {
             Op::ConvTranspose(_) => AlgorithmId::variant(Family::Direct, "transposed"),
             _ => Family::Direct.into(),
         };
-        let of_phases = |layer| {
-            Vec::from_iter(phases(layer).iter().map(|axes| GemmSize::of_phase(layer, axes)))
-        };
+        let phases = phases(layer);
+        let of_phases = |layer| phases.iter().map(move |axes| GemmSize::of_phase(layer, axes));
         let padded = with_whole_vectors(layer, format);
-        let gemms = of_phases(&padded);
+        let gemms = Vec::from_iter(of_phases(&padded));
         let multiplications =
-            of_phases(layer).iter().map(GemmSize::multiplications).fold(0, u64::saturating_add);
+            of_phases(layer).map(|gemm| gemm.multiplications()).fold(0, u64::saturating_add);
         let traffic = self.traffic() / gemms.len();
         let with = |blocks: BlockShape| {
             let (mut demands, mut tasks, mut splits) = (Vec::new(), 0, 1);

@@ -114,8 +114,8 @@ impl Roofline<'_> {
         bytes: usize,
     ) -> Demand {
         let ([pixels, filters], [steps, step_blocks]) =
-            (blocks.size(), blocks.steps(layer, &self.hardware.target));
-        let (row_bytes, [down, across]) = (16 * step_blocks, blocks.waves);
+            (blocks.tile.size(), blocks.steps(layer, &self.hardware.target));
+        let (row_bytes, [down, across]) = (16 * step_blocks, blocks.tile.waves);
         let (copied, read) = (pixels + filters, pixels * across + filters * down);
         // A bit MMA has 16 times the rate of fp16's, and AND takes 8 more columns for each wave's own ones.
         // NVIDIA's population count has a quarter of the rate of other instructions.

@@ -10,7 +10,8 @@ use super::shared::Checked;
 use crate::Target;
 
 /// In the order of the enum in `emulator.h`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::FromRepr)]
+#[repr(i32)]
 pub enum Instruction {
     PermuteQuad,
     Ldmatrix,
@@ -29,23 +30,6 @@ pub enum Instruction {
 type Lanes<'a, 'b> = &'a mut [&'b mut [u32]];
 
 impl Instruction {
-    pub fn numbered(number: i32) -> Option<Self> {
-        let all = [
-            PermuteQuad,
-            Ldmatrix,
-            LdmatrixTransposed,
-            MmaK8,
-            MmaK16,
-            MmaTf32,
-            Mfma,
-            Wmma,
-            Ballot,
-            BmmaXor,
-            BmmaAnd,
-        ];
-        all.get(number as usize).copied()
-    }
-
     /// The registers that each lane gives it.
     pub fn registers(self) -> usize {
         match self {

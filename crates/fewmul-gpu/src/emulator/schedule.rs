@@ -138,7 +138,7 @@ impl Threads<'_> {
                 }
             }
             let Some((number, parameter)) = common else { return Ok(waiting) };
-            let instruction = Instruction::numbered(number).ok_or("an instruction is unknown")?;
+            let instruction = Instruction::from_repr(number).ok_or("an instruction is unknown")?;
             if agreeing < lanes.len() {
                 return Err(format!("only {agreeing} lanes of a wave reach {instruction:?}"));
             }

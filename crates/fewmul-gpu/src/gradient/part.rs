@@ -8,7 +8,7 @@ use crate::{
     algorithm::{BlockShape, PATCH_FILTERS, PATCH_PIXELS},
     lower::in_groups,
     occupancy::SCHEDULERS,
-    source::aligned_run,
+    source::is_vectorisable,
 };
 
 /// The most patches of the inputs' rows for each wave of a block. Where the first leaves the device part
@@ -40,8 +40,7 @@ pub struct Part {
 /// Whether both operands can be fetched by whole vectors.
 fn has_vectors(request: &Request, format: Format) -> bool {
     request.operands.iter().all(|Operand { view, format: own }| {
-        let run = aligned_run(&in_groups(view, request.layer.groups), own.dtype());
-        own.dtype() == format.dtype() && run == format.vector_width()
+        is_vectorisable(&in_groups(view, request.layer.groups), own.dtype(), format)
     })
 }
 

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Footprint, Vendor,
     algorithm::{BlockShape, ConvAxis, GemmSize, WeightLayout, phases, with_whole_vectors},
-    source::{AXES, aligned_run, body},
+    source::{AXES, body, is_vectorisable},
 };
 
 /// NHWC, for the axes `[n, group, z, y, x, channel]`.
@@ -170,8 +170,9 @@ impl Builder<'_> {
             self.sum(&input, &[], &padded);
             return padded;
         }
-        let is_vectorisable = self.dtype(&input) == dtype && aligned_run(&input, dtype) == width;
-        match is_vectorisable || !channels.is_multiple_of(width) {
+        match is_vectorisable(&input, self.dtype(&input), self.format)
+            || !channels.is_multiple_of(width)
+        {
             true => input,
             false => self.compact_as(&input, &PIXEL_ORDER, dtype),
         }

@@ -79,6 +79,11 @@ pub fn aligned_run(view: &View, dtype: DType) -> usize {
     if view.strides[last] == 1 { 1 << multiples.trailing_zeros() } else { 1 }
 }
 
+/// Whether a kernel that multiplies in `format` can copy `view` by aligned accesses of 16 bytes.
+pub fn is_vectorisable(view: &View, dtype: DType, format: Format) -> bool {
+    dtype == format.dtype() && aligned_run(view, dtype) == format.vector_width()
+}
+
 impl<'a> KernelWriter<'a> {
     pub fn new(gpu: &'a Gpu, buffers: &'a [Buffer<Binding>]) -> Self {
         let (constants, members, functions, arguments) = Default::default();
