@@ -82,6 +82,11 @@ fn intended(
             (Vendor::Amd, _) => ["global_load_b128", "ds_store_b128"],
         });
     }
+    // WinRS reads its transposed panels in narrower pieces.
+    if multiplies && !gathers && !algorithm.starts_with("winrs") {
+        present.extend(target.copies_async.then_some("LDS.128"));
+        present.extend((!is_nvidia && target.wave == 32).then_some("ds_load_b128"));
+    }
     [present, absent]
 }
 
