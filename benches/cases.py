@@ -20,11 +20,13 @@ SHAPES = {
     "resnet50": (1, 3, 224, 224),
     "googlenet": (1, 3, 224, 224),
     "mobilenet_v2": (1, 3, 224, 224),
+    "mobilenet_v3": (1, 3, 224, 224),
     "efficientnet_b0": (1, 3, 224, 224),
     "convnext_tiny": (1, 3, 224, 224),
     "resnext50": (1, 3, 224, 224),
     "csrnet": (1, 3, 384, 512),
     "dlinknet34": (1, 3, 512, 512),
+    "yolov8n_body": (1, 3, 640, 640),
     "dilated_layer": (1, 512, 48, 64),
 }
 NETWORKS = ("vgg16", "resnet18", "resnet50", "googlenet", "mobilenet_v2", "csrnet", "dlinknet34")

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -90,15 +91,37 @@ def convnext_tiny() -> nn.Module:
     return model
 
 
+class YoloBody(nn.Module):
+    """Ultralytics' YOLOv8n without its head. It gives the three maps that the head reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Otherwise it looks for the network when it is imported.
+        os.environ["YOLO_OFFLINE"] = "true"
+        from ultralytics.nn.tasks import DetectionModel
+
+        self.detector = DetectionModel("yolov8n.yaml", verbose=False)
+        head = self.detector.model[-1]
+        identity = nn.Identity()
+        # The detector finds each layer's operands and its result by these.
+        identity.f, identity.i = head.f, head.i
+        self.detector.model[-1] = identity
+
+    def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.detector(image))
+
+
 SEEDED: dict[str, Callable[[], nn.Module]] = {
     "vgg16": torchvision.models.vgg16,
     "googlenet": lambda: torchvision.models.googlenet(aux_logits=False, init_weights=False),
     "mobilenet_v2": torchvision.models.mobilenet_v2,
+    "mobilenet_v3": torchvision.models.mobilenet_v3_large,
     "efficientnet_b0": torchvision.models.efficientnet_b0,
     "convnext_tiny": convnext_tiny,
     "resnext50": torchvision.models.resnext50_32x4d,
     "csrnet": csrnet,
     "dlinknet34": DLinkNet34,
+    "yolov8n_body": YoloBody,
     "dilated_layer": lambda: nn.Conv2d(512, 512, 3, padding=2, dilation=2),
 }
 
