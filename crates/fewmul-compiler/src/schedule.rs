@@ -47,6 +47,8 @@ pub enum Schedule {
         count: usize,
         /// The rows and the columns of one.
         size: [usize; 2],
+        /// The images that one takes in, which is more than 1 only if it has all their pixels.
+        images: usize,
         /// The blocks of filters, each of which goes through all the tiles.
         filter_blocks: usize,
     },
@@ -69,8 +71,11 @@ impl fmt::Display for Schedule {
                 write!(f, "blocks of {m}x{n}, the tiles in {count} chunks")
             }
             Self::Waves { pixels } => write!(f, "{pixels} pixels to a wave"),
-            Self::Tiles { count, size: [rows, columns], filter_blocks: blocks } => {
+            Self::Tiles { count, size: [rows, columns], images, filter_blocks: blocks } => {
                 write!(f, "{count} × {rows}x{columns} pixels")?;
+                if images > 1 {
+                    write!(f, " of {images} images")?;
+                }
                 if blocks > 1 { write!(f, ", in {blocks} blocks of filters") } else { Ok(()) }
             }
         }
@@ -83,7 +88,7 @@ impl FromStr for Schedule {
     /// Fills each kind of schedule with the numbers in `text`, and takes the one that prints as it.
     fn from_str(text: &str) -> Result<Self, UnknownName> {
         let mut numbers = text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
-        let [a, b, c, d] = [(); 4].map(|()| numbers.next().unwrap_or(1));
+        let [a, b, c, d, e] = [(); 5].map(|()| numbers.next().unwrap_or(1));
         let kinds = [
             Self::Fixed,
             Self::Split { row_groups: a, filter_parts: b },
@@ -91,7 +96,8 @@ impl FromStr for Schedule {
             Self::Blocks { size: [a, b], k_splits: c },
             Self::Chunks { size: [a, b], count: c },
             Self::Waves { pixels: a },
-            Self::Tiles { count: a, size: [b, c], filter_blocks: d },
+            Self::Tiles { count: a, size: [b, c], images: 1, filter_blocks: d },
+            Self::Tiles { count: a, size: [b, c], images: d, filter_blocks: e },
         ];
         kinds.into_iter().find(|schedule| schedule.to_string() == text).ok_or(UnknownName)
     }

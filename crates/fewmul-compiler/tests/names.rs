@@ -53,10 +53,21 @@ fn a_schedule_reads_back_from_its_text() {
         ),
         ("blocks of 128x64, the tiles in 6 chunks", Schedule::Chunks { size: [128, 64], count: 6 }),
         ("32 pixels to a wave", Schedule::Waves { pixels: 32 }),
-        ("7 × 4x28 pixels", Schedule::Tiles { count: 7, size: [4, 28], filter_blocks: 1 }),
+        (
+            "7 × 4x28 pixels",
+            Schedule::Tiles { count: 7, size: [4, 28], images: 1, filter_blocks: 1 },
+        ),
+        (
+            "1 × 7x7 pixels of 8 images",
+            Schedule::Tiles { count: 1, size: [7, 7], images: 8, filter_blocks: 1 },
+        ),
+        (
+            "1 × 7x7 pixels of 4 images, in 3 blocks of filters",
+            Schedule::Tiles { count: 1, size: [7, 7], images: 4, filter_blocks: 3 },
+        ),
         (
             "1 × 7x7 pixels, in 16 blocks of filters",
-            Schedule::Tiles { count: 1, size: [7, 7], filter_blocks: 16 },
+            Schedule::Tiles { count: 1, size: [7, 7], images: 1, filter_blocks: 16 },
         ),
     ] {
         assert_eq!((text.parse(), schedule.to_string()), (Ok(schedule), text.to_owned()));

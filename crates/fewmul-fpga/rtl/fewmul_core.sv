@@ -161,7 +161,7 @@ module fewmul_core
   // LOAD.
   burst_t load_burst;
   purpose_t load_purpose, purpose;
-  logic load_taken, load_valid, load_ready, load_granted, writes_weights, writes_biases;
+  logic load_taken, load_valid, load_ready, load_granted, writes_weights, writes_biases, writes_tables;
   request_t load_request;
   logic [19:0] load_place;
   line_t load_line;

@@ -22,7 +22,7 @@ module fewmul_dispatch
   // A count of 0 would keep an engine going round all its values.
   function automatic logic is_transfer(transfer_t own);
     logic unused_fields = ^own;
-    return own.planes != 0 && own.rows != 0 && own.words != 0 && own.buffer <= BUFFER_BIASES;
+    return own.planes != 0 && own.rows != 0 && own.words != 0;
   endfunction
 
   function automatic logic is_target(target_t own, logic [4:0] most_pixels);

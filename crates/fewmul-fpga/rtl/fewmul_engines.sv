@@ -16,6 +16,7 @@ module fewmul_engines
     output logic                               load_granted,
     input  logic                               writes_weights,
     input  logic                               writes_biases,
+    input  logic                               writes_tables,
     input  logic [19:0]                        load_place,
     input  line_t                              load_line,
     input  request_t                           save_request,
@@ -23,13 +24,14 @@ module fewmul_engines
     output line_t                              shared_line
 );
   request_t requests[ENGINES];
-  line_t results[ENGINES], conv_line;
+  line_t results[ENGINES];
+  wide_line_t conv_line;
   engines_t granted;
-  logic conv_reads;
-  span_t conv_span;
+  logic [CONV_PIXELS-1:0] conv_wanted;
+  place_t conv_first;
   logic [$clog2(WEIGHT_WORDS/CHANNELS)-1:0] weight_row;
-  logic [$clog2(BIAS_WORDS/2)-1:0] bias_row;
-  word_t weights[CHANNELS], biases[2];
+  logic [$clog2(BIAS_WORDS/PASS_WORDS)-1:0] bias_row;
+  word_t weights[CHANNELS], biases[PASS_WORDS];
 
   assign {requests[ENGINE_LOAD], results[ENGINE_LOAD]} = {load_request, load_line};
   assign {requests[ENGINE_SAVE], results[ENGINE_SAVE]} = {save_request, line_t'(0)};
@@ -39,8 +41,9 @@ module fewmul_engines
 
   fewmul_feature_buffer feature_buffer (
       .clk,
-      .own_valid(conv_reads),
-      .own_span(conv_span),
+      .own_wanted(conv_wanted),
+      .own_first(conv_first),
+      .own_stride(conv.window.stride_x),
       .own_line(conv_line),
       .requests,
       .results,
@@ -57,7 +60,7 @@ module fewmul_engines
       .words(weights)
   );
 
-  fewmul_constant_buffer #(BIAS_WORDS, 2) bias_buffer (
+  fewmul_constant_buffer #(BIAS_WORDS, PASS_WORDS) bias_buffer (
       .clk,
       .writes(writes_biases),
       .place(load_place[$clog2(BIAS_WORDS)-1:0]),
@@ -73,13 +76,16 @@ module fewmul_engines
       .operation(conv),
       .busy(busy[ENGINE_CONV]),
       .finished(finished[ENGINE_CONV]),
-      .reads(conv_reads),
-      .span(conv_span),
+      .wanted(conv_wanted),
+      .first(conv_first),
       .line(conv_line),
       .weight_row,
       .weights,
       .bias_row,
       .biases,
+      .writes_tables,
+      .table_place(load_place[$clog2(TABLES*TABLE_WORDS)-1:0]),
+      .table_entries(load_line[0][8*ENTRIES_IN_WORD-1:0]),
       .request(requests[ENGINE_CONV]),
       .results(results[ENGINE_CONV])
   );

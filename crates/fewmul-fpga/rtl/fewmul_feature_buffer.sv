@@ -4,14 +4,15 @@ module fewmul_feature_buffer
   import fewmul_isa::*;
   import fewmul_types::*;
 (
-    input  logic     clk,
-    input  logic     own_valid,
-    input  span_t    own_span,
-    output line_t    own_line,
-    input  request_t requests[ENGINES],
-    input  line_t    results [ENGINES],
-    output engines_t granted,
-    output line_t    shared_line
+    input  logic                   clk,
+    input  logic [CONV_PIXELS-1:0] own_wanted,
+    input  place_t                 own_first,
+    input  logic [            7:0] own_stride,
+    output wide_line_t             own_line,
+    input  request_t               requests   [ENGINES],
+    input  line_t                  results    [ENGINES],
+    output engines_t               granted,
+    output line_t                  shared_line
 );
   localparam int ROWS = FEATURE_WORDS / BANKS;
   localparam int ROW_BITS = $clog2(ROWS);
@@ -21,7 +22,8 @@ module fewmul_feature_buffer
   request_t chosen;
   line_t line;
   logic [1:0] writes;
-  logic [$clog2(PIXELS)-1:0] unused_pixels[BANKS], shared_pixels[BANKS];
+  logic [$clog2(PIXELS)-1:0] shared_pixels[BANKS];
+  logic [$clog2(CONV_PIXELS)-1:0] unused_pixels[BANKS];
   logic own_enables[BANKS], shared_enables[BANKS];
   logic [ROW_BITS-1:0] own_rows[BANKS], shared_rows[BANKS];
   word_t own_words[BANKS], shared_words[BANKS];
@@ -43,10 +45,11 @@ module fewmul_feature_buffer
     end
   end
 
-  fewmul_bank_router #(ROW_BITS) own (
+  fewmul_bank_router #(ROW_BITS, CONV_PIXELS) own (
       .clk,
-      .valid(own_valid),
-      .span(own_span),
+      .wanted(own_wanted),
+      .first(own_first),
+      .stride(own_stride),
       .pixels(unused_pixels),
       .enables(own_enables),
       .rows(own_rows),
@@ -56,8 +59,9 @@ module fewmul_feature_buffer
 
   fewmul_bank_router #(ROW_BITS) shared (
       .clk,
-      .valid(chosen.valid),
-      .span(chosen.span),
+      .wanted(chosen.valid ? chosen.span.mask : '0),
+      .first(chosen.span.first),
+      .stride(chosen.span.stride),
       .pixels(shared_pixels),
       .enables(shared_enables),
       .rows(shared_rows),

@@ -13,9 +13,10 @@ module fewmul_load
     input  purpose_t    purpose,
     output request_t    request,
     input  logic        granted,
-    // A word of weights or biases is the line's first.
+    // A word of constants is the line's first.
     output logic        writes_weights,
     output logic        writes_biases,
+    output logic        writes_tables,
     output logic [19:0] place,
     output line_t       line,
     output ending_t     ending
@@ -32,6 +33,7 @@ module fewmul_load
   assign word_ready = !is_full || is_written;
   assign writes_weights = is_full && buffer == BUFFER_WEIGHTS;
   assign writes_biases = is_full && buffer == BUFFER_BIASES;
+  assign writes_tables = is_full && buffer == BUFFER_TABLES;
   assign request = '{
           valid: is_full && buffer == BUFFER_FEATURES,
           writes: 1'b1,

@@ -7,12 +7,22 @@ package fewmul_types;
   localparam int BANKS = 2 * PIXELS;
   // The pixels that POOL and ELTWISE take at once.
   localparam int LANE_PIXELS = LANES / CHANNELS;
+  // The pixels that CONV reads at once: a line's, and the further neighbours of a depthwise step.
+  localparam int CONV_PIXELS = PIXELS + MOST_NEIGHBOURS - 1;
+  // The depthwise steps that share a row of weights.
+  localparam int SLOTS = CHANNELS / STEP_BYTES;
+  // The words with the biases of one of CONV's passes. A filter has 8 bytes.
+  localparam int PASS_WORDS = 8 / PASSES;
+  localparam int TABLE_WORDS = 256 / ENTRIES_IN_WORD;
   // From a granted read of the feature buffer to its line.
   localparam int READ_LATENCY = 5;
   localparam int ADDRESS_BITS = 32 + $clog2(PAGE);
 
   typedef logic [WORD_BITS-1:0] word_t;
   typedef word_t [PIXELS-1:0] line_t;
+  typedef word_t [CONV_PIXELS-1:0] wide_line_t;
+  // Which of the depthwise steps in a row of weights.
+  typedef logic [(SLOTS > 1 ? $clog2(SLOTS) : 1)-1:0] slot_t;
   typedef logic [ENGINES-1:0] engines_t;
   // A word's position in the feature buffer. Sums of them wrap around.
   typedef logic [$clog2(FEATURE_WORDS)-1:0] place_t;
@@ -25,6 +35,14 @@ package fewmul_types;
     place_t first;
     logic [7:0] stride;
   } span_t;
+
+  // How an exact result becomes a byte. It stays for a whole instruction.
+  typedef struct packed {
+    logic halves_up;
+    logic signed [7:0] zero;
+    logic signed [7:0] low;
+    logic signed [7:0] high;
+  } stage_t;
 
   // An engine's wish for the feature buffer's shared port.
   typedef struct packed {
@@ -71,9 +89,9 @@ package fewmul_types;
   } burst_t;
 
   // A small constant times `value`, by shifts, so that it takes no DSP.
-  function automatic logic [11:0] multiple(logic [7:0] value, logic [3:0] factor);
+  function automatic logic [12:0] multiple(logic [7:0] value, logic [4:0] factor);
     multiple = '0;
-    for (int b = 0; b < 4; b++) if (factor[b]) multiple += 12'(value) << b;
+    for (int b = 0; b < 5; b++) if (factor[b]) multiple += 13'(value) << b;
   endfunction
 
   function automatic logic [ADDRESS_BITS-1:0] bus_address(logic [31:0] page, logic [27:0] word);

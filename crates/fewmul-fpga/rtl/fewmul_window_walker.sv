@@ -2,23 +2,26 @@
 module fewmul_window_walker
   import fewmul_isa::*;
   import fewmul_types::*;
-(
-    input  logic        clk,
-    input  logic        clear,
-    input  logic        start,
-    input  target_t     target,
-    input  window_t     window,
+#(
+    // The pixels that are read at once.
+    parameter int WORDS = PIXELS
+) (
+    input  logic              clk,
+    input  logic              clear,
+    input  logic              start,
+    input  target_t           target,
+    input  window_t           window,
     // The planes that a line sums, and how far the next plane of results has its first from this one's.
-    input  logic [19:0] depth,
-    input  place_t      plane_pitch,
+    input  logic [      19:0] depth,
+    input  place_t            plane_pitch,
     // The next tap, which stays until it is read.
-    output step_t       step,
-    output span_t       span,
-    input  logic        is_read,
+    output step_t             step,
+    output span_t             span,
+    input  logic              is_read,
     // The feature buffer's answer, and a cycle later that tap and its values.
-    input  line_t       line,
-    output step_t       arrived,
-    output line_t       taps
+    input  word_t [WORDS-1:0] line,
+    output step_t             arrived,
+    output word_t [WORDS-1:0] taps
 );
   // Wide enough that a position before the map, read as unsigned, lies beyond its end.
   typedef logic [22:0] position_t;
@@ -33,7 +36,7 @@ module fewmul_window_walker
   place_t origin, plane_offset, row_offset;
   place_t top_offset, row_pitch, tap_pitch;
   logic [12:0] line_pitch;
-  logic [PIXELS-1:0] is_inside, was_inside;
+  logic [WORDS-1:0] is_inside, was_inside;
   logic [READ_LATENCY:0] arriving;
   step_t delayed;
 
@@ -136,19 +139,19 @@ module fewmul_window_walker
     if (clear) {step.valid, arriving} <= '0;
   end
 
-  for (genvar pixel = 0; pixel < PIXELS; pixel++) begin : g_pixel
+  for (genvar pixel = 0; pixel < WORDS; pixel++) begin : g_pixel
     logic is_row;
     position_t column;
 
     always_ff @(posedge clk) begin
       is_row <= tap_y < position_t'(window.height);
-      column <= tap_x + position_t'(multiple(window.stride_x, 4'(pixel)));
+      column <= tap_x + position_t'(multiple(window.stride_x, 5'(pixel)));
       is_inside[pixel] <= is_row && column < position_t'(window.width);
       taps[pixel] <= was_inside[pixel] ? line[pixel] : {CHANNELS{window.pad}};
     end
   end
 
-  fewmul_delay #(PIXELS, READ_LATENCY - 2) inside_delay (clk, is_inside, was_inside);
+  fewmul_delay #(WORDS, READ_LATENCY - 2) inside_delay (clk, is_inside, was_inside);
   fewmul_delay #($bits(step_t), READ_LATENCY + 1) step_delay (clk, step, delayed);
 
   always_comb begin

@@ -7,8 +7,9 @@ use fewmul_compiler::{Failure, Goal, Plan};
 use fewmul_ir::{
     Budget, DType, Graph, NodeId, Op, Tensor, Type, TypedGraph,
     ops::{
-        Addend, Arithmetic, Axis, Concat, FixedPointScale, Integer, IntegerAvgPool, IntegerConv,
-        Operand, OutputStage, Padding, Pool, Reshape, Statistic, Window,
+        Addend, Arithmetic, Aspect, Axis, Concat, Coordinates, FixedPointScale, Integer,
+        IntegerAvgPool, IntegerConv, IntegerProduct, Interpolation, Operand, OutputStage, Padding,
+        Pool, Reshape, Resize, Rounding, Split, Statistic, Table, Window,
     },
     reference,
 };
@@ -16,8 +17,21 @@ use fewmul_ir::{
 use crate::Fpga;
 
 /// The kinds of layer that a sample can have.
-pub const KINDS: [&str; 9] =
-    ["conv", "pointwise", "depthwise", "grouped", "transposed", "max", "mean", "add", "concat"];
+pub const KINDS: [&str; 13] = [
+    "conv",
+    "pointwise",
+    "depthwise",
+    "grouped",
+    "transposed",
+    "max",
+    "mean",
+    "add",
+    "concat",
+    "table",
+    "gate",
+    "resize",
+    "split",
+];
 
 /// A network and an input.
 pub struct Sample {
@@ -126,13 +140,95 @@ impl Builder {
         let low = if self.random.u8(..3) == 0 { zero } else { least };
         let output_stage = OutputStage { zero, low, high: most - self.random.i32(0..2) * 30 };
         let ty = Type { dtype, shape };
-        self.push(Integer { arithmetic, output_stage, ty: ty.clone() }, inputs, ty);
+        let (output_stage, table) = match arithmetic {
+            Arithmetic::Identity => {
+                (OutputStage { zero: least, low: least, high: most }, Some(self.table()))
+            }
+            Arithmetic::Filter(_) if self.random.u8(..3) == 0 => (output_stage, Some(self.table())),
+            _ => (output_stage, None),
+        };
+        self.push(Integer { arithmetic, output_stage, table, ty: ty.clone() }, inputs, ty);
+    }
+
+    /// A slope with noise on it: neighbouring entries differ, and the results spread as the arguments do.
+    fn table(&mut self) -> Table {
+        let falls = self.random.bool();
+        let entry = |at: usize| {
+            (at as u8 ^ if falls { 255 } else { 0 }).saturating_add_signed(self.random.i8(-20..20))
+        };
+        Arc::new(std::array::from_fn(entry))
+    }
+
+    /// Multiplies a tensor by another of its shape, or adds that. The other may be a gate, made from its own mean.
+    fn gate(&mut self, x: NodeId, ty: Type) {
+        if self.random.u8(..4) > 0 {
+            let axes = ty.shape[2..]
+                .iter()
+                .map(|&size| Axis { size, kernel: size, ..Axis::UNIT })
+                .collect();
+            let mean = IntegerAvgPool {
+                axes,
+                count_padding: false,
+                zero: self.zero(ty.dtype),
+                ratio: 2.0,
+            };
+            let shape =
+                ty.shape.iter().enumerate().map(|(axis, &size)| if axis < 2 { size } else { 1 });
+            self.integer(Arithmetic::Mean(mean), &[x], shape.collect());
+        } else {
+            self.integer(Arithmetic::Identity, &[x], ty.shape.clone());
+        }
+        let (other, own) = self.tensors[self.tensors.len() - 1].clone();
+        let zeros = [self.zero(ty.dtype), own.dtype.range()[0] as i32];
+        let arithmetic = match self.random.u8(..5) {
+            0 => Arithmetic::Sum(zeros.map(|zero| Addend { zero, multiplier: 1 << 17 }).to_vec()),
+            _ => {
+                let ratio = (self.random.f64() * 4.0 - 9.0).exp2();
+                Arithmetic::Product(IntegerProduct::of(zeros, ratio).expect("it is below 1"))
+            }
+        };
+        self.integer(arithmetic, &[x, other], ty.shape);
+    }
+
+    fn resize(&mut self, x: NodeId, mut ty: Type) {
+        for size in &mut ty.shape[2..] {
+            *size = (*size * self.random.usize(1..=4)).div_ceil(self.random.usize(1..=2)).min(48);
+        }
+        let sizes = Tensor::vector(ty.shape.iter().map(|&size| size as i64).collect());
+        let [none, sizes] =
+            [Tensor::vector(Vec::<f32>::new()), sizes].map(|own| self.graph.add_constant(own));
+        let (rounding, coordinates) = match self.random.bool() {
+            true => (Rounding::Floor, Coordinates::Asymmetric),
+            false => (Rounding::HalfDown, Coordinates::HalfPixel),
+        };
+        let resize = Resize {
+            interpolation: Interpolation::Nearest(rounding),
+            coordinates,
+            aspect: Aspect::Stretch,
+            axes: Vec::new(),
+            antialias: false,
+            exclude_outside: false,
+            extrapolation: 0.0,
+        };
+        self.push(resize, &[x, none, none, sizes], ty);
+    }
+
+    /// Adds one of two parts of the channels, or both.
+    fn split(&mut self, x: NodeId, ty: Type) {
+        let first = self.random.usize(1..ty.shape[1]);
+        let sizes = [first, ty.shape[1] - first];
+        let list = self.graph.add_constant(Tensor::vector(sizes.map(|size| size as i64).to_vec()));
+        for (index, size) in sizes.into_iter().enumerate().skip(self.random.usize(..2)) {
+            let mut part = ty.clone();
+            part.shape[1] = size;
+            self.push(Split { axis: 1, index, parts: 2 }, &[x, list], part);
+        }
     }
 
     /// A random axis of a layer. Half of them keep the size, so that layers can be added and joined.
     fn axis(&mut self, size: usize, kind: &str) -> Axis {
         let random = &mut self.random;
-        let kernel = random.usize(1..=4);
+        let kernel = random.usize(1..=if kind == "depthwise" { 7 } else { 4 });
         let dilation = if kind == "mean" { 1 } else { random.usize(1..=2) };
         let mut axis = Axis { size, windows: size, kernel, dilation, ..Axis::UNIT };
         let reach = axis.span() as isize - 1;
@@ -157,7 +253,10 @@ impl Builder {
     }
 
     fn filter(&mut self, x: NodeId, ty: Type, axes: Vec<Axis>, is_transposed: bool, groups: usize) {
-        let filters = groups * self.random.usize(1..=(self.most_channels / groups).max(1));
+        // Most depthwise layers have one filter for each channel.
+        let is_depthwise = groups > 1 && groups == ty.shape[1] && self.random.u8(..4) > 0;
+        let most = if is_depthwise { 1 } else { (self.most_channels / groups).max(1) };
+        let filters = groups * self.random.usize(1..=most);
         let depth = ty.shape[1] / groups * axes.iter().map(|axis| axis.kernel).product::<usize>();
         let (zero, random) = (self.zero(ty.dtype), &mut self.random);
         // The results then spread about as widely as the operand does.
@@ -224,9 +323,19 @@ impl Builder {
                 whole.shape[1] = parts.iter().map(|(_, own)| own.shape[1]).sum();
                 self.push(Concat(1), &Vec::from_iter(parts.iter().map(|(id, _)| *id)), whole);
             }
+            "table" => self.integer(Arithmetic::Identity, &[x], ty.shape),
+            "gate" => self.gate(x, ty),
+            "resize" => self.resize(x, ty),
+            "split" if ty.shape[1] > 1 => self.split(x, ty),
             "depthwise" => self.filter(x, ty.clone(), axes, false, ty.shape[1]),
             "grouped" => self.filter(x, ty, axes, false, divisor),
-            "transposed" => self.filter(x, ty, axes, true, if divisor > 3 { 1 } else { divisor }),
+            "transposed" => self.filter(
+                x,
+                ty.clone(),
+                axes,
+                true,
+                if (4..ty.shape[1]).contains(&divisor) { 1 } else { divisor },
+            ),
             _ => self.filter(x, ty, axes, false, 1),
         }
     }

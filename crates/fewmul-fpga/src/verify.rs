@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use fewmul_compiler::integer::MOST_POOL_TAPS;
+use fewmul_ir::ops::IntegerProduct;
 
 use crate::{
     architecture::check_array,
@@ -108,9 +109,9 @@ pub fn check_alone(operation: &Operation, core: &Core, extents: &Extents) -> Res
     let counts =
         |counts: &[usize]| require(!counts.contains(&0), "a count, stride or dilation is 0");
     let transfer = |own: &Transfer| counts(&[own.planes, own.rows, own.words]);
-    let results = |own: &Target, engine, stride| {
+    let results = |own: &Target, engine, stride, neighbours| {
         counts(&[own.planes, own.rows, own.columns, own.column_pitch, own.pixels])?;
-        let most = core.most_pixels(engine, &[own.column_pitch, stride]);
+        let most = core.most_pixels(engine, [own.column_pitch, stride], neighbours);
         let limit = format!("the lanes and the banks allow {most} pixels in a line");
         require(own.pixels <= most, &limit)?;
         let row = (own.columns - 1) * own.column_pitch + 1;
@@ -119,10 +120,10 @@ pub fn check_alone(operation: &Operation, core: &Core, extents: &Extents) -> Res
         require(is_apart, "its rows or planes of results reach into each other")?;
         require(own.low <= own.high, "low is above high")
     };
-    let windows = |target: &Target, own: &Window, engine| {
+    let windows = |target: &Target, own: &Window, engine, neighbours| {
         counts(&[own.height, own.width, own.taps(), own.stride_y, own.stride_x])?;
         counts(&[own.dilation_y, own.dilation_x])?;
-        results(target, engine, own.stride_x)?;
+        results(target, engine, own.stride_x, neighbours)?;
         let down = target.rows * own.stride_y + own.kernel_y * own.dilation_y;
         let across = (target.columns + core.pixels) * own.stride_x + own.kernel_x * own.dilation_x;
         require(down.max(across) <= 1 << 20, "its windows reach beyond 2^20 positions")
@@ -136,16 +137,20 @@ pub fn check_alone(operation: &Operation, core: &Core, extents: &Extents) -> Res
             require(is_map, "only the features can be saved, and only to the activations")?;
         }
         Operation::Conv(target, window, filters) => {
-            windows(target, window, Engine::Conv)?;
+            windows(target, window, Engine::Conv, filters.depthwise)?;
             counts(&[filters.depth])?;
             let is_partial = filters.hold || filters.resume;
             require(!is_partial || target.lines() == 1, "the array holds the sums of one line")?;
         }
         Operation::Pool(target, window, _) => {
-            windows(target, window, Engine::Pool)?;
+            windows(target, window, Engine::Pool, 0)?;
             require(window.taps() <= MOST_POOL_TAPS, "its sums could overflow")?;
         }
-        Operation::Eltwise(target, _) => results(target, Engine::Eltwise, 1)?,
+        Operation::Eltwise(target, terms) => {
+            results(target, Engine::Eltwise, 1, 0)?;
+            let fits = !terms.multiplies || terms.a_multiplier < 1 << IntegerProduct::BITS;
+            require(fits, "a product's a_multiplier must be below 2^18")?;
+        }
     }
     let accesses = operation.accesses(core.channels);
     for access in &accesses {

@@ -1,28 +1,35 @@
 //! How much work an instruction is. The simulator counts it off, and the compiler's estimates add it up.
 
-use crate::isa::{BURST, Operation, PAGE, PASSES, Transfer};
+use crate::isa::{BURST, LOOKUP_PASSES, Operation, PAGE, PASSES, POOL_PASSES, Transfer};
 
 /// What an instruction on CONV, POOL or ELTWISE has to get through.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
     pub lines: usize,
-    /// The cycles of a line. On POOL and ELTWISE, each needs the features' shared port.
+    /// The cycles of a line.
     pub period: usize,
+    /// How many of them need the features' shared port.
+    pub on_port: usize,
     /// The further cycles until its last result is written and the engine can go on.
     pub drain: usize,
 }
 
 impl Work {
     pub fn of(operation: &Operation) -> Option<Self> {
-        let (target, period, drain) = match operation {
+        let (target, period, on_port, drain) = match operation {
             Operation::Conv(target, window, filters) => {
-                (target, (filters.depth * window.taps()).max(PASSES), 22)
+                let (passes, drain) =
+                    if filters.looks_up { (LOOKUP_PASSES, 26) } else { (PASSES, 20) };
+                // It reads through a port of its own.
+                (target, (filters.depth * window.taps()).max(passes), 1, drain)
             }
-            Operation::Pool(target, window, _) => (target, window.taps() + 1, 14),
-            Operation::Eltwise(target, _) => (target, 3, 10),
+            Operation::Pool(target, window, _) => {
+                (target, (window.taps() + 1).max(POOL_PASSES), window.taps() + 1, 19)
+            }
+            Operation::Eltwise(target, _) => (target, 3, 3, 13),
             _ => return None,
         };
-        Some(Self { lines: target.lines(), period, drain })
+        Some(Self { lines: target.lines(), period, on_port, drain })
     }
 
     /// The cycles that the work takes if nothing holds it up.

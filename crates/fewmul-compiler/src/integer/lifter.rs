@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use fewmul_ir::{
     DType, Graph, Node, NodeId, Op, Rewriter, TypedGraph,
-    ops::{Activation, Axis, Binary, OutputStage, Statistic},
+    ops::{Activation, Axis, Binary, OutputStage, Statistic, Table},
 };
 
 use super::{Reasons, params::QuantParams};
@@ -28,13 +28,17 @@ pub(super) struct Dialect {
     pub translate: fn(&mut Lifter, NodeId, QuantParams, usize) -> Translation,
     /// Whether all of an operator's results are values of its first operand, and it runs on integers too.
     pub keeps_values: fn(&Op) -> bool,
+    /// The entries of an operator that is only a table.
+    pub table: fn(&Op) -> Option<&Table>,
+    /// The types that its operators read.
+    pub dtypes: &'static [DType],
 }
 
 /// Moves quantisations up the graph `old`, and builds `new` as it goes.
 pub(super) struct Lifter<'a> {
     pub old: &'a TypedGraph,
     pub new: Rewriter<'a>,
-    dialect: Dialect,
+    pub dialect: Dialect,
     /// What [`Self::lift`] has found, by the node, the scale's bits, the output stage and unsignedness.
     lifted: HashMap<(NodeId, u32, OutputStage, bool), Option<NodeId>>,
     /// Why nodes stay in float. A node that has a reason is not tried again, at any scale.

@@ -9,6 +9,7 @@ mod fixed_point;
 mod lifter;
 mod params;
 mod qlinear;
+mod table;
 
 use std::collections::HashMap;
 

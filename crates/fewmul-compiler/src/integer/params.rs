@@ -43,6 +43,12 @@ impl QuantParams {
         self.output_stage.zero
     }
 
+    /// The same floats' parameters in uint8, whose integers count from the least value of this type.
+    pub fn unsigned(self) -> Self {
+        let output_stage = self.output_stage.shifted(-self.dtype.range()[0] as i32);
+        Self { dtype: DType::U8, output_stage, ..self }
+    }
+
     /// What QuantizeLinear makes of a value, if the type is uint8. NaN gives the least byte.
     pub fn quantize(self, value: f32) -> u8 {
         match value.is_nan() {

@@ -16,6 +16,7 @@ use crate::{
     Program,
     compiler::{
         Step,
+        batch::images_in_run,
         emit::Emitter,
         group::Group,
         layer::{Kind, integer_conv},
@@ -32,12 +33,24 @@ fn is_conv(op: &Op) -> bool {
     integer_conv(op).is_some()
 }
 
+/// Whether POOL runs it.
 fn is_pool(op: &Op) -> bool {
-    matches!(op, Op::Pool(_) | Op::Integer(Integer { arithmetic: Arithmetic::Mean(_), .. }))
+    matches!(
+        op,
+        Op::Pool(_) | Op::Resize(_) | Op::Integer(Integer { arithmetic: Arithmetic::Mean(_), .. })
+    )
 }
 
 fn is_add(op: &Op) -> bool {
     matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Sum(_), .. }))
+}
+
+fn is_product(op: &Op) -> bool {
+    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Product(_), .. }))
+}
+
+fn is_table(op: &Op) -> bool {
+    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Identity, .. }))
 }
 
 /// The multiply-adds of a node by its definition, for the whole batch.
@@ -50,9 +63,11 @@ static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
     let horizontal = |count| (1..count).fold(conv("siblings"), |all, _| all.beside(is_conv));
     let mut all = vec![
         conv("conv and pool").maybe(is_add).then(is_pool),
-        conv("conv and add").then(is_add),
+        conv("conv and add").then(is_add).maybe(is_table),
         conv("conv and conv").then(is_conv).maybe(is_conv).maybe(is_add).maybe(is_pool),
-        Template::new("pool and conv", is_pool).then(is_conv),
+        Template::new("pool and conv", is_pool).then(is_conv).maybe(is_conv),
+        Template::new("pool and add", is_pool).then(is_add),
+        Template::new("product and conv", is_product).then(is_conv).maybe(is_add),
     ];
     all.extend((2..=4).map(horizontal));
     all.extend((1..=3).map(|count| horizontal(count).beside(is_pool).then(is_conv)));
@@ -66,24 +81,27 @@ pub struct SegmentBackend<'a> {
 }
 
 impl SegmentBackend<'_> {
-    /// The cycles that a step adds to a program, for one image.
-    fn cycles(&self, group: &Group, tiling: &Tiling) -> f64 {
+    /// The cycles that a step adds to a run of so many `images`.
+    fn cycles(&self, group: &Group, tiling: &Tiling, images: usize) -> f64 {
         let mut emitter = Emitter::default();
-        let part = emitter.step(group, tiling, None, SAMPLED_TASKS);
+        let part = emitter.step(group, tiling, images, None, SAMPLED_TASKS);
         let schedule = Schedule::new(&emitter.tasks, &self.network.architecture, false);
         // About half of its start and its end overlap with its neighbours.
         (schedule.cycles + schedule.busiest) as f64 / 2.0 / part
     }
 
     fn algorithm(&self, nodes: &[NodeId]) -> Algorithms {
-        let id = |&id: &NodeId| match self.network.layer(id).kind {
+        let id = |&id: &NodeId| match &self.network.layer(id).kind {
             Kind::Filter(_) if self.network.is_stem(id) => {
                 AlgorithmId::variant(Family::Conv, "folded")
             }
+            Kind::Filter(filter) if filter.is_depthwise => {
+                AlgorithmId::variant(Family::Conv, "depthwise")
+            }
             Kind::Filter(_) => Family::Conv.into(),
             Kind::Max | Kind::Mean(..) => Family::Pool.into(),
-            Kind::Sum(_) => Family::Eltwise.into(),
-            Kind::View => Family::Addressing.into(),
+            Kind::Sum(_) | Kind::Product(_) => Family::Eltwise.into(),
+            Kind::View(_) => Family::Addressing.into(),
         };
         Algorithms(nodes.iter().map(id).collect())
     }
@@ -107,9 +125,11 @@ impl Backend for SegmentBackend<'_> {
 
     fn candidates(&self, Request { graph, nodes, .. }: Request) -> Candidates<Self::Choice> {
         let (network, algorithm) = (&*self.network, self.algorithm(nodes));
+        let (architecture, batch) = (&network.architecture, graph.shape(nodes[0])[0]);
+        let images = images_in_run(batch, architecture.cores(), usize::MAX);
         let best = |group: Group| {
-            let all = Tiling::candidates(&group, nodes.len() == 1).into_iter();
-            let costed = all.map(|tiling| (self.cycles(&group, &tiling), Some(tiling)));
+            let all = Tiling::candidates(&group, images, nodes.len() == 1).into_iter();
+            let costed = all.map(|tiling| (self.cycles(&group, &tiling, images), Some(tiling)));
             costed.min_by(|a, b| a.0.total_cmp(&b.0)).ok_or("two tiles do not fit the buffers")
         };
         let outcome = match network.is_view(nodes[0]) {
@@ -123,14 +143,13 @@ impl Backend for SegmentBackend<'_> {
                 return Candidates { declined, ..Candidates::default() };
             }
         };
-        let (architecture, images) = (&network.architecture, graph.shape(nodes[0])[0]);
         let words: usize = nodes.iter().map(|&id| network.constant_words_of(id)).sum();
         let candidate = Candidate {
             algorithm,
             schedule: choice.as_ref().map_or(fewmul_compiler::Schedule::Fixed, Tiling::schedule),
-            tasks: images,
+            tasks: batch,
             multiplications: nodes.iter().map(|&id| macs(graph, id)).sum(),
-            seconds: cycles * images.div_ceil(architecture.cores()) as f64
+            seconds: cycles * batch.div_ceil(images * architecture.cores()) as f64
                 / architecture.clock_hertz(),
             workspace_bytes: 0,
             weight_bytes: words * network.core.channels,

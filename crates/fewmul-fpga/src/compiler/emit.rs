@@ -5,17 +5,18 @@ use std::ops::Range;
 use fewmul_ir::{NodeId, ops::FixedPointScale};
 
 use super::{
-    assignment::BufferAssignment,
+    assignment::{BufferAssignment, Home},
     filter::Filter,
     group::Group,
-    layer::Layer,
+    layer::{Kind, Layer},
     patch::Patch,
     ring::Ring,
     sweep::{Run, both_axes},
     tiling::{Tiling, passing_words, pieces},
 };
 use crate::isa::{
-    Block, Buffer, Core, Engine, Filters, Operation, Pooling, Region, Target, Transfer, Window,
+    Block, Buffer, Core, Engine, Filters, Operation, Pooling, Region, TABLE_WORDS, Target,
+    Transfer, Window,
 };
 
 /// Loads of weights or biases are sized so that about this many fit their buffer.
@@ -44,11 +45,11 @@ impl Task {
 pub struct Made(Patch, [[usize; 3]; 2]);
 
 impl Made {
-    pub fn contains(&self, position @ [_, row, column]: [usize; 3]) -> bool {
+    pub fn contains(&self, image: usize, position @ [_, row, column]: [usize; 3]) -> bool {
         let is_on = |at: usize, [first, count, pitch]: [usize; 3]| {
             at >= first && (at - first).is_multiple_of(pitch) && (at - first) / pitch < count
         };
-        self.0.contains(position) && is_on(row, self.1[0]) && is_on(column, self.1[1])
+        self.0.contains(image, position) && is_on(row, self.1[0]) && is_on(column, self.1[1])
     }
 }
 
@@ -60,31 +61,43 @@ pub struct Emitter {
     chunks: Ring,
     weights: Ring,
     biases: Ring,
+    tables: Ring,
 }
 
 impl Emitter {
-    /// Adds a step, up to the tile after which there are `most` tasks, and returns the fraction of the
-    /// step that this is. Without `buffers`, every tensor lies at 0.
+    /// Adds a step for a run of `batch` images, up to the tile after which there are `most` tasks, and returns
+    /// the fraction of the step that this is. Without `buffers`, every tensor lies at 0.
     pub fn step(
         &mut self,
         group: &Group,
         tiling: &Tiling,
+        batch: usize,
         buffers: Option<&BufferAssignment>,
         most: usize,
     ) -> f64 {
         let [rows, columns] = [0, 1].map(|axis| pieces(0..group.sizes[axis], tiling.sizes[axis]));
         let tiles = rows.flat_map(|y| columns.clone().map(move |x| (y.clone(), x)));
-        let (all, mut done) = (tiling.blocks * group.sizes[0] * group.sizes[1], 0);
+        let (all, mut done) = (tiling.blocks * batch * group.sizes[0] * group.sizes[1], 0);
         for block in 0..tiling.blocks {
-            for (rows, columns) in tiles.clone() {
-                if self.tasks.len() >= most {
-                    return done as f64 / all as f64;
+            for images in pieces(0..batch, tiling.images) {
+                for (rows, columns) in tiles.clone() {
+                    if self.tasks.len() >= most {
+                        return done as f64 / all as f64;
+                    }
+                    done += images.len() * rows.len() * columns.len();
+                    let [rows, columns] = [(0, rows), (1, columns)]
+                        .map(|(axis, own)| group.needs(axis, own, tiling.images));
+                    let patch = |(rows, columns)| Patch {
+                        address: 0,
+                        planes: 0..0,
+                        images: images.clone(),
+                        rows,
+                        columns,
+                    };
+                    let (patches, core) =
+                        (rows.into_iter().zip(columns).map(patch).collect(), &group.network.core);
+                    Tile { out: self, group, core, buffers, patches, free: 0 }.emit(tiling, block);
                 }
-                done += rows.len() * columns.len();
-                let needs = group.needs(0, rows).into_iter().zip(group.needs(1, columns));
-                let patch = |(rows, columns)| Patch { address: 0, planes: 0..0, rows, columns };
-                let (patches, core) = (needs.map(patch).collect(), &group.network.core);
-                Tile { out: self, group, core, buffers, patches, free: 0 }.emit(tiling, block);
             }
         }
         1.0
@@ -97,7 +110,7 @@ struct Tile<'a> {
     group: &'a Group<'a>,
     core: &'a Core,
     buffers: Option<&'a BufferAssignment>,
-    /// The rows and columns of each member of the group, and the address of each that is held.
+    /// The images, rows and columns of each member of the group, and the address of each that is held.
     patches: Vec<Patch>,
     /// The first word of the current chunk that is not used yet.
     free: usize,
@@ -106,7 +119,7 @@ struct Tile<'a> {
 impl Tile<'_> {
     fn emit(&mut self, tiling: &Tiling, block: usize) {
         let [operands, chunks] = tiling.rings(self.core.feature_words);
-        let areas = Vec::from_iter(self.patches.iter().map(Patch::area));
+        let areas = Vec::from_iter(self.patches.iter().map(Patch::plane_words));
         let mut next = [self.out.operands.take(tiling.loaded_words, &operands), operands.end];
         for (at, member) in self.group.members.iter().enumerate() {
             let all = member.layout.planes;
@@ -134,9 +147,9 @@ impl Tile<'_> {
         self.out.tasks.push(Task { operation, node: self.group.members[at].id, makes: None });
     }
 
-    fn push_computing(&mut self, at: usize, operation: Operation, patch: &Patch, runs: &[Run; 2]) {
+    fn push_computing(&mut self, at: usize, operation: Operation, patch: Patch, runs: &[Run; 2]) {
         let grid = runs.each_ref().map(|run| [run.first, run.count, run.pitch]);
-        let (node, makes) = (self.group.members[at].id, Some(Made(patch.clone(), grid)));
+        let (node, makes) = (self.group.members[at].id, Some(Made(patch, grid)));
         self.out.tasks.push(Task { operation, node, makes });
     }
 
@@ -150,9 +163,12 @@ impl Tile<'_> {
             self.free += patch.words();
             patch
         };
+        let (pixels, words) = (member.layout.pixels(), member.layout.words());
+        let image_pitch = self.buffers.map_or(words, |buffers| buffers.words);
         let Some(layer) = member.layer else {
-            let start = self.buffers.map_or(0, |buffers| buffers.addresses(member.id)[0]);
-            self.push(at, Operation::Load(patch.transfer(member.layout, start)));
+            let address = self.buffers.map_or(0, |buffers| buffers.address(member.id))
+                + patch.planes.start * pixels;
+            self.push(at, Operation::Load(patch.transfer(member.layout, address, image_pitch)));
             return patch;
         };
         let operand = |&operand: &usize| match self.group.members[operand].is_held {
@@ -161,15 +177,25 @@ impl Tile<'_> {
         };
         let sources = Vec::from_iter(member.operands.iter().map(operand));
         self.compute(at, layer, &patch, &sources);
-        let unassigned: &[usize] = if member.is_result { &[0] } else { &[] };
-        for &start in self.buffers.map_or(unassigned, |buffers| buffers.addresses(member.id)) {
-            self.push(at, Operation::Save(patch.transfer(member.layout, start)));
+        let unassigned = member.is_result.then_some(Home { words: 0..words, address: 0 });
+        for home in self.buffers.map_or(unassigned.as_slice(), |buffers| buffers.homes(member.id)) {
+            let planes = overlap(&patch.planes, home.words.start / pixels..home.words.end / pixels);
+            if !planes.is_empty() {
+                let address = home.address + planes.start * pixels - home.words.start;
+                self.push(
+                    at,
+                    Operation::Save(patch.part(planes).transfer(
+                        member.layout,
+                        address,
+                        image_pitch,
+                    )),
+                );
+            }
         }
         patch
     }
 
     fn compute(&mut self, at: usize, layer: &Layer, patch: &Patch, sources: &[Patch]) {
-        use super::layer::Kind;
         let mut address = self.group.network.address(self.group.members[at].id);
         for phase @ [down, across] in layer.phases() {
             let [weights, biases] = layer.filter().map_or([0; 2], |filter| filter.words(phase));
@@ -180,10 +206,16 @@ impl Tile<'_> {
             let runs = [down, across];
             let pool = |sums, pad, FixedPointScale { multiplier, shift }| {
                 let (source, engine) = (sources[0].part(patch.planes.clone()), Engine::Pool);
-                let (target, window) =
-                    patch.slide(&source, &runs, pad, layer.output_stage, (self.core, engine));
+                let all = patch.slide(&source, &runs, pad, layer.output_stage, (self.core, engine));
+                let [(target, window)] = all[..] else {
+                    unreachable!("one POOL takes all the images")
+                };
                 let (multiplier, shift) = (multiplier.into(), shift.into());
-                Operation::Pool(target, window, Pooling { sums, multiplier, shift })
+                Operation::Pool(
+                    target,
+                    window,
+                    Pooling { sums, multiplier, shift, halves_up: false },
+                )
             };
             let operation = match &layer.kind {
                 Kind::Filter(filter) => {
@@ -198,21 +230,30 @@ impl Tile<'_> {
                         axes.map(|(axis, run)| axis.counted_taps(run.first, mean.count_padding));
                     pool(true, *zero, mean.scaling(counts.product()))
                 }
-                Kind::Sum(terms) => {
-                    let terms = Vec::from_iter(sources.iter().zip(terms.iter().copied()));
-                    let (target, sum) = patch.sum(&terms, layer.output_stage, self.core);
-                    Operation::Eltwise(target, sum)
+                Kind::Sum(addends) => {
+                    let (target, terms) =
+                        patch.sum(sources, addends, layer.output_stage, self.core);
+                    Operation::Eltwise(target, terms)
                 }
-                Kind::View => unreachable!("a view is a step without instructions"),
+                Kind::Product(product) => {
+                    let (target, terms) =
+                        patch.product(sources, product, layer.output_stage, self.core);
+                    Operation::Eltwise(target, terms)
+                }
+                Kind::View(_) => unreachable!("a view is a step without instructions"),
             };
-            self.push_computing(at, operation, patch, &runs);
+            self.push_computing(at, operation, patch.clone(), &runs);
         }
     }
 
     /// The place of some constants, which are loaded unless they are still there.
     fn constants(&mut self, at: usize, buffer: Buffer, start: usize, length: usize) -> usize {
-        let Emitter { weights, biases, .. } = self.out;
-        let ring = if buffer == Buffer::Weights { weights } else { biases };
+        let ring = match buffer {
+            Buffer::Weights => &mut self.out.weights,
+            Buffer::Biases => &mut self.out.biases,
+            Buffer::Tables => &mut self.out.tables,
+            Buffer::Features => unreachable!("features are no constants"),
+        };
         let (local, is_new) = ring.keep(start..start + length, self.core.words(buffer));
         if is_new {
             let block = Block::run(start, length);
@@ -222,39 +263,75 @@ impl Tile<'_> {
     }
 
     fn convolve(&mut self, phase: &Phase, patch: &Patch) {
-        let Phase { at, filter, ref runs, constants: [weights, biases], .. } = *phase;
-        let (word, rows) = (self.core.channels, filter.rows(runs.each_ref()));
+        let Phase { at, layer, filter, ref runs, constants: [weights, biases], .. } = *phase;
+        let (word, rows, all) =
+            (self.core.channels, filter.rows(runs.each_ref()), filter.starts.len());
+        let table = layer.table.as_ref().map(|_| {
+            let address = self.group.network.table_address(self.group.members[at].id);
+            self.constants(at, Buffer::Tables, address, TABLE_WORDS) / TABLE_WORDS
+        });
+        // Constants are loaded for groups of planes that do not depend on the patch, so small chunks share a load.
         let wanted_rows = self.core.weight_words / word / LOADS_IN_BUFFER;
-        let most_planes = self.core.bias_words / Core::BIAS_WORDS / LOADS_IN_BUFFER;
-        for planes in pieces(patch.planes.clone(), (wanted_rows / rows).min(most_planes).max(1)) {
-            let count = planes.len();
-            let first = biases + planes.start * Core::BIAS_WORDS;
-            let biases = self.constants(at, Buffer::Biases, first, count * Core::BIAS_WORDS);
-            let (target, window) = phase.slide(self.core, &patch.part(planes.clone()), 0);
-            let is_split = target.lines() == 1 && rows > wanted_rows;
-            let most_depth =
-                if is_split { (wanted_rows / window.taps()).max(1) } else { filter.depth };
+        let most_planes = (self.core.bias_words / Core::BIAS_WORDS / LOADS_IN_BUFFER).max(1);
+        let with_weights = (wanted_rows / rows).clamp(1, most_planes);
+        let with_biases = most_planes / with_weights * with_weights;
+        let around =
+            |plane: usize, size: usize| plane / size * size..all.min((plane / size + 1) * size);
+        for loaded in
+            pieces(around(patch.planes.start, with_weights).start..patch.planes.end, with_weights)
+        {
+            let (planes, loaded) =
+                (overlap(&patch.planes, loaded.clone()), around(loaded.start, with_weights));
+            let biased = around(loaded.start, with_biases);
+            let first = biases + biased.start * Core::BIAS_WORDS;
+            let biases = self.constants(at, Buffer::Biases, first, biased.len() * Core::BIAS_WORDS);
+            // Only a load for one plane can be too large, and the array can hold its sums if they are one line.
+            let is_line = matches!(phase.slide(self.core, &patch.part(planes.clone()), 0)[..], [(target, _)] if target.lines() == 1);
+            let rows_of_depth = rows / filter.depth;
+            let most_depth = if is_line && rows > wanted_rows {
+                (wanted_rows / rows_of_depth).max(1)
+            } else {
+                filter.depth
+            };
             for depths in pieces(0..filter.depth, most_depth) {
-                let pitch = depths.len() * window.taps();
-                let first = weights + (planes.start * rows + depths.start * window.taps()) * word;
-                let weights = self.constants(at, Buffer::Weights, first, count * pitch * word);
+                let pitch = depths.len() * rows_of_depth;
+                let first = weights + (loaded.start * rows + depths.start * rows_of_depth) * word;
+                let weights =
+                    self.constants(at, Buffer::Weights, first, loaded.len() * pitch * word);
                 for (own, grouped) in alike(filter, planes.clone()) {
-                    let (skipped, part) = (own.start - planes.start, patch.part(own));
-                    let (target, window) = phase.slide(self.core, &part, depths.start);
                     let filters = Filters {
                         depth: depths.len(),
-                        weights: weights / word + skipped * pitch,
+                        weights: weights / word + (own.start - loaded.start) * pitch,
                         weight_pitch: pitch,
-                        biases: biases / Core::BIAS_WORDS + skipped,
+                        biases: biases / Core::BIAS_WORDS + own.start - biased.start,
                         grouped,
                         resume: depths.start > 0,
                         hold: depths.end < filter.depth,
+                        depthwise: runs[1].steps().neighbours,
+                        looks_up: table.is_some(),
+                        lookup: table.unwrap_or(0),
+                        halves_up: false,
                     };
-                    self.push_computing(at, Operation::Conv(target, window, filters), &part, runs);
+                    let part = patch.part(own);
+                    let slides = phase.slide(self.core, &part, depths.start);
+                    let images = pieces(part.images.clone(), part.images.len() / slides.len());
+                    for ((target, window), images) in slides.into_iter().zip(images) {
+                        let made = Patch { images, ..part.clone() };
+                        self.push_computing(
+                            at,
+                            Operation::Conv(target, window, filters),
+                            made,
+                            runs,
+                        );
+                    }
                 }
             }
         }
     }
+}
+
+fn overlap(a: &Range<usize>, b: Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
 }
 
 /// The part of one phase of a filter that a tile has.
@@ -270,7 +347,7 @@ struct Phase<'a> {
 
 impl Phase<'_> {
     /// The fields for making `patch`, without the first `skipped` planes of the sum.
-    fn slide(&self, core: &Core, patch: &Patch, skipped: usize) -> (Target, Window) {
+    fn slide(&self, core: &Core, patch: &Patch, skipped: usize) -> Vec<(Target, Window)> {
         let first = self.filter.starts[patch.planes.start] + skipped;
         let source = self.source.part(first..self.source.planes.end);
         let (pad, output_stage) = (self.filter.zero, self.layer.output_stage);

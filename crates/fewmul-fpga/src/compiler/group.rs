@@ -59,8 +59,12 @@ impl<'a> Group<'a> {
         Ok(Self { network, members, sizes })
     }
 
-    /// For each member, the positions on one axis that this part of the results needs.
-    pub fn needs(&self, axis: usize, results: Range<usize>) -> Vec<Range<usize>> {
+    /// For each member, the positions on one axis that this part of the results needs, in a tile of so many `images`.
+    pub fn needs(&self, axis: usize, results: Range<usize>, images: usize) -> Vec<Range<usize>> {
+        if images > 1 {
+            // A transfer has no loop to spare for the images, unless their rows follow each other.
+            return self.members.iter().map(|own| 0..own.layout.sizes[axis]).collect();
+        }
         let mut needs =
             Vec::from_iter(self.members.iter().map(|own| own.is_result.then(|| results.clone())));
         for (at, member) in self.members.iter().enumerate().rev() {
@@ -74,7 +78,7 @@ impl<'a> Group<'a> {
         needs.into_iter().map(|own| own.expect("every member leads to a result")).collect()
     }
 
-    /// The size of the weights and biases of all the step's layers.
+    /// The size of the constants of all the step's layers.
     pub fn constant_words(&self) -> usize {
         let computed = self.members.iter().filter(|own| own.layer.is_some());
         computed.map(|own| self.network.constant_words_of(own.id)).sum()

@@ -3,15 +3,20 @@
 use std::{ops::Range, sync::Arc};
 
 use fewmul_ir::{
-    DType, NodeId, Op, TypedGraph,
-    ops::{Addend, Arithmetic, Integer, IntegerAvgPool, IntegerConv, OutputStage, Statistic},
+    DType, Fault, NodeId, Op, TypedGraph,
+    ops::{
+        Addend, Arithmetic, Integer, IntegerAvgPool, IntegerConv, IntegerProduct, Interpolation,
+        OutputStage, Resize, Span, Statistic, Table,
+    },
 };
 
 use super::{
     filter::Filter,
     layout::{BlockedLayout, spatial_sizes},
-    sweep::{Run, both_axes},
+    steps::Steps,
+    sweep::{MOST_PERIOD, Run, both_axes},
 };
+use crate::isa::{Core, Engine, MOST_NEIGHBOURS, PASSES};
 
 /// The limits that the widths of a window's fields set.
 const MOST_STRIDE: usize = 255;
@@ -20,12 +25,14 @@ const MOST_POSITIONS: i64 = 1 << 18;
 
 pub enum Kind {
     Filter(Filter),
+    /// Max pooling. With windows of one tap, it resamples.
     Max,
     /// Average pooling, with the operand's zero point.
     Mean(IntegerAvgPool, i32),
     Sum(Vec<Addend>),
-    /// Its operands' words, one after another. No instruction is needed.
-    View,
+    Product(IntegerProduct),
+    /// Some words of each of its operands, one after another. No instruction is needed.
+    View(Vec<Range<usize>>),
 }
 
 pub struct Layer {
@@ -34,6 +41,8 @@ pub struct Layer {
     /// The runs that the rows and the columns of its result are cut into.
     pub runs: [Vec<Run>; 2],
     pub output_stage: OutputStage,
+    /// The activation of a filter.
+    pub table: Option<Table>,
     /// Where the values of its result lie.
     pub layout: BlockedLayout,
 }
@@ -52,13 +61,14 @@ pub fn integer_conv(op: &Op) -> Option<&IntegerConv> {
 /// The operands of a node that hold its data.
 pub fn data_operands(graph: &TypedGraph, id: NodeId) -> &[NodeId] {
     let inputs = &graph[id].inputs;
-    if matches!(graph[id].op, Op::Reshape(_)) { &inputs[..1] } else { inputs }
+    if matches!(graph[id].op, Op::Integer(_) | Op::Concat(_)) { inputs } else { &inputs[..1] }
 }
 
 /// Why a node's operator or types rule it out, whatever its operands' layouts are.
 pub fn check_types(graph: &TypedGraph, id: NodeId) -> Result<(), String> {
     match &graph[id].op {
-        Op::Integer(_) | Op::Concat(_) | Op::Reshape(_) => {}
+        Op::Integer(_) | Op::Concat(_) | Op::Reshape(_) | Op::Slice(_) | Op::Split(_) => {}
+        Op::Resize(Resize { interpolation: Interpolation::Nearest(_), .. }) => {}
         Op::Pool(pool) if pool.statistic == Statistic::Max => {}
         Op::Quantize(_) | Op::Dequantize(_) => return Err("it converts floats".to_owned()),
         op if graph.ty(id).dtype == DType::F32 => {
@@ -81,6 +91,23 @@ pub fn check_types(graph: &TypedGraph, id: NodeId) -> Result<(), String> {
     Ok(())
 }
 
+/// The depthwise steps that get through `run` soonest, for windows with so many `rows`. More neighbours take
+/// fewer steps, but may leave banks for fewer pixels.
+fn fastest_steps(run: &Run, rows: usize, core: &Core) -> Steps {
+    let timed = |neighbours| {
+        let steps = Steps::covering(
+            run.kernel(),
+            [run.stride, run.dilation],
+            neighbours,
+            1..MOST_KERNEL + 1,
+        );
+        let pixels = core.most_pixels(Engine::Conv, [run.pitch, run.stride], neighbours);
+        (pixels > 0).then(|| (run.count.div_ceil(pixels) * (rows * steps.count).max(PASSES), steps))
+    };
+    let fastest = (1..=MOST_NEIGHBOURS).filter_map(timed).min_by_key(|(cycles, _)| *cycles);
+    fastest.expect("one tap always has a bank").1
+}
+
 impl Layer {
     /// For a node that [`check_types`] accepts, whose data operands have these `layouts`. `stem` stands in
     /// for the node's own filters.
@@ -89,17 +116,18 @@ impl Layer {
         id: NodeId,
         layouts: &[&BlockedLayout],
         stem: Option<Arc<IntegerConv>>,
-        word: usize,
+        core: &Core,
     ) -> Result<Self, String> {
-        let (node, shape, source) = (&graph[id], graph.shape(id), layouts[0]);
+        let (node, shape, source, word) = (&graph[id], graph.shape(id), layouts[0], core.channels);
         let sizes = spatial_sizes(shape).expect("the types are checked");
         let excess_of = |id: NodeId| excess(graph.ty(id).dtype);
         let mut layer = Self {
-            kind: Kind::View,
+            kind: Kind::View(layouts.iter().map(|layout| 0..layout.words()).collect()),
             operands: data_operands(graph, id).to_vec(),
             runs: sizes.map(|size| vec![Run::identity(size)]),
             // This suits max pooling, whose taps are counted from the least value.
             output_stage: OutputStage { zero: -128, low: -128, high: 127 },
+            table: None,
             layout: source.resized(sizes),
         };
         match &node.op {
@@ -110,15 +138,45 @@ impl Layer {
                 layer.layout =
                     layouts[1..].iter().copied().fold(layer.layout, BlockedLayout::joined);
             }
+            Op::Slice(slice) => layer.slice(
+                graph.with_operands(node, |inputs| slice.spans(inputs)),
+                graph,
+                source,
+            )?,
+            Op::Split(split) => layer.slice(
+                graph.with_operands(node, |inputs| split.spans(inputs)),
+                graph,
+                source,
+            )?,
+            Op::Resize(resize) => {
+                let samplings = graph.with_operands(node, |inputs| resize.samplings(inputs));
+                let samplings = samplings.map_err(|fault| fault.to_string())?;
+                if samplings[..2].iter().any(Option::is_some) {
+                    return Err("it resamples the images or the channels".to_owned());
+                }
+                for (runs, sampling) in layer.runs.iter_mut().rev().zip(samplings[2..].iter().rev())
+                {
+                    let Some(sampling) = sampling else { continue };
+                    let irregular =
+                        || format!("its pattern does not repeat within {MOST_PERIOD} pixels");
+                    *runs = Run::nearest(sampling).ok_or_else(irregular)?;
+                }
+                layer.kind = Kind::Max;
+            }
             Op::Pool(pool) => {
                 let axes = graph.with_operands(node, |inputs| pool.axes(inputs));
                 let axes = both_axes(&axes.map_err(|fault| fault.to_string())?);
                 (layer.kind, layer.runs) = (Kind::Max, axes.map(|axis| vec![Run::sliding(&axis)]));
             }
-            Op::Integer(Integer { arithmetic, output_stage, .. }) => {
-                let [zero, low, high] = [output_stage.zero, output_stage.low, output_stage.high]
-                    .map(|value| value - excess_of(id));
-                layer.output_stage = OutputStage { zero, low, high };
+            Op::Integer(Integer { arithmetic, output_stage, table, .. }) => {
+                if layouts.iter().any(|other| other.slots != source.slots) {
+                    return Err(
+                        "its operands' channels are flattened, joined or split differently"
+                            .to_owned(),
+                    );
+                }
+                (layer.output_stage, layer.table) =
+                    (output_stage.shifted(-excess_of(id)), table.clone());
                 let signed = |zero: i32, operand: usize| zero - excess_of(node.inputs[operand]);
                 layer.kind = match arithmetic {
                     Arithmetic::Filter(own) => {
@@ -136,21 +194,50 @@ impl Layer {
                         Kind::Mean(own.clone(), signed(own.zero, 0))
                     }
                     Arithmetic::Sum(terms) => {
-                        if terms.len() > 1 && !layouts.iter().all(|layout| layout.is_in_order()) {
-                            let how = "flattened, or joined from parts of words";
-                            return Err(format!("an operand's channels are {how}"));
-                        }
                         let mut terms = terms.clone();
                         for (operand, term) in terms.iter_mut().enumerate() {
                             term.zero = signed(term.zero, operand);
                         }
                         Kind::Sum(terms)
                     }
+                    Arithmetic::Product(own) => Kind::Product(IntegerProduct {
+                        zeros: [0, 1].map(|i| signed(own.zeros[i], i)),
+                        ..*own
+                    }),
+                    Arithmetic::Identity => Kind::Filter(Filter::identity(source.planes, word)),
                 };
             }
             _ => return Err("it joins along another axis than the channels".to_owned()),
         }
-        layer.check_fields().map(|()| layer)
+        layer.check_fields()?;
+        if layer.filter().is_some_and(|filter| filter.is_depthwise) {
+            let [down, across] = &mut layer.runs;
+            across
+                .iter_mut()
+                .for_each(|run| run.depthwise = Some(fastest_steps(run, down[0].kernel(), core)));
+        }
+        Ok(layer)
+    }
+
+    /// Makes it the view of these `spans` of its operand.
+    fn slice(
+        &mut self,
+        spans: Result<Vec<Span>, Fault>,
+        graph: &TypedGraph,
+        source: &BlockedLayout,
+    ) -> Result<(), String> {
+        let (spans, sizes) =
+            (spans.map_err(|fault| fault.to_string())?, graph.shape(self.operands[0]));
+        let is_whole = |axis: usize| spans[axis] == Span { start: 0, step: 1, count: sizes[axis] };
+        if !(0..sizes.len()).all(|axis| axis == 1 || is_whole(axis)) {
+            return Err("it cuts along another axis than the channels".to_owned());
+        }
+        let Span { start, step, count } = spans[1];
+        let channels = (0..count as isize).map(|i| start.wrapping_add_signed(i * step));
+        let (layout, planes) = source.sliced(channels).ok_or("its operand is flattened")?;
+        let words = planes.start * source.pixels()..planes.end * source.pixels();
+        (self.kind, self.layout) = (Kind::View(vec![words]), layout);
+        Ok(())
     }
 
     fn check_fields(&self) -> Result<(), String> {
@@ -173,6 +260,12 @@ impl Layer {
 
     pub fn filter(&self) -> Option<&Filter> {
         if let Kind::Filter(filter) = &self.kind { Some(filter) } else { None }
+    }
+
+    /// Whether each result depends only on the operand's pixel in its own place.
+    pub fn is_pointwise(&self, source: &BlockedLayout) -> bool {
+        let is_identity = |runs: &Vec<Run>| matches!(&runs[..], [run @ Run { origin: 0, stride: 1, pitch: 1, .. }] if run.kernel() == 1);
+        source.sizes == self.layout.sizes && self.runs.iter().all(is_identity)
     }
 
     /// Pairs each run of the rows with each run of the columns. Each pair takes its own instructions.

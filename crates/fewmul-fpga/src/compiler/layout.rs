@@ -1,5 +1,7 @@
 //! Where the values of one image lie in a tensor's words.
 
+use std::ops::Range;
+
 /// A channel-blocked layout, like NCHWc: planes of rows of words, where a word has one block of a
 /// pixel's channels.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -11,6 +13,8 @@ pub struct BlockedLayout {
     /// gaps and change the order, and the next layer's weights follow suit, so no value has to move.
     pub slots: Vec<usize>,
     word: usize,
+    /// Whether some of its planes are pixels to the layer that saves them.
+    is_flattened: bool,
 }
 
 /// The rows and columns of a tensor with 2 to 4 axes.
@@ -26,7 +30,13 @@ pub fn spatial_sizes(shape: &[usize]) -> Option<[usize; 2]> {
 impl BlockedLayout {
     /// The layout with the channels in their order, and no gaps between them.
     pub fn in_order(channels: usize, sizes: [usize; 2], word: usize) -> Self {
-        Self { sizes, planes: channels.div_ceil(word), slots: (0..channels).collect(), word }
+        Self {
+            sizes,
+            planes: channels.div_ceil(word),
+            slots: (0..channels).collect(),
+            word,
+            is_flattened: false,
+        }
     }
 
     pub fn is_in_order(&self) -> bool {
@@ -48,14 +58,31 @@ impl BlockedLayout {
 
     /// The same words, as the channels of one pixel.
     pub fn flattened(&self) -> Self {
-        Self { sizes: [1, 1], planes: self.words(), slots: self.places().collect(), ..*self }
+        let is_flattened = self.is_flattened || self.pixels() > 1;
+        Self {
+            sizes: [1, 1],
+            planes: self.words(),
+            slots: self.places().collect(),
+            is_flattened,
+            ..*self
+        }
     }
 
     /// The layout of a Concat: its own planes, and then those of `other`.
     pub fn joined(mut self, other: &Self) -> Self {
         self.slots.extend(other.slots.iter().map(|slot| self.planes * self.word + slot));
         self.planes += other.planes;
+        self.is_flattened |= other.is_flattened;
         self
+    }
+
+    /// The layout of some `channels`, and the planes of this one that it consists of. A flattened layout has
+    /// none, since a layer saves only whole planes of its own.
+    pub fn sliced(&self, channels: impl Iterator<Item = usize>) -> Option<(Self, Range<usize>)> {
+        let mut slots = Vec::from_iter(channels.map(|channel| self.slots[channel]));
+        let planes = slots.iter().min()? / self.word..slots.iter().max()? / self.word + 1;
+        slots.iter_mut().for_each(|slot| *slot -= planes.start * self.word);
+        (!self.is_flattened).then(|| (Self { planes: planes.len(), slots, ..*self }, planes))
     }
 
     /// The byte of each value, channel after channel.

@@ -26,6 +26,8 @@ pub struct Linked {
     pub origins: Vec<Origin>,
     pub bytes: Arc<Vec<u8>>,
     pub buffers: BufferAssignment,
+    /// The images that one run works on.
+    pub images: usize,
     pub estimated_cycles: usize,
 }
 
@@ -35,21 +37,24 @@ impl Linked {
         graph: &TypedGraph,
         network: &Network,
         steps: &[Step],
+        images: usize,
         keeps_all: bool,
     ) -> Result<Self, DeviceError> {
         let buffers = BufferAssignment::new(graph, network, steps, keeps_all);
-        let extents =
-            Extents { constant_words: network.constant_words, activation_words: buffers.words };
+        let extents = Extents {
+            constant_words: network.constant_words,
+            activation_words: images * buffers.words,
+        };
         let begin = Instruction::from(Operation::Begin(network.core, extents));
         if begin.check_fields().is_err() {
-            let bytes = (network.constant_words + buffers.words) * network.core.channels;
+            let bytes = (network.constant_words + extents.activation_words) * network.core.channels;
             return Err(DeviceError::OutOfMemory { bytes: Some(bytes) });
         }
         let (mut emitter, mut step_of) = (emit::Emitter::default(), Vec::new());
         for (index, step) in steps.iter().enumerate() {
             let Some(tiling) = &step.candidate.choice else { continue };
             let group = Group::new(network, &step.nodes).expect("it was a candidate");
-            emitter.step(&group, tiling, Some(&buffers), MOST_INSTRUCTIONS);
+            emitter.step(&group, tiling, images, Some(&buffers), MOST_INSTRUCTIONS);
             step_of.resize(emitter.tasks.len(), index);
         }
         let tasks = emitter.tasks;
@@ -73,14 +78,24 @@ impl Linked {
             bytes: Arc::new(encode(&instructions)),
             instructions,
             buffers,
+            images,
             estimated_cycles: schedule.cycles,
         })
     }
 
-    /// The position of the last instruction that computes a node's pixel in a plane.
-    pub fn maker(&self, node: NodeId, position: [usize; 3]) -> Option<usize> {
+    /// The size of a run's region of activations.
+    pub fn activation_words(&self) -> usize {
+        self.images * self.buffers.words
+    }
+
+    /// The position of the last instruction that computes a node's pixel in a plane, for an image of the batch.
+    pub fn maker(&self, node: NodeId, image: usize, position: [usize; 3]) -> Option<usize> {
         let makes = |own: &Origin| {
-            own.node == node && own.makes.as_ref().is_some_and(|made| made.contains(position))
+            own.node == node
+                && own
+                    .makes
+                    .as_ref()
+                    .is_some_and(|made| made.contains(image % self.images, position))
         };
         self.origins.iter().rposition(makes).map(|at| at + 1)
     }

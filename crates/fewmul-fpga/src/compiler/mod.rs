@@ -4,7 +4,8 @@
 //! is a [`group`] with a [`tiling`]. From those [`emit`] writes the instructions, and [`link`] orders them
 //! and derives their tokens.
 
-mod assignment;
+pub mod assignment;
+pub mod batch;
 pub mod emit;
 mod filter;
 pub mod group;
@@ -16,6 +17,7 @@ mod patch;
 mod ring;
 pub mod schedule;
 mod stem;
+mod steps;
 mod sweep;
 pub mod tiling;
 

@@ -5,11 +5,15 @@ use std::{collections::HashMap, sync::Arc};
 use fewmul_ir::{NodeId, Op, TypedGraph};
 
 use super::{
+    filter::Filter,
     layer::{Kind, Layer, check_types, data_operands, integer_conv},
     layout::{BlockedLayout, spatial_sizes},
     stem::Fold,
 };
-use crate::{Architecture, isa::Core};
+use crate::{
+    Architecture,
+    isa::{Core, ENTRIES_IN_WORD, TABLE_WORDS},
+};
 
 /// Whether a layer that has just been added fits the buffers, as a step of its own.
 type Fits = fn(&Network, NodeId) -> bool;
@@ -46,7 +50,7 @@ impl Network {
         let (use_counts, mut batch) = (graph.use_counts(), None);
         for (id, _) in graph.operations() {
             let outcome = check_types(graph, id).and_then(|()| match graph.shape(id)[0] {
-                // One program runs once for each image.
+                // All the layers of a program work on the same images.
                 own if own != *batch.get_or_insert(own) => {
                     Err("its batch differs from that of the layer before".to_owned())
                 }
@@ -90,7 +94,7 @@ impl Network {
         let conv = integer_conv(&graph[id].op);
         let stem = fold.zip(conv).map(|(fold, conv)| Arc::new(fold.layer(conv)));
         let layouts = Vec::from_iter(operands.iter().map(|&operand| self.layout(operand)));
-        self.layers.insert(id, Layer::new(graph, id, &layouts, stem, word)?);
+        self.layers.insert(id, Layer::new(graph, id, &layouts, stem, &self.core)?);
         if !self.is_view(id) && !(self.fits)(self, id) {
             self.layers.remove(&id);
             return Err("what one result needs does not fit the buffers".to_owned());
@@ -114,7 +118,7 @@ impl Network {
     }
 
     pub fn is_view(&self, id: NodeId) -> bool {
-        self.layers.get(&id).is_some_and(|layer| matches!(layer.kind, Kind::View))
+        self.layers.get(&id).is_some_and(|layer| matches!(layer.kind, Kind::View(_)))
     }
 
     pub fn layout(&self, id: NodeId) -> &BlockedLayout {
@@ -123,23 +127,34 @@ impl Network {
 
     pub fn constant_words_of(&self, id: NodeId) -> usize {
         let layer = self.layer(id);
-        layer.filter().map_or(0, |filter| layer.phases().flat_map(|own| filter.words(own)).sum())
+        let phases = |filter: &Filter| layer.phases().flat_map(|own| filter.words(own)).sum();
+        layer.filter().map_or(0, phases) + layer.table.as_ref().map_or(0, |_| TABLE_WORDS)
     }
 
-    /// Where a filter's first phase lies in the constants. The others follow.
+    /// Where a filter's first phase lies in the constants. The others follow, and then its table.
     pub fn address(&self, id: NodeId) -> usize {
         self.addresses[&id]
     }
 
-    /// All the weights and biases.
+    /// Where the table of a layer that has one lies in the constants.
+    pub fn table_address(&self, id: NodeId) -> usize {
+        self.address(id) + self.constant_words_of(id) - TABLE_WORDS
+    }
+
+    /// All the weights, biases and tables.
     pub fn constants(&self) -> Vec<u8> {
         let word = self.core.channels;
         let mut bytes = vec![0; self.constant_words * word];
         for (&id, layer) in &self.layers {
             let (Some(filter), mut address) = (layer.filter(), self.address(id)) else { continue };
             for phase in layer.phases() {
-                filter.pack(phase, self.layout(layer.operands[0]), &mut bytes[address * word..]);
+                filter.pack(phase, &mut bytes[address * word..]);
                 address += filter.words(phase).iter().sum::<usize>();
+            }
+            let entries =
+                layer.table.iter().flat_map(|table| table.as_chunks::<ENTRIES_IN_WORD>().0);
+            for (word, entries) in bytes[address * word..].chunks_mut(word).zip(entries) {
+                word[..ENTRIES_IN_WORD].copy_from_slice(&entries.map(|unsigned| unsigned ^ 0x80));
             }
         }
         bytes

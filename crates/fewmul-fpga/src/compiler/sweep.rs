@@ -2,8 +2,13 @@
 
 use std::ops::Range;
 
-use fewmul_ir::ops::Axis;
+use fewmul_ir::ops::{Axis, Sampling};
 use num_integer::gcd;
+
+use super::steps::Steps;
+
+/// The longest period of a resampling. Each result of a period takes instructions of its own.
+pub const MOST_PERIOD: usize = 32;
 
 /// Evenly spaced results with evenly spaced windows.
 #[derive(Clone, Debug)]
@@ -18,6 +23,8 @@ pub struct Run {
     pub dilation: usize,
     /// The layer's taps, in the order of their positions.
     pub taps: Vec<usize>,
+    /// How a depthwise layer goes through those of a row, several at a time.
+    pub depthwise: Option<Steps>,
 }
 
 /// The axes of a layer with at most two, as those of the rows and the columns.
@@ -37,6 +44,7 @@ impl Run {
             stride: if axis.windows > 1 { axis.stride } else { 1 },
             dilation: if axis.kernel > 1 { axis.dilation } else { 1 },
             taps: (0..axis.kernel).collect(),
+            depthwise: None,
         }
     }
 
@@ -66,9 +74,40 @@ impl Run {
                 stride: 1,
                 dilation: axis.dilation / gcd(axis.dilation, axis.stride),
                 taps: readers.iter().rev().map(|&(tap, _)| tap).collect(),
+                depthwise: None,
             }
         };
         (0..axis.stride.min(axis.size)).map(phase).collect()
+    }
+
+    /// A resampling that takes the nearest value is a copy for each result of its period, if it has one.
+    pub fn nearest(sampling: &Sampling) -> Option<Vec<Self>> {
+        let source = |at: usize| Some(sampling.taps(at).first()?.0);
+        let sources: Vec<_> = (0..sampling.outputs()).map(source).collect::<Option<_>>()?;
+        let with_period = |pitch: usize| {
+            let stride =
+                sources.get(pitch).map_or(1, |next| next.saturating_sub(sources[0]).max(1));
+            let repeats = sources.iter().zip(&sources[pitch..]).all(|(a, b)| a + stride == *b);
+            let copy = |first: usize| Self {
+                first,
+                count: (sources.len() - first).div_ceil(pitch),
+                pitch,
+                origin: sources[first] as i64,
+                stride,
+                ..Self::identity(1)
+            };
+            repeats.then(|| (0..pitch).map(copy).collect())
+        };
+        (1..=sources.len().min(MOST_PERIOD)).find_map(with_period)
+    }
+
+    /// The engine's steps through the taps.
+    pub fn steps(&self) -> Steps {
+        self.depthwise.unwrap_or(Steps {
+            count: self.kernel(),
+            dilation: self.dilation,
+            neighbours: 0,
+        })
     }
 
     /// A phase that no tap reaches still needs its bias, and gets one tap whose weights are 0.

@@ -28,9 +28,13 @@ pub fn pieces(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usiz
 pub struct Tiling {
     /// The rows and the columns of a tile of results.
     pub sizes: [usize; 2],
+    /// The images of a tile. With more than one, it has all their pixels.
+    pub images: usize,
     /// The results' planes are cut into this many blocks, each of which goes through all the tiles. With
     /// one, each operand is loaded once; with enough, each weight is.
     pub blocks: usize,
+    /// The tiles of one image, and those of all the images of a run.
+    pub tiles_in_image: usize,
     pub tiles: usize,
     /// For each member that is held or saved, the planes of a chunk.
     pub chunks: Vec<usize>,
@@ -43,21 +47,32 @@ pub struct Tiling {
 impl Tiling {
     /// What reports and compiled files know it by.
     pub fn schedule(&self) -> Schedule {
-        Schedule::Tiles { count: self.tiles, size: self.sizes, filter_blocks: self.blocks }
+        Schedule::Tiles {
+            count: self.tiles_in_image,
+            size: self.sizes,
+            images: self.images,
+            filter_blocks: self.blocks,
+        }
     }
 
     /// Whether the smallest tile of a layer fits, in a step of its own.
     pub fn exists(network: &Network, id: NodeId) -> bool {
-        let fits = |group| Self::new(&group, [1, 1]).is_some_and(|own| own.fits(&group, 1));
+        let fits = |group| Self::new(&group, [1, 1], [1, 1]).is_some_and(|own| own.fits(&group, 1));
         Group::new(network, &[id]).is_ok_and(fits)
     }
 
-    /// The tilings that are worth an estimate. They have room for two tiles, unless none has.
-    pub fn candidates(group: &Group, may_stall: bool) -> Vec<Self> {
-        let mut found = Self::fitting(group, 2);
+    /// The tilings that are worth an estimate, for a run of `batch` images. They have room for two tiles,
+    /// unless none has.
+    pub fn candidates(group: &Group, batch: usize, may_stall: bool) -> Vec<Self> {
+        let mut found = Self::fitting(group, batch, 2);
         if found.is_empty() && may_stall {
-            found = Self::fitting(group, 1);
+            found = Self::fitting(group, batch, 1);
         }
+        let mut counts = Vec::from_iter((1..batch).map(|tiles| batch.div_ceil(tiles)));
+        counts.dedup();
+        let whole =
+            counts.into_iter().filter_map(|images| Self::new(group, group.sizes, [images, batch]));
+        found.extend(whole.filter(|own| own.fits(group, 2)));
         let capacity = group.network.core.weight_words;
         let planes = group.members[group.members.len() - 1].layout.planes;
         // Half of the buffer leaves room to load the next block's weights.
@@ -72,7 +87,7 @@ impl Tiling {
         found
     }
 
-    fn fitting(group: &Group, copies: usize) -> Vec<Self> {
+    fn fitting(group: &Group, batch: usize, copies: usize) -> Vec<Self> {
         let ([height, width], pixels) = (group.sizes, group.network.core.pixels);
         let more = |&count: &usize| (count < height).then(|| count + 1 + count / 6);
         let counts = std::iter::successors(Some(1), more);
@@ -85,7 +100,8 @@ impl Tiling {
         });
         let mut found = Vec::new();
         for columns in widths {
-            let all = heights.iter().filter_map(|&rows| Self::new(group, [rows, columns]));
+            let all =
+                heights.iter().filter_map(|&rows| Self::new(group, [rows, columns], [1, batch]));
             let fitting = all.filter(|own| own.fits(group, copies)).zip(0..=TRIED_HEIGHTS[4]);
             let first = found.len();
             found.extend(fitting.filter(|(_, i)| TRIED_HEIGHTS.contains(i)).map(|(own, _)| own));
@@ -97,28 +113,41 @@ impl Tiling {
         found
     }
 
-    /// The tiling with tiles of these `sizes`, or `None` if some layer's weights do not fit their buffer.
-    fn new(group: &Group, sizes: [usize; 2]) -> Option<Self> {
+    /// The tiling with tiles of these `sizes` and so many `images` of a `batch`, or `None` if some layer's
+    /// weights do not fit their buffer.
+    fn new(group: &Group, sizes: [usize; 2], [images, batch]: [usize; 2]) -> Option<Self> {
         let (core, members) = (&group.network.core, &group.members);
         let [heights, widths] = [0, 1].map(|axis| {
             let mut most = vec![0; members.len()];
             for tile in pieces(0..group.sizes[axis], sizes[axis]) {
-                for (most, needed) in most.iter_mut().zip(group.needs(axis, tile)) {
+                for (most, needed) in most.iter_mut().zip(group.needs(axis, tile, images)) {
                     *most = needed.len().max(*most);
                 }
             }
             most
         });
         let areas: Vec<_> =
-            heights.iter().zip(&widths).map(|(down, across)| down * across).collect();
-        let tiles = group.sizes[0].div_ceil(sizes[0]) * group.sizes[1].div_ceil(sizes[1]);
-        let mut tiling = Self { sizes, blocks: 1, tiles, ..Self::default() };
+            heights.iter().zip(&widths).map(|(down, across)| images * down * across).collect();
+        let tiles_in_image = group.sizes[0].div_ceil(sizes[0]) * group.sizes[1].div_ceil(sizes[1]);
+        let tiles = tiles_in_image * batch.div_ceil(images);
+        let mut tiling =
+            Self { sizes, images, blocks: 1, tiles_in_image, tiles, ..Self::default() };
         for (at, member) in members.iter().enumerate() {
             if let Some((layer, filter)) = member.layer.and_then(|own| Some((own, own.filter()?))) {
                 for phase @ [down, across] in layer.phases() {
                     // The array keeps the accumulators of one line while their weights go by.
-                    let line = core.most_pixels(Engine::Conv, &[across.pitch, across.stride]);
-                    let is_line = heights[at] <= down.pitch && widths[at] <= line * across.pitch;
+                    let line = core.most_pixels(
+                        Engine::Conv,
+                        [across.pitch, across.stride],
+                        across.steps().neighbours,
+                    );
+                    let is_line = match images {
+                        1 => heights[at] <= down.pitch && widths[at] <= line * across.pitch,
+                        _ => {
+                            areas[at] <= line
+                                && layer.is_pointwise(members[member.operands[0]].layout)
+                        }
+                    };
                     let rows = filter.rows(phase) / if is_line { filter.depth } else { 1 };
                     if rows * core.channels > core.weight_words {
                         return None;

@@ -58,7 +58,7 @@ impl Program {
     /// The position of the last instruction that computes a value.
     fn maker(&self, id: NodeId, at: usize) -> Option<usize> {
         let per_image = self.graph.ty(id).elements() / self.images();
-        self.linked.maker(id, self.network.layout(id).position(at % per_image))
+        self.linked.maker(id, at / per_image, self.network.layout(id).position(at % per_image))
     }
 
     fn difference(&self, id: NodeId, at: usize, values: [i8; 2]) -> Difference {

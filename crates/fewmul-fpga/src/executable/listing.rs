@@ -23,7 +23,7 @@ pub struct Span {
 pub struct Listing {
     /// Its text, which `assemble` reads.
     pub assembly: String,
-    /// Its instructions in the simulator, for one image on a core that has the DDR to itself.
+    /// Its instructions in the simulator, for one run on a core that has the DDR to itself.
     pub timeline: Vec<Span>,
     /// The cycles that this would take if useful multiply-adds filled the array in each.
     pub full_cycles: f64,
@@ -34,11 +34,12 @@ impl Program {
     pub fn listing(&self, first_step: usize) -> Listing {
         let macs: u64 = self.steps.iter().map(|step| step.candidate.multiplications).sum();
         let isa::Core { pixels, channels, .. } = self.network.core;
-        let full_cycles = macs as f64 / (self.images() * pixels * channels.pow(2)) as f64;
+        let full_cycles = macs as f64 * self.linked.images as f64
+            / (self.images() * pixels * channels.pow(2)) as f64;
         Listing { assembly: self.assembly(), timeline: self.timeline(first_step), full_cycles }
     }
 
-    /// When each instruction runs in the simulator, for one image on a core that has the DDR to itself.
+    /// When each instruction runs in the simulator, for one run on a core that has the DDR to itself.
     fn timeline(&self, first_step: usize) -> Vec<Span> {
         let Linked { instructions, origins, .. } = &self.linked;
         let span = |(instruction, cycles): (usize, Range<u64>)| {

@@ -14,9 +14,13 @@ pub use self::{
 };
 use crate::{
     Job, Runtime, Usage,
-    compiler::{Step, link::Linked, network::Network},
-    isa::Instruction,
+    compiler::{Step, assignment::Home, batch::images_in_run, link::Linked, network::Network},
+    isa::{Instruction, PAGE},
 };
+
+/// A run takes no more images than keep its program this short, and its activations within their field.
+const MOST_INSTRUCTIONS: usize = 1 << 20;
+const MOST_WORDS: usize = (1 << 28) - 1;
 
 /// The code of a segment on the accelerator.
 pub struct Program {
@@ -44,9 +48,28 @@ impl Program {
         runtime: Arc<Runtime>,
         budget: &mut Budget,
     ) -> Result<Self, Failure> {
-        let linked = Linked::new(graph, &network, steps, false)?;
-        let words = network.constant_words + linked.buffers.words * network.architecture.cores();
-        budget.spend(words * network.core.channels + linked.bytes.len())?;
+        let (word, cores) = (network.core.channels, network.architecture.cores());
+        budget.spend(network.constant_words * word)?;
+        let bytes = |linked: &Linked| linked.activation_words() * word * cores + linked.bytes.len();
+        // What one image takes says how many the memory has room for. Each region may end in an empty page.
+        let mut linked = Linked::new(graph, &network, steps, 1, false)?;
+        let on_device = runtime
+            .memory_bytes()
+            .saturating_sub(network.constant_words * word + (cores + 2) * PAGE);
+        let most = [
+            budget.left().min(on_device) / bytes(&linked),
+            MOST_INSTRUCTIONS / linked.instructions.len(),
+            MOST_WORDS / linked.buffers.words,
+        ];
+        let images = images_in_run(
+            graph.shape(steps[0].nodes[0])[0],
+            cores,
+            most.into_iter().fold(usize::MAX, usize::min),
+        );
+        if images > 1 {
+            linked = Linked::new(graph, &network, steps, images, false)?;
+        }
+        budget.spend(bytes(&linked))?;
         let (graph, steps, constants) = (graph.clone(), steps.to_vec(), network.constants().into());
         Ok(Self { graph, network, steps, constants, linked, runtime })
     }
@@ -81,32 +104,48 @@ impl Program {
         let data = self.graph.inputs().zip(inputs).filter(|(id, _)| network.has(*id));
         let values = data.map(|(id, &tensor)| Ok((id, signed(tensor)?)));
         let values: Vec<_> = values.collect::<Result<_, Failure>>()?;
-        let pack = |image: usize| {
-            let copies = |(id, all): &(NodeId, Vec<i8>)| {
-                let size = all.len() / images;
-                let bytes = network.pack(*id, &all[image * size..][..size]);
-                linked.buffers.addresses(*id).iter().map(move |start| (start * word, bytes.clone()))
-            };
-            values.iter().flat_map(copies).collect()
+        let image_bytes = linked.buffers.words * word;
+        let pack = |run: usize| {
+            let mut writes = Vec::new();
+            for (image, start) in
+                (run * linked.images..images).zip((0..linked.images).map(|i| i * image_bytes))
+            {
+                for (id, all) in &values {
+                    let size = all.len() / images;
+                    let bytes = network.pack(*id, &all[image * size..][..size]);
+                    writes.extend(linked.buffers.homes(*id).iter().map(
+                        |Home { words, address }| {
+                            (
+                                start + address * word,
+                                bytes[words.start * word..words.end * word].to_vec(),
+                            )
+                        },
+                    ));
+                }
+            }
+            writes
         };
-        let bytes = |&id: &NodeId| {
-            let start = linked.buffers.addresses(id)[0];
-            start * word..(start + network.layout(id).words()) * word
+        let of_image = |image: usize| {
+            wanted.iter().map(move |&id| {
+                let start = image * image_bytes + linked.buffers.address(id) * word;
+                start..start + network.layout(id).words() * word
+            })
         };
         // Far more than a busy DDR, or the random delays of a test, can add.
         let most_cycles = 32 * linked.estimated_cycles + 4096 * linked.instructions.len();
         let job = Job {
             program: &linked.bytes,
             constants: &self.constants,
-            images,
+            runs: images.div_ceil(linked.images),
             inputs: &pack,
-            outputs: &Vec::from_iter(wanted.iter().map(bytes)),
+            outputs: &Vec::from_iter((0..linked.images).flat_map(of_image)),
             most_cycles: most_cycles as u64,
         };
         let results = self.runtime.run(&job, usage)?;
         let tensor = |(at, &id): (usize, &NodeId)| {
             let ty = self.graph.ty(id);
-            let values = results.iter().flat_map(|image| network.layout(id).unpack(&image[at]));
+            let values = results.iter().flat_map(|run| run.chunks(wanted.len())).take(images);
+            let values = values.flat_map(|image| network.layout(id).unpack(&image[at]));
             let unsigned = |value: i8| value as u8 ^ 0x80;
             Ok(match ty.dtype {
                 DType::U8 => Tensor::new(&*ty.shape, values.map(unsigned).collect())?,
@@ -118,7 +157,8 @@ impl Program {
 
     /// Every node's result, from the same steps with a SAVE for each.
     fn trace(&self, inputs: &[TensorView]) -> Result<HashMap<NodeId, Tensor>, Failure> {
-        let linked = Linked::new(&self.graph, &self.network, &self.steps, true)?;
+        let linked =
+            Linked::new(&self.graph, &self.network, &self.steps, self.linked.images, true)?;
         let all = Vec::from_iter(self.graph.operations().map(|(id, _)| id));
         let tensors = self.execute(&linked, inputs, &all, &mut Usage::default())?;
         Ok(all.into_iter().zip(tensors).collect())
@@ -146,7 +186,9 @@ impl Executable for Program {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.linked.buffers.words * self.network.core.channels * self.network.architecture.cores()
+        self.linked.activation_words()
+            * self.network.core.channels
+            * self.network.architecture.cores()
     }
 
     fn weights(&self) -> HashMap<usize, usize> {

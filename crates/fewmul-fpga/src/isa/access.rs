@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use strum::VariantNames;
 
-use super::{Buffer, Core, Operation, Region, Target, Transfer, Window};
+use super::{Buffer, Core, Operation, Region, TABLE_WORDS, Target, Transfer, Window};
 
 /// A memory with addresses of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -167,26 +167,29 @@ impl Operation {
                 let weights = Block {
                     start: filters.weights * channels,
                     axes: [[target.planes, filters.weight_pitch * channels], [1, 0]],
-                    length: filters.depth * window.taps() * channels,
+                    length: filters.rows(window, channels) * channels,
                 };
                 let biases =
                     Block::run(filters.biases * Core::BIAS_WORDS, target.planes * Core::BIAS_WORDS);
                 let source = features(window.block(target, planes));
                 let mut reads = vec![source, (Space::Buffer(Buffer::Weights), weights)];
                 reads.extend((!filters.hold).then_some((Space::Buffer(Buffer::Biases), biases)));
+                let table = Block::run(filters.lookup * TABLE_WORDS, TABLE_WORDS);
+                reads.extend(filters.looks_up.then_some((Space::Buffer(Buffer::Tables), table)));
                 (reads, (!filters.hold).then(|| features(target.block())))
             }
             Self::Pool(target, window, _) => {
                 let source = features(window.block(target, target.planes));
                 (vec![source], Some(features(target.block())))
             }
-            Self::Eltwise(target, sum) => {
-                let operand = |start, plane_pitch, row_pitch| {
+            Self::Eltwise(target, terms) => {
+                let operand = |start, plane_pitch, row_pitch, length| {
                     let axes = [[target.planes, plane_pitch], [target.rows, row_pitch]];
-                    features(Block { start, axes, length: target.columns })
+                    features(Block { start, axes, length })
                 };
-                let a = operand(sum.a, sum.a_plane_pitch, sum.a_row_pitch);
-                let b = operand(sum.b, sum.b_plane_pitch, sum.b_row_pitch);
+                let b_columns = if terms.broadcasts { 1 } else { target.columns };
+                let a = operand(terms.a, terms.a_plane_pitch, terms.a_row_pitch, target.columns);
+                let b = operand(terms.b, terms.b_plane_pitch, terms.b_row_pitch, b_columns);
                 (vec![a, b], Some(features(target.block())))
             }
         };

@@ -4,7 +4,10 @@ use std::fmt;
 
 use strum::VariantNames;
 
-use super::{Engine, Engines, Field, Instruction, Kind, OPCODES, Operation, fields_of};
+use super::{
+    Engine, Engines, Field, Instruction, Kind, OPCODES, Operation, fields_of,
+    translation::translate,
+};
 
 /// What is wrong with a line of assembly. Its message shows the word.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +50,7 @@ impl fmt::Display for Instruction {
     }
 }
 
-/// Reads assembly. A `;` starts a comment.
+/// Reads assembly, and translates that of an earlier version. A `;` starts a comment.
 pub fn parse(text: &str) -> Result<Vec<Line>, AssemblyError> {
     let mut lines = Vec::new();
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
@@ -60,6 +63,7 @@ pub fn parse(text: &str) -> Result<Vec<Line>, AssemblyError> {
         })?;
         lines.push(Line { number, instruction });
     }
+    translate(lines.iter_mut().map(|line| &mut line.instruction));
     Ok(lines)
 }
 

@@ -1,6 +1,8 @@
 //! Instructions as bytes: the opcode, the two sets of engines and then the fields, from the lowest bit on.
 
-use super::{ENGINES, Engines, Instruction, Kind, OPCODES, Operation, fields_of};
+use super::{
+    ENGINES, Engines, Instruction, Kind, OPCODES, Operation, fields_of, translation::translate,
+};
 
 /// The size of every instruction.
 pub const BYTES: usize = 64;
@@ -62,16 +64,17 @@ pub fn encode(program: &[Instruction]) -> Vec<u8> {
     program.iter().flat_map(Instruction::encode).collect()
 }
 
-/// The instructions that have exactly these bytes.
+/// The instructions that have these bytes, translated if they are of an earlier version.
 pub fn decode(bytes: &[u8]) -> Result<Vec<Instruction>, DecodeError> {
     let (whole, rest) = bytes.as_chunks();
     let one = |(index, bytes)| {
         Instruction::decode(bytes).map_err(|problem| DecodeError { index, problem })
     };
-    let program = whole.iter().enumerate().map(one).collect::<Result<_, _>>()?;
+    let mut program: Vec<_> = whole.iter().enumerate().map(one).collect::<Result<_, _>>()?;
     if !rest.is_empty() {
         let problem = format!("it has {} of {BYTES} bytes", rest.len());
         return Err(DecodeError { index: whole.len(), problem });
     }
+    translate(&mut program);
     Ok(program)
 }

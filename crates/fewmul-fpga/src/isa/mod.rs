@@ -9,6 +9,7 @@ mod access;
 mod assembly;
 mod encoding;
 mod fields;
+mod translation;
 
 use strum::{FromRepr, IntoStaticStr, VariantNames};
 
@@ -24,7 +25,7 @@ pub use self::{
 };
 
 /// The version of the encoding and the registers.
-pub(crate) const VERSION: usize = 1;
+pub(crate) const VERSION: usize = 2;
 /// The instructions that wait in front of each engine.
 pub const QUEUE: usize = 16;
 /// The most words of a burst.
@@ -34,7 +35,21 @@ pub(crate) const MOST_BURSTS: usize = 8;
 /// No burst crosses a multiple of this many bytes, and regions start at one.
 pub const PAGE: usize = 4096;
 /// The cycles that CONV takes to requantise a line of results.
-pub(crate) const PASSES: usize = 4;
+pub(crate) const PASSES: usize = 2;
+/// The cycles that CONV takes to look a line of results up in a table.
+pub(crate) const LOOKUP_PASSES: usize = 4;
+/// The cycles that POOL takes to requantise a line of results.
+pub(crate) const POOL_PASSES: usize = 4;
+/// The most neighbouring taps that a depthwise step multiplies at once.
+pub(crate) const MOST_NEIGHBOURS: usize = 3;
+/// The bytes that a depthwise step has in each word of its row of weights.
+pub(crate) const STEP_BYTES: usize = 4;
+/// The tables that their buffer holds.
+pub(crate) const TABLES: usize = 8;
+/// The entries of a table that a word has, in its first bytes. Every core's words have that many.
+pub(crate) const ENTRIES_IN_WORD: usize = 4;
+/// The words of one table.
+pub(crate) const TABLE_WORDS: usize = 256 / ENTRIES_IN_WORD;
 
 /// A unit that executes its instructions in order, beside the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr, IntoStaticStr, VariantNames)]
@@ -48,7 +63,7 @@ pub enum Engine {
     Conv,
     /// Maxima and means.
     Pool,
-    /// Scaled sums.
+    /// Scaled sums and products.
     Eltwise,
 }
 
@@ -81,15 +96,17 @@ pub enum Buffer {
     Weights,
     /// For each filter its bias, multiplier and shift.
     Biases,
+    /// Functions of one byte.
+    Tables,
 }
 
 /// A part of the DDR, whose place the runtime chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum Region {
-    /// Weights and biases, which are only read.
+    /// Weights, biases and tables, which are only read.
     Constants,
-    /// The feature maps of one image.
+    /// The feature maps of one run.
     Activations,
 }
 
@@ -120,15 +137,27 @@ impl Core {
 
     /// The size of a buffer.
     pub(crate) fn words(&self, buffer: Buffer) -> usize {
-        [self.feature_words, self.weight_words, self.bias_words][buffer as usize]
+        [self.feature_words, self.weight_words, self.bias_words, TABLES * TABLE_WORDS]
+            [buffer as usize]
     }
 
-    /// The most pixels of a line on `engine`, if they lie `strides` words apart. Each needs a bank of its own.
-    pub(crate) fn most_pixels(&self, engine: Engine, strides: &[usize]) -> usize {
+    /// How many words that lie `stride` apart have a bank each.
+    fn distinct_banks(&self, stride: usize) -> usize {
         let banks = 2 * self.pixels;
+        banks >> stride.trailing_zeros().min(banks.ilog2())
+    }
+
+    /// The most pixels of a line on `engine`. Its results lie `pitch` words apart and its windows `stride`,
+    /// and each step reads `neighbours` taps of a window, or one if that is 0.
+    pub(crate) fn most_pixels(
+        &self,
+        engine: Engine,
+        [pitch, stride]: [usize; 2],
+        neighbours: usize,
+    ) -> usize {
         let width = if engine == Engine::Conv { self.pixels } else { self.lanes / self.channels };
-        let distinct = |stride: &usize| banks >> stride.trailing_zeros().min(banks.ilog2());
-        strides.iter().map(distinct).fold(width, usize::min)
+        let read = self.distinct_banks(stride).saturating_sub(neighbours.saturating_sub(1));
+        width.min(self.distinct_banks(pitch)).min(read)
     }
 }
 
@@ -257,6 +286,26 @@ format_of! {
         resume: bool = 1,
         /// The sums stay in the array, and nothing is written. There is one line.
         hold: bool = 1,
+        /// Unless this is 0, each filter multiplies only its own channel, at this many neighbouring taps.
+        depthwise: usize = 2,
+        /// Each result is replaced by its entry in a table.
+        looks_up: bool = 1,
+        /// That table's place in its buffer, in units of 64 words.
+        lookup: usize = 3,
+        /// Halves are rounded up, rather than to even.
+        halves_up: bool = 1,
+    }
+}
+
+impl Filters {
+    /// The steps that share a row of weights, on a core whose words have this many `channels`.
+    pub(crate) fn steps_in_row(depthwise: usize, channels: usize) -> usize {
+        if depthwise > 0 { channels / STEP_BYTES } else { 1 }
+    }
+
+    /// The rows of weights that one plane of results reads.
+    pub(crate) fn rows(&self, window: &Window, channels: usize) -> usize {
+        (self.depth * window.taps()).div_ceil(Self::steps_in_row(self.depthwise, channels))
     }
 }
 
@@ -267,14 +316,17 @@ format_of! {
         sums: bool = 1,
         /// That is multiplied by this.
         multiplier: usize = 16,
-        /// And shifted right by this, with halves rounded up.
+        /// And divided by 2 to the power of this.
         shift: usize = 6,
+        /// Halves are rounded up, rather than to even.
+        halves_up: bool = 1,
     }
 }
 
 format_of! {
-    /// What ELTWISE computes: `(a * a_multiplier + b * b_multiplier + offset) >> 18`.
-    Sum {
+    /// What ELTWISE makes of two operands.
+    #[derive(Default)]
+    Terms {
         /// The first word of one operand in the feature buffer.
         a: usize = 20,
         /// From one of its planes to the next.
@@ -291,8 +343,22 @@ format_of! {
         b_row_pitch: usize = 20,
         /// Its factor.
         b_multiplier: usize = 26,
-        /// The zero points and the rounding.
+        /// What is added before the result is rounded.
         offset: i64 = 36,
+        /// What is taken off each value of `a`.
+        a_zero: i64 = 8,
+        /// What is taken off each value of `b`.
+        b_zero: i64 = 8,
+        /// What is added to a result before it is clamped.
+        zero: i64 = 8,
+        /// Their product, rather than their sum. `a_multiplier` is then below 2^18, and `b` has no factor.
+        multiplies: bool = 1,
+        /// `b` has one word for each row, which all the pixels of that row take.
+        broadcasts: bool = 1,
+        /// The factors and `offset` have 18 bits after the point, and four times this many more.
+        finer: usize = 2,
+        /// Halves are rounded up, rather than to even.
+        halves_up: bool = 1,
     }
 }
 
@@ -310,7 +376,7 @@ pub enum Operation {
     /// See [`Engine::Pool`].
     Pool(Target, Window, Pooling),
     /// See [`Engine::Eltwise`].
-    Eltwise(Target, Sum),
+    Eltwise(Target, Terms),
     /// The last. It waits for every engine, and raises the interrupt.
     End,
 }
@@ -322,7 +388,7 @@ pub const OPCODES: [(&str, &[Format]); 7] = [
     ("save", &[Transfer::FORMAT]),
     ("conv", &[Target::FORMAT, Window::FORMAT, Filters::FORMAT]),
     ("pool", &[Target::FORMAT, Window::FORMAT, Pooling::FORMAT]),
-    ("eltwise", &[Target::FORMAT, Sum::FORMAT]),
+    ("eltwise", &[Target::FORMAT, Terms::FORMAT]),
     ("end", &[]),
 ];
 
@@ -360,7 +426,7 @@ impl Operation {
             2 => Self::Save(Transfer::take(all)),
             3 => Self::Conv(Target::take(all), Window::take(all), Filters::take(all)),
             4 => Self::Pool(Target::take(all), Window::take(all), Pooling::take(all)),
-            5 => Self::Eltwise(Target::take(all), Sum::take(all)),
+            5 => Self::Eltwise(Target::take(all), Terms::take(all)),
             _ => Self::End,
         }
     }

@@ -39,7 +39,7 @@ impl Cores {
         self.stop(unit)
     }
 
-    /// Runs one image on each of some cores, whose activations lie at `bases`.
+    /// Runs the program once on each of some cores, whose activations lie at `bases`.
     pub fn run(
         &mut self,
         job: &Job,

@@ -30,24 +30,25 @@ pub struct Usage {
 pub struct Job<'a> {
     /// The encoded instructions.
     pub program: &'a Arc<Vec<u8>>,
-    /// The weights and biases.
+    /// The weights, biases and tables.
     pub constants: &'a Arc<Vec<u8>>,
     /// How often the program runs.
-    pub images: usize,
-    /// What to write to an image's activations beforehand, each with its offset.
+    pub runs: usize,
+    /// What to write to a run's activations beforehand, each with its offset.
     pub inputs: &'a dyn Fn(usize) -> Vec<(usize, Vec<u8>)>,
-    /// The bytes of an image's activations to read afterwards.
+    /// The bytes of a run's activations to read afterwards.
     pub outputs: &'a [Range<usize>],
     /// A core that takes more cycles than this has hung.
     pub most_cycles: u64,
 }
 
-/// For each image, the bytes of each of a job's outputs.
+/// For each run, the bytes of each of a job's outputs.
 type Outputs = Vec<Vec<Vec<u8>>>;
 
 /// A device, on which the runs of several threads take turns.
 pub struct Runtime {
     cores: usize,
+    memory_bytes: usize,
     /// The process that has opened the device.
     owner: u32,
     renewal: Option<Renewal>,
@@ -72,11 +73,18 @@ impl Runtime {
     /// A runtime for the first `cores` of `device`.
     pub fn new(device: Box<dyn Device>, cores: usize) -> Self {
         let (renewal, state) = (device.renewal(), CacheLock::default());
+        let memory = device.memory();
+        let memory_bytes = (memory.end - memory.start).try_into().unwrap_or(usize::MAX);
         *state.lock() = Some(State::new(device));
-        Self { cores, owner: process::id(), renewal, state }
+        Self { cores, memory_bytes, owner: process::id(), renewal, state }
     }
 
-    /// Returns the outputs of each image, and adds what that took to `usage`.
+    /// The size of the memory that the device shares with the host.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    /// Returns the outputs of each run, and adds what that took to `usage`.
     pub fn run(&self, job: &Job, usage: &mut Usage) -> Result<Outputs, Failure> {
         let mut state = self.state.lock();
         let state = match (&mut *state, &self.renewal) {
@@ -105,16 +113,16 @@ impl State {
             return Ok(failed("the program does not start with begin".to_owned())?);
         };
         let (cores, size) =
-            (most_cores.min(job.images), pages(extents.activation_words * core.channels));
+            (most_cores.min(job.runs), pages(extents.activation_words * core.channels));
         (0..cores).try_for_each(|unit| self.cores.check(unit, &core))?;
         let [program, constants, activations] =
             self.residents.place(&mut *self.cores.device, job, size * cores as u64)?;
         let mut results = Vec::new();
-        for first in (0..job.images).step_by(most_cores) {
-            let units = 0..cores.min(job.images - first) as u64;
+        for first in (0..job.runs).step_by(most_cores) {
+            let units = 0..cores.min(job.runs - first) as u64;
             let bases = Vec::from_iter(units.map(|unit| activations + size * unit));
-            for (image, base) in (first..).zip(&bases) {
-                for (offset, bytes) in (job.inputs)(image) {
+            for (run, base) in (first..).zip(&bases) {
+                for (offset, bytes) in (job.inputs)(run) {
                     self.cores.device.write(base + offset as u64, &bytes)?;
                 }
             }

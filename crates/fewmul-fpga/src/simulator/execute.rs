@@ -1,13 +1,16 @@
 //! What each instruction computes.
 
-use fewmul_ir::ops::{Addend, FixedPointScale};
+use fewmul_ir::ops::{IntegerProduct, round_to_even};
 
-use crate::isa::{Buffer, Core, Filters, Operation, Pooling, Sum, Target, Transfer, Window};
+use crate::isa::{
+    Buffer, Core, ENTRIES_IN_WORD, Filters, Operation, Pooling, STEP_BYTES, TABLE_WORDS, Target,
+    Terms, Transfer, Window,
+};
 
 /// A core's memories.
 pub struct Chip {
     channels: usize,
-    buffers: [Vec<u8>; 3],
+    buffers: [Vec<u8>; 4],
     /// The accumulators that the array holds, for each pixel and filter.
     held: Vec<i32>,
 }
@@ -27,7 +30,8 @@ impl Chip {
             fastrand::Rng::with_seed(buffer as u64).fill(&mut bytes);
             bytes
         };
-        let buffers = [Buffer::Features, Buffer::Weights, Buffer::Biases].map(noise);
+        let buffers =
+            [Buffer::Features, Buffer::Weights, Buffer::Biases, Buffer::Tables].map(noise);
         Self { channels: core.channels, buffers, held: vec![0; core.pixels * core.channels] }
     }
 
@@ -39,7 +43,7 @@ impl Chip {
             Operation::Save(own) => self.transfer(own, region, |from, to| to.copy_from_slice(from)),
             Operation::Conv(target, window, filters) => self.convolve(target, window, filters),
             Operation::Pool(target, window, pooling) => self.pool(target, window, pooling),
-            Operation::Eltwise(target, sum) => self.add(target, sum),
+            Operation::Eltwise(target, terms) => self.combine(target, terms),
         }
     }
 
@@ -61,20 +65,25 @@ impl Chip {
         let row = target.target + plane * target.plane_pitch + y * target.row_pitch;
         let address = row + x * target.column_pitch;
         let word = &mut self.buffers[Buffer::Features as usize][address * self.channels..];
-        for (byte, value) in word.iter_mut().zip(values) {
-            *byte = *value.clamp(&target.low, &target.high) as u8;
-        }
+        word.iter_mut().zip(values).for_each(|(byte, &value)| *byte = value as u8);
     }
 
-    /// Appends the words under one window.
-    fn gather(&self, window: &Window, [plane, y, x]: [usize; 3], patch: &mut Vec<i16>) {
+    /// Appends the words under one window, each with the same tap of the next windows: `neighbours` in all.
+    fn gather(
+        &self,
+        window: &Window,
+        [plane, y, x]: [usize; 3],
+        neighbours: usize,
+        patch: &mut Vec<i16>,
+    ) {
         let inside = |first: i64, offset: usize, size: usize| {
             usize::try_from(first + offset as i64).ok().filter(|&at| at < size)
         };
         for tap_y in 0..window.kernel_y {
             let row =
                 inside(window.top, y * window.stride_y + tap_y * window.dilation_y, window.height);
-            for tap_x in 0..window.kernel_x {
+            let windows = |tap_x| (x..x + neighbours).map(move |x| (tap_x, x));
+            for (tap_x, x) in (0..window.kernel_x).flat_map(windows) {
                 let offset = x * window.stride_x + tap_x * window.dilation_x;
                 match row.zip(inside(window.left, offset, window.width)) {
                     None => patch.resize(patch.len() + self.channels, window.pad as i16),
@@ -88,29 +97,45 @@ impl Chip {
         }
     }
 
-    fn convolve(&mut self, target: &Target, window: &Window, filters: &Filters) {
+    /// For each plane of results and each filter, the weights of all its steps side by side, so that a sum is
+    /// one long dot product.
+    fn weights(&self, target: &Target, window: &Window, filters: &Filters) -> Vec<i16> {
         let (size, steps) = (self.channels, filters.depth * window.taps());
-        // Each filter's weights side by side, so that a sum is one long dot product.
-        let mut weights = Vec::with_capacity(target.planes * steps * size * size);
+        let in_row = Filters::steps_in_row(filters.depthwise, size);
+        let length = if filters.depthwise > 0 { filters.depthwise } else { size };
+        let mut weights = Vec::with_capacity(target.planes * size * steps * length);
         for (plane, filter) in (0..target.planes * size).map(|k| (k / size, k % size)) {
-            let first = filters.weights + plane * filters.weight_pitch;
-            for row in first..first + steps {
+            for step in 0..steps {
+                let row = filters.weights + plane * filters.weight_pitch + step / in_row;
                 let word = self.words(Buffer::Weights, row * size + filter, 1);
-                weights.extend(word.iter().map(|&byte| i16::from(byte as i8)));
+                let own = &word[step % in_row * STEP_BYTES..][..length];
+                weights.extend(own.iter().map(|&byte| i16::from(byte as i8)));
             }
         }
+        weights
+    }
+
+    fn convolve(&mut self, target: &Target, window: &Window, filters: &Filters) {
+        let (size, weights) = (self.channels, self.weights(target, window, filters));
+        let (length, neighbours) = (weights.len() / target.planes / size, filters.depthwise.max(1));
         let (mut patch, mut results) = (Vec::new(), Vec::new());
         for at @ [plane, y, x] in pixels(target) {
             if plane == 0 || filters.grouped {
                 patch.clear();
-                let sources = plane * filters.depth..(plane + 1) * filters.depth;
-                sources.for_each(|source| self.gather(window, [source, y, x], &mut patch));
+                for source in plane * filters.depth..(plane + 1) * filters.depth {
+                    self.gather(window, [source, y, x], neighbours, &mut patch);
+                }
             }
             results.clear();
-            let own = weights.chunks(patch.len()).skip(plane * size).take(size);
-            for (filter, weights) in own.enumerate() {
+            for (filter, weights) in
+                weights.chunks(length).skip(plane * size).take(size).enumerate()
+            {
+                let products = match filters.depthwise {
+                    0 => dot(&patch, weights),
+                    _ => dot(patch[filter..].iter().step_by(size), weights),
+                };
                 let first = if filters.resume { self.held[x * size + filter] } else { 0 };
-                let sum = first.wrapping_add(dot(&patch, weights));
+                let sum = first.wrapping_add(products);
                 if filters.hold {
                     self.held[x * size + filter] = sum;
                     continue;
@@ -118,10 +143,15 @@ impl Chip {
                 let address = (filters.biases + plane) * Core::BIAS_WORDS;
                 let entries = self.words(Buffer::Biases, address, Core::BIAS_WORDS);
                 let [b0, b1, b2, b3, m0, m1, shift, _] = entries.as_chunks().0[filter];
-                let multiplier = u16::from_le_bytes([m0, m1]);
-                let scaling = FixedPointScale { multiplier, shift: shift % 64 };
                 let biased = sum.wrapping_add(i32::from_le_bytes([b0, b1, b2, b3]));
-                results.push(scaling.apply(biased) + window.zero);
+                let product = i64::from(biased) * i64::from(u16::from_le_bytes([m0, m1]));
+                let result = round(product, u32::from(shift % 64), filters.halves_up) + window.zero;
+                let result = result.clamp(target.low, target.high);
+                results.push(if filters.looks_up {
+                    self.entry(filters.lookup, result)
+                } else {
+                    result
+                });
             }
             if !filters.hold {
                 self.store(target, at, &results);
@@ -129,42 +159,61 @@ impl Chip {
         }
     }
 
+    /// What a table has for a signed byte.
+    fn entry(&self, table: usize, value: i64) -> i64 {
+        let at = (value + 128) as usize;
+        let word = self.words(Buffer::Tables, table * TABLE_WORDS + at / ENTRIES_IN_WORD, 1);
+        i64::from(word[at % ENTRIES_IN_WORD] as i8)
+    }
+
     fn pool(&mut self, target: &Target, window: &Window, pooling: &Pooling) {
-        let scaling =
-            FixedPointScale { multiplier: pooling.multiplier as u16, shift: pooling.shift as u8 };
         let (mut patch, mut results) = (Vec::new(), Vec::new());
         for at in pixels(target) {
             patch.clear();
-            self.gather(window, at, &mut patch);
+            self.gather(window, at, 1, &mut patch);
             results.clear();
             results.extend((0..self.channels).map(|channel| {
                 let taps = patch[channel..].iter().step_by(self.channels);
-                let taps = taps.map(|&x| i32::from(x) - window.pad as i32);
-                scaling.apply(if pooling.sums { taps.sum() } else { taps.max().unwrap_or(0) })
-                    + window.zero
+                let taps = taps.map(|&x| i64::from(x) - window.pad);
+                let total = if pooling.sums { taps.sum() } else { taps.max().unwrap_or(0) };
+                let product = total * pooling.multiplier as i64;
+                let result = round(product, pooling.shift as u32, pooling.halves_up) + window.zero;
+                result.clamp(target.low, target.high)
             }));
             self.store(target, at, &results);
         }
     }
 
-    fn add(&mut self, target: &Target, sum: &Sum) {
-        let mut results = Vec::new();
+    fn combine(&mut self, target: &Target, terms: &Terms) {
+        let (mut results, fraction) = (Vec::new(), IntegerProduct::FRACTIONS[terms.finer]);
+        let [a_multiplier, b_multiplier] =
+            [terms.a_multiplier, terms.b_multiplier].map(|own| own as i64);
         for at @ [plane, y, x] in pixels(target) {
-            let operand = |start: usize, plane_pitch: usize, row_pitch: usize, factor: usize| {
-                let address = start + plane * plane_pitch + y * row_pitch + x;
+            let operand = |address: usize, zero: i64| {
                 let word = self.words(Buffer::Features, address, 1);
-                word.iter().map(move |&byte| i64::from(byte as i8) * factor as i64)
+                word.iter().map(move |&byte| i64::from(byte as i8) - zero)
             };
-            let a = operand(sum.a, sum.a_plane_pitch, sum.a_row_pitch, sum.a_multiplier);
-            let b = operand(sum.b, sum.b_plane_pitch, sum.b_row_pitch, sum.b_multiplier);
+            let b_column = if terms.broadcasts { 0 } else { x };
+            let a = terms.a + plane * terms.a_plane_pitch + y * terms.a_row_pitch + x;
+            let b = terms.b + plane * terms.b_plane_pitch + y * terms.b_row_pitch + b_column;
             results.clear();
-            results.extend(a.zip(b).map(|(a, b)| (a + b + sum.offset) >> Addend::FRACTION));
+            results.extend(operand(a, terms.a_zero).zip(operand(b, terms.b_zero)).map(|(a, b)| {
+                let first = a * a_multiplier;
+                let total = if terms.multiplies { first * b } else { first + b * b_multiplier };
+                let result = round(total + terms.offset, fraction, terms.halves_up) + terms.zero;
+                result.clamp(target.low, target.high)
+            }));
             self.store(target, at, &results);
         }
     }
 }
 
-fn dot(a: &[i16], b: &[i16]) -> i32 {
-    let products = a.iter().zip(b).map(|(&a, &b)| i32::from(a).wrapping_mul(i32::from(b)));
+/// The integer that is nearest to `value / 2^shift`.
+fn round(value: i64, shift: u32, halves_up: bool) -> i64 {
+    if halves_up { (((2 * value) >> shift) + 1) >> 1 } else { round_to_even(value, shift) }
+}
+
+fn dot<'a>(a: impl IntoIterator<Item = &'a i16>, b: &[i16]) -> i32 {
+    let products = a.into_iter().zip(b).map(|(&a, &b)| i32::from(a).wrapping_mul(i32::from(b)));
     products.fold(0, i32::wrapping_add)
 }

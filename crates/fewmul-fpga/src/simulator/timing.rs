@@ -204,9 +204,7 @@ impl Timing {
             }
             return;
         }
-        // CONV reads through a port of its own.
-        let needs_port = engine != Engine::Conv || *phase == 0;
-        if needs_port && !std::mem::take(port_is_free) {
+        if *phase < work.on_port && !std::mem::take(port_is_free) {
             return;
         }
         *phase += 1;

@@ -75,7 +75,7 @@ pub fn run_bytes(runtime: &Runtime, program: Vec<u8>, most_cycles: u64) -> Resul
     let job = Job {
         program: &Arc::new(program),
         constants: &Arc::new(noise(1)),
-        images: 1,
+        runs: 1,
         inputs: &|_| vec![(0, noise(2))],
         outputs: std::slice::from_ref(&(0..4096)),
         most_cycles,
@@ -104,7 +104,7 @@ pub fn check_faults(architecture: &Architecture, device: Box<dyn Device>) {
         bytes[at] = value;
         bytes
     };
-    let foreign = begin.replace("version=1", "version=2");
+    let foreign = begin.replace("version=2", "version=3");
     let far = "planes=2 rows=1 words=40 region=activations";
     let cases = [
         (damaged(3 * isa::BYTES, 0), "at instruction 3, which is illegal"),
@@ -116,7 +116,7 @@ pub fn check_faults(architecture: &Architecture, device: Box<dyn Device>) {
         (bytes(&format!("{foreign}end")), "at instruction 3, which is for another configuration"),
         (
             isa::encode(&assembled(&format!("{foreign}end"))),
-            "version is 2 in the program and 1 in the core",
+            "version is 3 in the program and 2 in the core",
         ),
         (
             bytes(&format!("load place=200 {far} address=268435455 plane_pitch=268435000\nend")),

@@ -122,6 +122,7 @@ fn grouped_after_a_join(is_cut: bool) -> Sample {
     let layer = Integer {
         arithmetic: Arithmetic::Filter(Arc::new(filters)),
         output_stage: OutputStage { zero: 0, low: -128, high: 127 },
+        table: None,
         ty: Type::new(DType::I8, [1, 96, 4, 4]).unwrap(),
     };
     let y = graph.add("grouped", layer, &[joined]);

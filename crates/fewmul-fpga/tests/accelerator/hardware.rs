@@ -34,17 +34,21 @@ fn random_networks_are_exact_with_bus_stalls() {
 /// An instruction that no compiler would write. Fields are small, or else anywhere in their range.
 fn random_instruction(random: &mut Rng) -> Instruction {
     let (name, formats) = isa::OPCODES[random.usize(1..=5)];
+    let has_ties = random.u8(..3) == 0;
     let value = |field: &isa::Field| {
         let number = match field.name {
             "low" => random.i64(-128..-60),
             "high" => random.i64(60..128),
             "shift" if random.bool() => random.i64(14..22),
+            // Short factors make ties common.
+            "a_multiplier" | "b_multiplier" | "offset" if has_ties => random.i64(0..4) << 16,
             "a_multiplier" | "b_multiplier" | "offset" => {
                 random.i64(field.range()) >> random.u32(0..14)
             }
-            "pad" | "zero" | "multiplier" | "shift" | "grouped" | "sums" | "buffer" | "region" => {
-                random.i64(field.range())
-            }
+            "shift" | "multiplier" if has_ties => random.i64(1..4),
+            "a_zero" | "b_zero" | "multiplies" | "broadcasts" | "finer" | "halves_up"
+            | "depthwise" | "looks_up" | "lookup" | "pad" | "zero" | "multiplier" | "shift"
+            | "grouped" | "sums" | "buffer" | "region" => random.i64(field.range()),
             "hold" | "resume" => i64::from(random.u8(..4) == 0),
             "top" | "left" => random.i64(-3..3),
             "place" | "address" | "target" | "source" | "a" | "b" => random.i64(0..600),
@@ -72,6 +76,7 @@ fn random_program(begin: &str, random: &mut Rng) -> Vec<Instruction> {
         ("features", core.feature_words),
         ("weights", core.weight_words),
         ("biases", core.bias_words),
+        ("tables", 512),
     ];
     program.extend(
         sizes.iter().flat_map(|&(name, words)| assembled(&format!("load {}", all(name, words)))),
@@ -122,7 +127,7 @@ fn the_simulator_counts_the_cycles_of_the_rtl() {
     let architecture = architecture(SMALL);
     let rtl = Fpga::new("fpga", &architecture, Box::new(Rtl::start(&architecture, None).unwrap()));
     for seed in seeds(12) {
-        let sample = Sample::new(seed, &KINDS[..7], 6, 24);
+        let sample = Sample::new(seed, &KINDS, 6, 24);
         let [real, modelled] = [&rtl, &simulated(&architecture)].map(|fpga| {
             let (plan, mut usage) =
                 (sample.plan(fpga, &Goal::default()).unwrap(), Usage::default());

@@ -4,7 +4,14 @@
 use std::sync::Arc;
 
 use super::{Axis, Operands, Operator, Signature, product::convolve, window};
-use crate::{Fault, Scalar, Tensor, Type};
+use crate::{Fault, Scalar, Tensor, Type, index};
+
+/// The integer that is nearest to `value / 2^shift`, with halves to even as in ONNX. `value` has at most 62 bits.
+pub fn round_to_even(value: i64, shift: u32) -> i64 {
+    let halves = (2 * value) >> shift;
+    let is_tie = halves & 1 == 1 && halves << shift == 2 * value;
+    ((halves + 1) >> 1) & !i64::from(is_tie)
+}
 
 /// A positive factor, as `multiplier / 2^shift`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,10 +32,9 @@ impl FixedPointScale {
         Self { multiplier: (ratio * shift.exp2()).round() as u16, shift: shift as u8 }
     }
 
-    /// `value` times the factor, with halves rounded up.
+    /// `value` times the factor, with halves to even.
     pub fn apply(self, value: i32) -> i64 {
-        let doubled = 2 * i64::from(value) * i64::from(self.multiplier);
-        ((doubled >> self.shift) + 1) >> 1
+        round_to_even(i64::from(value) * i64::from(self.multiplier), self.shift.into())
     }
 }
 
@@ -44,6 +50,11 @@ pub struct OutputStage {
 }
 
 impl OutputStage {
+    /// The stage whose results are greater by `amount`.
+    pub fn shifted(self, amount: i32) -> Self {
+        Self { zero: self.zero + amount, low: self.low + amount, high: self.high + amount }
+    }
+
     /// Adds the zero point, and clamps.
     pub fn apply(self, value: i64) -> i32 {
         (value + i64::from(self.zero)).max(self.low.into()).min(self.high.into()) as i32
@@ -137,6 +148,42 @@ impl Addend {
     pub const FRACTION: u32 = 18;
 }
 
+/// The product of two tensors.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct IntegerProduct {
+    /// Each operand's zero point.
+    pub zeros: [i32; 2],
+    /// The product of their scales over the result's. It has at most [`Self::BITS`] bits.
+    pub multiplier: i32,
+    /// The position in [`Self::FRACTIONS`] of how many of those lie after the point.
+    pub finer: usize,
+}
+
+impl IntegerProduct {
+    /// With this many bits, the multiplier times one operand still fits a DSP's wider input.
+    pub const BITS: u32 = 18;
+    /// The places that the point can have.
+    pub const FRACTIONS: [u32; 4] =
+        [Addend::FRACTION, Addend::FRACTION + 4, Addend::FRACTION + 8, Addend::FRACTION + 12];
+
+    /// The product with the factor that is nearest to `ratio`, unless that is 1 or more.
+    pub fn of(zeros: [i32; 2], ratio: f64) -> Option<Self> {
+        let with = |(finer, fraction): (usize, u32)| {
+            let multiplier = (ratio * f64::from(fraction).exp2()).round() as i32;
+            (multiplier < 1 << Self::BITS).then_some(Self { zeros, multiplier, finer })
+        };
+        Self::FRACTIONS.into_iter().enumerate().rev().find_map(with)
+    }
+
+    fn apply(self, [a, b]: [i32; 2]) -> i64 {
+        let product = i64::from((a - self.zeros[0]) * (b - self.zeros[1]));
+        round_to_even(product * i64::from(self.multiplier), Self::FRACTIONS[self.finer])
+    }
+}
+
+/// A function of one byte. Both its arguments and its entries are counted from their type's least value.
+pub type Table = Arc<[u8; 256]>;
+
 /// What an [`Integer`] does before its output stage.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Arithmetic {
@@ -144,8 +191,12 @@ pub enum Arithmetic {
     Filter(Arc<IntegerConv>),
     /// Average pooling.
     Mean(IntegerAvgPool),
-    /// The sum of one or two tensors of one shape, with halves rounded up.
+    /// The sum of one or two tensors, with broadcasting.
     Sum(Vec<Addend>),
+    /// The product of two tensors, with broadcasting.
+    Product(IntegerProduct),
+    /// The operand, counted from its type's least value. It is there for a table that no layer comes before.
+    Identity,
 }
 
 /// A float operator with the dequantisation before it and the quantisation after it. Planning makes
@@ -156,6 +207,8 @@ pub struct Integer {
     pub arithmetic: Arithmetic,
     /// How the values of the arithmetic become the 8-bit result.
     pub output_stage: OutputStage,
+    /// The activation, in which the values of the output stage are looked up.
+    pub table: Option<Table>,
     /// The result's type, which is int8 or uint8.
     pub ty: Type,
 }
@@ -169,8 +222,14 @@ impl Operator for Integer {
             Arithmetic::Mean(_) => "IntegerMean",
             Arithmetic::Sum(terms) if terms.len() == 1 => "IntegerRescale",
             Arithmetic::Sum(_) => "IntegerAdd",
+            Arithmetic::Product(_) => "IntegerMul",
+            Arithmetic::Identity => "IntegerTable",
         };
-        let count = if let Arithmetic::Sum(terms) = &self.arithmetic { terms.len() } else { 1 };
+        let count = match &self.arithmetic {
+            Arithmetic::Sum(terms) => terms.len(),
+            Arithmetic::Product(_) => 2,
+            _ => 1,
+        };
         Signature::new(name, count..=count)
     }
 
@@ -180,6 +239,11 @@ impl Operator for Integer {
 
     fn evaluate(&self, inputs: Operands, ty: &Type) -> Result<Tensor, Fault> {
         let operand = |i| inputs.value(i)?.cast(crate::DType::I32).into_values::<i32>();
+        let broadcast = |i| {
+            let (values, offsets) =
+                (operand(i)?, index::broadcast_offsets(inputs.shape(i), &ty.shape));
+            Ok::<_, Fault>(offsets.map(move |at| values[at]))
+        };
         let values: Vec<i64> = match &self.arithmetic {
             Arithmetic::Filter(layer) => {
                 let sums = layer.sums(&operand(0)?, ty)?;
@@ -189,16 +253,28 @@ impl Operator for Integer {
             }
             Arithmetic::Mean(pool) => pool.means(&operand(0)?),
             Arithmetic::Sum(terms) => {
-                let mut sums = vec![1i64 << (Addend::FRACTION - 1); ty.elements()];
+                let mut sums = vec![0; ty.elements()];
                 for (i, term) in terms.iter().enumerate() {
-                    for (sum, x) in sums.iter_mut().zip(operand(i)?) {
+                    for (sum, x) in sums.iter_mut().zip(broadcast(i)?) {
                         *sum += i64::from(x - term.zero) * i64::from(term.multiplier);
                     }
                 }
-                sums.into_iter().map(|sum| sum >> Addend::FRACTION).collect()
+                sums.into_iter().map(|sum| round_to_even(sum, Addend::FRACTION)).collect()
+            }
+            Arithmetic::Product(product) => {
+                broadcast(0)?.zip(broadcast(1)?).map(|pair| product.apply(pair.into())).collect()
+            }
+            Arithmetic::Identity => {
+                let least = inputs.dtype(0).range()[0] as i64;
+                operand(0)?.into_iter().map(|x| i64::from(x) - least).collect()
             }
         };
-        let results = values.into_iter().map(|value| self.output_stage.apply(value));
+        let least = ty.dtype.range()[0] as i32;
+        let activate = |value: i32| match &self.table {
+            Some(table) => least + i32::from(table[(value - least) as usize]),
+            None => value,
+        };
+        let results = values.into_iter().map(|value| activate(self.output_stage.apply(value)));
         ty.collect(results.map(|result| Scalar::Integer(result.into())))
     }
 }
@@ -218,6 +294,38 @@ mod tests {
                 assert!(error.abs() <= 0.51, "{value} × {ratio:e} is off by {error}");
             }
         }
-        assert_eq!([-3, -1, 1, 3].map(|x| FixedPointScale::of(0.5).apply(x)), [-1, 0, 1, 2]);
+    }
+
+    #[test]
+    fn halves_go_to_the_even_number() {
+        for shift in 0..64 {
+            for value in
+                (-70..70).map(|small: i64| small << (shift as u32).saturating_sub(3).min(40))
+            {
+                for value in [value - 1, value, value + 1] {
+                    let expected = (value as f64 / f64::from(shift).exp2()).round_ties_even();
+                    assert_eq!(
+                        round_to_even(value, shift as u32),
+                        expected as i64,
+                        "{value} >> {shift}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_products_factor_moves_no_result_by_a_hundredth_of_a_step() {
+        for exponent in -200..0 {
+            let ratio = 1.1f64.powi(exponent);
+            let product = IntegerProduct::of([0; 2], ratio).unwrap();
+            let point = f64::from(IntegerProduct::FRACTIONS[product.finer]).exp2();
+            let largest = (255.0 / ratio).min(255.0 * 255.0);
+            assert!(
+                (f64::from(product.multiplier) / point - ratio).abs() * largest < 0.01,
+                "{ratio}"
+            );
+        }
+        assert_eq!(IntegerProduct::of([0; 2], 1.0), None);
     }
 }

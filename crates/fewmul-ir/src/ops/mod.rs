@@ -42,7 +42,8 @@ pub use fourier::Fourier;
 pub use gather::{Addressing, Gather, Pick, Scatter};
 pub use generate::{Dropout, Expand, Range};
 pub use integer::{
-    Addend, Arithmetic, FixedPointScale, Integer, IntegerAvgPool, IntegerConv, OutputStage,
+    Addend, Arithmetic, FixedPointScale, Integer, IntegerAvgPool, IntegerConv, IntegerProduct,
+    OutputStage, Table, round_to_even,
 };
 pub use matmul::MatMul;
 pub use movement::{Concat, Transpose};

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use super::{Axis, Operands, Operator, OutputStage, Product, Resize, Signature, resize, window};
+use super::{
+    Axis, Operands, Operator, OutputStage, Product, Resize, Signature, Table, resize, window,
+};
 use crate::{DType, Fault, Scalar, Tensor, Type, index};
 
 impl OutputStage {
@@ -95,7 +97,7 @@ pub enum QLinear {
     /// Sums of products with weights.
     Layer(Arc<QLinearLayer>),
     /// Any function of one byte, as a table of 256.
-    Table(Arc<[u8; 256]>),
+    Table(Table),
     /// Addition, subtraction or multiplication, with broadcasting.
     Binary(Combination, OutputStage),
     /// Average pooling.

@@ -2,7 +2,6 @@
 
 mod binary;
 mod layer;
-mod table;
 mod unsigned;
 
 use std::collections::HashMap;
@@ -10,7 +9,8 @@ use std::collections::HashMap;
 use fewmul_ir::{
     Budget, DType, Graph, GraphError, Node, NodeId, Op, Tensor, TypedGraph,
     ops::{
-        Binary, Cast, Edge, Interpolation, Pool, QLinear, QLinearMean, Rescaling, Resize, Statistic,
+        Binary, Cast, Edge, Interpolation, Pool, QLinear, QLinearMean, Rescaling, Resize,
+        Statistic, Table,
     },
 };
 
@@ -18,6 +18,7 @@ use super::{
     Reasons, Recognised,
     lifter::{Dialect, Lifter, Translation, translated},
     params::QuantParams,
+    table,
 };
 use crate::{CHECKED, inference::infer_changed, lowering::support};
 
@@ -30,6 +31,8 @@ const MOST_TAPS: usize = 1 << 23;
 /// The largest constant that is quantised for a Concat or the like. Each plan holds its own copy.
 const MOST_CONSTANT: usize = 1 << 16;
 
+const DIALECT: Dialect = Dialect { translate, keeps_values, table: entries, dtypes: &[DType::U8] };
+
 /// Replaces every quantised operator that has a [`QLinear`] form. A layer needs only quantised operands: if
 /// its result is not quantised, it gives floats.
 pub fn recognise_qlinear(graph: &TypedGraph, budget: Budget) -> Result<Recognised, GraphError> {
@@ -40,7 +43,7 @@ pub fn recognise_qlinear(graph: &TypedGraph, budget: Budget) -> Result<Recognise
     // A layer that would run twice gives floats in the next round. Each round but the last adds such a layer,
     // and there is seldom more than one.
     loop {
-        let mut lifter = Lifter::new(graph, Dialect { translate, keeps_values }, unrounded.clone());
+        let mut lifter = Lifter::new(graph, DIALECT, unrounded.clone());
         graph.nodes().for_each(|(id, _)| visit(&mut lifter, id));
         let (new, reasons, origins) = lifter.finish();
         let count = unrounded.len();
@@ -48,7 +51,8 @@ pub fn recognise_qlinear(graph: &TypedGraph, budget: Budget) -> Result<Recognise
         let repeated = repeated_layers(&new).filter_map(|id| origins.get(new.result_name(id)));
         unrounded.extend(repeated.map(|origin| (origin.clone(), reason.to_owned())));
         if unrounded.len() == count {
-            let graph = infer_changed(graph, &table::merge_neighbours(&new), budget)?;
+            let graph =
+                infer_changed(graph, &table::merge_into_operands(&new, merged_tables), budget)?;
             return Ok(Recognised { graph, reasons, origins });
         }
     }
@@ -91,6 +95,14 @@ fn repeated_layers(graph: &Graph) -> impl Iterator<Item = NodeId> {
     by_work.into_values().filter(|layers| layers.len() > 1).flatten()
 }
 
+fn entries(op: &Op) -> Option<&Table> {
+    if let Op::QLinear(QLinear::Table(table)) = op { Some(table) } else { None }
+}
+
+fn merged_tables(first: &Op, second: &Op) -> Option<Op> {
+    Some(QLinear::Table(table::composed(entries(first)?, entries(second)?)).into())
+}
+
 /// Whether an operator only rearranges the values of its first operand.
 fn moves_values(op: &Op) -> bool {
     use Op::*;
@@ -124,7 +136,7 @@ fn translate(lifter: &mut Lifter, id: NodeId, params: QuantParams, depth: usize)
             Vec::new(),
         );
     }
-    if let Some(table) = table::of(lifter, id, params) {
+    if let Some(table) = table::of(lifter, id, params, |table| QLinear::Table(table).into()) {
         return Ok(table);
     }
     if let (Op::Resize(_) | Op::Pad(_), Some(reason)) = (&node.op, support::decline_reason(old, id))

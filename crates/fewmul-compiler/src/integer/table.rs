@@ -2,27 +2,29 @@
 
 use std::sync::Arc;
 
-use fewmul_ir::{DType, Graph, Node, NodeId, Op, Rewriter, Tensor, ops::QLinear, reference};
+use fewmul_ir::{DType, Graph, Node, NodeId, Op, Rewriter, Tensor, ops::Table, reference};
 
-use crate::integer::{lifter::Lifter, params::QuantParams};
+use super::{lifter::Lifter, params::QuantParams};
 
 /// The most nodes that one table takes in.
 const MOST_NODES: usize = 32;
 
-/// The table that gives the float `id`, quantised by `params`, if it is a function of one byte.
-pub fn of(lifter: &Lifter, id: NodeId, params: QuantParams) -> Option<Node> {
+/// The node that gives the float `id`, quantised by `params`, if it is a function of one byte. `operator`
+/// makes the device's own of the table.
+pub fn of(
+    lifter: &Lifter,
+    id: NodeId,
+    params: QuantParams,
+    operator: impl Fn(Table) -> Op,
+) -> Option<Node> {
     // A gated activation whose gate is quantised too has two operands, one of which is a table of the other.
     [false, true].into_iter().find_map(|sees_through_tables| {
         let (source, names) = Default::default();
         let mut walk = Walk { lifter, sees_through_tables, source, names, visits: 0 };
         let values = walk.values(id, lifter.old.shape(id))?;
         let (source, values) = (walk.source?, values.values::<f32>().ok()?);
-        let table = std::array::from_fn(|byte| params.quantize(values[byte]));
-        Some(Node {
-            names: walk.names,
-            op: QLinear::Table(Arc::new(table)).into(),
-            inputs: vec![source],
-        })
+        let table = std::array::from_fn(|byte| params.unsigned().quantize(values[byte]));
+        Some(Node { names: walk.names, op: operator(Arc::new(table)), inputs: vec![source] })
     })
 }
 
@@ -48,7 +50,9 @@ impl Walk<'_> {
             Op::Constant(constant) => constant.reshape([]).ok(),
             _ if old.shape(id) != shape => None,
             Op::Dequantize(_) => {
-                let own = QuantParams::of(old, id).filter(|own| own.dtype == DType::U8)?;
+                let own = QuantParams::of(old, id)
+                    .filter(|own| self.lifter.dialect.dtypes.contains(&own.dtype))?
+                    .unsigned();
                 let bytes = self.bytes(self.lifter.new.new_id(node.inputs[0]))?;
                 let floats = bytes.map(|byte| (i32::from(byte) - own.zero()) as f32 * own.scale);
                 Some(Tensor::vector(floats.to_vec()))
@@ -67,10 +71,8 @@ impl Walk<'_> {
     fn bytes(&mut self, id: NodeId) -> Option<[u8; 256]> {
         let node = &self.lifter.new[id];
         self.visits += 1;
-        match &node.op {
-            Op::QLinear(QLinear::Table(table))
-                if self.sees_through_tables && self.visits <= MOST_NODES =>
-            {
+        match (self.lifter.dialect.table)(&node.op) {
+            Some(table) if self.sees_through_tables && self.visits <= MOST_NODES => {
                 let inner = self.bytes(node.inputs[0])?;
                 self.take_names(node);
                 Some(inner.map(|byte| table[usize::from(byte)]))
@@ -86,18 +88,22 @@ impl Walk<'_> {
     }
 }
 
-/// Makes one table of a table and another that nothing else reads.
-pub fn merge_neighbours(graph: &Graph) -> Graph {
+/// The table that gives what `second` makes of the entries of `first`.
+pub fn composed(first: &Table, second: &Table) -> Table {
+    Arc::new(first.map(|byte| second[usize::from(byte)]))
+}
+
+/// Moves each table into the node before it, if nothing else reads that and `merged` makes one operator of the two.
+pub fn merge_into_operands(graph: &Graph, merged: fn(&Op, &Op) -> Option<Op>) -> Graph {
     let (uses, mut new) = (graph.use_counts(), Rewriter::new(graph));
     for (id, old) in graph.nodes() {
         let mut node = new.remap(old);
-        if let Op::QLinear(QLinear::Table(second)) = &node.op
-            && let earlier = &new[node.inputs[0]]
-            && let Op::QLinear(QLinear::Table(first)) = &earlier.op
+        if let [operand] = node.inputs[..]
+            && let earlier = &new[operand]
             && uses[old.inputs[0].index()] == 1
             && earlier.names.len() < MOST_NODES
+            && let Some(op) = merged(&earlier.op, &node.op)
         {
-            let op = QLinear::Table(Arc::new(first.map(|byte| second[usize::from(byte)]))).into();
             let names = [&earlier.names[..], &node.names].concat();
             node = Node { names, op, inputs: earlier.inputs.clone() };
         }
