@@ -1,11 +1,10 @@
 //! Finds the cores and their buffer in sysfs, by the name that the device tree gives them.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     io::{self, Read, Write},
     ops::Range,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
+    path::Path,
     time::Duration,
 };
 
@@ -13,8 +12,12 @@ use fewmul_compiler::DeviceError;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Owner, System};
-use crate::{device::Outcome, file_lock::Unlocking, isa::PAGE};
+use super::{
+    Owner, System,
+    buffer::Buffer,
+    files::{invalid, open, unavailable},
+};
+use crate::{device::Outcome, isa::PAGE};
 
 const NAME: &str = "fewmul";
 
@@ -25,27 +28,7 @@ struct Core {
 
 pub struct Linux {
     cores: Vec<Core>,
-    /// The memory that the cores share with the host. Its lock keeps other sessions away.
-    buffer: Unlocking,
-    addresses: Range<u64>,
-    /// The buffer's folder in sysfs.
-    attributes: PathBuf,
-}
-
-fn unavailable(path: &Path, cause: io::Error) -> DeviceError {
-    DeviceError::Unavailable(format!("cannot use '{}': {cause}", path.display()))
-}
-
-fn open(path: &Path) -> Outcome<File> {
-    File::options().read(true).write(true).open(path).map_err(|cause| unavailable(path, cause))
-}
-
-fn number(path: &Path) -> Outcome<u64> {
-    let parse = |text: String| match text.trim().strip_prefix("0x") {
-        Some(digits) => u64::from_str_radix(digits, 16).map_err(io::Error::other),
-        None => text.trim().parse().map_err(io::Error::other),
-    };
-    fs::read_to_string(path).and_then(parse).map_err(|cause| unavailable(path, cause))
+    buffer: Buffer,
 }
 
 impl Linux {
@@ -70,13 +53,7 @@ impl Linux {
                 "there is no u-dma-buf named {NAME}; load that module and the device tree overlay"
             )));
         }
-        let start = number(&attributes.join("phys_addr"))?;
-        let size = number(&attributes.join("size"))?;
-        let buffer = Unlocking::from(open(&root.join("dev").join(NAME))?);
-        if let Err(TryLockError::WouldBlock) = buffer.file.try_lock() {
-            let problem = "another session is using the accelerator";
-            return Err(DeviceError::Unavailable(problem.to_owned()));
-        }
+        let buffer = Buffer::open(&root.join("dev").join(NAME), &attributes)?;
         let core = |name| {
             let path = root.join("dev").join(name);
             let file = open(&path)?;
@@ -84,35 +61,43 @@ impl Linux {
             Ok(Core { registers: registers.map_err(|cause| unavailable(&path, cause))?, file })
         };
         let cores = names.iter().take(count).map(core).collect::<Outcome<_>>()?;
-        Ok(Self { cores, buffer, addresses: start..start.saturating_add(size), attributes })
+        Ok(Self { cores, buffer })
     }
 
-    fn register(&self, core: usize, offset: usize) -> *mut u32 {
-        assert!(offset < PAGE && offset.is_multiple_of(4));
-        self.cores[core].registers.as_mut_ptr().wrapping_add(offset).cast()
+    fn core(&self, core: usize) -> io::Result<&Core> {
+        self.cores.get(core).ok_or_else(|| invalid(format!("there is no core {core}")))
+    }
+
+    fn register(&self, core: usize, offset: usize) -> io::Result<*mut u32> {
+        if offset >= PAGE || !offset.is_multiple_of(4) {
+            return Err(invalid(format!("there is no register at offset {offset}")));
+        }
+        Ok(self.core(core)?.registers.as_mut_ptr().wrapping_add(offset).cast())
     }
 }
 
 #[expect(unsafe_code, reason = "registers have to be accessed as whole words, once each")]
 impl System for Linux {
     fn load(&mut self, core: usize, offset: usize) -> io::Result<u32> {
-        // SAFETY: `register` asserts that the word is aligned and in the page that `self` keeps mapped.
-        Ok(unsafe { self.register(core, offset).read_volatile() })
+        let register = self.register(core, offset)?;
+        // SAFETY: `register` has checked that the word is aligned and in the page that `self` keeps mapped.
+        Ok(unsafe { register.read_volatile() })
     }
 
     fn store(&mut self, core: usize, offset: usize, value: u32) -> io::Result<()> {
-        // SAFETY: `register` asserts that the word is aligned and in the page that `self` keeps mapped.
+        let register = self.register(core, offset)?;
+        // SAFETY: `register` has checked that the word is aligned and in the page that `self` keeps mapped.
         // `open` maps it writable, and no reference into it is ever made.
-        unsafe { self.register(core, offset).write_volatile(value) };
+        unsafe { register.write_volatile(value) };
         Ok(())
     }
 
     fn unmask(&mut self, core: usize) -> io::Result<()> {
-        self.cores[core].file.write_all(&1u32.to_ne_bytes())
+        (&self.core(core)?.file).write_all(&1u32.to_ne_bytes())
     }
 
     fn sleep(&mut self, core: usize, timeout: Duration) -> io::Result<()> {
-        let file = &mut self.cores[core].file;
+        let mut file = &self.core(core)?.file;
         let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
         match poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&timeout)) {
             Ok(0) | Err(rustix::io::Errno::INTR) => Ok(()),
@@ -123,63 +108,148 @@ impl System for Linux {
     }
 
     fn buffer(&self) -> Range<u64> {
-        self.addresses.clone()
+        self.buffer.addresses()
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.buffer.file.write_all_at(bytes, offset)
+        self.buffer.write(offset, bytes)
     }
 
     fn read(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        self.buffer.file.read_exact_at(bytes, offset)
+        self.buffer.read(offset, bytes)
     }
 
     fn synchronise(&mut self, offsets: Range<u64>, owner: Owner) -> io::Result<()> {
-        let (direction, command) = match owner {
-            Owner::Cores => (1, "sync_for_device"),
-            Owner::Host => (2, "sync_for_cpu"),
-        };
-        let (offset, size) = (offsets.start, offsets.end - offsets.start);
-        [("sync_offset", offset), ("sync_size", size), ("sync_direction", direction), (command, 1)]
-            .into_iter()
-            .try_for_each(|(name, value)| fs::write(self.attributes.join(name), value.to_string()))
+        self.buffer.synchronise(offsets, owner)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use tempfile::TempDir;
+
     use super::*;
 
-    #[test]
-    fn it_says_what_is_missing_and_then_uses_the_files() {
-        let root = tempfile::tempdir().unwrap();
-        let put = |name: &str, content: &[u8]| {
-            let path = root.path().join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, content).unwrap();
-        };
-        let problem = || Linux::open(root.path(), 1).err().unwrap().to_string();
-        put("sys/class/uio/uio0/name", b"axi-pmon\n");
-        assert!(problem().starts_with("found 0 of 1 UIO devices"));
-        put("sys/class/uio/uio4/name", b"fewmul@a0000000\n");
-        assert!(problem().starts_with("there is no u-dma-buf"));
-        put("sys/class/u-dma-buf/fewmul/phys_addr", b"0x0000000070000000\n");
-        put("sys/class/u-dma-buf/fewmul/size", b"8192\n");
-        put("dev/fewmul", &[0; 8192]);
-        assert!(problem().contains("dev/uio4"));
-        put("dev/uio4", &[0; PAGE]);
+    const ATTRIBUTES: &str = "sys/class/u-dma-buf/fewmul";
 
+    fn put(root: &TempDir, name: &str, content: &[u8]) {
+        let path = root.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    fn get(root: &TempDir, name: &str) -> Vec<u8> {
+        fs::read(root.path().join(name)).unwrap()
+    }
+
+    /// Plain files in the place of a board's, with one core and two pages and a bit of buffer.
+    fn board() -> TempDir {
+        let root = tempfile::tempdir().unwrap();
+        put(&root, "sys/class/uio/uio0/name", b"axi-pmon\n");
+        put(&root, "sys/class/uio/uio4/name", b"fewmul@a0000000\n");
+        put(&root, "dev/uio4", &[0; PAGE]);
+        put(&root, "dev/fewmul", &[0; 8200]);
+        for (name, text) in [
+            ("phys_addr", "0x0000000070000000\n"),
+            ("size", "8200\n"),
+            ("sync_mode", "1\n"),
+            ("sync_for_cpu", "0\n"),
+            ("sync_for_device", "0\n"),
+        ] {
+            put(&root, &format!("{ATTRIBUTES}/{name}"), text.as_bytes());
+        }
+        root
+    }
+
+    fn problem(root: &TempDir) -> String {
+        Linux::open(root.path(), 1).err().unwrap().to_string()
+    }
+
+    #[test]
+    fn it_says_what_is_missing() {
+        for (missing, expected) in [
+            ("sys/class/uio/uio4", "found 0 of 1 UIO devices"),
+            (ATTRIBUTES, "there is no u-dma-buf"),
+            ("dev/uio4", "dev/uio4"),
+            ("dev/fewmul", "dev/fewmul"),
+            (&format!("{ATTRIBUTES}/sync_for_cpu"), "sync_for_cpu"),
+        ] {
+            let root = board();
+            fs::rename(root.path().join(missing), root.path().join("elsewhere")).unwrap();
+            assert!(problem(&root).contains(expected), "{}", problem(&root));
+        }
+    }
+
+    #[test]
+    fn it_refuses_an_uncached_buffer() {
+        let root = board();
+        put(&root, &format!("{ATTRIBUTES}/sync_mode"), b"5\n");
+        assert!(
+            problem(&root).ends_with("sync_mode': it is 5, which turns the cache off; set it to 1")
+        );
+    }
+
+    #[test]
+    fn one_session_at_a_time_has_the_board() {
+        let root = board();
+        let first = Linux::open(root.path(), 1).unwrap();
+        assert_eq!(problem(&root), "another session is using the accelerator");
+        drop(first);
+        Linux::open(root.path(), 1).unwrap();
+    }
+
+    #[test]
+    fn it_shares_the_registers_and_the_buffer_through_mappings() {
+        let root = board();
         let mut system = Linux::open(root.path(), 1).unwrap();
-        assert_eq!(problem(), "another session is using the accelerator");
         assert_eq!(system.buffer(), 0x7000_0000..0x7000_2000);
+        let path = root.path().join("dev/fewmul").canonicalize().unwrap();
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let mapping = maps.lines().find(|line| line.ends_with(path.to_str().unwrap())).unwrap();
+        assert!(mapping.contains(" rw-s "), "{mapping}");
+
         system.store(0, 8, 0x0403_0201).unwrap();
-        system.write(300, b"abc").unwrap();
-        system.synchronise(256..384, Owner::Cores).unwrap();
-        let get = |name: &str| fs::read(root.path().join(name)).unwrap();
-        assert_eq!(get("dev/uio4")[8..12], 0x0403_0201u32.to_ne_bytes());
-        assert_eq!(&get("dev/fewmul")[300..303], b"abc");
-        let attribute = |name| get(&format!("sys/class/u-dma-buf/fewmul/sync_{name}"));
-        let attributes = ["offset", "size", "direction", "for_device"].map(attribute);
-        assert_eq!(attributes.join(&b' '), b"256 128 1 1");
+        assert_eq!(get(&root, "dev/uio4")[8..12], 0x0403_0201u32.to_ne_bytes());
+        assert_eq!(system.load(0, 8).unwrap(), 0x0403_0201);
+        system.write(4095, b"abc").unwrap();
+        assert_eq!(&get(&root, "dev/fewmul")[4094..4099], b"\0abc\0");
+        open(&path).unwrap().write_all_at(b"xyz", 8189).unwrap();
+        let mut bytes = [1; 4];
+        system.read(8188, &mut bytes).unwrap();
+        assert_eq!(&bytes, b"\0xyz");
+    }
+
+    #[test]
+    fn it_cleans_the_whole_buffer_first_and_then_what_it_is_told() {
+        let root = board();
+        let mut system = Linux::open(root.path(), 1).unwrap();
+        let command = |side| get(&root, &format!("{ATTRIBUTES}/sync_for_{side}"));
+        assert_eq!(command("device"), b"0x0000000000002005");
+        system.synchronise(0x100..0x180, Owner::Cores).unwrap();
+        system.synchronise(0x1000..0x2000, Owner::Host).unwrap();
+        assert_eq!(command("device"), b"0x0000010000000085");
+        assert_eq!(command("cpu"), b"0x0000100000001009");
+    }
+
+    #[test]
+    fn what_lies_outside_the_mappings_is_an_error() {
+        let root = board();
+        let mut system = Linux::open(root.path(), 1).unwrap();
+        for outcome in [
+            system.write(8190, b"abc"),
+            system.write(u64::MAX, b"abc"),
+            system.read(8192, &mut [0]),
+            system.synchronise(8064..8320, Owner::Host),
+            system.synchronise(0..100, Owner::Cores),
+            system.store(0, PAGE, 1),
+            system.store(0, 2, 1),
+            system.load(1, 0).map(drop),
+            system.unmask(1),
+        ] {
+            assert_eq!(outcome.unwrap_err().kind(), io::ErrorKind::InvalidInput);
+        }
+        assert_eq!(get(&root, "dev/fewmul"), [0; 8200]);
     }
 }
