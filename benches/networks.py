@@ -92,7 +92,7 @@ def convnext_tiny() -> nn.Module:
 
 
 class YoloBody(nn.Module):
-    """Ultralytics' YOLOv8n without its head. It gives the three maps that the head reads."""
+    """Ultralytics' YOLOv8n with all its layers, but without the decoding of boxes from their maps."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,14 +101,15 @@ class YoloBody(nn.Module):
         from ultralytics.nn.tasks import DetectionModel
 
         self.detector = DetectionModel("yolov8n.yaml", verbose=False)
-        head = self.detector.model[-1]
+        self.head = self.detector.model[-1]
         identity = nn.Identity()
         # The detector finds each layer's operands and its result by these.
-        identity.f, identity.i = head.f, head.i
+        identity.f, identity.i = self.head.f, self.head.i
         self.detector.model[-1] = identity
 
     def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.detector(image))
+        scales = zip(self.detector(image), self.head.cv2, self.head.cv3, strict=True)
+        return tuple(branch(maps) for maps, *branches in scales for branch in branches)
 
 
 SEEDED: dict[str, Callable[[], nn.Module]] = {

@@ -33,8 +33,9 @@ module fewmul_array
 
     for (genvar c = 0; c < CHANNELS; c++) begin : g_channel
       wire [7:0] weight = c < MOST_NEIGHBOURS ? slots[slot][8*(c%STEP_BYTES)+:8] : weights[k][8*c+:8];
+      wire is_used = depthwise == 0 || c < MOST_NEIGHBOURS && 2'(c % MOST_NEIGHBOURS) < depthwise;
 
-      always_ff @(posedge clk) factors[k][8*c+:8] <= depthwise != 0 && c >= depthwise ? '0 : weight;
+      always_ff @(posedge clk) factors[k][8*c+:8] <= is_used ? weight : '0;
     end
   end
 

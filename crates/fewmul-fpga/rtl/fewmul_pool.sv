@@ -98,6 +98,7 @@ module fewmul_pool
 
     fewmul_requantiser #(SUM_BITS) lane (
         .enable(is_passing),
+        .value(signed'(value)),
         .multiplier(operation.pooling.multiplier),
         .shift(operation.pooling.shift),
         .*

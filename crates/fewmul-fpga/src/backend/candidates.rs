@@ -1,17 +1,14 @@
-//! The accelerator's fusion templates, and its candidates with their costs, for the common search.
+//! The accelerator's candidates with their costs, for the common search.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use fewmul_compiler::{
     AlgorithmId, Algorithms, Alternative, Backend, Built, Candidate, Candidates, Family, Request,
     Template,
 };
-use fewmul_ir::{
-    Budget, NodeId, Op, TypedGraph,
-    ops::{Arithmetic, Integer},
-};
+use fewmul_ir::{Budget, NodeId, TypedGraph};
 
-use super::Fpga;
+use super::{Fpga, templates::TEMPLATES};
 use crate::{
     Program,
     compiler::{
@@ -29,50 +26,10 @@ use crate::{
 /// The cycles of a step with more instructions than this are extrapolated from its first tiles.
 const SAMPLED_TASKS: usize = 1000;
 
-fn is_conv(op: &Op) -> bool {
-    integer_conv(op).is_some()
-}
-
-/// Whether POOL runs it.
-fn is_pool(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Pool(_) | Op::Resize(_) | Op::Integer(Integer { arithmetic: Arithmetic::Mean(_), .. })
-    )
-}
-
-fn is_add(op: &Op) -> bool {
-    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Sum(_), .. }))
-}
-
-fn is_product(op: &Op) -> bool {
-    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Product(_), .. }))
-}
-
-fn is_table(op: &Op) -> bool {
-    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Identity, .. }))
-}
-
 /// The multiply-adds of a node by its definition, for the whole batch.
 fn macs(graph: &TypedGraph, id: NodeId) -> u64 {
     integer_conv(&graph[id].op).map_or(0, |layer| layer.macs() * graph.shape(id)[0] as u64)
 }
-
-static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
-    let conv = |name| Template::new(name, is_conv);
-    let horizontal = |count| (1..count).fold(conv("siblings"), |all, _| all.beside(is_conv));
-    let mut all = vec![
-        conv("conv and pool").maybe(is_add).then(is_pool),
-        conv("conv and add").then(is_add).maybe(is_table),
-        conv("conv and conv").then(is_conv).maybe(is_conv).maybe(is_add).maybe(is_pool),
-        Template::new("pool and conv", is_pool).then(is_conv).maybe(is_conv),
-        Template::new("pool and add", is_pool).then(is_add),
-        Template::new("product and conv", is_product).then(is_conv).maybe(is_add),
-    ];
-    all.extend((2..=4).map(horizontal));
-    all.extend((1..=3).map(|count| horizontal(count).beside(is_pool).then(is_conv)));
-    all
-});
 
 /// The back end for one segment.
 pub struct SegmentBackend<'a> {

@@ -1,6 +1,7 @@
 //! The accelerator as a device of a plan: which nodes it takes, and what it offers the search for them.
 
 mod candidates;
+mod templates;
 
 use std::{collections::HashMap, sync::Arc};
 

@@ -2,12 +2,13 @@
 //!
 //! A [`network`] has each node as a [`layer`]. The common search fuses layers into steps, each of which
 //! is a [`group`] with a [`tiling`]. From those [`emit`] writes the instructions, and [`link`] orders them
-//! and derives their tokens.
+//! and derives their tokens. A program works on the images of one run, which is a part of the [`batch`].
 
 pub mod assignment;
 pub mod batch;
 pub mod emit;
 mod filter;
+mod gaps;
 pub mod group;
 pub mod layer;
 mod layout;

@@ -34,6 +34,18 @@ pub struct Network {
     pub declined: HashMap<NodeId, String>,
 }
 
+/// The multiply-adds for one image of the next few convolutions after `id`, as long as each is the only reader
+/// of the one before, so that one step can take them all.
+fn chained_macs(graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> u64 {
+    const MOST_LAYERS: usize = 5;
+    let reader = |&id: &NodeId| {
+        let (found, _) = graph.operations().find(|(_, node)| node.inputs.contains(&id))?;
+        (use_counts[id.index()] == 1).then_some(found)
+    };
+    let chain = std::iter::successors(Some(id), reader).skip(1).take(MOST_LAYERS);
+    chain.map_while(|id| Some(integer_conv(&graph[id].op)?.macs())).sum()
+}
+
 impl Network {
     pub fn new(graph: &TypedGraph, architecture: &Architecture, fits: Fits) -> Self {
         let mut network = Self {
@@ -71,8 +83,9 @@ impl Network {
         let Some(layer) = integer_conv(&graph[id].op) else { return false };
         let input = graph[id].inputs[0];
         let is_own = graph[input].op == Op::Input && use_counts[input.index()] == 1;
-        let fold = Fold::choose(layer, &self.architecture).filter(|_| is_own);
-        let Some(fold) = fold else { return false };
+        let choose =
+            || Fold::choose(layer, chained_macs(graph, id, use_counts), &self.architecture);
+        let Some(fold) = is_own.then(choose).flatten() else { return false };
         self.inputs.insert(input, fold.layout(self.core.channels));
         if self.add(graph, id, Some(&fold)).is_err() {
             self.inputs.remove(&input);

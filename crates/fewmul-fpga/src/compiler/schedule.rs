@@ -1,21 +1,18 @@
 //! Orders tasks by playing them through on a coarse model of the engines and the bus. That also gives the
 //! search its costs.
 //!
-//! Only loads overtake each other: one that has to wait for its place in a buffer, or for the layer
-//! before, should not hold up the weights behind it.
+//! Tasks are booked in the order in which they were written. Only loads overtake each other: one moves up into
+//! a gap between earlier ones if it fits there, so weights come ahead of time and hold nothing up.
 
-use std::collections::VecDeque;
+use std::ops::Range;
 
-use super::emit::Task;
+use super::{emit::Task, gaps::Gaps};
 use crate::{
     architecture::{Architecture, Memory},
     hazards::Hazards,
-    isa::{BYTES, ENGINES, Engine, Operation, Space},
+    isa::{BYTES, ENGINES, Engine, Operation, Space, Transfer},
     work::{Work, bursts},
 };
-
-/// How far down its queue the next load may be taken from.
-const LOOKAHEAD: usize = 32;
 
 pub struct Schedule {
     /// The tasks' positions, in the order in which they start.
@@ -38,35 +35,16 @@ impl Schedule {
             hazards.record(index, &accesses)
         };
         let earlier = Vec::from_iter(tasks.iter().enumerate().map(record));
-        let mut later = vec![Vec::new(); tasks.len()];
-        let mut queues: [VecDeque<usize>; ENGINES] = Default::default();
-        for (index, task) in tasks.iter().enumerate() {
-            earlier[index].iter().for_each(|&other| later[other].push(index));
-            queues[task.engine()].push_back(index);
+        let (mut clock, mut spans) = (Clock::new(architecture), Vec::<Range<usize>>::new());
+        for (task, earlier) in tasks.iter().zip(&earlier) {
+            let ready = earlier.iter().map(|&other| spans[other].end).max().unwrap_or(0);
+            spans.push(clock.book(&task.operation, task.engine(), ready));
         }
-
-        let (mut clock, mut order) = (Clock::new(architecture), Vec::new());
-        let mut missing = Vec::from_iter(earlier.iter().map(Vec::len));
-        let mut ready = vec![0; tasks.len()];
-        loop {
-            let choices = queues.iter().enumerate().flat_map(|(engine, queue)| {
-                let count = if engine == Engine::Load as usize { LOOKAHEAD } else { 1 };
-                queue.iter().take(count).enumerate().map(move |(at, &index)| (index, engine, at))
-            });
-            let possible = choices.filter(|&(index, ..)| missing[index] == 0);
-            let start =
-                |&(index, engine, _): &(usize, usize, usize)| ready[index].max(clock.free[engine]);
-            let earliest = possible.min_by_key(|own| (start(own), own.0));
-            let Some(first @ (index, engine, at)) = earliest else { break };
-            let end = clock.run(&tasks[index].operation, engine, start(&first));
-            for &other in &later[index] {
-                (missing[other], ready[other]) = (missing[other] - 1, ready[other].max(end));
-            }
-            queues[engine].remove(at);
-            order.push(index);
-        }
+        let mut order = Vec::from_iter(0..tasks.len());
+        order.sort_by_key(|&index| spans[index].start);
+        let cycles = spans.iter().map(|span| span.end).max().unwrap_or(0);
         let busiest = clock.busy.into_iter().fold(clock.bus_busy, usize::max);
-        Self { order, earlier, cycles: clock.end, busiest }
+        Self { order, earlier, cycles, busiest }
     }
 }
 
@@ -78,9 +56,10 @@ struct Clock {
     memory: Memory,
     free: [usize; ENGINES],
     busy: [usize; ENGINES],
-    bus_free: usize,
+    /// When LOAD and the bus are idle.
+    loads: Gaps,
+    bus: Gaps,
     bus_busy: usize,
-    end: usize,
 }
 
 impl Clock {
@@ -90,26 +69,47 @@ impl Clock {
         Self { word: architecture.core().channels, memory, ..Self::default() }
     }
 
-    /// Books an operation, and returns the cycle in which it is complete.
-    fn run(&mut self, operation: &Operation, engine: usize, start: usize) -> usize {
-        let (own, end);
+    /// Books an operation that can start at `ready`, and returns the cycles in which it is under way.
+    fn book(&mut self, operation: &Operation, engine: usize, ready: usize) -> Range<usize> {
         if let Operation::Load(transfer) | Operation::Save(transfer) = operation {
-            let (words, count) = (transfer.block().words(), bursts(transfer, self.word).count());
-            // Each transfer is charged for fetching itself and the instruction that uses it.
-            let on_bus = (words * self.word + 2 * BYTES).div_ceil(self.memory.bytes_per_cycle);
-            own = words.max((count * self.memory.latency + words) / self.memory.bursts);
-            let is_shared = self.memory.bytes_per_cycle < 2 * self.word;
-            self.bus_free = if is_shared { start.max(self.bus_free) + on_bus } else { 0 };
-            self.bus_busy += on_bus;
-            self.free[engine] = self.bus_free.max(start + own);
-            end = self.free[engine] + self.memory.latency;
+            return self.transfer(transfer, engine, ready);
+        }
+        let (start, cycles) =
+            (ready.max(self.free[engine]), Work::of(operation).map_or(0, |work| work.cycles()));
+        self.free[engine] = start + cycles;
+        self.busy[engine] += cycles;
+        start..start + cycles
+    }
+
+    fn transfer(&mut self, transfer: &Transfer, engine: usize, ready: usize) -> Range<usize> {
+        let (words, count) = (transfer.block().words(), bursts(transfer, self.word).count());
+        // Each transfer is charged for fetching itself and the instruction that uses it.
+        let on_bus = (words * self.word + 2 * BYTES).div_ceil(self.memory.bytes_per_cycle);
+        let own = words.max((count * self.memory.latency + words) / self.memory.bursts);
+        let is_shared = self.memory.bytes_per_cycle < 2 * self.word;
+        // Reads and writes interleave on the bus, so a transfer takes whatever cycles are left there.
+        let end = |start: usize| {
+            (start + own).max(if is_shared { self.bus.reach(start, on_bus) } else { 0 })
+        };
+        let span = if engine == Engine::Load as usize {
+            let fits = |gap: Range<usize>| {
+                (gap.len() >= own)
+                    .then(|| gap.start..end(gap.start))
+                    .filter(|span| span.end <= gap.end)
+            };
+            let span = self.loads.from(ready).find_map(fits).expect("the last gap has no end");
+            self.loads.fill(span.clone());
+            span
         } else {
-            own = Work::of(operation).map_or(0, |work| work.cycles());
-            end = start + own;
-            self.free[engine] = end;
+            let start = ready.max(self.free[engine]);
+            self.free[engine] = end(start);
+            start..self.free[engine]
+        };
+        if is_shared {
+            self.bus.fill(span.start..self.bus.reach(span.start, on_bus));
         }
         self.busy[engine] += own;
-        self.end = self.end.max(end);
-        end
+        self.bus_busy += on_bus;
+        span.start..span.end + self.memory.latency
     }
 }

@@ -45,8 +45,13 @@ pub struct Fold {
 }
 
 impl Fold {
-    /// The fold with which the layer takes the least time, if that is less than with none.
-    pub fn choose(layer: &IntegerConv, architecture: &Architecture) -> Option<Self> {
+    /// The fold with which the layer takes the least time, if that is less than with none. Its load also
+    /// hides behind the `later_macs` of layers that are likely to share its step.
+    pub fn choose(
+        layer: &IntegerConv,
+        later_macs: u64,
+        architecture: &Architecture,
+    ) -> Option<Self> {
         let (core, axes) = (architecture.core(), both_axes(&layer.axes));
         let channels = layer.weights.len() / layer.biases.len() / layer.taps();
         if layer.is_transposed || layer.groups > 1 || channels >= core.channels {
@@ -54,12 +59,14 @@ impl Fold {
         }
         let lines_per_plane = axes[0].windows * axes[1].windows.div_ceil(core.pixels);
         let lines = lines_per_plane * layer.biases.len().div_ceil(core.channels);
+        let later = (later_macs / (core.pixels * core.channels.pow(2)) as u64) as usize;
         let cycles = |channels: usize, [down, across]: [Axis; 2]| {
             let planes = channels.div_ceil(core.channels);
             let bytes = planes * down.size * across.size * core.channels;
             let loading = bytes / architecture.ddr_bytes_per_cycle().min(core.channels);
             // The bus has other work, so a load is not free even when it is hidden.
-            (lines * (planes * down.kernel * across.kernel).max(PASSES)).max(loading) + loading / 4
+            (lines * (planes * down.kernel * across.kernel).max(PASSES) + later).max(loading)
+                + loading / 4
         };
         let sides =
             |axis: Axis| (1..=axis.kernel.min(MOST_FOLDED)).map(move |n| Side::new(axis, n));

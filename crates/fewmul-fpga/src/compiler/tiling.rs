@@ -14,6 +14,8 @@ use crate::isa::Engine;
 /// About this many chunks fit the feature buffer. Smaller ones spend too long starting and ending,
 /// and larger ones leave the other engines waiting for the first.
 const CHUNKS_IN_BUFFER: usize = 24;
+/// The same for chunks that no engine but CONV touches, which nothing waits for.
+const ARRAY_CHUNKS_IN_BUFFER: usize = 8;
 /// A step has at least this many chunks if it has the planes, so that its engines overlap.
 const LEAST_CHUNKS: usize = 4;
 /// Of the heights that fit, from the tallest down, those that are tried.
@@ -157,8 +159,14 @@ impl Tiling {
             let (planes, mut chunk) = (member.layout.planes, 0);
             if member.is_held || member.is_result {
                 let one = passing_words(group, at, 0..1, &areas).max(areas[at]);
-                let most = planes.div_ceil(LEAST_CHUNKS.div_ceil(tiles));
-                chunk = (core.feature_words / CHUNKS_IN_BUFFER / one).clamp(1, most);
+                let is_alone = !member.is_result && is_on_array(group, at);
+                let (least, count) = if is_alone {
+                    (1, ARRAY_CHUNKS_IN_BUFFER)
+                } else {
+                    (LEAST_CHUNKS, CHUNKS_IN_BUFFER)
+                };
+                let most = planes.div_ceil(least.div_ceil(tiles));
+                chunk = (core.feature_words / count / one).clamp(1, most);
                 // A block can start at any plane.
                 let windows = (0..=planes - chunk).map(|first| first..first + chunk);
                 let words = windows.map(|planes| passing_words(group, at, planes, &areas));
@@ -195,4 +203,12 @@ pub fn passing_words(group: &Group, at: usize, planes: Range<usize>, areas: &[us
     let passing = member.operands.iter().filter(|&&operand| !group.members[operand].is_held);
     let sources = || member.layer.map_or(0..0, |layer| layer.sources(planes.clone()));
     own + passing.map(|&operand| passing_words(group, operand, sources(), areas)).sum::<usize>()
+}
+
+/// Whether CONV makes a member alone, from what is on the chip already.
+fn is_on_array(group: &Group, at: usize) -> bool {
+    let member = &group.members[at];
+    let is_ready = |&operand: &usize| group.members[operand].is_held || is_on_array(group, operand);
+    member.layer.is_some_and(|layer| layer.filter().is_some())
+        && member.operands.iter().all(is_ready)
 }

@@ -1,12 +1,14 @@
 //! Writes a step's instructions, in an order that would be right if each waited for the one before.
 
+mod conv;
+
 use std::ops::Range;
 
 use fewmul_ir::{NodeId, ops::FixedPointScale};
 
+use self::conv::Phase;
 use super::{
     assignment::{BufferAssignment, Home},
-    filter::Filter,
     group::Group,
     layer::{Kind, Layer},
     patch::Patch,
@@ -14,13 +16,7 @@ use super::{
     sweep::{Run, both_axes},
     tiling::{Tiling, passing_words, pieces},
 };
-use crate::isa::{
-    Block, Buffer, Core, Engine, Filters, Operation, Pooling, Region, TABLE_WORDS, Target,
-    Transfer, Window,
-};
-
-/// Loads of weights or biases are sized so that about this many fit their buffer.
-const LOADS_IN_BUFFER: usize = 8;
+use crate::isa::{Core, Engine, Operation, Pooling};
 
 /// An instruction that has no tokens yet.
 #[derive(Clone, Debug)]
@@ -135,8 +131,9 @@ impl Tile<'_> {
                 continue;
             };
             for planes in pieces(planes, tiling.chunks[at]) {
-                if passing_words(self.group, at, planes.clone(), &areas) > 0 {
-                    self.free = self.out.chunks.take(tiling.chunk_words, &chunks);
+                let words = passing_words(self.group, at, planes.clone(), &areas);
+                if words > 0 {
+                    self.free = self.out.chunks.take(words, &chunks);
                 }
                 self.make(at, planes);
             }
@@ -245,125 +242,8 @@ impl Tile<'_> {
             self.push_computing(at, operation, patch.clone(), &runs);
         }
     }
-
-    /// The place of some constants, which are loaded unless they are still there.
-    fn constants(&mut self, at: usize, buffer: Buffer, start: usize, length: usize) -> usize {
-        let ring = match buffer {
-            Buffer::Weights => &mut self.out.weights,
-            Buffer::Biases => &mut self.out.biases,
-            Buffer::Tables => &mut self.out.tables,
-            Buffer::Features => unreachable!("features are no constants"),
-        };
-        let (local, is_new) = ring.keep(start..start + length, self.core.words(buffer));
-        if is_new {
-            let block = Block::run(start, length);
-            self.push(at, Operation::Load(Transfer::new(buffer, local, Region::Constants, block)));
-        }
-        local
-    }
-
-    fn convolve(&mut self, phase: &Phase, patch: &Patch) {
-        let Phase { at, layer, filter, ref runs, constants: [weights, biases], .. } = *phase;
-        let (word, rows, all) =
-            (self.core.channels, filter.rows(runs.each_ref()), filter.starts.len());
-        let table = layer.table.as_ref().map(|_| {
-            let address = self.group.network.table_address(self.group.members[at].id);
-            self.constants(at, Buffer::Tables, address, TABLE_WORDS) / TABLE_WORDS
-        });
-        // Constants are loaded for groups of planes that do not depend on the patch, so small chunks share a load.
-        let wanted_rows = self.core.weight_words / word / LOADS_IN_BUFFER;
-        let most_planes = (self.core.bias_words / Core::BIAS_WORDS / LOADS_IN_BUFFER).max(1);
-        let with_weights = (wanted_rows / rows).clamp(1, most_planes);
-        let with_biases = most_planes / with_weights * with_weights;
-        let around =
-            |plane: usize, size: usize| plane / size * size..all.min((plane / size + 1) * size);
-        for loaded in
-            pieces(around(patch.planes.start, with_weights).start..patch.planes.end, with_weights)
-        {
-            let (planes, loaded) =
-                (overlap(&patch.planes, loaded.clone()), around(loaded.start, with_weights));
-            let biased = around(loaded.start, with_biases);
-            let first = biases + biased.start * Core::BIAS_WORDS;
-            let biases = self.constants(at, Buffer::Biases, first, biased.len() * Core::BIAS_WORDS);
-            // Only a load for one plane can be too large, and the array can hold its sums if they are one line.
-            let is_line = matches!(phase.slide(self.core, &patch.part(planes.clone()), 0)[..], [(target, _)] if target.lines() == 1);
-            let rows_of_depth = rows / filter.depth;
-            let most_depth = if is_line && rows > wanted_rows {
-                (wanted_rows / rows_of_depth).max(1)
-            } else {
-                filter.depth
-            };
-            for depths in pieces(0..filter.depth, most_depth) {
-                let pitch = depths.len() * rows_of_depth;
-                let first = weights + (loaded.start * rows + depths.start * rows_of_depth) * word;
-                let weights =
-                    self.constants(at, Buffer::Weights, first, loaded.len() * pitch * word);
-                for (own, grouped) in alike(filter, planes.clone()) {
-                    let filters = Filters {
-                        depth: depths.len(),
-                        weights: weights / word + (own.start - loaded.start) * pitch,
-                        weight_pitch: pitch,
-                        biases: biases / Core::BIAS_WORDS + own.start - biased.start,
-                        grouped,
-                        resume: depths.start > 0,
-                        hold: depths.end < filter.depth,
-                        depthwise: runs[1].steps().neighbours,
-                        looks_up: table.is_some(),
-                        lookup: table.unwrap_or(0),
-                        halves_up: false,
-                    };
-                    let part = patch.part(own);
-                    let slides = phase.slide(self.core, &part, depths.start);
-                    let images = pieces(part.images.clone(), part.images.len() / slides.len());
-                    for ((target, window), images) in slides.into_iter().zip(images) {
-                        let made = Patch { images, ..part.clone() };
-                        self.push_computing(
-                            at,
-                            Operation::Conv(target, window, filters),
-                            made,
-                            runs,
-                        );
-                    }
-                }
-            }
-        }
-    }
 }
 
 fn overlap(a: &Range<usize>, b: Range<usize>) -> Range<usize> {
     a.start.max(b.start)..a.end.min(b.end)
-}
-
-/// The part of one phase of a filter that a tile has.
-struct Phase<'a> {
-    at: usize,
-    layer: &'a Layer,
-    filter: &'a Filter,
-    runs: [Run; 2],
-    /// Where the phase's weights and its biases start in DDR.
-    constants: [usize; 2],
-    source: &'a Patch,
-}
-
-impl Phase<'_> {
-    /// The fields for making `patch`, without the first `skipped` planes of the sum.
-    fn slide(&self, core: &Core, patch: &Patch, skipped: usize) -> Vec<(Target, Window)> {
-        let first = self.filter.starts[patch.planes.start] + skipped;
-        let source = self.source.part(first..self.source.planes.end);
-        let (pad, output_stage) = (self.filter.zero, self.layer.output_stage);
-        patch.slide(&source, &self.runs, pad, output_stage, (core, Engine::Conv))
-    }
-}
-
-/// Cuts planes of results into runs that one CONV can compute. In a run they all sum the same planes of
-/// the operand, or, if its flag is set, each sums the next ones.
-fn alike(filter: &Filter, mut planes: Range<usize>) -> impl Iterator<Item = (Range<usize>, bool)> {
-    std::iter::from_fn(move || {
-        let (first, starts) = (planes.start, &filter.starts[planes.clone()]);
-        let expected = |step: usize| (0..).map(move |i| starts[0] + i * step);
-        let length = |step| starts.iter().zip(expected(step)).take_while(|(a, b)| *a == b).count();
-        let (same, next) = (length(0), length(filter.depth));
-        planes.start += same.max(next);
-        (same > 0).then_some((first..planes.start, next > same))
-    })
 }
