@@ -44,6 +44,36 @@ def segmenter():
     return net.done(net.op("Sigmoid", x), net.op("GlobalAveragePool", skip))
 
 
+def mobile():
+    """Inverted residuals, squeeze and excitation, and the joins of a detector's neck."""
+    net = Net("mobile")
+
+    def silu(x):
+        return net.op("Mul", x, net.op("Sigmoid", x))
+
+    def block(x, activate, k):
+        wide = activate(net.conv(x, 16, 40, 1))
+        return activate(net.conv(wide, 40, 40, k, group=40, pads=[k // 2] * 4))
+
+    x = net.input(2, 3, 24, 28, dims=["batch", 3, 24, 28])
+    x = net.op("HardSwish", net.conv(x, 3, 16, strides=[2, 2], pads=[1] * 4))
+    for k in 3, 5:
+        x = net.op("Add", x, net.conv(block(x, lambda x: net.op("Relu", x), k), 40, 16, 1))
+    wide = block(x, silu, 5)
+    squeezed = silu(net.conv(net.op("GlobalAveragePool", wide), 40, 6, 1))
+    gate = net.op("HardSigmoid", net.conv(squeezed, 6, 40, 1))
+    skip = silu(net.conv(net.op("Mul", gate, wide), 40, 32, 1))
+    kept, passed = (
+        net.op("Slice", skip, *map(net.ints, (start, start + 16, 1))) for start in (0, 16)
+    )
+    x = net.op(
+        "Concat", kept, passed, net.op("Add", passed, silu(net.same(passed, 16, 16))), axis=1
+    )
+    x = silu(net.conv(x, 48, 48, group=48, strides=[2, 2], pads=[1] * 4))
+    x = net.op("Resize", x, "", net.const([1, 1, 2, 2]), mode="nearest")
+    return net.done(net.conv(net.op("Concat", x, skip, axis=1), 80, 7, 1))
+
+
 def samples(feeds, count=4):
     rng = np.random.default_rng(1)
     return [

@@ -13,7 +13,15 @@ import pytest
 import fewmul
 from builder import Net, relative_error
 from command import ROOT, call, refusal
-from int8_networks import SMALL_CORE, by_fewmul, by_onnxruntime, classifier, samples, segmenter
+from int8_networks import (
+    SMALL_CORE,
+    by_fewmul,
+    by_onnxruntime,
+    classifier,
+    mobile,
+    samples,
+    segmenter,
+)
 from oracle import expected_outputs
 from qdq import steps_apart
 
@@ -42,7 +50,7 @@ def int8():
     return "int8.onnx"
 
 
-@pytest.mark.parametrize("network", [classifier, segmenter])
+@pytest.mark.parametrize("network", [classifier, segmenter, mobile])
 @pytest.mark.parametrize("quantiser", QUANTISERS)
 def test_each_layer_is_within_a_step_of_onnxruntime(network, quantiser):
     model, feeds = network()
@@ -61,6 +69,65 @@ def test_each_layer_is_within_a_step_of_onnxruntime(network, quantiser):
         assert all(map(np.array_equal, session(model, **options).run(None, feeds), outputs))
 
 
+@pytest.mark.parametrize("quantiser", QUANTISERS)
+def test_a_mobile_network_has_no_step_on_the_cpu_between_its_layers(quantiser):
+    devices = [step["device"] for step in explained(QUANTISERS[quantiser](*mobile()))]
+    assert devices == ["cpu", *["fpga-sim"] * (len(devices) - 2), "cpu"]
+
+
+def explained(model):
+    own = session(model)
+    own.run(None, mobile()[1])
+    return own.explain()["steps"]
+
+
+def on_bytes(dtype, zero, scales, make):
+    """A model that quantises what `make` gives for its dequantised inputs, and every byte for each."""
+    net = Net()
+    values = np.arange(256).astype(dtype)
+    arrays = [np.tile(values, 256), np.repeat(values, 256)][: len(scales) - 1]
+    zero = net.const(zero, dtype)
+    operands = [
+        net.op(
+            "DequantizeLinear",
+            net.feed(net.rng.permutation(own).reshape(1, 16, 64, 64)),
+            net.const(scale),
+            zero,
+        )
+        for own, scale in zip(arrays, scales, strict=False)
+    ]
+    return net.done(net.op("QuantizeLinear", make(net, *operands), net.const(scales[-1]), zero))
+
+
+def halving_conv(net, x):
+    weights = net.op(
+        "DequantizeLinear", net.const(np.eye(16)[..., None, None], np.int8), net.const(0.5)
+    )
+    return net.op("Conv", x, weights)
+
+
+# Every factor is a power of two, so no multiplier is rounded, and many results are halves.
+EXACT = {
+    "mean": ([1, 1], lambda net, x: net.op("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2])),
+    "conv": ([1, 1], halving_conv),
+    "rescale": ([1, 2], lambda net, x: x),
+    "add": ([1, 0.5, 2], lambda net, a, b: net.op("Add", a, b)),
+    "product": ([0.25, 0.25, 1], lambda net, a, b: net.op("Mul", a, b)),
+    "table": ([1, 1], lambda net, x: net.op("LeakyRelu", x, alpha=0.5)),
+}
+
+
+@pytest.mark.parametrize("case", EXACT)
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 128), (np.uint8, 101), (np.int8, -3)])
+def test_halves_go_to_the_even_number(case, dtype, zero):
+    model, feeds = on_bytes(dtype, zero, *EXACT[case])
+    own, cpu = session(model), fewmul.InferenceSession(model.SerializeToString())
+    (found,) = own.run(None, feeds)
+    assert [step["device"] for step in own.explain()["steps"]] == ["fpga-sim"]
+    assert np.array_equal(found, expected_outputs(model, feeds)[0])
+    assert np.array_equal(found, cpu.run(None, feeds)[0])
+
+
 @pytest.mark.skipif("FEWMUL_TEST_SWEEP" not in os.environ, reason="set FEWMUL_TEST_SWEEP=1")
 @pytest.mark.parametrize("path", BENCHMARK_NETWORKS, ids=lambda path: path.stem)
 def test_the_benchmarks_networks_are_exact(path):
@@ -73,12 +140,12 @@ def test_the_benchmarks_networks_are_exact(path):
 
 def test_explain_says_why_a_node_is_left_to_the_cpu():
     net = Net()
-    x = net.op("LeakyRelu", net.same(net.input(1, 8, 4, 600), 8, 8))
+    x = net.op("Softmax", net.same(net.input(1, 8, 4, 600), 8, 8))
     model, feeds = net.done(net.conv(x, 8, 8, 1, strides=[1, 256]))
     own = session(model := by_fewmul(model, feeds))
     declined = [other for step in own.explain()["steps"] for other in step["declined"]]
     reasons = {other["reason"] for other in declined if other["algorithm"] == "fpga-sim"}
-    assert {"there is no integer form of LeakyRelu", "its stride is over 255"} <= reasons
+    assert {"there is no integer form of Softmax", "its stride is over 255"} <= reasons
     assert relative_error(own.run(None, feeds)[0], expected_outputs(model, feeds)[0]) < 0.02
 
 
@@ -86,7 +153,7 @@ def test_a_layer_that_fits_only_in_another_layout_goes_to_the_cpu():
     net = Net()
     joined = net.op("Concat", *[net.conv(net.input(1, 3, 9, 9), 3, 3, 1)] * 6, axis=1)
     # The CPU's step puts the grouped layer into a second program, which gets the parts packed.
-    first = net.conv(net.op("Sigmoid", joined), 18, 3, 1)
+    first = net.conv(net.op("Softmax", joined), 18, 3, 1)
     model, feeds = net.done(first, net.conv(joined, 18, 96, 6, group=6))
     Path("tiny.toml").write_text("buffers.feature_bytes = 1024")
     own = session(model := by_fewmul(model, feeds), arch="tiny.toml")
@@ -208,5 +275,13 @@ def test_assembly_round_trips_and_errors_name_their_line(int8):
     assert "instruction 1, at byte 64" in refusal("disasm", "a.bin")
 
 
+def test_a_program_of_the_first_version_is_translated():
+    data = ROOT / "crates/fewmul-fpga/tests/data"
+    text = call("disasm", data / "version1.bin").stdout
+    assert text.startswith("begin version=2 ") and text.count("halves_up=1") == 5
+    call("asm", data / "version1.s", "-o", "a.bin")
+    assert call("disasm", "a.bin").stdout == text
+
+
 def test_the_self_test_passes():
-    assert "all 30 cases match" in call("selftest", *SIM, "--arch", "zu2").stdout
+    assert "all 42 cases match" in call("selftest", *SIM, "--arch", "zu2").stdout

@@ -20,7 +20,7 @@ needs_verilator = pytest.mark.skipif(not VERILATOR, reason="needs Verilator 5, o
 
 BLOCK = "planes=3 plane_pitch=509 rows=1 words=45"
 PROGRAM = f"""
-begin version=1 pixels=4 channels=8 lanes=16 feature_words=2048 weight_words=1024 \
+begin version=2 pixels=4 channels=8 lanes=16 feature_words=2048 weight_words=1024 \
     bias_words=128 constant_words=2048 activation_words=2048
 load region=constants address=500 {BLOCK}
 load region=activations address=100 place=301 {BLOCK} signal=eltwise
@@ -83,7 +83,7 @@ def test_a_quantised_model_gives_the_simulators_answer(small, monkeypatch):
     )
     assert real["ddr_bytes"] == simulated["ddr_bytes"]
     assert simulated["cycles"] == pytest.approx(real["cycles"], rel=0.05)
-    assert "all 30 cases match" in call("selftest", "--device", "fpga-rtl", "--arch", small).stdout
+    assert "all 42 cases match" in call("selftest", "--device", "fpga-rtl", "--arch", small).stdout
 
 
 def fork_after_a_run():

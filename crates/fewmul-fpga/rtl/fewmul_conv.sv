@@ -30,7 +30,7 @@ module fewmul_conv
   localparam int SHARE = CHANNELS / PASSES;
   // When a line's sums are complete, when they are requantised, and when they have been looked up.
   localparam int SUMMED = 5;
-  localparam int MADE = SUMMED + 6 + PASSES;
+  localparam int MADE = SUMMED + 7 + PASSES;
   localparam int FOUND = MADE + 2 + LOOKUP_PASSES;
 
   wire filters_t filters = operation.filters;

@@ -15,7 +15,7 @@ module fewmul_eltwise
     output line_t                    results
 );
   // The cycles from a read to the results that it completes.
-  localparam int MADE = READ_LATENCY + 6;
+  localparam int MADE = READ_LATENCY + 7;
 
   wire terms_t terms = operation.terms;
   wire stage_t stage = '{

@@ -18,7 +18,7 @@ module fewmul_pool
 );
   // The cycles from a line's last tap to its totals, and to its results.
   localparam int SUMMED = 2;
-  localparam int MADE = SUMMED + 5 + POOL_PASSES;
+  localparam int MADE = SUMMED + 6 + POOL_PASSES;
   // The most taps, times 255, with a sign.
   localparam int SUM_BITS = 26;
 

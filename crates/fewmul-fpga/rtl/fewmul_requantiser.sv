@@ -1,4 +1,4 @@
-// One lane of `clamp(round(value * multiplier / 2^shift) + zero)`. It takes four cycles.
+// One lane of `clamp(round(value * multiplier / 2^shift) + zero)`. It takes five cycles.
 module fewmul_requantiser
   import fewmul_types::*;
 #(

@@ -19,14 +19,14 @@ impl Work {
         let (target, period, on_port, drain) = match operation {
             Operation::Conv(target, window, filters) => {
                 let (passes, drain) =
-                    if filters.looks_up { (LOOKUP_PASSES, 26) } else { (PASSES, 20) };
+                    if filters.looks_up { (LOOKUP_PASSES, 27) } else { (PASSES, 21) };
                 // It reads through a port of its own.
                 (target, (filters.depth * window.taps()).max(passes), 1, drain)
             }
             Operation::Pool(target, window, _) => {
-                (target, (window.taps() + 1).max(POOL_PASSES), window.taps() + 1, 19)
+                (target, (window.taps() + 1).max(POOL_PASSES), window.taps() + 1, 20)
             }
-            Operation::Eltwise(target, _) => (target, 3, 3, 13),
+            Operation::Eltwise(target, _) => (target, 3, 3, 14),
             _ => return None,
         };
         Some(Self { lines: target.lines(), period, on_port, drain })

@@ -40,6 +40,7 @@ const MODULES: &[(&str, &str)] = files![
     "fewmul_requantiser.sv",
     "fewmul_rounder.sv",
     "fewmul_save.sv",
+    "fewmul_shifter.sv",
     "fewmul_stepper.sv",
     "fewmul_window_walker.sv",
     "fewmul_writer.sv",

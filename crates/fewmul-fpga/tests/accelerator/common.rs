@@ -7,6 +7,10 @@ use fewmul_fpga::{
     isa::{self, Instruction, Operation},
     sample::{KINDS, Sample},
 };
+use fewmul_ir::{
+    Budget, DType, Graph, Tensor, Type, TypedGraph,
+    ops::{Arithmetic, Axis, FixedPointScale, Integer, IntegerConv, Operand, OutputStage},
+};
 use strum::VariantArray;
 
 /// The two that the RTL is built in. The first is as small as a core gets, with sizes that are no powers
@@ -47,6 +51,43 @@ pub fn simulated(architecture: &Architecture) -> Fpga {
 
 pub fn programs(plan: &Plan) -> impl Iterator<Item = &Program> {
     plan.segments.parts().filter_map(|own| (&*own.executable as &dyn Any).downcast_ref())
+}
+
+/// One square layer with seeded weights, and as many filters as channels.
+pub fn convolution(batch: usize, channels: usize, groups: usize, axis: Axis) -> Sample {
+    let (mut random, depth) = (fastrand::Rng::with_seed(0), channels / groups * axis.kernel.pow(2));
+    let mut noise = |count: usize| Vec::from_iter((0..count).map(|_| random.i8(..)));
+    let filters = IntegerConv {
+        axes: vec![axis; 2],
+        weights: noise(channels * depth),
+        biases: vec![0; channels],
+        scalings: vec![FixedPointScale::of(0.01 / (depth as f64).sqrt()); channels],
+        is_transposed: false,
+        groups,
+        zero: 0,
+    };
+    let layer = Integer {
+        arithmetic: Arithmetic::Filter(Arc::new(filters)),
+        output_stage: OutputStage { zero: 0, low: -128, high: 127 },
+        table: None,
+        ty: Type::new(DType::I8, [batch, channels, axis.windows, axis.windows]).unwrap(),
+    };
+    let mut graph = Graph::default();
+    let x = graph.add_input("x");
+    let y = graph.add("layer", layer, &[x]);
+    graph.add_output("y", y);
+    let shape = [batch, channels, axis.size, axis.size];
+    let input = Tensor::new(shape, noise(shape.iter().product())).unwrap();
+    let operand = Operand { ty: &input.view().into(), value: None };
+    Sample { graph: TypedGraph::infer(&graph, &[operand], Budget::UNLIMITED).unwrap(), input }
+}
+
+/// What a sample that is one program takes. Its results have to be exact.
+pub fn usage(sample: &Sample, fpga: &Fpga) -> Usage {
+    let (plan, mut usage) = (sample.plan(fpga, &Goal::default()).unwrap(), Usage::default());
+    assert_eq!(sample.error(&plan).unwrap(), 0.0);
+    programs(&plan).next().unwrap().measure(&[sample.input.view()], &mut usage).unwrap();
+    usage
 }
 
 pub fn assembled(text: &str) -> Vec<Instruction> {

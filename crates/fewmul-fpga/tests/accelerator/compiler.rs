@@ -2,8 +2,8 @@ use std::{collections::HashSet, sync::Arc};
 
 use fewmul_compiler::Goal;
 use fewmul_fpga::{
-    Architecture, Fpga, Simulator, Usage,
-    isa::{self, Instruction, Operation},
+    Architecture, Fpga, Program, Simulator,
+    isa::{self, Engine, Operation},
     sample::Sample,
 };
 use fewmul_ir::{
@@ -31,14 +31,14 @@ fn check_random_graphs(architecture: &Architecture, count: u64) -> HashSet<Strin
         for step in plan.steps() {
             steps[usize::from(step.device == "fpga")] += 1;
             seen.insert(step.algorithm.clone());
-            seen.extend(step.schedule.contains("blocks").then(|| "blocks".to_owned()));
+            let words =
+                ["blocks", "images"].into_iter().filter(|word| step.schedule.contains(word));
+            seen.extend(words.map(str::to_owned));
         }
-        let holds = |own: &Instruction| matches!(own.operation, Operation::Conv(_, _, filters) if filters.hold);
-        seen.extend(
-            programs(&plan)
-                .any(|own| own.instructions().iter().any(holds))
-                .then(|| "hold".to_owned()),
-        );
+        // The fields that are in use.
+        for instruction in programs(&plan).flat_map(Program::instructions) {
+            seen.extend(instruction.to_string().split(' ').map(str::to_owned));
+        }
     }
     assert!(steps[1] > 5 * steps[0], "{steps:?} steps off and on the accelerator");
     seen
@@ -47,7 +47,12 @@ fn check_random_graphs(architecture: &Architecture, count: u64) -> HashSet<Strin
 #[test]
 fn random_graphs_are_exact_with_tiny_buffers() {
     let seen = check_random_graphs(&architecture(TINY), 150);
-    assert!(["hold", "blocks", "conv+conv"].iter().all(|own| seen.contains(*own)), "{seen:?}");
+    assert!(
+        ["hold=1", "blocks", "images", "conv+conv", "depthwise=3"]
+            .iter()
+            .all(|own| seen.contains(*own)),
+        "{seen:?}"
+    );
 }
 
 #[test]
@@ -60,7 +65,9 @@ fn random_graphs_are_exact_on_each_preset() {
     let presets = Architecture::presets().map(|name| Architecture::preset(name).unwrap());
     let seen: HashSet<_> = presets.flat_map(|own| check_random_graphs(&own, 80)).collect();
     let wanted = ["conv-folded", "addressing", "conv+pool", "conv+eltwise", "pool+conv"];
-    assert!(wanted.iter().all(|own| seen.contains(*own)), "{seen:?}");
+    let fields =
+        ["depthwise=1", "depthwise=2", "depthwise=3", "lookup=1", "multiplies=1", "broadcasts=1"];
+    assert!(wanted.iter().chain(&fields).all(|own| seen.contains(*own)), "{seen:?}");
 }
 
 #[test]
@@ -83,21 +90,15 @@ fn the_samples_depend_on_their_inputs() {
 }
 
 #[test]
-fn two_cores_split_a_batch() {
-    let sample = (0..)
-        .map(|seed| Sample::new(seed, &["conv"], 3, 40))
-        .find(|own| own.input.shape()[0] == 2)
-        .unwrap();
-    let [one, two] = ["k26", "zu9"].map(|name| {
-        let plan = sample
-            .plan(&simulated(&Architecture::preset(name).unwrap()), &Goal::default())
-            .unwrap();
-        let mut usage = Usage::default();
-        programs(&plan).next().unwrap().measure(&[sample.input.view()], &mut usage).unwrap();
-        usage
-    });
-    assert_eq!(one.bytes_written, two.bytes_written);
-    assert!(two.cycles * 19 < one.cycles * 10, "{one:?} {two:?}");
+fn a_depthwise_layer_takes_a_row_of_taps_in_a_cycle() {
+    let fpga = simulated(&Architecture::default());
+    // 4 planes of 56 rows have 7 lines each, or with a stride of 2 half the rows and 4 lines.
+    for (kernel, stride, lines, steps) in [(3, 1, 1568, 3), (5, 1, 1568, 10), (3, 2, 448, 6)] {
+        let axis = Axis { size: 55 + kernel, windows: 56 / stride, kernel, stride, ..Axis::UNIT };
+        let sample = convolution(1, 64, 64, axis);
+        let conv = usage(&sample, &fpga).busy[Engine::Conv as usize];
+        assert!((lines * steps..lines * steps + 1000).contains(&conv), "{axis:?}: {conv}");
+    }
 }
 
 /// Six copies of three channels, joined, under a convolution with a group for each. If it `is_cut`, a step

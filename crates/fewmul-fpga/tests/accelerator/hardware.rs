@@ -163,6 +163,12 @@ fn the_core_stops_on_faults() {
 
 #[test]
 #[ignore = "needs Verilator"]
+fn the_core_runs_a_translated_program() {
+    crate::versions::check_version_1(Box::new(Rtl::start(&architecture(SMALL), Some(5)).unwrap()));
+}
+
+#[test]
+#[ignore = "needs Verilator"]
 fn the_core_guards_its_registers() {
     let architecture = architecture(SMALL);
     check_registers(&architecture, &mut Rtl::start(&architecture, None).unwrap());

@@ -1,5 +1,6 @@
 //! The compiler, the verifier, the simulator and the hardware, against the integer reference.
 
+mod batches;
 mod common;
 mod compiler;
 #[cfg(unix)]
@@ -7,3 +8,4 @@ mod fork;
 mod hardware;
 mod manual;
 mod validation;
+mod versions;

@@ -113,6 +113,12 @@ fn the_simulator_reports_a_race() {
 #[test]
 fn the_verifier_finds_bad_addresses_and_a_full_queue() {
     let load = "load planes=1 rows=1 words=8";
+    let line = "target=99 planes=1 rows=1 columns=4 column_pitch=1";
+    let product = format!("eltwise {line} pixels=2 multiplies=1");
+    let depthwise = format!(
+        "conv {line} height=1 width=9 kernel_y=1 kernel_x=1 stride_y=1 stride_x=2 dilation_y=1 \
+         dilation_x=1 depth=1 depthwise=3"
+    );
     let blocked = format!(
         "{load} wait=save\n{}save region=activations place=99 planes=1 rows=1 words=1 signal=load",
         format!("{load}\n").repeat(isa::QUEUE)
@@ -124,6 +130,9 @@ fn the_verifier_finds_bad_addresses_and_a_full_queue() {
         ),
         (&format!("{load} address=4090"), "word 4097 of the constants"),
         (&format!("{load} buffer=biases place=121"), "of the biases"),
+        (&format!("{load} buffer=tables place=505"), "of the tables, which have 512"),
+        (&format!("{product} a_multiplier=0x40000"), "a_multiplier must be below 2^18"),
+        (&format!("{depthwise} pixels=3"), "allow 2 pixels in a line"),
         (&blocked, "instruction 1: deadlock"),
     ] {
         let program = assembled(&format!("{}{body}\nend", begin(&architecture(SMALL))));
