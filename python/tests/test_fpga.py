@@ -71,18 +71,15 @@ def test_each_layer_is_within_a_step_of_onnxruntime(network, quantiser):
 
 @pytest.mark.parametrize("quantiser", QUANTISERS)
 def test_a_mobile_network_has_no_step_on_the_cpu_between_its_layers(quantiser):
-    devices = [step["device"] for step in explained(QUANTISERS[quantiser](*mobile()))]
+    model, feeds = mobile()
+    own = session(QUANTISERS[quantiser](model, feeds))
+    own.run(None, feeds)
+    devices = [step["device"] for step in own.explain()["steps"]]
     assert devices == ["cpu", *["fpga-sim"] * (len(devices) - 2), "cpu"]
 
 
-def explained(model):
-    own = session(model)
-    own.run(None, mobile()[1])
-    return own.explain()["steps"]
-
-
 def on_bytes(dtype, zero, scales, make):
-    """A model that quantises what `make` gives for its dequantised inputs, and every byte for each."""
+    """A model that quantises what `make` gives for its dequantised inputs, which take every value."""
     net = Net()
     values = np.arange(256).astype(dtype)
     arrays = [np.tile(values, 256), np.repeat(values, 256)][: len(scales) - 1]
@@ -133,7 +130,7 @@ def test_halves_go_to_the_even_number(case, dtype, zero):
 def test_the_benchmarks_networks_are_exact(path):
     model = onnx.load(path)
     (port,) = session(model).get_inputs()
-    x = np.random.default_rng(0).standard_normal([1, *port.shape[1:]], np.float32)
+    x = np.random.default_rng(0).standard_normal(port.shape, np.float32)
     assert steps_apart(model, {port.name: x}, device="fpga-sim") <= 1
     assert "every layer equals the integer reference" in call("check", path, *SIM).stdout
 

@@ -10,12 +10,13 @@ const MAP: Axis = Axis { size: 7, windows: 7, kernel: 3, pads: [1; 2], ..Axis::U
 
 #[test]
 fn a_batch_loads_its_weights_once() {
-    let fpga = simulated(&architecture("buffers.weight_bytes = 32768\nmemory.bytes_per_cycle = 2"));
+    let fpga = simulated(&architecture("buffers.weight_bytes = 16384\nmemory.bytes_per_cycle = 2"));
     // The weights exceed their buffer. Those of one plane of the dense layer do too.
-    let dense = Axis { size: 2, windows: 1, kernel: 2, ..Axis::UNIT };
-    for (channels, axis) in [(128, MAP), (640, dense)] {
+    for (channels, axis) in [(96, MAP), (1280, Axis::UNIT)] {
         let weights = (channels * channels * axis.kernel.pow(2)) as u64;
-        let read = usage(&convolution(8, channels, 1, axis), &fpga).bytes_read;
+        let sample = convolution(8, channels, 1, axis);
+        let read = usage(&sample, &fpga).bytes_read - sample.input.bytes() as u64;
+        // The excess is instructions and biases.
         assert!((weights..weights * 3 / 2).contains(&read), "{read} for {weights}");
     }
 }

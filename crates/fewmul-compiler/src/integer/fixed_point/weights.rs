@@ -108,8 +108,9 @@ fn gcd(a: i32, b: i32) -> i32 {
 
 /// `filter` as int8, the step of those integers, and the bias in units of the products.
 ///
-/// `known` are integers that the filter is a positive multiple of. They are spread over as much of int8's
-/// range as they can be, because a finer step rounds the bias less. `bias` is in steps of the result, and
+/// `known` are integers that the filter is a positive multiple of. They get the coarsest step in which the
+/// bias is whole, as a quantiser's is, so that halves stay exact. Failing that, they are spread over as much of
+/// int8's range as they can be, because a finer step rounds the bias less. `bias` is in steps of the result, and
 /// `ratio` is the operand's scale over the result's.
 fn integers(
     filter: &[f32],
@@ -133,7 +134,13 @@ fn integers(
     let divisor = known.iter().copied().fold(0, gcd).max(1);
     let least_peak = known.iter().fold(1, |most, integer| most.max(integer.abs() / divisor));
     let mut problem = NOT_INT8;
-    for peak in peaks().filter(|&peak| i32::from(peak) % least_peak == 0) {
+    // The bias and the step have been through a few roundings in fp32.
+    let is_whole = |&peak: &u8| {
+        let products = bias / (f64::from(largest) / f64::from(peak) * ratio);
+        (products - products.round()).abs() <= 4.0 * f64::from(f32::EPSILON) * products.abs()
+    };
+    let is_multiple = |&peak: &u8| i32::from(peak) % least_peak == 0;
+    for peak in (1..=128).filter(is_multiple).filter(is_whole).chain(peaks().filter(is_multiple)) {
         let (factor, step) = (i32::from(peak) / least_peak, largest / f32::from(peak));
         let spread = known.iter().map(|integer| i8::try_from(integer / divisor * factor));
         let Ok(weights) = spread.collect::<Result<Vec<_>, _>>() else { continue };
@@ -168,6 +175,12 @@ mod tests {
         assert!(integers(&[128.0, 1.0], None, 0.0, 1.0).is_err());
         assert!(integers(&[1.0, 0.123_456_7, 0.5], None, 0.0, 1.0).is_err());
         assert_eq!(integers(&[1.0], None, 1e12, 1.0), Err("could overflow a 32-bit sum"));
+    }
+
+    #[test]
+    fn a_quantisers_step_is_kept() {
+        assert_eq!(integers(&[1.5, -3.0], None, 0.0, 1.0), Ok((vec![1, -2], 1.5, 0)));
+        assert_eq!(integers(&[1.5, -3.0], None, 2.5, 1.0), Ok((vec![3, -6], 0.5, 5)));
     }
 
     #[test]
