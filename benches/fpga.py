@@ -45,7 +45,7 @@ def network_and_batch(case: str) -> tuple[str, int]:
 
 
 def write_batched(single: Path, batch: int, path: Path) -> None:
-    """The exporter has fixed the batch, in the ports and in the shape that flattens the last map."""
+    """The exporter has fixed the batch in the ports, and in the shape that flattens a map."""
     model = onnx.load(single)
     for port in *model.graph.input, *model.graph.output:
         port.type.tensor_type.shape.dim[0].dim_value = batch

@@ -92,7 +92,7 @@ def convnext_tiny() -> nn.Module:
 
 
 class YoloBody(nn.Module):
-    """Ultralytics' YOLOv8n with all its layers, but without the decoding of boxes from their maps."""
+    """Ultralytics' YOLOv8n with all its layers, but without the decoding of boxes."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -79,7 +79,7 @@ def test_a_mobile_network_has_no_step_on_the_cpu_between_its_layers(quantiser):
 
 
 def on_bytes(dtype, zero, scales, make):
-    """A model that quantises what `make` gives for its dequantised inputs, which take every value."""
+    """Quantises what `make` gives for dequantised inputs, which take every value."""
     net = Net()
     values = np.arange(256).astype(dtype)
     arrays = [np.tile(values, 256), np.repeat(values, 256)][: len(scales) - 1]

@@ -13,14 +13,13 @@ use fewmul_ir::{
 use super::{
     filter::Filter,
     layout::{BlockedLayout, spatial_sizes},
-    steps::Steps,
+    steps::MOST_KERNEL,
     sweep::{MOST_PERIOD, Run, both_axes},
 };
-use crate::isa::{Core, Engine, MOST_NEIGHBOURS, PASSES};
+use crate::isa::Core;
 
 /// The limits that the widths of a window's fields set.
 const MOST_STRIDE: usize = 255;
-const MOST_KERNEL: usize = 4095;
 const MOST_POSITIONS: i64 = 1 << 18;
 
 pub enum Kind {
@@ -91,23 +90,6 @@ pub fn check_types(graph: &TypedGraph, id: NodeId) -> Result<(), String> {
     Ok(())
 }
 
-/// The depthwise steps that get through `run` soonest, for windows with so many `rows`. More neighbours take
-/// fewer steps, but may leave banks for fewer pixels.
-fn fastest_steps(run: &Run, rows: usize, core: &Core) -> Steps {
-    let timed = |neighbours| {
-        let steps = Steps::covering(
-            run.kernel(),
-            [run.stride, run.dilation],
-            neighbours,
-            1..MOST_KERNEL + 1,
-        );
-        let pixels = core.most_pixels(Engine::Conv, [run.pitch, run.stride], neighbours);
-        (pixels > 0).then(|| (run.count.div_ceil(pixels) * (rows * steps.count).max(PASSES), steps))
-    };
-    let fastest = (1..=MOST_NEIGHBOURS).filter_map(timed).min_by_key(|(cycles, _)| *cycles);
-    fastest.expect("one tap always has a bank").1
-}
-
 impl Layer {
     /// For a node that [`check_types`] accepts, whose data operands have these `layouts`. `stem` stands in
     /// for the node's own filters.
@@ -118,9 +100,8 @@ impl Layer {
         stem: Option<Arc<IntegerConv>>,
         core: &Core,
     ) -> Result<Self, String> {
-        let (node, shape, source, word) = (&graph[id], graph.shape(id), layouts[0], core.channels);
+        let (node, shape, source) = (&graph[id], graph.shape(id), layouts[0]);
         let sizes = spatial_sizes(shape).expect("the types are checked");
-        let excess_of = |id: NodeId| excess(graph.ty(id).dtype);
         let mut layer = Self {
             kind: Kind::View(layouts.iter().map(|layout| 0..layout.words()).collect()),
             operands: data_operands(graph, id).to_vec(),
@@ -168,55 +149,64 @@ impl Layer {
                 let axes = both_axes(&axes.map_err(|fault| fault.to_string())?);
                 (layer.kind, layer.runs) = (Kind::Max, axes.map(|axis| vec![Run::sliding(&axis)]));
             }
-            Op::Integer(Integer { arithmetic, output_stage, table, .. }) => {
-                if layouts.iter().any(|other| other.slots != source.slots) {
-                    return Err(
-                        "its operands' channels are flattened, joined or split differently"
-                            .to_owned(),
-                    );
-                }
-                (layer.output_stage, layer.table) =
-                    (output_stage.shifted(-excess_of(id)), table.clone());
-                let signed = |zero: i32, operand: usize| zero - excess_of(node.inputs[operand]);
-                layer.kind = match arithmetic {
-                    Arithmetic::Filter(own) => {
-                        let own = stem.unwrap_or_else(|| Arc::clone(own));
-                        layer.runs = both_axes(&own.axes).map(|axis| match own.is_transposed {
-                            true => Run::phases(&axis),
-                            false => vec![Run::sliding(&axis)],
-                        });
-                        layer.layout = BlockedLayout::in_order(shape[1], sizes, word);
-                        Kind::Filter(Filter::new(signed(own.zero, 0), own, source, word))
-                    }
-                    Arithmetic::Mean(own) => {
-                        let cut = |axis| Run::by_divisor(&axis, own.count_padding);
-                        layer.runs = both_axes(&own.axes).map(cut);
-                        Kind::Mean(own.clone(), signed(own.zero, 0))
-                    }
-                    Arithmetic::Sum(terms) => {
-                        let mut terms = terms.clone();
-                        for (operand, term) in terms.iter_mut().enumerate() {
-                            term.zero = signed(term.zero, operand);
-                        }
-                        Kind::Sum(terms)
-                    }
-                    Arithmetic::Product(own) => Kind::Product(IntegerProduct {
-                        zeros: [0, 1].map(|i| signed(own.zeros[i], i)),
-                        ..*own
-                    }),
-                    Arithmetic::Identity => Kind::Filter(Filter::identity(source.planes, word)),
-                };
-            }
+            Op::Integer(integer) => layer.compute(integer, graph, layouts, stem, core.channels)?,
             _ => return Err("it joins along another axis than the channels".to_owned()),
         }
         layer.check_fields()?;
         if layer.filter().is_some_and(|filter| filter.is_depthwise) {
             let [down, across] = &mut layer.runs;
-            across
-                .iter_mut()
-                .for_each(|run| run.depthwise = Some(fastest_steps(run, down[0].kernel(), core)));
+            across.iter_mut().for_each(|run| run.make_depthwise(down[0].kernel(), core));
         }
         Ok(layer)
+    }
+
+    /// Makes it the layer that computes `integer`.
+    fn compute(
+        &mut self,
+        integer: &Integer,
+        graph: &TypedGraph,
+        layouts: &[&BlockedLayout],
+        stem: Option<Arc<IntegerConv>>,
+        word: usize,
+    ) -> Result<(), String> {
+        let (Integer { arithmetic, output_stage, table, ty }, source, operands) =
+            (integer, layouts[0], &self.operands);
+        if layouts.iter().any(|other| other.slots != source.slots) {
+            return Err(
+                "its operands' channels are flattened, joined or split differently".to_owned()
+            );
+        }
+        (self.output_stage, self.table) = (output_stage.shifted(-excess(ty.dtype)), table.clone());
+        let signed = |zero: i32, operand: usize| zero - excess(graph.ty(operands[operand]).dtype);
+        self.kind = match arithmetic {
+            Arithmetic::Filter(own) => {
+                let own = stem.unwrap_or_else(|| Arc::clone(own));
+                self.runs = both_axes(&own.axes).map(|axis| match own.is_transposed {
+                    true => Run::phases(&axis),
+                    false => vec![Run::sliding(&axis)],
+                });
+                self.layout = BlockedLayout::in_order(ty.shape[1], self.layout.sizes, word);
+                Kind::Filter(Filter::new(signed(own.zero, 0), own, source, word))
+            }
+            Arithmetic::Mean(own) => {
+                let cut = |axis| Run::by_divisor(&axis, own.count_padding);
+                self.runs = both_axes(&own.axes).map(cut);
+                Kind::Mean(own.clone(), signed(own.zero, 0))
+            }
+            Arithmetic::Sum(terms) => {
+                let mut terms = terms.clone();
+                for (operand, term) in terms.iter_mut().enumerate() {
+                    term.zero = signed(term.zero, operand);
+                }
+                Kind::Sum(terms)
+            }
+            Arithmetic::Product(own) => Kind::Product(IntegerProduct {
+                zeros: [0, 1].map(|i| signed(own.zeros[i], i)),
+                ..*own
+            }),
+            Arithmetic::Identity => Kind::Filter(Filter::identity(source.planes, word)),
+        };
+        Ok(())
     }
 
     /// Makes it the view of these `spans` of its operand.
@@ -264,8 +254,8 @@ impl Layer {
 
     /// Whether each result depends only on the operand's pixel in its own place.
     pub fn is_pointwise(&self, source: &BlockedLayout) -> bool {
-        let is_identity = |runs: &Vec<Run>| matches!(&runs[..], [run @ Run { origin: 0, stride: 1, pitch: 1, .. }] if run.kernel() == 1);
-        source.sizes == self.layout.sizes && self.runs.iter().all(is_identity)
+        let is_in_place = |run: &Run| run.origin == 0 && run.kernel() * run.stride * run.pitch == 1;
+        source.sizes == self.layout.sizes && self.runs.iter().flatten().all(is_in_place)
     }
 
     /// Pairs each run of the rows with each run of the columns. Each pair takes its own instructions.

@@ -3,7 +3,8 @@
 //! A line holds the same tap of neighbouring windows, so what lies `j` pixels further on is also a later tap
 //! of this window: the one `j` strides away. A depthwise step multiplies a few such taps at once.
 
-use std::ops::Range;
+/// The most taps on a side of a window, and the greatest dilation, that their fields hold.
+pub const MOST_KERNEL: usize = 4095;
 
 /// Evenly spaced steps.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,12 +18,7 @@ pub struct Steps {
 
 impl Steps {
     /// The fewest depthwise steps of so many `neighbours` that reach each of `kernel` taps.
-    pub fn covering(
-        kernel: usize,
-        [stride, dilation]: [usize; 2],
-        neighbours: usize,
-        dilations: Range<usize>,
-    ) -> Self {
+    pub fn covering(kernel: usize, [stride, dilation]: [usize; 2], neighbours: usize) -> Self {
         let with = |own: usize| {
             let steps = Self { count: 0, dilation: own, neighbours };
             let count =
@@ -30,7 +26,7 @@ impl Steps {
             Some(Self { count: (0..kernel).try_fold(0, count)?, ..steps })
         };
         let tried = (1..=neighbours).flat_map(|n| [n * dilation, n * stride]);
-        let found = tried.filter(|own| dilations.contains(own)).filter_map(with);
+        let found = tried.filter(|&own| own <= MOST_KERNEL).filter_map(with);
         found.min_by_key(|steps| steps.count).unwrap_or(Self {
             count: kernel,
             dilation,
@@ -53,8 +49,7 @@ mod tests {
 
     #[test]
     fn common_kernels_take_few_steps() {
-        let count =
-            |kernel, stride, dilation| Steps::covering(kernel, [stride, dilation], 3, 1..100).count;
+        let count = |kernel, stride, dilation| Steps::covering(kernel, [stride, dilation], 3).count;
         assert_eq!([3, 5, 7].map(|kernel| count(kernel, 1, 1)), [1, 2, 3]);
         assert_eq!([3, 5, 7].map(|kernel| count(kernel, 2, 1)), [2, 2, 3]);
         assert_eq!([2, 4].map(|dilation| count(3, 1, dilation)), [2, 3]);

@@ -6,6 +6,7 @@ use fewmul_ir::ops::{Axis, Sampling};
 use num_integer::gcd;
 
 use super::steps::Steps;
+use crate::isa::{Core, Engine, MOST_NEIGHBOURS, PASSES};
 
 /// The longest period of a resampling. Each result of a period takes instructions of its own.
 pub const MOST_PERIOD: usize = 32;
@@ -99,6 +100,19 @@ impl Run {
             repeats.then(|| (0..pitch).map(copy).collect())
         };
         (1..=sources.len().min(MOST_PERIOD)).find_map(with_period)
+    }
+
+    /// Gives it the depthwise steps that get through it soonest, for windows with so many `rows`. More
+    /// neighbours take fewer steps, but may leave banks for fewer pixels.
+    pub fn make_depthwise(&mut self, rows: usize, core: &Core) {
+        let timed = |neighbours| {
+            let steps = Steps::covering(self.kernel(), [self.stride, self.dilation], neighbours);
+            let pixels = core.most_pixels(Engine::Conv, [self.pitch, self.stride], neighbours);
+            let lines = (pixels > 0).then(|| self.count.div_ceil(pixels))?;
+            Some((lines * (rows * steps.count).max(PASSES), steps))
+        };
+        let fastest = (1..=MOST_NEIGHBOURS).filter_map(timed).min_by_key(|(cycles, _)| *cycles);
+        self.depthwise = Some(fastest.expect("one tap always has a bank").1);
     }
 
     /// The engine's steps through the taps.
