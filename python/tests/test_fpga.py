@@ -159,6 +159,65 @@ def test_a_layer_that_fits_only_in_another_layout_goes_to_the_cpu():
     assert own.count_cycles(feeds)["cpu_macs"] == 96 * 3 * 36 * 16
 
 
+def steps_of(net, output, quantiser=by_onnxruntime, **options):
+    """The steps of a quantised network, whose result has to be ONNX Runtime's."""
+    model, feeds = net.done(output)
+    own = session(model := quantiser(model, feeds), **options)
+    assert relative_error(own.run(None, feeds)[0], expected_outputs(model, feeds)[0]) < 0.02
+    return own.explain()["steps"]
+
+
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "align_corners"])
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "floor", "ceil"])
+@pytest.mark.parametrize(("side", "factor"), [(9, 2), (9, 3), (1, 40)])
+def test_an_enlargement_stays_on_the_accelerator(coordinates, rounding, side, factor):
+    net = Net()
+    x, scales = net.conv(net.input(2, 20, side, side), 20, 20, 1), net.const([1, 1, factor, factor])
+    modes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    steps = steps_of(net, net.same(net.op("Resize", x, "", scales, **modes), 20, 4))
+    assert {step["device"] for step in steps[1:-1]} == {"fpga-sim"}
+
+
+def test_a_resize_that_is_declined_gets_a_kernel_of_the_cpu():
+    net = Net()
+    x = net.conv(net.input(1, 4, 2, 401), 4, 4, 1)
+    x = net.op("Resize", x, "", "", net.ints(1, 4, 2, 649))
+    algorithms = [step["algorithm"] for step in steps_of(net, net.conv(x, 4, 4, 1))]
+    assert "resample" in algorithms and "reference" not in algorithms
+
+
+@pytest.mark.parametrize("quantiser", [by_fewmul, by_onnxruntime])
+def test_the_stem_is_folded_after_a_change_of_colours(quantiser):
+    net = Net()
+    x = net.op("Slice", net.input(1, 3, 40, 40), *map(net.ints, (2, -4, 1, -1)))
+    x = net.op("Add", net.op("Mul", x, net.const(2)), net.const(-1))
+    steps = steps_of(net, net.conv(x, 3, 32, 7, strides=[2, 2]), quantiser)
+    assert [step["algorithm"] for step in steps if step["device"] != "cpu"] == ["conv-folded"]
+
+
+def test_shuffles_of_channels_do_not_pile_gaps_up():
+    net = Net()
+    x = net.conv(net.input(1, 32, 4, 4), 32, 32, 1)
+    for _ in range(20):
+        halves = (net.op("Slice", x, *map(net.ints, (first, 32, 1, 2))) for first in (0, 1))
+        x = net.op("Concat", *halves, axis=1)
+    steps = steps_of(net, net.conv(x, 32, 32, 1), by_fewmul)
+    assert max(step["weight_bytes"] for step in steps) < 4 * 32 * 32
+
+
+def test_the_programs_of_a_batch_share_a_memory_limit():
+    net = Net()
+    x = net.input(16, 2, 16, 16)
+    for _ in range(8):
+        x = net.conv(net.conv(net.op("Softmax", x), 2, 512, 1), 512, 2, 1)
+    model, feeds = net.done(x)
+    model = by_fewmul(model, feeds)
+    (expected,) = session(model).run(None, feeds)
+    # Without fusion, each program needs an eighth of a MiB for each image.
+    tight = session(model, memory_limit=10 << 20, fusion="none")
+    assert np.array_equal(tight.run(None, feeds)[0], expected)
+
+
 def test_each_program_has_a_batch_of_its_own():
     net = Net()
     x = net.op("Reshape", net.same(net.input(1, 8, 8, 8), 8, 8), net.ints(2, 4, 8, 8))

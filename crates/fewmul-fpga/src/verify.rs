@@ -121,8 +121,7 @@ pub fn check_alone(operation: &Operation, core: &Core, extents: &Extents) -> Res
         require(own.low <= own.high, "low is above high")
     };
     let windows = |target: &Target, own: &Window, engine, neighbours| {
-        counts(&[own.height, own.width, own.taps(), own.stride_y, own.stride_x])?;
-        counts(&[own.dilation_y, own.dilation_x])?;
+        counts(&[own.height, own.width, own.taps(), own.dilation_y, own.dilation_x])?;
         results(target, engine, own.stride_x, neighbours)?;
         let down = target.rows * own.stride_y + own.kernel_y * own.dilation_y;
         let across = (target.columns + core.pixels) * own.stride_x + own.kernel_x * own.dilation_x;
@@ -138,7 +137,8 @@ pub fn check_alone(operation: &Operation, core: &Core, extents: &Extents) -> Res
         }
         Operation::Conv(target, window, filters) => {
             windows(target, window, Engine::Conv, filters.depthwise)?;
-            counts(&[filters.depth])?;
+            // POOL may take a stride of 0, with which it repeats a pixel.
+            counts(&[filters.depth, window.stride_y, window.stride_x])?;
             let is_partial = filters.hold || filters.resume;
             require(!is_partial || target.lines() == 1, "the array holds the sums of one line")?;
         }

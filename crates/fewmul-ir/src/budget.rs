@@ -23,11 +23,6 @@ impl Budget {
         self.limit
     }
 
-    /// The bytes that can still be spent.
-    pub fn left(&self) -> usize {
-        self.limit - self.spent
-    }
-
     /// Checks that there is room for `bytes` for a while.
     pub fn allow(&self, bytes: usize) -> Result<(), Fault> {
         let needed = self.spent.saturating_add(bytes);

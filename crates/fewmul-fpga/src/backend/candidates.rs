@@ -13,7 +13,6 @@ use crate::{
     Program,
     compiler::{
         Step,
-        batch::images_in_run,
         emit::Emitter,
         group::Group,
         layer::{Kind, integer_conv},
@@ -35,13 +34,15 @@ fn macs(graph: &TypedGraph, id: NodeId) -> u64 {
 pub struct SegmentBackend<'a> {
     pub fpga: &'a Fpga,
     pub network: Arc<Network>,
+    /// The images of one run.
+    pub images: usize,
 }
 
 impl SegmentBackend<'_> {
-    /// The cycles that a step adds to a run of so many `images`.
-    fn cycles(&self, group: &Group, tiling: &Tiling, images: usize) -> f64 {
+    /// The cycles that a step adds to a run.
+    fn cycles(&self, group: &Group, tiling: &Tiling) -> f64 {
         let mut emitter = Emitter::default();
-        let part = emitter.step(group, tiling, images, None, SAMPLED_TASKS);
+        let part = emitter.step(group, tiling, self.images, None, SAMPLED_TASKS);
         let schedule = Schedule::new(&emitter.tasks, &self.network.architecture, false);
         // About half of its start and its end overlap with its neighbours.
         (schedule.cycles + schedule.busiest) as f64 / 2.0 / part
@@ -83,10 +84,9 @@ impl Backend for SegmentBackend<'_> {
     fn candidates(&self, Request { graph, nodes, .. }: Request) -> Candidates<Self::Choice> {
         let (network, algorithm) = (&*self.network, self.algorithm(nodes));
         let (architecture, batch) = (&network.architecture, graph.shape(nodes[0])[0]);
-        let images = images_in_run(batch, architecture.cores(), usize::MAX);
         let best = |group: Group| {
-            let all = Tiling::candidates(&group, images, nodes.len() == 1).into_iter();
-            let costed = all.map(|tiling| (self.cycles(&group, &tiling, images), Some(tiling)));
+            let all = Tiling::candidates(&group, self.images, nodes.len() == 1).into_iter();
+            let costed = all.map(|tiling| (self.cycles(&group, &tiling), Some(tiling)));
             costed.min_by(|a, b| a.0.total_cmp(&b.0)).ok_or("two tiles do not fit the buffers")
         };
         let outcome = match network.is_view(nodes[0]) {
@@ -106,7 +106,7 @@ impl Backend for SegmentBackend<'_> {
             schedule: choice.as_ref().map_or(fewmul_compiler::Schedule::Fixed, Tiling::schedule),
             tasks: batch,
             multiplications: nodes.iter().map(|&id| macs(graph, id)).sum(),
-            seconds: cycles * batch.div_ceil(images * architecture.cores()) as f64
+            seconds: cycles * batch.div_ceil(self.images * architecture.cores()) as f64
                 / architecture.clock_hertz(),
             workspace_bytes: 0,
             weight_bytes: words * network.core.channels,
@@ -117,6 +117,6 @@ impl Backend for SegmentBackend<'_> {
 
     fn lower(&self, graph: &TypedGraph, steps: &[Step], budget: &mut Budget) -> Built {
         let (network, runtime) = (Arc::clone(&self.network), Arc::clone(&self.fpga.runtime));
-        Ok(Box::new(Program::new(graph, network, steps, runtime, budget)?))
+        Ok(Box::new(Program::new(graph, network, steps, self.images, runtime, budget)?))
     }
 }

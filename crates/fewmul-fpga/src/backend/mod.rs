@@ -9,12 +9,12 @@ use fewmul_compiler::{
     Alternative, BuildError, Compiler, Failure, Goal, Plan, Segment, SegmentRequest,
     integer::{Reasons, Recognised, recognise},
 };
-use fewmul_ir::{Budget, NodeId, Op, TypedGraph};
+use fewmul_ir::{Budget, Fault, NodeId, Op, TypedGraph};
 
 use self::candidates::SegmentBackend;
 use crate::{
     Architecture, Runtime,
-    compiler::{network::Network, tiling::Tiling},
+    compiler::{batch::images_in_run, network::Network, tiling::Tiling},
     device::Device,
 };
 
@@ -54,6 +54,8 @@ impl Fpga {
         let mut in_float = Reasons::new();
         // The nodes that an earlier attempt declined only once it had cut their segment out.
         let mut late = Reasons::new();
+        // The most images of a run. All the programs share the memory limit, so all take fewer if it is tight.
+        let mut most_images = usize::MAX;
         loop {
             let Recognised { graph, mut reasons, origins } =
                 recognise(graph, in_float.clone(), budget)?;
@@ -63,7 +65,11 @@ impl Fpga {
             let count = in_float.len();
             for (&id, reason) in &mut declined {
                 let name = graph.result_name(id);
-                if let (Op::Integer(_), Some(origin)) = (&graph[id].op, origins.get(name)) {
+                let is_faster_in_float = matches!(
+                    graph[id].op,
+                    Op::Integer(_) | Op::Resize(_) | Op::Slice(_) | Op::Split(_)
+                );
+                if let Some(origin) = origins.get(name).filter(|_| is_faster_in_float) {
                     in_float.insert(origin.clone(), reason.clone());
                 } else if let Some(better) = reasons.remove(name) {
                     *reason = better;
@@ -72,11 +78,19 @@ impl Fpga {
             if in_float.len() > count {
                 continue;
             }
-            let own = GraphCompiler { fpga: self, declined };
+            let taken = graph.operations().filter(|(id, _)| !declined.contains_key(id));
+            let images = taken.map(|(id, _)| {
+                images_in_run(graph.shape(id)[0], self.architecture.cores(), most_images)
+            });
+            let images = images.max().unwrap_or(1);
+            let own = GraphCompiler { fpga: self, declined, most_images };
             let devices = [&[&own as &dyn Compiler], others].concat();
             match Plan::build_as_it_is(&devices, &graph, goal, budget) {
                 Err(BuildError::Declined { result, reason, .. }) if !late.contains_key(&result) => {
                     late.insert(result, reason);
+                }
+                Err(BuildError::Failed(Failure::Plan(Fault::Memory { .. }))) if images > 1 => {
+                    most_images = images.div_ceil(2)
                 }
                 plan => return Ok(plan?),
             }
@@ -88,6 +102,7 @@ impl Fpga {
 struct GraphCompiler<'a> {
     fpga: &'a Fpga,
     declined: HashMap<NodeId, String>,
+    most_images: usize,
 }
 
 impl Compiler for GraphCompiler<'_> {
@@ -103,6 +118,9 @@ impl Compiler for GraphCompiler<'_> {
             let (label, result) = (graph[id].label().into(), graph.result_name(id).into());
             return Err(BuildError::Declined { label, result, reason: reason.clone() });
         }
-        SegmentBackend { fpga: self.fpga, network }.compile(request)
+        let (first, _) = graph.operations().next().expect("a segment has an operation");
+        let images =
+            images_in_run(graph.shape(first)[0], self.fpga.architecture.cores(), self.most_images);
+        SegmentBackend { fpga: self.fpga, network, images }.compile(request)
     }
 }

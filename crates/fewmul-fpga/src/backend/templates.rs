@@ -8,7 +8,7 @@ use fewmul_ir::{
     ops::{Arithmetic, Integer},
 };
 
-use crate::compiler::layer::integer_conv;
+use crate::compiler::layer::{integer_conv, is_table};
 
 fn is_conv(op: &Op) -> bool {
     integer_conv(op).is_some()
@@ -32,10 +32,6 @@ fn is_add(op: &Op) -> bool {
 
 fn is_product(op: &Op) -> bool {
     matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Product(_), .. }))
-}
-
-fn is_table(op: &Op) -> bool {
-    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Identity, .. }))
 }
 
 pub static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {

@@ -14,7 +14,7 @@ use super::{
     filter::Filter,
     layout::{BlockedLayout, spatial_sizes},
     steps::MOST_KERNEL,
-    sweep::{MOST_PERIOD, Run, both_axes},
+    sweep::{Run, both_axes},
 };
 use crate::isa::Core;
 
@@ -55,6 +55,11 @@ pub fn excess(dtype: DType) -> i32 {
 pub fn integer_conv(op: &Op) -> Option<&IntegerConv> {
     let Op::Integer(Integer { arithmetic, .. }) = op else { return None };
     if let Arithmetic::Filter(layer) = arithmetic { Some(layer) } else { None }
+}
+
+/// Whether an operator only looks its operand up in a table.
+pub fn is_table(op: &Op) -> bool {
+    matches!(op, Op::Integer(Integer { arithmetic: Arithmetic::Identity, .. }))
 }
 
 /// The operands of a node that hold its data.
@@ -138,9 +143,7 @@ impl Layer {
                 for (runs, sampling) in layer.runs.iter_mut().rev().zip(samplings[2..].iter().rev())
                 {
                     let Some(sampling) = sampling else { continue };
-                    let irregular =
-                        || format!("its pattern does not repeat within {MOST_PERIOD} pixels");
-                    *runs = Run::nearest(sampling).ok_or_else(irregular)?;
+                    *runs = Run::nearest(sampling).ok_or("its pixels follow no simple pattern")?;
                 }
                 layer.kind = Kind::Max;
             }
@@ -225,6 +228,10 @@ impl Layer {
         let Span { start, step, count } = spans[1];
         let channels = (0..count as isize).map(|i| start.wrapping_add_signed(i * step));
         let (layout, planes) = source.sliced(channels).ok_or("its operand is flattened")?;
+        // Later layers would work on all the gaps, and a Concat of such parts could double them again and again.
+        if planes.len() > layout.least_planes() * 5 / 4 + 1 {
+            return Err("its channels lie far apart".to_owned());
+        }
         let words = planes.start * source.pixels()..planes.end * source.pixels();
         (self.kind, self.layout) = (Kind::View(vec![words]), layout);
         Ok(())

@@ -43,6 +43,11 @@ impl BlockedLayout {
         *self == Self::in_order(self.slots.len(), self.sizes, self.word)
     }
 
+    /// The planes that its channels would take without gaps.
+    pub fn least_planes(&self) -> usize {
+        self.slots.len().div_ceil(self.word)
+    }
+
     pub fn pixels(&self) -> usize {
         self.sizes[0] * self.sizes[1]
     }

@@ -6,7 +6,7 @@ use fewmul_ir::{NodeId, Op, TypedGraph};
 
 use super::{
     filter::Filter,
-    layer::{Kind, Layer, check_types, data_operands, integer_conv},
+    layer::{Kind, Layer, check_types, data_operands, integer_conv, is_table},
     layout::{BlockedLayout, spatial_sizes},
     stem::Fold,
 };
@@ -34,16 +34,17 @@ pub struct Network {
     pub declined: HashMap<NodeId, String>,
 }
 
-/// The multiply-adds for one image of the next few convolutions after `id`, as long as each is the only reader
-/// of the one before, so that one step can take them all.
-fn chained_macs(graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> u64 {
-    const MOST_LAYERS: usize = 5;
-    let reader = |&id: &NodeId| {
-        let (found, _) = graph.operations().find(|(_, node)| node.inputs.contains(&id))?;
-        (use_counts[id.index()] == 1).then_some(found)
+/// The nodes after `id`, as long as each is the only reader of the one before.
+fn only_readers(
+    graph: &TypedGraph,
+    id: NodeId,
+    use_counts: &[usize],
+) -> impl Iterator<Item = NodeId> {
+    let reader = move |&id: &NodeId| {
+        let mut later = graph.operations().filter(|_| use_counts[id.index()] == 1);
+        Some(later.find(|(_, node)| node.inputs.contains(&id))?.0)
     };
-    let chain = std::iter::successors(Some(id), reader).skip(1).take(MOST_LAYERS);
-    chain.map_while(|id| Some(integer_conv(&graph[id].op)?.macs())).sum()
+    std::iter::successors(Some(id), reader).skip(1)
 }
 
 impl Network {
@@ -66,6 +67,10 @@ impl Network {
                 own if own != *batch.get_or_insert(own) => {
                     Err("its batch differs from that of the layer before".to_owned())
                 }
+                _ if network.is_cheaper_on_cpu(graph, id, &use_counts) => {
+                    Err("its operand comes from the CPU, and its result has to pass through there"
+                        .to_owned())
+                }
                 _ if network.add_stem(graph, id, &use_counts) => Ok(()),
                 _ => network.add(graph, id, None),
             });
@@ -78,14 +83,39 @@ impl Network {
         network
     }
 
+    /// Whether a node does little, on an operand from the CPU, for a reader that needs the CPU too: a conversion to
+    /// floats, or a convolution that is worth folding. The trip or the fold outweighs such a node.
+    fn is_cheaper_on_cpu(&self, graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> bool {
+        let is_light = |id: &NodeId| {
+            let op = &graph[*id].op;
+            is_table(op) || matches!(op, Op::Resize(_) | Op::Slice(_) | Op::Split(_))
+        };
+        if !is_light(&id) || self.layers.contains_key(&graph[id].inputs[0]) {
+            return false;
+        }
+        let reader = only_readers(graph, id, use_counts).find(|id| !is_light(id));
+        reader.is_some_and(|id| {
+            matches!(graph[id].op, Op::Dequantize(_)) || self.fold(graph, id, use_counts).is_some()
+        })
+    }
+
+    /// The fold that pays for a convolution, if any does.
+    fn fold(&self, graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> Option<Fold> {
+        /// The further layers that its step is likely to take in.
+        const MOST_FUSED: usize = 5;
+        let layer = integer_conv(&graph[id].op)?;
+        let later = only_readers(graph, id, use_counts).take(MOST_FUSED);
+        let macs = later.map_while(|id| Some(integer_conv(&graph[id].op)?.macs()));
+        Fold::choose(layer, macs.sum(), &self.architecture)
+    }
+
     /// Adds a node as a stem convolution, whose operand is folded, if that is possible and pays.
     fn add_stem(&mut self, graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> bool {
-        let Some(layer) = integer_conv(&graph[id].op) else { return false };
         let input = graph[id].inputs[0];
         let is_own = graph[input].op == Op::Input && use_counts[input.index()] == 1;
-        let choose =
-            || Fold::choose(layer, chained_macs(graph, id, use_counts), &self.architecture);
-        let Some(fold) = is_own.then(choose).flatten() else { return false };
+        let Some(fold) = is_own.then(|| self.fold(graph, id, use_counts)).flatten() else {
+            return false;
+        };
         self.inputs.insert(input, fold.layout(self.core.channels));
         if self.add(graph, id, Some(&fold)).is_err() {
             self.inputs.remove(&input);

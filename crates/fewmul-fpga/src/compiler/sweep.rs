@@ -8,8 +8,8 @@ use num_integer::gcd;
 use super::steps::Steps;
 use crate::isa::{Core, Engine, MOST_NEIGHBOURS, PASSES};
 
-/// The longest period of a resampling. Each result of a period takes instructions of its own.
-pub const MOST_PERIOD: usize = 32;
+/// The most runs on one axis of a resampling. Each pair of runs takes instructions of its own.
+const MOST_RUNS: usize = 32;
 
 /// Evenly spaced results with evenly spaced windows.
 #[derive(Clone, Debug)]
@@ -81,25 +81,36 @@ impl Run {
         (0..axis.stride.min(axis.size)).map(phase).collect()
     }
 
-    /// A resampling that takes the nearest value is a copy for each result of its period, if it has one.
+    /// A resampling that takes the nearest value, as the fewest runs of copies, unless those are too many. An
+    /// enlargement has one for each phase of its factor, and more where it repeats the map's edge.
     pub fn nearest(sampling: &Sampling) -> Option<Vec<Self>> {
-        let source = |at: usize| Some(sampling.taps(at).first()?.0);
+        let source = |at: usize| Some(sampling.taps(at).first()?.0 as i64);
         let sources: Vec<_> = (0..sampling.outputs()).map(source).collect::<Option<_>>()?;
-        let with_period = |pitch: usize| {
-            let stride =
-                sources.get(pitch).map_or(1, |next| next.saturating_sub(sources[0]).max(1));
-            let repeats = sources.iter().zip(&sources[pitch..]).all(|(a, b)| a + stride == *b);
-            let copy = |first: usize| Self {
-                first,
-                count: (sources.len() - first).div_ceil(pitch),
-                pitch,
-                origin: sources[first] as i64,
-                stride,
-                ..Self::identity(1)
-            };
-            repeats.then(|| (0..pitch).map(copy).collect())
+        let with_pitch = |pitch: usize| {
+            let mut runs = Vec::new();
+            for mut first in 0..pitch {
+                while let Some(&origin) = sources.get(first) {
+                    let stride = sources.get(first + pitch).map_or(1, |next| next - origin).max(0);
+                    let own = sources[first..].iter().step_by(pitch).zip(0..);
+                    let count =
+                        own.take_while(|&(&source, i)| source == origin + i * stride).count();
+                    runs.push(Self {
+                        first,
+                        count,
+                        pitch,
+                        origin,
+                        stride: stride as usize,
+                        ..Self::identity(1)
+                    });
+                    if runs.len() > MOST_RUNS {
+                        return None;
+                    }
+                    first += count * pitch;
+                }
+            }
+            Some(runs)
         };
-        (1..=sources.len().min(MOST_PERIOD)).find_map(with_period)
+        (1..=MOST_RUNS).filter_map(with_pitch).min_by_key(Vec::len)
     }
 
     /// Gives it the depthwise steps that get through it soonest, for windows with so many `rows`. More

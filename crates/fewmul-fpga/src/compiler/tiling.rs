@@ -183,14 +183,17 @@ impl Tiling {
     }
 
     fn fits(&self, group: &Group, copies: usize) -> bool {
-        let words = self.loaded_words * copies.min(self.tiles) + self.chunk_words * copies;
+        // The next image may wait for its place, if that spares cutting an image up.
+        let words = self.loaded_words * copies.min(self.tiles_in_image) + self.chunk_words * copies;
         words + self.inner_words <= group.network.core.feature_words
     }
 
     /// The words of the feature buffer in which held operands take turns, and those for chunks.
     pub fn rings(&self, feature_words: usize) -> [Range<usize>; 2] {
         let free = feature_words - self.inner_words;
-        let wanted = free.saturating_sub(self.loaded_words * self.tiles.min(2));
+        let has_room_for_two = 2 * self.loaded_words + self.chunk_words <= free;
+        let wanted =
+            free - self.loaded_words * if has_room_for_two { self.tiles.min(2) } else { 1 };
         let chunks = (wanted / self.chunk_words).clamp(1, 4) * self.chunk_words;
         [0..free - chunks, feature_words - chunks..feature_words]
     }

@@ -41,35 +41,36 @@ fn signed(tensor: TensorView) -> Result<Vec<i8>, Failure> {
 }
 
 impl Program {
+    /// A run takes `most_images`, or fewer if the device cannot hold as many.
     pub(crate) fn new(
         graph: &TypedGraph,
         network: Arc<Network>,
         steps: &[Step],
+        most_images: usize,
         runtime: Arc<Runtime>,
         budget: &mut Budget,
     ) -> Result<Self, Failure> {
         let (word, cores) = (network.core.channels, network.architecture.cores());
-        budget.spend(network.constant_words * word)?;
         let bytes = |linked: &Linked| linked.activation_words() * word * cores + linked.bytes.len();
-        // What one image takes says how many the memory has room for. Each region may end in an empty page.
+        // What one image takes says how many the device has room for. Each region may end in an empty page.
         let mut linked = Linked::new(graph, &network, steps, 1, false)?;
         let on_device = runtime
             .memory_bytes()
             .saturating_sub(network.constant_words * word + (cores + 2) * PAGE);
         let most = [
-            budget.left().min(on_device) / bytes(&linked),
+            on_device / bytes(&linked),
             MOST_INSTRUCTIONS / linked.instructions.len(),
             MOST_WORDS / linked.buffers.words,
         ];
         let images = images_in_run(
             graph.shape(steps[0].nodes[0])[0],
             cores,
-            most.into_iter().fold(usize::MAX, usize::min),
+            most.into_iter().fold(most_images, usize::min),
         );
         if images > 1 {
             linked = Linked::new(graph, &network, steps, images, false)?;
         }
-        budget.spend(bytes(&linked))?;
+        budget.spend(network.constant_words * word + bytes(&linked))?;
         let (graph, steps, constants) = (graph.clone(), steps.to_vec(), network.constants().into());
         Ok(Self { graph, network, steps, constants, linked, runtime })
     }

@@ -141,10 +141,10 @@ impl Core {
             [buffer as usize]
     }
 
-    /// How many words that lie `stride` apart have a bank each.
+    /// How many words that lie `stride` apart have a bank each. One word can be read for any number of pixels.
     fn distinct_banks(&self, stride: usize) -> usize {
         let banks = 2 * self.pixels;
-        banks >> stride.trailing_zeros().min(banks.ilog2())
+        banks >> stride.max(1).trailing_zeros().min(banks.ilog2())
     }
 
     /// The most pixels of a line on `engine`. Its results lie `pitch` words apart and its windows `stride`,

@@ -52,7 +52,7 @@ fn random_instruction(random: &mut Rng) -> Instruction {
             "hold" | "resume" => i64::from(random.u8(..4) == 0),
             "top" | "left" => random.i64(-3..3),
             "place" | "address" | "target" | "source" | "a" | "b" => random.i64(0..600),
-            "weights" | "biases" => random.i64(0..4),
+            "weights" | "biases" | "stride_y" | "stride_x" => random.i64(0..4),
             "words" | "plane_pitch" | "source_pitch" => random.i64(1..70),
             "width" | "height" | "columns" | "row_pitch" => random.i64(1..12),
             _ => random.i64(1..4),
