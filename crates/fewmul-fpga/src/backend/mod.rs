@@ -90,7 +90,7 @@ impl Fpga {
                     late.insert(result, reason);
                 }
                 Err(BuildError::Failed(Failure::Plan(Fault::Memory { .. }))) if images > 1 => {
-                    most_images = images.div_ceil(2)
+                    most_images = images.div_ceil(2);
                 }
                 plan => return Ok(plan?),
             }

@@ -6,12 +6,17 @@ use fewmul_compiler::DeviceError;
 use fewmul_ir::{NodeId, TypedGraph};
 
 use super::{
-    Step, assignment::BufferAssignment, emit, group::Group, network::Network, schedule::Schedule,
+    Step, assignment::BufferAssignment, batch::images_in_run, emit, group::Group, network::Network,
+    schedule::Schedule,
 };
 use crate::{
-    isa::{ENGINES, Extents, Instruction, Operation, encode},
+    isa::{ENGINES, Extents, Instruction, Operation, PAGE, encode},
     verify::{MOST_INSTRUCTIONS, verify},
 };
+
+/// A run takes no more images than keep its program this short, and its activations within their field.
+const MOST_BATCHED_INSTRUCTIONS: usize = 1 << 20;
+const MOST_ACTIVATION_WORDS: usize = (1 << 28) - 1;
 
 /// What an instruction is there for.
 pub struct Origin {
@@ -32,8 +37,31 @@ pub struct Linked {
 }
 
 impl Linked {
-    /// If `keeps_all`, every layer's result is in DDR afterwards.
-    pub fn new(
+    /// The program for up to `most_images`, or for as many as a device with `memory_bytes` has room for. If
+    /// `keeps_all`, every layer's result is in DDR afterwards.
+    pub fn fitting(
+        graph: &TypedGraph,
+        network: &Network,
+        steps: &[Step],
+        most_images: usize,
+        memory_bytes: usize,
+        keeps_all: bool,
+    ) -> Result<Self, DeviceError> {
+        let (single, cores) =
+            (Self::new(graph, network, steps, 1, keeps_all)?, network.architecture.cores());
+        // The program and each region may leave most of a page empty.
+        let fixed = network.constant_words * network.core.channels + (cores + 2) * PAGE;
+        let most = most_images
+            .min(memory_bytes.saturating_sub(fixed) / single.bytes_of_runs(network))
+            .min(MOST_BATCHED_INSTRUCTIONS / single.instructions.len())
+            .min(MOST_ACTIVATION_WORDS / single.buffers.words);
+        match images_in_run(graph.shape(steps[0].nodes[0])[0], cores, most) {
+            1 => Ok(single),
+            images => Self::new(graph, network, steps, images, keeps_all),
+        }
+    }
+
+    fn new(
         graph: &TypedGraph,
         network: &Network,
         steps: &[Step],
@@ -83,9 +111,14 @@ impl Linked {
         })
     }
 
-    /// The size of a run's region of activations.
-    pub fn activation_words(&self) -> usize {
-        self.images * self.buffers.words
+    /// The size of every core's activations.
+    pub fn activation_bytes(&self, network: &Network) -> usize {
+        self.images * self.buffers.words * network.core.channels * network.architecture.cores()
+    }
+
+    /// What it needs in DDR besides the constants.
+    pub fn bytes_of_runs(&self, network: &Network) -> usize {
+        self.activation_bytes(network) + self.bytes.len()
     }
 
     /// The position of the last instruction that computes a node's pixel in a plane, for an image of the batch.

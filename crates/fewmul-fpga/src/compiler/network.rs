@@ -15,6 +15,9 @@ use crate::{
     isa::{Core, ENTRIES_IN_WORD, TABLE_WORDS},
 };
 
+/// The further layers that the step of a stem is likely to take in.
+const MOST_FUSED: usize = 5;
+
 /// Whether a layer that has just been added fits the buffers, as a step of its own.
 type Fits = fn(&Network, NodeId) -> bool;
 
@@ -101,8 +104,6 @@ impl Network {
 
     /// The fold that pays for a convolution, if any does.
     fn fold(&self, graph: &TypedGraph, id: NodeId, use_counts: &[usize]) -> Option<Fold> {
-        /// The further layers that its step is likely to take in.
-        const MOST_FUSED: usize = 5;
         let layer = integer_conv(&graph[id].op)?;
         let later = only_readers(graph, id, use_counts).take(MOST_FUSED);
         let macs = later.map_while(|id| Some(integer_conv(&graph[id].op)?.macs()));

@@ -14,13 +14,9 @@ pub use self::{
 };
 use crate::{
     Job, Runtime, Usage,
-    compiler::{Step, assignment::Home, batch::images_in_run, link::Linked, network::Network},
-    isa::{Instruction, PAGE},
+    compiler::{Step, assignment::Home, link::Linked, network::Network},
+    isa::Instruction,
 };
-
-/// A run takes no more images than keep its program this short, and its activations within their field.
-const MOST_INSTRUCTIONS: usize = 1 << 20;
-const MOST_WORDS: usize = (1 << 28) - 1;
 
 /// The code of a segment on the accelerator.
 pub struct Program {
@@ -50,27 +46,11 @@ impl Program {
         runtime: Arc<Runtime>,
         budget: &mut Budget,
     ) -> Result<Self, Failure> {
-        let (word, cores) = (network.core.channels, network.architecture.cores());
-        let bytes = |linked: &Linked| linked.activation_words() * word * cores + linked.bytes.len();
-        // What one image takes says how many the device has room for. Each region may end in an empty page.
-        let mut linked = Linked::new(graph, &network, steps, 1, false)?;
-        let on_device = runtime
-            .memory_bytes()
-            .saturating_sub(network.constant_words * word + (cores + 2) * PAGE);
-        let most = [
-            on_device / bytes(&linked),
-            MOST_INSTRUCTIONS / linked.instructions.len(),
-            MOST_WORDS / linked.buffers.words,
-        ];
-        let images = images_in_run(
-            graph.shape(steps[0].nodes[0])[0],
-            cores,
-            most.into_iter().fold(most_images, usize::min),
-        );
-        if images > 1 {
-            linked = Linked::new(graph, &network, steps, images, false)?;
-        }
-        budget.spend(network.constant_words * word + bytes(&linked))?;
+        let linked =
+            Linked::fitting(graph, &network, steps, most_images, runtime.memory_bytes(), false)?;
+        budget.spend(
+            network.constant_words * network.core.channels + linked.bytes_of_runs(&network),
+        )?;
         let (graph, steps, constants) = (graph.clone(), steps.to_vec(), network.constants().into());
         Ok(Self { graph, network, steps, constants, linked, runtime })
     }
@@ -108,20 +88,15 @@ impl Program {
         let image_bytes = linked.buffers.words * word;
         let pack = |run: usize| {
             let mut writes = Vec::new();
-            for (image, start) in
-                (run * linked.images..images).zip((0..linked.images).map(|i| i * image_bytes))
-            {
+            for image in run * linked.images..images.min((run + 1) * linked.images) {
+                let start = image % linked.images * image_bytes;
                 for (id, all) in &values {
                     let size = all.len() / images;
                     let bytes = network.pack(*id, &all[image * size..][..size]);
-                    writes.extend(linked.buffers.homes(*id).iter().map(
-                        |Home { words, address }| {
-                            (
-                                start + address * word,
-                                bytes[words.start * word..words.end * word].to_vec(),
-                            )
-                        },
-                    ));
+                    for Home { words, address } in linked.buffers.homes(*id) {
+                        let part = &bytes[words.start * word..words.end * word];
+                        writes.push((start + address * word, part.to_vec()));
+                    }
                 }
             }
             writes
@@ -158,8 +133,14 @@ impl Program {
 
     /// Every node's result, from the same steps with a SAVE for each.
     fn trace(&self, inputs: &[TensorView]) -> Result<HashMap<NodeId, Tensor>, Failure> {
-        let linked =
-            Linked::new(&self.graph, &self.network, &self.steps, self.linked.images, true)?;
+        let linked = Linked::fitting(
+            &self.graph,
+            &self.network,
+            &self.steps,
+            self.linked.images,
+            self.runtime.memory_bytes(),
+            true,
+        )?;
         let all = Vec::from_iter(self.graph.operations().map(|(id, _)| id));
         let tensors = self.execute(&linked, inputs, &all, &mut Usage::default())?;
         Ok(all.into_iter().zip(tensors).collect())
@@ -187,9 +168,7 @@ impl Executable for Program {
     }
 
     fn arena_bytes(&self) -> usize {
-        self.linked.activation_words()
-            * self.network.core.channels
-            * self.network.architecture.cores()
+        self.linked.activation_bytes(&self.network)
     }
 
     fn weights(&self) -> HashMap<usize, usize> {

@@ -13,6 +13,7 @@ use fewmul_fpga::{
     sample::{KINDS, Sample},
     verify,
 };
+use fewmul_ir::ops::Axis;
 use strum::VariantArray;
 
 use crate::common::*;
@@ -258,6 +259,13 @@ fn the_boards_driver_runs_the_verilated_core() {
         assert_eq!(sample.error(&sample.plan(&fpga, &Goal::default()).unwrap()).unwrap(), 0.0);
     }
     check_faults(&architecture, board(1 << 21));
+
+    // The buffer holds two of these images for each core, and not eight.
+    let (fpga, axis) = (
+        Fpga::new("fpga", &architecture, board(1 << 17)),
+        Axis { size: 40, windows: 40, ..Axis::UNIT },
+    );
+    usage(&convolution(16, 8, 1, axis), &fpga);
 
     let (fpga, sample) = (Fpga::new("fpga", &architecture, board(8192)), sample(8));
     let problem = format!("{:?}", sample.error(&sample.plan(&fpga, &Goal::default()).unwrap()));
