@@ -110,12 +110,11 @@ def cells(row: Row) -> list[str]:
 
 
 def networks(cases: Sequence[str]) -> list[Row]:
-    print_titles("Cycles", "Array used", "DDR", "At the clock", "Compiling", "Simulating")
+    print_titles("Cycles", "Array used", "DDR", "At the clock")
     rows = []
     for case in cases or CASES:
         rows.append(row := count(case)[1])
-        seconds = (f"{row[key]:.1f} s" for key in ("compile_seconds", "run_seconds"))
-        print_row(f"`{case}`", *cells(row), f"{row['seconds'] * 1e3:.1f} ms", *seconds)
+        print_row(f"`{case}`", *cells(row), f"{row['seconds'] * 1e3:.1f} ms")
     return rows
 
 

@@ -1,6 +1,7 @@
 """Quantised models on the accelerator's simulator, from Python and from the command."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -216,6 +217,17 @@ def test_the_programs_of_a_batch_share_a_memory_limit():
     # Without fusion, each program needs an eighth of a MiB for each image.
     tight = session(model, memory_limit=10 << 20, fusion="none")
     assert np.array_equal(tight.run(None, feeds)[0], expected)
+
+
+def test_several_outputs_do_not_cut_the_program():
+    net = Net()
+    first = net.same(net.input(1, 8, 8, 8), 8, 8)
+    model, feeds = net.done(net.op("Softmax", first), net.same(first, 8, 8))
+    own = session(model := by_fewmul(model, feeds))
+    devices = [step["device"] for step in own.explain()["steps"]]
+    assert [device for device, _ in itertools.groupby(devices)] == ["cpu", "fpga-sim", "cpu"]
+    for found, expected in zip(own.run(None, feeds), expected_outputs(model, feeds), strict=True):
+        assert relative_error(found, expected) < 0.02
 
 
 def test_each_program_has_a_batch_of_its_own():

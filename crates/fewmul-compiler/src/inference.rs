@@ -9,7 +9,7 @@ pub fn infer(graph: &Graph, inputs: &[Operand], budget: Budget) -> Result<TypedG
 }
 
 /// Infers the types of `changed`, which a pass has made from `original` and has the same inputs.
-pub(crate) fn infer_changed(
+pub fn infer_changed(
     original: &TypedGraph,
     changed: &Graph,
     budget: Budget,

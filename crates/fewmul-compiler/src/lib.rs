@@ -43,7 +43,7 @@ pub use cache_lock::CacheLock;
 pub use failure::{DeviceError, Failure};
 pub use fit::fit_factors;
 pub use goal::{Decision, Goal, Grouping, Progress};
-pub use inference::infer;
+pub use inference::{infer, infer_changed};
 pub use plan::Plan;
 pub use report::{Alternative, Peak, StepReport};
 pub use rewrite::rewrite;

@@ -1,9 +1,10 @@
 //! The accelerator as a device of a plan: which nodes it takes, and what it offers the search for them.
 
 mod candidates;
+mod order;
 mod templates;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use fewmul_compiler::{
     Alternative, BuildError, Compiler, Failure, Goal, Plan, Segment, SegmentRequest,
@@ -11,7 +12,10 @@ use fewmul_compiler::{
 };
 use fewmul_ir::{Budget, Fault, NodeId, Op, TypedGraph};
 
-use self::candidates::SegmentBackend;
+use self::{
+    candidates::SegmentBackend,
+    order::{Declined, with_tails_last},
+};
 use crate::{
     Architecture, Runtime,
     compiler::{batch::images_in_run, network::Network, tiling::Tiling},
@@ -78,6 +82,7 @@ impl Fpga {
             if in_float.len() > count {
                 continue;
             }
+            let (graph, declined) = with_tails_last(&graph, declined, budget)?;
             let taken = graph.operations().filter(|(id, _)| !declined.contains_key(id));
             let images = taken.map(|(id, _)| {
                 images_in_run(graph.shape(id)[0], self.architecture.cores(), most_images)
@@ -101,7 +106,7 @@ impl Fpga {
 /// The compiler for one graph, with the reason for each node of it that the accelerator declines.
 struct GraphCompiler<'a> {
     fpga: &'a Fpga,
-    declined: HashMap<NodeId, String>,
+    declined: Declined,
     most_images: usize,
 }
 
