@@ -7,7 +7,7 @@ use fewmul_fpga::{Problem, isa, verify};
 #[error("{0}")]
 pub struct ProgramError(String);
 
-/// The bytes of a program, which the verifier has passed.
+/// The bytes of a program, which the verifier has passed. One of an earlier version is translated.
 pub fn assemble(text: &str) -> Result<Vec<u8>, ProgramError> {
     let lines = isa::parse(text).map_err(|error| ProgramError(error.to_string()))?;
     let program = Vec::from_iter(lines.iter().map(|line| line.instruction));
@@ -22,7 +22,8 @@ pub fn assemble(text: &str) -> Result<Vec<u8>, ProgramError> {
     Ok(isa::encode(&program))
 }
 
-/// The text that assembles to these bytes. They are not verified, so that a faulty program can be read.
+/// The text that assembles to these bytes, or to their translation if they are of an earlier version. They are
+/// not verified, so that a faulty program can be read.
 pub fn disassemble(bytes: &[u8]) -> Result<String, ProgramError> {
     let program = isa::decode(bytes).map_err(|error| ProgramError(error.to_string()))?;
     let line = |(index, instruction)| format!("{instruction} ; {index}\n");
