@@ -109,7 +109,9 @@ fn grouped_after_a_join(is_cut: bool) -> Sample {
     let joined = graph.add("joined", Concat(1), &[x; 6]);
     if is_cut {
         let larger = graph.add("larger", Binary::Max, &[joined, joined]);
-        graph.add_output("larger", larger);
+        // Unless the accelerator needed its result, that step would wait until the end.
+        let twice = graph.add("twice", Concat(1), &[larger; 2]);
+        graph.add_output("twice", twice);
     }
     let filters = IntegerConv {
         axes: vec![Axis { size: 9, windows: 4, kernel: 6, ..Axis::UNIT }; 2],
