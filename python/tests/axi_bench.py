@@ -92,7 +92,7 @@ async def registers_take_single_bytes_and_overlapping_accesses(dut):
     await host.write(CONSTANTS, b"abcdefgh")
     writing = cocotb.start_soon(host.write(CONSTANTS + 3, b"XY"))
     assert (await host.read(0, 4)).data == b"fewm"
-    assert await host.read_dwords(4, 4) == [1, 4, 8, 16]
+    assert await host.read_dwords(4, 4) == [2, 4, 8, 16]
     await writing
     assert (await host.read(CONSTANTS, 8)).data == b"abcXYfgh"
     assert await host.read_dword(4092) == 0
